@@ -1,0 +1,218 @@
+"""An immutable sparse matrix that remembers its transpose."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from scalegnn_kernels import rows as passes
+from scalegnn_kernels import sorting
+from scalegnn_kernels.jit import as_array, index_dtype, runs_numba
+
+
+class Pattern:
+    """Where a matrix's entries are, with the patterns derived from it.
+
+    A derived pattern never refers back, so reference counting frees them all. Caches are built outside inference
+    mode, because a block first used in validation may later be trained on.
+    """
+
+    def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int) -> None:
+        self.indptr, self.indices = indptr, indices
+        self.shape = (len(indptr) - 1, num_cols)
+        self._transposed: tuple[Pattern, Tensor] | None = None
+        self._with_diagonal: dict[tuple[int, int, int], Pattern] = {}
+
+    def transposed(self) -> tuple[Pattern, Tensor]:
+        """The transpose, and the position here of each of its entries."""
+        if self._transposed is None:
+            with torch.inference_mode(False):
+                indptr, indices, order = sorting.transpose(self.indptr, self.indices, self.shape[1])
+            self._transposed = Pattern(indptr, indices, self.shape[0]), order
+        return self._transposed
+
+    def with_diagonal(self, first_row: int, first_col: int, count: int) -> Pattern:
+        key = (first_row, first_col, count)
+        if key not in self._with_diagonal:
+            with torch.inference_mode(False):
+                indptr = passes.grow_rows(self.indptr, first_row, count)
+                cols = torch.arange(first_col, first_col + count, dtype=self.indices.dtype, device=indptr.device)
+                indices = passes.append(indptr, self.indices, len(self.indices), first_row, cols)
+            self._with_diagonal[key] = Pattern(indptr, indices, self.shape[1])
+        return self._with_diagonal[key]
+
+    def matrix(self, values: Tensor | None) -> Csr:
+        """The matrix with these values."""
+        matrix = Csr.__new__(Csr)
+        matrix._assign(self, values)
+        return matrix
+
+
+class Csr:
+    """A sparse matrix in compressed rows. Columns may be unsorted, and duplicate entries add up.
+
+    The tensors are shared, and must not change afterwards. Their contents are trusted, as they may be memory maps
+    too large to scan; `from_coo` checks its input.
+
+    Args:
+        indptr: int64 `[rows + 1]`, rising from 0 to `nnz`.
+        indices: Each entry's column, `[nnz]`: int32 where the columns fit, else int64.
+        num_cols: The number of columns.
+        values: `[nnz]`, or `None` for ones. They may require grad. Any dtype but fp64 becomes fp32.
+    """
+
+    def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int, values: Tensor | None = None) -> None:
+        if indptr.dtype != torch.int64 or indptr.dim() != 1 or len(indptr) == 0:
+            raise ValueError(f"'indptr' must be int64 of shape [rows + 1], but is {_describe(indptr)}.")
+        _check_ids("indices", indices)
+        if indices.device != indptr.device:
+            raise ValueError(f"'indices' is on {indices.device}, but 'indptr' is on {indptr.device}.")
+        if runs_numba(indptr) and (ends := as_array(indptr)[[0, -1]].tolist()) != [0, len(indices)]:
+            raise ValueError(f"'indptr' must run from 0 to {len(indices)}, but runs from {ends[0]} to {ends[1]}.")
+        if index_dtype(num_cols) == torch.int64:
+            indices = indices.long()
+        self._assign(Pattern(indptr.contiguous(), indices.contiguous(), int(num_cols)), values)
+
+    def _assign(self, pattern: Pattern, values: Tensor | None) -> None:
+        self._pattern = pattern
+        self._check_vector("values", values, self.nnz)
+        self._values = None if values is None else values.to(_promote(values))
+        self._transposed: Csr | None = None
+
+    @staticmethod
+    def from_coo(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[Csr, Tensor]:
+        """Sort coordinates by row, stably.
+
+        Returns:
+            The matrix of ones, and the input position of each of its entries (int32 where that fits).
+        """
+        for name, ids, size in (("row", row, shape[0]), ("col", col, shape[1])):
+            _check_ids(name, ids)
+            _check_range(name, ids, size)
+        if len(row) != len(col):
+            raise ValueError(f"'row' has {len(row)} entries, but 'col' has {len(col)}.")
+        with torch.inference_mode(False):
+            indptr, indices, order = sorting.sort_by_row(row, col, shape)
+        return Csr(indptr, indices, shape[1]), order
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._pattern
+
+    @property
+    def indptr(self) -> Tensor:
+        return self._pattern.indptr
+
+    @property
+    def indices(self) -> Tensor:
+        return self._pattern.indices
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._values
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._pattern.shape
+
+    @property
+    def num_cols(self) -> int:
+        return self.shape[1]
+
+    @property
+    def nnz(self) -> int:
+        return self.indices.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.indptr.device
+
+    def __repr__(self) -> str:
+        values = None if self.values is None else self.values.dtype
+        return f"Csr(shape={self.shape}, nnz={self.nnz}, values={values}, device={self.device})"
+
+    def to(self, device: torch.device | str) -> Csr:
+        """The matrix on `device`: itself, if it is there already."""
+        with torch.inference_mode(False):
+            indptr, indices = self.indptr.to(device), self.indices.to(device)
+        if indptr is self.indptr:
+            return self
+        return Csr(indptr, indices, self.num_cols, None if self.values is None else self.values.to(device))
+
+    def with_values(self, values: Tensor | None) -> Csr:
+        """The same pattern, and its caches, with other values."""
+        return self._pattern.matrix(values)
+
+    def t(self) -> Csr:
+        """The transpose. Its pattern is cached, and so are values that need no gradient."""
+        pattern, order = self._pattern.transposed()
+        if self.values is not None and self.values.requires_grad:
+            return pattern.matrix(passes.take(self.values, order))
+        if self._transposed is None:
+            with torch.inference_mode(False):
+                self._transposed = pattern.matrix(None if self.values is None else passes.take(self.values, order))
+        return self._transposed
+
+    def row_indices(self) -> Tensor:
+        """Each entry's row, int64 `[nnz]`."""
+        return passes.row_indices(self.indptr, self.nnz)
+
+    def row_sums(self) -> Tensor:
+        """Each row's sum, `[rows]`: fp32 counts if there are no values."""
+        return self.indptr.diff().float() if self.values is None else passes.row_sums(self.indptr, self.values)
+
+    def scaled(self, rows: Tensor | None = None, cols: Tensor | None = None) -> Csr:
+        """The matrix with entry `(r, c)` multiplied by `rows[r] * cols[c]`."""
+        if rows is None and cols is None:
+            return self
+        self._check_vector("rows", rows, self.shape[0])
+        self._check_vector("cols", cols, self.shape[1])
+        dtype = _promote(self.values, rows, cols)
+        return self.with_values(passes.scale(self.indptr, self.indices, self.values, rows, cols, dtype))
+
+    def diagonal_entries(self, first_row: int, first_col: int, count: int) -> tuple[Tensor, Tensor]:
+        """The positions of the entries at `(first_row + d, first_col + d)` for `d < count`, and their `d`."""
+        self._check_diagonal(first_row, first_col, count)
+        return passes.find_diagonal(self.indptr, self.indices, first_row, first_col, count)
+
+    def with_diagonal(self, first_row: int, first_col: int, diagonal: Tensor) -> Csr:
+        """Append an entry of value `diagonal[d]` and column `first_col + d` to row `first_row + d`, for each `d`."""
+        count = diagonal.numel()
+        self._check_vector("diagonal", diagonal, count)
+        self._check_diagonal(first_row, first_col, count)
+        pattern = self._pattern.with_diagonal(first_row, first_col, count)
+        dtype = _promote(self.values, diagonal)
+        values = None if self.values is None else self.values.to(dtype)
+        return pattern.matrix(passes.append(pattern.indptr, values, self.nnz, first_row, diagonal.to(dtype)))
+
+    def _check_vector(self, name: str, vector: Tensor | None, size: int) -> None:
+        if vector is not None and (vector.shape != (size,) or vector.device != self.device):
+            raise ValueError(f"'{name}' must have shape [{size}] on {self.device}, but is {_describe(vector)}.")
+
+    def _check_diagonal(self, first_row: int, first_col: int, count: int) -> None:
+        if min(first_row, first_col, count, self.shape[0] - first_row - count, self.shape[1] - first_col - count) < 0:
+            raise ValueError(
+                f"A diagonal of {count} entries from ({first_row}, {first_col}) leaves a matrix of shape {self.shape}."
+            )
+
+
+def _promote(*tensors: Tensor | None) -> torch.dtype:
+    dtypes = (tensor.dtype for tensor in tensors if tensor is not None)
+    return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
+
+
+def _check_ids(name: str, ids: Tensor) -> None:
+    if ids.dtype not in (torch.int32, torch.int64) or ids.dim() != 1:
+        raise ValueError(f"'{name}' must be an int32 or int64 vector, but is {_describe(ids)}.")
+
+
+def _check_range(name: str, ids: Tensor, size: int) -> None:
+    for extreme in map(int, ids.aminmax() if len(ids) else ()):
+        if not 0 <= extreme < size:
+            raise IndexError(f"'{name}' holds the index {extreme}, outside the valid range [0, {size}).")

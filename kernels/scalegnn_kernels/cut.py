@@ -1,0 +1,127 @@
+"""Cutting a block out of a graph that may be far larger than memory.
+
+The chosen columns are a bitmap, with a count of the ones before each word. That tells whether a column is chosen,
+and its new number, in a quarter of a byte for each node.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.csr import Csr
+from scalegnn_kernels.jit import as_array, index_dtype, kernel
+from scalegnn_kernels.threads import count_parts, launch, row_range
+from scalegnn_kernels.vectors import count_bits, prefetch
+
+# The entries that one part scans, which bounds its scratch.
+_PART_ENTRIES = 2**20
+_ROWS_AHEAD = 8
+
+
+def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False) -> tuple[Csr, Tensor | None]:
+    """The pattern of `graph[rows][:, cols]`, with each row's entries in their order.
+
+    Args:
+        graph: On the CPU. Only the chosen rows are read.
+        rows: Strictly ascending int64 ids.
+        cols: Strictly ascending int64 ids. In the block, a column's number is its position here.
+        with_entries: Whether to return the position in `graph.indices` of each of the block's entries.
+    """
+    if graph.device.type != "cpu":
+        raise ValueError(f"Blocks are cut on the CPU, but the graph is on {graph.device}. Cut first, then move.")
+    row_ids, col_ids = _checked("rows", rows, graph.shape[0]), _checked("cols", cols, graph.shape[1])
+    with torch.inference_mode(False):
+        if (len(rows), len(cols)) == graph.shape:
+            return graph.with_values(None), torch.arange(graph.nnz, device="cpu") if with_entries else None
+
+        words, ranks = np.zeros(graph.shape[1] // 64 + 1, np.uint64), np.empty(graph.shape[1] // 64 + 1, np.int64)
+        _mark(col_ids, words, ranks)
+        starts, scanned = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+        _locate(as_array(graph.indptr), row_ids, starts, scanned)
+        indices, indptr = as_array(graph.indices), np.zeros(len(rows) + 1, np.int64)
+        dtype = np.int32 if index_dtype(len(cols)) == torch.int32 else np.int64
+
+        def cut_part(part: int, parts: int) -> tuple[np.ndarray, np.ndarray | None]:
+            start, stop = _part_rows(scanned, part, parts)
+            kept = np.empty(scanned[stop] - scanned[start], indices.dtype)
+            entries = np.empty(len(kept), np.int64) if with_entries else None
+            count = _filter(indices, starts, scanned, words, start, stop, indptr, kept, entries)
+            renumbered = np.empty(count, dtype)
+            _renumber(kept, words, ranks, renumbered)
+            return renumbered, None if entries is None else entries[:count].copy()
+
+        work = int(scanned[-1])
+        col_parts, entry_parts = zip(*launch(cut_part, max(count_parts(work), work // _PART_ENTRIES)), strict=True)
+        block = Csr(torch.from_numpy(indptr.cumsum()), torch.from_numpy(np.concatenate(col_parts)), len(cols))
+        return block, torch.from_numpy(np.concatenate(entry_parts)) if with_entries else None
+
+
+def _checked(name: str, ids: Tensor, size: int) -> np.ndarray:
+    array = as_array(ids)
+    if ids.dtype != torch.int64 or ids.dim() != 1 or (array[1:] <= array[:-1]).any():
+        raise ValueError(f"'{name}' must be a vector of strictly ascending int64 ids.")
+    if len(array) and (array[0] < 0 or array[-1] >= size):
+        raise IndexError(f"'{name}' runs from {array[0]} to {array[-1]}, outside the valid range [0, {size}).")
+    return array
+
+
+@kernel
+def _mark(cols: np.ndarray, words: np.ndarray, ranks: np.ndarray) -> None:
+    for col in cols:
+        words[col >> 6] |= np.uint64(1) << np.uint64(col & 63)
+    total = 0
+    for word in range(len(words)):
+        ranks[word] = total
+        total += count_bits(words[word])
+
+
+@kernel
+def _locate(indptr: np.ndarray, rows: np.ndarray, starts: np.ndarray, scanned: np.ndarray) -> None:
+    """Where each chosen row starts in the graph, and the number of entries in the chosen rows before it."""
+    total = scanned[0] = 0
+    for row in range(len(rows)):
+        starts[row] = indptr[rows[row]]
+        total += indptr[rows[row] + 1] - starts[row]
+        scanned[row + 1] = total
+
+
+@kernel
+def _part_rows(scanned: np.ndarray, part: int, parts: int) -> tuple[int, int]:
+    return row_range(scanned, part, parts)
+
+
+@kernel
+def _filter(
+    indices: np.ndarray,
+    starts: np.ndarray,
+    scanned: np.ndarray,
+    words: np.ndarray,
+    start: int,
+    stop: int,
+    lengths: np.ndarray,
+    kept: np.ndarray,
+    entries: np.ndarray | None,
+) -> int:
+    count = 0
+    for row in range(start, stop):
+        ahead = starts[min(row + _ROWS_AHEAD, stop - 1)]
+        for line in range(4):
+            prefetch(indices, ahead + 16 * line)
+        before = count
+        for entry in range(starts[row], starts[row] + scanned[row + 1] - scanned[row]):
+            # Write always and advance if chosen: a branch here could not be predicted.
+            col = np.uint64(indices[np.uint64(entry)])
+            kept[np.uint64(count)] = col
+            if entries is not None:
+                entries[np.uint64(count)] = entry
+            count += np.int64(words[col >> np.uint64(6)] >> (col & np.uint64(63))) & 1
+        lengths[row + 1] = count - before
+    return count
+
+
+@kernel
+def _renumber(kept: np.ndarray, words: np.ndarray, ranks: np.ndarray, out: np.ndarray) -> None:
+    for entry in range(len(out)):
+        col = np.uint64(kept[entry])
+        word, below = col >> np.uint64(6), (np.uint64(1) << (col & np.uint64(63))) - np.uint64(1)
+        out[entry] = ranks[word] + count_bits(words[word] & below)

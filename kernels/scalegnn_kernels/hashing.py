@@ -1,0 +1,69 @@
+"""Integer hashes. Samples, dropout masks and stored graphs depend on their exact bits.
+
+Numba widens all integer arithmetic to 64 bits; casting each step back lets LLVM use 32-bit vector lanes.
+"""
+
+import hashlib
+import operator
+
+import numpy as np
+from torch import Tensor
+
+from scalegnn_kernels.jit import helper
+
+# Odd numbers near 2^n over the golden ratio, the multipliers of SplitMix64, and those of the "lowbias32" hash.
+_STEP_64, _STEP_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
+_FIRST_64, _SECOND_64 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_FIRST_32, _SECOND_32 = 0x7FEB352D, 0x846CA68B
+_MASK_32 = 2**32 - 1
+
+
+def mix(*ints: int) -> int:
+    """Hash a sequence of integers, of any sign and size, to an unsigned 64-bit key."""
+    text = ",".join(hex(operator.index(value)) for value in ints)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+@helper
+def stream(seed: np.uint64, key: int) -> np.uint64:
+    """The state of the stream numbered `key`. The seed must be well mixed already."""
+    x = np.uint64(seed) + np.uint64(key) * np.uint64(_STEP_64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(_FIRST_64)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(_SECOND_64)
+    return x ^ (x >> np.uint64(31))
+
+
+@helper
+def draw(state: np.uint64, counter: int) -> np.uint32:
+    """A stream's 32 random bits at `counter`, of which the high ones are the best.
+
+    The state's high half enters midway, so that no two streams are shifted copies of one another.
+    """
+    x = np.uint32(np.uint32(state) + np.uint32(counter) * np.uint32(_STEP_32))
+    x = np.uint32((x ^ (x >> np.uint32(16))) * np.uint32(_FIRST_32))
+    x = np.uint32(x + np.uint32(state >> np.uint64(32)))
+    return np.uint32((x ^ (x >> np.uint32(15))) * np.uint32(_SECOND_32))
+
+
+def stream_in_torch(seed: int, keys: Tensor) -> Tensor:
+    """`stream`, with the bits in int64."""
+    x = _signed(seed) + keys * _signed(_STEP_64)
+    x = (x ^ _shift(x, 30)) * _signed(_FIRST_64)
+    x = (x ^ _shift(x, 27)) * _signed(_SECOND_64)
+    return x ^ _shift(x, 31)
+
+
+def draw_in_torch(state: Tensor, counter: Tensor) -> Tensor:
+    """`draw`, with the bits in the low half of int64."""
+    x = (state + counter * _STEP_32) & _MASK_32
+    x = ((x ^ (x >> 16)) * _FIRST_32 + (state >> 32)) & _MASK_32
+    return ((x ^ (x >> 15)) * _SECOND_32) & _MASK_32
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >= 2**63 else value
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    """A right shift that fills with zeros."""
+    return (x >> bits) & (2 ** (64 - bits) - 1)

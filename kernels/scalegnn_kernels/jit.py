@@ -1,0 +1,75 @@
+"""Compiling kernels, caching them on disk, and handing them tensors."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from torch import Tensor
+
+NUMBA_DEVICES = {"cpu"}
+
+
+def runs_numba(tensor: Tensor) -> bool:
+    """Whether kernels serve this tensor's device, rather than plain torch."""
+    return tensor.device.type in NUMBA_DEVICES
+
+
+def as_array(tensor: Tensor | None) -> Any:
+    """A contiguous NumPy view. Numba has no bf16, so that travels as int16."""
+    if tensor is None:
+        return None
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.view(torch.int16)
+    return tensor.contiguous().numpy(force=True)
+
+
+def index_dtype(size: int) -> torch.dtype:
+    """The narrowest dtype for ids in `range(size)`."""
+    return torch.int32 if size <= 2**31 else torch.int64
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for kernels to call, which LLVM inlines."""
+    return numba.njit(function, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A serial function that releases the GIL, compiled on its first call with each set of argument types."""
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, with files named after the signature, the processor and the whole package's source.
+
+    The stock cache misses changes to helpers in other files. It also numbers a function's files in order of
+    arrival, so ranks that compile different signatures at once can each end up with the other's code.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        self._select(sig, target_context.codegen())
+        return super().load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        self._select(sig, data.codegen)
+        with contextlib.suppress(OSError):  # a full disk costs only a compilation
+            super().save_overload(sig, data)
+
+    def _select(self, sig: Any, codegen: Any) -> None:
+        key = repr((sig, codegen.magic_tuple(), numba.__version__, _source_digest()))
+        name = f"{self._impl.filename_base}.{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, source_stamp=None)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,194 @@
+"""The product of a sparse and a dense matrix, with its gradients.
+
+One thread sums each row, in entry order, so the result does not depend on the number of threads.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels import vectors
+from scalegnn_kernels.csr import Csr, Pattern
+from scalegnn_kernels.jit import as_array, kernel, runs_numba
+from scalegnn_kernels.rows import row_indices
+from scalegnn_kernels.threads import count_parts, launch, row_range
+from scalegnn_kernels.vectors import load, multiply_add, prefetch, prefetch_panel, store, sum_dtype, sum_lanes, zeros
+
+# How far ahead of their use the rows of `dense` are requested.
+_PREFETCH_BYTES = 4096
+# The most elements that the plain-torch gradient of the values gathers at once.
+_GATHER_LIMIT = 2**24
+
+
+def spmm(matrix: Csr, dense: Tensor) -> Tensor:
+    """`matrix @ dense`, differentiable any number of times in `dense` and in the matrix's values.
+
+    Args:
+        matrix: `[rows, cols]`.
+        dense: `[cols, F]`, in fp64, fp32, bf16 or fp16. The last two are summed in fp32.
+
+    Returns:
+        `[rows, F]` in the dtype of `dense`, whatever autocast says.
+    """
+    if dense.dim() != 2 or dense.shape[0] != matrix.num_cols or dense.device != matrix.device:
+        raise ValueError(f"Cannot multiply {matrix} by a tensor of shape {list(dense.shape)} on {dense.device}.")
+    if not dense.is_floating_point():
+        raise TypeError(f"'dense' must hold floating-point numbers, but is {dense.dtype}.")
+    values = matrix.values
+    if torch.is_grad_enabled() and (dense.requires_grad or (values is not None and values.requires_grad)):
+        return _Product.apply(matrix, values, dense)
+    return _multiply(matrix, dense)
+
+
+class _Product(torch.autograd.Function):
+    """`matrix @ dense`. The values are passed again, as autograd follows only tensor arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Csr, values: Tensor | None, dense: Tensor) -> Tensor:
+        if ctx.needs_input_grad[1]:
+            ctx.matrix = matrix.with_values(None)
+            ctx.save_for_backward(values, dense)
+        else:
+            ctx.matrix = matrix
+        return _multiply(matrix, dense)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        matrix, grad_values = ctx.matrix, None
+        if ctx.needs_input_grad[1]:
+            values, dense = ctx.saved_tensors
+            matrix = matrix.with_values(values)
+            grad_values = _EntryDots.apply(matrix.pattern, grad, dense).to(values.dtype)
+        return None, grad_values, spmm(matrix.t(), grad) if ctx.needs_input_grad[2] else None
+
+
+class _EntryDots(torch.autograd.Function):
+    """`left[row] · right[col]` for each entry (SDDMM); its adjoints are sparse products."""
+
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(left, right)
+        return _entry_dots(pattern, left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        matrix = ctx.pattern.matrix(grad)
+        grad_left = spmm(matrix, right) if ctx.needs_input_grad[1] else None
+        return None, grad_left, spmm(matrix.t(), left) if ctx.needs_input_grad[2] else None
+
+
+def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
+    dtype, (num_rows, width) = dense.dtype, (matrix.shape[0], dense.shape[1])
+    if matrix.nnz == 0 or width == 0:
+        return dense.new_zeros(num_rows, width)
+    values = None if matrix.values is None else matrix.values.to(sum_dtype(dtype))
+    if not runs_numba(dense):
+        return _multiply_in_torch(matrix, values, dense.to(sum_dtype(dtype))).to(dtype)
+    if dtype == torch.float16:
+        return _multiply(matrix, dense.float()).half()
+
+    lanes = vectors.count_lanes(dtype)
+    needed = -(-width // lanes)
+    panels = -(-needed // vectors.MAX_VECTORS)
+    registers = (0,) * -(-needed // panels)
+    panel_width = min(width, len(registers) * lanes)
+    out = dense.new_empty(num_rows, width)
+    arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out))
+    parts = count_parts((matrix.nnz + num_rows) * (1 + width // 16))
+    launch(_multiply_rows, parts, *arrays, registers, panel_width, _lookahead(panel_width, dtype))
+    return out
+
+
+def _multiply_in_torch(matrix: Csr, values: Tensor | None, dense: Tensor) -> Tensor:
+    values = dense.new_ones(matrix.nnz) if values is None else values
+    with torch.autocast(dense.device.type, enabled=False), warnings.catch_warnings():
+        if matrix.nnz > matrix.shape[0] * matrix.shape[1]:  # duplicates; cuSPARSE refuses so many
+            coordinates = (matrix.row_indices(), matrix.indices.long())
+            return dense.new_zeros(matrix.shape).index_put_(coordinates, values, accumulate=True) @ dense
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        dtype = torch.int64 if matrix.nnz >= 2**31 else matrix.indices.dtype
+        indptr, indices = matrix.indptr.to(dtype), matrix.indices.to(dtype)
+        sparse = torch.sparse_csr_tensor(indptr, indices, values.contiguous(), matrix.shape, check_invariants=False)
+        return sparse @ dense.contiguous()
+
+
+def _entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    nnz, width, dtype = len(pattern.indices), left.shape[1], sum_dtype(left.dtype)
+    out = left.new_empty(nnz, dtype=dtype)
+    if not runs_numba(left):
+        step = max(1, _GATHER_LIMIT // max(1, width))
+        pieces = (tensor.split(step) for tensor in (row_indices(pattern.indptr, nnz), pattern.indices, out))
+        for row, col, piece in zip(*pieces, strict=True):
+            torch.sum(left[row].to(dtype) * right[col].to(dtype), dim=1, out=piece)
+        return out
+    if left.dtype == torch.float16:
+        left, right = left.float(), right.float()
+    arrays = map(as_array, (pattern.indptr, pattern.indices, left, right, out))
+    parts = count_parts(nnz * (2 + width // 16))
+    launch(_dot_rows, parts, *arrays, vectors.count_lanes(dtype), _lookahead(width, left.dtype))
+    return out
+
+
+def _lookahead(width: int, dtype: torch.dtype) -> int:
+    """The prefetch distance, in entries."""
+    return max(4, _PREFETCH_BYTES // max(width * dtype.itemsize, vectors.CACHE_LINE))
+
+
+@kernel
+def _multiply_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray | None,
+    dense: np.ndarray,
+    out: np.ndarray,
+    registers: tuple[int, ...],
+    panel_width: int,
+    lookahead: int,
+    part: int,
+    parts: int,
+) -> None:
+    start, stop = row_range(indptr, part, parts)
+    width, last = dense.shape[1], len(indices) - 1
+    for column in range(0, width, panel_width):
+        # The last panel overlaps the one before, so that all are equally wide.
+        first = min(column, width - panel_width)
+        for row in range(start, stop):
+            total = zeros(dense, registers)
+            for entry in range(indptr[row], indptr[row + 1]):
+                ahead = indices[np.uint64(min(entry + lookahead, last))]
+                prefetch_panel(total, dense, ahead * width + first, panel_width)
+                source = load(total, dense, indices[np.uint64(entry)] * width + first, panel_width)
+                total = multiply_add(1.0 if values is None else values[np.uint64(entry)], source, total)
+            store(total, out, row * width + first, panel_width)
+
+
+@kernel
+def _dot_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    out: np.ndarray,
+    lanes: int,
+    lookahead: int,
+    part: int,
+    parts: int,
+) -> None:
+    start, stop = row_range(indptr, part, parts)
+    width, last = left.shape[1], len(indices) - 1
+    for row in range(start, stop):
+        for entry in range(indptr[row], indptr[row + 1]):
+            source = indices[np.uint64(entry)] * width
+            ahead = indices[np.uint64(min(entry + lookahead, last))] * width
+            total = zeros(left, (0,))
+            for column in range(0, width, lanes):
+                prefetch(right, ahead + column)
+                factor = load(total, left, row * width + column, width - column)
+                total = multiply_add(factor, load(total, right, source + column, width - column), total)
+            prefetch(right, ahead + width - 1)
+            out[np.uint64(entry)] = sum_lanes(total)

@@ -1,0 +1,102 @@
+"""Random numbers that depend only on a seed, a row's key and the column, so on no device, order or sharding."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.hashing import draw, draw_in_torch, mix, stream, stream_in_torch
+from scalegnn_kernels.jit import as_array, kernel, runs_numba
+from scalegnn_kernels.threads import count_parts, even_range, launch
+from scalegnn_kernels.vectors import narrow, sum_dtype, widen
+
+# A uniform number is the top 24 of 32 random bits, as fp32 holds those exactly.
+_SPARE_BITS = 8
+_LEVELS = 2**24
+
+
+def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
+    """Uniform numbers in `[0, 1)`: fp32 `[R, width]` for int64 `keys` of shape `[R]`."""
+    _check_keys(keys)
+    if not runs_numba(keys):
+        return _levels_in_torch(mix(seed), keys, width).float() / _LEVELS
+    out = keys.new_empty((len(keys), width), dtype=torch.float32)
+    launch(_uniform, count_parts(out.numel() // 4 + len(keys)), np.uint64(mix(seed)), as_array(keys), as_array(out))
+    return out
+
+
+def dropout(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+    """Keep the elements of `x`, `[R, F]`, where `uniform(seed, keys, F) >= p`, and divide them by `1 - p`.
+
+    Backward draws the mask again instead of storing it.
+    """
+    _check_keys(keys)
+    if not 0 <= p <= 1:
+        raise ValueError(f"The dropout probability is {p}, but must be between 0 and 1.")
+    if x.dim() != 2 or len(x) != len(keys) or x.device != keys.device:
+        raise ValueError(f"'x' must be [{len(keys)}, F] on {keys.device}, but is {list(x.shape)} on {x.device}.")
+    if not x.is_floating_point():
+        raise TypeError(f"'x' must hold floating-point numbers, but is {x.dtype}.")
+    return _Dropout.apply(x, p, mix(seed), keys)
+
+
+class _Dropout(torch.autograd.Function):
+    """A diagonal linear map, and so its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+        ctx.mask = (p, seed, keys)
+        return _drop(x, p, seed, keys)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Dropout.apply(grad, *ctx.mask), None, None, None
+
+
+def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+    # Torch rounds `p` to fp32 when it compares `uniform >= p`.
+    threshold = math.ceil(float(np.float32(p)) * _LEVELS)
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    if not runs_numba(x):
+        keep = _levels_in_torch(seed, keys, x.shape[1]) >= threshold
+        return torch.where(keep, x.to(sum_dtype(x.dtype)) * scale, 0).to(x.dtype)
+    if x.dtype == torch.float16:
+        return _drop(x.float(), p, seed, keys).half()
+    out = x.new_empty(x.shape)
+    factor = np.float64(scale) if x.dtype == torch.float64 else np.float32(scale)
+    arguments = (np.uint64(seed), as_array(keys), threshold, factor, as_array(x), as_array(out))
+    launch(_dropout, count_parts(x.numel() // 4 + len(keys)), *arguments)
+    return out
+
+
+def _levels_in_torch(seed: int, keys: Tensor, width: int) -> Tensor:
+    return draw_in_torch(stream_in_torch(seed, keys)[:, None], torch.arange(width, device=keys.device)) >> _SPARE_BITS
+
+
+def _check_keys(keys: Tensor) -> None:
+    if keys.dtype != torch.int64 or keys.dim() != 1:
+        raise ValueError(f"'keys' must be an int64 vector, but is {keys.dtype} of shape {list(keys.shape)}.")
+
+
+@kernel
+def _uniform(seed: np.uint64, keys: np.ndarray, out: np.ndarray, part: int, parts: int) -> None:
+    start, stop = even_range(len(keys), part, parts)
+    for row in range(start, stop):
+        state = stream(seed, keys[row])
+        for column in range(out.shape[1]):
+            out[row, column] = np.float32(np.int32(draw(state, column) >> _SPARE_BITS)) * np.float32(1 / _LEVELS)
+
+
+@kernel
+def _dropout(
+    seed: np.uint64, keys: np.ndarray, threshold: int, scale: Any, x: np.ndarray, out: np.ndarray, part: int, parts: int
+) -> None:
+    start, stop = even_range(len(keys), part, parts)
+    for row in range(start, stop):
+        state = stream(seed, keys[row])
+        for column in range(out.shape[1]):
+            keep = np.int32(draw(state, column) >> _SPARE_BITS) >= np.int32(threshold)
+            scaled = narrow(widen(x[row, column]) * scale, out)
+            out[row, column] = scaled if keep else out.dtype.type(0)
