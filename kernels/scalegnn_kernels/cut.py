@@ -114,7 +114,7 @@ def _filter(
             kept[np.uint64(count)] = col
             if entries is not None:
                 entries[np.uint64(count)] = entry
-            count += np.int64(words[col >> np.uint64(6)] >> (col & np.uint64(63))) & 1
+            count += 1 if (words[col >> np.uint64(6)] >> (col & np.uint64(63))) & np.uint64(1) else 0
         lengths[row + 1] = count - before
     return count
 

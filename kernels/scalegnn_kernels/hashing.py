@@ -1,12 +1,12 @@
-"""Integer hashes. Samples, dropout masks and stored graphs depend on their exact bits.
-
-Numba widens all integer arithmetic to 64 bits; casting each step back lets LLVM use 32-bit vector lanes.
-"""
+"""Integer hashes. Samples, dropout masks and stored graphs depend on their exact bits."""
 
 import hashlib
 import operator
+from typing import Any
 
 import numpy as np
+from numba.core import types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from scalegnn_kernels.jit import helper
@@ -33,16 +33,27 @@ def stream(seed: np.uint64, key: int) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-@helper
-def draw(state: np.uint64, counter: int) -> np.uint32:
-    """A stream's 32 random bits at `counter`, of which the high ones are the best.
+@intrinsic
+def draw(_: Any, state: Any, counter: Any) -> Any:
+    """The 32 random bits at `counter` in the stream with this `state`.
 
-    The state's high half enters midway, so that no two streams are shifted copies of one another.
+    The state's high half enters midway, so that no two streams are shifted copies of one another. This is IR
+    because Numba widens all integer arithmetic to 64 bits, which would halve the vector lanes.
     """
-    x = np.uint32(np.uint32(state) + np.uint32(counter) * np.uint32(_STEP_32))
-    x = np.uint32((x ^ (x >> np.uint32(16))) * np.uint32(_FIRST_32))
-    x = np.uint32(x + np.uint32(state >> np.uint64(32)))
-    return np.uint32((x ^ (x >> np.uint32(15))) * np.uint32(_SECOND_32))
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        state, counter = args
+        word = counter.type
+        low, high = builder.trunc(state, word), builder.trunc(builder.lshr(state, state.type(32)), word)
+
+        def fold(x: Any, bits: int) -> Any:
+            return builder.xor(x, builder.lshr(x, word(bits)))
+
+        x = builder.add(low, builder.mul(counter, word(_STEP_32)))
+        x = builder.add(builder.mul(fold(x, 16), word(_FIRST_32)), high)
+        return fold(builder.mul(fold(x, 15), word(_SECOND_32)), 16)
+
+    return types.uint32(types.uint64, types.uint32), generate
 
 
 def stream_in_torch(seed: int, keys: Tensor) -> Tensor:
@@ -57,7 +68,8 @@ def draw_in_torch(state: Tensor, counter: Tensor) -> Tensor:
     """`draw`, with the bits in the low half of int64."""
     x = (state + counter * _STEP_32) & _MASK_32
     x = ((x ^ (x >> 16)) * _FIRST_32 + (state >> 32)) & _MASK_32
-    return ((x ^ (x >> 15)) * _SECOND_32) & _MASK_32
+    x = ((x ^ (x >> 15)) * _SECOND_32) & _MASK_32
+    return x ^ (x >> 16)
 
 
 def _signed(value: int) -> int:

@@ -45,7 +45,7 @@ def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tenso
 
 
 @helper
-def _feistel(value: int, seed: np.uint64, bits: int, inverse: bool) -> int:
+def _feistel(value: int, seed: np.uint64, bits: int, inverse: bool) -> np.int64:
     low_bits = bits // 2
     high, low = np.uint32(value >> low_bits), np.uint32(value & ((1 << low_bits) - 1))
     high_shift, low_shift = np.uint32((32 - bits + low_bits) & 31), np.uint32((32 - low_bits) & 31)
@@ -58,7 +58,7 @@ def _feistel(value: int, seed: np.uint64, bits: int, inverse: bool) -> int:
         for pair in range(_ROUNDS // 2):
             high = np.uint32(high ^ (draw(stream(seed, 2 * pair), low) >> high_shift))
             low = np.uint32(low ^ (draw(stream(seed, 2 * pair + 1), high) >> low_shift))
-    return (np.int64(high) << low_bits) | np.int64(low)  # type: ignore[return-value]
+    return (np.int64(high) << low_bits) | np.int64(low)
 
 
 @kernel

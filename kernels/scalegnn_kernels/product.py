@@ -18,7 +18,7 @@ from scalegnn_kernels.threads import count_parts, launch, row_range
 from scalegnn_kernels.vectors import load, multiply_add, prefetch, prefetch_panel, store, sum_dtype, sum_lanes, zeros
 
 # How far ahead of their use the rows of `dense` are requested.
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 12_288
 # The most elements that the plain-torch gradient of the values gathers at once.
 _GATHER_LIMIT = 2**24
 
@@ -136,7 +136,7 @@ def _entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 def _lookahead(width: int, dtype: torch.dtype) -> int:
     """The prefetch distance, in entries."""
-    return max(4, _PREFETCH_BYTES // max(width * dtype.itemsize, vectors.CACHE_LINE))
+    return max(4, _PREFETCH_BYTES // max(width * dtype.itemsize, 2 * vectors.CACHE_LINE))
 
 
 @kernel
