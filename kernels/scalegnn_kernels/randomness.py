@@ -10,11 +10,12 @@ from torch import Tensor
 from scalegnn_kernels.hashing import draw, draw_in_torch, mix, stream, stream_in_torch
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch
-from scalegnn_kernels.vectors import narrow, sum_dtype, widen
+from scalegnn_kernels.vectors import CACHE_LINE, narrow, prefetch, sum_dtype, widen
 
 # A uniform number is the top 24 of 32 random bits, as fp32 holds those exactly.
 _SPARE_BITS = 8
 _LEVELS = 2**24
+_PREFETCH_ELEMENTS = 1024
 
 
 def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
@@ -96,6 +97,9 @@ def _dropout(
     start, stop = even_range(len(keys), part, parts)
     for row in range(start, stop):
         state = stream(seed, keys[row])
+        # LLVM masks the loads with the hash, so the processor cannot start them early by itself.
+        for column in range(0, out.shape[1], CACHE_LINE // x.itemsize):
+            prefetch(x, row * out.shape[1] + column + _PREFETCH_ELEMENTS)
         for column in range(out.shape[1]):
             keep = np.int32(draw(state, column) >> _SPARE_BITS) >= np.int32(threshold)
             scaled = narrow(widen(x[row, column]) * scale, out)
