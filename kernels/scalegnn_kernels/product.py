@@ -1,6 +1,6 @@
 """The product of a sparse and a dense matrix, with its gradients.
 
-One thread sums each row, in entry order, so the result does not depend on the number of threads.
+One thread sums each row, in a fixed order, so the result does not depend on the number of threads.
 """
 
 import warnings
@@ -19,6 +19,8 @@ from scalegnn_kernels.vectors import load, multiply_add, prefetch, prefetch_pane
 
 # How far ahead of their use the rows of `dense` are requested.
 _PREFETCH_BYTES = 12_288
+# A `dense` of at most this size stays near the core, where prefetching only costs instructions.
+_CACHED_BYTES = 2**21
 # The most elements that the plain-torch gradient of the values gathers at once.
 _GATHER_LIMIT = 2**24
 
@@ -100,7 +102,8 @@ def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
     out = dense.new_empty(num_rows, width)
     arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out))
     parts = count_parts((matrix.nnz + num_rows) * (1 + width // 16))
-    launch(_multiply_rows, parts, *arrays, registers, panel_width, _lookahead(panel_width, dtype))
+    lookahead = _lookahead(panel_width, dtype) if dense.nbytes > _CACHED_BYTES else 0
+    launch(_multiply_rows, parts, *arrays, registers, panel_width, lookahead)
     return out
 
 
@@ -154,16 +157,23 @@ def _multiply_rows(
 ) -> None:
     start, stop = row_range(indptr, part, parts)
     width, last = dense.shape[1], len(indices) - 1
+    # A narrow panel would wait for each addition to finish, so two sums take the entries in turn.
+    alternate = len(registers) <= 2
     for column in range(0, width, panel_width):
         # The last panel overlaps the one before, so that all are equally wide.
         first = min(column, width - panel_width)
         for row in range(start, stop):
-            total = zeros(dense, registers)
+            total = other = zeros(dense, registers)
             for entry in range(indptr[row], indptr[row + 1]):
-                ahead = indices[np.uint64(min(entry + lookahead, last))]
-                prefetch_panel(total, dense, ahead * width + first, panel_width)
+                if lookahead:
+                    ahead = indices[np.uint64(min(entry + lookahead, last))]
+                    prefetch_panel(total, dense, ahead * width + first, panel_width)
                 source = load(total, dense, indices[np.uint64(entry)] * width + first, panel_width)
                 total = multiply_add(1.0 if values is None else values[np.uint64(entry)], source, total)
+                if alternate:
+                    total, other = other, total
+            if alternate:
+                total = multiply_add(1.0, other, total)
             store(total, out, row * width + first, panel_width)
 
 

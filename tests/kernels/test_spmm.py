@@ -37,6 +37,11 @@ def test_values_and_gradients_at_any_width(device, dtype, width):
         assert_close(ours, theirs, atol=1e-4, rtol=2 * torch.finfo(ours.dtype).eps)
 
 
+def test_operand_large_enough_to_be_prefetched():
+    matrix, dense = random_matrix(9, 20_000, 60, torch.float32), torch.randn(20_000, 47)
+    assert_equals_dense(spmm(matrix, dense), to_dense(matrix) @ dense.double())
+
+
 def test_bf16_is_summed_in_fp32_and_rounded_like_torch(device):
     dense = torch.randint(-200, 200, (300, 47), device=device).bfloat16()
     dense[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
