@@ -1,0 +1,1 @@
+"""The grid of ranks, its collectives with their adjoints, and gradient reduction."""

@@ -1,0 +1,112 @@
+"""The 4D grid: which ranks share an axis, and their process groups."""
+
+import math
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_scalegnn.comm.group import Group, Ledger
+from lightning_scalegnn.comm.memo import Memo
+
+
+@dataclass(frozen=True)
+class GridShape:
+    x: int = 1  # splits a block's destinations
+    y: int = 1  # splits its sources
+    z: int = 1  # splits the features
+    data: int = 1  # replicas, each with its own batch
+
+    def __post_init__(self) -> None:
+        for axis, size in asdict(self).items():
+            if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+                raise ValueError(
+                    f"Grid axis '{axis}' has size {size!r}, but needs a whole number of 1 or more. "
+                    "Use 1 to leave it unsplit."
+                )
+
+    def __str__(self) -> str:
+        return f"({self.x}, {self.y}, {self.z})" + (f" x {self.data} replicas" if self.data > 1 else "")
+
+    @property
+    def axes(self) -> tuple[int, int, int]:
+        return self.x, self.y, self.z
+
+    @property
+    def replica_size(self) -> int:
+        return self.x * self.y * self.z
+
+    def as_one_replica(self) -> "GridShape":
+        """The same ranks with the replicas laid along x, which keeps the y and z groups."""
+        return GridShape(self.x * self.data, self.y, self.z)
+
+
+def factorisations(ranks: int) -> list[tuple[int, int, int]]:
+    """Every (x, y, z) whose product is `ranks`."""
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    return [(x, y, ranks // (x * y)) for x in divisors for y in divisors if ranks % (x * y) == 0]
+
+
+class World:
+    """This process among all the job's ranks. With one rank it needs no process group."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None = None, distributed: bool = True) -> None:
+        self.device, self.timeout = device, timeout
+        self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if distributed else (1, 0)
+        self.ledger = Ledger()
+        self.deferred_parameters: frozenset[int] = frozenset()  # ids; see `gradients.py`
+        # Not the default group: Lightning and users send on that one, in an order of their own.
+        self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))
+
+    def group(self, name: str, teams: np.ndarray) -> Group:
+        """This rank's row of `teams`, a partition of all ranks. Collective over the world."""
+        if teams.shape[1] == 1:
+            return Group(name, ledger=self.ledger)
+        rank = int(np.argwhere(teams == self.rank)[0, 1])
+        return Group(name, teams.shape[1], rank, _process_group(name, teams, self.timeout, self.device), self.ledger)
+
+
+_process_groups: dict[Any, Any] = {}
+
+
+def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, device: torch.device) -> Any:
+    """Groups hold sockets or device buffers for good, so every Trainer of a process shares them."""
+    key = (dist.group.WORLD, name, teams.shape, teams.tobytes(), timeout)
+    if key not in _process_groups:
+        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout=timeout)
+        if device.type != "cpu":  # NCCL needs all members in a group's first call; exchanges skip idle ones.
+            dist.all_reduce(torch.zeros(1, device=device), group=handle)
+        _process_groups[key] = handle
+    return _process_groups[key]
+
+
+class Grid:
+    """This rank's groups. Rank ((d·X + i)·Y + j)·Z + k is at (i, j, k) in replica d."""
+
+    def __init__(self, world: World, shape: GridShape) -> None:
+        self.world, self.shape, self.device = world, shape, world.device
+        self.memo = Memo()
+        ranks = np.arange(world.size).reshape(shape.data, *shape.axes)
+
+        def along(name: str, *dims: int) -> Group:
+            size = math.prod(ranks.shape[dim] for dim in dims)
+            return world.group(name, np.moveaxis(ranks, dims, range(-len(dims), 0)).reshape(-1, size))
+
+        self.data, self.x, self.y, self.z = along("data", 0), along("x", 1), along("y", 2), along("z", 3)
+        self.replica = along("replica", 1, 2, 3)
+
+    @property
+    def coordinates(self) -> tuple[int, int, int]:
+        return self.x.rank, self.y.rank, self.z.rank
+
+
+def even_bounds(length: int, parts: int) -> list[int]:
+    """Where `parts` runs of near-equal size start and end."""
+    return [length * part // parts for part in range(parts + 1)]
+
+
+def even_counts(length: int, parts: int) -> list[int]:
+    return np.diff(even_bounds(length, parts)).tolist()

@@ -1,0 +1,229 @@
+"""Collectives over one set of ranks, on plain tensors and without gradients."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_scalegnn.comm.callsite import callsite
+
+T = TypeVar("T")
+Reduction = Literal["sum", "max", "min"]
+
+# Up to these sizes one hop to every peer beats Gloo's ring, and its messages can carry a tag.
+_DIRECT_RANKS, _DIRECT_BYTES = 32, 1 << 20
+_NATIVE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_ROLL_CALL_BYTES = 512
+
+OUT_OF_STEP_ADVICE = (
+    "Code that runs on some ranks only, such as under `if self.global_rank == 0`, must not reduce, mask or gather "
+    "a batch's tensors: compute the value on every rank, then use it on one."
+)
+
+
+class CollectiveError(RuntimeError):
+    """A collective could not finish: a rank failed, or the ranks fell out of step."""
+
+
+@dataclass
+class Ledger:
+    """What this rank has communicated, over all its groups."""
+
+    bytes_sent: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)
+    digest: int = 0  # of the collectives so far, in order; equal on ranks that are in step
+    witness: "Group | None" = None  # if set, its ranks compare each collective's line before they run it
+    explain: Callable[[], str | None] = lambda: None  # another rank's error, if one is known
+
+
+class Group:
+    """Ranks that run collectives together. Every member calls each method, with no rows too.
+
+    A group of one rank never communicates or copies.
+    """
+
+    def __init__(self, name: str, size: int = 1, rank: int = 0, handle: Any = None, ledger: Ledger | None = None):
+        self.name, self.size, self.rank, self.handle = name, size, rank, handle
+        self.ledger = ledger or Ledger()
+        self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
+
+    def start_exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str) -> Callable[[], None]:
+        """Start to send `sends[r]` to each other rank r and to fill `receives[r]`. Returns the wait.
+
+        The buffers in `receives` are contiguous; this rank's own entries are ignored.
+        """
+        return self._post(sends, receives, what, self._announce(what))
+
+    def all_to_all(self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+        """Deal out consecutive runs of `rows`, one to each rank, and join those that arrive."""
+        if self.size == 1:
+            return rows
+        return self._join(rows.contiguous().split(list(send_counts)), receive_counts, "all-to-all")
+
+    def all_gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Every rank's rows, in rank order."""
+        if self.size == 1:
+            return rows
+        return self._join([rows.contiguous()] * self.size, counts, "all-gather")
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """The sum over ranks of this rank's run of `rows`. Sums are rounded once, not at each hop."""
+        if self.size == 1:
+            return rows
+        mine = counts[self.rank]
+        parts = self._join(rows.contiguous().split(list(counts)), [mine] * self.size, "reduce-scatter")
+        return parts.unflatten(0, (self.size, mine)).sum(0, dtype=rows.dtype)
+
+    def rows_to_columns(self, rows: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
+        """From this rank's whole rows to its slice of the columns of every rank's rows."""
+        return self._join(rows.split(list(widths), 1), counts, "all-to-all")
+
+    def columns_to_rows(self, columns: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
+        """The inverse of `rows_to_columns`."""
+        sends = columns.split(list(counts))
+        slices = [
+            sends[r] if r == self.rank else columns.new_empty((counts[self.rank], widths[r])) for r in range(self.size)
+        ]
+        self.start_exchange(sends, slices, "all-to-all")()
+        return torch.cat(slices, 1)
+
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
+        """A new tensor, with the same bits on every rank."""
+        if self.size == 1:
+            return tensor
+        if tensor.is_cpu and self.size <= _DIRECT_RANKS and tensor.nbytes * self.size <= _DIRECT_BYTES:
+            parts = self._join([tensor.contiguous().unsqueeze(0)] * self.size, [1] * self.size, "all-reduce")
+            return parts.sum(0, dtype=tensor.dtype) if op == "sum" else getattr(parts, f"a{op}")(0)
+        wide = torch.promote_types(tensor.dtype, torch.float32 if tensor.is_floating_point() else torch.int32)
+        total = tensor.to(wide, copy=True, memory_format=torch.contiguous_format)
+        self.start_all_reduce(total, op)()
+        return total.to(tensor.dtype)
+
+    def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
+        """Start to reduce a contiguous tensor in place. Returns the wait."""
+        self._announce("all-reduce")
+        self.ledger.bytes_sent[self.name] += 2 * tensor.nbytes * (self.size - 1) // self.size
+        with self._explained("all-reduce"):
+            work = dist.all_reduce(tensor, _NATIVE[op], self.handle, async_op=True)
+        return lambda: self._wait([work], "all-reduce")
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Overwrite `tensor` with that of rank `source`."""
+        if self.size == 1:
+            return
+        self._announce("broadcast")
+        self.ledger.bytes_sent[self.name] += tensor.nbytes * (self.size - 1) * (self.rank == source)
+        buffer = tensor.detach().contiguous()
+        with self._explained("broadcast"):
+            dist.broadcast(buffer.view(-1).view(torch.uint8), group=self.handle, group_src=source)
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(buffer)
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        self._announce("broadcast")
+        box = [value]
+        with self._explained("broadcast"):
+            dist.broadcast_object_list(box, group=self.handle, group_src=source, device=torch.device("cpu"))
+        return box[0]
+
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            self._announce("all-gather")
+            with self._explained("all-gather"):
+                dist.all_gather_object(values, value, self.handle)
+        return values
+
+    def all_gather_int(self, value: int) -> list[int]:
+        return self.all_gather(torch.tensor([value], device="cpu"), [1] * self.size).tolist()
+
+    def all_reduce_ints(self, values: Sequence[int], op: Reduction = "sum") -> list[int]:
+        """Host values stay on the host, so no device waits for them."""
+        if self.size == 1:
+            return list(values)
+        return self.all_reduce(torch.tensor(values, dtype=torch.int64, device="cpu"), op).tolist()
+
+    def transpose_counts(self, send_counts: Sequence[int]) -> list[int]:
+        """How many rows each rank will send here, given how many this one sends to each."""
+        ones = [1] * self.size
+        return self.all_to_all(torch.tensor(send_counts, device="cpu"), ones, ones).tolist()
+
+    def _join(self, sends: Sequence[Tensor], counts: Sequence[int], what: str) -> Tensor:
+        own = sends[self.rank]
+        joined = own.new_empty((sum(counts), *own.shape[1:]))
+        receives = joined.split(list(counts))
+        wait = self.start_exchange(sends, receives, what)
+        receives[self.rank].copy_(own)
+        wait()
+        return joined
+
+    def _announce(self, what: str) -> int:
+        """Record a collective, and return a tag that only the same call on another rank shares.
+
+        Gloo matches messages by tag, so a rank that is out of step gets no data rather than the wrong data.
+        """
+        site = callsite()
+        call = f"{what} over '{self.name}' at {site.portable}".encode()
+        self.ledger.calls[self.name] += 1
+        self.ledger.digest = zlib.crc32(call, self.ledger.digest)
+        if self.ledger.witness is not None:
+            self.ledger.witness._roll_call(call)
+        return zlib.crc32(call) >> 1 | 1
+
+    def _roll_call(self, call: bytes) -> None:
+        calls = torch.zeros((self.size, _ROLL_CALL_BYTES), dtype=torch.uint8, device="cpu")
+        calls[self.rank, : len(call)] = torch.tensor(list(call), device="cpu")
+        self._post([calls[self.rank]] * self.size, calls.unbind(), "roll call", tag=0)()
+        ranks: dict[str, list[int]] = {}
+        for rank, row in enumerate(calls.tolist()):
+            ranks.setdefault(bytes(row).rstrip(b"\0").decode(), []).append(rank)
+        if len(ranks) > 1:
+            places = "; ".join(f"ranks {members} reached the {call}" for call, members in ranks.items())
+            raise CollectiveError(f"The ranks fell out of step: {places}. {OUT_OF_STEP_ADVICE}")
+
+    def _post(self, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str, tag: int) -> Callable[[], None]:
+        operations, staged = [], []
+        for shift in range(1, self.size):
+            source, target = (self.rank - shift) % self.size, (self.rank + shift) % self.size
+            incoming, outgoing = receives[source].detach(), sends[target].detach()
+            if self._on_host and not incoming.is_cpu:  # Gloo sends only from host memory.
+                staged.append((incoming, torch.empty_like(incoming, device="cpu")))
+                incoming, outgoing = staged[-1][1], outgoing.cpu()
+            self.ledger.bytes_sent[self.name] += outgoing.nbytes
+            for direction, tensor, peer in ((dist.irecv, incoming, source), (dist.isend, outgoing, target)):
+                if tensor.numel():
+                    operations.append(dist.P2POp(direction, tensor.contiguous(), None, self.handle, tag, peer))
+        with self._explained(what):
+            works = dist.batch_isend_irecv(operations) if operations else []
+
+        def wait() -> None:
+            self._wait(works, what)
+            operations.clear()  # It kept the buffers alive until now.
+            for tensor, on_host in staged:
+                tensor.copy_(on_host)
+
+        return wait
+
+    def _wait(self, works: Sequence[Any], what: str) -> None:
+        with self._explained(what):
+            for work in works:
+                work.wait()
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = self.ledger.explain() or (
+                f"Another rank has stopped, a link is down, or the ranks fell out of step. {OUT_OF_STEP_ADVICE} "
+                "`lightning_scalegnn.check` names such a line."
+            )
+            raise CollectiveError(f"The {what} over '{self.name}' at {callsite()} did not finish. {cause}") from error
