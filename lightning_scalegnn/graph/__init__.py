@@ -1,0 +1,1 @@
+"""Graphs at rest, who owns which node, the sampler, and a rank's adjacency block."""

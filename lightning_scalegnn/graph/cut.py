@@ -1,0 +1,54 @@
+"""A rank's share of a sample's edges, cut out of the graph without communication."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph.graph import Graph, Kind
+from lightning_scalegnn.graph.placement import Placement
+from scalegnn_kernels import Csr, cut_block
+
+
+class Edges(NamedTuple):
+    ids: Tensor  # positions in the graph's `edge_index`
+    edge_index: Tensor  # in the batch's row numbers
+
+
+class Cut:
+    """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed."""
+
+    def __init__(self, graph: Graph, nodes: Placement) -> None:
+        self.graph, self.nodes = graph, nodes
+
+    @cached_property
+    def block(self) -> Csr:
+        """Destinations in parts (i, *, *) by sources in parts (*, j, *), without values."""
+        return self._block_and_entries[0]
+
+    def block_values(self, name: str) -> Tensor:
+        """An edge attribute, in the order of the block's entries."""
+        entries = self._block_and_entries[1]
+        if entries is None:
+            entries = self._cut_block(with_entries=True)[1]
+        return self.graph.rows(name, self.graph.edge_ids[entries])
+
+    @cached_property
+    def _block_and_entries(self) -> tuple[Csr, Tensor | None]:
+        # Keep the entries only if some attribute could serve as the edges' weight.
+        edge_values = [a.value for a in self.graph.attributes.values() if a.kind in (Kind.EDGE, Kind.ADJACENCY)]
+        return self._cut_block(any(getattr(value, "ndim", 0) == 1 for value in edge_values))
+
+    def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
+        i, j, _ = self.nodes.coordinates
+        targets, sources = self.nodes.slots(self.nodes.places(i)), self.nodes.slots(self.nodes.places(slice(None), j))
+        return cut_block(self.graph.adjacency, targets, sources, with_entries)
+
+    @cached_property
+    def own_edges(self) -> Edges:
+        """The edges that end in this rank's nodes. Fused layers never ask for them."""
+        own = self.nodes.slots(self.nodes.places(*self.nodes.coordinates))
+        matrix, entries = cut_block(self.graph.adjacency, own, self.nodes.slots(self.nodes.places()), with_entries=True)
+        sources, targets = self.nodes.positions(matrix.indices.long()), self.nodes.own_positions[matrix.row_indices()]
+        return Edges(self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))

@@ -1,0 +1,79 @@
+"""Checks on a user's graph. Each error names the value, what was expected and the fix."""
+
+import torch
+from torch import Tensor
+
+_CHUNK = 1 << 22
+
+
+def check_edge_index(edge_index: object) -> None:
+    if not isinstance(edge_index, Tensor):
+        raise TypeError(
+            f"`edge_index` is a {type(edge_index).__name__}, but must be a tensor of shape [2, num_edges]. "
+            "Convert it with `torch.as_tensor(edge_index)`."
+        )
+    if edge_index.is_floating_point() or edge_index.is_complex() or edge_index.dtype == torch.bool:
+        raise TypeError(
+            f"`edge_index` has dtype {edge_index.dtype}, but node ids must be integers. Use `edge_index.long()`."
+        )
+    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+        by_rows = edge_index.dim() == 2 and edge_index.size(1) == 2
+        fix = "Use `edge_index.t().contiguous()`." if by_rows else "Stack the sources on the targets."
+        raise ValueError(f"`edge_index` has shape {list(edge_index.shape)}, but must be [2, num_edges]. {fix}")
+
+
+def check_node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
+    if ids.numel() == 0:
+        return
+    lowest, highest = (int(value) for value in ids.aminmax())
+    if lowest < 0 or highest >= num_nodes:
+        raise ValueError(
+            f"`{name}` holds the node id {lowest if lowest < 0 else highest}, but the graph has {num_nodes} nodes, "
+            f"so ids must be in the range 0 to {num_nodes - 1}. Number the nodes from 0, and give each a row of "
+            "features."
+        )
+
+
+def check_length(name: str, length: int | None, expected: int, kind: str) -> None:
+    if length != expected:
+        found = "is a single value" if length is None else f"has length {length}"
+        raise ValueError(
+            f"`{name}` {found}, but the graph has {expected} {kind}s. Give it one row for each {kind}, or remove it."
+        )
+
+
+def check_finite(name: str, values: Tensor, kind: str) -> None:
+    if not values.is_floating_point() or values.numel() == 0:
+        return
+    rows = max(1, _CHUNK // values[0].numel())
+    for index, chunk in enumerate(values.split(rows)):
+        if not all(bound.isfinite() for bound in chunk.aminmax()):
+            first = tuple((~chunk.isfinite()).nonzero()[0].tolist())
+            raise ValueError(
+                f"`{name}` holds {float(chunk[first])} at {kind} {index * rows + first[0]}, but features must be "
+                f"finite, not NaN or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
+            )
+
+
+def as_mask(name: str, nodes: object, num_nodes: int) -> Tensor:
+    """A boolean mask from a mask or an index list."""
+    try:
+        values = torch.as_tensor(nodes).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"`{name}` is {nodes!r:.60}, but must be a boolean mask or a list of node ids.") from error
+    if values.dtype == torch.bool:
+        check_length(name, len(values) if values.dim() else None, num_nodes, "node")
+        return values
+    if values.numel() and (values.is_floating_point() or values.squeeze().dim() > 1):
+        raise TypeError(
+            f"`{name}` has dtype {values.dtype} and shape {list(values.shape)}, but must be a boolean mask or a "
+            "flat list of integer node ids. Convert it with `.bool()` or `.long()`."
+        )
+    ids = values.long().reshape(-1)
+    check_node_ids(name, ids, num_nodes)
+    if len(ids) == num_nodes > 2 and int(ids.max()) <= 1:
+        raise ValueError(
+            f"`{name}` holds a 0 or 1 for every node, but has dtype {values.dtype}, so it would be read as a list of "
+            "node ids. If it is a mask, convert it with `.bool()`."
+        )
+    return torch.zeros(num_nodes, dtype=torch.bool).index_fill_(0, ids, True)
