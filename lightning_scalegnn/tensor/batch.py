@@ -1,0 +1,128 @@
+"""Makes a sample's sharded tensors."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.graph.cut import Cut
+from lightning_scalegnn.graph.graph import Kind
+from lightning_scalegnn.graph.placement import Placement
+from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.sharded import Facts, ShardedTensor
+from lightning_scalegnn.tensor.sparse import ShardedAdjacency
+
+_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
+
+
+class NodeLayout(Layout):
+    """A batch's nodes. Every rank knows where each of them is."""
+
+    def __init__(self, sample: Sample, placement: Placement, grid: Grid) -> None:
+        super().__init__(grid, sample.num_nodes, sample.num_nodes, placement.own_positions.to(grid.device), None)
+        self.sample, self.placement = sample, placement
+        self.counts = placement.counts.ravel().tolist()
+
+    def places(self, positions: Tensor) -> Tensor:
+        return self.placement.places_of(positions)
+
+
+class Origin(NamedTuple):
+    """A fact about an edge tensor: it is the graph's own attribute `name`, unchanged."""
+
+    cut: Cut
+    name: str
+
+
+def cut_sample(sample: Sample, grid: Grid) -> Cut:
+    """The part of making a batch that needs no other rank."""
+    cut = Cut(sample.graph, Placement(sample.graph.num_nodes, sample.ids, grid.shape.axes, grid.coordinates))
+    if not sample.is_whole:
+        cut.block  # noqa: B018  (the edge count needs it)
+    return cut
+
+
+class Shares:
+    """This rank's share of one sample. Building it is collective: the global sizes are settled here, once.
+
+    Args:
+        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
+    """
+
+    def __init__(self, sample: Sample, cut: Cut, grid: Grid, dtype: torch.dtype | None = None) -> None:
+        self._sample, self._cut, self._device, self._dtype = sample, cut, grid.device, dtype
+        self._locals: dict[str, Tensor] = {}
+        self._facts: dict[str, Facts] = {}
+        graph = sample.graph
+        masks = {
+            name: graph.rows(name, cut.nodes.own_ids)
+            for name, (kind, value, _) in graph.attributes.items()
+            if name in _SPLIT_MASKS and kind is Kind.NODE and value.dtype == torch.bool and value.ndim == 1
+        }
+        own_edges = 0 if sample.is_whole or grid.z.rank > 0 else cut.block.nnz
+        num_edges, *sizes = grid.replica.all_reduce_ints([own_edges, *(int(mask.sum()) for mask in masks.values())])
+        self._nodes = nodes = NodeLayout(sample, cut.nodes, grid)
+        num_edges = graph.num_edges if sample.is_whole else num_edges
+        self._edges = Layout(grid, num_edges, graph.num_edges, lambda: cut.own_edges.ids.to(grid.device), nodes)
+        for (name, mask), size in zip(masks.items(), sizes, strict=True):
+            self._facts[name] = Facts()
+            self._facts[name].known["selection", nodes] = nodes.where(mask, size)
+
+    def batch(self) -> Data:
+        """A new batch. Whatever a step does to it, the next one starts from the graph's values."""
+        own_ids = self._cut.nodes.own_ids
+        return self._sample.as_batch(self.values(), self._tensor("n_id", own_ids, self._nodes, 0, own_ids.clone))
+
+    def values(self) -> dict[str, Any]:
+        return {name: self._value(name) for name in self._sample.graph.attributes}
+
+    def _value(self, name: str) -> Any:
+        cut, graph = self._cut, self._cut.graph
+        kind, value, dim = graph.attributes[name]
+        if kind is Kind.EDGE_INDEX:
+            return self._edge_index()
+        ids = self._sample.ids
+        if kind is Kind.OTHER or (ids is None and not isinstance(value, Tensor)):
+            return self._cast(value.clone()) if isinstance(value, Tensor) else copy.copy(value)
+        if not isinstance(value, Tensor):  # Lists and arrays have no sharded form.
+            return graph.rows(name, ids if ids is not None and kind is Kind.NODE else self._all_edge_ids())
+        if kind is Kind.NODE:
+            return self._tensor(name, value, self._nodes, dim, lambda: graph.rows(name, cut.nodes.own_ids))
+        tensor = self._tensor(name, value, self._edges, dim, lambda: graph.rows(name, cut.own_edges.ids))
+        if kind is Kind.EDGE:
+            return tensor
+        return ShardedAdjacency(self._edge_index(), tensor, (self._nodes.length,) * 2, graph.sparse_layout)
+
+    def _edge_index(self) -> ShardedTensor:
+        example = torch.empty(2, 0, dtype=torch.long)
+        return self._tensor("edge_index", example, self._edges, 1, lambda: self._cut.own_edges.edge_index.clone())
+
+    def _all_edge_ids(self) -> Tensor:
+        edges = self._edges
+        return edges.group.all_gather(edges.keys, edges.counts).sort().values.cpu()
+
+    def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
+        if name in self._locals and self._locals[name]._version:
+            del self._locals[name], self._facts[name]
+        shape = [*example.shape[:dim], rows.length, *example.shape[dim + 1 :]]
+        dtype = self._dtype if self._dtype and example.is_floating_point() else example.dtype
+        tensor = ShardedTensor.deferred(partial(self._local, name, read), rows, dim, shape, dtype, self._device)
+        tensor.facts = self._facts.setdefault(name, tensor.facts)
+        if rows is self._edges:
+            tensor.facts.known["origin"] = Origin(self._cut, name)
+        return tensor
+
+    def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
+        if name not in self._locals:
+            with torch.inference_mode(False):
+                self._locals[name] = self._cast(read())
+        return self._locals[name].detach()  # A new tensor, so that `requires_grad_` ends with the step.
+
+    def _cast(self, value: Tensor) -> Tensor:
+        return value.to(self._device, self._dtype if value.is_floating_point() else None, non_blocking=True)

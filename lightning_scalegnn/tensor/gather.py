@@ -1,0 +1,121 @@
+"""The gather tier: an operation without a rule runs on whole tensors, so it is exact but not shared."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_scalegnn.comm.callsite import Callsite, callsite, frames
+from lightning_scalegnn.tensor.mirror import Mirror
+from lightning_scalegnn.tensor.moves import gather_rows, share, shares_memory
+from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor
+
+
+class GatherWarning(UserWarning):
+    """An operation ran on a whole tensor on every rank."""
+
+
+class GatherError(RuntimeError):
+    """The same, under `strict=True`."""
+
+
+@dataclass
+class GatherPolicy:
+    strict: bool = False
+    warns: bool = True  # one rank speaks for all
+    seen: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # line and operation: the shape
+
+    def report(self, operation: str, tensor: Tensor) -> None:
+        # A metric that ranks or sorts all scores needs them in one place, on any strategy.
+        if any(package == "torchmetrics" and "compute" in frame.f_code.co_name for package, frame in frames()):
+            return
+        site = callsite()
+        message = (
+            f"`{operation}` at {site} has no sharded form for these arguments, so every rank gathers the whole "
+            f"tensor of shape {list(tensor.shape)}."
+        )
+        if self.strict:
+            raise GatherError(f"{message} Rewrite that line row by row, or pass `strict=False` to allow it.")
+        is_new = all(site != earlier for earlier, _ in self.seen)
+        self.seen.setdefault((site, operation), list(tensor.shape))
+        if is_new and self.warns:
+            message += " The result is exact, but this costs time and memory."
+            warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno)
+
+
+POLICY = GatherPolicy()
+
+
+def operation_name(func: Any) -> str:
+    return getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", str(func))
+
+
+def gather_tier(func: Any, *args: Any, **kwargs: Any) -> Any:
+    sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
+    if not sharded:
+        raise TypeError(f"`{operation_name(func)}` got a sharded tensor inside an object that cannot be opened.")
+    largest = max(sharded, key=lambda tensor: tensor.shape.numel())
+    if largest.rows.length > 1:
+        POLICY.report(operation_name(func), largest)
+    return on_whole_tensors(func, *args, **kwargs)
+
+
+def on_whole_tensors(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `func` on gathered copies. Writes to them, now or later through a view, reach the shards."""
+    copies: dict[int, tuple[ShardedTensor, Tensor, Mirror]] = {}
+
+    def copy_of(tensor: ShardedTensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = (tensor, *mirrored_whole(tensor))
+        return copies[id(tensor)][1]
+
+    args, kwargs = tree_map_only(ShardedTensor, copy_of, (args, kwargs))
+    with writable(args[0] if args else None):
+        result = func(*args, **kwargs)
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    for tensor, copy, mirror in copies.values():
+        if copy.shape != tensor.shape:
+            raise RuntimeError(
+                f"`{operation_name(func)}` changes the shape of a sharded tensor in place, which is not supported. "
+                "Use its out-of-place form."
+            )
+        mirror.update()
+        if result is copy:
+            return tensor
+        if any(shares_memory(output, copy) for output in outputs):
+            tensor.mirrors.append(mirror)
+    return result
+
+
+def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, Mirror]:
+    local, rows, dim = tensor.local, tensor.rows, tensor.row_dim
+    copy = gather_rows(local, rows, dim)
+    return copy, Mirror(local, copy, lambda: gather_rows(local, rows, dim), lambda: local.copy_(share(copy, rows, dim)))
+
+
+def writable(tensor: Any) -> Any:
+    """Rules run outside inference mode, where an ordinary tensor that was made inside it is read-only."""
+    if isinstance(tensor, Tensor) and tensor.is_inference():
+        return torch.inference_mode()
+    return torch.set_grad_enabled(torch.is_grad_enabled())
+
+
+def _bypassed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Code that calls torch's C++ directly, such as `torch.tensor(x)` or TorchScript, arrives below autograd."""
+    if operator is torch.ops.aten.detach.default:
+        return args[0].like(args[0].local.detach())
+    sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
+    if torch.is_grad_enabled() and any(tensor.local.requires_grad for tensor in sharded):
+        raise RuntimeError(
+            f"`{operator}` at {callsite()} was reached through TorchScript, a C++ extension or `torch.as_tensor`, "
+            "where the gradient of a sharded tensor would be lost. Call ordinary torch functions there."
+        )
+    if operator is torch.ops.aten._to_copy.default:
+        return args[0].like(operator(args[0].local, **kwargs))
+    return gather_tier(operator, *args, **kwargs)
+
+
+FALLBACKS.update(gather=gather_tier, bypassed=_bypassed)

@@ -1,0 +1,164 @@
+"""How the rows of a tensor are spread over a replica's ranks."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm.grid import Grid, even_bounds, even_counts
+from lightning_scalegnn.tensor.route import Route
+
+
+class Selection(NamedTuple):
+    """Some rows of a layout. They stay on their ranks."""
+
+    layout: "Layout"
+    slots: Tensor  # which local rows
+
+
+class Layout:
+    """Rows are ordered by their *keys*, which are distinct, below `span`, and the same on every grid.
+
+    A row's *position* is its index in the whole tensor. Its *place* is its index once all ranks' rows are
+    joined in rank order. Tensors whose rows correspond share one `Layout` object, and then combine locally.
+
+    Args:
+        keys: A key for each local row, or a function that returns them when they are first needed.
+        nodes: The layout of the batch's nodes, if this is not it.
+    """
+
+    def __init__(
+        self, grid: Grid, length: int, span: int, keys: Tensor | Callable[[], Tensor], nodes: "Layout | None"
+    ) -> None:
+        self.grid, self.group, self.length, self.span = grid, grid.replica, length, span
+        self._keys, self._nodes = keys, nodes
+        self.merged_from: tuple[Layout, int] | None = None
+
+    @property
+    def nodes(self) -> "Layout":
+        return self._nodes or self
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return self._keys() if callable(self._keys) else self._keys
+
+    @property
+    def size(self) -> int:
+        """The number of local rows."""
+        return len(self.keys)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each rank's number of rows. Collective."""
+        return self.group.all_gather_int(self.size)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each local row's position. Collective where the keys have gaps: it sorts them across the ranks."""
+        if self.span == self.length:
+            return self.keys
+        route = Route(self.dealt(self.span, like_nodes=False), self.keys)
+        before = sum(self.group.all_gather_int(len(route.slots))[: self.group.rank])
+        ranks = torch.arange(before, before + len(route.slots), device=route.slots.device)
+        return route.answer(torch.empty_like(ranks).index_copy_(0, route.slots.argsort(), ranks))
+
+    def places(self, positions: Tensor) -> Tensor:
+        """The places of the rows at these positions. Collective."""
+        return Route(self.dealt(self.length, like_nodes=False), positions).fetch(self._directory)
+
+    @cached_property
+    def _directory(self) -> Tensor:
+        """Every row's place, dealt out by position."""
+        directory, start = self.dealt(self.length, like_nodes=False), sum(self.counts[: self.group.rank])
+        route = Route(directory, self.positions)
+        places = route.send(torch.arange(start, start + self.size, device=self.keys.device))
+        return places.new_empty(directory.size).index_copy_(0, route.slots, places)
+
+    @cached_property
+    def gather_order(self) -> Tensor:
+        """The place of every row, by position. Collective, and as long as the whole tensor."""
+        return self.group.all_gather(self.keys, self.counts).argsort()
+
+    def dealt(self, length: int, like_nodes: bool = True) -> "Layout":
+        """A layout for an ordinary tensor of this batch that is to be sharded."""
+        nodes = self.nodes
+        if like_nodes and length == nodes.length:
+            return nodes
+        return self.grid.memo.get(("even", nodes, length), lambda: _EvenLayout(length, nodes))
+
+    def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
+        """The rows where the mask is set. Collective unless their global number is given."""
+        slots = local_mask.nonzero().squeeze(1).to(self.keys.device)
+        if length is None:
+            (length,) = self.group.all_reduce_ints([len(slots)])
+        return Selection(Layout(self.grid, length, self.span, self.keys[slots], self.nodes), slots)
+
+    def sliced(self, rows: range) -> Selection:
+        def build() -> Selection:
+            offsets = self.positions - rows.start
+            slots = ((offsets >= 0) & (self.positions < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
+            return Selection(Layout(self.grid, len(rows), len(rows), offsets[slots] // rows.step, self.nodes), slots)
+
+        return self.grid.memo.get(("slice", self, rows), build)
+
+    def picked(self, index: Tensor) -> Selection:
+        """The rows that an ordinary mask or list of positions names. Equal indices give one layout."""
+        index = index.to(self.keys.device)
+        known: list[tuple[Tensor, Selection]] = self.grid.memo.get(("picked", self, index.dtype, len(index)), list)
+        for earlier, selection in known:
+            if torch.equal(earlier, index):
+                return selection
+        is_mask = index.dtype == torch.bool
+        selection = self.where(index[self.positions], int(index.sum())) if is_mask else self._listed(index.long())
+        known[:] = [*known[-3:], (index.clone(), selection)]
+        return selection
+
+    def _listed(self, index: Tensor) -> Selection:
+        outside = index[(index < -self.length) | (index >= self.length)]
+        if len(outside):
+            raise IndexError(f"Index {int(outside[0])} is out of bounds for a tensor with {self.length} rows.")
+        index = torch.where(index < 0, index + self.length, index)
+        positions, order = self.positions.sort()
+        found = torch.searchsorted(positions, index)
+        keys = (torch.cat([positions, positions.new_full((1,), -1)])[found] == index).nonzero().squeeze(1)
+        return Selection(Layout(self.grid, len(index), len(index), keys, self.nodes), order[found[keys]])
+
+    def merged(self, factor: int) -> "Layout":
+        """Each row as `factor` consecutive rows, as after flattening it."""
+
+        def build() -> Layout:
+            keys = (self.keys[:, None] * factor + torch.arange(factor, device=self.keys.device)).view(-1)
+            layout = Layout(self.grid, self.length * factor, self.span * factor, keys, self.nodes)
+            layout.merged_from = self, factor
+            return layout
+
+        if self.merged_from is not None and factor > 1:
+            return self.merged_from[0].merged(self.merged_from[1] * factor)
+        return self if factor == 1 else self.grid.memo.get(("merged", self, factor), build)
+
+
+class _EvenLayout(Layout):
+    """Consecutive positions in runs of near-equal size, so a row's place is its position."""
+
+    def __init__(self, length: int, nodes: Layout) -> None:
+        group, device = nodes.group, nodes.grid.device
+        start, end = even_bounds(length, group.size)[group.rank : group.rank + 2]
+        super().__init__(nodes.grid, length, length, lambda: torch.arange(start, end, device=device), nodes)
+        self.counts = even_counts(length, group.size)
+
+    def places(self, positions: Tensor) -> Tensor:
+        return positions
+
+
+def joined(parts: Sequence[Layout]) -> Layout:
+    """The rows of `parts`, one after the other."""
+
+    def build() -> Layout:
+        *offsets, span = accumulate((part.span for part in parts), initial=0)
+        keys = torch.cat([part.keys + offset for part, offset in zip(parts, offsets, strict=True)])
+        return Layout(parts[0].grid, sum(part.length for part in parts), span, keys, parts[0].nodes)
+
+    return parts[0] if len(parts) == 1 else parts[0].grid.memo.get(("joined", *parts), build)

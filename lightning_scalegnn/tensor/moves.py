@@ -1,0 +1,97 @@
+"""Between ordinary tensors, sharded tensors and local rows. All of these are differentiable and collective."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.gradients import enter
+from lightning_scalegnn.tensor.layout import Layout, Selection
+from lightning_scalegnn.tensor.route import Route, checked_positions
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+
+
+def on_rows(move: Callable[[Tensor], Tensor], local: Tensor, dim: int) -> Tensor:
+    """Apply `move`, which works on dim 0, to `dim`."""
+    return move(local) if dim == 0 else move(local.movedim(dim, 0)).movedim(0, dim).contiguous()
+
+
+def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
+    """The operand of a local operation on `rows`.
+
+    Args:
+        dim: The dim of `tensor` that runs over the rows, or `None` if all of it applies to each row.
+    """
+    if isinstance(tensor, ShardedTensor):
+        if dim is None and tensor.rows.length == 1:
+            return enter(whole(tensor), rows.grid)
+        if dim != tensor.row_dim or tensor.rows.length != rows.length:
+            raise NoRule
+        if tensor.rows is rows:
+            return tensor.local
+        route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions))
+        return on_rows(route.fetch, tensor.local, dim)
+    if not isinstance(tensor, Tensor):
+        return tensor
+    if dim is None:
+        return enter(tensor, rows.grid)
+    if tensor.size(dim) != rows.length or tensor.is_sparse:
+        raise NoRule
+    return enter(tensor, rows.grid).index_select(dim, rows.positions.to(tensor.device))
+
+
+def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
+    """`tensor` with its `dim` laid out as `rows`."""
+    if isinstance(tensor, ShardedTensor) and tensor.rows is rows and tensor.row_dim == dim:
+        return tensor
+    return ShardedTensor(share(tensor, rows, dim), rows, dim)
+
+
+def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
+    slots = selection.slots.to(tensor.device)
+    return ShardedTensor(tensor.local.index_select(tensor.row_dim, slots), selection.layout, tensor.row_dim)
+
+
+def whole(tensor: ShardedTensor) -> Tensor:
+    """The whole tensor, on every rank."""
+    return gather_rows(tensor.local, tensor.rows, tensor.row_dim)
+
+
+def gather_rows(local: Tensor, rows: Layout, dim: int) -> Tensor:
+    order = rows.gather_order.to(local.device)
+    return on_rows(
+        lambda r: collectives.replicated_gather(r, rows.group, rows.counts).index_select(0, order), local, dim
+    )
+
+
+def all_whole(values: Any) -> Any:
+    """A nested collection with each sharded tensor made whole."""
+    return tree_map_only(ShardedTensor, whole, values)
+
+
+def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: bool = False) -> Route:
+    """The plan for the rows of `target` that `index` names, cached on the index.
+
+    `index` is one position for each of its rows, perhaps broadcast along other dims.
+    """
+
+    def plan() -> Route:
+        return Route(target, checked_positions(target, vector_of(index.local, index.row_dim), wrap), merge)
+
+    return index.remember(("route", target, merge, wrap), plan)
+
+
+def vector_of(index: Tensor, dim: int) -> Tensor:
+    return index[tuple(slice(None) if d == dim else 0 for d in range(index.ndim))]
+
+
+def shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.untyped_storage()._cdata == other.untyped_storage()._cdata
+
+
+def is_vector(index: Tensor, dim: int) -> bool:
+    """Whether `index` varies along `dim` alone, as PyG's broadcast indices do."""
+    sizes = zip(index.shape, index.stride(), strict=True)
+    return all(d == dim or size == 1 or (stride == 0 and size > 0) for d, (size, stride) in enumerate(sizes))

@@ -1,0 +1,73 @@
+"""Moves rows between the ranks that name them and the ranks that own them."""
+
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm import collectives
+
+if TYPE_CHECKING:
+    from lightning_scalegnn.tensor.layout import Layout
+
+
+def checked_positions(layout: "Layout", positions: Tensor, wrap: bool = False) -> Tensor:
+    """`positions` as int64, counted from the end where negative if `wrap`. Every rank raises if one is wrong."""
+    positions = positions.to(layout.grid.device, torch.long)
+    lowest, highest = torch.stack(positions.aminmax()).tolist() if len(positions) else (0, -1)
+    below, highest = layout.group.all_reduce_ints([-lowest, highest], "max")
+    if highest >= layout.length or below > (layout.length if wrap else 0):
+        raise IndexError(
+            f"Index {highest if highest >= layout.length else -below} is out of bounds for a tensor with "
+            f"{layout.length} rows. Indices must be in the range 0 to {layout.length - 1}."
+        )
+    return torch.where(positions < 0, positions + layout.length, positions) if below > 0 else positions
+
+
+class Route:
+    """A plan for the rows of `layout` at `positions`, which differ between ranks. Collective.
+
+    Args:
+        merge: Whether a row that a rank names several times travels once.
+
+    Attributes:
+        slots: The local rows that the ranks named, in the order in which they travel.
+    """
+
+    def __init__(self, layout: "Layout", positions: Tensor, merge: bool = True) -> None:
+        self._group = group = layout.group
+        places = layout.places(positions)
+        bounds = list(accumulate(layout.counts, initial=0))
+        start, end = bounds[group.rank : group.rank + 2]
+        remote = group.size > 1 and bool(((places < start) | (places >= end)).any())
+        self.is_local = not group.all_reduce_ints([remote])[0]
+        if self.is_local:
+            self.slots = places - start
+            return
+        if merge:
+            places, self._inverse = places.unique(return_inverse=True)
+        else:
+            places, order = places.sort(stable=True)
+            self._inverse = order.argsort()
+        self._asked = torch.searchsorted(places, places.new_tensor(bounds)).diff().tolist()
+        self._served = group.transpose_counts(self._asked)
+        self.slots = group.all_to_all(places, self._asked, self._served) - start
+
+    def fetch(self, rows: Tensor) -> Tensor:
+        """From the layout's local rows to one row for each position."""
+        return self.answer(rows.index_select(0, self.slots.to(rows.device)))
+
+    def answer(self, rows: Tensor) -> Tensor:
+        """From one row for each of `slots` to one for each position."""
+        if self.is_local:
+            return rows
+        rows = collectives.all_to_all(rows, self._group, self._served, self._asked)
+        return rows.index_select(0, self._inverse.to(rows.device))
+
+    def send(self, rows: Tensor) -> Tensor:
+        """From one row for each position to one for each of `slots`. Merged rows are summed."""
+        if self.is_local:
+            return rows
+        rows = rows.new_zeros((sum(self._asked), *rows.shape[1:])).index_add_(0, self._inverse.to(rows.device), rows)
+        return collectives.all_to_all(rows, self._group, self._asked, self._served)

@@ -1,0 +1,16 @@
+"""What each torch function does with sharded arguments. Importing a module adds its rows to the table."""
+
+from lightning_scalegnn.tensor.rules import (  # noqa: F401
+    autograd,
+    convert,
+    index,
+    join,
+    linear,
+    loss,
+    norm,
+    pointwise,
+    random,
+    reduce,
+    scatter,
+    shape,
+)

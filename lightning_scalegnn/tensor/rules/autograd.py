@@ -1,0 +1,143 @@
+"""Autograd's interface, forwarded to the local tensors."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from lightning_scalegnn.tensor.moves import share, whole
+from lightning_scalegnn.tensor.rules.table import rule
+from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
+
+
+@rule("grad_fn is_leaf output_nr requires_grad retain_grad retains_grad")
+def of_local(func: Any, input: ShardedTensor) -> Any:
+    return func(input.local)
+
+
+@rule("detach_ grad requires_grad_")
+def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
+    return input.like(func(input.local, *args, **kwargs))
+
+
+@rule("data detach")
+def detach(func: Any, input: ShardedTensor) -> Tensor:
+    # Also for `.data`: a write that no version counter sees would miss mirrors and cached routes.
+    return input.viewed(input.local.detach(), input.row_dim, input.twin())
+
+
+def _local_like(value: Any, tensor: Any) -> Any:
+    """`value`, a gradient or new data for `tensor`, as autograd holds it."""
+    if isinstance(tensor, ShardedTensor):
+        return share(value, tensor.rows, tensor.row_dim)
+    return whole(value) if isinstance(value, ShardedTensor) else value
+
+
+def _local(value: Any) -> Any:
+    return value.local if isinstance(value, ShardedTensor) else value
+
+
+def _set(func: Any, input: Tensor, value: Any) -> None:
+    func(_local(input), _local_like(value, input))
+
+
+def _set_data(func: Any, input: Tensor, value: Tensor) -> None:
+    input.detach().copy_(value)
+
+
+RULES.update({Tensor.requires_grad.__set__: _set, Tensor.grad.__set__: _set, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
+
+
+@rule("register_hook")
+def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]) -> Any:
+    rows, dim = input.rows, input.row_dim
+    return input.local.register_hook(lambda grad: share(hook(ShardedTensor(grad, rows, dim)), rows, dim))
+
+
+def _as_tuple(values: Any) -> tuple[Any, ...]:
+    return (values,) if isinstance(values, Tensor) else tuple(values)
+
+
+def _seeds(outputs: tuple[Any, ...], gradients: Any) -> list[Any]:
+    seeds = []
+    for output, gradient in zip(
+        outputs, [None] * len(outputs) if gradients is None else _as_tuple(gradients), strict=True
+    ):
+        if gradient is None and isinstance(output, ShardedTensor):
+            if output.numel() != 1:
+                raise RuntimeError("grad can be implicitly created only for scalar outputs")
+            gradient = torch.ones_like(output)
+        seeds.append(_local_like(gradient, output))
+    return seeds
+
+
+def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
+    outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
+    grads = func([*map(_local, outputs)], [*map(_local, inputs)], _seeds(outputs, grad_outputs), **options)
+    return tuple(t.like(grad) if isinstance(t, ShardedTensor) else grad for t, grad in zip(inputs, grads, strict=True))
+
+
+RULES[torch.autograd.grad] = _grad
+
+
+@rule("Tensor.backward")
+def backward(func: Any, input: Tensor, gradient: Any = None, inputs: Any = None, **options: Any) -> None:
+    inputs = inputs if inputs is None else [*map(_local, _as_tuple(inputs))]
+    func(_local(input), *_seeds((input,), gradient), inputs=inputs, **options)
+
+
+@cache
+def _on_shards(function: Any) -> Any:
+    """`function` for autograd's local tensors, while its own code sees sharded ones and so keeps its meaning."""
+
+    def wrapped(value: Any, like: Any) -> Any:
+        return value if like is None or value is None else ShardedTensor(value, *like)
+
+    def layout_of(value: Any) -> Any:
+        return (value.rows, value.row_dim) if isinstance(value, ShardedTensor) else None
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        call = args[-1]
+        args = call.pop("args")
+        if function.setup_context is _SingleLevelFunction.setup_context:
+            out = function.forward(ctx, *args)
+        else:
+            out = function.forward(*args)
+            function.setup_context(ctx, args, out)
+        ctx.input_layouts = [layout_of(arg) for arg in args]
+        ctx.output_layouts = call["layouts"] = [layout_of(item) for item in (out if isinstance(out, tuple) else (out,))]
+        return tuple(map(_local, out)) if isinstance(out, tuple) else _local(out)
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        out = function.backward(ctx, *map(wrapped, grads, ctx.output_layouts))
+        pairs = zip(out if isinstance(out, tuple) else (out,), ctx.input_layouts, strict=False)
+        return *(share(grad, *like) if like else _local_like(grad, None) for grad, like in pairs), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    local_function: Any = type(function.__name__, (torch.autograd.Function,), methods)
+
+    def apply(*args: Any) -> Any:
+        call: dict[str, Any] = {"args": args}
+        out = local_function.apply(*map(_local, args), call)
+        return tuple(map(wrapped, out, call["layouts"])) if isinstance(out, tuple) else wrapped(out, call["layouts"][0])
+
+    return apply
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(arg, ShardedTensor) for arg in (*args, *kwargs.values())):
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    if kwargs:
+        raise TypeError(f"Pass the arguments of `{function.__name__}.apply` by position when one is a batch's tensor.")
+    if function is CheckpointFunction:  # The reentrant form starts a backward of its own on the outputs.
+        return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
+    return _on_shards(function)(*args)
+
+
+def intercept_custom_functions() -> None:
+    """`autograd.Function.apply` skips `__torch_function__`, and would silently drop a shard's gradient."""
+    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]

@@ -1,0 +1,281 @@
+"""Reading and writing by index."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.tensor.gather import mirrored_whole
+from lightning_scalegnn.tensor.layout import Selection
+from lightning_scalegnn.tensor.mirror import Mirror
+from lightning_scalegnn.tensor.moves import is_vector, on_rows, route_to, shard, share, take, vector_of
+from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
+from lightning_scalegnn.tensor.rules.scatter import assign_rows
+from lightning_scalegnn.tensor.rules.table import is_in_place, require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+
+_ALL: Any = slice(None)
+
+
+class _Index(NamedTuple):
+    """torch applies integers, slices and `None` first, as a view, and then the tensors."""
+
+    basic: list[Any]  # one item for each dim of the input, and `None`s
+    tensors: dict[int, Tensor]  # by the dim of that view where each starts
+
+    def tensor_key(self, tensors: dict[int, Tensor]) -> tuple[Any, ...]:
+        key: list[Any] = []
+        dim = 0
+        for start, tensor in tensors.items():
+            key += [*[_ALL] * (start - dim), tensor]
+            dim = start + _dims_used(tensor)
+        return tuple(key)
+
+
+def _dims_used(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype == torch.bool:
+        return item.ndim
+    return 0 if item is None or item is Ellipsis else 1
+
+
+def _item(item: Any) -> Any:
+    if isinstance(item, list | tuple | range | np.ndarray):
+        require(not isinstance(item, list) or all(isinstance(i, int | list | np.generic) for i in item))
+        item = torch.as_tensor(np.array(item), dtype=None if len(item) else torch.long)
+    if isinstance(item, Tensor):
+        require(item.dtype in (torch.long, torch.int) or (item.dtype == torch.bool and item.ndim))
+        return item if item.ndim else int(item)
+    require(
+        item is None
+        or item is Ellipsis
+        or (isinstance(item, int | np.integer | slice) and item is not True and item is not False)
+    )
+    return int(item) if isinstance(item, np.integer) else item
+
+
+def _parse(key: Any, ndim: int) -> _Index:
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = ndim - sum(map(_dims_used, items))
+    require(spare >= 0 and sum(item is Ellipsis for item in items) <= 1)
+    index, dim = _Index([], {}), 0
+    for item in items if any(item is Ellipsis for item in items) else [*items, Ellipsis]:
+        if isinstance(item, Tensor):
+            index.tensors[dim] = item
+        basic = (
+            [_ALL] * spare if item is Ellipsis else [_ALL] * _dims_used(item) if isinstance(item, Tensor) else [item]
+        )
+        index.basic.extend(basic)
+        dim += 0 if isinstance(item, int) else len(basic)
+    return index
+
+
+def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
+    if all(item == _ALL for item in basic):
+        return input
+    input.twin()[tuple(basic)]  # Raises torch's own errors.
+    at = [position for position, item in enumerate(basic) if item is not None][input.row_dim]
+    dim = sum(not isinstance(item, int) for item in basic[:at])
+    rows, others = basic[at], (*basic[:at], _ALL, *basic[at + 1 :])
+    length = input.rows.length
+    if isinstance(rows, int):
+        row = _sliced(input, range(rows % length, rows % length + 1))
+        copy, mirror = mirrored_whole(row)
+        input.mirrors.append(mirror)
+        return copy[(*basic[:at], 0, *basic[at + 1 :])]
+    if (wanted := range(*rows.indices(length))) != range(length):
+        input = _sliced(input, wanted)
+    if all(item == _ALL for item in others):
+        return input
+    view = input.viewed(input.local[others], dim, input.twin()[others])
+    # Each `edge_index[0]` is a new tensor, but the routes planned for the last one still hold.
+    view.facts = input.remember(("view", input.shape, repr(others)), lambda: view.facts)
+    return view
+
+
+def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
+    selection, dim, local = input.rows.sliced(rows), input.row_dim, input.local
+    out, slots = take(input, selection), selection.slots.to(input.device)
+    copy = out.local
+    input.mirrors.append(
+        Mirror(local, copy, lambda: local.index_select(dim, slots), lambda: local.index_copy_(dim, slots, copy))
+    )
+    out.mirrors = input.mirrors
+    return out
+
+
+def selection_by(input: ShardedTensor, index: Tensor) -> Selection:
+    """The rows that a flat mask, or an ordinary list of positions, names."""
+    rows = input.rows
+    if index.dtype == torch.bool and len(index) != rows.length:
+        raise IndexError(f"The mask has length {len(index)}, but the indexed tensor has {rows.length} rows.")
+    if isinstance(index, ShardedTensor):
+        return index.remember(("selection", rows), lambda: rows.where(share(index, rows, 0)))
+    return rows.picked(index)
+
+
+def _row_index(input: ShardedTensor, tensors: dict[int, Tensor]) -> tuple[ShardedTensor, Tensor]:
+    """The same index as one tensor on the rows of `input`, flattened with the other dims that are indexed."""
+    dim = input.row_dim
+    require(list(tensors) == list(range(dim, dim + len(tensors))))
+    index, *others = tensors.values()
+    if not others:
+        if index.dtype != torch.bool or index.ndim == 1:
+            return input, index
+        require(index.shape == input.shape[dim : dim + index.ndim])
+        return sharded(input.flatten(dim, dim + index.ndim - 1)), index.flatten()
+    require(all(tensor.dtype != torch.bool for tensor in tensors.values()))
+    for size, other in zip(input.shape[dim + 1 :], others, strict=False):
+        require(((other >= -size) & (other < size)).all())
+        index = index * size + other % size
+    return sharded(input.flatten(dim, dim + len(others))), index
+
+
+def _indexes_rows(input: ShardedTensor, tensors: dict[int, Tensor]) -> bool:
+    return any(start <= input.row_dim < start + _dims_used(tensor) for start, tensor in tensors.items())
+
+
+def _row_dim_after(input: ShardedTensor, tensors: dict[int, Tensor]) -> int:
+    """Where the rows end up when ordinary tensors index other dims."""
+    require(not any(isinstance(tensor, ShardedTensor) for tensor in tensors.values()))
+    used = [dim for start, tensor in tensors.items() for dim in range(start, start + _dims_used(tensor))]
+    made = max(1 if tensor.dtype == torch.bool else tensor.ndim for tensor in tensors.values())
+    if used == list(range(used[0], used[-1] + 1)) and input.row_dim < used[0]:
+        return input.row_dim
+    return input.row_dim - sum(dim < input.row_dim for dim in used) + made
+
+
+def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
+    """`input` indexed along its rows by a mask or by positions of any shape."""
+    dim = input.row_dim
+    if index.ndim > 1:
+        if isinstance(index, ShardedTensor) and index.row_dim > 0:
+            return rows_at(input, index.movedim(index.row_dim, 0), wrap).movedim(dim, dim + index.row_dim)
+        if isinstance(index, ShardedTensor) or index.numel() == 0:
+            return rows_at(input, index.flatten(), wrap).unflatten(dim, index.shape)
+        return rows_at(
+            input, shard(index, input.rows.dealt(max(index.shape)), index.shape.index(max(index.shape))), wrap
+        )
+    if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
+        return ShardedTensor(on_rows(route_to(input.rows, index, wrap=wrap).fetch, input.local, dim), index.rows, dim)
+    return take(input, selection_by(input, index))
+
+
+@rule("__getitem__")
+def getitem(func: Any, input: Tensor, key: Any) -> Tensor:
+    index = _parse(key, input.ndim)
+    view = _view(input, index.basic) if isinstance(input, ShardedTensor) else input[tuple(index.basic)]
+    if not index.tensors:
+        return view
+    if not isinstance(view, ShardedTensor):
+        return _ordinary_at(view, index)
+    if _indexes_rows(view, index.tensors):
+        return rows_at(*_row_index(view, index.tensors))
+    dim = _row_dim_after(view, index.tensors)
+    return view.like(view.local[index.tensor_key(index.tensors)], dim)
+
+
+def _ordinary_at(input: Tensor, index: _Index) -> Tensor:
+    (start, first), tensors = next(iter(index.tensors.items())), tuple(index.tensors.values())
+    if not any(isinstance(tensor, ShardedTensor) for tensor in tensors):
+        return input[index.tensor_key(index.tensors)]
+    if isinstance(first, ShardedTensor) and first.dtype == torch.bool:
+        return shard(input, first.rows, start + first.row_dim)[index.tensor_key(index.tensors)]
+    require(list(index.tensors) == list(range(start, start + len(tensors))))
+    operands = broadcast_locals(tensors, {})
+    if operands is None or any(tensor.dtype == torch.bool for tensor in tensors):
+        raise NoRule
+    lead, dim, local_tensors, _ = operands
+    return lead.like(share(input, lead.rows, None)[(*[_ALL] * start, *local_tensors)], start + dim)
+
+
+@rule("__setitem__")
+def setitem(func: Any, input: Tensor, key: Any, value: Any) -> None:
+    index = _parse(key, input.ndim)
+    view = _view(sharded(input), index.basic)
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=input.dtype, device=input.device)
+    if not index.tensors:
+        view.copy_(_fitted(value, view.ndim))
+    elif not isinstance(view, ShardedTensor):
+        view[index.tensor_key(index.tensors)] = value
+    elif _indexes_rows(view, index.tensors):
+        require(view.is_contiguous() or [_dims_used(tensor) for tensor in index.tensors.values()] == [1])
+        _assign(*_row_index(view, index.tensors), value)
+    else:
+        dim, local_key = _row_dim_after(view, index.tensors), index.tensor_key(index.tensors)
+        value = _fitted(value, view.local.detach()[local_key].ndim)
+        view.local[local_key] = share(value, view.rows, dim if value.size(dim) == view.rows.length else None)
+
+
+def _fitted(value: Tensor, ndim: int) -> Tensor:
+    """`value` with leading dims of size 1 added or dropped."""
+    return value if value.ndim == ndim else value.reshape(((1,) * ndim + value.shape)[value.ndim :])
+
+
+def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
+    require(index.ndim == 1)
+    dim, value = input.row_dim, _fitted(value, input.ndim).to(input.dtype)
+    if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
+        shape = [*input.shape[:dim], len(index), *input.shape[dim + 1 :]]
+        assign_rows(input, index, value.expand(shape), wrap=True)
+        return
+    rows, slots = selection_by(input, index)
+    input.local[(*[_ALL] * dim, slots)] = share(value, rows, dim if value.size(dim) == rows.length else None)
+
+
+@rule("index_select")
+def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    dim = wrap_dim(dim, input.ndim)
+    require(index.ndim == 1 and index.dtype in (torch.long, torch.int))
+    if not isinstance(input, ShardedTensor):
+        index = sharded(index)
+        return index.like(share(input, index.rows, None).index_select(dim, index.local), dim)
+    if dim != input.row_dim:
+        return input.like(input.local.index_select(dim, share(index, input.rows, None)))
+    require(isinstance(index, ShardedTensor) or not (index < 0).any())
+    return rows_at(input, index, wrap=False)
+
+
+@rule("gather")
+def gather(func: Any, input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
+    dim = wrap_dim(dim, input.ndim)
+    require(index.ndim == input.ndim)
+    lead = input if isinstance(input, ShardedTensor) else sharded(index)
+    if dim != lead.row_dim:
+        local_input, local_index = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index))
+        return lead.like(func(local_input, dim, local_index, **options))
+    require(is_vector(index, dim) and all(d == dim or index.size(d) == input.size(d) for d in range(input.ndim)))
+    return input.index_select(dim, vector_of(index, dim))
+
+
+@rule("index_fill index_fill_")
+def index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    out = sharded(input if is_in_place(func) else input.clone())
+    out[(*[_ALL] * wrap_dim(dim, input.ndim), index)] = value
+    return out
+
+
+@rule("masked_select")
+def masked_select(func: Any, input: Tensor, mask: Tensor) -> Tensor:
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask]
+
+
+@rule("argwhere nonzero")
+def nonzero(func: Any, input: ShardedTensor, *, as_tuple: bool = False) -> Any:
+    require(input.row_dim == 0)
+    flat = sharded(input.flatten().bool())
+    positions = take(flat.like(flat.rows.positions.to(flat.device)), selection_by(flat, flat))
+    columns = [positions.like(column) for column in torch.unravel_index(positions.local, input.shape)]
+    return tuple(columns) if as_tuple else torch.stack(columns, 1)
+
+
+@rule("F.embedding")
+def embedding(func: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    # These two options count or rewrite the rows that a batch names, which no single rank knows.
+    require(options["max_norm"] is None and not options["scale_grad_by_freq"])
+    if isinstance(weight, ShardedTensor):
+        require(options["padding_idx"] is None)
+        return weight[input]
+    input = sharded(input)
+    return input.like(func(input.local, share(weight, input.rows, None), **options))

@@ -1,0 +1,123 @@
+"""Products, and layers that treat each row as one item of a batch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.rules.table import first_sharded, is_in_place, require, rule, sharded
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+Labels = Sequence[Hashable]
+
+
+def contract(
+    compute: Callable[..., Tensor], operands: Sequence[Tensor], labels: Sequence[Labels], output: Labels
+) -> Tensor:
+    """A product whose dims are labelled as in `einsum`. Summing over the sharded label ends in an all-reduce."""
+    lead = first_sharded(*operands)
+    pairs = list(zip(operands, labels, strict=True))
+    label = next(own[lead.row_dim] for operand, own in pairs if operand is lead)
+    dims = []
+    for operand, own in pairs:
+        require(operand.layout == torch.strided and len(own) == operand.ndim and own.count(label) <= 1)
+        size = operand.size(own.index(label)) if label in own else None
+        require(size in (None, lead.rows.length) or (size == 1 and label in output))
+        dims.append(own.index(label) if size == lead.rows.length else None)
+    local = compute(*(share(operand, lead.rows, dim) for operand, dim in zip(operands, dims, strict=True)))
+    return lead.like(local, output.index(label)) if label in output else replicated_sum(local, lead.rows.group)
+
+
+@rule("__matmul__ bmm dot matmul mm mv")
+def matmul(func: Any, input: Tensor, other: Tensor) -> Tensor:
+    left = [*range(2 - input.ndim, 0), "row", "inner"] if input.ndim > 1 else ["inner"]
+    right = [*range(2 - other.ndim, 0), "inner", "column"] if other.ndim > 1 else ["inner"]
+    output: list[Hashable] = [*range(2 - max(input.ndim, other.ndim), 0)]
+    output += [label for label in ("row", "column") if label in (*left, *right)]
+    return contract(func, (input, other), (left, right), output)
+
+
+@rule("__rmatmul__")
+def reflected_matmul(func: Any, input: Tensor, other: Tensor) -> Tensor:
+    return torch.matmul(other, input)
+
+
+@rule("ger outer")
+def outer(func: Any, input: Tensor, vec2: Tensor) -> Tensor:
+    return contract(func, (input, vec2), ("i", "j"), "ij")
+
+
+@rule("addmm addmm_ addmv addmv_ baddbmm baddbmm_")
+def add_product(func: Any, input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    product = left @ right
+    out = product * alpha if beta == 0 else torch.add(input if beta == 1 else input * beta, product, alpha=alpha)
+    return input.copy_(out) if is_in_place(func) else out.to(product.dtype)
+
+
+@rule("einsum")
+def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    require(len(terms) == len(operands))
+
+    def labels(term: str, spare: int) -> list[Hashable]:
+        before, ellipsis, after = term.partition("...")
+        return [*before, *range(-spare if ellipsis else 0, 0), *after]
+
+    spares = [operand.ndim - len(term.replace("...", "")) for term, operand in zip(terms, operands, strict=True)]
+    if not arrow:
+        output = "..." + "".join(
+            sorted(letter for letter in set(inputs) if letter.isalpha() and inputs.count(letter) == 1)
+        )
+    own = [labels(term, spare) for term, spare in zip(terms, spares, strict=True)]
+    return contract(lambda *local: func(equation, *local), operands, own, labels(output, max(spares)))
+
+
+@rule("F.linear")
+def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(input, ShardedTensor) and input.row_dim < input.ndim - 1:
+        return input.like(func(input.local, share(weight, input.rows, None), share(bias, input.rows, None)))
+    out = input @ weight.t()
+    return out if bias is None else out + bias
+
+
+def _on_items(names: str, inputs: int, least_ndim: int) -> None:
+    """Rules for functions whose first `inputs` arguments have the batch in dim 0, followed by weights."""
+
+    @rule(names)
+    def batched(func: Any, *args: Any, **kwargs: Any) -> Any:
+        lead = sharded(args[0])
+        require(lead.row_dim == 0 and lead.ndim >= least_ndim)
+        items = tree_map(lambda tensor: share(tensor, lead.rows, 0), args[:inputs])
+        rest, kwargs = tree_map(lambda tensor: share(tensor, lead.rows, None), (args[inputs:], kwargs))
+        return lead.like(func(*items, *rest, **kwargs))
+
+
+_on_items("bilinear gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", 2, 2)
+_on_items("F.group_norm F.local_response_norm", 1, 2)
+_on_items("adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d conv1d conv_transpose1d max_pool1d", 1, 3)
+_on_items("adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d conv2d conv_transpose2d max_pool2d", 1, 4)
+
+
+@rule("torch.gru torch.lstm torch.rnn_relu torch.rnn_tanh")
+def recurrent(func: Any, input: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+    require(len(options) == 6 and isinstance(options[0], bool))  # The other overload takes a packed sequence.
+    _, _, dropout, training, _, batch_first = options
+    input = sharded(input)
+    require(input.row_dim == (0 if batch_first else 1) and not (dropout and training))
+    state = tree_map(lambda tensor: share(tensor, input.rows, 1), state)
+    out, *states = func(input.local, state, [share(weight, input.rows, None) for weight in weights], *options)
+    return input.like(out), *input.like(states, 1)
+
+
+@rule("F.scaled_dot_product_attention")
+def attention_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    query = sharded(query)
+    require(query.row_dim < query.ndim - 2 and query.ndim == key.ndim == value.ndim)
+    require(options.get("attn_mask") is None and not options.get("dropout_p"))
+    return query.like(func(*(share(t, query.rows, query.row_dim) for t in (query, key, value)), **options))

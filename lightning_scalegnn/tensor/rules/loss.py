@@ -1,0 +1,82 @@
+"""Losses: each rank scores its rows, and the mean divides by the global count. Over no rows it is 0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn._reduction import legacy_get_string
+
+from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.rules.pointwise import pointwise
+from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule
+
+
+def _pop_reduction(options: dict[str, Any]) -> str:
+    reduction, legacy = options.pop("reduction", "mean"), [options.pop(key, None) for key in ("size_average", "reduce")]
+    return reduction if legacy == [None, None] else legacy_get_string(*legacy)
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    require(reduction in ("none", "sum", "mean", "batchmean"))
+    if reduction == "none":
+        return losses
+    count = {"sum": 1, "mean": losses.numel(), "batchmean": len(losses)}[reduction]
+    return (losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / max(count, 1)).to(losses.dtype)
+
+
+@rule("""
+    F.binary_cross_entropy F.binary_cross_entropy_with_logits F.hinge_embedding_loss F.huber_loss F.kl_div F.l1_loss
+    F.margin_ranking_loss F.mse_loss F.poisson_nll_loss F.smooth_l1_loss F.soft_margin_loss
+""")
+def of_elements(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
+    reduction, name = _pop_reduction(options), func.__name__
+    # Local shapes can match where the global ones do not, so let torch see those that it would refuse.
+    require(not name.startswith("binary") or tensors[0].shape == tensors[1].shape)
+    losses = pointwise(func, *tensors, **options, reduction="none")
+    if reduction == "mean" and name in ("l1_loss", "mse_loss") and options.get("weight") is not None:
+        return losses.sum() / options["weight"].sum()
+    return _reduced(losses, reduction)
+
+
+def _on_rows(func: Callable[..., Tensor], tensors: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Tensor]:
+    """`func` on the local rows of `tensors`, which all have them in dim 0."""
+    lead = first_sharded(*tensors)
+    require(lead.row_dim == 0 and tensors[0].ndim > 1)
+    local = [share(t, lead.rows, 0 if getattr(t, "ndim", 0) else None) for t in tensors]
+    return lead, func(*local, **{name: share(value, lead.rows, None) for name, value in options.items()})
+
+
+@rule("""
+    F.cosine_embedding_loss F.multi_margin_loss F.multilabel_margin_loss F.multilabel_soft_margin_loss
+    F.triplet_margin_loss F.triplet_margin_with_distance_loss
+""")
+def of_rows(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
+    reduction = _pop_reduction(options)
+    require(options.get("distance_function") is None and getattr(options.get("weight"), "ndim", 0) < 2)
+    lead, losses = _on_rows(func, tensors, options | {"reduction": "none"})
+    return _reduced(lead.like(losses), reduction)
+
+
+@rule("F.gaussian_nll_loss")
+def gaussian(func: Any, input: Tensor, target: Tensor, var: Any, **options: Any) -> Tensor:
+    if isinstance(var, Tensor) and var.shape == input.shape[:-1]:
+        var = var.unsqueeze(-1)
+    return of_elements(func, input, target, var, **options)
+
+
+@rule("F.cross_entropy F.nll_loss")
+def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    reduction = _pop_reduction(options)
+    if reduction != "mean" or target.is_floating_point():
+        lead, losses = _on_rows(func, (input, target), options | {"reduction": "none"})
+        return _reduced(lead.like(losses), reduction)
+    lead, total = _on_rows(func, (input, target), options | {"reduction": "sum"})
+    # The mean is over the class weights of the targets that are not ignored.
+    labels, weight = share(target, lead.rows, 0), share(options.get("weight"), lead.rows, None)
+    counted = labels != options.get("ignore_index", -100)
+    count = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()
+    wide = torch.promote_types(total.dtype, torch.float32)
+    loss, count = replicated_sum(torch.stack([total.to(wide), count.to(wide)]), lead.rows.group)
+    return (loss / count.masked_fill(count == 0, 1)).to(total.dtype)

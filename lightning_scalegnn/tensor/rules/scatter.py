@@ -1,0 +1,120 @@
+"""Scattering rows by an index: they travel to the ranks that own their destinations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.tensor.gather import writable
+from lightning_scalegnn.tensor.moves import is_vector, on_rows, route_to, shard, share, vector_of, whole
+from lightning_scalegnn.tensor.route import checked_positions
+from lightning_scalegnn.tensor.rules.table import first_sharded, is_in_place, require, rule, wrap_dim
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+
+def _broadcast(slots: Tensor, like: Tensor, dim: int) -> Tensor:
+    return slots.to(like.device).view([-1 if d == dim else 1 for d in range(like.ndim)]).expand_as(like)
+
+
+def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: bool = False) -> None:
+    """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid."""
+    dim, route = out.row_dim, route_to(out.rows, index, merge=False, wrap=wrap)
+    rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
+    latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.slots, keys, "amax")
+    winners = (keys == latest[route.slots]).nonzero().squeeze(1)
+    out.local.index_copy_(dim, route.slots[winners].to(out.device), rows.index_select(dim, winners.to(out.device)))
+
+
+def _scatter_rows(
+    out: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None, include_self: bool = True
+) -> Tensor:
+    """Combine the rows of `source` into those of `out`, in place. `index` names one destination for each."""
+    require(all(d == dim or source.size(d) == out.size(d) for d in range(out.ndim)))
+    lead = first_sharded(index, source, out)
+    if not isinstance(index, ShardedTensor):
+        rows = source.rows if isinstance(source, ShardedTensor) else lead.rows.dealt(source.size(dim))
+        index = shard(index if index.ndim == 1 else vector_of(index, dim), rows)
+    is_sum = reduce == "sum" and include_self
+    if not isinstance(out, ShardedTensor):
+        if is_sum:
+            positions = checked_positions(lead.rows.dealt(out.size(dim)), vector_of(index.local, index.row_dim)).to(
+                out.device
+            )
+            part = out.new_zeros(out.shape).index_add_(dim, positions, share(source, index.rows, dim))
+            update, result = Tensor.add_, replicated_sum(part, index.rows.group)
+        else:
+            dealt = shard(out, lead.rows.dealt(out.size(dim)), dim)
+            _scatter_rows(dealt, dim, index, source, reduce, include_self)
+            update, result = Tensor.copy_, whole(dealt)  # type: ignore[assignment]
+        with writable(out):
+            return update(out, result)
+    if reduce is None:
+        assign_rows(out, index, source)
+        return out
+    route = route_to(out.rows, index, merge=is_sum)
+    rows_here = on_rows(route.send, share(source, index.rows, dim), dim)
+    slots = _broadcast(route.slots, rows_here, dim)
+    if is_sum:
+        out.local.scatter_add_(dim, slots, rows_here)
+    else:
+        out.local.scatter_reduce_(dim, slots, rows_here, reduce, include_self=include_self)
+    return out
+
+
+def _within_rows(func: Any, input: Tensor, dim: int, *tensors: Any) -> ShardedTensor | None:
+    """The tensor whose rows the operation stays within, if it scatters along another dim."""
+    lead = first_sharded(input, *tensors)
+    if lead.ndim != input.ndim or lead.row_dim == dim:
+        return None
+    require(lead is input or not is_in_place(func))
+    return lead
+
+
+def _target(func: Any, input: Tensor) -> Tensor:
+    return input if is_in_place(func) else input.clone()
+
+
+@rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
+def scatter(
+    func: Any, input: Tensor, dim: int, index: Tensor, src: Any = None, reduce: str | None = None, **options: Any
+) -> Tensor:
+    dim, src = wrap_dim(dim, input.ndim), options.pop("value", src)
+    require(index.ndim == input.ndim)
+    if (lead := _within_rows(func, input, dim, index, src)) is not None:
+        local, local_index, local_src = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index, src))
+        return lead.like(func(local, dim, local_index, local_src, **options, **({"reduce": reduce} if reduce else {})))
+    src = src if isinstance(src, Tensor) else input.new_full((), src).expand(index.shape)
+    require(src.shape == index.shape and is_vector(index, dim))
+    require(all(t.row_dim == dim for t in (index, src) if isinstance(t, ShardedTensor)))
+    reduce = "sum" if "add" in func.__name__ else {"add": "sum", "multiply": "prod"}.get(reduce or "", reduce)
+    return _scatter_rows(_target(func, input), dim, index, src, reduce, **options)
+
+
+@rule("index_add index_add_ index_copy index_copy_ index_reduce index_reduce_")
+def index_scatter(
+    func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None = None, **options: Any
+) -> Tensor:
+    dim = wrap_dim(dim, input.ndim)
+    require(index.ndim == 1 and source.ndim == input.ndim and source.size(dim) == len(index))
+    if not isinstance(index, ShardedTensor) and (lead := _within_rows(func, input, dim, source)) is not None:
+        local, local_source = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, source))
+        return lead.like(func(local, dim, index, local_source, *([reduce] if reduce else []), **options))
+    require(all(t.row_dim == dim for t in (input, source) if isinstance(t, ShardedTensor)))
+    if (alpha := options.pop("alpha", 1)) != 1:
+        source = source * alpha
+    reduce = "sum" if "add" in func.__name__ else reduce
+    return _scatter_rows(_target(func, input), dim, index, source, reduce, **options)
+
+
+@rule("bincount")
+def bincount(func: Any, input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    rows = first_sharded(input, weights).rows
+    local = share(input, rows, 0)
+    lowest, highest = torch.stack(local.aminmax()).tolist() if len(local) else (0, -1)
+    below, highest = rows.group.all_reduce_ints([-lowest, highest], "max")
+    require(below <= 0)
+    counts = func(local, share(weights, rows, 0), max(int(minlength), highest + 1))
+    # With no local rows torch ignores the weights' dtype.
+    dtype = func(local.new_zeros(1), None if weights is None else weights.new_zeros(()).view(1)).dtype
+    return rows.group.all_reduce(counts.to(dtype))

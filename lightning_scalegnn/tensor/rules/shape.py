@@ -1,0 +1,122 @@
+"""Views and reshapes that keep each row in one piece."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import is_vector, shares_memory
+from lightning_scalegnn.tensor.rules.table import require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+
+
+def _local_shape(shape: torch.Size, dim: int, size: int) -> list[int]:
+    return [*shape[:dim], size, *shape[dim + 1 :]]
+
+
+def _sharing_facts(source: ShardedTensor, view: ShardedTensor) -> ShardedTensor:
+    """PyG broadcasts an index anew for each scatter; its routes should be planned only once."""
+    if view.rows is source.rows and is_vector(source, source.row_dim) and is_vector(view, view.row_dim):
+        view.facts = source.facts
+    return view
+
+
+def _reshaped_rows(input: ShardedTensor, shape: torch.Size) -> tuple[Layout, int]:
+    """The layout and the sharded dim after a reshape, which may merge rows with later dims or undo that."""
+    rows, before = input.rows, math.prod(input.shape[: input.row_dim])
+    after = math.prod(input.shape[input.row_dim + 1 :])
+    base, factor = rows.merged_from or (rows, 1)
+    dims = [dim for dim in range(len(shape)) if math.prod(shape[:dim]) == before]
+    for dim in dims:
+        if shape[dim] == rows.length and math.prod(shape[dim + 1 :]) == after:
+            return rows, dim
+    for dim in dims:
+        rest = math.prod(shape[dim + 1 :])
+        if rest and after and factor * after % rest == 0 and shape[dim] == base.length * (factor * after // rest):
+            return base.merged(factor * after // rest), dim
+    raise NoRule
+
+
+@rule("flatten ravel reshape squeeze unflatten unsqueeze view")
+def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    input = sharded(input)
+    source = input.twin()
+    twin = func(source, *args, **kwargs)
+    if twin is source:
+        return input
+    require(twin.dtype == input.dtype)
+    rows, dim = _reshaped_rows(input, twin.shape)
+    shape = _local_shape(twin.shape, dim, rows.size)
+    if not shares_memory(twin, source):
+        return ShardedTensor(input.local.clone(memory_format=torch.contiguous_format).view(shape), rows, dim)
+    return _sharing_facts(input, input.viewed(input.local.reshape(shape), dim, twin, rows))
+
+
+@rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
+def reshape_in_place(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
+    if view is not input:
+        input.become(view)
+    return input
+
+
+@rule("expand_as reshape_as view_as")
+def shaped_as(func: Any, input: Tensor, other: Tensor) -> Tensor:
+    return getattr(input, func.__name__.removesuffix("_as"))(other.shape)
+
+
+@rule("broadcast_to expand")
+def expand(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    twin = func(input.twin(), *args, **kwargs)
+    dim = input.row_dim + twin.ndim - input.ndim
+    require(twin.size(dim) == input.rows.length)
+    return _sharing_facts(input, input.viewed(input.local.expand(_local_shape(twin.shape, dim, -1)), dim, twin))
+
+
+@rule("contiguous")
+def contiguous(func: Any, input: ShardedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    # Ask the global strides: one local row is contiguous whatever they are.
+    if input.is_contiguous(memory_format=memory_format):
+        return input
+    return input.like(input.local.clone(memory_format=memory_format))
+
+
+@rule("H T mH mT moveaxis movedim permute swapaxes swapdims t transpose")
+def permute(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    # Each dim's size is its number, so the result's shape spells the permutation.
+    order = func(torch.empty(tuple(range(input.ndim)), device="meta"), *args, **kwargs).shape
+    return input.viewed(input.local.permute(order), order.index(input.row_dim), input.twin().permute(order))
+
+
+def _along(dim: int, index: int | slice) -> tuple[int | slice, ...]:
+    return (*[slice(None)] * dim, index)
+
+
+@rule("select")
+def select(func: Any, input: ShardedTensor, dim: int, index: int) -> Tensor:
+    return input[_along(wrap_dim(dim, input.ndim), index)]
+
+
+@rule("narrow")
+def narrow(func: Any, input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    func(sharded(input).twin(), dim, int(start), length)  # Raises torch's own errors.
+    start = int(start) + (input.size(dim) if start < 0 else 0)
+    return input[_along(wrap_dim(dim, input.ndim), slice(start, start + length))]
+
+
+@rule("unbind")
+def unbind(func: Any, input: ShardedTensor, dim: int = 0) -> tuple[Tensor, ...]:
+    require(wrap_dim(dim, input.ndim) != input.row_dim)
+    return tuple(input.select(dim, index) for index in range(input.size(dim)))
+
+
+@rule("chunk split split_with_sizes unsafe_chunk unsafe_split")
+def split(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    pieces, start = [], 0
+    for twin in func(input.twin(), *args, **kwargs):
+        pieces.append(input.narrow(dim, start, twin.size(dim)))
+        start += twin.size(dim)
+    return tuple(pieces)

@@ -1,0 +1,79 @@
+"""Registers rules by name."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor
+
+_NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special, "linalg": torch.linalg}
+_DEFAULT = ("torch", "Tensor", "F", "special")
+
+
+def functions(names: str) -> Iterator[Any]:
+    """What `__torch_function__` receives for each name, in every namespace unless it has a prefix like `F.`."""
+    for name in names.split():
+        prefix, _, name = name.rpartition(".")
+        for namespace in [prefix] if prefix else _DEFAULT:
+            found = getattr(_NAMESPACES[namespace], name, None)
+            if inspect.isgetsetdescriptor(found):
+                yield found.__get__
+            elif callable(found) and not isinstance(found, type):
+                yield found
+
+
+def with_in_place(names: str) -> str:
+    return " ".join(f"{name} {name}_" for name in names.split())
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Make the decorated `rule(func, *args, **kwargs)` the rule for these names."""
+
+    def register(implementation: Rule) -> Rule:
+        def guarded(func: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return implementation(func, *args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next is None:
+                    raise NoRule from None  # An overload that the rule's signature does not cover.
+                raise
+
+        RULES.update(dict.fromkeys(functions(names), guarded))
+        return implementation
+
+    return register
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise NoRule
+
+
+def sharded(tensor: Any) -> ShardedTensor:
+    """`tensor`, for a rule that covers only the case in which it is sharded."""
+    if not isinstance(tensor, ShardedTensor):
+        raise NoRule
+    return tensor
+
+
+def first_sharded(*values: Any) -> ShardedTensor:
+    return sharded(next((value for value in values if isinstance(value, ShardedTensor)), None))
+
+
+def is_in_place(func: Any) -> bool:
+    name = func.__name__
+    return name.startswith("__i") and name != "__invert__" if name.endswith("__") else name.endswith("_")
+
+
+def wrap_dim(dim: int, ndim: int) -> int:
+    if not -ndim <= dim < ndim:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
+    return dim % ndim
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)

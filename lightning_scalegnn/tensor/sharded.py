@@ -1,0 +1,178 @@
+"""A tensor whose rows are spread over a replica's ranks, with the shape and meaning of the whole."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.tensor import mirror
+from lightning_scalegnn.tensor.layout import Layout
+
+T = TypeVar("T")
+Rule = Callable[..., Any]
+
+# From a torch function to `rule(func, *args, **kwargs)`. `rules/` fills it.
+RULES: dict[Any, Rule] = {}
+# What runs where there is no rule, and where torch bypassed `__torch_function__`.
+FALLBACKS: dict[str, Rule] = {}
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+class NoRule(Exception):
+    """Raised by a rule, before it changes anything, to pass these arguments on to the gather tier."""
+
+
+class Facts:
+    """What was worked out from a tensor's values, until they change."""
+
+    __slots__ = ("known", "version")
+
+    def __init__(self) -> None:
+        self.known: dict[Hashable, Any] = {}
+        self.version = 0
+
+
+class ShardedTensor(Tensor):
+    """Wraps this rank's rows. It holds no memory of its own, and autograd sees only the local tensor.
+
+    Attributes:
+        rows: The layout of the sharded dim.
+        row_dim: The sharded dim.
+    """
+
+    rows: Layout
+    row_dim: int
+    facts: Facts
+    mirrors: list[mirror.Mirror]  # shared with the tensor's views
+    pending: Callable[[], Tensor] | None
+    _local: Tensor
+
+    @staticmethod
+    def __new__(cls, local: Tensor, rows: Layout, row_dim: int = 0, strides: Sequence[int] | None = None) -> Any:
+        shape = list(local.shape)
+        shape[row_dim] = rows.length
+        self = cls._empty(shape, strides, local.dtype, local.device, rows, row_dim)
+        self._local, self.facts.version = local, local._version
+        return self
+
+    @classmethod
+    def deferred(
+        cls,
+        compute: Callable[[], Tensor],
+        rows: Layout,
+        row_dim: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> "ShardedTensor":
+        """A tensor whose local rows are computed when something first needs them."""
+        self = cls._empty(shape, None, dtype, device, rows, row_dim)
+        self.pending = compute
+        return self
+
+    @classmethod
+    def _empty(cls, shape: Any, strides: Any, dtype: torch.dtype, device: Any, rows: Layout, row_dim: int) -> Any:
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        self.__dict__.update(rows=rows, row_dim=row_dim, facts=Facts(), mirrors=[], pending=None)
+        self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
+        return self
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's rows."""
+        if self.pending is not None:
+            self._local, self.pending = self.pending(), None
+            self.facts.version = self._local._version
+        if self.mirrors:
+            mirror.update(self.mirrors)
+        return self._local
+
+    def like(self, local: Any, row_dim: int | None = None) -> Any:
+        """Wrap the result of a local operation on these rows; tuples are wrapped item by item."""
+        if isinstance(local, Tensor):
+            if self.pending is None and local is self._local:
+                return self
+            return ShardedTensor(local, self.rows, self.row_dim if row_dim is None else row_dim)
+        if isinstance(local, tuple | list):
+            return type(local)([self.like(item, row_dim) for item in local])
+        return local
+
+    def viewed(self, local: Tensor, row_dim: int, twin: Tensor, rows: Layout | None = None) -> "ShardedTensor":
+        """Wrap a view of the local rows; `twin` is the same view of `self.twin()`."""
+        view = ShardedTensor(local, rows or self.rows, row_dim, twin.stride())
+        view.mirrors = self.mirrors
+        return view
+
+    def become(self, view: "ShardedTensor") -> None:
+        """Take on the shape of a view of this tensor, for operations such as `unsqueeze_`."""
+        with torch._C.DisableTorchFunctionSubclass():
+            self.data = view
+        self.__dict__.update(view.__dict__)
+
+    def twin(self) -> Tensor:
+        """A tensor without data that has the global shape and strides, so that all ranks decide alike."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.empty_strided(self._shape, self.stride(), dtype=self._dtype, device="meta")
+
+    def known(self) -> dict[Hashable, Any]:
+        """The facts that still hold."""
+        if self.pending is None and self.local._version != self.facts.version:
+            self.facts.known, self.facts.version = {}, self._local._version
+        return self.facts.known
+
+    def remember(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        if key not in self.known():
+            fact = work_out()
+            self.known()[key] = fact
+        return self.facts.known[key]
+
+    # These are read in every layer, so they skip `__torch_function__`.
+    shape = property(lambda self: self._shape)
+    dtype = property(lambda self: self._dtype)
+    device = property(lambda self: self._device)
+    ndim = property(lambda self: len(self._shape))
+    _shape: torch.Size
+    _dtype: torch.dtype
+
+    def dim(self) -> int:
+        return len(self._shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._shape if dim is None else self._shape[dim]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, sharded_dim={self.row_dim})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(getattr(kind, "outranks_sharded", False) for kind in types):
+            return NotImplemented
+        if torch.is_inference_mode_enabled():
+            # Inference tensors have no version counter, and could not be used in the next training step.
+            with torch.inference_mode(False), torch.no_grad():
+                return _dispatch(func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if kwargs:
+        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        out = kwargs.pop("out", None)
+        if isinstance(out, Tensor):
+            result = func(*args, **kwargs)
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        if out is not None:
+            return FALLBACKS["gather"](func, *args, **kwargs, out=out)
+    try:
+        result = RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
+    except NoRule:
+        result = FALLBACKS["gather"](func, *args, **kwargs)
+    if args and isinstance(args[0], ShardedTensor) and args[0].mirrors:
+        mirror.update(args[0].mirrors)  # An ordinary mirror cannot notice that it is read.
+    return result

@@ -1,0 +1,91 @@
+"""A sparse `adj_t` whose entries are spread over the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_scalegnn.graph.sample import sparse_adjacency
+from lightning_scalegnn.tensor.gather import POLICY, on_whole_tensors, operation_name
+from lightning_scalegnn.tensor.moves import whole
+from lightning_scalegnn.tensor.rules.table import functions
+from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
+
+SPARSE_RULES: dict[Any, Rule] = {}
+
+
+class ShardedAdjacency(Tensor):
+    """Looks like a torch sparse matrix of targets by sources. `layers/` teaches it to multiply."""
+
+    outranks_sharded = True
+    edge_index: ShardedTensor  # (source, target)
+    entries: ShardedTensor
+    sparse_layout: torch.layout
+
+    @staticmethod
+    def __new__(cls, edge_index: ShardedTensor, entries: ShardedTensor, shape: Any, layout: torch.layout) -> Any:
+        self: Any = Tensor._make_wrapper_subclass(
+            cls, (*shape[:2], *entries.shape[1:]), dtype=entries.dtype, device=entries.device
+        )
+        self.edge_index, self.entries, self.sparse_layout = edge_index, entries, layout
+        return self
+
+    layout = property(lambda self: self.sparse_layout)
+    is_sparse = property(lambda self: self.sparse_layout == torch.sparse_coo)
+    is_sparse_csr = property(lambda self: self.sparse_layout == torch.sparse_csr)
+
+    def _nnz(self) -> int:
+        return self.edge_index.size(1)
+
+    def whole(self) -> Tensor:
+        return sparse_adjacency(whole(self.edge_index), whole(self.entries), self.shape, self.sparse_layout)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedAdjacency(shape={list(self.shape)}, nnz={self._nnz()}, layout={self.layout})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in SPARSE_RULES:
+            try:
+                return SPARSE_RULES[func](func, *args, **kwargs)
+            except NoRule:
+                pass
+
+        def gathered(adj_t: ShardedAdjacency) -> Tensor:
+            POLICY.report(operation_name(func), adj_t.edge_index)
+            return adj_t.whole()
+
+        if func.__name__.endswith("_") and not func.__name__.endswith("__") and isinstance(args[0], cls):
+            raise RuntimeError(f"`{func.__name__}` would change a sharded `adj_t` in place. Use its out-of-place form.")
+        args, kwargs = tree_map_only(ShardedAdjacency, gathered, (args, kwargs))
+        return func(*args, **kwargs) if ShardedTensor in types else on_whole_tensors(func, *args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"`{func}` got a sharded `adj_t` from TorchScript or C++. Call torch functions on it.")
+
+
+def _metadata(func: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _on_entries(func: Any, adj_t: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(adj_t, ShardedAdjacency):
+        raise NoRule
+    entries = func(adj_t.entries, *args, **kwargs)
+    if entries is adj_t.entries:
+        return adj_t
+    return ShardedAdjacency(adj_t.edge_index, entries, adj_t.shape, adj_t.layout)
+
+
+SPARSE_RULES.update(
+    dict.fromkeys(
+        functions("__len__ device dim dtype is_cpu is_cuda is_floating_point ndim numel shape size"), _metadata
+    )
+    | dict.fromkeys(functions("bfloat16 clone cpu cuda detach double float half to"), _on_entries)
+    | dict.fromkeys(functions("requires_grad"), lambda func, adj_t: adj_t.entries.requires_grad)
+    | dict.fromkeys(functions("__format__"), lambda func, adj_t, spec: repr(adj_t))
+)
