@@ -1,0 +1,101 @@
+"""What is known of PyG's layers: which of them aggregate by a weighted sum, and which normalise first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch_geometric.nn as gnn
+from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
+
+# `message` functions that return `x_j`, times the named argument if it is given. A subclass that keeps the
+# function is covered; one that overrides it is not.
+_WEIGHT_OF_MESSAGE: dict[Any, str | None] = (
+    {layer.message: None for layer in (MessagePassing, gnn.GINConv, gnn.MFConv, gnn.SAGEConv, gnn.SignedConv)}
+    | {
+        layer.message: "edge_weight"
+        for layer in (
+            gnn.APPNP,
+            gnn.ARMAConv,
+            gnn.ClusterGCNConv,
+            gnn.GatedGraphConv,
+            gnn.GCN2Conv,
+            gnn.GCNConv,
+            gnn.GraphConv,
+            gnn.LGConv,
+            gnn.MixHopConv,
+            gnn.SGConv,
+            gnn.SimpleConv,
+            gnn.SSGConv,
+            gnn.TAGConv,
+            gnn.WLConvContinuous,
+        )
+    }
+    | {gnn.ChebConv.message: "norm"}
+)
+
+# `forward` functions that pass `edge_index` to `gcn_norm`, if it is a tensor, and otherwise only to `propagate`.
+# Each gives the number of hops.
+NORMALISING_FORWARDS: dict[Any, Callable[[Any], int]] = {
+    gnn.APPNP.forward: lambda layer: layer.K,
+    gnn.ARMAConv.forward: lambda layer: layer.num_layers,
+    gnn.GCN2Conv.forward: lambda layer: 1,
+    gnn.GCNConv.forward: lambda layer: 1,
+    gnn.LGConv.forward: lambda layer: 1,
+    gnn.MixHopConv.forward: lambda layer: max(layer.powers),
+    gnn.SGConv.forward: lambda layer: layer.K,
+    gnn.SSGConv.forward: lambda layer: layer.K,
+    gnn.TAGConv.forward: lambda layer: layer.K,
+}
+
+# Their sums are over softmax weights, which a sample does not bias.
+_SOFTMAX_LAYERS = (
+    gnn.AGNNConv,
+    gnn.GATConv,
+    gnn.GATv2Conv,
+    gnn.PointTransformerConv,
+    gnn.SuperGATConv,
+    gnn.TransformerConv,
+)
+
+_HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in ("propagate", "message", "aggregate") for pre in ("", "_pre")]
+
+
+def method(layer: MessagePassing, name: str) -> Any:
+    """The function that the layer runs under this name, ignoring this package's override."""
+    own = vars(layer).get(name)
+    own = getattr(own, "previous", own)
+    return getattr(type(layer), name) if own is None else getattr(own, "__func__", own)
+
+
+def has_stock(layer: MessagePassing, name: str) -> bool:
+    """PyG compiles `propagate` and `edge_updater` for each class, into a module with that suffix."""
+    function = method(layer, name)
+    return function is getattr(MessagePassing, name) or getattr(function, "__module__", "").endswith(f"_{name}")
+
+
+def is_fusable(layer: MessagePassing) -> bool:
+    return (
+        method(layer, "message") in _WEIGHT_OF_MESSAGE
+        and type(layer.aggr_module) in (SumAggregation, MeanAggregation)
+        and all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
+        and not any(getattr(layer, hooks) for hooks in _HOOKS)
+        and not layer.explain
+    )
+
+
+def weight_argument(layer: MessagePassing) -> str | None:
+    return _WEIGHT_OF_MESSAGE[method(layer, "message")]
+
+
+def is_mean(layer: MessagePassing) -> bool:
+    return type(layer.aggr_module) is MeanAggregation
+
+
+def sums_plainly(layer: MessagePassing) -> bool:
+    """Whether the layer adds up its messages, alone or beside other aggregations."""
+    aggregations = layer.aggr_module.modules() if layer.aggr_module is not None else ()
+    return any(isinstance(a, SumAggregation) for a in aggregations) and not isinstance(layer, _SOFTMAX_LAYERS)
+
+
+def tier(layer: MessagePassing) -> str:
+    return "fused" if is_fusable(layer) else "general"

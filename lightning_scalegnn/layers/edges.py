@@ -1,0 +1,137 @@
+"""From an `edge_index` and its weights to this rank's adjacency block."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.graph.block import Block, Side
+from lightning_scalegnn.tensor.batch import NodeLayout, Origin
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import shard, share
+from lightning_scalegnn.tensor.route import checked_positions
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+from scalegnn_kernels import Csr
+
+
+class _Pattern(NamedTuple):
+    block: Block
+    arrange: Callable[[Tensor], Tensor]  # from one value for each local edge to one for each entry of the block
+
+
+def origin(tensor: Tensor | None) -> Origin | None:
+    """Which of the graph's attributes a tensor is, if it is one and needs no gradient."""
+    if not isinstance(tensor, ShardedTensor) or (tensor.pending is None and tensor.local.requires_grad):
+        return None
+    return tensor.known().get("origin")
+
+
+def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
+    """Edges that are an ordinary tensor, say one kept on the module, are dealt out once."""
+    if isinstance(edge_index, ShardedTensor):
+        return edge_index
+
+    def deal() -> tuple[ShardedTensor, Tensor]:
+        return shard(edge_index, like.dealt(edge_index.size(1), like_nodes=False), 1), edge_index  # It pins the id.
+
+    if edge_index.is_inference():
+        return deal()[0]
+    return like.grid.memo.get(("edges", id(edge_index), edge_index._version, like.nodes), deal)[0]
+
+
+class Edges(NamedTuple):
+    """Weighted edges from the rows of `sources` (`edge_index[0]`) to those of `targets`."""
+
+    edge_index: ShardedTensor
+    weight: Tensor | None
+    sources: Layout
+    targets: Layout
+
+    @property
+    def are_the_graphs(self) -> bool:
+        """Whether these are the batch's own edges, with no weight or one of their own attributes."""
+        own, weight = origin(self.edge_index), origin(self.weight)
+        return (
+            own is not None
+            and isinstance(self.sources, NodeLayout)
+            and self.sources is self.targets is self.edge_index.rows.nodes
+            and (self.weight is None or (weight is not None and weight.cut is own.cut))
+        )
+
+    @property
+    def weight_name(self) -> str | None:
+        own = origin(self.weight)
+        return own and own.name
+
+    def block(self, recipe: object, finish: Callable[[Block], Block]) -> Block:
+        """`finish` of the block. It is cached under `recipe` unless the weights were computed."""
+        if self.weight is not None and self.weight_name is None:
+            return finish(self._block())
+        weight = origin(self.weight)
+        return self.edge_index.remember(
+            ("block", self.sources, self.targets, weight, recipe), lambda: finish(self._block())
+        )
+
+    def _block(self) -> Block:
+        own, device = origin(self.edge_index), self.sources.grid.device
+        if own is not None and self.are_the_graphs:
+            block = self.edge_index.remember("own block", lambda: self._with_sides(own.cut.block.to(device)))
+            if self.weight is None:
+                return block
+            values = own.cut.block_values(self.weight_name or "").view(-1).to(device, self.weight.dtype)
+        else:
+            block, arrange = self.edge_index.remember(("pattern", self.sources, self.targets), self._exchange)
+            if self.weight is None:
+                return block
+            values = arrange(share(self.weight.reshape(-1), self.edge_index.rows, 0))
+        return block.with_values(values.to(torch.promote_types(values.dtype, torch.float32)))
+
+    def _with_sides(self, matrix: Csr) -> Block:
+        grid = self.sources.grid
+        return Block(
+            matrix, Side.targets(grid, _counts(self.targets)), Side.sources(grid, _counts(self.sources)), grid.z
+        )
+
+    def _exchange(self) -> _Pattern:
+        """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""
+        grid, (x, y, z) = self.sources.grid, self.sources.grid.shape.axes
+        (source_fibre, source), (target_fibre, target) = (
+            _locate(rows, positions)
+            for rows, positions in zip((self.sources, self.targets), self.edge_index.local, strict=True)
+        )
+        sources, targets = (
+            torch.from_numpy(_counts(rows).sum(2)).to(grid.device) for rows in (self.sources, self.targets)
+        )
+        column = source + (sources.cumsum(0) - sources).view(-1)[source_fibre]
+        row = target + (targets.cumsum(1) - targets).view(-1)[target_fibre]
+        holder, order = ((target_fibre // y * y + source_fibre % y) * z + grid.z.rank).sort(stable=True)
+        sent = holder.bincount(minlength=x * y * z).tolist()
+        received = grid.replica.transpose_counts(sent)
+        along_z = grid.z.all_gather_int(sum(received))
+
+        def deliver(values: Tensor) -> Tensor:
+            values = collectives.all_to_all(values[order], grid.replica, sent, received)
+            return collectives.all_gather(values, grid.z, along_z)
+
+        row, column, key = deliver(torch.stack([row, column, self.edge_index.rows.keys], 1)).unbind(1)
+        by_key = key.argsort()  # The user's order decides which of several loops on a node counts.
+        shape = int(targets[grid.x.rank].sum()), int(sources[:, grid.y.rank].sum())
+        matrix, entries = Csr.from_coo(row[by_key], column[by_key], shape)
+        entries = by_key[entries]
+        return _Pattern(self._with_sides(matrix), lambda values: deliver(values)[entries])
+
+
+def _counts(rows: Layout) -> np.ndarray:
+    return np.array(rows.counts).reshape(rows.grid.shape.axes)
+
+
+def _locate(rows: Layout, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """For each position, its fibre i·Y + j and its index in that fibre."""
+    places = rows.places(checked_positions(rows, positions))
+    sizes = torch.from_numpy(_counts(rows).sum(2)).to(places.device).view(-1)
+    ends = sizes.cumsum(0)
+    fibre = torch.searchsorted(ends, places, right=True)
+    return fibre, places - (ends - sizes)[fibre]

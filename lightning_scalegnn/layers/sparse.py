@@ -1,0 +1,63 @@
+"""Sparse matrices in PyG layers and in `torch.sparse.mm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.utils import is_torch_sparse_tensor, scatter, to_edge_index
+
+from lightning_scalegnn.layers import fused
+from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import shard
+from lightning_scalegnn.tensor.rules.table import functions, require
+from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor
+from lightning_scalegnn.tensor.sparse import SPARSE_RULES, ShardedAdjacency
+
+
+def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
+    if isinstance(adj_t, ShardedAdjacency):
+        return adj_t
+
+    def deal() -> tuple[ShardedAdjacency, Tensor]:
+        entries, values = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
+        rows = like.dealt(len(values), like_nodes=False)
+        return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout), adj_t
+
+    if adj_t.requires_grad or adj_t.is_inference():
+        return deal()[0]
+    return like.grid.memo.get(("adjacency", id(adj_t), adj_t._version, like.nodes), deal)[0]
+
+
+def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
+    """The entries as edges from the rows of `x`."""
+    like = adj_t.edge_index.rows
+    sources = x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else like.dealt(x.size(node_dim))
+    targets = sources if adj_t.size(0) == sources.length else like.dealt(adj_t.size(0))
+    return Edges(adj_t.edge_index, adj_t.entries, sources, targets)
+
+
+def _product(func: Any, adj_t: Any = None, x: Any = None, reduce: str = "sum", **others: Any) -> Tensor:
+    require(is_torch_sparse_tensor(adj_t) and isinstance(x, Tensor) and x.layout == torch.strided and not others)
+    require(adj_t.ndim == x.ndim == 2 and adj_t.size(1) == len(x) and getattr(x, "row_dim", 0) == 0)
+    adj_t = adj_t if isinstance(adj_t, ShardedAdjacency) else as_sharded_adjacency(adj_t, x.rows)
+    if reduce in ("sum", "mean"):
+        return fused.operator("a sparse product", edges_of(adj_t, x), x.dtype, mean=reduce == "mean")(x)
+    sources, targets = adj_t.edge_index
+    return scatter(x[sources] * adj_t.entries.view(-1, 1), targets, 0, adj_t.size(0), reduce)
+
+
+def _sparse_or(dense: Rule | None) -> Rule:
+    def either(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if args and is_torch_sparse_tensor(args[0]):
+            return _product(func, *args, **kwargs)
+        if dense is None:
+            raise NoRule
+        return dense(func, *args, **kwargs)
+
+    return either
+
+
+for _function in (torch.sparse.mm, *functions("__matmul__ matmul mm spmm")):
+    SPARSE_RULES[_function] = _product
+    RULES[_function] = _sparse_or(RULES.get(_function))
