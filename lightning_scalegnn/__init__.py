@@ -1,0 +1,13 @@
+"""Train an unchanged PyG LightningModule on a grid of ranks. Importing this registers `strategy="scalegnn"`."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.strategy import ScaleGNNStrategy
+
+try:
+    __version__ = version("lightning-scalegnn")
+except PackageNotFoundError:  # run from a checkout
+    __version__ = "unknown"
+
+__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy"]

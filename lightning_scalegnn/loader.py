@@ -1,0 +1,114 @@
+"""The iterable behind each of the DataModule's loaders."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.graph.sampler import Sampler
+from lightning_scalegnn.planner import Workload
+
+Batcher = Callable[["SampleLoader", Iterator[Sample]], Iterator[Data]]
+
+
+class SampleLoader:
+    """Yields ordinary batches until the strategy takes it over.
+
+    It is no `DataLoader`, since Lightning would give each rank of a replica different batches of one.
+
+    Args:
+        seeds: With `seeds_first`, the mask of the nodes to put first.
+    """
+
+    batch_sampler = None
+
+    def __init__(
+        self, graph: Graph, plan: Sampler, replica: int = 0, seeds: Tensor | None = None, rescale: bool = False
+    ) -> None:
+        self.graph, self.plan, self.replica, self.seeds, self.rescale = graph, plan, replica, seeds, rescale
+        self._batcher: Batcher = _ordinary_batches
+        self._epoch = 0
+        self._position: dict[str, int] = {"epoch": 0, "step": 0}
+        self._resume_from: dict[str, int] | None = None
+
+    def taken_over(self, batcher: Batcher, replica: int, replicas: int) -> "SampleLoader":
+        loader = copy.copy(self)
+        loader._batcher, loader.replica, loader.plan = batcher, replica, replace(self.plan, replicas=replicas)
+        return loader
+
+    @property
+    def sampler(self) -> "SampleLoader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    @property
+    def workload(self) -> Workload:
+        share = self.plan.sample_size / self.graph.num_nodes
+        edges = self.graph.num_edges
+        return Workload(self.plan.sample_size, edges * share**2, edges * share if share < 1 else 0)
+
+    def __len__(self) -> int:
+        return self.plan.steps
+
+    def __iter__(self) -> Iterator[Data]:
+        # A generator: Lightning calls `iter` before `set_epoch`, so the epoch must be read at the first `next`.
+        epoch, first = self._epoch, self._first_step()
+        samples = (self._sample(epoch, step) for step in range(first, len(self)))
+        for step, batch in enumerate(self._batcher(self, samples), first):
+            self._position = {"epoch": epoch, "step": step + 1}
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        return self._position | {"samples": self.plan.num_samples, "replicas": self.plan.replicas}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._resume_from, self._position = state, {"epoch": state["epoch"], "step": state["step"]}
+
+    def _first_step(self) -> int:
+        state, self._resume_from = self._resume_from, None
+        if state is None or state["epoch"] != self._epoch:
+            return 0
+        if (state["samples"], state["replicas"]) != (self.plan.num_samples, self.plan.replicas):
+            warnings.warn(
+                f"The checkpoint's epoch was cut into {state['samples']} samples for {state['replicas']} replicas, "
+                f"and this run's into {self.plan.num_samples} for {self.plan.replicas}, so the rest of this epoch "
+                "will repeat or skip some nodes. Keep `batch_size` and `data_parallel` to resume exactly.",
+                stacklevel=2,
+            )
+        return state["step"]
+
+    def _sample(self, epoch: int, step: int) -> Sample:
+        ids = self.plan.nodes(epoch, step, self.replica)
+        return self._whole_graph if ids is None else self._seeds_first(ids)
+
+    @cached_property
+    def _whole_graph(self) -> Sample:
+        if self.seeds is None or self.seeds.all():
+            return Sample(self.graph, None, None if self.seeds is None else self.graph.num_nodes)
+        return self._seeds_first(torch.arange(self.graph.num_nodes))
+
+    def _seeds_first(self, ids: Tensor) -> Sample:
+        if self.seeds is None:
+            return Sample(self.graph, ids, rescale=self.rescale)
+        is_seed = self.seeds[ids]
+        return Sample(self.graph, torch.cat([ids[is_seed], ids[~is_seed]]), int(is_seed.sum()), self.rescale)
+
+
+def _ordinary_batches(loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:
+    if loader.rescale:
+        raise ValueError(
+            '`rescale=True` changes how layers sum, which only `strategy="scalegnn"` can do. Use that strategy, '
+            "or pass `rescale=False`."
+        )
+    return (sample.as_ordinary_batch() for sample in samples)

@@ -1,0 +1,69 @@
+"""Checkpoints are the plain module's, written atomically, plus one entry for the random state."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.tensor.randomness import STREAM
+
+KEY, VERSION = "scalegnn", 1
+
+
+def entry(device: torch.device) -> dict[str, Any]:
+    return {"version": VERSION, "seed": STREAM.seed, "generators": Generators(device).state()}
+
+
+def read_entry(checkpoint: dict[str, Any], path: Any) -> dict[str, Any] | None:
+    """`None` for a checkpoint that another strategy wrote."""
+    state = checkpoint.get(KEY)
+    if state is not None and state["version"] > VERSION:
+        raise ValueError(
+            f"{path} has checkpoint format {state['version']}, but this lightning-scalegnn reads up to {VERSION}. "
+            "Upgrade the package."
+        )
+    return state
+
+
+class AtomicSave:
+    """Mixed into Lightning's `TorchCheckpointIO`, which copies across file systems and hides a refused write."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        filesystem, local_path = url_to_fs(str(path))
+        if storage_options is not None or not isinstance(filesystem, LocalFileSystem):
+            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
+            return
+        target = Path(local_path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("xb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except RuntimeError as error:  # torch's zip writer hides the file's own error behind one of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_on_rank_zero(io: Any, checkpoint: dict[str, Any], path: Any, storage_options: Any, world: Group) -> None:
+    """If the write fails, every rank raises."""
+    error = None
+    if world.rank == 0:
+        try:
+            io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        except Exception as caught:
+            error = caught
+    failure = world.broadcast_object(error and (getattr(error, "errno", None), f"{type(error).__name__}: {error}"))
+    if failure:
+        number, reason = failure
+        message = f"Could not write the checkpoint {path} ({reason}). An earlier file at that path is unchanged."
+        raise (OSError(number, message) if number else RuntimeError(message)) from error

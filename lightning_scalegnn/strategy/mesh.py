@@ -1,0 +1,97 @@
+"""The job's grids: one with replicas for training, and one of all ranks for evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_scalegnn import planner
+from lightning_scalegnn.comm.grid import Grid, GridShape, World, factorisations
+from lightning_scalegnn.comm.group import Group
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's `grid` and `data_parallel`."""
+
+    axes: tuple[int, int, int] | None
+    replicas: int | None
+
+    @classmethod
+    def parse(cls, grid: Any, data_parallel: int | None) -> "Request":
+        is_auto = isinstance(grid, str) and grid == "auto"
+        if not is_auto and (isinstance(grid, str) or not isinstance(grid, Sequence) or len(grid) != 3):
+            raise ValueError(
+                f'`grid` is {grid!r}, but must be "auto" or three sizes (x, y, z), such as (2, 2, 2). '
+                "Replicas are set by `data_parallel`."
+            )
+        if data_parallel is not None and (type(data_parallel) is not int or data_parallel < 1):
+            raise ValueError(
+                f"`data_parallel` is {data_parallel!r}, but must be a whole number of replicas, 1 or more."
+            )
+        return cls(None if is_auto else GridShape(*grid).axes, data_parallel)
+
+    def replicas_among(self, world_size: int) -> int:
+        if self.replicas and world_size % self.replicas:
+            divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
+            raise ValueError(
+                f"`data_parallel={self.replicas}` does not divide the job's {world_size} devices. "
+                f"Use one of {divisors}."
+            )
+        if self.axes is None:
+            return self.replicas or 1
+        size = GridShape(*self.axes).replica_size
+        replicas = self.replicas or world_size // size
+        if size * replicas != world_size:
+            shapes = sorted(factorisations(world_size // (self.replicas or 1)), key=lambda axes: (max(axes), axes))
+            needs = f"{size * replicas} for {replicas} replicas" if self.replicas else f"a multiple of {size}"
+            raise ValueError(
+                f"`grid={self.axes}` does not match the job's {world_size} devices: it needs {needs}. "
+                f'Use `grid="auto"`, or one of {", ".join(map(str, shapes[:6]))}.'
+            )
+        return replicas
+
+
+class Mesh:
+    """Grids are made when the first batch tells the planner its size. All methods are collective."""
+
+    def __init__(self, world: World, request: Request) -> None:
+        self.world, self._request = world, request
+        self.replicas = request.replicas_among(world.size)
+        ranks = np.arange(world.size).reshape(self.replicas, -1)
+        self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
+        self.widths: list[int] = []
+        self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
+        self._grids: dict[GridShape, Grid] = {}
+
+    def replica(self, training: bool) -> Group:
+        """The ranks that share this rank's batch."""
+        return self._replica if training or self.replicas == 1 else self.world.everyone
+
+    def across_replicas(self, training: bool) -> Group:
+        """One rank for each batch of the current step."""
+        return self._data if training else Group("data", ledger=self.world.ledger)
+
+    def grid(self, training: bool, workload: planner.Workload) -> Grid:
+        if training not in self.shapes:
+            self.shapes[training] = self._shape(training, workload)
+        shape = self.shapes[training]
+        if shape not in self._grids:
+            self._grids[shape] = Grid(self.world, shape)
+        return self._grids[shape]
+
+    def _shape(self, training: bool, workload: planner.Workload) -> GridShape:
+        if self._request.axes is not None:
+            shape = GridShape(*self._request.axes, self.replicas)
+            return shape if training else shape.as_one_replica()
+        machine = planner.CPU if self.world.device.type == "cpu" else planner.GPU
+        shape = planner.choose_grid(self.world.size, self.replicas if training else 1, workload, self.widths, machine)
+        return self.world.everyone.broadcast_object(shape)  # Replicas with their own loaders see different batches.
+
+    def start_run(self, widths: list[int]) -> None:
+        self.widths, self.shapes = widths, {}
+
+    def end_run(self) -> None:
+        for grid in self._grids.values():
+            grid.memo.clear()

@@ -1,0 +1,129 @@
+"""Makes torchmetrics and `self.log` count each node once.
+
+A metric updates on sharded tensors through the rules, so its state is the same on all ranks of a replica. Only
+states from different replicas are left to combine.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import torch
+import torchmetrics.metric
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_scalegnn.comm.callsite import frames
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.strategy.batches import made_whole
+
+_gather_from_world = torchmetrics.metric.gather_all_tensors
+
+
+@dataclass
+class _Latest:
+    """torchmetrics looks its gather up globally, also for metrics that no module owns and after the run."""
+
+    replicas: Callable[[bool | None], Group] | None = None  # given whether in training; `None` for the current stage
+    is_running: bool = False
+
+
+_LATEST = _Latest()
+
+
+def _gather(state: Tensor, training: bool | None, group: Any) -> list[Tensor]:
+    under_another_strategy = not _LATEST.is_running and any(f.f_code.co_name == "_run_stage" for _, f in frames())
+    if _LATEST.replicas is None or under_another_strategy:
+        return _gather_from_world(state, group)
+    replicas = _LATEST.replicas(training)
+    if replicas.size == 1:
+        return [state]
+    parts = replicas.all_gather_object(made_whole(state).detach().cpu())
+    # A replica that never updated a list state sends a placeholder of another dtype and shape.
+    return [part.to(state.device) for part in [part for part in parts if part.numel()] or parts[:1]]
+
+
+def _gather_by_stage(state: Tensor, group: Any = None) -> list[Tensor]:
+    return _gather(state, None, group)
+
+
+def _gather_training(state: Tensor, group: Any = None) -> list[Tensor]:
+    return _gather(state, True, group)
+
+
+def _gather_evaluation(state: Tensor, group: Any = None) -> list[Tensor]:
+    return _gather(state, False, group)
+
+
+@contextmanager
+def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
+    """From now on torchmetrics combine only these ranks, except inside a later run of another strategy."""
+    torchmetrics.metric.gather_all_tensors = _gather_by_stage  # type: ignore[assignment]
+    _LATEST.replicas, _LATEST.is_running = replicas, True
+    try:
+        yield
+    finally:
+        _LATEST.is_running = False
+
+
+@contextmanager
+def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Iterator[None]:
+    """A validation metric that is computed in a training hook still holds one replica's state, not one of many."""
+    families = {metric: [metric] for metric in module.modules() if isinstance(metric, Metric)}
+    for collection in (m for m in module.modules() if isinstance(m, MetricCollection)):
+        members = list(collection.values(copy_state=False))  # Those that share a state are updated through one.
+        families.update(dict.fromkeys(members, members))
+    originals = {metric: metric.update for metric in families}
+
+    def remembering(metric: Metric) -> Any:
+        @wraps(originals[metric])
+        def update(*args: Any, **kwargs: Any) -> None:
+            for member in families[metric]:
+                if member.dist_sync_fn in (None, _gather_training, _gather_evaluation):
+                    member.dist_sync_fn = _gather_training if is_training() else _gather_evaluation
+            originals[metric](*args, **kwargs)
+
+        return update
+
+    for metric in families:
+        metric.update = remembering(metric)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for metric, update in originals.items():
+            metric.update = update  # type: ignore[method-assign]
+
+
+def reduce(value: Tensor, replicas: Group, op: Any) -> Tensor:
+    """A mean is taken in floating point: Lightning's own truncates that of the batch sizes."""
+    name = "sum" if op is None else str(getattr(op, "name", op)).lower()
+    if name not in ("sum", "mean", "avg", "max", "min"):
+        raise ValueError(f"Cannot reduce over replicas with {op!r}. Use 'sum', 'mean', 'max' or 'min'.")
+    if replicas.size == 1:
+        return value
+    out = replicas.all_reduce(made_whole(value).detach(), name if name in ("max", "min") else "sum")  # type: ignore[arg-type]
+    return out / replicas.size if name in ("mean", "avg") else out
+
+
+def combine_epoch_logs(results: dict[str, Any], replicas: Group) -> None:
+    """What the training steps logged for the epoch covers every replica's batches, even without `sync_dist`.
+
+    Otherwise a scheduler or callback that watches such a value would act differently in each replica.
+    """
+    own = {
+        key: result
+        for key, result in results.items()
+        if result.is_tensor and result.meta.on_epoch and not result.has_reset
+        if not (result.meta.sync.should or result.meta.sync.rank_zero_only)
+        if result.meta.fx not in ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
+    }
+    states = {key: (r.value.item(), float(getattr(r, "cumulated_batch_size", 0))) for key, r in own.items()}
+    everyones = replicas.all_gather_object(states)
+    for key, result in own.items():
+        values, weights = zip(*(states[key] for states in everyones if key in states), strict=True)
+        combine: Any = max if result.meta.is_max_reduction else min if result.meta.is_min_reduction else sum
+        result.value, result._computed = torch.full_like(result.value, combine(values)), None
+        if result.meta.is_mean_reduction:
+            result.cumulated_batch_size = result.value.new_tensor(sum(weights))

@@ -1,0 +1,85 @@
+"""Tells the user, once, how the run is laid out and what would make it better."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.layers import catalogue
+from lightning_scalegnn.layers.adapt import layers_of
+from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.planner import Workload
+
+_FEW_NEIGHBOURS = 2
+_FEW_ROWS = 1024  # Below about this many rows a rank, a collective's latency outweighs the work that it saves.
+
+
+class Report:
+    def __init__(self, say: Callable[[str], None], is_first_rank: bool) -> None:
+        self._say, self._is_first_rank = say, is_first_rank
+        self._said: set[Any] = set()
+
+    def grid(self, shape: GridShape, training: bool, workload: Workload) -> None:
+        if self._is_new(shape):
+            rows = math.ceil(workload.num_nodes / shape.replica_size)
+            self._say(
+                f"ScaleGNN {'trains' if training else 'evaluates'} on the grid {shape}: each rank holds about "
+                f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
+                f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
+            )
+
+    def layers(self, module: nn.Module) -> None:
+        kinds = [
+            (name, f"{type(layer).__name__}, {catalogue.tier(layer)}") for name, layer in layers_of(module).items()
+        ]
+        for kind, run in itertools.groupby(kinds, key=lambda pair: pair[1]):
+            self._say(f"ScaleGNN layers {', '.join(name for name, _ in run)}: {kind} tier.")
+
+    def samples(self, loader: SampleLoader) -> None:
+        graph, size = loader.graph, loader.plan.sample_size
+        if size >= graph.num_nodes or not self._is_new("samples"):
+            return
+        degree = graph.num_edges / graph.num_nodes
+        neighbours = degree * (size - 1) / (graph.num_nodes - 1)
+        self._say(
+            f"ScaleGNN samples {size:,} nodes: a node keeps about {neighbours:.1f} of its {degree:.1f} neighbours."
+        )
+        if 0 < neighbours < _FEW_NEIGHBOURS:
+            # An epoch is cut into equal samples, so name a size that the sampler can really use.
+            needed = math.ceil(_FEW_NEIGHBOURS * (graph.num_nodes - 1) / degree) + 1
+            steps = graph.num_nodes // (needed * loader.plan.replicas)
+            enough = -(-graph.num_nodes // (steps * loader.plan.replicas)) if steps else graph.num_nodes
+            self._warn(
+                f"A node keeps only about {neighbours:.1f} neighbours in a sample of {size:,} nodes, so the model "
+                f"learns little from the graph. Use `batch_size={enough if enough < graph.num_nodes else None}`."
+            )
+
+    def users_batch(self, num_nodes: int, shape: GridShape) -> None:
+        if shape.replica_size > 1 and num_nodes < _FEW_ROWS * shape.replica_size and self._is_new("small"):
+            world_size = shape.replica_size * shape.data
+            sizes = [size for size in range(1, world_size + 1) if world_size % size == 0]
+            best = max(size for size in sizes if size == 1 or num_nodes >= _FEW_ROWS * size)
+            self._warn(
+                f"A batch of {num_nodes:,} nodes is too small to gain from being split over {shape.replica_size} "
+                f"ranks. `ScaleGNNStrategy(data_parallel={world_size // best})` would be faster."
+            )
+
+    def whole_batch(self, batch: Any) -> None:
+        if self._is_new("whole"):
+            self._warn(
+                f"The batch, a {type(batch).__name__}, holds no PyG `Data` of one node set to shard, so every rank "
+                "of a replica computes all of it. Yield such a `Data`, or set `data_parallel` to the number of devices."
+            )
+
+    def _is_new(self, topic: Any) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def _warn(self, message: str) -> None:
+        if self._is_first_rank:
+            warnings.warn(message, stacklevel=3)

@@ -1,0 +1,119 @@
+"""What surrounds each step of one `fit`, `validate`, `test` or `predict`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from lightning_scalegnn import planner
+from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
+from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.strategy import metrics, weights
+from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.strategy.mesh import Mesh
+from lightning_scalegnn.tensor.gather import POLICY
+from lightning_scalegnn.tensor.randomness import STREAM
+from lightning_scalegnn.tensor.rules.autograd import intercept_custom_functions
+from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
+from scalegnn_kernels import mix
+
+
+class Run:
+    """Sets the process up for sharded batches; `close` undoes what was done to the module and the Trainer.
+
+    Args:
+        resumed: This package's entry in the checkpoint that the run resumes from.
+    """
+
+    def __init__(self, trainer: Any, lightning: Any, mesh: Mesh, strict: bool, resumed: dict[str, Any] | None) -> None:
+        self._trainer, self._mesh, self._undo = trainer, mesh, ExitStack()
+        self.world, self._sigterm = mesh.world, False
+        module, everyone = trainer.lightning_module, mesh.world.everyone
+        self.generators = Generators(mesh.world.device)
+        if resumed is not None:
+            self.generators.restore(resumed["generators"])
+        self.generators.align(everyone)  # The state holds the initial seed too.
+        self.seed = STREAM.seed = torch.initial_seed() if resumed is None else resumed["seed"]
+        weights.broadcast([*module.parameters(), *module.buffers()], everyone)
+
+        POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
+        BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
+        intercept_custom_functions()
+        mesh.start_run(planner.product_widths(module))
+        self._undo.callback(mesh.end_run)
+        self._undo.enter_context(adapted(module))
+        self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.
+            self._undo.enter_context(_replaced(loop, "inference_mode", False))
+        if everyone.size > 1:
+            # Lightning's handler communicates, which hangs unless the signal reaches all ranks at once.
+            self._undo.enter_context(_replaced(trainer._signal_connector, "_sigterm_notifier_fn", self._note_sigterm))
+        if mesh.replicas > 1:
+            self._undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
+            self._undo.enter_context(metrics.stages_remembered(module, lambda: trainer.training))
+            combine = lightning.callbacks.LambdaCallback(on_train_epoch_end=self._combine_logs)
+            trainer.callbacks.insert(0, combine)
+            self._undo.callback(trainer.callbacks.remove, combine)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def split_generators(self, *moment: Any) -> None:
+        """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""
+        if replica := self._mesh.across_replicas(training=True).rank:
+            progress = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx
+            self.generators.seed(mix(self.seed, replica, *progress, *moment))
+
+    def start_evaluation(self) -> None:
+        """All ranks become one replica, with rank 0's running statistics."""
+        if self._mesh.replicas > 1:
+            weights.broadcast(self._trainer.lightning_module.buffers(), self._mesh.world.everyone)
+        self.generators.align(self._mesh.world.everyone)
+
+    @contextmanager
+    def step(self, training: bool) -> Iterator[None]:
+        trainer, world, replica = self._trainer, self._mesh.world, self._mesh.replica(training)
+        if training:
+            replicas = self._mesh.across_replicas(training)
+            STREAM.start_batch((trainer.current_epoch, trainer.fit_loop.batch_idx * replicas.size + replicas.rank))
+            self.split_generators()
+        else:
+            STREAM.start_batch(None)
+        self.generators.align(replica)
+        world.ledger.digest = 0
+        with _eager():
+            yield
+        highest, lowest = replica.all_reduce_ints([world.ledger.digest, -world.ledger.digest], "max")
+        if highest != -lowest:
+            raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
+        # Stop only where a checkpoint loses nothing: not between the batches of one accumulated gradient.
+        may_stop = not trainer.fit_loop._should_accumulate() if training else trainer.state.fn != "fit"
+        if may_stop and world.everyone.all_reduce_ints([self._sigterm], "max")[0]:
+            trainer._signal_connector.received_sigterm = True
+
+    def _note_sigterm(self, *_: Any) -> None:
+        self._sigterm = True
+
+    def _combine_logs(self, trainer: Any, _: Any) -> None:
+        metrics.combine_epoch_logs(trainer._results, self._mesh.across_replicas(training=True))
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    earlier = vars(owner).copy()
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if name in earlier:
+            vars(owner)[name] = earlier[name]
+        else:
+            del vars(owner)[name]
+
+
+def _eager() -> Any:
+    """A part of the module under `torch.compile` runs as written: a traced graph would miss the collectives."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else ExitStack()

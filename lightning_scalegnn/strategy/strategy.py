@@ -1,0 +1,362 @@
+"""The Lightning strategy."""
+
+import copy
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, Literal
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
+from torch.nn.parameter import is_lazy
+
+from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.gradients import average_gradients, deferred_mean
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.strategy import checkpoint as checkpoints
+from lightning_scalegnn.strategy import launch, metrics, users_loaders
+from lightning_scalegnn.strategy.batches import Batches, made_whole
+from lightning_scalegnn.strategy.mesh import Mesh, Request
+from lightning_scalegnn.strategy.report import Report
+from lightning_scalegnn.strategy.run import Run
+
+_TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+class _CheckpointIO(checkpoints.AtomicSave, lightning.pytorch.plugins.TorchCheckpointIO):
+    pass
+
+
+class ScaleGNNStrategy(ParallelStrategy):
+    """Shares each batch among the ranks of a 3D grid, times data parallelism.
+
+    It serves the Trainers of both `lightning.pytorch` and `pytorch_lightning`.
+
+    Args:
+        grid: The ranks of one replica as `(x, y, z)`, or `"auto"` to let a cost model choose.
+        data_parallel: Replicas, each with its own batches. By default the devices over x·y·z, or 1 with `"auto"`.
+        strict: Raise, rather than warn, where an operation has to gather a whole tensor.
+        process_group_backend: `"gloo"` or `"nccl"`. By default NCCL on GPUs and Gloo otherwise.
+        start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
+        timeout: How long a rank waits for the others.
+    """
+
+    _lightning: Any = lightning.pytorch
+
+    def __init__(
+        self,
+        grid: Literal["auto"] | tuple[int, int, int] = "auto",
+        data_parallel: int | None = None,
+        *,
+        strict: bool = False,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+    ) -> None:
+        super().__init__(None, parallel_devices, cluster_environment, checkpoint_io)
+        _check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
+        _check_choice("start_method", start_method, launch.START_METHODS)
+        if not isinstance(timeout, timedelta | None):
+            raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
+        self._request = Request.parse(grid, data_parallel)
+        self._strict, self._backend, self._start_method, self._timeout = (
+            strict,
+            process_group_backend,
+            start_method,
+            timeout,
+        )
+        self.num_nodes = 1
+        self._mesh: Mesh | None = None
+        self._run: Run | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._averaged = self._skipped = False
+
+    # Ranks and devices
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """The Trainer's first call, and so where the strategy learns which Lightning it serves."""
+        self._accelerator = accelerator
+        if isinstance(accelerator, pytorch_lightning.accelerators.Accelerator) and self._lightning is lightning.pytorch:
+            self.__class__ = _for_pytorch_lightning(type(self))
+
+    @property
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank]
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    @property
+    def data_parallel(self) -> int:
+        """The number of replicas."""
+        return self._request.replicas_among(self.world_size)
+
+    @property
+    def grid(self) -> tuple[int, int, int] | None:
+        """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
+        shapes = self._mesh.shapes if self._mesh else {}
+        return self._request.axes or (shapes[max(shapes)].axes if shapes else None)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether Lightning should split the user's `DataLoader`."""
+        return self._training and self.data_parallel > 1
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.data_parallel, "rank": self.global_rank * self.data_parallel // self.world_size}
+
+    def set_world_ranks(self) -> None:
+        assert self.cluster_environment is not None
+        self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
+        self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
+        launch.announce_rank(self.global_rank)
+
+    def _configure_launcher(self) -> None:
+        self._request.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
+        device = self.parallel_devices[0] if self.parallel_devices else None
+        if not isinstance(device, torch.device) or device.type not in ("cpu", "cuda"):
+            raise ValueError(f'ScaleGNNStrategy runs on CPUs and CUDA GPUs, not on {device}. Pass `accelerator="cpu"`.')
+        if self._backend == "nccl" and device.type == "cpu":
+            raise ValueError('`process_group_backend="nccl"` needs GPUs, but the accelerator is the CPU. Use "gloo".')
+        self._launcher = launch.launcher(self, self._lightning, self._start_method)
+
+    # A run
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.set_world_ranks()
+        self._resumed = None
+        if self._mesh is None:
+            world = launch.connect(self.cluster_environment, self.root_device, self._backend, self._timeout)
+            self._mesh = Mesh(world, self._request)
+            self._batches = Batches(self._mesh)
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        assert self._mesh is not None and self.lightning_module is not None
+        self._run = Run(trainer, self._lightning, self._mesh, self._strict, self._resumed if trainer.training else None)
+        self._report = Report(self._lightning.utilities.rank_zero_info, self.is_global_zero)
+        self._batches.start_run(_TRUE_DTYPES.get(self.precision_plugin.precision), self._report)
+        self._report.layers(self.lightning_module)
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    def teardown(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._batches.end_run()
+            self._run = None
+        super().teardown()
+
+    def on_exception(self, exception: BaseException) -> None:
+        trainer = self.lightning_module.trainer if self.lightning_module else None
+        if (
+            isinstance(exception, self._lightning.utilities.exceptions.SIGTERMException)
+            and trainer
+            and trainer.state.fn == "fit"
+        ):
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            trainer.save_checkpoint(path := os.path.join(folder, "sigterm.ckpt"))
+            self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_mesh": None, "_run": None, "_batches": None, "_report": None}
+
+    # Batches
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        assert self._mesh is not None
+        training, replicas = self._training, self._replicas()
+        if isinstance(dataloader, SampleLoader):
+            return dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
+        if training and self._run is not None:
+            self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
+        split = self._trainer._accelerator_connector.use_distributed_sampler
+        return users_loaders.for_replica(dataloader, replicas.rank, replicas.size, self.root_device, split)
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._run is not None and batch is not None:
+            batch = self._batches.of_users_loader(batch, self._training)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    # Steps
+
+    def on_train_start(self) -> None:
+        self._active_run.split_generators(1)
+
+    def on_validation_start(self) -> None:
+        self._active_run.start_evaluation()
+
+    def on_validation_end(self) -> None:
+        self._active_run.split_generators(2)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._active_run.step(training=True):
+            out = super().training_step(*args, **kwargs)
+        # Lightning refuses `None` on several ranks. This loss reaches no parameter, yet keeps the ranks in step.
+        self._skipped = out is None and self.world_size > 1 and self._trainer.lightning_module.automatic_optimization
+        return torch.zeros((), device=self.root_device, requires_grad=True) if self._skipped else out
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._active_run.step(training=False):
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._active_run.step(training=False):
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._active_run.step(training=False):
+            return made_whole(super().predict_step(*args, **kwargs))
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """As Lightning's, but the gradients are averaged before `on_after_backward`, as under DDP."""
+        module, precision = self._trainer.lightning_module, self.precision_plugin
+        self.pre_backward(closure_loss)
+        closure_loss = precision.pre_backward(closure_loss, module)
+        with deferred_mean(self._parameters(), self._active_run.world):
+            precision.backward(closure_loss, module, optimizer, *args, **kwargs)
+        self._averaged = True
+        closure_loss = precision.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        def averaged_closure() -> Any:
+            loss = closure()
+            if not self._averaged or not self._trainer.lightning_module.automatic_optimization:
+                # A bare `loss.backward()` gives each replica its own gradient. Averaging twice changes nothing.
+                average_gradients(self._parameters(), self._replicas())
+            self._averaged = False
+            # A gradient scaler must be told when there is nothing to unscale.
+            return None if self._skipped and all(p.grad is None for p in self._parameters()) else loss
+
+        return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
+
+    def _parameters(self) -> list[Tensor]:
+        """The module's, and any others that its optimizers train."""
+        trained = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        found = {id(p): p for p in (*self._trainer.lightning_module.parameters(), *trained)}
+        return [p for p in found.values() if not is_lazy(p) and p.requires_grad]
+
+    # Collectives that Lightning and users call
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combines the replicas. The ranks of one replica already hold the same value."""
+        return metrics.reduce(tensor, self._replicas(), reduce_op) if isinstance(tensor, Tensor) else tensor
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """One entry for each replica, along a new first dim unless there is only one device."""
+        replicas = self._replicas()
+        if self.world_size == 1:
+            return tensor
+        with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+            return collectives.all_gather(
+                (made_whole(tensor) if replicas.size > 1 else tensor)[None], replicas, [1] * replicas.size
+            )
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return bool(self._everyone.all_reduce_ints([bool(decision)], "min" if all else "max")[0])
+
+    def barrier(self, name: str | None = None) -> None:
+        if self._everyone.size > 1:
+            self._everyone.start_all_reduce(torch.zeros(1, device="cpu"))()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._everyone.broadcast_object(made_whole(obj), src)
+
+    # Checkpoints
+
+    @property
+    def checkpoint_io(self) -> Any:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = _CheckpointIO()
+        elif getattr(self._checkpoint_io, "checkpoint_io", ...) is None:  # a wrapper, such as AsyncCheckpointIO
+            self._checkpoint_io.checkpoint_io = _CheckpointIO()  # type: ignore[attr-defined]
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        self._checkpoint_io = io
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        checkpoint = copy.copy(made_whole(checkpoint))
+        checkpoint[checkpoints.KEY] = checkpoints.entry(self.root_device)
+        checkpoints.write_on_rank_zero(self.checkpoint_io, checkpoint, filepath, storage_options, self._everyone)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        self._resumed = checkpoints.read_entry(checkpoint, checkpoint_path)
+        return checkpoint
+
+    @property
+    def _trainer(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    @property
+    def _active_run(self) -> Run:
+        assert self._run is not None
+        return self._run
+
+    @property
+    def _training(self) -> bool:
+        trainer = self.lightning_module._trainer if self.lightning_module is not None else None
+        return trainer is None or not (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
+
+    @property
+    def _everyone(self) -> Group:
+        """Before the ranks are connected, and in the process that forked them, this one is alone."""
+        return self._mesh.world.everyone if self._mesh else Group("world")
+
+    def _replicas(self, training: bool | None = None) -> Group:
+        training = self._training if training is None else training
+        return self._mesh.across_replicas(training) if self._mesh else Group("data")
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise ValueError(f"`{name}` is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
+
+
+class _StandaloneBase(pytorch_lightning.strategies.ParallelStrategy, ParallelStrategy):  # type: ignore[misc]
+    """Puts `pytorch_lightning`'s methods between ScaleGNNStrategy and those of `lightning.pytorch`."""
+
+
+@cache
+def _for_pytorch_lightning(strategy: type) -> Any:
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _blank_for_pytorch_lightning, (strategy,), self.__getstate__()
+
+    members = {"_lightning": pytorch_lightning, "__reduce__": reduce, "__module__": strategy.__module__}
+    return type(strategy.__name__, (strategy, _StandaloneBase), members)
+
+
+def _blank_for_pytorch_lightning(strategy: type) -> Any:
+    return object.__new__(_for_pytorch_lightning(strategy))
+
+
+pytorch_lightning.strategies.ParallelStrategy.register(ScaleGNNStrategy)
+for _package in (lightning.pytorch, pytorch_lightning):
+    _package.strategies.StrategyRegistry.register(
+        "scalegnn", ScaleGNNStrategy, description="A PyG module, unchanged, on a 4D grid of ranks", override=True
+    )

@@ -1,0 +1,53 @@
+"""Keeps a module's parameters and buffers equal on all ranks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+
+@torch.no_grad()
+def broadcast(tensors: Iterable[Tensor], group: Group) -> None:
+    """Overwrite the tensors with rank 0's, in one message for each dtype and device."""
+    if group.size == 1:
+        return
+    kinds: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        if not is_lazy(tensor) and not isinstance(tensor, ShardedTensor) and tensor.layout == torch.strided:
+            kinds.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
+    sizes = [[tensor.numel() for tensor in kind] for kind in kinds.values()]
+    if any(other != sizes for other in group.all_gather_object(sizes)):
+        raise ValueError(
+            "The module's parameters or buffers differ in size between ranks. Build it alike on every rank."
+        )
+    for kind, lengths in zip(kinds.values(), sizes, strict=True):
+        flat = torch.cat([tensor.reshape(-1) for tensor in kind])
+        group.broadcast(flat)
+        for tensor, values in zip(kind, flat.split(lengths), strict=True):
+            if not torch.equal(tensor, values.view_as(tensor)):  # A buffer may be a read-only or expanded view.
+                tensor.copy_(values.view_as(tensor))
+
+
+@contextmanager
+def lazy_layers_broadcast(module: nn.Module, group: Group) -> Iterator[None]:
+    """Replicas have different generators, so a lazy layer takes rank 0's weights once it has them."""
+
+    def watch(layer: nn.Module, lazy: Iterable[Tensor]) -> Any:
+        def after_initialisation(*_: Any) -> None:
+            handle.remove()
+            broadcast(lazy, group)
+
+        handle = layer.register_forward_pre_hook(after_initialisation)
+        return handle
+
+    with ExitStack() as hooks:
+        for layer in module.modules():
+            if lazy := [parameter for parameter in layer.parameters(recurse=False) if is_lazy(parameter)]:
+                hooks.enter_context(watch(layer, lazy))
+        yield

@@ -1,0 +1,35 @@
+"""Small graphs whose sizes divide by no grid."""
+
+import torch
+from torch_geometric.data import Data
+from torch_geometric.utils import remove_self_loops
+
+FEATURES, CLASSES, EDGE_FEATURES = 11, 5, 3
+
+
+def directed(num_nodes=67, num_edges=450, seed=0):
+    """Weighted, with hubs, repeated edges, three self-loops, and two isolated nodes last."""
+    generator = torch.Generator().manual_seed(seed)
+    ends = (torch.rand(2, num_edges, generator=generator) ** 2 * (num_nodes - 2)).long()
+    edge_index = torch.cat([remove_self_loops(ends)[0], torch.tensor([[0, 2, 3], [0, 2, 3]])], dim=1)
+    y = torch.randint(CLASSES, (num_nodes,), generator=generator)
+    split = torch.rand(num_nodes, generator=generator)
+    centres = torch.randn(CLASSES, FEATURES, generator=generator)
+    return Data(
+        x=centres[y] + torch.randn(num_nodes, FEATURES, generator=generator),
+        edge_index=edge_index,
+        edge_weight=torch.rand(edge_index.size(1), generator=generator) + 0.1,
+        edge_attr=torch.randn(edge_index.size(1), EDGE_FEATURES, generator=generator),
+        y=y,
+        train_mask=split < 0.5,
+        val_mask=(split >= 0.5) & (split < 0.75),
+        test_mask=split >= 0.75,
+    )
+
+
+def tiny():
+    """Fewer nodes than ranks: some ranks get no row, most no edge and no training node."""
+    data = directed(6, 4)
+    data.train_mask = torch.arange(6) == 2
+    data.val_mask = data.test_mask = torch.arange(6) > 3
+    return data
