@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := $(shell grep '^torch==' constraints.txt)
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# The GPU targets download nothing: they run the checkout on the machine's own Python.
+INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
+
+.PHONY: demo test test-long test-gpu bench bench-gpu
+
+demo: .venv/installed
+	$(BIN)/scalegnn demo $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+test-long: .venv/installed
+	$(BIN)/pytest -m long
+
+test-gpu:
+	$(INSTALLED) -m pytest -m gpu
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu:
+	$(INSTALLED) -m benchmarks --device cuda $(ARGS)
+
+# torch's default Linux build brings gigabytes of CUDA libraries. Without a GPU, take a CPU build that pip can see,
+# or else let uv fetch one from PyTorch.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	nvidia-smi -L >/dev/null 2>&1 \
+		|| $(PIP) "$(TORCH)+cpu" 2>/dev/null \
+		|| ($(PIP) uv && $(BIN)/uv pip install --python .venv --no-deps --torch-backend cpu "$(TORCH)") \
+		|| echo "No CPU build of torch was found, so the default one is installed."
+	$(PIP) --editable ".[dev]"
+	touch $@
