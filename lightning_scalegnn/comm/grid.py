@@ -57,6 +57,8 @@ class World:
         self.device, self.timeout = device, timeout
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if distributed else (1, 0)
         self.ledger = Ledger()
+        self.wire_dtype: torch.dtype | None = None  # what the product's activations travel as; `None`: as they are
+        self.overlap = False
         self.deferred_parameters: frozenset[int] = frozenset()  # ids; see `gradients.py`
         # Not the default group: Lightning and users send on that one, in an order of their own.
         self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))

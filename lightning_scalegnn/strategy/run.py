@@ -44,6 +44,7 @@ class Run:
         mesh.start_run(planner.product_widths(module))
         self._undo.callback(mesh.end_run)
         self._undo.enter_context(adapted(module))
+        self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.

@@ -25,6 +25,7 @@ from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.run import Run
+from lightning_scalegnn.strategy.speed import Speed
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -41,6 +42,8 @@ class ScaleGNNStrategy(ParallelStrategy):
     Args:
         grid: The ranks of one replica as `(x, y, z)`, or `"auto"` to let a cost model choose.
         data_parallel: Replicas, each with its own batches. By default the devices over x·y·z, or 1 with `"auto"`.
+        comm_dtype: What the product's activations travel as. `"auto"` follows the Trainer's `precision`.
+        overlap: Hide communication and sampling behind computation.
         strict: Raise, rather than warn, where an operation has to gather a whole tensor.
         process_group_backend: `"gloo"` or `"nccl"`. By default NCCL on GPUs and Gloo otherwise.
         start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
@@ -54,6 +57,8 @@ class ScaleGNNStrategy(ParallelStrategy):
         grid: Literal["auto"] | tuple[int, int, int] = "auto",
         data_parallel: int | None = None,
         *,
+        comm_dtype: Literal["auto", "fp32", "bf16"] = "auto",
+        overlap: bool = True,
         strict: bool = False,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
@@ -64,16 +69,13 @@ class ScaleGNNStrategy(ParallelStrategy):
     ) -> None:
         super().__init__(None, parallel_devices, cluster_environment, checkpoint_io)
         _check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
+        _check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         _check_choice("start_method", start_method, launch.START_METHODS)
         if not isinstance(timeout, timedelta | None):
             raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
         self._request = Request.parse(grid, data_parallel)
-        self._strict, self._backend, self._start_method, self._timeout = (
-            strict,
-            process_group_backend,
-            start_method,
-            timeout,
-        )
+        self._strict, self._speed = strict, Speed(comm_dtype, overlap)
+        self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self.num_nodes = 1
         self._mesh: Mesh | None = None
         self._run: Run | None = None
