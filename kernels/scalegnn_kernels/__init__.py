@@ -1,13 +1,33 @@
-"""Sparse products, block cutting and counter-based randomness on plain tensors of one device.
+"""Sparse and dense products, fused row passes, block cutting and counter-based randomness on one device.
 
 The CPU runs Numba kernels; any other device runs the same operations in plain torch.
 """
 
+from scalegnn_kernels.buffers import empty, release_buffers
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.cut import cut_block
+from scalegnn_kernels.dense import linear, matmul
+from scalegnn_kernels.fused import row_pass
 from scalegnn_kernels.hashing import mix
+from scalegnn_kernels.moments import column_moments
 from scalegnn_kernels.permutation import permute
 from scalegnn_kernels.product import spmm
 from scalegnn_kernels.randomness import dropout, uniform
+from scalegnn_kernels.stages import ACTIVATIONS
 
-__all__ = ["Csr", "cut_block", "dropout", "mix", "permute", "spmm", "uniform"]
+__all__ = [
+    "ACTIVATIONS",
+    "Csr",
+    "column_moments",
+    "cut_block",
+    "dropout",
+    "empty",
+    "linear",
+    "matmul",
+    "mix",
+    "permute",
+    "release_buffers",
+    "row_pass",
+    "spmm",
+    "uniform",
+]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels import rows as passes
-from scalegnn_kernels import sorting
+from scalegnn_kernels import selecting, sorting
 from scalegnn_kernels.jit import as_array, index_dtype, runs_numba
 
 
@@ -186,6 +186,35 @@ class Csr:
         dtype = _promote(self.values, diagonal)
         values = None if self.values is None else self.values.to(dtype)
         return pattern.matrix(passes.append(pattern.indptr, values, self.nnz, first_row, diagonal.to(dtype)))
+
+    def take_rows(self, rows: Tensor) -> Csr:
+        """The matrix of these rows, in any order and with any repeats. Its values have no gradient."""
+        self._check_selection("rows", rows, self.shape[0])
+        with torch.inference_mode(False):
+            values = None if self.values is None else self.values.detach()
+            indptr, indices, values = selecting.take_rows(self.indptr, self.indices, values, rows)
+        return Pattern(indptr, indices, self.num_cols).matrix(values)
+
+    def used_columns(self) -> Tensor:
+        """The columns that have an entry, as ascending int64 ids."""
+        with torch.inference_mode(False):
+            return selecting.used_columns(self.indices, self.num_cols)
+
+    def keep_columns(self, ids: Tensor) -> Csr:
+        """The matrix with each column renumbered to its position in `ids`, which must hold every used column once."""
+        self._check_selection("ids", ids, self.num_cols)
+        with torch.inference_mode(False):
+            indices = selecting.renumber_columns(self.indices, self.num_cols, ids)
+        if runs_numba(indices) and self.nnz and indices.min() < 0:
+            raise ValueError(f"'ids' leaves out column {int(self.indices[indices.argmin()])}, which has entries.")
+        return Pattern(self.indptr, indices, len(ids)).matrix(self.values)
+
+    def _check_selection(self, name: str, ids: Tensor, size: int) -> None:
+        _check_ids(name, ids)
+        self._check_vector(name, ids, len(ids))
+        # Elsewhere torch's indexing checks the range, without making the host wait.
+        if runs_numba(ids):
+            _check_range(name, ids, size)
 
     def _check_vector(self, name: str, vector: Tensor | None, size: int) -> None:
         if vector is not None and (vector.shape != (size,) or vector.device != self.device):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels import vectors
+from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.rows import row_indices
@@ -99,7 +100,7 @@ def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
     panels = -(-needed // vectors.MAX_VECTORS)
     registers = (0,) * -(-needed // panels)
     panel_width = min(width, len(registers) * lanes)
-    out = dense.new_empty(num_rows, width)
+    out = empty((num_rows, width), dtype, dense.device)
     arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out))
     parts = count_parts((matrix.nnz + num_rows) * (1 + width // 16))
     lookahead = _lookahead(panel_width, dtype) if dense.nbytes > _CACHED_BYTES else 0

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.hashing import draw, draw_in_torch, mix, stream, stream_in_torch
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch
@@ -23,7 +24,7 @@ def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
     _check_keys(keys)
     if not runs_numba(keys):
         return _levels_in_torch(mix(seed), keys, width).float() / _LEVELS
-    out = keys.new_empty((len(keys), width), dtype=torch.float32)
+    out = empty((len(keys), width), torch.float32, keys.device)
     launch(_uniform, count_parts(out.numel() // 4 + len(keys)), np.uint64(mix(seed)), as_array(keys), as_array(out))
     return out
 
@@ -33,6 +34,22 @@ def dropout(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
 
     Backward draws the mask again instead of storing it.
     """
+    check_dropout(x, p, keys)
+    return drop(x, p, mix(seed), keys)
+
+
+def drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+    """`dropout`, for checked arguments and a mixed seed."""
+    return _Dropout.apply(x, p, seed, keys)
+
+
+def keep_rule(p: float) -> tuple[int, float]:
+    """The lowest level that is kept, where a level is a draw without its spare bits, and the factor for those kept."""
+    # Torch rounds `p` to fp32 when it compares `uniform >= p`.
+    return math.ceil(float(np.float32(p)) * _LEVELS), 1 / (1 - p) if p < 1 else 0.0
+
+
+def check_dropout(x: Tensor, p: float, keys: Tensor) -> None:
     _check_keys(keys)
     if not 0 <= p <= 1:
         raise ValueError(f"The dropout probability is {p}, but must be between 0 and 1.")
@@ -40,7 +57,6 @@ def dropout(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
         raise ValueError(f"'x' must be [{len(keys)}, F] on {keys.device}, but is {list(x.shape)} on {x.device}.")
     if not x.is_floating_point():
         raise TypeError(f"'x' must hold floating-point numbers, but is {x.dtype}.")
-    return _Dropout.apply(x, p, mix(seed), keys)
 
 
 class _Dropout(torch.autograd.Function):
@@ -57,15 +73,13 @@ class _Dropout(torch.autograd.Function):
 
 
 def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
-    # Torch rounds `p` to fp32 when it compares `uniform >= p`.
-    threshold = math.ceil(float(np.float32(p)) * _LEVELS)
-    scale = 1 / (1 - p) if p < 1 else 0.0
+    threshold, scale = keep_rule(p)
     if not runs_numba(x):
         keep = _levels_in_torch(seed, keys, x.shape[1]) >= threshold
         return torch.where(keep, x.to(sum_dtype(x.dtype)) * scale, 0).to(x.dtype)
     if x.dtype == torch.float16:
         return _drop(x.float(), p, seed, keys).half()
-    out = x.new_empty(x.shape)
+    out = empty(x.shape, x.dtype, x.device)
     factor = np.float64(scale) if x.dtype == torch.float64 else np.float32(scale)
     arguments = (np.uint64(seed), as_array(keys), threshold, factor, as_array(x), as_array(out))
     launch(_dropout, count_parts(x.numel() // 4 + len(keys)), *arguments)

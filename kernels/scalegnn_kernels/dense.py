@@ -1,0 +1,63 @@
+"""Products of dense matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.buffers import empty
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` for `[R, K]`, `[N, K]` and `[N]`, in their common dtype, whatever autocast says."""
+    if x.dim() != 2 or weight.dim() != 2 or x.shape[1] != weight.shape[1]:
+        raise ValueError(f"'x' and 'weight' must be [R, K] and [N, K], but are {list(x.shape)}, {list(weight.shape)}.")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"'bias' must be [{len(weight)}], but is {list(bias.shape)}.")
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias)
+    return _multiply(x, weight.t(), bias, None)
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = False) -> Tensor:
+    """`a @ b`, with no gradient, whatever autocast says.
+
+    Args:
+        a: `[M, K]`. Like `b`, `[K, N]`, it may be a transposed or sliced view.
+        out: Contiguous `[M, N]`, which must not overlap `a` or `b`.
+        accumulate: Whether to add to `out`, rather than overwrite it.
+    """
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+        raise ValueError(f"Cannot multiply tensors of shapes {list(a.shape)} and {list(b.shape)}.")
+    if out is None and accumulate:
+        raise ValueError("'accumulate' needs an 'out' to add to.")
+    if out is not None and (out.shape != (a.shape[0], b.shape[1]) or not out.is_contiguous()):
+        raise ValueError(
+            f"'out' must be contiguous and {[a.shape[0], b.shape[1]]}, "
+            f"but is {list(out.shape)} with strides {out.stride()}."
+        )
+    with torch.no_grad():
+        return _multiply(a, b, out if accumulate else None, out)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        return _multiply(x, weight.t(), bias, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = None if weight is None else linear(grad, weight.t())
+        grad_weight = None if x is None else linear(grad.t(), x.t())
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _multiply(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -> Tensor:
+    """`a @ b + addend`, where the addend is a row, or `out` itself."""
+    if out is None:
+        out = empty((a.shape[0], b.shape[1]), a.dtype, a.device)
+    # Autocast leaves calls with `out` alone.
+    return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)

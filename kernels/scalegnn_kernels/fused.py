@@ -1,0 +1,120 @@
+"""Bias, norm, activation, dropout and residual in one pass over the rows, and one more for their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.hashing import mix
+from scalegnn_kernels.randomness import check_dropout
+from scalegnn_kernels.stages import (
+    ACTIVATIONS,
+    NORMS,
+    Gradients,
+    Stages,
+    Vectors,
+    backward_in_torch,
+    forward_in_torch,
+)
+
+
+def row_pass(
+    x: Tensor,
+    *,
+    bias: Tensor | None = None,
+    norm: str | None = None,
+    weight: Tensor | None = None,
+    shift: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    slope: float = 0.01,
+    p: float = 0.0,
+    seed: int = 0,
+    keys: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + dropout(activation(normalise(x + bias) * weight + shift))`, where every stage is optional.
+
+    Backward needs `x` at most, never the result, which may therefore be written in place.
+
+    Args:
+        x: `[R, F]`. The arithmetic is in fp32, or in fp64 for an fp64 result.
+        bias: `[F]`, like `weight` and `shift`. All three apply without a norm too.
+        norm: `"layer"` or `"rms"`, over each row.
+        activation: One of `ACTIVATIONS`. `slope` is that of `"leaky_relu"`.
+        p: With `seed` and `keys`, as in `dropout`.
+        residual: `[R, F]`.
+
+    Returns:
+        A new `[R, F]` tensor in the common dtype of `x` and `residual`, whatever autocast says.
+    """
+    if x.dim() != 2:
+        raise ValueError(f"'x' must be [R, F], but is {list(x.shape)}.")
+    if not x.is_floating_point():
+        raise TypeError(f"'x' must hold floating-point numbers, but is {x.dtype}.")
+    if norm is not None and norm not in NORMS:
+        raise ValueError(f"'norm' is {norm!r}, but must be None or one of {NORMS}.")
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"'activation' is {activation!r}, but must be None or one of {ACTIVATIONS}.")
+    for name, vector in (("bias", bias), ("weight", weight), ("shift", shift)):
+        if vector is not None:
+            _check_operand(name, vector, (x.shape[1],), x.device)
+    if residual is not None:
+        _check_operand("residual", residual, x.shape, x.device)
+        if residual.dtype != x.dtype:
+            residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
+    if p == 0:
+        stages = Stages(norm, float(eps), activation, float(slope))
+    elif keys is None:
+        raise ValueError(f"Dropout with p={p} needs 'keys', an int64 id for each row.")
+    else:
+        check_dropout(x, p, keys)
+        stages = Stages(norm, float(eps), activation, float(slope), p, mix(seed), keys)
+    if torch.is_grad_enabled():
+        return _RowPass.apply(x, bias, weight, shift, residual, stages)
+    return _forward(x, (bias, weight, shift), residual, stages)[0]
+
+
+def _check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device:
+        raise ValueError(f"'{name}' must be {list(shape)} on {device}, but is {list(tensor.shape)} on {tensor.device}.")
+
+
+class _RowPass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
+        *vectors, residual, stages = operands
+        out, statistics = _forward(x, vectors, residual, stages)
+        ctx.stages, ctx.dtype = stages, x.dtype
+        if any(ctx.needs_input_grad[:4]):
+            reads_x = stages.norm is not None or stages.activation is not None or ctx.needs_input_grad[2]
+            ctx.save_for_backward(x if reads_x else None, statistics, *vectors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed, stages = list(ctx.needs_input_grad[:4]), ctx.stages
+        gradients: Gradients = [None] * 4
+        if any(needed):
+            x, statistics, *vectors = ctx.saved_tensors
+            only_adds = x is None and vectors[1] is None and stages.keys is None
+            passes_through = only_adds and needed[0]
+            needed[0] &= not only_adds
+            if any(needed):
+                # Where `x` was not saved, any values give the same gradients.
+                x = grad.detach().to(ctx.dtype) if x is None else x
+                gradients = _backward(grad, x, vectors, statistics, stages, needed)
+            if passes_through:
+                gradients[0] = grad
+        return *gradients, grad if ctx.needs_input_grad[4] else None, None
+
+
+def _forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages) -> tuple[Tensor, Tensor | None]:
+    """The result, and the rows' statistics if a kernel has kept them."""
+    return forward_in_torch(x, vectors, residual, stages), None
+
+
+def _backward(
+    grad: Tensor, x: Tensor, vectors: Vectors, statistics: Tensor | None, stages: Stages, needed: list[bool]
+) -> Gradients:
+    return backward_in_torch(grad, x, vectors, stages, needed)
