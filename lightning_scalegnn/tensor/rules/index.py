@@ -97,9 +97,8 @@ def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
     selection, dim, local = input.rows.sliced(rows), input.row_dim, input.local
     out, slots = take(input, selection), selection.slots.to(input.device)
     copy = out.local
-    input.mirrors.append(
-        Mirror(local, copy, lambda: local.index_select(dim, slots), lambda: local.index_copy_(dim, slots, copy))
-    )
+    here = (*[_ALL] * dim, slots)
+    input.mirrors.append(Mirror(local, copy, lambda: local[here], lambda: local.__setitem__(here, copy)))
     out.mirrors = input.mirrors
     return out
 
@@ -124,7 +123,8 @@ def _row_index(input: ShardedTensor, tensors: dict[int, Tensor]) -> tuple[Sharde
             return input, index
         require(index.shape == input.shape[dim : dim + index.ndim])
         return sharded(input.flatten(dim, dim + index.ndim - 1)), index.flatten()
-    require(all(tensor.dtype != torch.bool for tensor in tensors.values()))
+    require(all(t.dtype != torch.bool or t.shape == (input.size(d),) for d, t in tensors.items()))
+    index, *others = (t.nonzero()[:, 0] if t.dtype == torch.bool else t for t in tensors.values())
     for size, other in zip(input.shape[dim + 1 :], others, strict=False):
         require(((other >= -size) & (other < size)).all())
         index = index * size + other % size

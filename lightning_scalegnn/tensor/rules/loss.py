@@ -50,13 +50,22 @@ def _on_rows(func: Callable[..., Tensor], tensors: tuple[Any, ...], options: dic
 
 @rule("""
     F.cosine_embedding_loss F.multi_margin_loss F.multilabel_margin_loss F.multilabel_soft_margin_loss
-    F.triplet_margin_loss F.triplet_margin_with_distance_loss
+    F.triplet_margin_loss
 """)
 def of_rows(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
     reduction = _pop_reduction(options)
-    require(options.get("distance_function") is None and getattr(options.get("weight"), "ndim", 0) < 2)
+    require(getattr(options.get("weight"), "ndim", 0) < 2)
     lead, losses = _on_rows(func, tensors, options | {"reduction": "none"})
     return _reduced(lead.like(losses), reduction)
+
+
+@rule("F.triplet_margin_with_distance_loss")
+def triplet(func: Any, anchor: Tensor, positive: Tensor, negative: Tensor, **options: Any) -> Tensor:
+    # The user's distance may look at other rows, so it gets the sharded tensors.
+    distance = options["distance_function"] or torch.pairwise_distance
+    far = distance(anchor, negative)
+    far = torch.minimum(far, distance(positive, negative)) if options["swap"] else far
+    return _reduced((distance(anchor, positive) - far + options["margin"]).clamp_min(0), options["reduction"])
 
 
 @rule("F.gaussian_nll_loss")
