@@ -1,6 +1,6 @@
 """The benchmarks' graphs, cached as `.npz` files that every side can read.
 
-Each holds `x`, `edge_index`, `y` and the three masks, as in PyG.
+Each holds `x` (dense, or as CSR), `edge_index`, `y` and the three masks, as in PyG.
 """
 
 import contextlib
@@ -26,6 +26,11 @@ def synthetic(num_nodes: int) -> str:
     """The path of the synthetic graph."""
     version = hashlib.sha256(Path(products_like.__file__).read_bytes()).hexdigest()[:8]
     return _cached(f"synthetic-{num_nodes}-{version}", lambda: products_like.products_like(num_nodes))
+
+
+def tiny() -> str:
+    """The path of a synthetic graph that is too small to cost time or memory."""
+    return synthetic(600)
 
 
 def synthetic_sample(num_nodes: int) -> str:
@@ -58,6 +63,17 @@ def real(folder: Path | None, *names: str) -> dict[str, str]:
         else:
             print(f"Left out: {name}, which " + ("needs --data." if folder is None else f"is not in {folder}."))
     return paths
+
+
+def load(path: str) -> dict[str, torch.Tensor]:
+    """A graph's attributes, with dense features and an int64 `edge_index`."""
+    with np.load(path) as arrays:
+        graph = {key: torch.from_numpy(arrays[key]) for key in arrays}
+    if "x" not in graph:
+        indptr, columns, values, shape = (graph.pop(f"x_{key}") for key in ("indptr", "indices", "data", "shape"))
+        rows = torch.repeat_interleave(indptr.diff())
+        graph["x"] = torch.zeros(shape.tolist()).index_put_((rows, columns), values)
+    return graph | {"edge_index": graph["edge_index"].long().contiguous()}
 
 
 def load_edges(path: str) -> tuple[torch.Tensor, int]:

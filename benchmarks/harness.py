@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import ranks
 from benchmarks.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,11 @@ class Options:
     threads: int
     rounds: int
     nodes: int
+    device: str
+    graphs: list[str]
+    cap: float
+    curves: Path | None
+    plot: Path | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Side:
         arguments: Keywords for this side alone, as JSON values.
         needs: The peer's environment, `"dgl"` or `"sparse"`; `None` is this one.
         threads: Overrides the common number.
+        ranks: Run this many connected ranks of one thread each, and keep the largest of their figures.
+        namespaces: For each rank, the network namespace that it runs in.
     """
 
     name: str
@@ -46,18 +54,27 @@ class Side:
     arguments: dict[str, Any] = field(default_factory=dict)
     needs: str | None = None
     threads: int | None = None
+    ranks: int | None = None
+    namespaces: Sequence[str] = ()
 
     def python(self, options: Options) -> str | None:
         return sys.executable if self.needs is None else getattr(options, f"{self.needs}_python")
 
 
 def compare(
-    title: str, sides: Sequence[Side], options: Options, unit: str = "ms", tolerance: float = 1e-4, **arguments: Any
+    title: str,
+    sides: Sequence[Side],
+    options: Options,
+    unit: str = "ms",
+    tolerance: float = 1e-4,
+    against_best: bool = True,
+    **arguments: Any,
 ) -> dict[str, dict[str, float]]:
     """Print the medians of each side, and the best peer's over those of the first side. Lower figures are better.
 
     Args:
         tolerance: How far checks may differ, relative to their size.
+        against_best: `False` prints each side's ratio to the first, in place of the best peer's.
         arguments: Keywords for every side, as JSON values.
 
     Returns:
@@ -83,24 +100,40 @@ def compare(
     }
     for name, libraries in versions.items():
         print(f"- {name}: {libraries}")
-    _print_table(medians, unit)
+    (_print_against_best if against_best else _print_against_first)(medians, unit)
     return medians
 
 
 def run_side(side: Side, options: Options, **arguments: Any) -> tuple[dict[str, Measurement], str]:
     """Run a side in a fresh process. Returns its measurements, and the versions of the libraries that it used."""
-    threads = str(side.threads or options.threads)
-    environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-    environment |= {"THP_MEM_ALLOC_ENABLE": "1", "DGLBACKEND": "pytorch"}
+    if side.ranks:
+        results = ranks.run(side.ranks, side.function, arguments | side.arguments, side.namespaces, options.device)
+        cases, versions = results[0]
+        return {case: max(rank[case] for rank, _ in results) for case in cases}, versions
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        call = [side.function.__module__, side.function.__name__, json.dumps(arguments | side.arguments), str(report)]
-        command = [os.path.abspath(side.python(options)), "-m", "benchmarks.measure", *call]
-        process = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        process = subprocess.run(**launch(side, options, str(report), **arguments), capture_output=True, text=True)
         if process.returncode:
             raise SystemExit(f"{side.name} failed with status {process.returncode}:\n{process.stderr}")
         cases, versions = json.loads(report.read_text())
     return {case: Measurement(*fields) for case, fields in cases.items()}, versions
+
+
+def launch(side: Side, options: Options, report: str, **arguments: Any) -> dict[str, Any]:
+    """The keywords with which `subprocess` starts a side that writes its results to the file `report`."""
+    threads = str(side.threads or options.threads)
+    environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "DGLBACKEND": "pytorch"}
+    call = [side.function.__module__, side.function.__name__, json.dumps(arguments | side.arguments), report]
+    command = [os.path.abspath(side.python(options)), "-m", "benchmarks.measure", *call]
+    return {"args": command, "cwd": ROOT, "env": environment}
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """In Markdown; the first row is the heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for label, *cells in [rows[0], ["-" * width for width in widths], *rows[1:]]:
+        print("|", " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|", flush=True)
 
 
 def count_cores() -> int:
@@ -123,18 +156,24 @@ def _check_agreement(name: str, cases: dict[str, Measurement], first: dict[str, 
             raise SystemExit(f"{name} computes something else for '{case}': {got}, not {expected}.")
 
 
-def _print_table(medians: dict[str, dict[str, float]], unit: str) -> None:
+def _print_against_first(medians: dict[str, dict[str, float]], unit: str) -> None:
+    first = next(iter(medians.values()))
+    rows = [[unit, *(heading for case in first for heading in (case, "/ first"))]]
+    for name, side in medians.items():
+        rows.append([name])
+        for case, base in first.items():
+            rows[-1] += [f"{side[case]:.1f}", f"{side[case] / base:.2f}" if base else ""] if case in side else ["", ""]
+    print_table(rows)
+
+
+def _print_against_best(medians: dict[str, dict[str, float]], unit: str) -> None:
     ours, *peers = medians.values()
     ratios = {case: min(peer[case] for peer in peers) / ours[case] for case in ours} if peers else {}
     rows = [[unit, *medians, "best peer / first"]]
     for case in ours:
         ratio = f"{ratios[case]:.2f}" if ratios else ""
         rows.append([case, *(f"{side[case]:.2f}" for side in medians.values()), ratio])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    print()
-    for label, *cells in rows:
-        print("|", " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|")
+    print_table(rows)
     if len(ratios) > 1:
         mean, lowest = statistics.geometric_mean(ratios.values()), min(ratios.values())
         print(f"\nGeometric mean of the ratios: {mean:.2f}; lowest: {lowest:.2f}")

@@ -1,5 +1,7 @@
-"""The inside of a side's process: timing, fingerprints of results, and the report to the harness."""
+"""The inside of a side's process: timing, memory, fingerprints of results, and the report to the harness."""
 
+import ctypes
+import gc
 import importlib
 import json
 import platform
@@ -11,8 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 LIBRARIES = ["torch", "numba", "lightning", "torch_geometric", "torch_sparse", "pyg_lib", "dgl"]
+
+# What a side wants printed beside its versions, by topic.
+NOTES: dict[str, Any] = {}
 
 
 class Measurement(NamedTuple):
@@ -22,19 +28,27 @@ class Measurement(NamedTuple):
     check: Sequence[float] = ()
 
 
+def now() -> float:
+    """The time in seconds, once the GPU has done its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def time_calls(work: Callable[[], Any], seconds: float = 0.3, calls: int = 3) -> tuple[float, Any]:
     """The median milliseconds of at least `calls` calls over at least `seconds`, and the last result."""
+    start = now()
     work()  # compiles, and fills caches
-    # Threads that have slept can share one core for a while after they wake.
-    warm = time.perf_counter() + seconds
-    while time.perf_counter() < warm:
+    # Threads that have slept can share one core for a while after they wake. A long call has outlasted that.
+    warm = now() + seconds if now() - start < 0.5 else 0
+    while now() < warm:
         work()
     times: list[float] = []
     while len(times) < calls or sum(times) < seconds:
         result = None  # freed first, as a training step would
-        start = time.perf_counter()
+        start = now()
         result = work()
-        times.append(time.perf_counter() - start)
+        times.append(now() - start)
     return 1000 * statistics.median(times), result
 
 
@@ -44,15 +58,41 @@ def fingerprint(*matrices: Any) -> list[float]:
     numbers = []
     for matrix in matrices:
         left, right = (rng.standard_normal((4, size)) for size in matrix.shape)
-        numbers += ((left @ matrix.detach().double().cpu().numpy()) * right).sum(1).tolist()
+        numbers += ((left.astype(np.float32) @ matrix.detach().float().cpu().numpy()) * right).sum(1).tolist()
     return numbers
+
+
+def peak_memory() -> float:
+    """The most MB of private and shared anonymous memory since the last reset; on a GPU, of its tensors there."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 1e6
+    # Linux keeps the exact peak only of all resident pages. Those of files are the libraries', which stay.
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return (int(fields["VmHWM"].split()[0]) - int(fields["RssFile"].split()[0])) * 1024 / 1e6
+
+
+def reset_peak_memory() -> float:
+    """Give freed memory back, so that using it again counts as growth. Returns the MB still held."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def describe_process() -> str:
+    versions = [f"{name} {sys.modules[name].__version__}" for name in LIBRARIES if name in sys.modules]
+    notes = [f"{topic} {value}" for topic, value in NOTES.items()]
+    return ", ".join([*notes, f"Python {platform.python_version()}", *versions])
 
 
 def _main(module: str, function: str, arguments: str, report: str) -> None:
     cases = getattr(importlib.import_module(module), function)(**json.loads(arguments))
-    versions = [f"{name} {sys.modules[name].__version__}" for name in LIBRARIES if name in sys.modules]
-    Path(report).write_text(json.dumps([cases, ", ".join([f"Python {platform.python_version()}", *versions])]))
+    Path(report).write_text(json.dumps([cases, describe_process()]))
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    # The sides write their notes to the imported module, not to this second copy of it.
+    importlib.import_module("benchmarks.measure")._main(*sys.argv[1:])

@@ -24,24 +24,28 @@ def run(options: Options) -> None:
     } | graphs.real(options.data, "tolokers", "PubMed")
     sides = [
         Side("scalegnn", measure, {"library": "scalegnn"}),
-        Side("torch", measure, {"library": "torch"}),
+        Side("torch" if options.device == "cpu" else "cuSPARSE", measure, {"library": "torch"}),
+    ]
+    cpu_peers = [
         Side("torch, reduce", measure, {"library": "torch, reduce"}),
         Side("torch_sparse", measure, {"library": "torch_sparse"}, needs="sparse"),
         Side("DGL", measure, {"library": "dgl"}, needs="dgl"),
     ]
-    compare("Product: forward and backward, by graph and width", sides, options, paths=paths)
+    sides += cpu_peers if options.device == "cpu" else []
+    compare("Product: forward and backward, by graph and width", sides, options, paths=paths, device=options.device)
 
 
-def measure(library: str, paths: dict[str, str]) -> dict[str, Measurement]:
+def measure(library: str, paths: dict[str, str], device: str) -> dict[str, Measurement]:
     cases = {}
     for name, path in paths.items():
-        (col, row), size = graphs.load_edges(path)
+        edge_index, size = graphs.load_edges(path)
+        col, row = edge_index.to(device)
         factor = row.bincount(minlength=size).clamp(min=1).float().rsqrt()
         multiply = LIBRARIES[library](row, col, factor[row] * factor[col], size)
         for width in WIDTHS:
             rng = np.random.default_rng(0)
-            h, grad = (torch.from_numpy(rng.random((size, width), np.float32)) - 0.5 for _ in range(2))
-            time, results = time_calls(functools.partial(_both_ways, multiply, h, grad))
+            h, grad = (torch.from_numpy(rng.random((size, width), np.float32)).sub_(0.5).to(device) for _ in range(2))
+            time, results = time_calls(functools.partial(_both_ways, multiply, h, grad), seconds=0.15, calls=1)
             cases[f"{name}, {width}"] = Measurement(time, fingerprint(*results))
     return cases
 
@@ -66,7 +70,7 @@ class _WithTranspose(torch.autograd.Function):
 
 def _peer(prepare: Callable[..., Multiply], row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
     def sort_and_prepare(row: Tensor, col: Tensor) -> Multiply:
-        order = (row * size + col).argsort()
+        order = torch.from_numpy((row * size + col).cpu().numpy().argsort())  # several times faster than torch's
         return prepare(row[order], col[order], values[order], size)
 
     return functools.partial(_WithTranspose.apply, sort_and_prepare(row, col), sort_and_prepare(col, row))
@@ -81,7 +85,7 @@ def _scalegnn(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
 
 def _torch(row: Tensor, col: Tensor, values: Tensor, size: int, reduce: tuple[str, ...] = ()) -> Multiply:
     # MKL works on int32, and would otherwise convert the indices in every call.
-    indptr = torch.searchsorted(row, torch.arange(size + 1), out_int32=True)
+    indptr = torch.searchsorted(row, torch.arange(size + 1, device=row.device), out_int32=True)
     matrix = torch.sparse_csr_tensor(indptr, col.int(), values, (size, size))
     return lambda h: torch.sparse.mm(matrix, h, *reduce)
 

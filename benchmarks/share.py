@@ -1,0 +1,14 @@
+"""Share: the memory of a whole-graph step on the largest of eight ranks, over one rank's."""
+
+import dataclasses
+
+from benchmarks import step
+from benchmarks.harness import Options, Side
+
+
+def run(options: Options) -> None:
+    sides = [Side("one rank", step.measure, ranks=1)]
+    for grid in ("auto", (2, 2, 2)):
+        sides.append(Side(f"eight ranks, {grid}", step.measure, {"strategy": {"grid": grid}}, ranks=8))
+    once = dataclasses.replace(options, rounds=1)  # The machine's noise does not reach memory.
+    step.compare_steps("Share: two steps on the whole synthetic graph, one round", sides, once, share=1, steps=1)

@@ -1,0 +1,96 @@
+"""Slow link: Step on two ranks in network namespaces, whose link takes as long for a step as its computing does."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import graphs, step
+from benchmarks.harness import Options, Side, run_side
+from benchmarks.measure import Measurement, now
+from benchmarks.ranks import LINK
+
+SENT = "MB sent"
+TOLERANCE = 2e-2  # bf16 keeps 8 bits
+
+
+def run(options: Options) -> None:
+    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
+        print("\nLeft out: Slow link, which needs root, and `ip` and `tc` from iproute2.")
+        return
+    with ExitStack() as stack:
+        try:
+            namespaces = stack.enter_context(_joined_namespaces())
+        except subprocess.CalledProcessError as error:
+            print(f"\nLeft out: Slow link, as `{' '.join(error.cmd)}` failed: {error.stderr.strip()}")
+            return
+        _compare(namespaces, options)
+
+
+def measure(path: str, tiny: str, device: str, strategy: dict[str, Any], rate: int | None) -> dict[str, Measurement]:
+    """One rank, which limits what it sends to `rate` bytes a second."""
+    _call(f"tc qdisc replace dev {LINK} root pfifo limit 100000")
+    check = step.first_losses(step.with_scalegnn(tiny, 1, device, strategy))
+    if rate:
+        _call(f"tc qdisc replace dev {LINK} root {_limit(rate)}")
+    train = step.with_scalegnn(path, step.SHARE, device, strategy)
+    seconds, sent = step.per_step(train, read=lambda: np.array([now(), _bytes_sent()]))
+    return {step.TIME: Measurement(1000 * seconds, check), SENT: Measurement(sent / 1e6)}
+
+
+def _compare(namespaces: list[str], options: Options) -> None:
+    def side(overlap: bool, comm_dtype: str, rate: int | None) -> Side:
+        name = f"{'slow' if rate else 'unthrottled'}, overlap={overlap}, {comm_dtype}"
+        arguments = {"strategy": {"overlap": overlap, "comm_dtype": comm_dtype}, "rate": rate}
+        return Side(name, measure, arguments, ranks=2, namespaces=namespaces)
+
+    unthrottled = side(False, "fp32", None)
+    trial, _ = run_side(unthrottled, options, path=graphs.synthetic(options.nodes), tiny=graphs.tiny(), device="cpu")
+    rate = round(1e9 * trial[SENT].value / trial[step.TIME].value)
+    sides = [unthrottled, side(False, "fp32", rate), side(True, "fp32", rate), side(True, "bf16", rate)]
+    title = f"Slow link: samples of a quarter of the synthetic graph, {8 * rate / 1e6:.0f} Mbit/s each way"
+    free, serial, overlapped, halved = step.compare_steps(title, sides, options, TOLERANCE).values()
+
+    computing, traffic = free[step.TIME], serial[step.TIME] - free[step.TIME]
+    hidden, hideable = serial[step.TIME] - overlapped[step.TIME], min(computing, traffic)
+    print(f"\nComputing takes {computing:.0f} ms and traffic {traffic:.0f} ms.")
+    if hideable > 0:
+        print(f"Overlap hides {hidden:.0f} ms: {hidden / hideable:.0%} of the time that could be hidden.")
+    print(f"bf16 sends {halved[SENT] / overlapped[SENT]:.3f} of fp32's bytes, weight gradients and headers included.")
+
+
+@contextmanager
+def _joined_namespaces() -> Iterator[list[str]]:
+    """Two new namespaces that reach only each other. Deleting them deletes their link."""
+    names = [f"scalegnn-{os.getpid()}-{rank}" for rank in range(2)]
+    with ExitStack() as undo:
+        for name in names:
+            _call(f"ip netns add {name}")
+            undo.callback(_call, f"ip netns delete {name}")
+        _call(f"ip -n {names[0]} link add name {LINK} type veth peer name {LINK} netns {names[1]}")
+        for host, name in enumerate(names, 1):
+            _call(f"ip -n {name} link set dev {LINK} addrgenmode none")  # Gloo must find the one address below.
+            _call(f"ip -n {name} address add 192.0.2.{host}/30 dev {LINK}")
+            _call(f"ip -n {name} link set dev {LINK} up")
+            _call(f"ip -n {name} link set dev lo up")
+            _call(f"tc -n {name} qdisc add dev {LINK} root {_limit(10**9)}")  # Fails now if the kernel lacks tbf.
+        yield names
+
+
+def _limit(rate: int) -> str:
+    # A small bucket, so that an idle link saves up nothing; a long queue, so that it drops nothing.
+    return f"tbf rate {8 * rate}bit burst 256kb limit 64mb"
+
+
+def _bytes_sent() -> int:
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[8]) for line in lines if line.strip().startswith(f"{LINK}:"))
+
+
+def _call(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True, text=True)
