@@ -42,6 +42,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
                     raise NoRule from None  # An overload that the rule's signature does not cover.
                 raise
 
+        guarded.__module__ = implementation.__module__  # `check` finds the random rules by it.
         RULES.update(dict.fromkeys(functions(names), guarded))
         return implementation
 
