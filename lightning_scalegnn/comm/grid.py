@@ -85,6 +85,13 @@ def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, devi
     return _process_groups[key]
 
 
+def forget_process_groups() -> list[Any]:
+    """Return the shared groups, which no later Trainer will use."""
+    handles = list(_process_groups.values())
+    _process_groups.clear()
+    return handles
+
+
 class Grid:
     """This rank's groups. Rank ((d·X + i)·Y + j)·Z + k is at (i, j, k) in replica d."""
 
