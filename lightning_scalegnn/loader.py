@@ -26,16 +26,23 @@ class SampleLoader:
 
     Args:
         seeds: With `seeds_first`, the mask of the nodes to put first.
+        repeats: Serve the first epoch's samples in every epoch, for the Trainer's `overfit_batches`.
     """
 
     batch_sampler = None
 
     def __init__(
-        self, graph: Graph, plan: Sampler, replica: int = 0, seeds: Tensor | None = None, rescale: bool = False
+        self,
+        graph: Graph,
+        plan: Sampler,
+        replica: int = 0,
+        seeds: Tensor | None = None,
+        rescale: bool = False,
+        repeats: bool = False,
     ) -> None:
         self.graph, self.plan, self.replica, self.seeds, self.rescale = graph, plan, replica, seeds, rescale
         self._batcher: Batcher = _ordinary_batches
-        self._epoch = 0
+        self._epoch, self._repeats = 0, repeats
         self._position: dict[str, int] = {"epoch": 0, "step": 0}
         self._resume_from: dict[str, int] | None = None
 
@@ -89,7 +96,7 @@ class SampleLoader:
         return state["step"]
 
     def _sample(self, epoch: int, step: int) -> Sample:
-        ids = self.plan.nodes(epoch, step, self.replica)
+        ids = self.plan.nodes(0 if self._repeats else epoch, step, self.replica)
         return self._whole_graph if ids is None else self._seeds_first(ids)
 
     @cached_property

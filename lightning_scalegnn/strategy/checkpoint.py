@@ -2,15 +2,18 @@
 
 import os
 import uuid
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.strategy.patching import replaced
 from lightning_scalegnn.tensor.randomness import STREAM
 
 KEY, VERSION = "scalegnn", 1
@@ -31,13 +34,26 @@ def read_entry(checkpoint: dict[str, Any], path: Any) -> dict[str, Any] | None:
     return state
 
 
-class AtomicSave:
-    """Mixed into Lightning's `TorchCheckpointIO`, which copies across file systems and hides a refused write."""
+def finished_epochs_left_behind(fit_loop: Any, lightning: Any) -> AbstractContextManager[None]:
+    """With `max_steps`, Lightning would re-enter an epoch that had ended, and so skip the next one's samples."""
+    load_state_dict = fit_loop.load_state_dict
+
+    def load(*args: Any, **kwargs: Any) -> None:
+        load_state_dict(*args, **kwargs)
+        epochs = fit_loop.epoch_progress.current
+        if epochs.ready == epochs.started == epochs.processed:
+            lightning.loops._Loop.restarting.fset(fit_loop, False)
+
+    return replaced(fit_loop, "load_state_dict", load)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own copies across file systems and hides a refused write."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         filesystem, local_path = url_to_fs(str(path))
         if storage_options is not None or not isinstance(filesystem, LocalFileSystem):
-            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
+            super().save_checkpoint(checkpoint, path, storage_options)
             return
         target = Path(local_path)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Starts the ranks and connects them."""
+"""Connects the ranks."""
 
 import atexit
 import os
@@ -11,22 +11,7 @@ import lightning_utilities.core.rank_zero
 import torch
 import torch.distributed as dist
 
-from lightning_scalegnn.comm.grid import World
-
-START_METHODS = ("popen", "spawn", "fork", "forkserver")
 BACKENDS = ("gloo", "nccl")
-
-
-def launcher(strategy: Any, package: Any, start_method: str | None) -> Any:
-    """`None` for one device. A notebook cannot run itself again, so there the ranks are forked."""
-    if strategy.world_size == 1:
-        return None
-    launchers, environment = package.strategies.launchers, strategy.cluster_environment
-    if start_method is None:
-        start_method = "fork" if package.trainer.connectors.accelerator_connector._IS_INTERACTIVE else "popen"
-    if start_method == "popen" or environment.creates_processes_externally:
-        return launchers._SubprocessScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
-    return launchers._MultiProcessingLauncher(strategy, start_method)
 
 
 def announce_rank(rank: int) -> None:
@@ -39,9 +24,7 @@ def announce_rank(rank: int) -> None:
         module.rank_zero_only.rank = rank
 
 
-def connect(environment: Any, device: torch.device, backend: str | None, timeout: timedelta | None) -> World:
-    if environment.world_size() == 1:
-        return World(device, distributed=False)
+def join_process_group(environment: Any, device: torch.device, backend: str | None, timeout: timedelta | None) -> None:
     if not dist.is_initialized():
         os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
         uses_nccl = (backend or ("nccl" if device.type == "cuda" else "gloo")) == "nccl"
@@ -59,4 +42,3 @@ def connect(environment: Any, device: torch.device, backend: str | None, timeout
             f"This process already belongs to a group of {dist.get_world_size()} ranks, but the Trainer has "
             f"{environment.world_size()}. Use the same `devices` for every Trainer of a script."
         )
-    return World(device, timeout)

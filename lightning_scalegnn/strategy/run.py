@@ -10,9 +10,11 @@ import torch
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.strategy import metrics, weights
+from lightning_scalegnn.strategy import checkpoint, metrics, weights
+from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.mesh import Mesh
+from lightning_scalegnn.strategy.patching import replaced
 from lightning_scalegnn.tensor.gather import POLICY
 from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.autograd import intercept_custom_functions
@@ -29,7 +31,7 @@ class Run:
 
     def __init__(self, trainer: Any, lightning: Any, mesh: Mesh, strict: bool, resumed: dict[str, Any] | None) -> None:
         self._trainer, self._mesh, self._undo = trainer, mesh, ExitStack()
-        self.world, self._sigterm = mesh.world, False
+        self.world, self._decisions = mesh.world, Decisions(trainer, mesh)
         module, everyone = trainer.lightning_module, mesh.world.everyone
         self.generators = Generators(mesh.world.device)
         if resumed is not None:
@@ -48,10 +50,9 @@ class Run:
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.
-            self._undo.enter_context(_replaced(loop, "inference_mode", False))
-        if everyone.size > 1:
-            # Lightning's handler communicates, which hangs unless the signal reaches all ranks at once.
-            self._undo.enter_context(_replaced(trainer._signal_connector, "_sigterm_notifier_fn", self._note_sigterm))
+            self._undo.enter_context(replaced(loop, "inference_mode", False))
+        self._undo.enter_context(self._decisions.shared())
+        self._undo.enter_context(checkpoint.finished_epochs_left_behind(trainer.fit_loop, lightning))
         if mesh.replicas > 1:
             self._undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
             self._undo.enter_context(metrics.stages_remembered(module, lambda: trainer.training))
@@ -90,29 +91,11 @@ class Run:
         highest, lowest = replica.all_reduce_ints([world.ledger.digest, -world.ledger.digest], "max")
         if highest != -lowest:
             raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
-        # Stop only where a checkpoint loses nothing: not between the batches of one accumulated gradient.
-        may_stop = not trainer.fit_loop._should_accumulate() if training else trainer.state.fn != "fit"
-        if may_stop and world.everyone.all_reduce_ints([self._sigterm], "max")[0]:
-            trainer._signal_connector.received_sigterm = True
-
-    def _note_sigterm(self, *_: Any) -> None:
-        self._sigterm = True
+        if not training:
+            self._decisions.after_evaluation_step()
 
     def _combine_logs(self, trainer: Any, _: Any) -> None:
         metrics.combine_epoch_logs(trainer._results, self._mesh.across_replicas(training=True))
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    earlier = vars(owner).copy()
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if name in earlier:
-            vars(owner)[name] = earlier[name]
-        else:
-            del vars(owner)[name]
 
 
 def _eager() -> Any:

@@ -2,26 +2,26 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
-import lightning.pytorch
-import pytorch_lightning
 import torch
-from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import average_gradients, deferred_mean
+from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.strategy import checkpoint as checkpoints
-from lightning_scalegnn.strategy import launch, metrics, users_loaders
+from lightning_scalegnn.strategy import launch, launchers, metrics, packages, refusals, users_loaders
 from lightning_scalegnn.strategy.batches import Batches, made_whole
+from lightning_scalegnn.strategy.faults import Watch
 from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.run import Run
@@ -30,11 +30,7 @@ from lightning_scalegnn.strategy.speed import Speed
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
-class _CheckpointIO(checkpoints.AtomicSave, lightning.pytorch.plugins.TorchCheckpointIO):
-    pass
-
-
-class ScaleGNNStrategy(ParallelStrategy):
+class ScaleGNNStrategy(packages.EitherLightning):
     """Shares each batch among the ranks of a 3D grid, times data parallelism.
 
     It serves the Trainers of both `lightning.pytorch` and `pytorch_lightning`.
@@ -50,7 +46,8 @@ class ScaleGNNStrategy(ParallelStrategy):
         timeout: How long a rank waits for the others.
     """
 
-    _lightning: Any = lightning.pytorch
+    # Or Lightning would rebuild the user's `DataLoader`, which `process_dataloader` splits with more care.
+    is_distributed = False
 
     def __init__(
         self,
@@ -68,9 +65,9 @@ class ScaleGNNStrategy(ParallelStrategy):
         checkpoint_io: Any = None,
     ) -> None:
         super().__init__(None, parallel_devices, cluster_environment, checkpoint_io)
-        _check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
-        _check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
-        _check_choice("start_method", start_method, launch.START_METHODS)
+        refusals.check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
+        refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
+        refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         if not isinstance(timeout, timedelta | None):
             raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
         self._request = Request.parse(grid, data_parallel)
@@ -80,20 +77,10 @@ class ScaleGNNStrategy(ParallelStrategy):
         self._mesh: Mesh | None = None
         self._run: Run | None = None
         self._resumed: dict[str, Any] | None = None
-        self._averaged = self._skipped = False
+        self._watch: Watch | None = None
+        self._averaged = self._skipped = self._is_cut_off = False
 
     # Ranks and devices
-
-    @property
-    def accelerator(self) -> Any:
-        return self._accelerator
-
-    @accelerator.setter
-    def accelerator(self, accelerator: Any) -> None:
-        """The Trainer's first call, and so where the strategy learns which Lightning it serves."""
-        self._accelerator = accelerator
-        if isinstance(accelerator, pytorch_lightning.accelerators.Accelerator) and self._lightning is lightning.pytorch:
-            self.__class__ = _for_pytorch_lightning(type(self))
 
     @property
     def root_device(self) -> torch.device:
@@ -116,11 +103,6 @@ class ScaleGNNStrategy(ParallelStrategy):
         return self._request.axes or (shapes[max(shapes)].axes if shapes else None)
 
     @property
-    def is_distributed(self) -> bool:
-        """Whether Lightning should split the user's `DataLoader`."""
-        return self._training and self.data_parallel > 1
-
-    @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.data_parallel, "rank": self.global_rank * self.data_parallel // self.world_size}
 
@@ -132,23 +114,44 @@ class ScaleGNNStrategy(ParallelStrategy):
 
     def _configure_launcher(self) -> None:
         self._request.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
-        device = self.parallel_devices[0] if self.parallel_devices else None
-        if not isinstance(device, torch.device) or device.type not in ("cpu", "cuda"):
-            raise ValueError(f'ScaleGNNStrategy runs on CPUs and CUDA GPUs, not on {device}. Pass `accelerator="cpu"`.')
-        if self._backend == "nccl" and device.type == "cpu":
-            raise ValueError('`process_group_backend="nccl"` needs GPUs, but the accelerator is the CPU. Use "gloo".')
-        self._launcher = launch.launcher(self, self._lightning, self._start_method)
+        refusals.check_device(self.parallel_devices[0] if self.parallel_devices else None, self._backend)
+        self._launcher = launchers.choose(self, self._start_method)
 
     # A run
+
+    @contextmanager
+    def _connected(self, parent: int | None) -> Iterator[None]:
+        """The launcher runs each of the Trainer's calls inside this, on every rank."""
+        watch = self._watch = Watch(parent)
+        try:
+            super().setup_environment()
+            self.set_world_ranks()
+            launch.join_process_group(self.cluster_environment, self.root_device, self._backend, self._timeout)
+            watch.connect()
+            if self._mesh is None or self._is_cut_off:
+                self._use(World(self.root_device, self._timeout))
+            assert self._mesh is not None
+            self._mesh.world.ledger.explain = watch.explain
+            yield
+        except self._lightning.utilities.exceptions.SIGTERMException:
+            raise
+        except BaseException as error:
+            self._is_cut_off = not watch.fail(error)
+            raise
+        finally:
+            watch.stop()
+
+    def _use(self, world: World) -> None:
+        self._mesh, self._is_cut_off = Mesh(world, self._request), False
+        self._batches = Batches(self._mesh)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         self.set_world_ranks()
+        refusals.check_callbacks(self._trainer, self._lightning)
         self._resumed = None
         if self._mesh is None:
-            world = launch.connect(self.cluster_environment, self.root_device, self._backend, self._timeout)
-            self._mesh = Mesh(world, self._request)
-            self._batches = Batches(self._mesh)
+            self._use(World(self.root_device, distributed=False))
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -163,6 +166,8 @@ class ScaleGNNStrategy(ParallelStrategy):
         self.model.to(self.root_device)
 
     def teardown(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
             self._run.close()
             self._batches.end_run()
@@ -170,18 +175,14 @@ class ScaleGNNStrategy(ParallelStrategy):
         super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
-        trainer = self.lightning_module.trainer if self.lightning_module else None
-        if (
-            isinstance(exception, self._lightning.utilities.exceptions.SIGTERMException)
-            and trainer
-            and trainer.state.fn == "fit"
-        ):
+        is_sigterm = isinstance(exception, self._lightning.utilities.exceptions.SIGTERMException)
+        if is_sigterm and self._run is not None and (trainer := self._trainer).state.fn == "fit":
             folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
             trainer.save_checkpoint(path := os.path.join(folder, "sigterm.ckpt"))
             self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_mesh": None, "_run": None, "_batches": None, "_report": None}
+        return super().__getstate__() | dict.fromkeys(("_mesh", "_run", "_batches", "_report", "_watch"))
 
     # Batches
 
@@ -190,10 +191,10 @@ class ScaleGNNStrategy(ParallelStrategy):
         training, replicas = self._training, self._replicas()
         if isinstance(dataloader, SampleLoader):
             return dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
+        refusals.check_own_loader(self._trainer)
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
-        split = self._trainer._accelerator_connector.use_distributed_sampler
-        return users_loaders.for_replica(dataloader, replicas.rank, replicas.size, self.root_device, split)
+        return users_loaders.for_replica(dataloader, replicas.rank, replicas.size, self._trainer)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._run is not None and batch is not None:
@@ -291,9 +292,9 @@ class ScaleGNNStrategy(ParallelStrategy):
     @property
     def checkpoint_io(self) -> Any:
         if self._checkpoint_io is None:
-            self._checkpoint_io = _CheckpointIO()
+            self._checkpoint_io = checkpoints.AtomicCheckpointIO()
         elif getattr(self._checkpoint_io, "checkpoint_io", ...) is None:  # a wrapper, such as AsyncCheckpointIO
-            self._checkpoint_io.checkpoint_io = _CheckpointIO()  # type: ignore[attr-defined]
+            self._checkpoint_io.checkpoint_io = checkpoints.AtomicCheckpointIO()  # type: ignore[attr-defined]
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -303,7 +304,8 @@ class ScaleGNNStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint = copy.copy(made_whole(checkpoint))
         checkpoint[checkpoints.KEY] = checkpoints.entry(self.root_device)
-        checkpoints.write_on_rank_zero(self.checkpoint_io, checkpoint, filepath, storage_options, self._everyone)
+        if self.is_global_zero or not self._is_cut_off:
+            checkpoints.write_on_rank_zero(self.checkpoint_io, checkpoint, filepath, storage_options, self._everyone)
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
@@ -327,38 +329,12 @@ class ScaleGNNStrategy(ParallelStrategy):
 
     @property
     def _everyone(self) -> Group:
-        """Before the ranks are connected, and in the process that forked them, this one is alone."""
-        return self._mesh.world.everyone if self._mesh else Group("world")
+        """This rank is alone before it is connected and after a fault, and so is the process that forked it."""
+        return self._mesh.world.everyone if self._mesh and not self._is_cut_off else Group("world")
 
     def _replicas(self, training: bool | None = None) -> Group:
         training = self._training if training is None else training
-        return self._mesh.across_replicas(training) if self._mesh else Group("data")
+        return self._mesh.across_replicas(training) if self._mesh and not self._is_cut_off else Group("data")
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise ValueError(f"`{name}` is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
-
-
-class _StandaloneBase(pytorch_lightning.strategies.ParallelStrategy, ParallelStrategy):  # type: ignore[misc]
-    """Puts `pytorch_lightning`'s methods between ScaleGNNStrategy and those of `lightning.pytorch`."""
-
-
-@cache
-def _for_pytorch_lightning(strategy: type) -> Any:
-    def reduce(self: Any) -> tuple[Any, ...]:
-        return _blank_for_pytorch_lightning, (strategy,), self.__getstate__()
-
-    members = {"_lightning": pytorch_lightning, "__reduce__": reduce, "__module__": strategy.__module__}
-    return type(strategy.__name__, (strategy, _StandaloneBase), members)
-
-
-def _blank_for_pytorch_lightning(strategy: type) -> Any:
-    return object.__new__(_for_pytorch_lightning(strategy))
-
-
-pytorch_lightning.strategies.ParallelStrategy.register(ScaleGNNStrategy)
-for _package in (lightning.pytorch, pytorch_lightning):
-    _package.strategies.StrategyRegistry.register(
-        "scalegnn", ScaleGNNStrategy, description="A PyG module, unchanged, on a 4D grid of ranks", override=True
-    )
+packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

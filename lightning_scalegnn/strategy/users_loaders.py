@@ -1,23 +1,20 @@
 """Gives each replica different batches of a loader that the user brought."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.tensor.randomness import STREAM
 from scalegnn_kernels import mix
 
 
-def for_replica(loader: Any, replica: int, replicas: int, device: torch.device, split: bool) -> Any:
-    """`loader` as one replica iterates it.
-
-    Args:
-        split: The Trainer's `use_distributed_sampler`. By now Lightning has split a map-style `DataLoader`.
-    """
+def for_replica(loader: Any, replica: int, replicas: int, trainer: Any) -> Any:
+    """`loader` as one replica iterates it."""
     samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
     for sampler in samplers:
         if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) != (replicas, replica):
@@ -26,11 +23,35 @@ def for_replica(loader: Any, replica: int, replicas: int, device: torch.device, 
                 f"form {replicas} replica(s), whose ranks share each batch. Remove the sampler: the strategy adds "
                 "one where it is needed."
             )
-    is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    if replicas == 1 or is_map_style or not split:
+    is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+    if replicas == 1 or is_split or not trainer._accelerator_connector.use_distributed_sampler:
         return loader
-    has_length = isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, Sized)
-    return (_SizedTurns if has_length else _Turns)(loader, replica, replicas, Generators(device))
+    is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if is_map_style and (loader.batch_sampler is None or _has_plain_batches(loader)):
+        split = {"num_replicas": replicas, "rank": replica}
+        return _with_sampler(loader, _get_distributed_sampler(loader, True, trainer.overfit_batches, **split))
+    return (_SizedTurns if _has_length(loader) else _Turns)(loader, replica, replicas, trainer)
+
+
+def _has_plain_batches(loader: DataLoader) -> bool:
+    return type(loader.batch_sampler) is BatchSampler and loader.batch_sampler.sampler is loader.sampler
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, ValueError, NotImplementedError):  # PyG's `DynamicBatchSampler` raises `ValueError`.
+        return False
+
+
+def _with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
+    """A copy. Lightning would call the constructor again, with arguments that it guesses wrong for PyG's loaders."""
+    loader = copy.copy(loader)
+    vars(loader).update(sampler=sampler, _iterator=None)
+    if loader.batch_sampler is not None:
+        assert loader.batch_size is not None
+        vars(loader)["batch_sampler"] = BatchSampler(sampler, loader.batch_size, loader.drop_last)
+    return loader
 
 
 class _Turns:
@@ -39,9 +60,9 @@ class _Turns:
     The last round is filled up from the first, since all ranks must take the same number of steps.
     """
 
-    def __init__(self, loader: Iterable, replica: int, replicas: int, generators: Generators) -> None:
+    def __init__(self, loader: Iterable, replica: int, replicas: int, trainer: Any) -> None:
         self._loader, self._replica, self._replicas = loader, replica, replicas
-        self._generators, self._passes = generators, itertools.count()
+        self._trainer, self._generators = trainer, Generators(trainer.strategy.root_device)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -49,11 +70,12 @@ class _Turns:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        this_pass, batches = next(self._passes), None
+        epoch, batches = self._trainer.fit_loop.epoch_progress.current.processed, None
+        epoch *= not self._trainer.overfit_batches
         first_round: list[Any] = []
         for step in itertools.count():
             # The replicas' generators differ, but a loader that shuffles must give them all one order.
-            with self._generators.borrowed(mix(STREAM.seed, this_pass, step)):
+            with self._generators.borrowed(mix(STREAM.seed, epoch, step)):
                 batches = batches or iter(self._loader)
                 this_round = list(itertools.islice(batches, self._replicas))
             if not this_round:

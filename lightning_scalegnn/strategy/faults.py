@@ -1,0 +1,134 @@
+"""Ends a run on every rank once it has failed on one.
+
+The news travels through the process group's key-value store, which works whatever collective a rank is stuck in.
+"""
+
+import itertools
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_scalegnn.comm.grid import forget_process_groups
+from lightning_scalegnn.comm.group import CollectiveError
+
+_POLL_SECONDS = 1.0
+_GRACE_SECONDS = 5.0  # for the other ranks to meet the same error
+_PATIENCE_SECONDS = 20.0  # for a rank to raise by itself, before it is ended
+_runs = itertools.count()
+
+
+class Watch:
+    """Lasts for one `fit`, `validate`, `test` or `predict`.
+
+    Args:
+        parent: The id of the process that started this rank, if the rank must not outlive it.
+    """
+
+    def __init__(self, parent: int | None) -> None:
+        self._parent, self._over = parent, threading.Event()
+        self._store: Any = None
+        self._cause: str | None = None
+        self._thread = threading.Thread(target=self._watch, name="scalegnn-watch", daemon=True)
+        self._thread.start()
+
+    def connect(self) -> None:
+        """Call once the process group exists."""
+        run = f"scalegnn/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+        self._store = dist.PrefixStore(run, _own_connection(dist.group.WORLD))
+
+    def stop(self) -> None:
+        self._over.set()
+        self._thread.join(_GRACE_SECONDS)  # A thread that is inside torch when Python exits aborts the process.
+
+    def explain(self) -> str | None:
+        """The error of the first rank that failed, if one has."""
+        with suppress(dist.DistError):
+            self._read_cause()
+        return self._cause
+
+    def fail(self, error: BaseException) -> bool:
+        """Tell the other ranks. Returns whether all met this same error, which leaves them in step and connected."""
+        self.stop()
+        if self._store is None:
+            return False
+        with suppress(dist.DistError):  # The store ends with rank 0.
+            if self._is_shared(error):
+                self._leave()
+                return True
+        _hang_up()
+        with suppress(dist.DistError):
+            self._leave()
+        return False
+
+    def _is_shared(self, error: BaseException) -> bool:
+        store, is_shared = self._store, False
+        if not isinstance(error, CollectiveError):
+            message = f"{type(error).__name__}: {error}"
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            store.compare_set("cause", "", f"Rank {dist.get_rank()} failed at {place[0]}:{place[1]} with {message}")
+            if store.compare_set("message", "", message).decode() == message:
+                store.add("alike", 1)
+                is_shared = self._all_reach("alike")
+        # The first verdict binds all, or a slow rank would keep the groups that the others have closed.
+        return store.compare_set("verdict", "", "shared" if is_shared else "broken") == b"shared"
+
+    def _leave(self) -> None:
+        """Rank 0 keeps the store open until the others have read it."""
+        self._store.add("left", 1)
+        if dist.get_rank() == 0:
+            self._all_reach("left")
+
+    def _all_reach(self, counter: str) -> bool:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._store.add(counter, 0) < dist.get_world_size():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
+
+    def _read_cause(self) -> None:
+        if self._cause is None and self._store is not None and self._store.check(["cause"]):
+            self._cause = self._store.get("cause").decode()
+
+    def _trouble(self) -> str | None:
+        if self._parent is not None and os.getppid() != self._parent:
+            return self._cause or "The process that started this rank has ended."
+        try:
+            self._read_cause()
+        except dist.DistError:
+            return "Rank 0 has ended, or cannot be reached."
+        return self._cause
+
+    def _watch(self) -> None:
+        """The last resort, for a rank that no closed connection wakes: one that waits on NCCL, or to connect."""
+        while not self._over.wait(_POLL_SECONDS):
+            if trouble := self._trouble():
+                if not self._over.wait(0 if self._store is None else _PATIENCE_SECONDS):
+                    with suppress(OSError):
+                        print(f"ScaleGNN ends process {os.getpid()}. {trouble}", file=sys.stderr, flush=True)
+                    os._exit(1)
+                return
+
+
+@cache
+def _own_connection(_: Any) -> Any:
+    """A client serves one call at a time, and the main thread may be waiting on its own."""
+    return dist.distributed_c10d._get_default_store().clone()
+
+
+def _hang_up() -> None:
+    """Wake the ranks that wait for this one, even if this process lives on. The next run makes new groups."""
+    for group in forget_process_groups():
+        # Gloo has no call for this, but closes all of a group's connections when a receive times out.
+        for peer in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                group.recv([torch.zeros(1, device="cpu")], peer, 2).wait(timedelta(milliseconds=1))

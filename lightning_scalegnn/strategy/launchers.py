@@ -1,0 +1,159 @@
+"""Lightning's launchers, made to leave no rank behind. Each serves both Lightning packages."""
+
+import atexit
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from lightning.fabric.strategies.launchers.multiprocessing import _disable_module_memory_sharing
+from lightning.pytorch.strategies import launchers
+from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot
+from pytorch_lightning.strategies import launchers as standalone
+
+START_METHODS = ("popen", "spawn", "fork", "forkserver")
+
+_PARENT = "SCALEGNN_PARENT_PID"
+_STOPPED = "stopped by SIGTERM"
+_EXIT_SECONDS = 10
+_OMP_PAUSE_SOFT = 1
+_scripts: list[subprocess.Popen] = []  # They outlast the Trainer that started them.
+
+
+def choose(strategy: Any, start_method: str | None) -> Any:
+    """`None` for one device. A notebook cannot run itself again, so there the ranks are forked."""
+    if strategy.world_size == 1:
+        return None
+    environment = strategy.cluster_environment
+    if start_method is None:
+        is_notebook = strategy._lightning.trainer.connectors.accelerator_connector._IS_INTERACTIVE
+        start_method = "fork" if is_notebook else "popen"
+    if start_method == "popen" or environment.creates_processes_externally:
+        return ScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
+    return ChildLauncher(strategy, start_method)  # type: ignore[arg-type]
+
+
+@standalone._SubprocessScriptLauncher.register
+class ScriptLauncher(launchers._SubprocessScriptLauncher):
+    """Every rank runs the whole script, started by rank 0 or by a tool such as torchrun."""
+
+    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        def as_rank() -> Any:
+            with trainer.strategy._connected(_script_parent()):
+                return function(*args, **kwargs)
+
+        atexit.unregister(_end_scripts)
+        try:
+            return super().launch(as_rank)
+        except Exception:
+            atexit.register(_end_scripts)
+            raise
+
+    def _call_children_scripts(self) -> None:
+        os.environ[_PARENT] = str(os.getpid())
+        try:
+            super()._call_children_scripts()
+        finally:
+            del os.environ[_PARENT]
+            _scripts.extend(self.procs)
+
+
+@cache
+def _script_parent() -> int | None:
+    return int(os.environ.pop(_PARENT)) if _PARENT in os.environ else None
+
+
+def _end_scripts() -> None:
+    """Rank 0 exits after a failed run, and takes along any rank that caught the error and went on."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for process in _scripts:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        process.kill()
+
+
+@standalone._MultiProcessingLauncher.register
+class ChildLauncher(launchers._MultiProcessingLauncher):
+    """The ranks are children of a process that only waits, and last for one call of the Trainer."""
+
+    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        stopped = trainer.strategy._lightning.utilities.exceptions.SIGTERMException
+        if self._start_method == "fork":
+            prepare = partial(_after_fork, _release_openmp_threads(), signal.getsignal(signal.SIGTERM))
+        else:
+            prepare = partial(_after_spawn, _GlobalStateSnapshot.capture(), args)
+
+        def pass_on(number: int, _: Any) -> None:
+            if not self.procs:
+                raise stopped
+            self.kill(number)
+
+        self.procs, others = [], set(multiprocessing.active_children())
+        try:
+            with _on_sigterm(pass_on):
+                result = super().launch(
+                    partial(_as_child, prepare, trainer, function), *args, trainer=trainer, **kwargs
+                )
+        finally:
+            for process in set(multiprocessing.active_children()) - others:
+                process.kill()
+                process.join()
+        if result == _STOPPED:
+            raise stopped
+        return result
+
+
+def _as_child(prepare: Callable[[], None], trainer: Any, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """The parent waits for rank 0's result unless a rank fails, so no rank may exit quietly."""
+    prepare()
+    try:
+        with trainer.strategy._connected(os.getppid()):
+            return function(*args, **kwargs)
+    except trainer.strategy._lightning.utilities.exceptions.SIGTERMException as stop:
+        trainer.state.status = type(trainer.state.status).INTERRUPTED
+        trainer.strategy.on_exception(stop)
+        for logger in trainer.loggers:
+            logger.finalize("failed")
+        trainer._teardown()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal must not cost the parent its result.
+        return _STOPPED
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(f"Rank {trainer.global_rank} was ended by {error!r}.") from error
+
+
+def _release_openmp_threads() -> bool:
+    """A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them."""
+    pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
+
+
+def _after_fork(may_use_threads: bool, sigterm_handler: Any) -> None:
+    signal.signal(signal.SIGTERM, sigterm_handler or signal.SIG_DFL)
+    if not may_use_threads:
+        torch.set_num_threads(1)
+
+
+def _after_spawn(state: _GlobalStateSnapshot, args: Any) -> None:
+    """Lightning leaves both out for some start methods. With shared weights, every rank would update the same."""
+    state.restore()
+    _disable_module_memory_sharing(args)
+
+
+@contextmanager
+def _on_sigterm(handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
