@@ -10,12 +10,15 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 _CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
+_INTEGERS = ("edge_index", "num_nodes", "x_indices", "x_indptr", "x_shape")
+_FEATURES = ("x", "x_data", "pos", "edge_weight", "edge_attr")
+_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 def read(source: Any) -> Data:
     """A `Data` as it is, the one graph of a dataset (which applies its `transform`), or a `.npz` file."""
     if isinstance(source, str | os.PathLike):
-        return read_npz(Path(source))
+        return read_npz(source)
     if isinstance(source, torch.utils.data.Dataset) and hasattr(source, "__len__"):
         if len(source) != 1:
             raise ValueError(
@@ -33,11 +36,16 @@ def read(source: Any) -> Data:
     return source
 
 
-def read_npz(path: Path) -> Data:
+def read_npz(path: str | os.PathLike) -> Data:
     """Each array becomes an attribute. Features may be stored as CSR, under `x_data`, `x_indices` and so on."""
-    arrays = _load_arrays(path.expanduser())
+    path = Path(path).expanduser()
+    arrays = _load_arrays(path)
     if "edge_index" not in arrays:
         raise ValueError(f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`.")
+    if arrays["edge_index"].size == 0:  # NumPy makes an empty list flat, and of floats.
+        arrays["edge_index"] = np.empty((2, 0), np.int64)
+    for name, array in arrays.items():
+        _check_dtype(path, name, array)
     if any(key in arrays for key in _CSR_KEYS):
         arrays["x"] = _dense_features(path, arrays)
     data = Data()
@@ -50,7 +58,10 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Pass the path of a `.npz` file, or a PyG `Data`.")
     try:
-        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+            # No checksum covers the table of contents, where a wrong length hides later entries in a comment.
+            if any(b"PK\x01\x02" in member.comment for member in archive.infolist()):
+                raise zipfile.BadZipFile("its table of contents is damaged")
             arrays = {name: file[name] for name in file.files}
     except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, each in its own way.
         raise ValueError(
@@ -60,11 +71,27 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
     return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
 
 
+def _check_dtype(path: Path, name: str, array: np.ndarray) -> None:
+    if name in _INTEGERS and array.dtype.kind not in "iu":
+        wanted = "integers"
+    elif name in (*_FEATURES, "y") and array.dtype.kind not in "biuf":
+        wanted = "real numbers"
+    elif name in _SPLIT_MASKS and not (array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()):
+        wanted = "true or false, or 0 or 1, for each node"
+    else:
+        return
+    raise TypeError(f"`{name}` in {path} has dtype {array.dtype}, but must hold {wanted}. Convert it and save again.")
+
+
 def _dense_features(path: Path, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    if "x" in arrays:
+        raise ValueError(f"{path} stores features twice, as `x` and as CSR. Save one of them.")
     if missing := [key for key in _CSR_KEYS if key not in arrays]:
         raise ValueError(f"{path} stores its features as CSR, but lacks {missing}. Save all of {list(_CSR_KEYS)}.")
     values, columns, indptr, shape = (torch.as_tensor(_attribute(key, arrays.pop(key))) for key in _CSR_KEYS)
     try:
+        if shape.shape != (2,):
+            raise ValueError(f"`x_shape` is {shape.tolist()}, not the numbers of rows and columns")
         rows = torch.repeat_interleave(indptr.long().diff())
         if len(indptr) != shape[0] + 1 or indptr[0] != 0:
             raise ValueError(f"`x_indptr` has {len(indptr)} entries from {int(indptr[0])}, for {int(shape[0])} rows")
@@ -83,8 +110,12 @@ def _attribute(name: str, array: np.ndarray) -> Any:
         return array.item() if array.ndim == 0 else array
     if name.endswith("_mask") and np.isin(array, (0, 1)).all():
         dtype: Any = np.bool_
-    elif name in ("x", "edge_weight") or array.dtype.kind == "f":
+    elif name in ("x", "x_data", "edge_weight"):
         dtype = np.float32
+    elif array.dtype.kind == "f":
+        # float32 would merge ids and time stamps, which are whole numbers above 2**24.
+        are_ids = name not in _FEATURES and ((np.abs(array) > np.float64(2**24)) & np.isfinite(array)).any()
+        dtype = np.float64 if are_ids else np.float32
     else:
         dtype = np.bool_ if array.dtype.kind == "b" else np.int64
     return torch.from_numpy(np.ascontiguousarray(array, dtype))
