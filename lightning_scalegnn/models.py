@@ -1,0 +1,190 @@
+"""A ready-made LightningModule. It is plain PyG, so it runs under any strategy."""
+
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import lightning.pytorch
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+from torch import Tensor, nn
+from torch_geometric.data import Data
+from torchmetrics import Metric
+from torchmetrics import classification as scores
+
+Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "mlp"]
+
+
+class NodeClassifier(lightning.pytorch.LightningModule):
+    """Predicts `y` from `x` and the edges, on the nodes of `train_mask`, `val_mask` and `test_mask`.
+
+    Args:
+        in_channels: Features of a node. The command line reads it from the graph.
+        out_channels: Classes, or labels if `multilabel`. The command line reads it from the graph.
+        multilabel: Whether `y` has a column of 0 and 1 for each label. The command line reads it from the graph.
+        architecture: The layers. `"mlp"` ignores the edges.
+        hidden_channels: The width between layers.
+        num_layers: Graph layers, or linear ones for `"mlp"`.
+        heads: Attention heads of `"gat"`, which share `hidden_channels`.
+        dropout: Its probability, after each hidden layer.
+        lr: Adam's learning rate.
+        weight_decay: Adam's weight decay.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | None = None,
+        out_channels: int | None = None,
+        multilabel: bool | None = None,
+        architecture: Architecture = "residual_gcn",
+        hidden_channels: int = 256,
+        num_layers: int = 3,
+        heads: int = 4,
+        dropout: float = 0.3,
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if in_channels is None or out_channels is None:
+            raise ValueError("NodeClassifier needs `in_channels` and `out_channels`: the features and the classes.")
+        # A NumPy or tensor scalar among these would keep the checkpoint from loading with `weights_only=True`.
+        sizes = {
+            "in_channels": int(in_channels),
+            "out_channels": int(out_channels),
+            "hidden_channels": int(hidden_channels),
+            "num_layers": int(num_layers),
+            "heads": int(heads),
+        }
+        rates = {"dropout": float(dropout), "lr": float(lr), "weight_decay": float(weight_decay)}
+        _check_options(architecture, sizes, rates)
+        self.save_hyperparameters({"architecture": str(architecture), "multilabel": bool(multilabel)} | sizes | rates)
+        self.multilabel = bool(multilabel)
+        widths = [sizes["in_channels"], *[sizes["hidden_channels"]] * (num_layers - 1), sizes["out_channels"]]
+        self.net: nn.Module = (
+            _ResidualGCN(widths[0], sizes["hidden_channels"], widths[-1], num_layers, dropout)
+            if architecture == "residual_gcn"
+            else _Stack(architecture, widths, sizes["heads"], dropout)
+        )
+        self.metrics = nn.ModuleDict(
+            {split: nn.ModuleDict(_metrics(widths[-1], self.multilabel)) for split in ("val", "test")}
+        )
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        """The logits, `[num_nodes, out_channels]`."""
+        return self.net(x, edge_index, edge_weight)
+
+    def training_step(self, batch: Data, batch_idx: int) -> Tensor:
+        logits, y = self._rows(batch, "train")
+        loss = self._loss(logits, y)
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(y))
+        return loss
+
+    def validation_step(self, batch: Data, batch_idx: int) -> None:
+        if "val_mask" in batch:
+            self._score(batch, "val")
+
+    def test_step(self, batch: Data, batch_idx: int) -> None:
+        self._score(batch, "test")
+
+    def predict_step(self, batch: Data, batch_idx: int) -> Tensor:
+        """Each node's probabilities, `[num_nodes, out_channels]`."""
+        return self._probabilities(self._logits(batch))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
+
+    def _logits(self, batch: Data) -> Tensor:
+        return self(batch.x.to(self.dtype), batch.edge_index, batch.edge_weight)
+
+    def _rows(self, batch: Data, split: str) -> tuple[Tensor, Tensor]:
+        mask = batch[f"{split}_mask"]
+        y = batch.y[mask].long()  # Only now: nodes outside the split may have NaN for a label.
+        return self._logits(batch)[mask], y if self.multilabel or y.ndim == 1 else y.squeeze(1)
+
+    def _loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The mean, but 0 for a sample without a training node."""
+        if self.multilabel:
+            total = F.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="sum")
+        else:
+            total = F.cross_entropy(logits, y, reduction="sum")
+        return total / max(y.numel(), 1)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.float().sigmoid() if self.multilabel else logits.float().softmax(-1)
+
+    def _score(self, batch: Data, split: str) -> None:
+        logits, y = self._rows(batch, split)
+        if len(y) == 0:
+            return
+        self.log(f"{split}_loss", self._loss(logits, y), batch_size=len(y))
+        probabilities = self._probabilities(logits)
+        is_binary = not self.multilabel and logits.size(1) == 2
+        metrics: Any = self.metrics[split]
+        for name, metric in metrics.items():
+            metric.update(probabilities[:, 1] if is_binary else probabilities, y)
+            self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=len(y))
+
+
+class _Stack(nn.Module):
+    def __init__(self, architecture: str, widths: list[int], heads: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout, self.layers = dropout, nn.ModuleList()
+        for depth, (width, next_width) in enumerate(pairwise(widths), 2):
+            if architecture == "gat":
+                count = heads if depth < len(widths) else 1
+                self.layers.append(gnn.GATConv(width, next_width // count, count))
+            else:
+                layer = {"gcn": gnn.GCNConv, "sage": gnn.SAGEConv, "mlp": nn.Linear}[architecture]
+                self.layers.append(layer(width, next_width))
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
+        for depth, layer in enumerate(self.layers):
+            if depth:
+                x = F.dropout(F.relu(x), self.dropout, self.training)
+            if isinstance(layer, gnn.GCNConv):
+                x = layer(x, edge_index, edge_weight)
+            else:
+                x = layer(x) if isinstance(layer, nn.Linear) else layer(x, edge_index)
+        return x
+
+
+class _ResidualGCN(nn.Module):
+    def __init__(self, in_channels: int, width: int, out_channels: int, num_layers: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.first = nn.Linear(in_channels, width)
+        self.convs = nn.ModuleList(gnn.GCNConv(width, width) for _ in range(num_layers))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(num_layers))
+        self.last = nn.Linear(width, out_channels)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
+        x = self.first(x)
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = x + F.dropout(F.relu(norm(conv(x, edge_index, edge_weight))), self.dropout, self.training)
+        return self.last(x)
+
+
+def _metrics(outputs: int, multilabel: bool) -> dict[str, Metric]:
+    # Validating its arguments makes a metric look at all labels at once.
+    options: dict[str, Any] = {"validate_args": False}
+    if multilabel:
+        accuracy = scores.MultilabelAccuracy(outputs, average="micro", **options)
+        return {"acc": accuracy, "auroc": scores.MultilabelAUROC(outputs, **options)}
+    if outputs == 2:
+        return {"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)}
+    return {"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)}
+
+
+def _check_options(architecture: str, sizes: dict[str, int], rates: dict[str, float]) -> None:
+    if architecture not in get_args(Architecture):
+        raise ValueError(f"`architecture` is {architecture!r}, but must be one of {get_args(Architecture)}.")
+    for name, size in sizes.items():
+        if size < (least := 2 if name == "out_channels" else 1):
+            raise ValueError(f"`{name}` is {size}, but must be {least} or more.")
+    for name, rate in rates.items():
+        if not rate >= 0 or (name == "dropout" and rate > 1):
+            raise ValueError(f"`{name}` is {rate}, but must be {'from 0 to 1' if name == 'dropout' else '0 or more'}.")
+    if architecture == "gat" and sizes["hidden_channels"] % sizes["heads"]:
+        raise ValueError(
+            f"`hidden_channels` is {sizes['hidden_channels']}, but must be a multiple of the {sizes['heads']} `heads`."
+        )

@@ -1,0 +1,88 @@
+"""The ready-made classifier, against plain Lightning and against scikit-learn."""
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, roc_auc_score
+from torch.testing import assert_close
+
+import graphs
+import ranks
+from graphs import CLASSES, FEATURES
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn.models import NodeClassifier
+from training import QUIET
+
+
+def labelled(kind):
+    data = graphs.directed()
+    if kind == "many":
+        data.y = (data.x[:, :3] > 0).long()
+        return data, {"out_channels": 3, "multilabel": True}
+    if kind == "binary":
+        data.y = data.y % 2
+        return data, {"out_channels": 2}
+    if kind == "column":  # as OGB stores it, with a node that has no label
+        data.y = data.y[:, None].float()
+        data.y[0], data.train_mask[0], data.val_mask[0], data.test_mask[0] = torch.nan, False, False, False
+    return data, {"out_channels": CLASSES}
+
+
+def fit_test_predict(data, options, grid=None):
+    torch.manual_seed(0)
+    module = NodeClassifier(FEATURES, hidden_channels=8, num_layers=2, dropout=0, **options)
+    datamodule = ScaleGNNDataModule(data, batch_size=40)
+    on_grid = {"strategy": ScaleGNNStrategy(grid, strict=True), "devices": 2} if grid else {}
+    trainer = L.Trainer(max_epochs=1, **QUIET, **on_grid)
+    trainer.fit(module, datamodule=datamodule)
+    scores = trainer.test(module, datamodule=datamodule, verbose=False)[0]
+    return scores, trainer.predict(module, datamodule=datamodule)[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("gcn", "column"), ("sage", "many"), ("gat", "one"), ("residual_gcn", "binary"), ("mlp", "one")],
+)
+def test_a_strict_grid_gives_plain_lightnings_predictions_and_scikit_learns_scores(architecture, kind):
+    data, options = labelled(kind)
+    options["architecture"] = architecture
+    ((_, expected),) = ranks.run(1, fit_test_predict, data, options)
+
+    for scores, predictions in ranks.run(2, fit_test_predict, data, options, (2, 1, 1)):
+        assert_close(predictions, expected, rtol=0, atol=2e-3)  # Adam magnifies rounding in tiny gradients.
+        y, got = data.y[data.test_mask].flatten(), predictions[data.test_mask]
+        guesses = (got > 0.5).flatten() if kind == "many" else got.argmax(1)
+        assert scores["test_acc"] == pytest.approx(accuracy_score(y, guesses))
+        assert ("test_auroc" in scores) == (kind in ("many", "binary"))
+        if "test_auroc" in scores:
+            area = roc_auc_score(data.y[data.test_mask], got if kind == "many" else got[:, 1])
+            assert scores["test_auroc"] == pytest.approx(area)
+
+
+@pytest.mark.parametrize("architecture", ["gcn", "sage", "gat", "residual_gcn", "mlp"])
+def test_only_the_mlp_ignores_the_edges(architecture):
+    data, module = graphs.directed(), NodeClassifier(FEATURES, CLASSES, architecture=architecture).eval()
+    same = torch.equal(module(data.x, data.edge_index), module(data.x, data.edge_index[:, :0]))
+    assert same == (architecture == "mlp")
+
+
+def test_numpy_and_tensor_sizes_are_saved_as_plain_values():
+    module = NodeClassifier(np.int64(FEATURES), torch.tensor(CLASSES), np.False_, lr=np.float32(0.5))
+    assert {type(value) for value in module.hparams.values()} == {int, float, bool, str}
+    assert NodeClassifier(**module.hparams).hparams == module.hparams
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"architecture": "gin"}, "'gin', but must be one of"),
+        ({"num_layers": 0}, "`num_layers` is 0"),
+        ({"dropout": 1.5}, "from 0 to 1"),
+        ({"architecture": "gat", "heads": 3}, "multiple of the 3 `heads`"),
+        ({"out_channels": None}, "needs `in_channels` and `out_channels`"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        NodeClassifier(**{"in_channels": FEATURES, "out_channels": CLASSES} | options)
