@@ -2,6 +2,7 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
+from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 
@@ -10,4 +11,4 @@ try:
 except PackageNotFoundError:  # run from a checkout
     __version__ = "unknown"
 
-__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy"]
+__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy", "check"]

@@ -1,0 +1,6 @@
+"""Proves, or disproves, that a module gives the same numbers on a grid as on plain PyG."""
+
+from lightning_scalegnn.checking.report import CheckReport
+from lightning_scalegnn.checking.runs import check
+
+__all__ = ["CheckReport", "check"]

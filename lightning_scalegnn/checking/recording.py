@@ -1,0 +1,145 @@
+"""One short run of a module, on a forked rank, and everything that it computed."""
+
+import contextlib
+import io
+import itertools
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning.pytorch
+import numpy as np
+import pytorch_lightning
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch_geometric.data.data import BaseData
+
+from lightning_scalegnn.checking.report import QUANTITIES, Gather, Values
+from lightning_scalegnn.strategy import ScaleGNNStrategy
+from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.tensor.gather import POLICY
+
+
+@dataclass
+class Recording:
+    values: Values = field(default_factory=lambda: {quantity: {} for quantity in QUANTITIES})
+    gathers: list[Gather] = field(default_factory=list)
+    departures: list[str] = field(default_factory=list)  # what it used that plain PyG does not reproduce
+
+
+def record(
+    module: Any, datamodule: Any, grid: tuple[int, int, int] | None, steps: int, leader: Recording | None
+) -> Recording:
+    """Fit, validate, test and predict, as far as the module can. This changes its arguments and the process.
+
+    Args:
+        grid: `None` for plain Lightning.
+        leader: The run whose gradients the optimizer gets, once this run's own are recorded. Otherwise Adam would
+            blow rounding noise up into different weights.
+    """
+    package: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+    warnings.simplefilter("ignore")
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_shared():
+            tensor.data = tensor.data.clone()  # A fork does not copy shared memory.
+    package.seed_everything(0, workers=True, verbose=False)
+    recorder = _Recorder(steps, leader)
+    trainer = package.Trainer(
+        accelerator="cpu",
+        strategy="auto" if grid is None else ScaleGNNStrategy(grid),
+        devices=1 if grid is None else int(np.prod(grid)),
+        callbacks=[recorder],
+        default_root_dir=tempfile.gettempdir(),
+        max_epochs=steps,
+        limit_val_batches=steps,
+        limit_test_batches=steps,
+        limit_predict_batches=steps,
+        num_sanity_val_steps=0,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+    # Lightning's broadcast before each batch is no part of the roll call, so ranks would wait there unnoticed.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = trainer.strategy.barrier
+
+    def can(stage: str) -> bool:
+        hooks = ((module, f"{stage}_step"), (module if datamodule is None else datamodule, f"{stage}_dataloader"))
+        return all(not getattr(owner, hook).__module__.startswith(_LIGHTNING) for owner, hook in hooks)
+
+    for stage in ["fit", *filter(can, ("test", "predict"))]:
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = getattr(trainer, stage)(module, datamodule=datamodule)
+        trainer.strategy.barrier()
+        recorder.after(stage, trainer, result)
+    if not trainer.is_global_zero:
+        del recorder.recording.values["predictions"]  # They are large, and gathered alike on every rank.
+    return recorder.recording
+
+
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
+
+
+class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    def __init__(self, steps: int, leader: Recording | None) -> None:
+        self.recording, self._steps, self._leader = Recording(), steps, leader
+        self._step = 0
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if isinstance(trainer.strategy, ScaleGNNStrategy):
+            assert trainer.strategy._mesh is not None
+            world = trainer.strategy._mesh.world
+            world.ledger.witness = world.everyone if world.size > 1 else None
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._step += 1
+        trainer.should_stop |= self._step >= self._steps
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if not getattr(trainer.strategy, "_skipped", False):  # The strategy's stand-in for `None`.
+            self._keep("losses", f"step {self._step}", loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        for name, parameter in pl_module.named_parameters():
+            if not is_lazy(parameter) and parameter.grad is not None:
+                key = self._keep("gradients", f"{name}, step {self._step}", parameter.grad)
+                leaders = self._leader.values["gradients"].get(key) if self._leader else None
+                if leaders is not None and leaders.shape == parameter.grad.shape:
+                    parameter.grad = leaders.clone()
+
+    def after(self, stage: str, trainer: Any, result: Any) -> None:
+        found = {"metrics": (trainer.callback_metrics, "")}
+        if stage == "fit":
+            found["weights"] = trainer.lightning_module.state_dict(), ""
+        elif stage == "predict":
+            found = {"predictions": (result, "batch")}
+        for quantity, (value, prefix) in found.items():
+            for name, tensor in _tensors(value, prefix):
+                self._keep(quantity, name, tensor)
+        if isinstance(trainer.strategy, ScaleGNNStrategy):
+            known = {(g.filename, g.lineno, g.operation) for g in self.recording.gathers}
+            for (site, operation), shape in POLICY.seen.items():
+                if (*site, operation) not in known:
+                    self.recording.gathers.append(Gather(site.filename, site.lineno, operation, tuple(shape)))
+
+    def _keep(self, quantity: str, name: str, tensor: Tensor) -> str:
+        values = self.recording.values[quantity]
+        while name in values:  # A step may have several losses or optimizers.
+            name += "'"
+        values[name] = made_whole(tensor).detach().clone()
+        return name
+
+
+def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """The numbers in a nested result, each with its path."""
+    if isinstance(value, BaseData):
+        value = value.to_dict()
+    if isinstance(value, np.ndarray | np.generic | float | int) and np.asarray(value).dtype.kind in "biuf":
+        yield name, torch.from_numpy(np.array(value, np.float64))
+    elif isinstance(value, Tensor) and not is_lazy(value):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(item, f"{name}[{key!r}]" if name else str(key))
