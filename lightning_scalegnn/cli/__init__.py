@@ -1,0 +1,38 @@
+"""The `scalegnn` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from lightning_scalegnn.cli import commands, demo
+from lightning_scalegnn.cli.mistakes import Mistake, told_once
+
+_USAGE = """\
+usage: scalegnn COMMAND [options]
+
+  demo      Train on four local ranks, and show what each one holds.
+  fit       Train a model on a graph: scalegnn fit --data.data graph.npz
+  validate  Score a checkpoint on the validation nodes.
+  test      Score a checkpoint on the test nodes.
+  predict   Write each node's prediction to a file.
+  check     Compare a few steps on a grid with plain PyG.
+
+`scalegnn COMMAND --help` lists a command's options."""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command, by default that of `sys.argv`. A failure raises `SystemExit`."""
+    command, *options = (sys.argv[1:] if args is None else args) or ["--help"]
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # so that `--model my_file.MyModule` is found, as under `python -m`
+    with told_once():
+        if command in ("-h", "--help"):
+            print(_USAGE)
+        elif command == "demo":
+            demo.main(options)
+        elif command == "check":
+            commands.check(options)
+        elif command in commands.STAGES:
+            commands.run(command, options)
+        else:
+            raise Mistake(f"There is no command {command!r}.\n{_USAGE}")

@@ -1,0 +1,148 @@
+"""`fit`, `validate`, `test`, `predict` and `check`: a LightningCLI with this package's defaults."""
+
+import os
+import warnings
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import lightning.pytorch.cli
+import pytorch_lightning.cli
+from jsonargparse import Namespace
+from jsonargparse.typing import register_type
+
+from lightning_scalegnn import checking
+from lightning_scalegnn.cli import task
+from lightning_scalegnn.cli.mistakes import Mistake
+from lightning_scalegnn.cli.predictions import PredictionWriter
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
+
+STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
+_CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
+_CHECK_OPTIONS = ("steps", "tolerance", "timeout")
+
+
+class _ParseError(Mistake):
+    pass
+
+
+def run(stage: str, options: list[str]) -> None:
+    _in_the_models_package([stage, *options], run=True)
+
+
+def check(options: list[str]) -> None:
+    cli = _in_the_models_package(options, run=False)
+    config = cli.config
+    in_config = config.get("trainer.strategy.init_args.grid", "auto")
+    grid = config.grid or ((2, 2, 2) if in_config == "auto" else in_config)
+    if not checking.check(cli.model, cli.datamodule, grid, **{name: config[name] for name in _CHECK_OPTIONS}):
+        raise SystemExit(1)
+
+
+def _in_the_models_package(args: list[str], run: bool) -> Any:
+    """Each Lightning package refuses the other's classes, and only parsing tells which one the model uses."""
+    register_type(timedelta, lambda span: span.total_seconds(), _duration, fail_already_registered=False)
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+    errors = []
+    for package in (lightning.pytorch, pytorch_lightning):
+        try:
+            return _command_line(package)(args, run)
+        except _ParseError as error:
+            if "does not correspond to a subclass" not in str(error):
+                raise
+            errors.append(error)
+    raise errors[0]
+
+
+def _duration(value: Any) -> timedelta:
+    """Seconds, or h:mm:ss. YAML turns some of the latter into the former."""
+    parts = reversed(str(value).split(":"))
+    return timedelta(seconds=sum(float(part) * 60**place for place, part in enumerate(parts)))
+
+
+def _command_line(package: Any) -> Any:
+    class Parser(package.cli.LightningArgumentParser):
+        def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+            raise _ParseError(message) from ex  # without the pages of usage that would bury it
+
+    class CommandLine(package.cli.LightningCLI):
+        def __init__(self, args: list[str], run: bool) -> None:
+            self._stage = args[0] if run else "check"
+            strategy = {"class_path": "lightning_scalegnn.ScaleGNNStrategy"}
+            super().__init__(
+                package.LightningModule,
+                package.LightningDataModule,
+                subclass_mode_model=True,
+                subclass_mode_data=True,
+                trainer_defaults={"strategy": strategy, "max_epochs": 100, "log_every_n_steps": 1},
+                seed_everything_default=0,
+                parser_class=Parser,
+                parser_kwargs={"prog": "scalegnn" if run else "scalegnn check"},
+                args=args,
+                run=run,
+            )
+
+        def subcommands(self) -> dict[str, set[str]]:
+            # Each command's parser takes a while to build.
+            return {stage: skipped for stage, skipped in super().subcommands().items() if stage == self._stage}
+
+        def add_arguments_to_parser(self, parser: Any) -> None:
+            parser.set_defaults({"data": {"class_path": "lightning_scalegnn.ScaleGNNDataModule"}})
+            if package is lightning.pytorch:
+                parser.set_defaults({"model": {"class_path": _CLASSIFIER}})
+            if self._stage == "predict":
+                parser.add_argument("--output", default="predictions.npy", help="A .npy or .pt file to write.")
+            if self._stage == "check":
+                parser.add_argument(
+                    "--grid", type=tuple[int, int, int] | None, help="By default the strategy's, or else [2,2,2]."
+                )
+                parser.add_function_arguments(checking.check, skip={"module", "datamodule", "grid"}, as_group=False)
+
+        def _parse_ckpt_path(self) -> None:
+            path = self.config.get(f"{self._stage}.ckpt_path")
+            is_a_file = path and "://" not in str(path) and path not in ("best", "last", "hpc")
+            if is_a_file and not os.path.isfile(path):
+                raise Mistake(f"There is no checkpoint at {path}.")
+            try:
+                super()._parse_ckpt_path()
+            except Mistake:
+                raise
+            except Exception as error:  # A damaged file fails in zipfile, pickle or torch, each in its own way.
+                raise Mistake(
+                    f"{path} cannot be read as a checkpoint of tensors and plain values ({type(error).__name__})."
+                ) from error
+
+        def instantiate_classes(self) -> None:
+            """The data comes first, as the model's sizes depend on it."""
+            config = self.config[self.subcommand] if self.subcommand else self.config
+            datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
+            if isinstance(datamodule, ScaleGNNDataModule):
+                _fit_to_graph(config.model, datamodule, self._stage)
+            vars(self).pop("config_dump", None)  # The hyperparameters to save come from here, sizes included.
+            self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
+            super().instantiate_classes()
+
+        def instantiate_trainer(self, **kwargs: Any) -> Any:
+            if self._stage == "check":
+                return None
+            if self._get(self.config, "trainer.logger") is False:
+                self.save_config_callback = None  # It would write to the working folder, and refuse a second run.
+            trainer = super().instantiate_trainer(**kwargs)
+            if self._stage == "predict":
+                trainer.callbacks.append(PredictionWriter(self._get(self.config, "output")))
+            if self._stage != "fit" and self._get(self.config, "ckpt_path") is None and trainer.is_global_zero:
+                warnings.warn("No `--ckpt_path` was given, so the model's weights are untrained.", stacklevel=1)
+            return trainer
+
+    return CommandLine
+
+
+def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
+    """Fill in the sizes that the model's options leave as `None`."""
+    options = model.get("init_args", Namespace())
+    for name, size in task.sizes(datamodule).items():
+        if name in options and options[name] is None:
+            options[name] = size
+    if model.class_path == _CLASSIFIER:
+        splits = STAGES.get(stage, ["train", "test"])
+        validates = "train" in splits and task.has_nodes(datamodule, "val")
+        task.require(datamodule, splits + ["val"] * validates, options)

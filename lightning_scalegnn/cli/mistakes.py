@@ -1,0 +1,49 @@
+"""Turns a user's mistake into one message. A bug keeps its traceback."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import lightning.fabric.utilities.exceptions
+import lightning_fabric.utilities.exceptions
+
+from lightning_scalegnn.tensor.gather import GatherError
+
+
+class Mistake(Exception):
+    """Something that the user can put right on the command line."""
+
+
+_ALWAYS = (
+    Mistake,
+    GatherError,
+    lightning.fabric.utilities.exceptions.MisconfigurationException,
+    lightning_fabric.utilities.exceptions.MisconfigurationException,
+)
+_REFUSERS = ("lightning_scalegnn.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "jsonargparse.")
+
+
+@contextmanager
+def told_once() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not _is_mistake(error) or os.environ.get("SCALEGNN_TRACEBACK"):
+            raise
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"scalegnn: error: {error}", file=sys.stderr)
+        else:
+            time.sleep(5)  # A launcher ends every rank when one fails, so let the first one speak.
+        raise SystemExit(2) from None
+
+
+def _is_mistake(error: Exception) -> bool:
+    """Whether this package or Lightning refused something, in words meant for the user."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_refusal = frame.f_globals.get("__name__", "").startswith(_REFUSERS)
+    was_raised = (traceback.extract_tb(error.__traceback__)[-1].line or "").startswith("raise ")
+    is_about_input = isinstance(error, ValueError | TypeError | OSError)
+    return isinstance(error, _ALWAYS) or (is_refusal and was_raised and is_about_input)
