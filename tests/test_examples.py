@@ -1,0 +1,40 @@
+"""The examples run as they are shipped."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ranks
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SCRIPTS = ["masks.py", "index_lists.py", "neighbor_loader.py"]
+# Chance is 0.125, and the features alone give about 0.4.
+USES_THE_GRAPH = 0.6
+
+
+@pytest.mark.parametrize(("script", "epochs"), zip(SCRIPTS, (4, 12, 4), strict=True))
+def test_example_learns_from_the_graph_without_gathering(script, epochs):
+    def run():
+        from lightning_scalegnn.tensor.gather import POLICY
+
+        main = runpy.run_path(str(EXAMPLES / script))["main"]
+        return main(["--devices", "2", "--epochs", str(epochs)])["test_acc"], list(POLICY.seen)
+
+    first, second = ranks.run(2, run)
+    assert first == second
+    assert first[0] > USES_THE_GRAPH
+    assert first[1] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_example_starts_its_own_ranks(script, tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / script], cwd=tmp_path, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert float(re.findall(r"test_acc\W+([\d.]+)", done.stdout)[-1]) > USES_THE_GRAPH
