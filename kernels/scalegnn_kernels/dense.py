@@ -1,15 +1,27 @@
-"""Products of dense matrices."""
+"""Products of dense matrices, by torch or by a kernel, as the processor and the shapes suggest."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from scalegnn_kernels import gemm
 from scalegnn_kernels.buffers import empty
+from scalegnn_kernels.jit import runs_numba
+from scalegnn_kernels.vectors import FEATURES
+
+# MKL keeps its best code for Intel's processors. Only AMD's have SSE4a.
+PREFERS_KERNEL = {"+avx2", "+fma", "+sse4a"} <= set(FEATURES)
+# With fewer multiplications than this, the call costs more than the kernel gains.
+MIN_WORK = 2**23
+# A narrower result would leave most of a tile empty.
+MIN_SIDE = 8
+# The rows that repay copying a transposed right operand.
+MIN_ROWS_TO_TRANSPOSE = 128
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` for `[R, K]`, `[N, K]` and `[N]`, in their common dtype, whatever autocast says."""
+    """`x @ weight.T + bias` for `[R, K]`, `[N, K]` and `[N]`, of one dtype, whatever autocast says."""
     if x.dim() != 2 or weight.dim() != 2 or x.shape[1] != weight.shape[1]:
         raise ValueError(f"'x' and 'weight' must be [R, K] and [N, K], but are {list(x.shape)}, {list(weight.shape)}.")
     if bias is not None and bias.shape != weight.shape[:1]:
@@ -59,5 +71,20 @@ def _multiply(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -
     """`a @ b + addend`, where the addend is a row, or `out` itself."""
     if out is None:
         out = empty((a.shape[0], b.shape[1]), a.dtype, a.device)
+    if _suits_kernel(a, b, out if addend is None else addend, out):
+        gemm.multiply(a, b, addend, out)
+        torch.autograd.graph.increment_version(out)
+        return out
     # Autocast leaves calls with `out` alone.
     return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+
+
+def _suits_kernel(a: Tensor, b: Tensor, *others: Tensor) -> bool:
+    (num_rows, depth), width = a.shape, b.shape[1]
+    return (
+        PREFERS_KERNEL
+        and num_rows * depth * width >= MIN_WORK
+        and min(num_rows, width) >= MIN_SIDE
+        and (b.stride(1) == 1 or num_rows >= MIN_ROWS_TO_TRANSPOSE)
+        and all(tensor.dtype == torch.float32 and runs_numba(tensor) for tensor in (a, b, *others))
+    )

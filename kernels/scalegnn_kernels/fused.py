@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scalegnn_kernels import fused_cpu
 from scalegnn_kernels.hashing import mix
+from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.randomness import check_dropout
 from scalegnn_kernels.stages import (
     ACTIVATIONS,
@@ -111,10 +113,18 @@ class _RowPass(torch.autograd.Function):
 
 def _forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages) -> tuple[Tensor, Tensor | None]:
     """The result, and the rows' statistics if a kernel has kept them."""
+    if _suits_numba(x, x if residual is None else residual):
+        return fused_cpu.forward(x, vectors, residual, stages)
     return forward_in_torch(x, vectors, residual, stages), None
 
 
 def _backward(
     grad: Tensor, x: Tensor, vectors: Vectors, statistics: Tensor | None, stages: Stages, needed: list[bool]
 ) -> Gradients:
+    if not torch.is_grad_enabled() and _suits_numba(x, grad):
+        return fused_cpu.backward(grad, x, vectors, statistics, stages, needed)
     return backward_in_torch(grad, x, vectors, stages, needed)
+
+
+def _suits_numba(x: Tensor, like_result: Tensor) -> bool:
+    return runs_numba(x) and x.dtype in fused_cpu.DTYPES and like_result.dtype in fused_cpu.DTYPES and x.numel() > 0

@@ -5,11 +5,13 @@ import operator
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 from torch import Tensor
 
 from scalegnn_kernels.jit import helper
+from scalegnn_kernels.vectors import splat
 
 # Odd numbers near 2^n over the golden ratio, the multipliers of SplitMix64, and those of the "lowbias32" hash.
 _STEP_64, _STEP_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
@@ -40,20 +42,22 @@ def draw(_: Any, state: Any, counter: Any) -> Any:
     The state's high half enters midway, so that no two streams are shifted copies of one another. This is IR
     because Numba widens all integer arithmetic to 64 bits, which would halve the vector lanes.
     """
+    return types.uint32(types.uint64, types.uint32), lambda _, builder, __, args: emit_draw(builder, *args)
 
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        state, counter = args
-        word = counter.type
-        low, high = builder.trunc(state, word), builder.trunc(builder.lshr(state, state.type(32)), word)
 
-        def fold(x: Any, bits: int) -> Any:
-            return builder.xor(x, builder.lshr(x, word(bits)))
+def emit_draw(builder: Any, state: Any, counter: Any) -> Any:
+    """The IR of `draw`, for one counter or a vector of them."""
+    word, half = counter.type, ir.IntType(32)
+    low, high = builder.trunc(state, half), builder.trunc(builder.lshr(state, state.type(32)), half)
+    if isinstance(word, ir.VectorType):
+        low, high = splat(builder, low, word.count), splat(builder, high, word.count)
 
-        x = builder.add(low, builder.mul(counter, word(_STEP_32)))
-        x = builder.add(builder.mul(fold(x, 16), word(_FIRST_32)), high)
-        return fold(builder.mul(fold(x, 15), word(_SECOND_32)), 16)
+    def fold(x: Any, bits: int) -> Any:
+        return builder.xor(x, builder.lshr(x, word(bits)))
 
-    return types.uint32(types.uint64, types.uint32), generate
+    x = builder.add(low, builder.mul(counter, word(_STEP_32)))
+    x = builder.add(builder.mul(fold(x, 16), word(_FIRST_32)), high)
+    return fold(builder.mul(fold(x, 15), word(_SECOND_32)), 16)
 
 
 def stream_in_torch(seed: int, keys: Tensor) -> Tensor:

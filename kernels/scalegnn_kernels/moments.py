@@ -55,7 +55,8 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     pivot = as_array(x[0].double())
     sums = np.zeros((-(-num_rows // _BLOCK_ROWS), 2, width))
     launch(_sum_deviations, min(len(sums), count_parts(x.numel() // 4)), as_array(x), pivot, sums)
-    return tuple(map(torch.from_numpy, _combine(sums, pivot, num_rows)))  # type: ignore[return-value]
+    mean, m2 = _combine(sums, pivot, num_rows)
+    return torch.from_numpy(mean), torch.from_numpy(m2)
 
 
 @kernel

@@ -14,7 +14,7 @@ from scalegnn_kernels.threads import count_parts, even_range, launch
 from scalegnn_kernels.vectors import CACHE_LINE, narrow, prefetch, sum_dtype, widen
 
 # A uniform number is the top 24 of 32 random bits, as fp32 holds those exactly.
-_SPARE_BITS = 8
+SPARE_BITS = 8
 _LEVELS = 2**24
 _PREFETCH_ELEMENTS = 1024
 
@@ -87,7 +87,7 @@ def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
 
 
 def _levels_in_torch(seed: int, keys: Tensor, width: int) -> Tensor:
-    return draw_in_torch(stream_in_torch(seed, keys)[:, None], torch.arange(width, device=keys.device)) >> _SPARE_BITS
+    return draw_in_torch(stream_in_torch(seed, keys)[:, None], torch.arange(width, device=keys.device)) >> SPARE_BITS
 
 
 def _check_keys(keys: Tensor) -> None:
@@ -101,7 +101,7 @@ def _uniform(seed: np.uint64, keys: np.ndarray, out: np.ndarray, part: int, part
     for row in range(start, stop):
         state = stream(seed, keys[row])
         for column in range(out.shape[1]):
-            out[row, column] = np.float32(np.int32(draw(state, column) >> _SPARE_BITS)) * np.float32(1 / _LEVELS)
+            out[row, column] = np.float32(np.int32(draw(state, column) >> SPARE_BITS)) * np.float32(1 / _LEVELS)
 
 
 @kernel
@@ -115,6 +115,6 @@ def _dropout(
         for column in range(0, out.shape[1], CACHE_LINE // x.itemsize):
             prefetch(x, row * out.shape[1] + column + _PREFETCH_ELEMENTS)
         for column in range(out.shape[1]):
-            keep = np.int32(draw(state, column) >> _SPARE_BITS) >= np.int32(threshold)
+            keep = np.int32(draw(state, column) >> SPARE_BITS) >= np.int32(threshold)
             scaled = narrow(widen(x[row, column]) * scale, out)
             out[row, column] = scaled if keep else out.dtype.type(0)

@@ -13,10 +13,10 @@ from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
-VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+VECTOR_BYTES = 64 if "+avx512f" in FEATURES else 32 if "+avx" in FEATURES else 16
 # Half of the processor's vector registers.
-MAX_VECTORS = 16 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 8
+MAX_VECTORS = 16 if "+avx512f" in FEATURES or "+neon" in FEATURES else 8
 CACHE_LINE = 64
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -32,16 +32,16 @@ def count_lanes(dtype: torch.dtype) -> int:
     return VECTOR_BYTES // sum_dtype(dtype).itemsize
 
 
-class _Panel(types.Type):
+class Panel(types.Type):
     def __init__(self, dtype: Any, vectors: int) -> None:
         self.dtype, self.vectors = dtype, vectors
         self.lanes = VECTOR_BYTES * 8 // dtype.bitwidth
         super().__init__(f"Panel({dtype}, {vectors})")
 
 
-@register_model(_Panel)
+@register_model(Panel)
 class _PanelModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, panel: _Panel) -> None:
+    def __init__(self, manager: Any, panel: Panel) -> None:
         vector = ir.VectorType(manager.lookup(panel.dtype).get_value_type(), panel.lanes)
         super().__init__(manager, panel, ir.ArrayType(vector, panel.vectors))
 
@@ -49,7 +49,7 @@ class _PanelModel(models.PrimitiveModel):
 @intrinsic
 def zeros(_: Any, array: Any, registers: Any) -> Any:
     """A panel for `array`, with a vector for each item of the tuple `registers`, whose length is part of its type."""
-    panel = _Panel(_widened(array.dtype), len(registers))
+    panel = Panel(_widened(array.dtype), len(registers))
     return panel(array, registers), lambda context, *_: ir.Constant(context.get_value_type(panel), None)
 
 
@@ -90,12 +90,12 @@ def store(_: Any, panel: Any, array: Any, offset: Any, width: Any) -> Any:
 @intrinsic
 def multiply_add(_: Any, factor: Any, panel: Any, total: Any) -> Any:
     """`factor * panel + total`, where `factor` is a scalar or a panel."""
-    scalar = not isinstance(factor, _Panel)
+    scalar = not isinstance(factor, Panel)
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
         vectors, totals = (cgutils.unpack_tuple(builder, value) for value in args[1:])
         if scalar:
-            factors = [_splat(builder, args[0], panel.lanes)] * panel.vectors
+            factors = [splat(builder, args[0], panel.lanes)] * panel.vectors
         else:
             factors = cgutils.unpack_tuple(builder, args[0])
         kind = vectors[0].type
@@ -193,12 +193,12 @@ def _narrow(builder: Any, value: Any, stored: Any) -> Any:
     return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), words(0x7FC0), rounded), stored)
 
 
-def _slots(context: Any, builder: Any, panel: _Panel, array_type: Any, array: Any, offset: Any, width: Any) -> Any:
+def _slots(context: Any, builder: Any, panel: Panel, array_type: Any, array: Any, offset: Any, width: Any) -> Any:
     """Each vector's address, its mask if it needs one, and its type in memory."""
     stored = ir.VectorType(context.get_data_type(array_type.dtype), panel.lanes)
     *full, last = range(0, panel.vectors * panel.lanes, panel.lanes)
     columns = ir.Constant(ir.VectorType(_I32, panel.lanes), list(range(last, last + panel.lanes)))
-    mask = builder.icmp_signed("<", columns, _splat(builder, builder.trunc(width, _I32), panel.lanes))
+    mask = builder.icmp_signed("<", columns, splat(builder, builder.trunc(width, _I32), panel.lanes))
     for start in (*full, last):
         address = _address(context, builder, array_type, array, builder.add(offset, _I64(start)))
         yield builder.bitcast(address, stored.as_pointer()), mask if start == last else None, stored
@@ -214,7 +214,7 @@ def _prefetch(builder: Any, address: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, every_level, data)
 
 
-def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, _I32(0))
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_I32, lanes), None))
 
