@@ -30,14 +30,14 @@ class Experiment(NamedTuple):
     edges: bool = True
 
 
-AMAZON = Experiment("amazon_computers", 1 / 4, width=64, lr=0.01, steps=64, dropout=0.1)
+AMAZON = Experiment("amazon_computers", 1 / 4, width=64, lr=0.005, steps=64, dropout=0.1)
 EXPERIMENTS = {
     "Cora, two-layer GCN, whole graph": Experiment("Cora", 1, width=64, lr=0.03, steps=40, dropout=0.5),
     "amazon_computers, quarter samples": AMAZON,
     "amazon_computers, whole graph": AMAZON._replace(share=1),
     "amazon_computers, quarter samples, bf16 traffic": AMAZON._replace(comm_dtype="bf16"),
     "amazon_computers, quarter samples, no edges": AMAZON._replace(edges=False),
-    "tolokers, quarter samples (ROC AUC)": Experiment("tolokers", 1 / 4, width=64, lr=0.01, steps=96, dropout=0.1),
+    "tolokers, quarter samples (ROC AUC)": Experiment("tolokers", 1 / 4, width=64, lr=0.03, steps=64, dropout=0.0),
 }
 
 
