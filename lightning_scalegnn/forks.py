@@ -19,6 +19,8 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
+import lightning.pytorch
+import pytorch_lightning
 import torch
 import torch.distributed as dist
 
@@ -115,6 +117,9 @@ def _become_rank(rank: int, world_size: int, folder: str) -> None:
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ["GLOO_SOCKET_IFNAME"] = loopback[0]
     announce_rank(rank)
+    for trainers in (lightning.pytorch.trainer, pytorch_lightning.trainer):
+        # In a notebook, a Trainer would refuse ranks that it does not fork itself.
+        trainers.connectors.accelerator_connector._IS_INTERACTIVE = False
     dist.GroupMember.WORLD = None  # A group of the parent's is forgotten: destroying it would wait for its threads.
     if world_size > 1:
         dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=world_size)

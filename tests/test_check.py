@@ -123,7 +123,8 @@ class OwnData(pl.LightningDataModule):
         return DataLoader([graphs.directed()])
 
 
-def test_a_gather_is_listed_with_pytorch_lightning_and_the_users_own_data():
+def test_a_gather_is_listed_with_pytorch_lightning_and_the_users_own_data_in_a_notebook(monkeypatch):
+    monkeypatch.setattr(pl.trainer.connectors.accelerator_connector, "_IS_INTERACTIVE", True)
     report = checked(Gathers(), OwnData())
     assert report.passed
     assert [(Path(g.filename).name, g.lineno) for g in report.gathers] == [

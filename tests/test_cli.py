@@ -97,8 +97,8 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     save(folder / "graph.npz", graphs.directed())
     model = "--model.architecture sage --model.hidden_channels 8"
-    strategy = "--trainer.strategy.grid [1,1,2] --trainer.strategy.timeout 0:04:00"
-    scalegnn(folder, f"fit --data.data graph.npz --data.batch_size 40 {model} {FORKED} {strategy}")
+    strategy = "--trainer.strategy=scalegnn --trainer.strategy.grid [1,1,2] --trainer.strategy.timeout 0:04:00"
+    scalegnn(folder, f"fit --data.data graph.npz --data.batch_size 40 {model} {strategy} {FORKED}")
     (checkpoint,) = folder.rglob("*.ckpt")
     return folder, checkpoint
 
@@ -183,10 +183,12 @@ def test_the_users_own_lightning_cli_takes_the_strategy_and_the_datamodule(folde
     ("line", "changes", "message"),
     [
         ("train", {}, "no command 'train'"),
-        ("fit", {}, "data"),
+        ("fit", {}, "Pass `--data.data`"),
+        ("fit --trainer.strategy.grid [2,2]", {}, "`--trainer.strategy.grid` is [2, 2]"),
+        ("fit --data.data graph.npz --model nowhere.Own", {}, "No module named 'nowhere'"),
         ("fit --data.data missing.npz", {}, "no file at missing.npz"),
         ("fit --data.data graph.npz --colour red", {}, "--colour"),
-        ("fit --data.data graph.npz --model.architecture gin", {}, "gin"),
+        ("fit --data.data graph.npz --model.architecture gin", {}, "`--model.architecture`: Expected"),
         (f"fit --data.data graph.npz {FORKED} --trainer.strategy.grid [2,2,2]", {}, "does not match the job's 2"),
         (f"fit --data.data graph.npz {FORKED}", {"edge_index": np.array([[0], [99]])}, "node id 99"),
         ("fit --data.data graph.npz", {"train_mask": None}, "`train_mask`"),

@@ -3,6 +3,7 @@
 import os
 import warnings
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import lightning.pytorch.cli
@@ -12,12 +13,13 @@ from jsonargparse.typing import register_type
 
 from lightning_scalegnn import checking
 from lightning_scalegnn.cli import task
-from lightning_scalegnn.cli.mistakes import Mistake
+from lightning_scalegnn.cli.mistakes import Mistake, condensed
 from lightning_scalegnn.cli.predictions import PredictionWriter
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
+_STRATEGY = "lightning_scalegnn.ScaleGNNStrategy"
 _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
 
 
@@ -42,6 +44,7 @@ def _in_the_models_package(args: list[str], run: bool) -> Any:
     """Each Lightning package refuses the other's classes, and only parsing tells which one the model uses."""
     register_type(timedelta, lambda span: span.total_seconds(), _duration, fail_already_registered=False)
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+    args = [_with_class_path(*pair) for pair in pairwise(["", *args])]
     errors = []
     for package in (lightning.pytorch, pytorch_lightning):
         try:
@@ -53,6 +56,12 @@ def _in_the_models_package(args: list[str], run: bool) -> Any:
     raise errors[0]
 
 
+def _with_class_path(previous: str, arg: str) -> str:
+    """The strategy's short name cannot be followed by its options."""
+    is_short_name = "--trainer.strategy=scalegnn" in (arg, f"{previous}={arg}")
+    return arg.removesuffix("scalegnn") + _STRATEGY if is_short_name else arg
+
+
 def _duration(value: Any) -> timedelta:
     """Seconds, or h:mm:ss. YAML turns some of the latter into the former."""
     parts = reversed(str(value).split(":"))
@@ -62,12 +71,12 @@ def _duration(value: Any) -> timedelta:
 def _command_line(package: Any) -> Any:
     class Parser(package.cli.LightningArgumentParser):
         def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-            raise _ParseError(message) from ex  # without the pages of usage that would bury it
+            raise _ParseError(condensed(message)) from ex  # without the pages of usage that would bury it
 
     class CommandLine(package.cli.LightningCLI):
         def __init__(self, args: list[str], run: bool) -> None:
             self._stage = args[0] if run else "check"
-            strategy = {"class_path": "lightning_scalegnn.ScaleGNNStrategy"}
+            strategy = {"class_path": _STRATEGY}
             super().__init__(
                 package.LightningModule,
                 package.LightningDataModule,

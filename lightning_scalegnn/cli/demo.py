@@ -44,10 +44,11 @@ def main(args: list[str]) -> None:
         raise Mistake(f"`--devices` is {options.devices}, but must be 1 or more.")
 
     data = synthetic() if options.data is None else read_npz(options.data)
-    samples = min(max(data.num_edges // max(_NEIGHBOURS * len(data.get("x", ())), 1), 1), 4)
-    datamodule = ScaleGNNDataModule(data, None if samples == 1 else max(math.ceil(len(data.x) / samples), 2))
+    datamodule = ScaleGNNDataModule(data)
     sizes = task.sizes(datamodule)
     task.require(datamodule, ["train", "test"], sizes)
+    if (samples := min(data.num_edges // (_NEIGHBOURS * data.num_nodes), 4)) > 1:
+        datamodule = ScaleGNNDataModule(data, max(math.ceil(data.num_nodes / samples), 2))
     outputs = "labels" if sizes["multilabel"] else "classes"
     print(
         f"Graph: {options.data or 'synthetic'}, with {data.num_nodes:,} nodes, {data.num_edges:,} edges, "

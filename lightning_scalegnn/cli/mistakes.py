@@ -1,6 +1,7 @@
 """Turns a user's mistake into one message. A bug keeps its traceback."""
 
 import os
+import re
 import sys
 import time
 import traceback
@@ -38,6 +39,21 @@ def told_once() -> Iterator[None]:
         else:
             time.sleep(5)  # A launcher ends every rank when one fails, so let the first one speak.
         raise SystemExit(2) from None
+
+
+def condensed(message: str) -> str:
+    """jsonargparse's tree of every type that a value failed to be, as one line."""
+    keys = re.findall(r'Parser key "(.*?)"', message)
+    message = re.sub(r"(Problem with given class_path .*:)\n +", r"\1 ", message)
+    message = re.sub(r'(Parser key ".*":)\n +(?=\w)', r"\1\n- ", message)
+    nodes = r"Parser key|Does not validate|Expected a (path but|<class '(NoneType|str)'>$)"
+    reasons = [reason for reason in re.findall(r"^ *- (.*)", message, re.MULTILINE) if not re.match(nodes, reason)]
+    if not keys or not reasons:
+        return message
+    if missing := re.match(r"the following arguments are required: (.*)", reasons[0]):
+        return f"Pass {', '.join(f'`--{keys[0]}.{name}`' for name in missing[1].split(', '))}, which has no default."
+    given = re.search(r"Given value: (?!Namespace|NestedArg|\{)(.*)", message)
+    return f"`--{'.'.join(keys)}`{f' is {given[1]}' if given else ''}: {'; or: '.join(reasons)}"
 
 
 def _is_mistake(error: Exception) -> bool:
