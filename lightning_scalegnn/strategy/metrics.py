@@ -5,7 +5,7 @@ states from different replicas are left to combine.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -18,6 +18,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_scalegnn.comm.callsite import frames
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.strategy.patching import replaced
 
 _gather_from_world = torchmetrics.metric.gather_all_tensors
 
@@ -71,29 +72,26 @@ def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
 @contextmanager
 def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Iterator[None]:
     """A validation metric that is computed in a training hook still holds one replica's state, not one of many."""
-    families = {metric: [metric] for metric in module.modules() if isinstance(metric, Metric)}
+    metrics = [metric for metric in module.modules() if isinstance(metric, Metric)]
+    families = {id(metric): [metric] for metric in metrics}  # A metric's hash changes with its state.
     for collection in (m for m in module.modules() if isinstance(m, MetricCollection)):
         members = list(collection.values(copy_state=False))  # Those that share a state are updated through one.
-        families.update(dict.fromkeys(members, members))
-    originals = {metric: metric.update for metric in families}
+        families.update(dict.fromkeys(map(id, members), members))
 
-    def remembering(metric: Metric) -> Any:
-        @wraps(originals[metric])
+    def remembering(original: Callable[..., None], family: list[Metric]) -> Any:
+        @wraps(original)
         def update(*args: Any, **kwargs: Any) -> None:
-            for member in families[metric]:
+            for member in family:
                 if member.dist_sync_fn in (None, _gather_training, _gather_evaluation):
                     member.dist_sync_fn = _gather_training if is_training() else _gather_evaluation
-            originals[metric](*args, **kwargs)
+            original(*args, **kwargs)
 
         return update
 
-    for metric in families:
-        metric.update = remembering(metric)  # type: ignore[method-assign]
-    try:
+    with ExitStack() as undo:
+        for metric in metrics:
+            undo.enter_context(replaced(metric, "update", remembering(metric.update, families[id(metric)])))
         yield
-    finally:
-        for metric, update in originals.items():
-            metric.update = update  # type: ignore[method-assign]
 
 
 def reduce(value: Tensor, replicas: Group, op: Any) -> Tensor:

@@ -38,16 +38,16 @@ def broadcast(tensors: Iterable[Tensor], group: Group) -> None:
 def lazy_layers_broadcast(module: nn.Module, group: Group) -> Iterator[None]:
     """Replicas have different generators, so a lazy layer takes rank 0's weights once it has them."""
 
-    def watch(layer: nn.Module, lazy: Iterable[Tensor]) -> Any:
+    def watch(layer: nn.Module) -> Any:
         def after_initialisation(*_: Any) -> None:
             handle.remove()
-            broadcast(lazy, group)
+            broadcast(layer.parameters(recurse=False), group)  # PyG draws a bias again, although it is not lazy.
 
         handle = layer.register_forward_pre_hook(after_initialisation)
         return handle
 
     with ExitStack() as hooks:
         for layer in module.modules():
-            if lazy := [parameter for parameter in layer.parameters(recurse=False) if is_lazy(parameter)]:
-                hooks.enter_context(watch(layer, lazy))
+            if any(map(is_lazy, layer.parameters(recurse=False))):
+                hooks.enter_context(watch(layer))
         yield
