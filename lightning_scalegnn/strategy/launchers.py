@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot
 from pytorch_lightning.strategies import launchers as standalone
 
+from lightning_scalegnn.strategy.refusals import check_callbacks
+
 START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 _PARENT = "SCALEGNN_PARENT_PID"
@@ -26,6 +28,8 @@ _STOPPED = "stopped by SIGTERM"
 _EXIT_SECONDS = 10
 _OMP_PAUSE_SOFT = 1
 _scripts: list[subprocess.Popen] = []  # They outlast the Trainer that started them.
+# By process id, since what this process starts or forks in its turn has another parent.
+_parents = {os.getpid(): int(os.environ.pop(_PARENT))} if _PARENT in os.environ else {}
 
 
 def choose(strategy: Any, start_method: str | None) -> Any:
@@ -47,9 +51,10 @@ class ScriptLauncher(launchers._SubprocessScriptLauncher):
 
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         def as_rank() -> Any:
-            with trainer.strategy._connected(_script_parent()):
+            with trainer.strategy._connected(_parents.get(os.getpid())):
                 return function(*args, **kwargs)
 
+        check_callbacks(trainer, trainer.strategy._lightning, in_children=False)
         atexit.unregister(_end_scripts)
         try:
             return super().launch(as_rank)
@@ -66,11 +71,6 @@ class ScriptLauncher(launchers._SubprocessScriptLauncher):
             _scripts.extend(self.procs)
 
 
-@cache
-def _script_parent() -> int | None:
-    return int(os.environ.pop(_PARENT)) if _PARENT in os.environ else None
-
-
 def _end_scripts() -> None:
     """Rank 0 exits after a failed run, and takes along any rank that caught the error and went on."""
     deadline = time.monotonic() + _EXIT_SECONDS
@@ -85,6 +85,7 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
     """The ranks are children of a process that only waits, and last for one call of the Trainer."""
 
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        check_callbacks(trainer, trainer.strategy._lightning, in_children=True)
         stopped = trainer.strategy._lightning.utilities.exceptions.SIGTERMException
         if self._start_method == "fork":
             prepare = partial(_after_fork, _release_openmp_threads(), signal.getsignal(signal.SIGTERM))

@@ -1,16 +1,22 @@
 """Options that cannot work, refused by name before any rank starts to wait."""
 
 import inspect
+from datetime import timedelta
 from typing import Any
 
 import torch
-
-from lightning_scalegnn.strategy.launchers import ChildLauncher
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
         raise ValueError(f"`{name}` is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
+
+
+def check_timeout(timeout: Any) -> None:
+    if not isinstance(timeout, timedelta | None):
+        raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
+    if timeout is not None and timeout <= timedelta(0):
+        raise ValueError(f"`timeout` is {timeout!r}, but must be longer than zero, such as `timedelta(minutes=5)`.")
 
 
 def check_device(device: Any, backend: str | None) -> None:
@@ -20,15 +26,15 @@ def check_device(device: Any, backend: str | None) -> None:
         raise ValueError('`process_group_backend="nccl"` needs GPUs, but the accelerator is the CPU. Use "gloo".')
 
 
-def check_callbacks(trainer: Any, lightning: Any) -> None:
+def check_callbacks(trainer: Any, lightning: Any, in_children: bool) -> None:
+    """`in_children`: the ranks are forked or spawned for this call of the Trainer."""
     for callback in trainer.callbacks:
-        if isinstance(callback, lightning.callbacks.BatchSizeFinder) and trainer.world_size > 1:
+        if isinstance(callback, lightning.callbacks.BatchSizeFinder):
             raise ValueError(
                 "`Tuner.scale_batch_size` and `BatchSizeFinder` need `devices=1`: a rank that runs out of memory "
                 "alone would leave the others waiting."
             )
-        is_tuner = isinstance(callback, lightning.callbacks.LearningRateFinder) and callback._early_exit
-        if is_tuner and isinstance(trainer.strategy.launcher, ChildLauncher):
+        if isinstance(callback, lightning.callbacks.LearningRateFinder) and callback._early_exit and in_children:
             raise ValueError(
                 "`Tuner.lr_find` cannot return its result from forked or spawned ranks. Use `devices=1`, the "
                 '`LearningRateFinder` callback, or `start_method="popen"`.'

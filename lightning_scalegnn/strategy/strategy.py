@@ -14,7 +14,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.gradients import average_gradients, deferred_mean
+from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.loader import SampleLoader
@@ -68,8 +68,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
         refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
-        if not isinstance(timeout, timedelta | None):
-            raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
+        refusals.check_timeout(timeout)
         self._request = Request.parse(grid, data_parallel)
         self._strict, self._speed = strict, Speed(comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
@@ -148,7 +147,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def setup_environment(self) -> None:
         super().setup_environment()
         self.set_world_ranks()
-        refusals.check_callbacks(self._trainer, self._lightning)
         self._resumed = None
         if self._mesh is None:
             self._use(World(self.root_device, distributed=False))
