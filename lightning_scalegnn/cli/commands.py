@@ -126,7 +126,7 @@ def _command_line(package: Any) -> Any:
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
             if isinstance(datamodule, ScaleGNNDataModule):
                 _fit_to_graph(config.model, datamodule, self._stage)
-            vars(self).pop("config_dump", None)  # The hyperparameters to save come from here, sizes included.
+            del self.config_dump  # The hyperparameters to save come from here, sizes included.
             self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
             super().instantiate_classes()
 
