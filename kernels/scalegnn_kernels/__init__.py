@@ -1,6 +1,6 @@
 """Sparse and dense products, fused row passes, block cutting and counter-based randomness on one device.
 
-The CPU runs Numba kernels; any other device runs the same operations in plain torch.
+The CPU runs Numba kernels and a GPU runs Triton ones. Plain torch is their reference, and serves everywhere else.
 """
 
 from scalegnn_kernels.buffers import empty, release_buffers

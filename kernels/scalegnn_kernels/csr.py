@@ -204,7 +204,7 @@ class Csr:
         """The matrix with each column renumbered to its position in `ids`, which must hold every used column once."""
         self._check_selection("ids", ids, self.num_cols)
         with torch.inference_mode(False):
-            indices = selecting.renumber_columns(self.indices, self.num_cols, ids)
+            indices = passes.take(selecting.column_positions(ids, self.num_cols), self.indices)
         if runs_numba(indices) and self.nnz and indices.min() < 0:
             raise ValueError(f"'ids' leaves out column {int(self.indices[indices.argmin()])}, which has entries.")
         return Pattern(self.indptr, indices, len(ids)).matrix(self.values)

@@ -1,7 +1,7 @@
 """Cutting a block out of a graph that may be far larger than memory.
 
-The chosen columns are a bitmap, with a count of the ones before each word. That tells whether a column is chosen,
-and its new number, in a quarter of a byte for each node.
+On the CPU the chosen columns are a bitmap, with a count of the ones before each word. That tells whether a column is
+chosen, and its new number, in a quarter of a byte for each node. Other devices look both up in a table.
 """
 
 import numpy as np
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.csr import Csr
-from scalegnn_kernels.jit import as_array, index_dtype, kernel
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.jit import as_array, index_dtype, kernel, runs_numba
+from scalegnn_kernels.selecting import column_positions, row_entries
 from scalegnn_kernels.threads import count_parts, launch, row_range
 from scalegnn_kernels.vectors import count_bits, prefetch
 
@@ -22,17 +24,17 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
     """The pattern of `graph[rows][:, cols]`, with each row's entries in their order.
 
     Args:
-        graph: On the CPU. Only the chosen rows are read.
-        rows: Strictly ascending int64 ids.
+        graph: On any device, where the block will be too. Only the chosen rows are read.
+        rows: Strictly ascending int64 ids. Like `cols`, they are checked on the CPU, and best given there.
         cols: Strictly ascending int64 ids. In the block, a column's number is its position here.
         with_entries: Whether to return the position in `graph.indices` of each of the block's entries.
     """
-    if graph.device.type != "cpu":
-        raise ValueError(f"Blocks are cut on the CPU, but the graph is on {graph.device}. Cut first, then move.")
     row_ids, col_ids = _checked("rows", rows, graph.shape[0]), _checked("cols", cols, graph.shape[1])
     with torch.inference_mode(False):
         if (len(rows), len(cols)) == graph.shape:
-            return graph.with_values(None), torch.arange(graph.nnz, device="cpu") if with_entries else None
+            return graph.with_values(None), torch.arange(graph.nnz, device=graph.device) if with_entries else None
+        if not runs_numba(graph.indptr):
+            return _cut_on_device(graph, rows, cols, with_entries)
 
         words, ranks = np.zeros(graph.shape[1] // 64 + 1, np.uint64), np.empty(graph.shape[1] // 64 + 1, np.int64)
         _mark(col_ids, words, ranks)
@@ -54,6 +56,26 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
         col_parts, entry_parts = zip(*launch(cut_part, max(count_parts(work), work // _PART_ENTRIES)), strict=True)
         block = Csr(torch.from_numpy(indptr.cumsum()), torch.from_numpy(np.concatenate(col_parts)), len(cols))
         return block, torch.from_numpy(np.concatenate(entry_parts)) if with_entries else None
+
+
+def _cut_on_device(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool) -> tuple[Csr, Tensor | None]:
+    rows, cols = (ids.contiguous().to(graph.device, non_blocking=True) for ids in (rows, cols))
+    cut = _cut_in_triton if len(rows) and len(cols) and graph.nnz else _cut_in_torch
+    positions = column_positions(cols, graph.num_cols)
+    indptr, indices, entries = cut(graph.indptr, graph.indices, rows, positions, bool(with_entries))
+    return Csr(indptr, indices, len(cols)), entries
+
+
+def _cut_in_torch(
+    indptr: Tensor, indices: Tensor, rows: Tensor, positions: Tensor, with_entries: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    scanned, entries = row_entries(indptr, rows)
+    columns = positions[indices[entries]]
+    kept = (columns >= 0).nonzero().squeeze(1)
+    return torch.searchsorted(kept, scanned), columns[kept], entries[kept] if with_entries else None
+
+
+_cut_in_triton = guard.Guard("cut.cut", _cut_in_torch, examples.cut)
 
 
 def _checked(name: str, ids: Tensor, size: int) -> np.ndarray:

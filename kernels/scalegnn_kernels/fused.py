@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels import fused_cpu
+from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.randomness import check_dropout
@@ -18,6 +19,11 @@ from scalegnn_kernels.stages import (
     backward_in_torch,
     forward_in_torch,
 )
+
+# A Triton program holds a whole row in registers.
+_MAX_TRITON_WIDTH = 8192
+_triton_forward = guard.Guard("fused.forward", forward_in_torch, examples.forward)
+_triton_backward = guard.Guard("fused.backward", backward_in_torch, examples.backward)
 
 
 def row_pass(
@@ -71,7 +77,7 @@ def row_pass(
         raise ValueError(f"Dropout with p={p} needs 'keys', an int64 id for each row.")
     else:
         check_dropout(x, p, keys)
-        stages = Stages(norm, float(eps), activation, float(slope), p, mix(seed), keys)
+        stages = Stages(norm, float(eps), activation, float(slope), float(p), mix(seed), keys)
     if torch.is_grad_enabled():
         return _RowPass.apply(x, bias, weight, shift, residual, stages)
     return _forward(x, (bias, weight, shift), residual, stages)[0]
@@ -113,18 +119,27 @@ class _RowPass(torch.autograd.Function):
 
 def _forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages) -> tuple[Tensor, Tensor | None]:
     """The result, and the rows' statistics if a kernel has kept them."""
-    if _suits_numba(x, x if residual is None else residual):
+    dtype = (x if residual is None else residual).dtype
+    if _suits_numba(x, dtype):
         return fused_cpu.forward(x, vectors, residual, stages)
-    return forward_in_torch(x, vectors, residual, stages), None
+    forward = _triton_forward if _suits_triton(x, dtype) else forward_in_torch
+    return forward(x, vectors, residual, stages), None
 
 
 def _backward(
     grad: Tensor, x: Tensor, vectors: Vectors, statistics: Tensor | None, stages: Stages, needed: list[bool]
 ) -> Gradients:
-    if not torch.is_grad_enabled() and _suits_numba(x, grad):
+    # In grad mode the gradients must be differentiable themselves.
+    final = not torch.is_grad_enabled()
+    if final and _suits_numba(x, grad.dtype):
         return fused_cpu.backward(grad, x, vectors, statistics, stages, needed)
-    return backward_in_torch(grad, x, vectors, stages, needed)
+    backward = _triton_backward if final and _suits_triton(x, grad.dtype) else backward_in_torch
+    return backward(grad, x, vectors, stages, needed)
 
 
-def _suits_numba(x: Tensor, like_result: Tensor) -> bool:
-    return runs_numba(x) and x.dtype in fused_cpu.DTYPES and like_result.dtype in fused_cpu.DTYPES and x.numel() > 0
+def _suits_numba(x: Tensor, result: torch.dtype) -> bool:
+    return runs_numba(x) and x.dtype in fused_cpu.DTYPES and result in fused_cpu.DTYPES and x.numel() > 0
+
+
+def _suits_triton(x: Tensor, result: torch.dtype) -> bool:
+    return result in guard.DTYPES and x.numel() > 0 and x.shape[1] <= _MAX_TRITON_WIDTH

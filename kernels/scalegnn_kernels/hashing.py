@@ -14,9 +14,9 @@ from scalegnn_kernels.jit import helper
 from scalegnn_kernels.vectors import splat
 
 # Odd numbers near 2^n over the golden ratio, the multipliers of SplitMix64, and those of the "lowbias32" hash.
-_STEP_64, _STEP_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
-_FIRST_64, _SECOND_64 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_FIRST_32, _SECOND_32 = 0x7FEB352D, 0x846CA68B
+STEP_64, STEP_32 = 0x9E3779B97F4A7C15, 0x9E3779B9
+FIRST_64, SECOND_64 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+FIRST_32, SECOND_32 = 0x7FEB352D, 0x846CA68B
 _MASK_32 = 2**32 - 1
 
 
@@ -29,9 +29,9 @@ def mix(*ints: int) -> int:
 @helper
 def stream(seed: np.uint64, key: int) -> np.uint64:
     """The state of the stream numbered `key`. The seed must be well mixed already."""
-    x = np.uint64(seed) + np.uint64(key) * np.uint64(_STEP_64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(_FIRST_64)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(_SECOND_64)
+    x = np.uint64(seed) + np.uint64(key) * np.uint64(STEP_64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(FIRST_64)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(SECOND_64)
     return x ^ (x >> np.uint64(31))
 
 
@@ -55,28 +55,28 @@ def emit_draw(builder: Any, state: Any, counter: Any) -> Any:
     def fold(x: Any, bits: int) -> Any:
         return builder.xor(x, builder.lshr(x, word(bits)))
 
-    x = builder.add(low, builder.mul(counter, word(_STEP_32)))
-    x = builder.add(builder.mul(fold(x, 16), word(_FIRST_32)), high)
-    return fold(builder.mul(fold(x, 15), word(_SECOND_32)), 16)
+    x = builder.add(low, builder.mul(counter, word(STEP_32)))
+    x = builder.add(builder.mul(fold(x, 16), word(FIRST_32)), high)
+    return fold(builder.mul(fold(x, 15), word(SECOND_32)), 16)
 
 
 def stream_in_torch(seed: int, keys: Tensor) -> Tensor:
     """`stream`, with the bits in int64."""
-    x = _signed(seed) + keys * _signed(_STEP_64)
-    x = (x ^ _shift(x, 30)) * _signed(_FIRST_64)
-    x = (x ^ _shift(x, 27)) * _signed(_SECOND_64)
+    x = signed(seed) + keys * signed(STEP_64)
+    x = (x ^ _shift(x, 30)) * signed(FIRST_64)
+    x = (x ^ _shift(x, 27)) * signed(SECOND_64)
     return x ^ _shift(x, 31)
 
 
 def draw_in_torch(state: Tensor, counter: Tensor) -> Tensor:
     """`draw`, with the bits in the low half of int64."""
-    x = (state + counter * _STEP_32) & _MASK_32
-    x = ((x ^ (x >> 16)) * _FIRST_32 + (state >> 32)) & _MASK_32
-    x = ((x ^ (x >> 15)) * _SECOND_32) & _MASK_32
+    x = (state + counter * STEP_32) & _MASK_32
+    x = ((x ^ (x >> 16)) * FIRST_32 + (state >> 32)) & _MASK_32
+    x = ((x ^ (x >> 15)) * SECOND_32) & _MASK_32
     return x ^ (x >> 16)
 
 
-def _signed(value: int) -> int:
+def signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
 
 

@@ -55,8 +55,9 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     pivot = as_array(x[0].double())
     sums = np.zeros((-(-num_rows // _BLOCK_ROWS), 2, width))
     launch(_sum_deviations, min(len(sums), count_parts(x.numel() // 4)), as_array(x), pivot, sums)
-    mean, m2 = _combine(sums, pivot, num_rows)
-    return torch.from_numpy(mean), torch.from_numpy(m2)
+    first, second = torch.from_numpy(sums).sum(0)
+    offset = first / num_rows
+    return (torch.from_numpy(pivot) + offset).float(), (second - first * offset).float()
 
 
 @kernel
@@ -69,10 +70,3 @@ def _sum_deviations(x: np.ndarray, pivot: np.ndarray, sums: np.ndarray, part: in
                 deviation = widen(x[row, column]) - pivot[column]
                 first[column] += deviation
                 second[column] += deviation * deviation
-
-
-def _combine(sums: np.ndarray, pivot: np.ndarray, num_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    with np.errstate(all="ignore"):
-        first, second = sums.sum(0)
-        offset = first / num_rows
-        return (pivot + offset).astype(np.float32), (second - first * offset).astype(np.float32)

@@ -13,6 +13,7 @@ from torch import Tensor
 from scalegnn_kernels import vectors
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
+from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.threads import count_parts, launch, row_range
@@ -91,7 +92,8 @@ def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
         return dense.new_zeros(num_rows, width)
     values = None if matrix.values is None else matrix.values.to(sum_dtype(dtype))
     if not runs_numba(dense):
-        return _multiply_in_torch(matrix, values, dense.to(sum_dtype(dtype))).to(dtype)
+        multiply = _multiply_in_triton if dtype in guard.DTYPES else _multiply_in_torch
+        return multiply(dense, matrix.indptr, matrix.indices, values)
     if dtype == torch.float16:
         return _multiply(matrix, dense.float()).half()
 
@@ -108,17 +110,21 @@ def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
     return out
 
 
-def _multiply_in_torch(matrix: Csr, values: Tensor | None, dense: Tensor) -> Tensor:
-    values = dense.new_ones(matrix.nnz) if values is None else values
+def _multiply_in_torch(dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor | None) -> Tensor:
+    shape, nnz, wide = (len(indptr) - 1, len(dense)), len(indices), dense.to(sum_dtype(dense.dtype))
+    values = wide.new_ones(nnz) if values is None else values
     with torch.autocast(dense.device.type, enabled=False), warnings.catch_warnings():
-        if matrix.nnz > matrix.shape[0] * matrix.shape[1]:  # duplicates; cuSPARSE refuses so many
-            coordinates = (matrix.row_indices(), matrix.indices.long())
-            return dense.new_zeros(matrix.shape).index_put_(coordinates, values, accumulate=True) @ dense
+        if nnz > shape[0] * shape[1]:  # duplicates; cuSPARSE refuses so many
+            coordinates = (row_indices(indptr, nnz), indices.long())
+            return (wide.new_zeros(shape).index_put_(coordinates, values, accumulate=True) @ wide).to(dense.dtype)
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        dtype = torch.int64 if matrix.nnz >= 2**31 else matrix.indices.dtype
-        indptr, indices = matrix.indptr.to(dtype), matrix.indices.to(dtype)
-        sparse = torch.sparse_csr_tensor(indptr, indices, values.contiguous(), matrix.shape, check_invariants=False)
-        return sparse @ dense.contiguous()
+        dtype = torch.int64 if nnz >= 2**31 else indices.dtype
+        indptr, indices = indptr.to(dtype), indices.to(dtype)
+        sparse = torch.sparse_csr_tensor(indptr, indices, values.contiguous(), shape, check_invariants=False)
+        return (sparse @ wide.contiguous()).to(dense.dtype)
+
+
+_multiply_in_triton = guard.Guard("product.multiply", _multiply_in_torch, examples.product)
 
 
 def _entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:

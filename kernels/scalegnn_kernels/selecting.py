@@ -13,20 +13,24 @@ def take_rows(
     indptr: Tensor, indices: Tensor, values: Tensor | None, rows: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The `indptr`, `indices` and `values` of these rows."""
-    starts = take(indptr, rows)
-    taken = indptr.new_zeros(len(rows) + 1)
-    torch.cumsum(take(indptr[1:], rows) - starts, 0, out=taken[1:])
-    nnz = int(taken[-1])
+    if not runs_numba(indptr):
+        taken, entries = row_entries(indptr, rows)
+        return taken, indices[entries], None if values is None else values[entries]
+    starts, taken = _locate_rows(indptr, rows)
 
     def gather(data: Tensor) -> Tensor:
-        out = data.new_empty(nnz)
-        launch(_copy_rows, count_parts(nnz // 2 + 8 * len(rows)), *map(as_array, (starts, taken, data, out)))
+        out = data.new_empty(int(taken[-1]))
+        launch(_copy_rows, count_parts(len(out) // 2 + 8 * len(rows)), *map(as_array, (starts, taken, data, out)))
         return out
 
-    if runs_numba(indptr):
-        return taken, gather(indices), None if values is None else gather(values)
-    entries = (starts - taken[:-1])[row_indices(taken, nnz)] + torch.arange(nnz, device=indptr.device)
-    return taken, indices[entries], None if values is None else values[entries]
+    return taken, gather(indices), None if values is None else gather(values)
+
+
+def row_entries(indptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The `indptr` of these rows, and the positions of their entries."""
+    starts, taken = _locate_rows(indptr, rows)
+    nnz = int(taken[-1])
+    return taken, (starts - taken[:-1])[row_indices(taken, nnz)] + torch.arange(nnz, device=indptr.device)
 
 
 def used_columns(indices: Tensor, num_cols: int) -> Tensor:
@@ -40,12 +44,19 @@ def used_columns(indices: Tensor, num_cols: int) -> Tensor:
     return used.nonzero().squeeze(1)
 
 
-def renumber_columns(indices: Tensor, num_cols: int, ids: Tensor) -> Tensor:
-    """Each entry's position in `ids`, or -1 where it has none."""
+def column_positions(ids: Tensor, num_cols: int) -> Tensor:
+    """Each column's position in `ids`, or -1 where it has none."""
     dtype = index_dtype(len(ids))
-    positions = indices.new_full((num_cols,), -1, dtype=dtype)
-    positions[ids] = torch.arange(len(ids), dtype=dtype, device=indices.device)
-    return take(positions, indices)
+    positions = ids.new_full((num_cols,), -1, dtype=dtype)
+    positions[ids] = torch.arange(len(ids), dtype=dtype, device=ids.device)
+    return positions
+
+
+def _locate_rows(indptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Where these rows start, and their own `indptr`."""
+    starts, taken = take(indptr, rows), indptr.new_zeros(len(rows) + 1)
+    torch.cumsum(take(indptr[1:], rows) - starts, 0, out=taken[1:])
+    return starts, taken
 
 
 @kernel

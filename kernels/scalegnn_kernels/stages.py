@@ -45,17 +45,16 @@ def forward_in_torch(x: Tensor, vectors: Vectors, residual: Tensor | None, stage
     dtype = (x if residual is None else residual).dtype
     bias, weight, shift = (None if vector is None else vector.to(sum_dtype(dtype)) for vector in vectors)
     y = x.to(sum_dtype(dtype))
-    with torch.autocast(x.device.type, enabled=False):
-        y = y if bias is None else y + bias
-        if stages.norm == "layer":
-            y = y - y.mean(1, keepdim=True)
-        if stages.norm is not None:
-            y = y * (y.square().mean(1, keepdim=True) + stages.eps).rsqrt()
-        y = y if weight is None else y * weight
-        y = y if shift is None else y + shift
-        y = y if stages.activation is None else _ACTIVATIONS[stages.activation](y, stages.slope)
-        y = y if stages.keys is None else drop(y, stages.p, stages.seed, stages.keys)
-        y = y if residual is None else residual + y
+    y = y if bias is None else y + bias
+    if stages.norm == "layer":
+        y = y - y.mean(1, keepdim=True)
+    if stages.norm is not None:
+        y = y * (y.square().mean(1, keepdim=True) + stages.eps).rsqrt()
+    y = y if weight is None else y * weight
+    y = y if shift is None else y + shift
+    y = y if stages.activation is None else _ACTIVATIONS[stages.activation](y, stages.slope)
+    y = y if stages.keys is None else drop(y, stages.p, stages.seed, stages.keys)
+    y = y if residual is None else residual + y
     return y.to(dtype, copy=y is x)
 
 

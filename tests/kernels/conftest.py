@@ -6,7 +6,7 @@ from scalegnn_kernels import jit, threads
 
 @pytest.fixture(params=["numba", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """Each way to run an operation: kernels, the plain-torch path on the CPU, and that path on a GPU."""
+    """Each way to run an operation: kernels, the plain-torch path on the CPU, and a GPU's own way."""
     if request.param == "torch":
         monkeypatch.setattr(jit, "NUMBA_DEVICES", set())
     return "cuda" if request.param == "cuda" else "cpu"

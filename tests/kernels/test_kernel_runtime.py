@@ -16,7 +16,7 @@ import torch
 from sparse_cases import random_matrix
 
 import scalegnn_kernels
-from scalegnn_kernels import jit, spmm, threads
+from scalegnn_kernels import jit, spmm, threads, vectors
 
 
 def _on_another_thread(function, *args):
@@ -79,7 +79,7 @@ import sys, torch
 from scalegnn_kernels import Csr, product, spmm
 dense = torch.randn(2, 71)
 assert torch.equal(spmm(Csr(torch.tensor([0, 2]), torch.tensor([1, 0]), 2), dense)[0], dense.sum(0))
-assert not {"lightning", "torch_geometric"} & set(sys.modules)
+assert not {"lightning", "torch_geometric", "triton"} & set(sys.modules)
 print("hit" if product._multiply_rows.stats.cache_hits else "miss")
 """
 
@@ -108,3 +108,12 @@ def test_kernel_runs_where_no_cache_can_be_written(monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 def test_product_is_right_on_a_processor_without_masked_loads(tmp_path):
     _multiply_in_new_process(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.long
+@pytest.mark.skipif("+avx2" not in vectors.FEATURES, reason="runs code for older x86 processors")
+@pytest.mark.parametrize("features", ["+sse2", "+avx,+avx2,+fma"])
+def test_dense_kernels_are_right_with_narrower_vectors(features, tmp_path):
+    environment = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("row_pass", "dense", "moments")]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=os.environ | environment, check=True)

@@ -28,10 +28,10 @@ def test_other_dtypes_are_rounded_once(dtype, device):
     assert_pass_matches(random_operands((40, 37), dtype=dtype, device=device), **EVERY_STAGE)
 
 
-@pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_narrow_input_meets_a_wide_residual(kernels):
-    operands = random_operands((40, 37))
-    operands["x"] = operands["x"].to(torch.bfloat16 if kernels else torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.long)])
+def test_narrow_input_meets_a_wide_residual(dtype, device):
+    operands = random_operands((40, 37), device=device)
+    operands["x"] = operands["x"].to(dtype)
     assert_pass_matches(operands, **EVERY_STAGE)
 
 

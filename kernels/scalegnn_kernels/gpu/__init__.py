@@ -1,0 +1,1 @@
+"""Triton kernels, and the guard that decides whether they run. Only the kernels' own modules import Triton."""

@@ -1,0 +1,94 @@
+"""The guard, with stand-ins for the Triton kernels."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+import triton_cases
+from pass_cases import EVERY_STAGE, assert_pass_matches, random_operands
+from torch.utils.checkpoint import checkpoint
+
+from scalegnn_kernels import jit, row_pass
+from scalegnn_kernels.gpu import guard
+
+PRODUCT, FORWARD, BACKWARD, CUT = triton_cases.GUARDS
+
+
+def check_pass(device):
+    for _ in range(2):
+        assert_pass_matches(random_operands((5, 7), device=device), **EVERY_STAGE)
+
+
+CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass, CUT: triton_cases.check_cut}
+each_kernel = pytest.mark.parametrize("guarded", CHECKS, ids=lambda guarded: guarded.name)
+
+
+@pytest.fixture(autouse=True)
+def _guard_the_cpu(monkeypatch):
+    monkeypatch.setattr(jit, "NUMBA_DEVICES", set())
+    monkeypatch.setattr(guard, "TRITON_DEVICES", {"cpu"})
+    for guarded in CHECKS:
+        for name, value in (("kernel", guarded.reference), ("checked", set()), ("failed", False)):
+            monkeypatch.setattr(guarded, name, value)
+
+
+def assert_falls_back_with_one_warning(guarded, reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        CHECKS[guarded]("cpu")
+    (message,) = [str(warning.message) for warning in caught if "Triton" in str(warning.message)]
+    assert guarded.name in message and reason in message
+
+
+@each_kernel
+def test_wrong_kernel_is_never_used(guarded):
+    def wrong(*args):
+        result = guarded.reference(*args)
+        (result if isinstance(result, torch.Tensor) else result[1]).view(-1)[-1] += 1
+        return result
+
+    guarded.kernel = wrong
+    assert_falls_back_with_one_warning(guarded, "AssertionError")
+
+
+@each_kernel
+@pytest.mark.parametrize("good_calls", [0, 1])
+def test_kernel_that_fails_during_or_after_its_check_is_replaced(guarded, good_calls):
+    outcomes = [guarded.reference] * good_calls
+
+    def failing(*args):
+        if not outcomes:
+            raise RuntimeError("cannot compile")
+        return outcomes.pop()(*args)
+
+    guarded.kernel = failing
+    assert_falls_back_with_one_warning(guarded, "cannot compile")
+
+
+def test_missing_triton_is_replaced(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "scalegnn_kernels.gpu.product", raising=False)
+    PRODUCT.kernel = None
+    assert_falls_back_with_one_warning(PRODUCT, "ModuleNotFoundError")
+
+
+def test_lack_of_memory_is_not_the_kernels_fault():
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    FORWARD.kernel = exhausted
+    with pytest.raises(torch.OutOfMemoryError):
+        row_pass(torch.ones(2, 2))
+    assert not FORWARD.failed
+
+
+def test_each_variant_is_checked_once_without_disturbing_the_caller():
+    inputs, state = (
+        [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (5, 4), (3, 6))],
+        torch.get_rng_state(),
+    )
+    for x in inputs:
+        checkpoint(row_pass, x, norm="layer", use_reentrant=False).sum().backward()
+    assert [(len(guarded.checked), guarded.failed) for guarded in (FORWARD, BACKWARD)] == [(2, False)] * 2
+    assert torch.equal(torch.get_rng_state(), state)

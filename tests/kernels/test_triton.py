@@ -1,0 +1,63 @@
+"""The Triton kernels: interpreted and compiled ahead of time, each in its own process, and on a GPU."""
+
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton_cases
+from pass_cases import EVERY_STAGE, random_operands
+
+from scalegnn_kernels import row_pass, spmm
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+def run_script(name, *arguments, **environment):
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=1500)
+
+
+def test_interpreted_kernels_match_their_references():
+    used = run_script("triton_cases.py", *(check.__name__ for check in triton_cases.CHECKS), TRITON_INTERPRET="1")
+    assert used.split() == [guard.name for guard in triton_cases.GUARDS]
+
+
+@pytest.mark.long
+def test_interpreted_sweep():
+    run_script("triton_cases.py", "sweep", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("extent", ["one variant", pytest.param("sweep", marks=pytest.mark.long)])
+def test_kernels_compile_for_nvidia_and_amd(extent, tmp_path):
+    compiled = run_script("triton_targets.py", extent, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward"]
+    expected = itertools.product(["sm_80", "sm_90", "gfx90a", "gfx942"], kernels)
+    assert set(compiled.splitlines()) == set(map(" ".join, expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [*triton_cases.CHECKS, triton_cases.sweep])
+def test_kernels_match_their_references_on_a_gpu(check):
+    check("cuda")
+    assert not [guard.name for guard in triton_cases.GUARDS if guard.failed]
+
+
+@pytest.mark.gpu
+def test_host_does_not_wait_after_the_first_use():
+    matrix, keys = triton_cases.graph_with_hubs("cuda"), torch.arange(12, device="cuda")
+    operands = random_operands((12, 64), device="cuda")
+
+    def step():
+        spmm(matrix, row_pass(**operands, **EVERY_STAGE, keys=keys)).sum().backward()
+
+    step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,59 @@
+"""A script that compiles, for GPUs that need not be present, whatever the Triton launchers would launch."""
+
+import itertools
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from scalegnn_kernels import ACTIVATIONS
+from scalegnn_kernels.gpu import cut, fused, guard, product
+from scalegnn_kernels.stages import Stages
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx90a": GPUTarget("hip", "gfx90a", 64),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def compile_instead(kernel, *args, grid, warmup, **keywords):
+    """Specialise the arguments as a launch does: by dtype, alignment, and constants for `None` and 1."""
+    for name, target in TARGETS.items():
+        backend = make_backend(target)
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **keywords)
+        options, *specialisation = kernel._pack_args(backend, keywords, *bound)
+        compiled = triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__)
+        assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
+        print(name, kernel.__name__)
+    if kernel is cut._count:
+        args[4].fill_(1)  # or nothing would be left to write
+
+
+def launch_sparse(dtype, width, index_dtype, optional):
+    indptr, indices = torch.tensor([0, 600]), torch.zeros(600, dtype=index_dtype)
+    product.multiply(torch.zeros(2, width, dtype=dtype), indptr, indices, torch.ones(600) if optional else None)
+    cut.cut(indptr, indices, torch.tensor([0]), indices[:2], optional)
+
+
+def launch_pass(dtype, width, norm, activation, optional):
+    x, vectors = torch.zeros(2, width, dtype=dtype), [torch.zeros(width) if optional else None] * 3
+    stages = Stages(norm, activation=activation, p=0.5, seed=2**63, keys=torch.arange(2) if optional else None)
+    fused.forward(x, vectors, x if optional else None, stages)
+    fused.backward(x, x, vectors, stages, [True, optional, optional, optional])
+
+
+if __name__ == "__main__":
+    JITFunction.run = compile_instead
+    launch_sparse(torch.bfloat16, 100, torch.int32, True)
+    launch_pass(torch.float32, 256, "layer", "relu", True)
+    if "sweep" in sys.argv:
+        for dtype, width in zip(guard.DTYPES, (1, 16, 256), strict=True):
+            launch_sparse(dtype, width, torch.int64, False)
+        options = (guard.DTYPES, (1, 47, 8192, 256), (None, "rms", "layer"), (None, *ACTIVATIONS), (False, True, True))
+        for variant in itertools.islice(zip(*map(itertools.cycle, options), strict=True), 8):
+            launch_pass(*variant)
