@@ -17,7 +17,7 @@ from lightning_scalegnn.forks import RankError, on_ranks
 from lightning_scalegnn.layers.edges import origin
 from lightning_scalegnn.models import Architecture, NodeClassifier
 
-_STEPS = 80
+_STEPS = 120
 _NEIGHBOURS = 8  # that a node should keep in a sample, where the graph is dense enough
 
 
@@ -73,7 +73,7 @@ def _with_and_without_graph(datamodule: ScaleGNNDataModule, sizes: dict[str, Any
     outcomes = []
     for name, architecture in models.items():
         pl.seed_everything(0, verbose=False)
-        module = NodeClassifier(**sizes, architecture=architecture, hidden_channels=64, num_layers=2, lr=0.01)
+        module = NodeClassifier(**sizes, architecture=architecture, hidden_channels=64, num_layers=2)
         watcher = _Watcher(name)
         trainer: Any = pl.Trainer(
             strategy="scalegnn",
