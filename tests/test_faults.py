@@ -84,7 +84,7 @@ class Failing(Classifier):
 def fail_then_fit(on_ranks, grace, folder):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="bad input") as caught:
         patch.setattr(faults, "_GRACE_SECONDS", grace)
-        fit(Failing(on_ranks), callbacks=OnExceptionCheckpoint(folder))
+        fit(Failing(on_ranks), callbacks=OnExceptionCheckpoint(folder), enable_checkpointing=True)
     return type(caught.value), len(fit())
 
 

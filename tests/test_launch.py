@@ -30,6 +30,7 @@ def one_device(tmp_path_factory):
 def assert_trains_like(job, one_device):
     assert job.exit_code() == 0, job.output()
     job.assert_no_process_is_left()
+    assert "sync_dist" not in job.output()
     assert_same([job.result(rank)["losses"] for rank in range(2)], one_device.result(0)["losses"])
     assert_same([job.result("test")], one_device.result("test"))
 

@@ -54,6 +54,16 @@ class RandomSubgraphs(torch.utils.data.DataLoader):
         return self.data.subgraph(items[0])
 
 
+class Stream:
+    """Random, and of unknown length."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return (self.data.subgraph(torch.randperm(self.data.num_nodes)[:30]) for _ in range(4))
+
+
 class Seeds(Classifier):
     def rows(self, batch, split):
         return self(batch)[: batch.batch_size], batch.y[: batch.batch_size]
@@ -84,7 +94,7 @@ LOADERS = {
     "random partitions": lambda data: (Classifier(), loaders.RandomNodeLoader(data, 4, shuffle=True)),
     "small graphs": lambda _: (Pooling(), loaders.DataLoader(small_graphs(), 2, shuffle=True)),
     "batch sampler": lambda _: (Pooling(), loaders.DataLoader(small_graphs(), batch_sampler=[[0], [1, 2], [3], [4]])),
-    "list": lambda data: (Classifier(), [data.subgraph(torch.arange(start, start + 30)) for start in range(4)]),
+    "any iterable": lambda data: (Classifier(), Stream(data)),
 }
 SAMPLERS = {
     "NeighborLoader": pytest.param(

@@ -4,6 +4,7 @@ A metric updates on sharded tensors through the rules, so its state is the same 
 states from different replicas are left to combine.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -92,6 +93,17 @@ def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Ite
         for metric in metrics:
             undo.enter_context(replaced(metric, "update", remembering(metric.update, families[id(metric)])))
         yield
+
+
+@contextmanager
+def sync_dist_not_advised() -> Iterator[None]:
+    """Lightning advises `sync_dist=True` for each epoch value, which here covers all ranks without it."""
+    warnings.filterwarnings("ignore", r"It is recommended to use `self\.log\(.*sync_dist=True")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        warnings.filters = [entry for entry in warnings.filters if entry is not ours]
 
 
 def reduce(value: Tensor, replicas: Group, op: Any) -> Tensor:

@@ -48,6 +48,7 @@ class Run:
         self._undo.enter_context(adapted(module))
         self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
+        self._undo.enter_context(metrics.sync_dist_not_advised())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.
             self._undo.enter_context(replaced(loop, "inference_mode", False))
