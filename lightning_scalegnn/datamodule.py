@@ -59,7 +59,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     def train_dataloader(self) -> SampleLoader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         plan = Sampler(self._graph.num_nodes, self.batch_size, self.seed, world_size)
-        repeats = bool(self.trainer and self.trainer.overfit_batches)
+        repeats = bool(getattr(self.trainer, "overfit_batches", 0))
         return SampleLoader(self._graph, plan, rank, self._seeds("train"), self.rescale, repeats)
 
     def val_dataloader(self) -> SampleLoader:

@@ -122,7 +122,7 @@ class Watch:
 @cache
 def _own_connection(_: Any) -> Any:
     """A client serves one call at a time, and the main thread may be waiting on its own."""
-    return dist.distributed_c10d._get_default_store().clone()
+    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
 def _hang_up() -> None:

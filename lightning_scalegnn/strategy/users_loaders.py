@@ -28,7 +28,7 @@ def for_replica(loader: Any, replica: int, replicas: int, trainer: Any) -> Any:
         return loader
     is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     if is_map_style and (loader.batch_sampler is None or _has_plain_batches(loader)):
-        split = {"num_replicas": replicas, "rank": replica}
+        split: dict[str, Any] = {"num_replicas": replicas, "rank": replica}
         return _with_sampler(loader, _get_distributed_sampler(loader, True, trainer.overfit_batches, **split))
     return (_SizedTurns if _has_length(loader) else _Turns)(loader, replica, replicas, trainer)
 
