@@ -51,9 +51,9 @@ def _in_the_models_package(args: list[str], run: bool) -> Any:
             return _command_line(package)(args, run)
         except _ParseError as error:
             if "does not correspond to a subclass" not in str(error):
-                raise
+                raise Mistake(condensed(str(error))) from error
             errors.append(error)
-    raise errors[0]
+    raise Mistake(condensed(str(errors[0]))) from errors[0]
 
 
 def _with_class_path(previous: str, arg: str) -> str:
@@ -71,7 +71,7 @@ def _duration(value: Any) -> timedelta:
 def _command_line(package: Any) -> Any:
     class Parser(package.cli.LightningArgumentParser):
         def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-            raise _ParseError(condensed(message)) from ex  # without the pages of usage that would bury it
+            raise _ParseError(message) from ex  # without the pages of usage that would bury it
 
     class CommandLine(package.cli.LightningCLI):
         def __init__(self, args: list[str], run: bool) -> None:
