@@ -6,17 +6,17 @@ import warnings
 from datetime import timedelta
 from functools import cache
 
-import ranks
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import ranks
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.batch import Shares, cut_sample
+from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.gather import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_custom_functions
 
@@ -31,7 +31,7 @@ def make_grid(axes, **options):
 
 def sharded_batch(sample, grid):
     sample = sample if isinstance(sample, Sample) else Sample(Graph(sample))
-    return Shares(sample, cut_sample(sample, grid), grid).batch()
+    return Shares(Prepared.of(sample, grid), grid).batch()
 
 
 def on_ranks(axes, function, *args, **options):

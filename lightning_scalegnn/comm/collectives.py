@@ -56,22 +56,6 @@ def reduce_scatter(rows: Tensor, group: Group, counts: Sequence[int]) -> Tensor:
     return linear_map(rows, lambda r: group.reduce_scatter(r, counts), lambda grad: group.all_gather(grad, counts))
 
 
-def rows_to_columns(rows: Tensor, group: Group, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
-    if group.size == 1:
-        return rows
-    return linear_map(
-        rows, lambda r: group.rows_to_columns(r, counts, widths), lambda g: group.columns_to_rows(g, counts, widths)
-    )
-
-
-def columns_to_rows(columns: Tensor, group: Group, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
-    if group.size == 1:
-        return columns
-    return linear_map(
-        columns, lambda c: group.columns_to_rows(c, counts, widths), lambda g: group.rows_to_columns(g, counts, widths)
-    )
-
-
 def all_reduce(shard: Tensor, group: Group) -> Tensor:
     """The sum over ranks, as a shard: the gradients add up."""
     return shard if group.size == 1 else linear_map(shard, group.all_reduce, group.all_reduce)

@@ -59,9 +59,12 @@ class World:
         self.ledger = Ledger()
         self.wire_dtype: torch.dtype | None = None  # what the product's activations travel as; `None`: as they are
         self.overlap = False
-        self.deferred_parameters: frozenset[int] = frozenset()  # ids; see `gradients.py`
+        self.deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
+        self.last_averaged: dict[int, torch.Tensor] = {}  # by id: the parameters that the last backward reached
         # Not the default group: Lightning and users send on that one, in an order of their own.
         self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))
+        # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
+        self.gradients = self.group("gradients", np.arange(self.size).reshape(1, -1))
 
     def group(self, name: str, teams: np.ndarray) -> Group:
         """This rank's row of `teams`, a partition of all ranks. Collective over the world."""

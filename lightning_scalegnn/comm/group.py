@@ -11,9 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.callsite import callsite
+from lightning_scalegnn.comm.phases import PHASES
 
 T = TypeVar("T")
+Finish = Callable[[], Tensor]  # waits for a collective that was started, and returns its result
 Reduction = Literal["sum", "max", "min"]
 
 # Up to these sizes one hop to every peer beats Gloo's ring, and its messages can carry a tag.
@@ -42,6 +45,19 @@ class Ledger:
     explain: Callable[[], str | None] = lambda: None  # another rank's error, if one is known
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
+
+
+def _after(wait: Callable[[], None], result: T) -> T:
+    wait()
+    return result
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else kernels.empty(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
 class Group:
     """Ranks that run collectives together. Every member calls each method, with no rows too.
 
@@ -60,48 +76,63 @@ class Group:
         """
         return self._post(sends, receives, what, self._announce(what))
 
-    def all_to_all(self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+    def start_all_to_all(self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Finish:
         """Deal out consecutive runs of `rows`, one to each rank, and join those that arrive."""
-        if self.size == 1:
-            return rows
-        return self._join(rows.contiguous().split(list(send_counts)), receive_counts, "all-to-all")
+        return self._start_join(rows.split(list(send_counts)), receive_counts, "all-to-all")
+
+    def start_all_gather(self, rows: Tensor, counts: Sequence[int]) -> Finish:
+        """Every rank's rows, in rank order."""
+        joined = kernels.empty((sum(counts), *rows.shape[1:]), rows.dtype, rows.device)
+        receives = joined.split(list(counts))
+        own = receives[self.rank].copy_(rows.detach())  # Sending from here packs a slice of columns only once.
+        wait = self.start_exchange([own] * self.size, receives, "all-gather")
+        return lambda: _after(wait, joined)
+
+    def start_reduce_scatter(self, rows: Tensor, counts: Sequence[int], dtype: torch.dtype) -> Finish:
+        """The sum over ranks of this rank's run of `rows`. It is rounded once, to `dtype`, not at each hop."""
+        sends = rows.split(list(counts))
+        own = sends[self.rank]
+        parts = [own if r == self.rank else kernels.empty(own.shape, own.dtype, own.device) for r in range(self.size)]
+        wait = self.start_exchange(sends, parts, "reduce-scatter")
+
+        def finish() -> Tensor:
+            wait()
+            total = parts.pop(self.rank - 1).to(sum_dtype(dtype))  # A received buffer, so it may be overwritten.
+            for part in parts:
+                total += part
+            return total.to(dtype)
+
+        return finish
+
+    def start_rows_to_columns(self, rows: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Finish:
+        """From this rank's whole rows to its slice of the columns of every rank's rows."""
+        return self._start_join(rows.split(list(widths), 1), counts, "all-to-all")
+
+    def start_columns_to_rows(self, columns: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Finish:
+        """The inverse of `start_rows_to_columns`."""
+        sends, like = columns.split(list(counts)), (columns.dtype, columns.device)
+        size = counts[self.rank]
+        slices = [sends[r] if r == self.rank else kernels.empty((size, widths[r]), *like) for r in range(self.size)]
+        wait = self.start_exchange(sends, slices, "all-to-all")
+        return lambda: torch.cat(_after(wait, slices), 1, out=kernels.empty((size, sum(widths)), *like))
+
+    def all_to_all(self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+        return rows if self.size == 1 else self.start_all_to_all(rows, send_counts, receive_counts)()
 
     def all_gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        """Every rank's rows, in rank order."""
-        if self.size == 1:
-            return rows
-        return self._join([rows.contiguous()] * self.size, counts, "all-gather")
+        return rows if self.size == 1 else self.start_all_gather(rows, counts)()
 
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        """The sum over ranks of this rank's run of `rows`. Sums are rounded once, not at each hop."""
-        if self.size == 1:
-            return rows
-        mine = counts[self.rank]
-        parts = self._join(rows.contiguous().split(list(counts)), [mine] * self.size, "reduce-scatter")
-        return parts.unflatten(0, (self.size, mine)).sum(0, dtype=rows.dtype)
-
-    def rows_to_columns(self, rows: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
-        """From this rank's whole rows to its slice of the columns of every rank's rows."""
-        return self._join(rows.split(list(widths), 1), counts, "all-to-all")
-
-    def columns_to_rows(self, columns: Tensor, counts: Sequence[int], widths: Sequence[int]) -> Tensor:
-        """The inverse of `rows_to_columns`."""
-        sends = columns.split(list(counts))
-        slices = [
-            sends[r] if r == self.rank else columns.new_empty((counts[self.rank], widths[r])) for r in range(self.size)
-        ]
-        self.start_exchange(sends, slices, "all-to-all")()
-        return torch.cat(slices, 1)
+        return rows if self.size == 1 else self.start_reduce_scatter(rows, counts, rows.dtype)()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
         """A new tensor, with the same bits on every rank."""
         if self.size == 1:
             return tensor
         if tensor.is_cpu and self.size <= _DIRECT_RANKS and tensor.nbytes * self.size <= _DIRECT_BYTES:
-            parts = self._join([tensor.contiguous().unsqueeze(0)] * self.size, [1] * self.size, "all-reduce")
+            parts = self._start_join([tensor.unsqueeze(0)] * self.size, [1] * self.size, "all-reduce")()
             return parts.sum(0, dtype=tensor.dtype) if op == "sum" else getattr(parts, f"a{op}")(0)
-        wide = torch.promote_types(tensor.dtype, torch.float32 if tensor.is_floating_point() else torch.int32)
-        total = tensor.to(wide, copy=True, memory_format=torch.contiguous_format)
+        total = tensor.to(sum_dtype(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
         self.start_all_reduce(total, op)()
         return total.to(tensor.dtype)
 
@@ -156,14 +187,13 @@ class Group:
         ones = [1] * self.size
         return self.all_to_all(torch.tensor(send_counts, device="cpu"), ones, ones).tolist()
 
-    def _join(self, sends: Sequence[Tensor], counts: Sequence[int], what: str) -> Tensor:
-        own = sends[self.rank]
-        joined = own.new_empty((sum(counts), *own.shape[1:]))
+    def _start_join(self, sends: Sequence[Tensor], counts: Sequence[int], what: str) -> Finish:
+        own = sends[self.rank].detach()
+        joined = kernels.empty((sum(counts), *own.shape[1:]), own.dtype, own.device)
         receives = joined.split(list(counts))
         wait = self.start_exchange(sends, receives, what)
         receives[self.rank].copy_(own)
-        wait()
-        return joined
+        return lambda: _after(wait, joined)
 
     def _announce(self, what: str) -> int:
         """Record a collective, and return a tag that only the same call on another rank shares.
@@ -200,7 +230,7 @@ class Group:
             self.ledger.bytes_sent[self.name] += outgoing.nbytes
             for direction, tensor, peer in ((dist.irecv, incoming, source), (dist.isend, outgoing, target)):
                 if tensor.numel():
-                    operations.append(dist.P2POp(direction, tensor.contiguous(), None, self.handle, tag, peer))
+                    operations.append(dist.P2POp(direction, _packed(tensor), None, self.handle, tag, peer))
         with self._explained(what):
             works = dist.batch_isend_irecv(operations) if operations else []
 
@@ -213,14 +243,15 @@ class Group:
         return wait
 
     def _wait(self, works: Sequence[Any], what: str) -> None:
-        with self._explained(what):
+        with PHASES("waiting"), self._explained(what):
             for work in works:
                 work.wait()
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with PHASES(f"axis {self.name}"):
+                yield
         except RuntimeError as error:
             cause = self.ledger.explain() or (
                 f"Another rank has stopped, a link is down, or the ranks fell out of step. {OUT_OF_STEP_ADVICE} "

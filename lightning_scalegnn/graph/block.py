@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
 from scalegnn_kernels import Csr
+
+THIN_BELOW = 0.75
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Side:
     axis: Group
     counts: list[int]  # nodes in each run
     fibre: list[int]  # nodes in each part of this rank's run
+    # On a thinned side, a run has only the nodes that the block refers to. Then these are the fibre's rows that
+    # the ranks of `axis` refer to, and how many of them each does.
+    served: tuple[Tensor, list[int]] | None = None
 
     @classmethod
     def targets(cls, grid: Grid, counts: np.ndarray) -> "Side":
@@ -45,18 +50,57 @@ class Side:
     def reduce(self, side_rows: Tensor) -> Tensor:
         return collectives.reduce_scatter(side_rows, self.axis, self.counts)
 
+    def start_gather(self, fibre_rows: Tensor) -> Finish:
+        if self.served is None:
+            return self.axis.start_all_gather(fibre_rows, self.counts)
+        rows, counts = self.served
+        return self.axis.start_all_to_all(fibre_rows.index_select(0, rows), counts, self.counts)
+
+    def start_reduce(self, side_rows: Tensor, dtype: torch.dtype) -> Finish:
+        if self.served is None:
+            return self.axis.start_reduce_scatter(side_rows, self.counts, dtype)
+        rows, counts = self.served
+        finish = self.axis.start_all_to_all(side_rows, self.counts, counts)
+        sums = side_rows.new_zeros((sum(self.fibre), side_rows.size(1)), dtype=sum_dtype(dtype))
+        return lambda: sums.index_add_(0, rows, finish().to(sums.dtype)).to(dtype)
+
+    def thinned(self, used: Tensor, replica: Group) -> "Side":
+        """With only the nodes `used`, if over the whole replica that saves enough rows to pay for picking them."""
+        counts = torch.searchsorted(used, used.new_tensor([0, *np.cumsum(self.counts)])).diff().tolist()
+        kept, total = replica.all_reduce_ints([sum(runs) - runs[self.axis.rank] for runs in (counts, self.counts)])
+        if kept >= THIN_BELOW * total:
+            return self
+        served = self.axis.transpose_counts(counts)
+        return Side(self.axis, counts, self.fibre, (self.axis.all_to_all(used, counts, served) - self.start, served))
+
 
 @dataclass(frozen=True)
 class Block:
-    """`matrix[target, source]`. The ranks along z hold the same block; methods are collective over x and y."""
+    """`matrix[target, source]`. The ranks along z hold the same block; methods are collective over the replica."""
 
     matrix: Csr
     targets: Side
     sources: Side
-    z: Group
+    grid: Grid
+    may_have_loops: bool = True
+
+    @property
+    def is_learnable(self) -> bool:
+        return self.matrix.values is not None and self.matrix.values.requires_grad
 
     def t(self) -> "Block":
-        return Block(self.matrix.t(), self.sources, self.targets, self.z)
+        return replace(self, matrix=self.matrix.t(), targets=self.sources, sources=self.targets)
+
+    def thinned(self) -> "Block":
+        """A block for the product alone, for which only the rows that it refers to travel."""
+        matrix, targets, sources, replica = self.matrix, self.targets, self.sources, self.grid.replica
+        if sources.axis.size > 1 and (sources := sources.thinned(used := matrix.used_columns(), replica)).served:
+            matrix = matrix.keep_columns(used)
+        if targets.axis.size > 1:
+            used = matrix.indptr.diff().nonzero().squeeze(1)
+            if (targets := targets.thinned(used, replica)).served:
+                matrix = matrix.take_rows(used)
+        return replace(self, matrix=matrix, targets=targets, sources=sources)
 
     def with_values(self, values: Tensor) -> "Block":
         return replace(self, matrix=self.matrix.with_values(values))
@@ -78,15 +122,15 @@ class Block:
         matrix = self.matrix
         dtype = torch.float32 if matrix.values is None else matrix.values.dtype
         diagonal = torch.full((count,), weight, dtype=dtype, device=matrix.device)
-        if keep_existing:
+        if keep_existing and self.may_have_loops:
             loops, nodes = matrix.diagonal_entries(first_row, first_col, count)
             # With gradients, every rank must record the same operations, whether or not it holds a loop.
-            if len(loops) or (matrix.values is not None and matrix.values.requires_grad):
+            if len(loops) or self.is_learnable:
                 values = self._values()
                 last = torch.cat([nodes[1:] != nodes[:-1], torch.ones_like(nodes[:1], dtype=torch.bool)])
                 diagonal = diagonal.index_copy(0, nodes[last], values[loops[last]])
                 matrix = matrix.with_values(values.index_fill(0, loops, 0))
-        return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal))
+        return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), may_have_loops=True)
 
     def degrees(self) -> Tensor:
         """The weighted in-degree of each node of this rank's fibre."""

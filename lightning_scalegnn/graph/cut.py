@@ -19,8 +19,9 @@ class Edges(NamedTuple):
 class Cut:
     """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed."""
 
-    def __init__(self, graph: Graph, nodes: Placement) -> None:
+    def __init__(self, graph: Graph, nodes: Placement, adjacency: Csr | None = None) -> None:
         self.graph, self.nodes = graph, nodes
+        self._adjacency = adjacency or graph.adjacency  # the copy, perhaps on a GPU, that the block is cut from
 
     @cached_property
     def block(self) -> Csr:
@@ -43,7 +44,9 @@ class Cut:
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
         i, j, _ = self.nodes.coordinates
         targets, sources = self.nodes.slots(self.nodes.places(i)), self.nodes.slots(self.nodes.places(slice(None), j))
-        return cut_block(self.graph.adjacency, targets, sources, with_entries)
+        device = self._adjacency.device
+        block, entries = cut_block(self._adjacency, targets.to(device), sources.to(device), with_entries)
+        return block, None if entries is None else entries.cpu()
 
     @cached_property
     def own_edges(self) -> Edges:

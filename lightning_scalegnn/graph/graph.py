@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch_geometric.utils import is_sparse, is_torch_sparse_tensor, to_edge_ind
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.ownership import slots_of
-from scalegnn_kernels import Csr
+from scalegnn_kernels import Csr, empty
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})
@@ -63,13 +64,28 @@ class Graph:
         sources, targets = (slots.index_select(0, ends) for ends in edge_index)
         self.adjacency, self.edge_ids = Csr.from_coo(targets, sources, (self.num_nodes, self.num_nodes))
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
+        self._adjacencies: dict[torch.device, Csr] = {}
         self._degrees: dict[tuple[str | None, bool], Tensor] = {}
+
+    @cached_property
+    def has_loops(self) -> bool:
+        """Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation."""
+        return len(self.adjacency.diagonal_entries(0, 0, self.num_nodes)[0]) > 0
+
+    def adjacency_for(self, device: torch.device) -> Csr:
+        """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""
+        if device not in self._adjacencies:
+            memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+            fits = self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes < memory // 8
+            self._adjacencies[device] = self.adjacency.to(device) if fits else self.adjacency
+        return self._adjacencies[device]
 
     def rows(self, name: str, ids: Tensor) -> Any:
         """A copy of an attribute's rows for these nodes or edges."""
         _, value, dim = self.attributes[name]
         if isinstance(value, Tensor):
-            return value.index_select(dim, ids)
+            shape = (*value.shape[:dim], len(ids), *value.shape[dim + 1 :])
+            return torch.index_select(value, dim, ids, out=empty(shape, value.dtype, "cpu"))
         return value.take(ids.numpy(), dim) if isinstance(value, np.ndarray) else [value[i] for i in ids.tolist()]
 
     def mask(self, split: str) -> Tensor | None:

@@ -1,34 +1,54 @@
 """Adapts the layer instances of a module for the length of a run. No class changes."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.layers import message_passing
+from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
+from lightning_scalegnn.tensor.sharded import ShardedTensor
 
-_METHODS = ("forward", "propagate", "edge_updater")
+
+def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], input: Tensor) -> Tensor:
+    """torch's own would take each rank for a replica."""
+    if not isinstance(input, ShardedTensor):
+        return plain(input)
+    earlier, BATCH_NORM.across_replicas = BATCH_NORM.across_replicas, True
+    try:
+        return _BatchNorm.forward(layer, input)
+    finally:
+        BATCH_NORM.across_replicas = earlier
+
+
+_REPLACEMENTS: dict[type, dict[str, Callable[..., Any]]] = {
+    MessagePassing: {name: getattr(message_passing, name) for name in ("forward", "propagate", "edge_updater")},
+    nn.SyncBatchNorm: {"forward": _sync_batch_norm},
+}
 
 
 class _Override:
     """An instance attribute that hides one of the layer's methods."""
 
-    def __init__(self, layer: MessagePassing, name: str, previous: Any) -> None:
-        self.layer, self.name, self.previous = layer, name, previous
+    def __init__(self, layer: nn.Module, name: str, replacement: Callable[..., Any], previous: Any) -> None:
+        self.layer, self.name, self.replacement, self.previous = layer, name, replacement, previous
+        self.is_last = False
 
     @property
     def __wrapped__(self) -> Any:
         return self.previous or getattr(type(self.layer), self.name).__get__(self.layer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(message_passing, self.name)(self.layer, self.__wrapped__, *args, **kwargs)
+        return self.replacement(self.layer, self.__wrapped__, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> "_Override":
         """A copy made during the run, such as a moving average of the model, gets sharded batches too."""
-        return _Override(copy.deepcopy(self.layer, memo), self.name, copy.deepcopy(self.previous, memo))
+        layer, previous = copy.deepcopy((self.layer, self.previous), memo)
+        return _Override(layer, self.name, self.replacement, previous)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled layer gets its own method back, so it loads without this package."""
@@ -39,18 +59,25 @@ def layers_of(module: nn.Module) -> dict[str, MessagePassing]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, MessagePassing)}
 
 
+def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Callable[..., Any]]]:
+    for layer in module.modules():
+        for kind, replacements in _REPLACEMENTS.items():
+            if isinstance(layer, kind):
+                yield from ((layer, name, replacement) for name, replacement in replacements.items())
+
+
 @contextmanager
 def adapted(module: nn.Module) -> Iterator[None]:
-    for layer in layers_of(module).values():
-        for name in _METHODS:
-            if not isinstance(vars(layer).get(name), _Override):
-                vars(layer)[name] = _Override(layer, name, vars(layer).get(name))
+    for layer, name, replacement in _methods(module):
+        if not isinstance(vars(layer).get(name), _Override):
+            vars(layer)[name] = _Override(layer, name, replacement, vars(layer).get(name))
+    for last in list(layers_of(module).values())[-1:]:
+        vars(last)["forward"].is_last = True  # A guess from the order of definition; it affects only the speed.
     try:
         yield
     finally:
-        for layer in layers_of(module).values():
-            for name in _METHODS:
-                if isinstance(override := vars(layer).get(name), _Override):
-                    del vars(layer)[name]
-                    if override.previous is not None:
-                        vars(layer)[name] = override.previous
+        for layer, name, _ in _methods(module):
+            if isinstance(override := vars(layer).get(name), _Override):
+                del vars(layer)[name]
+                if override.previous is not None:
+                    vars(layer)[name] = override.previous

@@ -72,13 +72,14 @@ class Edges(NamedTuple):
             return finish(self._block())
         weight = origin(self.weight)
         return self.edge_index.remember(
-            ("block", self.sources, self.targets, weight, recipe), lambda: finish(self._block())
+            ("block", self.sources, self.targets, weight, recipe), lambda: finish(self._block()).thinned()
         )
 
     def _block(self) -> Block:
         own, device = origin(self.edge_index), self.sources.grid.device
         if own is not None and self.are_the_graphs:
-            block = self.edge_index.remember("own block", lambda: self._with_sides(own.cut.block.to(device)))
+            loops = own.cut.graph.has_loops
+            block = self.edge_index.remember("own block", lambda: self._with_sides(own.cut.block.to(device), loops))
             if self.weight is None:
                 return block
             values = own.cut.block_values(self.weight_name or "").view(-1).to(device, self.weight.dtype)
@@ -89,11 +90,10 @@ class Edges(NamedTuple):
             values = arrange(share(self.weight.reshape(-1), self.edge_index.rows, 0))
         return block.with_values(values.to(torch.promote_types(values.dtype, torch.float32)))
 
-    def _with_sides(self, matrix: Csr) -> Block:
+    def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
-        return Block(
-            matrix, Side.targets(grid, _counts(self.targets)), Side.sources(grid, _counts(self.sources)), grid.z
-        )
+        sides = Side.targets(grid, _counts(self.targets)), Side.sources(grid, _counts(self.sources))
+        return Block(matrix, *sides, grid, may_have_loops)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""

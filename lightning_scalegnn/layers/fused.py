@@ -4,15 +4,19 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_scalegnn.graph.block import Block
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.layers.product import multiply
+from lightning_scalegnn.layers.product import chunk_widths, local_product, multiply, multiply_overlapped, spread
+from lightning_scalegnn.tensor.deferred import Node, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import on_rows, share
+from lightning_scalegnn.tensor.rules.fusion import result_of
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from scalegnn_kernels import Csr
 
 
 class Normalisation(NamedTuple):
@@ -32,17 +36,51 @@ class Operator(NamedTuple):
     sources: Layout
     targets: Layout
     dtype: torch.dtype | None  # of the weights, which PyG's messages would be promoted to
+    is_last: bool  # The module's last layer may be needed for a few rows only, so it defers what it can.
 
-    def __call__(self, x: Tensor, node_dim: int = 0) -> ShardedTensor:
-        def product(rows: Tensor) -> Tensor:
-            out = multiply(self.block, rows.reshape(len(rows), math.prod(rows.shape[1:])))
-            return out if rows.ndim == 2 else out.view(len(out), *rows.shape[1:])
-
+    def __call__(self, x: Tensor, node_dim: int = 0) -> Tensor:
         local = share(x, self.sources, node_dim)
-        if self.dtype == torch.float64:
+        dtype = torch.promote_types(local.dtype, self.dtype or local.dtype)
+        if dtype == torch.float64:
             local = local.double()
-        out = on_rows(product, local, node_dim)
-        return ShardedTensor(out.to(torch.promote_types(out.dtype, self.dtype or out.dtype)), self.targets, node_dim)
+        if local.ndim == 2 and self._defers(local):
+            node = _LocalProduct(self.block.matrix, spread(self.block, local), dtype)
+            return result_of(node, self.targets, local.size(1), dtype, local.device)
+        return ShardedTensor(on_rows(self._multiply, local, node_dim).to(dtype), self.targets, node_dim)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A·X·Wᵀ for a matrix X, with the sparse product on the narrower side of the weight."""
+        if len(weight) < x.size(1):
+            return self(F.linear(x, weight))
+        is_plain = x.dtype == weight.dtype == (self.dtype or x.dtype) and not torch.is_autocast_enabled(x.device.type)
+        if is_plain and not self.is_last and len(widths := self._chunks(x)) > 1:
+            local, weight = share(x, self.sources, 0), share(weight, self.sources, None)
+            return ShardedTensor(multiply_overlapped(self.block, local, widths, weight), self.targets)
+        return F.linear(self(x), weight)
+
+    def _chunks(self, h: Tensor) -> list[int]:
+        return chunk_widths(self.block, self.sources.length, h)
+
+    def _defers(self, h: Tensor) -> bool:
+        """Only where no transfer follows the local product, since deferred work must not communicate."""
+        ends_here = self.block.targets.axis.size * self.block.grid.z.size == 1
+        return ends_here and not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        h = rows.reshape(len(rows), math.prod(rows.shape[1:])) if rows.ndim > 2 else rows
+        widths = self._chunks(h)
+        out = multiply_overlapped(self.block, h, widths) if len(widths) > 1 else multiply(self.block, h)
+        return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
+
+
+class _LocalProduct(Node):
+    def __init__(self, matrix: Csr, columns: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(columns)
+        self.matrix, self.dtype = matrix, dtype
+
+    def compute(self, slots: Tensor | None) -> Tensor:
+        matrix = self.matrix if slots is None else self.matrix.take_rows(slots)
+        return local_product(matrix, rows_of(self.inputs[0], None)).to(self.dtype)
 
 
 def operator(
@@ -53,6 +91,7 @@ def operator(
     mean: bool = False,
     backwards: bool = False,
     normalisation: Normalisation | None = None,
+    is_last: bool = False,
 ) -> Operator:
     """The matrix that a layer applies.
 
@@ -94,4 +133,5 @@ def operator(
 
     block = edges.block((mean, backwards, normalisation, exact), finish)
     ends = (edges.targets, edges.sources) if backwards else (edges.sources, edges.targets)
-    return Operator(block, *ends, edges.weight.dtype if edges.weight is not None else dtype if normalisation else None)
+    weights = edges.weight.dtype if edges.weight is not None else dtype if normalisation else None
+    return Operator(block, *ends, weights, is_last)

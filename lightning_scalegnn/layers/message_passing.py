@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from torch import Tensor
-from torch_geometric.nn import APPNP, MessagePassing
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import APPNP, GCNConv, GraphConv, Linear, MessagePassing, SAGEConv
 from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.graph.graph import refuse_sparse_tensor
@@ -39,10 +40,17 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
     is_cached = getattr(layer, "cached", False)
     if is_cached:
         _clear_caches(layer)  # They would hold another batch's edges.
-    function = catalogue.method(layer, "forward")
-    if function in catalogue.NORMALISING_FORWARDS and (like := _layout_among(*args, *kwargs.values())):
+    function, like = catalogue.method(layer, "forward"), _layout_among(*args, *kwargs.values())
+    if like and function in (SAGEConv.forward, GraphConv.forward):
+        arguments = _signature(function).bind(layer, *args, **kwargs).arguments
+        if (out := _neighbours_and_root(layer, like, arguments)) is not None:
+            return out
+    if like and function in catalogue.NORMALISING_FORWARDS:
         call = _signature(function).bind(layer, *args, **kwargs)
         if matrix := _normalised(layer, like, catalogue.NORMALISING_FORWARDS[function](layer), call.arguments):
+            if function is GCNConv.forward and _commutes(layer.lin, call.arguments["x"]):
+                out = matrix.linear(call.arguments["x"], layer.lin.weight)
+                return out if layer.bias is None else out + layer.bias
             call.arguments.update(edge_index=matrix, edge_weight=None)
             args, kwargs = call.args[1:], call.kwargs
     try:
@@ -50,6 +58,37 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
     finally:
         if is_cached:
             _clear_caches(layer)
+
+
+def _commutes(linear: nn.Module, x: Any) -> bool:
+    """Whether the layer's weight may be applied before or after the sum, with nobody watching in between."""
+    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return (
+        type(linear) is Linear
+        and not any(getattr(linear, name) for name in hooks)
+        and "forward" not in vars(linear)
+        and isinstance(x, Tensor)
+        and x.shape[1:] == linear.weight.shape[1:]
+    )
+
+
+def _neighbours_and_root(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> Tensor | None:
+    """SAGEConv and GraphConv, with the sum on the narrower side of the neighbours' weight."""
+    x, edge_index, is_sage = arguments["x"], arguments["edge_index"], isinstance(layer, SAGEConv)
+    neighbours = layer.lin_l if is_sage else layer.lin_rel
+    if not (_commutes(neighbours, x) and catalogue.is_fusable(layer)) or getattr(layer, "project", False):
+        return None
+    if not isinstance(edge_index, Tensor) or is_torch_sparse_tensor(edge_index):
+        return None
+    matrix = _operator(layer, like, edge_index, arguments)
+    if matrix is None:
+        return None
+    out = matrix.linear(x, neighbours.weight)
+    out = out if neighbours.bias is None else out + neighbours.bias
+    if not is_sage:
+        return out + layer.lin_root(x)
+    out = out + layer.lin_r(x) if layer.root_weight else out
+    return F.normalize(out, dim=-1) if layer.normalize else out
 
 
 def _clear_caches(layer: MessagePassing) -> None:
@@ -83,7 +122,9 @@ def _normalised(layer: MessagePassing, like: Layout, hops: int, arguments: dict[
     # `improved` does nothing to unweighted edges.
     loop_weight = 2.0 if getattr(layer, "improved", False) and edges.weight is not None else 1.0
     normalisation = fused.Normalisation(loop_weight if getattr(layer, "add_self_loops", False) else None, not is_sparse)
-    return fused.operator(name, edges, x.dtype, backwards=backwards, normalisation=normalisation)
+    return fused.operator(
+        name, edges, x.dtype, backwards=backwards, normalisation=normalisation, is_last=_is_last(layer)
+    )
 
 
 def _is_product(layer: MessagePassing, x: Tensor) -> bool:
@@ -126,27 +167,31 @@ def propagate(layer: MessagePassing, plain: Callable[..., Any], edge_index: Any,
     refuse_sparse_tensor("edge_index", edge_index)
     if is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "propagate"):
         return _propagate_sparse(layer, as_sharded_adjacency(edge_index, like), kwargs)
-    if (
-        not args
-        and catalogue.is_fusable(layer)
-        and (out := _propagate_fused(layer, like, edge_index, kwargs)) is not None
-    ):
-        return out
+    if not args and catalogue.is_fusable(layer) and (matrix := _operator(layer, like, edge_index, kwargs)):
+        x = _pair(kwargs["x"])[layer.flow == "target_to_source"]
+        return matrix(x, layer.node_dim % x.ndim)
     _check_general(layer, like)
     return plain(edge_index, *args, **kwargs)
 
 
-def _propagate_fused(layer: MessagePassing, like: Layout, edge_index: Tensor, kwargs: dict) -> Tensor | None:
-    pair, backwards = kwargs.get("x"), layer.flow == "target_to_source"
-    pair = pair if isinstance(pair, tuple | list) else (pair, pair)
-    x = pair[backwards]
+def _pair(x: Any) -> Any:
+    return x if isinstance(x, tuple | list) else (x, x)
+
+
+def _operator(layer: MessagePassing, like: Layout, edge_index: Tensor, arguments: dict) -> fused.Operator | None:
+    pair, backwards = _pair(arguments.get("x")), layer.flow == "target_to_source"
+    x, weight = pair[backwards], arguments.get(catalogue.weight_argument(layer))
     if not (isinstance(x, Tensor) and _is_product(layer, x)):
         return None
-    edges = _edges(layer, like, edge_index, kwargs.get(catalogue.weight_argument(layer)), pair, kwargs.get("size"))
+    edges = _edges(layer, like, edge_index, weight, pair, arguments.get("size"))
     if edges is None:
         return None
-    matrix = fused.operator(type(layer).__name__, edges, x.dtype, mean=catalogue.is_mean(layer), backwards=backwards)
-    return matrix(x, layer.node_dim % x.ndim)
+    name, mean = type(layer).__name__, catalogue.is_mean(layer)
+    return fused.operator(name, edges, x.dtype, mean=mean, backwards=backwards, is_last=_is_last(layer))
+
+
+def _is_last(layer: MessagePassing) -> bool:
+    return getattr(vars(layer).get("forward"), "is_last", False)
 
 
 def _check_general(layer: MessagePassing, like: Layout) -> None:

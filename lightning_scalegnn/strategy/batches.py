@@ -14,13 +14,15 @@ from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.graph.graph import Graph, refuse_sparse_tensor
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.strategy.mesh import Mesh
+from lightning_scalegnn.strategy.prefetch import one_ahead
 from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.tensor.batch import Shares, cut_sample
+from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.moves import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
@@ -47,15 +49,24 @@ class Batches:
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:
         grid = self.grid(training, loader.workload)
         self._report.samples(loader)
-        for sample in samples:
-            yield self._batch(sample, grid)
+        prepared: Iterator[Prepared] = (Prepared.of(sample, grid) for sample in samples)
+        if grid.world.overlap and len(loader) > 1:
+            prepared = one_ahead(prepared)
+        while True:
+            with PHASES("sample"):
+                upcoming = next(prepared, None)
+                if upcoming is None:
+                    return
+                batch = self._batch(upcoming, grid)
+            yield batch
 
     @torch.inference_mode(False)
-    def _batch(self, sample: Sample, grid: Grid) -> Data:
+    def _batch(self, prepared: Prepared, grid: Grid) -> Data:
+        sample = prepared.sample
         grid.memo.next_batch()
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
         key = grid, (sample.graph, sample.seeds) if sample.ids is None else sample
-        shares = self._whole_graphs.get(key) or Shares(sample, cut_sample(sample, grid), grid, self._dtype)
+        shares = self._whole_graphs.get(key) or Shares(prepared, grid, self._dtype)
         if sample.is_whole:
             self._whole_graphs[key] = shares
         return shares.batch()
@@ -80,7 +91,7 @@ class Batches:
             if training:
                 self._report.users_batch(graph.num_nodes, grid.shape)
             out = copy.copy(data)
-            for name, value in Shares(sample, cut_sample(sample, grid), grid, self._dtype).values().items():
+            for name, value in Shares(Prepared.of(sample, grid), grid, self._dtype).values().items():
                 if isinstance(data[name], Tensor) and data[name].requires_grad:
                     is_sharded = isinstance(value, ShardedTensor)
                     value = shard(data[name].to(grid.device), value.rows, value.row_dim) if is_sharded else data[name]

@@ -40,12 +40,25 @@ class Origin(NamedTuple):
     name: str
 
 
-def cut_sample(sample: Sample, grid: Grid) -> Cut:
-    """The part of making a batch that needs no other rank."""
-    cut = Cut(sample.graph, Placement(sample.graph.num_nodes, sample.ids, grid.shape.axes, grid.coordinates))
-    if not sample.is_whole:
-        cut.block  # noqa: B018  (the edge count needs it)
-    return cut
+class Prepared(NamedTuple):
+    """The part of making a batch that needs no other rank, and so can run ahead in a thread."""
+
+    sample: Sample
+    cut: Cut
+    features: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, sample: Sample, grid: Grid) -> "Prepared":
+        graph, features = sample.graph, {}
+        nodes = Placement(graph.num_nodes, sample.ids, grid.shape.axes, grid.coordinates)
+        if sample.is_whole:  # It is cut once, and only as far as the module needs.
+            return cls(sample, Cut(graph, nodes), features)
+        cut = Cut(graph, nodes, graph.adjacency_for(grid.device))
+        cut.block  # noqa: B018
+        if "x" in graph.attributes:
+            x = graph.rows("x", nodes.own_ids)
+            features["x"] = x.pin_memory() if grid.device.type == "cuda" else x
+        return cls(sample, cut, features)
 
 
 class Shares:
@@ -55,9 +68,11 @@ class Shares:
         dtype: What floating-point attributes become, if the Trainer's precision asks for it.
     """
 
-    def __init__(self, sample: Sample, cut: Cut, grid: Grid, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, prepared: Prepared, grid: Grid, dtype: torch.dtype | None = None) -> None:
+        sample, cut, features = prepared
         self._sample, self._cut, self._device, self._dtype = sample, cut, grid.device, dtype
-        self._locals: dict[str, Tensor] = {}
+        # `.data` starts at version 0, which marks rows that no step has written to.
+        self._locals = {name: self._cast(rows).data for name, rows in features.items()}
         self._facts: dict[str, Facts] = {}
         graph = sample.graph
         masks = {

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor.deferred import before_write
+
 
 class Mirror:
     """A slice of the rows, or a view from the gather tier, cannot share memory with its shard.
@@ -23,9 +25,11 @@ class Mirror:
     def update(self) -> bool:
         """Pass on a write, if there was one."""
         if self._copy._version != self._seen[1]:
+            before_write(self._shard)
             with _recording(self._copy, self._shard):
                 self._write()
         elif self._shard._version != self._seen[0]:
+            before_write(self._copy)
             with _recording(self._shard, self._copy):
                 self._copy.copy_(self._read())
         else:

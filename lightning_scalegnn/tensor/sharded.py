@@ -1,12 +1,13 @@
 """A tensor whose rows are spread over a replica's ranks, with the shape and meaning of the whole."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor import mirror
+from lightning_scalegnn.tensor import deferred, mirror
 from lightning_scalegnn.tensor.layout import Layout
 
 T = TypeVar("T")
@@ -14,6 +15,8 @@ Rule = Callable[..., Any]
 
 # From a torch function to `rule(func, *args, **kwargs)`. `rules/` fills it.
 RULES: dict[Any, Rule] = {}
+# Tried first. Each returns a tensor whose values are computed later, or `None`.
+DEFERRING_RULES: dict[Any, Rule] = {}
 # What runs where there is no rule, and where torch bypassed `__torch_function__`.
 FALLBACKS: dict[str, Rule] = {}
 
@@ -47,6 +50,7 @@ class ShardedTensor(Tensor):
     facts: Facts
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
     pending: Callable[[], Tensor] | None
+    parts: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
     _local: Tensor
 
     @staticmethod
@@ -160,6 +164,18 @@ class ShardedTensor(Tensor):
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
 
 
+@cache
+def is_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in ("__index__", "__int__", "__invert__"))
+    return name.endswith("_")
+
+
+def writes_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    return is_in_place(func) or bool(kwargs.get("inplace"))
+
+
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
@@ -169,6 +185,10 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if out is not None:
             return FALLBACKS["gather"](func, *args, **kwargs, out=out)
+    if func in DEFERRING_RULES and (result := DEFERRING_RULES[func](func, *args, **kwargs)) is not None:
+        return result
+    if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
+        deferred.before_write(args[0].local)
     try:
         result = RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
     except NoRule:

@@ -3,6 +3,7 @@
 from lightning_scalegnn.tensor.rules import (  # noqa: F401
     autograd,
     convert,
+    fusion,
     index,
     join,
     linear,

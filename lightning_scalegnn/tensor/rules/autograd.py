@@ -14,14 +14,41 @@ from lightning_scalegnn.tensor.rules.table import rule
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
 
 
-@rule("grad_fn is_leaf output_nr requires_grad retain_grad retains_grad")
+@rule("grad_fn is_leaf output_nr requires_grad retains_grad")
 def of_local(func: Any, input: ShardedTensor) -> Any:
     return func(input.local)
 
 
-@rule("detach_ grad requires_grad_")
+@rule("detach_ requires_grad_")
 def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     return input.like(func(input.local, *args, **kwargs))
+
+
+def _pieces(tensor: Any) -> list[Tensor]:
+    """The tensors that autograd knows this one by: its rows, and selections that were computed without them."""
+    return [tensor.local, *(rows for _, rows in tensor.parts)] if isinstance(tensor, ShardedTensor) else [tensor]
+
+
+def _assembled(tensor: Any, grads: list[Any]) -> Any:
+    """The gradient of `tensor` from those of its pieces."""
+    if not isinstance(tensor, ShardedTensor):
+        return grads[0]
+    total = grads[0]
+    for (slots, _), grad in zip(tensor.parts, grads[1:], strict=True):
+        if grad is not None:
+            total = (torch.zeros_like(tensor.local) if total is None else total).index_add(0, slots, grad)
+    return tensor.like(total)
+
+
+@rule("retain_grad")
+def retain_grad(func: Any, input: ShardedTensor) -> None:
+    for piece in _pieces(input):
+        piece.retain_grad()
+
+
+@rule("grad")
+def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
+    return _assembled(input, [piece.grad for piece in _pieces(input)])
 
 
 @rule("data detach")
@@ -54,6 +81,11 @@ RULES.update({Tensor.requires_grad.__set__: _set, Tensor.grad.__set__: _set, Ten
 
 @rule("register_hook")
 def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]) -> Any:
+    if input.parts:
+        raise RuntimeError(
+            "Some rows of this tensor were computed on their own, for a mask or index, so a hook would not see its "
+            "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."
+        )
     rows, dim = input.rows, input.row_dim
     return input.local.register_hook(lambda grad: share(hook(ShardedTensor(grad, rows, dim)), rows, dim))
 
@@ -77,8 +109,13 @@ def _seeds(outputs: tuple[Any, ...], gradients: Any) -> list[Any]:
 
 def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
-    grads = func([*map(_local, outputs)], [*map(_local, inputs)], _seeds(outputs, grad_outputs), **options)
-    return tuple(t.like(grad) if isinstance(t, ShardedTensor) else grad for t, grad in zip(inputs, grads, strict=True))
+    roots, pieces = [*map(_local, outputs)], [_pieces(tensor) for tensor in inputs]
+    lenient = {"allow_unused": True} if any(len(group) > 1 for group in pieces) else {}
+    flat = iter(func(roots, [p for group in pieces for p in group], _seeds(outputs, grad_outputs), **options | lenient))
+    grads = tuple(_assembled(t, [next(flat) for _ in group]) for t, group in zip(inputs, pieces, strict=True))
+    if not options.get("allow_unused") and any(grad is None for grad in grads):
+        raise RuntimeError("One of the differentiated tensors was not used in the graph. Set `allow_unused=True`.")
+    return grads
 
 
 RULES[torch.autograd.grad] = _grad
@@ -86,7 +123,7 @@ RULES[torch.autograd.grad] = _grad
 
 @rule("Tensor.backward")
 def backward(func: Any, input: Tensor, gradient: Any = None, inputs: Any = None, **options: Any) -> None:
-    inputs = inputs if inputs is None else [*map(_local, _as_tuple(inputs))]
+    inputs = inputs if inputs is None else [piece for tensor in _as_tuple(inputs) for piece in _pieces(tensor)]
     func(_local(input), *_seeds((input,), gradient), inputs=inputs, **options)
 
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map
 
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.rules.table import first_sharded, is_in_place, require, rule, sharded
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
+from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 Labels = Sequence[Hashable]
 

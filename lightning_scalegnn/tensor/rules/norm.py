@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import all_reduce
+from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
 from lightning_scalegnn.tensor.rules.table import require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
@@ -48,18 +51,36 @@ def batch_norm(
     rows, grid = input.rows, input.rows.grid
     weight, bias = share(weight, rows, None), share(bias, rows, None)
     group = grid.world.everyone if BATCH_NORM.across_replicas and grid.data.size > 1 else rows.group
-    if not training or (group.size == 1 and input.numel()):
-        return input.like(func(input.local, running_mean, running_var, weight, bias, training, momentum, eps))
-    count = input.numel() // input.size(1)
-    if group is not rows.group:
-        (count,) = grid.data.all_reduce_ints([count])
-    if count == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
-    dims = [dim for dim in range(input.ndim) if dim != 1]
-    out, mean, var = _standardised(input, group, dims, count, eps)
-    if count:
-        _track(running_mean, running_var, mean, var * count / (count - 1), momentum)
-    return input.like(_affine(out, weight, bias).to(input.dtype))
+    is_matrix = can_defer(input) and input.dtype.itemsize >= 4
+    vectors = [vector for vector in (running_mean, running_var, weight, bias) if vector is not None]
+    if any(vector.shape != input.shape[1:2] for vector in vectors):
+        raise RuntimeError(f"The batch norm has {len(vectors[0])} features, but its input has shape {input.shape}.")
+    if not training:
+        if not (is_matrix and running_mean is not None and running_var is not None):
+            return input.like(func(input.local, running_mean, running_var, weight, bias, training, momentum, eps))
+        mean, var = running_mean, running_var
+    else:
+        count = input.numel() // input.size(1)
+        if group is not rows.group:
+            (count,) = grid.data.all_reduce_ints([count])
+        if count == 1:
+            raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
+        mean, var = _channel_statistics(input.local, group, count)
+        if count:
+            _track(running_mean, running_var, mean, var * count / (count - 1), momentum)
+    scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
+    if is_matrix:
+        shift = None if bias is None else bias.to(input.dtype, copy=True)
+        return column_affine(input, mean.to(input.dtype), scale.to(input.dtype), shift)
+    return input.like(_affine(_affine(input.local, None, -mean), scale, bias).to(input.dtype))
+
+
+def _channel_statistics(local: Tensor, group: Group, count: int) -> tuple[Tensor, Tensor]:
+    """The mean and variance over all ranks, from each rank's own, so that a large mean costs no accuracy."""
+    values = local if local.ndim == 2 else local.movedim(1, -1).reshape(-1, local.size(1))
+    own_mean, squares = kernels.column_moments(values)
+    mean = all_reduce(own_mean * len(values), group) / max(count, 1)
+    return mean, all_reduce(squares + len(values) * (own_mean - mean).square(), group) / max(count, 1)
 
 
 @rule("F.instance_norm")

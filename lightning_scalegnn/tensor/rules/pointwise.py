@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.moves import share, whole
-from lightning_scalegnn.tensor.rules.table import is_in_place, require, rule, sharded, with_in_place
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor.rules.table import require, rule, sharded, with_in_place
+from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 _ARITHMETIC = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh

@@ -9,8 +9,8 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.tensor.moves import on_rows
 from lightning_scalegnn.tensor.randomness import STREAM
-from lightning_scalegnn.tensor.rules.table import first_sharded, is_in_place, require, rule, sharded
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
+from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 _SELU_LIMIT = -1.7580993408473766  # what SELU tends to, and so what a dropped unit becomes
 

@@ -9,8 +9,8 @@ from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.gather import writable
 from lightning_scalegnn.tensor.moves import is_vector, on_rows, route_to, shard, share, vector_of, whole
 from lightning_scalegnn.tensor.route import checked_positions
-from lightning_scalegnn.tensor.rules.table import first_sharded, is_in_place, require, rule, wrap_dim
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, wrap_dim
+from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 
 def _broadcast(slots: Tensor, like: Tensor, dim: int) -> Tensor:

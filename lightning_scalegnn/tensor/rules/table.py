@@ -65,11 +65,6 @@ def first_sharded(*values: Any) -> ShardedTensor:
     return sharded(next((value for value in values if isinstance(value, ShardedTensor)), None))
 
 
-def is_in_place(func: Any) -> bool:
-    name = func.__name__
-    return name.startswith("__i") and name != "__invert__" if name.endswith("__") else name.endswith("_")
-
-
 def wrap_dim(dim: int, ndim: int) -> int:
     if not -ndim <= dim < ndim:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")

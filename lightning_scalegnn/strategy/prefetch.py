@@ -1,0 +1,32 @@
+"""Prepares the next item of an iterator while the caller works on this one."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """`items` must not communicate, draw from a global generator, or yield `None`."""
+    worker = _worker(os.getpid())
+    item = next(items, None)
+    while item is not None:
+        upcoming = worker.submit(next, items, None)
+        yield item
+        item = upcoming.result()
+
+
+@cache
+def _worker(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a forked child has none of its parent's threads."""
+    worker, threads = ThreadPoolExecutor(1, "scalegnn-sampler"), torch.get_num_threads()
+    # A second team of OpenMP threads would spin on the step's cores. Reading the count first stops torch from
+    # resetting it, and setting ours again restores the default for other new threads.
+    worker.submit(lambda: (torch.get_num_threads(), torch.set_num_threads(1))).result()
+    torch.set_num_threads(threads)
+    return worker

@@ -1,0 +1,183 @@
+"""Defers the common row-wise calls on a matrix. They take precedence over the rules that run at once.
+
+A call is deferred only if its arguments are known to be valid, so an error still points at the user's line.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.tensor.deferred import Linear, Node, RowWise, Stage
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.randomness import STREAM
+from lightning_scalegnn.tensor.rules.table import functions
+from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, Facts, ShardedTensor, writes_in_place
+
+# A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
+_LARGEST_WEIGHT = 1 << 24
+
+Deferral = Callable[..., Node | None]
+
+
+def can_defer(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, ShardedTensor)
+        and tensor.ndim == 2
+        and tensor.row_dim == 0
+        and tensor.dtype.is_floating_point
+        and tensor.shape[1] > 0
+        and deferred.may_defer()
+    )
+
+
+def source_of(tensor: ShardedTensor) -> Node | Tensor:
+    node = tensor.pending
+    return node if isinstance(node, Node) and node.depth < deferred.MAX_DEPTH else tensor.local
+
+
+def result_of(node: Node, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
+    return _owning(ShardedTensor.deferred(node, rows, 0, (rows.length, width), dtype, device), node)
+
+
+def _owning(tensor: ShardedTensor, node: Node) -> ShardedTensor:
+    tensor.pending, tensor.parts, node.owner = node, node.parts, weakref.ref(tensor)
+    return tensor
+
+
+def snapshot(tensor: Tensor | None, input: ShardedTensor) -> Any:
+    return None if tensor is None else share(tensor, input.rows, None).clone()
+
+
+def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...]) -> bool:
+    """Whether `tensor` is an ordinary operand of one of these shapes, and otherwise like `input`."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.shape in shapes
+        and (tensor.dtype, tensor.device, tensor.layout) == (input.dtype, input.device, torch.strided)
+    )
+
+
+def _autocast_would_widen(input: ShardedTensor) -> bool:
+    return input.dtype.itemsize < 4 and torch.is_autocast_enabled(input.device.type)
+
+
+def defers(names: str) -> Callable[[Deferral], Deferral]:
+    """The decorated `build(name, input, ...)` returns the node for a call, or `None` to run it at once."""
+
+    def register(build: Deferral) -> Deferral:
+        def deferring_rule(func: Any, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+            if not can_defer(input):
+                return None
+            in_place = writes_in_place(func, kwargs)
+            earlier = input.pending
+            # Nothing shares the memory of a tensor that has none yet, so a write to it is just a new node.
+            if in_place and not (isinstance(earlier, Node) and earlier.is_untouched()):
+                return None
+            kwargs.pop("inplace", None)
+            try:
+                node = build(func.__name__.strip("_"), input, *args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next is None:
+                    return None  # An overload that `build` does not cover.
+                raise
+            if node is None:
+                return None
+            if in_place:
+                earlier.owner = lambda: None
+                input.facts = Facts()
+                return _owning(input, node)
+            if isinstance(node, Linear):
+                return result_of(node, input.rows, len(node.weight), node.weight.dtype, input.device)
+            return result_of(node, input.rows, input.shape[1], input.dtype, input.device)
+
+        DEFERRING_RULES.update(dict.fromkeys(functions(names), deferring_rule))
+        return build
+
+    return register
+
+
+@defers("F.linear")
+def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Node | None:
+    outputs = weight.shape[:1]
+    if not _fits(weight, input, (*outputs, input.shape[1])) or weight.numel() > _LARGEST_WEIGHT:
+        return None
+    if bias is not None and not _fits(bias, input, outputs):
+        return None
+    kind, dtype = input.device.type, input.dtype
+    if torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+    weight, bias = (t if t is None else snapshot(t, input).to(dtype) for t in (weight, bias))  # type: ignore[assignment]
+    return Linear(source_of(input), weight, bias)
+
+
+@defers("__add__ __iadd__ __radd__ add add_")
+def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
+    width = input.shape[1]
+    if _fits(other, input, (width,), (1, width)):
+        return Stage(deferred.BIAS, source_of(input), bias=snapshot(other, input).view(-1))
+    if (
+        can_defer(other)
+        and other.rows is input.rows
+        and (other.shape, other.dtype, other.device) == (input.shape, input.dtype, input.device)
+    ):
+        return Stage(deferred.RESIDUAL, source_of(input), source_of(other))
+    return None
+
+
+@defers("F.layer_norm F.rms_norm")
+def norm(
+    name: str,
+    input: ShardedTensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = None,
+) -> Node | None:
+    shape = input.shape[1:]
+    if tuple(normalized_shape) != shape or _autocast_would_widen(input):
+        return None
+    if not all(tensor is None or _fits(tensor, input, shape) for tensor in (weight, bias)):
+        return None
+    eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
+    options = {"weight": snapshot(weight, input), "shift": snapshot(bias, input), "eps": eps}
+    return Stage(deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
+
+
+@defers(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
+def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> Node | None:
+    settings = [*args, *options.values()]
+    if name == "leaky_relu" and len(settings) <= 1:
+        return Stage(
+            deferred.ACTIVATION, source_of(input), activation=name, slope=float(settings[0]) if settings else 0.01
+        )
+    if settings not in ([], {"elu": [1.0], "gelu": ["none"]}.get(name)):
+        return None
+    return Stage(deferred.ACTIVATION, source_of(input), activation=name)
+
+
+@defers("F.dropout")
+def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Node | None:
+    if not (training and 0 < p <= 1):
+        return None
+    keys = input.rows.keys.to(input.device)
+    return Stage(deferred.DROPOUT, source_of(input), p=p, seed=STREAM.next_seed(), keys=keys)
+
+
+@defers("log_softmax softmax")
+def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Node | None:
+    if dim not in (1, -1) or dtype is not None or _autocast_would_widen(input):
+        return None
+    return RowWise(source_of(input), lambda rows: getattr(rows, name)(1))
+
+
+def column_affine(input: ShardedTensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> ShardedTensor:
+    """`(input - mean) * scale + shift` for local vectors that nothing else holds: the second half of a batch norm."""
+    centred = Stage(deferred.BIAS, source_of(input), bias=-mean)
+    node = Stage(deferred.NORM, centred, weight=scale, shift=shift)
+    return result_of(node, input.rows, input.shape[1], input.dtype, input.device)
