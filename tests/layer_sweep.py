@@ -5,17 +5,17 @@ Run this file to write the table in `docs/layers.md` again.
 
 from pathlib import Path
 
-import graphs
 import torch
 import torch_geometric.nn as gnn
-from graphs import EDGE_FEATURES as D
-from graphs import FEATURES as F
-from shards import Table, compare
 from torch import nn
 
+import graphs
+from graphs import EDGE_FEATURES as D
+from graphs import FEATURES as F
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers import fused
+from shards import Table, compare
 
 C = 6
 DOC = Path(__file__).parents[1] / "docs" / "layers.md"
@@ -115,7 +115,10 @@ def check(grid, case):
 
     data = graphs.directed()
     data.edge_type = torch.arange(data.num_edges) % 3
-    operator, fused.operator = fused.operator, lambda *args, **kwargs: (products.append(1), operator(*args, **kwargs))[1]
+    operator, fused.operator = (
+        fused.operator,
+        lambda *args, **kwargs: (products.append(1), operator(*args, **kwargs))[1],
+    )
     try:
         build = lambda: getattr(gnn, name)(*arguments())  # noqa: E731
         gathered = compare(grid, Sample(Graph(data)), apply, build, ("x", "edge_weight", "edge_attr"))
@@ -137,7 +140,9 @@ def table(axes):
             if found == tier
         ]
         lines.append(f"| {tier} | {len(names)} | {', '.join(names)} |")
-    lines.append(f"| not run: needs a compiled add-on | {len(NEED_ADD_ONS)} | {', '.join(f'`{n}`' for n in NEED_ADD_ONS)} |")
+    lines.append(
+        f"| not run: needs a compiled add-on | {len(NEED_ADD_ONS)} | {', '.join(f'`{n}`' for n in NEED_ADD_ONS)} |"
+    )
     return "\n".join(lines) + "\n"
 
 

@@ -1,9 +1,10 @@
 """No PyG layer may give a wrong answer, and the docs say how each one runs."""
 
-import graphs
-import layer_sweep
 import pytest
 import torch_geometric.nn as gnn
+
+import graphs
+import layer_sweep
 from layer_sweep import LAYERS, NEED_ADD_ONS, TABLE
 
 

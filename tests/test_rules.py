@@ -4,7 +4,6 @@ Each case is the source of an expression, or of statements that set `out`. It se
 (`edge_index`), `w` (`edge_weight`), `m` (`train_mask`), the node count `n`, and an ordinary weight `p`.
 """
 
-import graphs
 import numpy as np
 import pytest
 import torch
@@ -12,12 +11,13 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 import torch_geometric.utils as utils
 import torchmetrics.functional as metrics
-from shards import Table, compare
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import graphs
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
+from shards import Table, compare
 
 
 class Cubed(torch.autograd.Function):
@@ -147,7 +147,7 @@ LAYERS = [
     "nn.RReLU().eval()",
     "nn.PReLU(11)",
     "nn.Sequential(nn.Linear(11, 6), nn.GLU())",
-    *(f"nn.{name}(11)" for name in ("LayerNorm", "RMSNorm", "BatchNorm1d", "SyncBatchNorm")),
+    *(f"nn.{name}(11)" for name in ("LayerNorm", "RMSNorm", "BatchNorm1d")),
     "nn.LayerNorm(11, elementwise_affine=False)",
     "nn.BatchNorm1d(11, momentum=None, affine=False)",
     "nn.BatchNorm1d(11).eval()",

@@ -168,7 +168,7 @@ def propagate(layer: MessagePassing, plain: Callable[..., Any], edge_index: Any,
     if is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "propagate"):
         return _propagate_sparse(layer, as_sharded_adjacency(edge_index, like), kwargs)
     if not args and catalogue.is_fusable(layer) and (matrix := _operator(layer, like, edge_index, kwargs)):
-        x = _pair(kwargs["x"])[layer.flow == "target_to_source"]
+        x = _pair(kwargs["x"])[0]
         return matrix(x, layer.node_dim % x.ndim)
     _check_general(layer, like)
     return plain(edge_index, *args, **kwargs)
@@ -180,7 +180,9 @@ def _pair(x: Any) -> Any:
 
 def _operator(layer: MessagePassing, like: Layout, edge_index: Tensor, arguments: dict) -> fused.Operator | None:
     pair, backwards = _pair(arguments.get("x")), layer.flow == "target_to_source"
-    x, weight = pair[backwards], arguments.get(catalogue.weight_argument(layer))
+    x, weight = pair[0], arguments.get(catalogue.weight_argument(layer))
+    if backwards and (pair[1] is not x or arguments.get("size") is not None):
+        return None  # PyG's compiled and plain `propagate` read such a pair in different ways.
     if not (isinstance(x, Tensor) and _is_product(layer, x)):
         return None
     edges = _edges(layer, like, edge_index, weight, pair, arguments.get("size"))

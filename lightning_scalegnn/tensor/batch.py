@@ -71,8 +71,8 @@ class Shares:
     def __init__(self, prepared: Prepared, grid: Grid, dtype: torch.dtype | None = None) -> None:
         sample, cut, features = prepared
         self._sample, self._cut, self._device, self._dtype = sample, cut, grid.device, dtype
-        # `.data` starts at version 0, which marks rows that no step has written to.
-        self._locals = {name: self._cast(rows).data for name, rows in features.items()}
+        self._features = features
+        self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
         self._facts: dict[str, Facts] = {}
         graph = sample.graph
         masks = {
@@ -123,7 +123,7 @@ class Shares:
         return edges.group.all_gather(edges.keys, edges.counts).sort().values.cpu()
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
-        if name in self._locals and self._locals[name]._version:
+        if name in self._locals and self._locals[name][0]._version != self._locals[name][1]:
             del self._locals[name], self._facts[name]
         shape = [*example.shape[:dim], rows.length, *example.shape[dim + 1 :]]
         dtype = self._dtype if self._dtype and example.is_floating_point() else example.dtype
@@ -136,8 +136,9 @@ class Shares:
     def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
         if name not in self._locals:
             with torch.inference_mode(False):
-                self._locals[name] = self._cast(read())
-        return self._locals[name].detach()  # A new tensor, so that `requires_grad_` ends with the step.
+                local = self._cast(self._features.pop(name) if name in self._features else read())
+            self._locals[name] = local, local._version
+        return self._locals[name][0].detach()  # A new tensor, so that `requires_grad_` ends with the step.
 
     def _cast(self, value: Tensor) -> Tensor:
         return value.to(self._device, self._dtype if value.is_floating_point() else None, non_blocking=True)

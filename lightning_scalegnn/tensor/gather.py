@@ -104,13 +104,13 @@ def writable(tensor: Any) -> Any:
 
 
 def _bypassed(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Code that calls torch's C++ directly, such as `torch.tensor(x)` or TorchScript, arrives below autograd."""
+    """Code that calls torch's C++ directly, such as `torch.tensor(x)`, arrives below autograd."""
     if operator is torch.ops.aten.detach.default:
         return args[0].like(args[0].local.detach())
     sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
     if torch.is_grad_enabled() and any(tensor.local.requires_grad for tensor in sharded):
         raise RuntimeError(
-            f"`{operator}` at {callsite()} was reached through TorchScript, a C++ extension or `torch.as_tensor`, "
+            f"`{operator}` at {callsite()} was reached through `torch.as_tensor` or a C++ extension, "
             "where the gradient of a sharded tensor would be lost. Call ordinary torch functions there."
         )
     if operator is torch.ops.aten._to_copy.default:
