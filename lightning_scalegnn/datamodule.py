@@ -96,7 +96,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         if not self.seeds_first and (self.batch_size or self._graph.num_nodes) >= self._graph.num_nodes:
             return
         for name, (kind, value, _) in self._graph.attributes.items():
-            if kind is not Kind.EDGE_INDEX and name.endswith("_index") and getattr(value, "ndim", 0) == 2:
+            if kind is not Kind.EDGE_INDEX and "index" in name and getattr(value, "ndim", 0) == 2:
                 raise ValueError(
                     f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index` "
                     "is renumbered with them. Delete it, or train on the whole graph with `batch_size=None`."

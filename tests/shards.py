@@ -18,11 +18,11 @@ from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.gather import POLICY
-from lightning_scalegnn.tensor.rules.autograd import intercept_custom_functions
+from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 
 
 def make_grid(axes, **options):
-    intercept_custom_functions()
+    intercept_autograd()
     POLICY.strict, POLICY.warns, POLICY.seen = False, False, {}
     world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     vars(world).update(options)

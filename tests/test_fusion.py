@@ -59,6 +59,17 @@ def test_the_last_layer_is_computed_for_the_loss_rows_only(calls):
     assert [call[:2] for call in calls] == [*expected, ("linear", some)]
 
 
+@pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.SAGEConv, gnn.GraphConv])
+@pytest.mark.parametrize(("width", "bias"), [(4, True), (16, True), (16, False)])
+def test_under_autocast_dtypes_are_pygs_and_a_slice_skips_rows(calls, conv, width, bias):
+    data, layer = graphs.directed(), conv(11, width, bias=bias)
+    batch = sharded_batch(data, make_grid((1, 1, 1)))
+    with torch.autocast("cpu"), adapted(layer):
+        got, expected = whole(layer(batch.x, batch.edge_index)[:10]), layer(data.x, data.edge_index)[:10]
+    assert_close(got, expected, atol=0.03 * float(expected.detach().abs().max()), rtol=0)  # a few bf16 roundings
+    assert not bias or [rows for name, rows, _ in calls if name == "spmm"] == [10]
+
+
 def test_sparse_product_takes_the_narrower_side(monkeypatch):
 
     widths, spmm = [], kernels.spmm
@@ -157,7 +168,39 @@ def computed_on_one_rank_only(layers, batch):
     return hidden[batch.val_mask]
 
 
+def input_written_after_a_pass_kept_it(layers, batch):
+    hidden = layers[0](batch.x) * 2
+    for _ in range(2):
+        hidden += layers[1](hidden.relu()).clone()
+    hidden += checkpoint(layers[1], hidden.tanh(), use_reentrant=False)
+    return hidden
+
+
+def slice_of_a_pending_tensor_is_a_view(layers, batch):
+    first, second = layers[0](batch.x), layers[0](batch.x)
+    head, tail = first[:5], second[-5:]
+    head.mul_(2)
+    second.add_(1)
+    return first, head, second, tail
+
+
+def gradient_after_a_write(layers, batch):
+    hidden = layers[0](batch.x)
+    rows = hidden[batch.val_mask]
+    hidden.mul_(2)
+    return torch.autograd.grad(rows.sum() + hidden.sum(), hidden, retain_graph=True), hidden
+
+
+def backward_to_chosen_inputs(layers, batch):
+    torch.special.log_softmax(layers[0](batch.x), 1)[:, 0].sum().backward(inputs=[batch.x])
+    return batch.x.grad, layers[0].weight.grad is None
+
+
 CASES = [
+    input_written_after_a_pass_kept_it,
+    slice_of_a_pending_tensor_is_a_view,
+    gradient_after_a_write,
+    backward_to_chosen_inputs,
     input_written_later,
     input_written_through_an_ordinary_view,
     weight_changed_later,

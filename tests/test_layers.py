@@ -1,6 +1,7 @@
 """Layers and models in the many forms in which people use them, against plain PyG."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -15,12 +16,14 @@ from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
 
 import graphs
 from graphs import FEATURES as F
+from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.gather import POLICY, GatherError, GatherWarning
+from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import whole
 from shards import Table, compare, make_grid, sharded_batch
 
@@ -238,10 +241,11 @@ def test_a_loss_over_no_rows_is_zero():
     assert not whole(x.grad).any()
 
 
-def test_a_route_past_the_rules_is_refused_where_it_would_lose_a_gradient():
-    batch, _ = one_rank_batch()
-    with pytest.raises(RuntimeError, match="would be lost"):
-        torch.as_tensor(batch.x.requires_grad_(), dtype=torch.float64)
+def test_function_transforms_are_right_or_refused_by_name():
+    batch, plain = one_rank_batch()
+    assert_close(torch.func.vmap(torch.dot)(batch.x, batch.x), plain.x.square().sum(1))
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.grad(lambda scale: (batch.x * scale).relu().sum())(torch.ones(()))
 
 
 @pytest.mark.parametrize("index", [67, -68])
@@ -276,3 +280,27 @@ def test_torch_sparse_is_refused_by_name():
     data.adj_t = object.__new__(SparseTensor)
     with pytest.raises(TypeError, match=r"torch_sparse.SparseTensor.*ToSparseTensor\(layout"):
         Graph(data)
+
+
+def test_a_second_edge_index_is_not_taken_for_the_first():
+    data, layer = graphs.directed(), gnn.SAGEConv(F, 4)
+    data.edge_index_back = data.edge_index.flip(0)
+    batch = sharded_batch(data, make_grid((1, 1, 1)))
+    with adapted(layer):
+        assert_close(whole(layer(batch.x, batch.edge_index_back)), layer(data.x, data.edge_index_back))
+    with pytest.raises(ValueError, match="`edge_index_back` holds node ids"):
+        ScaleGNNDataModule(data, batch_size=30)
+
+
+@pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.GATConv])
+def test_steps_on_the_whole_graph_leave_nothing_behind(conv):
+    grid, layer, counts = make_grid((1, 1, 1)), conv(F, 4), []
+    shares = Shares(Prepared.of(Sample(Graph(graphs.directed())), grid), grid)
+    with adapted(layer):
+        for step in range(12):
+            grid.memo.next_batch()
+            batch = shares.batch()
+            layer(batch.x[torch.randperm(67)], batch.edge_index)[:5].sum().backward()
+            if step in (7, 11):
+                counts.append(sum(type(item) is Layout for item in gc.get_objects()))
+    assert counts[1] <= counts[0]

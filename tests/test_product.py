@@ -1,6 +1,8 @@
 """The 3D product: its values, its traffic, and each rank's share."""
 
 import math
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 
 import graphs
-from lightning_scalegnn.comm import averaging, collectives
+import ranks
+from lightning_scalegnn.comm import averaging, collectives, mailbox
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.graph.graph import Graph
@@ -20,7 +23,8 @@ from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.edges import origin
 from lightning_scalegnn.planner import values_sent
 from lightning_scalegnn.tensor.moves import whole
-from shards import compare, on_ranks, sharded_batch
+from shards import compare, make_grid, on_ranks, sharded_batch
+from training import Residual
 
 GRIDS = [(3, 1, 1), (1, 3, 1), (1, 1, 3), (2, 2, 2), (4, 2, 1), (1, 2, 4)]
 
@@ -93,6 +97,8 @@ def test_each_rank_holds_its_rows_and_its_block(ids):
 
 
 def overlapped(grid):
+    grid.replica.shares_memory = False  # as across hosts
+
     def build():
         return nn.ModuleList([gnn.GCNConv(11, 12), gnn.SAGEConv(12, 12), gnn.GCNConv(12, 9), gnn.GCNConv(9, 9)])
 
@@ -174,3 +180,32 @@ def test_gradients_leave_in_buckets_during_backward():
         assert third[1] == pytest.approx([32, 5 / 3, None, 1 / 3, None])
         assert third[2].is_sparse
         assert_close(third[2].to_dense()[:, 0], torch.tensor([1, 1, 1, 0]) / 3)
+
+
+def through_the_mailbox(grid):
+    """With every message counted as large, and growing ones, so that the files are mapped again."""
+    limit, mailbox.MIN_BYTES = mailbox.MIN_BYTES, 1
+    try:
+        for data in (graphs.tiny(), graphs.directed(), graphs.directed(900, 2000)):
+            compare(grid, Sample(Graph(data)), lambda m, b: m(b.x, b.edge_index), lambda: Residual(gnn.GATConv))
+            compare(grid, Sample(Graph(data)), lambda m, b: m(b.x, b.edge_index), Residual)
+        used = os.stat(grid.world.mailbox.address.path).st_size
+        overlapped(grid)
+    finally:
+        mailbox.MIN_BYTES = limit
+    grid.replica.all_reduce_ints([0])
+    grid.world.mailbox.release()
+    return used, os.stat(grid.world.mailbox.address.path).st_size
+
+
+def test_ranks_of_one_host_exchange_through_shared_memory():
+    for used, left in on_ranks((2, 2, 2), through_the_mailbox, overlap=True):
+        assert used > 4000 > 100 > left
+
+
+def test_shared_memory_is_off_for_all_if_one_rank_cannot_use_it():
+    def connect():
+        with mock.patch.dict(os.environ, {"SCALEGNN_SHARED_MEMORY": "0" if os.environ["RANK"] == "1" else "1"}):
+            return make_grid((3, 1, 1)).replica.shares_memory
+
+    assert ranks.run(3, connect) == [False] * 3

@@ -46,6 +46,23 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, divisor):
+        ctx.mark_dirty(x.div_(divisor))
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        wants_x, _ = ctx.needs_input_grad
+        return grad / 2 if wants_x else None, None
+
+
+# A registered operator, as torch_scatter's compiled ones are.
+OPERATORS = torch.library.Library("tests", "FRAGMENT")
+OPERATORS.define("scatter_max(Tensor src, Tensor index, int size) -> Tensor")
+OPERATORS.impl("scatter_max", lambda s, i, n: utils.scatter(s, i, 0, n, "max"), "CompositeImplicitAutograd")
+
 SHARDED = """
 x * 2 + p[0] - x / (p[1].abs() + 1) + (1 - x) ** 2 + 2**x + (-x).abs() % 3
 x + torch.arange(n).view(-1, 1)
@@ -93,7 +110,7 @@ utils.degree(e[0], n), utils.softmax(w, e[1], num_nodes=n), utils.softmax(x[e[0]
 utils.add_self_loops(e, w, 2.0, n), utils.remove_self_loops(e, w), utils.add_remaining_self_loops(e, w, 2.0, n)
 utils.add_self_loops(e, x[e[0]], "mean", n), gnn.conv.gcn_conv.gcn_norm(e, w, n), gnn.conv.gcn_conv.gcn_norm(e, None, n)
 e.flip(0), torch.cat([e, e.flip(0)], 1), e[:, w > 0.5], e.t(), e.max(), tuple(e), gnn.global_mean_pool(x, None)
-x.tolist(), y.numpy().sum(), np.asarray(y).tolist(), len(x[m]), int(m.sum()), x[:1, 0].item(), torch.tensor(y) + 1
+x.tolist(), y.numpy().sum(), np.asarray(y).tolist(), len(x[m]), int(m.sum()), x[:1, 0].item()
 h = x * 1; h[m] = 0; h[:, 1] = y; h[2] = p[0]; h[1:3] *= 2; h[[0, 4]] = p[:2]; h[h > 1] = 1; out = h
 h = x * 1; h[m] = x[m] * 3; h[:, [0, 2]] = x[:, 3:5]; h[y.unique()] += 1; h[torch.arange(n), y] = 7; out = h
 h = x.detach() * 1; h[e[1]] = x.detach()[e[0]]; out = h
@@ -116,6 +133,10 @@ metrics.accuracy(x[:, :5], y, "multiclass", num_classes=5), metrics.f1_score(x >
 metrics.accuracy(x[:, :5], y, "multiclass", num_classes=5, top_k=2), metrics.confusion_matrix(x[:, 0], m, "binary")
 metrics.auroc(x.detach()[:, 0], m.long(), "binary"), metrics.average_precision(x.detach()[:, :5], y, "multiclass", num_classes=5)
 metrics.mean_squared_error(x, x.relu()), metrics.r2_score(x[:, 0], x[:, 1]), metrics.pearson_corrcoef(x[:, 0], x[:, 1])
+h = (p @ x.t()).t() + 1; h[h < 0] = 0; k = (x[:, :6].view(n, 2, 3).mT * 2).contiguous(); k.view(n, -1).zero_(); out = h, k
+y == np.arange(n) % 3, torch.cat([torch.tensor([]), y]), torch.where(condition=m)
+h = x * 1; a, b = h[0], h[0]; a += 1; b *= 2; torch.relu_(input=h); out = h, a + 0, x[:1].quantile(0.5, dim=1)
+Halved.apply(x * 1, 2)
 """
 LOSSES = """
 F.cross_entropy(x, y, reduction=r), F.nll_loss(x, y, p[0].detach().abs(), ignore_index=1, reduction=r)
@@ -138,6 +159,11 @@ h = x * 1; h.t().contiguous().view(-1)[::2].zero_(); h.diagonal().zero_(); h.vie
 h = x * 1; v = h.view(11, n); h.mul_(2); out = v + 0
 h = torch.zeros(n, 11); h[m] = x[m]; h += x; out = h
 utils.to_dense_adj(e, max_num_nodes=n), utils.to_undirected(e, num_nodes=n), list(y)
+torch.tensor(y) + 1, torch.tensor(x.detach(), requires_grad=True).requires_grad, torch.as_tensor(x, dtype=torch.float64)
+torch.sparse.mm(torch.sparse_coo_tensor(e, w, (n, n)), x)
+utils.to_torch_coo_tensor(e, w, (n, n)) @ x
+torch.ops.tests.scatter_max(x[e[0]], e[1], n)
+f = nn.Tanh(); f.register_full_backward_pre_hook(lambda _, g: (g[0] / g[0].norm(),)); out = f(x)
 """
 ACTIVATIONS = [name for name in nn.modules.activation.__all__ if name not in ("MultiheadAttention", "Softmax2d")]
 LAYERS = [
@@ -174,7 +200,7 @@ LAYERS = [
 BY_GRAPH = ["gnn.LayerNorm(11)", "gnn.GraphNorm(11)", "gnn.InstanceNorm(11)", "gnn.PairNorm()", "gnn.GraphSizeNorm()"]
 
 NAMES = {"torch": torch, "np": np, "F": F, "nn": nn, "gnn": gnn, "utils": utils, "metrics": metrics}
-NAMES |= {"checkpoint": checkpoint, "Cubed": Cubed, "Reversed": Reversed}
+NAMES |= {"checkpoint": checkpoint, "Cubed": Cubed, "Reversed": Reversed, "Halved": Halved}
 CASES = {source: (source, None) for source in (SHARDED + GATHERED).strip().splitlines() if source}
 CASES |= {source: (f"[({source}) for r in ('mean', 'sum', 'none')]", None) for source in LOSSES.strip().splitlines()}
 CASES |= {layer: ("layer(x * 1)", layer) for layer in LAYERS}

@@ -62,8 +62,6 @@ def record(
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    # Lightning's broadcast before each batch is no part of the roll call, so ranks would wait there unnoticed.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = trainer.strategy.barrier
 
     def can(stage: str) -> bool:
         hooks = ((module, f"{stage}_step"), (module if datamodule is None else datamodule, f"{stage}_dataloader"))

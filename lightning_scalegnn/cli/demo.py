@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake

@@ -1,6 +1,7 @@
 """The 4D grid: which ranks share an axis, and their process groups."""
 
 import math
+import os
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.comm.group import Group, Ledger
+from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
 
 
@@ -61,8 +63,13 @@ class World:
         self.overlap = False
         self.deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
         self.last_averaged: dict[int, torch.Tensor] = {}  # by id: the parameters that the last backward reached
+        self.mailbox: Mailbox | None = None
         # Not the default group: Lightning and users send on that one, in an order of their own.
         self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))
+        if self.size > 1 and device.type == "cpu":
+            self.mailbox = _connected_mailbox(self.everyone)
+        if self.mailbox is not None:
+            self.everyone.use(self.mailbox, range(self.size))
         # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
         self.gradients = self.group("gradients", np.arange(self.size).reshape(1, -1))
 
@@ -70,8 +77,22 @@ class World:
         """This rank's row of `teams`, a partition of all ranks. Collective over the world."""
         if teams.shape[1] == 1:
             return Group(name, ledger=self.ledger)
-        rank = int(np.argwhere(teams == self.rank)[0, 1])
-        return Group(name, teams.shape[1], rank, _process_group(name, teams, self.timeout, self.device), self.ledger)
+        team, rank = np.argwhere(teams == self.rank)[0].tolist()
+        group = Group(name, teams.shape[1], rank, _process_group(name, teams, self.timeout, self.device), self.ledger)
+        if self.mailbox is not None:
+            group.use(self.mailbox, teams[team].tolist())
+        return group
+
+
+def _connected_mailbox(everyone: Group) -> Mailbox | None:
+    """All ranks get one, or none does."""
+    try:
+        mailbox = None if os.environ.get("SCALEGNN_SHARED_MEMORY") == "0" else Mailbox()
+    except (OSError, AttributeError):
+        mailbox = None
+    addresses = everyone.all_gather_object(None if mailbox is None else mailbox.address)
+    works = mailbox is not None and mailbox.connect(addresses)
+    return mailbox if everyone.all_reduce_ints([works], "min")[0] else None
 
 
 _process_groups: dict[Any, Any] = {}

@@ -12,11 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm import mailbox as shm
 from lightning_scalegnn.comm.callsite import callsite
+from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.phases import PHASES
 
 T = TypeVar("T")
 Finish = Callable[[], Tensor]  # waits for a collective that was started, and returns its result
+Parcels = dict[int, Tensor]  # by peer
 Reduction = Literal["sum", "max", "min"]
 
 # Up to these sizes one hop to every peer beats Gloo's ring, and its messages can carry a tag.
@@ -26,7 +29,8 @@ _ROLL_CALL_BYTES = 512
 
 OUT_OF_STEP_ADVICE = (
     "Code that runs on some ranks only, such as under `if self.global_rank == 0`, must not reduce, mask or gather "
-    "a batch's tensors: compute the value on every rank, then use it on one."
+    "a batch's tensors, and neither must `logger.experiment`, which works on rank 0 alone: compute the value on "
+    "every rank, with `.numpy()` for a whole tensor, then use it on one."
 )
 
 
@@ -68,6 +72,15 @@ class Group:
         self.name, self.size, self.rank, self.handle = name, size, rank, handle
         self.ledger = ledger or Ledger()
         self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
+        self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
+        self._mailbox: Mailbox | None = None
+        self.shares_memory = size == 1
+
+    def use(self, mailbox: Mailbox, members: Sequence[int]) -> None:
+        """Reach those of the `members`, by global rank, that are on this host through shared memory."""
+        self._mailbox, self._members = mailbox, members
+        self._is_near = [mailbox.reaches(member) for member in members]
+        self.shares_memory = all(self._is_near[peer] for peer in self._peers)
 
     def start_exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str) -> Callable[[], None]:
         """Start to send `sends[r]` to each other rank r and to fill `receives[r]`. Returns the wait.
@@ -220,25 +233,59 @@ class Group:
             raise CollectiveError(f"The ranks fell out of step: {places}. {OUT_OF_STEP_ADVICE}")
 
     def _post(self, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str, tag: int) -> Callable[[], None]:
-        operations, staged = [], []
-        for shift in range(1, self.size):
-            source, target = (self.rank - shift) % self.size, (self.rank + shift) % self.size
-            incoming, outgoing = receives[source].detach(), sends[target].detach()
-            if self._on_host and not incoming.is_cpu:  # Gloo sends only from host memory.
-                staged.append((incoming, torch.empty_like(incoming, device="cpu")))
-                incoming, outgoing = staged[-1][1], outgoing.cpu()
-            self.ledger.bytes_sent[self.name] += outgoing.nbytes
-            for direction, tensor, peer in ((dist.irecv, incoming, source), (dist.isend, outgoing, target)):
-                if tensor.numel():
-                    operations.append(dist.P2POp(direction, _packed(tensor), None, self.handle, tag, peer))
+        outgoing = {peer: sends[peer].detach() for peer in self._peers}
+        incoming = {peer: receives[peer].detach() for peer in reversed(self._peers)}
+        self.ledger.bytes_sent[self.name] += sum(tensor.nbytes for tensor in outgoing.values())
+        if self._mailbox is not None:
+            return self._post_nearby(self._mailbox, outgoing, incoming, what, tag)
+        return self._send(outgoing, incoming, what, tag)
+
+    def _post_nearby(
+        self, mailbox: Mailbox, outgoing: Parcels, incoming: Parcels, what: str, tag: int
+    ) -> Callable[[], None]:
+        """A large tensor for a rank of this host is left in the mailbox, and its offset is sent instead."""
+        left, awaited = (
+            {peer: t for peer, t in parcels.items() if t.is_cpu and t.nbytes >= shm.MIN_BYTES and self._is_near[peer]}
+            for parcels in (outgoing, incoming)
+        )
+        if not left and not awaited:
+            mailbox.collect_receipts()  # Every step ends with a small collective, so none outlives its step.
+            return self._send(outgoing, incoming, what, tag)
+        with PHASES(f"axis {self.name}"):
+            distinct = {tensor.data_ptr(): tensor for tensor in left.values()}  # An all-gather has one for all.
+            offsets = {address: torch.tensor([mailbox.write(t)], device="cpu") for address, t in distinct.items()}
+        notes = {peer: torch.empty(1, dtype=torch.long, device="cpu") for peer in awaited}
+        wait = self._send(outgoing | {p: offsets[t.data_ptr()] for p, t in left.items()}, incoming | notes, what, tag)
+
+        def finish() -> None:
+            wait()
+            with PHASES(f"axis {self.name}"):
+                for peer, tensor in awaited.items():
+                    mailbox.read(self._members[peer], int(notes[peer]), tensor)
+            receipts = {peer: torch.empty(1, dtype=torch.long, device="cpu") for peer in left}
+            mailbox.expect(self._send(notes, receipts, what, tag - 1), len(offsets))
+
+        return finish
+
+    def _send(self, outgoing: Parcels, incoming: Parcels, what: str, tag: int) -> Callable[[], None]:
+        staged = {}
+        if self._on_host:  # Gloo sends only from host memory.
+            staged = {peer: torch.empty_like(t, device="cpu") for peer, t in incoming.items() if not t.is_cpu}
+            outgoing = {peer: tensor.cpu() for peer, tensor in outgoing.items()}
+        operations = [
+            dist.P2POp(direction, _packed(tensor), None, self.handle, tag, peer)
+            for direction, parcels in ((dist.irecv, incoming | staged), (dist.isend, outgoing))
+            for peer, tensor in parcels.items()
+            if tensor.numel()
+        ]
         with self._explained(what):
             works = dist.batch_isend_irecv(operations) if operations else []
 
         def wait() -> None:
             self._wait(works, what)
             operations.clear()  # It kept the buffers alive until now.
-            for tensor, on_host in staged:
-                tensor.copy_(on_host)
+            for peer, tensor in staged.items():
+                incoming[peer].copy_(tensor)
 
         return wait
 

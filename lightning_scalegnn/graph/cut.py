@@ -33,7 +33,8 @@ class Cut:
         entries = self._block_and_entries[1]
         if entries is None:
             entries = self._cut_block(with_entries=True)[1]
-        return self.graph.rows(name, self.graph.edge_ids[entries])
+        assert entries is not None
+        return self.graph.rows(name, self.graph.edge_ids[entries.cpu()])
 
     @cached_property
     def _block_and_entries(self) -> tuple[Csr, Tensor | None]:
@@ -44,9 +45,7 @@ class Cut:
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
         i, j, _ = self.nodes.coordinates
         targets, sources = self.nodes.slots(self.nodes.places(i)), self.nodes.slots(self.nodes.places(slice(None), j))
-        device = self._adjacency.device
-        block, entries = cut_block(self._adjacency, targets.to(device), sources.to(device), with_entries)
-        return block, None if entries is None else entries.cpu()
+        return cut_block(self._adjacency, targets, sources, with_entries)
 
     @cached_property
     def own_edges(self) -> Edges:

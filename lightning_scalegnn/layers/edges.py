@@ -56,6 +56,7 @@ class Edges(NamedTuple):
         own, weight = origin(self.edge_index), origin(self.weight)
         return (
             own is not None
+            and own.name == "edge_index"
             and isinstance(self.sources, NodeLayout)
             and self.sources is self.targets is self.edge_index.rows.nodes
             and (self.weight is None or (weight is not None and weight.cut is own.cut))

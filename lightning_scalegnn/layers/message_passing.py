@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch_geometric.nn import APPNP, GCNConv, GraphConv, Linear, MessagePassing, SAGEConv
 from torch_geometric.utils import is_torch_sparse_tensor
 
@@ -48,9 +49,11 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
     if like and function in catalogue.NORMALISING_FORWARDS:
         call = _signature(function).bind(layer, *args, **kwargs)
         if matrix := _normalised(layer, like, catalogue.NORMALISING_FORWARDS[function](layer), call.arguments):
-            if function is GCNConv.forward and _commutes(layer.lin, call.arguments["x"]):
+            if function is GCNConv.forward and _commutes(layer.lin, call.arguments["x"]) and layer.lin.bias is None:
                 out = matrix.linear(call.arguments["x"], layer.lin.weight)
-                return out if layer.bias is None else out + layer.bias
+                if layer.bias is not None:
+                    return out + layer.bias
+                return out.to(torch.promote_types(out.dtype, matrix.dtype or out.dtype))  # They differ under autocast.
             call.arguments.update(edge_index=matrix, edge_weight=None)
             args, kwargs = call.args[1:], call.kwargs
     try:
@@ -60,7 +63,7 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
             _clear_caches(layer)
 
 
-def _commutes(linear: nn.Module, x: Any) -> bool:
+def _commutes(linear: Any, x: Any) -> bool:
     """Whether the layer's weight may be applied before or after the sum, with nobody watching in between."""
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return (
@@ -84,7 +87,9 @@ def _neighbours_and_root(layer: MessagePassing, like: Layout, arguments: dict[st
     if matrix is None:
         return None
     out = matrix.linear(x, neighbours.weight)
-    out = out if neighbours.bias is None else out + neighbours.bias
+    if torch.is_autocast_enabled(out.device.type) and out.dtype == torch.float32:
+        out = out.to(torch.get_autocast_dtype(out.device.type))  # In PyG the linear layer comes last.
+    out = out if neighbours.bias is None else out + neighbours.bias.to(out.dtype)
     if not is_sage:
         return out + layer.lin_root(x)
     out = out + layer.lin_r(x) if layer.root_weight else out

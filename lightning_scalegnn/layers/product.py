@@ -115,7 +115,8 @@ def multiply(block: Block, h: Tensor) -> Tensor:
 def chunk_widths(block: Block, num_sources: int, h: Tensor) -> list[int]:
     """How to cut the columns for `multiply_overlapped`. It rests on global sizes, so all ranks agree."""
     grid, width = block.grid, h.size(1)
-    if not grid.world.overlap or grid.replica.size == 1 or block.is_learnable:
+    # Through shared memory a transfer is a copy by this very core, so there is nothing to hide.
+    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable:
         return [width]
     share = num_sources * width * h.element_size() // grid.replica.size
     return even_counts(

@@ -33,7 +33,7 @@ def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     nodes = edges.targets
     assert isinstance(nodes, NodeLayout)
     slots = nodes.placement.slots(nodes.placement.places(*nodes.placement.coordinates[:2]))
-    return nodes.sample.graph.degrees(edges.weight_name, outgoing)[slots].to(nodes.grid.device)
+    return nodes.sample.graph.degrees(edges.weight_name, outgoing)[slots].to(nodes.grid.device, non_blocking=True)
 
 
 def warn_of_plain_sums(layer: str, rows: Layout) -> None:

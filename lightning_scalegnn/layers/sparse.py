@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.utils import is_torch_sparse_tensor, scatter, to_edge_index
+from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.layers.edges import Edges
@@ -20,7 +20,8 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
         return adj_t
 
     def deal() -> tuple[ShardedAdjacency, Tensor]:
-        entries, values = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
+        coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
+        entries, values = coo.indices(), coo.values()
         rows = like.dealt(len(values), like_nodes=False)
         return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout), adj_t
 

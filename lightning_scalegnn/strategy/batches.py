@@ -27,6 +27,8 @@ from lightning_scalegnn.tensor.moves import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 
+_WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its graph would leave a copy for each epoch.
+
 
 class Batches:
     def __init__(self, mesh: Mesh) -> None:
@@ -57,18 +59,19 @@ class Batches:
                 upcoming = next(prepared, None)
                 if upcoming is None:
                     return
-                batch = self._batch(upcoming, grid)
+                batch = self._batch(upcoming, grid, loader.seeds)
             yield batch
 
     @torch.inference_mode(False)
-    def _batch(self, prepared: Prepared, grid: Grid) -> Data:
+    def _batch(self, prepared: Prepared, grid: Grid, seeds: Tensor | None) -> Data:
         sample = prepared.sample
         grid.memo.next_batch()
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, (sample.graph, sample.seeds) if sample.ids is None else sample
-        shares = self._whole_graphs.get(key) or Shares(prepared, grid, self._dtype)
+        key = grid, sample.graph, sample.seeds if sample.ids is None else seeds
+        shares = self._whole_graphs.pop(key, None) if sample.is_whole else None
+        shares = shares or Shares(prepared, grid, self._dtype)
         if sample.is_whole:
-            self._whole_graphs[key] = shares
+            self._whole_graphs = dict([*self._whole_graphs.items(), (key, shares)][-_WHOLE_GRAPHS:])
         return shares.batch()
 
     @torch.inference_mode(False)

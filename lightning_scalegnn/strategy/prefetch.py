@@ -27,6 +27,7 @@ def _worker(process: int) -> ThreadPoolExecutor:
     worker, threads = ThreadPoolExecutor(1, "scalegnn-sampler"), torch.get_num_threads()
     # A second team of OpenMP threads would spin on the step's cores. Reading the count first stops torch from
     # resetting it, and setting ours again restores the default for other new threads.
-    worker.submit(lambda: (torch.get_num_threads(), torch.set_num_threads(1))).result()
+    worker.submit(torch.get_num_threads)
+    worker.submit(torch.set_num_threads, 1).result()
     torch.set_num_threads(threads)
     return worker

@@ -17,7 +17,7 @@ from lightning_scalegnn.strategy.mesh import Mesh
 from lightning_scalegnn.strategy.patching import replaced
 from lightning_scalegnn.tensor.gather import POLICY
 from lightning_scalegnn.tensor.randomness import STREAM
-from lightning_scalegnn.tensor.rules.autograd import intercept_custom_functions
+from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
 from scalegnn_kernels import mix
 
@@ -42,7 +42,7 @@ class Run:
 
         POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
         BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
-        intercept_custom_functions()
+        intercept_autograd()
         mesh.start_run(planner.product_widths(module))
         self._undo.callback(mesh.end_run)
         self._undo.enter_context(adapted(module))

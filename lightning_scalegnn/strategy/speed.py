@@ -31,6 +31,8 @@ class Speed:
         finally:
             PHASES.profiler, world.last_averaged = None, {}
             kernels.release_buffers()
+            if world.mailbox is not None:
+                world.mailbox.release()
             if is_profiled and world.size > 1:
                 _add_to_next_summary(trainer.profiler, _traffic(world.ledger.bytes_sent - before, world.rank))
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ class NodeLayout(Layout):
     """A batch's nodes. Every rank knows where each of them is."""
 
     def __init__(self, sample: Sample, placement: Placement, grid: Grid) -> None:
-        super().__init__(grid, sample.num_nodes, sample.num_nodes, placement.own_positions.to(grid.device), None)
+        positions = placement.own_positions.to(grid.device, non_blocking=True)
+        super().__init__(grid, sample.num_nodes, sample.num_nodes, positions, None)
         self.sample, self.placement = sample, placement
         self.counts = placement.counts.ravel().tolist()
 
@@ -49,15 +51,18 @@ class Prepared(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample, grid: Grid) -> "Prepared":
-        graph, features = sample.graph, {}
+        graph = sample.graph
+        features: dict[str, Tensor] = {}
         nodes = Placement(graph.num_nodes, sample.ids, grid.shape.axes, grid.coordinates)
         if sample.is_whole:  # It is cut once, and only as far as the module needs.
             return cls(sample, Cut(graph, nodes), features)
-        cut = Cut(graph, nodes, graph.adjacency_for(grid.device))
-        cut.block  # noqa: B018
-        if "x" in graph.attributes:
-            x = graph.rows("x", nodes.own_ids)
-            features["x"] = x.pin_memory() if grid.device.type == "cuda" else x
+        # A new thread starts on GPU 0, whichever its rank uses.
+        with torch.cuda.device(grid.device) if grid.device.type == "cuda" else nullcontext():
+            cut = Cut(graph, nodes, graph.adjacency_for(grid.device))
+            cut.block  # noqa: B018
+            if "x" in graph.attributes:
+                x = graph.rows("x", nodes.own_ids)
+                features["x"] = x.pin_memory() if grid.device.type == "cuda" else x
         return cls(sample, cut, features)
 
 
@@ -91,6 +96,8 @@ class Shares:
 
     def batch(self) -> Data:
         """A new batch. Whatever a step does to it, the next one starts from the graph's values."""
+        for facts in self._facts.values():
+            facts.keep_only_for((self._nodes, self._edges))
         own_ids = self._cut.nodes.own_ids
         return self._sample.as_batch(self.values(), self._tensor("n_id", own_ids, self._nodes, 0, own_ids.clone))
 

@@ -19,6 +19,27 @@ MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
 
 _WAITING: "weakref.WeakSet[Node]" = weakref.WeakSet()
+_SAVED: "weakref.WeakSet[_Saved]" = weakref.WeakSet()
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _Saved:
+    """A tensor kept for backward. A fused pass keeps its input where torch would not, so the user may write to it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.hold(tensor.detach())
+        _SAVED.add(self)
+
+    def hold(self, tensor: Tensor) -> None:
+        self.tensor, self.version, self.memory = tensor, tensor._version, _memory(tensor)
+
+    def unpack(self) -> Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError("A tensor needed for gradient computation has been modified by an inplace operation.")
+        return self.tensor
 
 
 class Node:
@@ -35,7 +56,8 @@ class Node:
         self.parts: list[tuple[Tensor, Tensor]] = []
         self.owner: Callable[[], Any] = lambda: None
         self.records_grad, self.uses = torch.is_grad_enabled(), 0
-        self.depth: int = 1
+        self.depth, self.first_version = 1, 0
+        self.dtype: torch.dtype | None = None  # where it differs from the input's
         for node in inputs:
             if isinstance(node, Node):
                 node.uses += 1
@@ -53,13 +75,17 @@ class Node:
             rows = self.compute(slots)
         if slots is None:
             _WAITING.discard(self)
-            self.value, self.inputs, self.depth = rows, (), 0
+            self.value, self.first_version, self.inputs, self.depth = rows, rows._version, (), 0
         else:
             self.parts.append((slots, rows))
         return rows
 
     def compute(self, slots: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+    @property
+    def writes(self) -> int:
+        return 0 if self.value is None else self.value._version - self.first_version
 
     def is_untouched(self) -> bool:
         return self.value is None and not self.parts and self.records_grad == torch.is_grad_enabled()
@@ -74,15 +100,15 @@ class Node:
                 modes.enter_context(torch.inference_mode(False))
             if torch._C._is_any_autocast_enabled():
                 modes.enter_context(torch._C._DisableAutocast())
-            if not may_defer():  # A checkpointed region would not repeat this work when it is recomputed.
-                modes.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            if self.records_grad:  # These also hide the work from a checkpoint, which would not repeat it.
+                modes.enter_context(torch.autograd.graph.saved_tensors_hooks(_Saved, _Saved.unpack))
             modes.enter_context(torch.set_grad_enabled(self.records_grad))
             yield
 
 
 def may_defer() -> bool:
     """Not under `torch.utils.checkpoint`, whose two passes must save the same tensors in the same order."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def rows_of(source: Node | Tensor, slots: Tensor | None) -> Tensor:
@@ -101,20 +127,21 @@ def select(rows: Tensor, slots: Tensor | None) -> Tensor:
 
 
 def before_write(target: Tensor) -> None:
-    """Evaluate whatever still has to read the memory of `target`."""
-    if not _WAITING:
-        return
-    memory = target.untyped_storage()._cdata
+    """Evaluate whatever still has to read the memory of `target`, and copy what backward will read of it."""
+    memory = _memory(target)
     for node in list(_WAITING):
         values = (source.value if isinstance(source, Node) else source for source in node.inputs)
-        if any(value is not None and value.untyped_storage()._cdata == memory for value in values):
+        if any(value is not None and _memory(value) == memory for value in values):
             node()
+    for saved in list(_SAVED):
+        if saved.memory == memory and saved.tensor._version == saved.version:
+            saved.hold(saved.tensor.clone())
 
 
 class Linear(Node):
     def __init__(self, source: Node | Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(source)
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.dtype = weight, bias, weight.dtype
 
     def compute(self, slots: Tensor | None, bias: Tensor | None = None) -> Tensor:
         rows = rows_of(self.inputs[0], slots).to(self.weight.dtype)  # They differ under autocast.

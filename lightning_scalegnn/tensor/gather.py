@@ -93,7 +93,7 @@ def on_whole_tensors(func: Any, *args: Any, **kwargs: Any) -> Any:
 def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, Mirror]:
     local, rows, dim = tensor.local, tensor.rows, tensor.row_dim
     copy = gather_rows(local, rows, dim)
-    return copy, Mirror(local, copy, lambda: gather_rows(local, rows, dim), lambda: local.copy_(share(copy, rows, dim)))
+    return copy, Mirror(local, copy, lambda s: gather_rows(s, rows, dim), lambda s: s.copy_(share(copy, rows, dim)))
 
 
 def writable(tensor: Any) -> Any:
@@ -105,17 +105,8 @@ def writable(tensor: Any) -> Any:
 
 def _bypassed(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Code that calls torch's C++ directly, such as `torch.tensor(x)`, arrives below autograd."""
-    if operator is torch.ops.aten.detach.default:
-        return args[0].like(args[0].local.detach())
-    sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
-    if torch.is_grad_enabled() and any(tensor.local.requires_grad for tensor in sharded):
-        raise RuntimeError(
-            f"`{operator}` at {callsite()} was reached through `torch.as_tensor` or a C++ extension, "
-            "where the gradient of a sharded tensor would be lost. Call ordinary torch functions there."
-        )
-    if operator is torch.ops.aten._to_copy.default:
-        return args[0].like(operator(args[0].local, **kwargs))
-    return gather_tier(operator, *args, **kwargs)
+    with torch.overrides.enable_reentrant_dispatch():
+        return gather_tier(operator, *args, **kwargs)
 
 
 FALLBACKS.update(gather=gather_tier, bypassed=_bypassed)

@@ -91,7 +91,7 @@ class Layout:
 
     def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
         """The rows where the mask is set. Collective unless their global number is given."""
-        slots = local_mask.nonzero().squeeze(1).to(self.keys.device)
+        slots = local_mask.nonzero().squeeze(1).to(self.keys.device, non_blocking=True)
         if length is None:
             (length,) = self.group.all_reduce_ints([len(slots)])
         return Selection(Layout(self.grid, length, self.span, self.keys[slots], self.nodes), slots)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.tensor.deferred import Node, before_write, rows_of
 
 
 class Mirror:
@@ -14,28 +14,40 @@ class Mirror:
     Version counters show which side was written to. They advance alike on all ranks, so `read` may communicate.
 
     Args:
-        read: Returns the copy's values as the shard now has them.
+        shard: It stays deferred, if it is, until one side is written to.
+        read: Returns the copy's values, given the shard.
         write: Stores the copy's values in the shard.
     """
 
-    def __init__(self, shard: Tensor, copy: Tensor, read: Callable[[], Tensor], write: Callable[[], object]) -> None:
+    def __init__(
+        self, shard: Tensor | Node, copy: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]
+    ) -> None:
         self._shard, self._copy, self._read, self._write = shard, copy, read, write
-        self._seen = shard._version, copy._version
+        self._seen = self._versions()
 
     def update(self) -> bool:
         """Pass on a write, if there was one."""
-        if self._copy._version != self._seen[1]:
-            before_write(self._shard)
-            with _recording(self._copy, self._shard):
-                self._write()
-        elif self._shard._version != self._seen[0]:
-            before_write(self._copy)
-            with _recording(self._shard, self._copy):
-                self._copy.copy_(self._read())
-        else:
+        if (versions := self._versions()) == self._seen:
             return False
-        self._seen = self._shard._version, self._copy._version
+        if versions[0] != self._seen[0] and versions[1] != self._seen[1]:
+            raise RuntimeError(
+                "Two gathered views of one sharded tensor were both written to, and one write would be lost. "
+                "Assign to the tensor itself, as in `x[i] = value`."
+            )
+        shard = rows_of(self._shard, None)
+        if versions[1] != self._seen[1]:
+            before_write(shard)
+            with _recording(self._copy, shard):
+                self._write(shard)
+        else:
+            before_write(self._copy)
+            with _recording(shard, self._copy):
+                self._copy.copy_(self._read(shard))
+        self._seen = self._versions()
         return True
+
+    def _versions(self) -> tuple[int, int]:
+        return self._shard.writes if isinstance(self._shard, Node) else self._shard._version, self._copy._version
 
 
 def _recording(source: Tensor, target: Tensor) -> torch.set_grad_enabled:

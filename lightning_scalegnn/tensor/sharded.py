@@ -36,6 +36,14 @@ class Facts:
         self.known: dict[Hashable, Any] = {}
         self.version = 0
 
+    def keep_only_for(self, layouts: tuple[Layout, ...]) -> None:
+        """Forget what involves any other layout. A step's own layouts never come again, so they would pile up."""
+        for key, fact in list(self.known.items()):
+            if isinstance(key, tuple) and any(isinstance(part, Layout) and part not in layouts for part in key):
+                del self.known[key]
+            elif isinstance(fact, Facts):
+                fact.keep_only_for(layouts)
+
 
 class ShardedTensor(Tensor):
     """Wraps this rank's rows. It holds no memory of its own, and autograd sees only the local tensor.
@@ -49,12 +57,17 @@ class ShardedTensor(Tensor):
     row_dim: int
     facts: Facts
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
+    single_rows: dict[int, tuple[bool, Tensor]]  # rows read by position, and the grad mode then
     pending: Callable[[], Tensor] | None
     parts: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
+    is_gradient = False  # autograd writes to it unseen
     _local: Tensor
 
     @staticmethod
     def __new__(cls, local: Tensor, rows: Layout, row_dim: int = 0, strides: Sequence[int] | None = None) -> Any:
+        if strides is None and not local.is_contiguous():  # Views are planned on the global strides, so match them.
+            is_leaf = local.is_leaf and local.requires_grad
+            local = local.detach().contiguous().requires_grad_() if is_leaf else local.contiguous()
         shape = list(local.shape)
         shape[row_dim] = rows.length
         self = cls._empty(shape, strides, local.dtype, local.device, rows, row_dim)
@@ -79,7 +92,7 @@ class ShardedTensor(Tensor):
     @classmethod
     def _empty(cls, shape: Any, strides: Any, dtype: torch.dtype, device: Any, rows: Layout, row_dim: int) -> Any:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        self.__dict__.update(rows=rows, row_dim=row_dim, facts=Facts(), mirrors=[], pending=None)
+        self.__dict__.update(rows=rows, row_dim=row_dim, facts=Facts(), mirrors=[], single_rows={}, pending=None)
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
 
@@ -153,6 +166,7 @@ class ShardedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if any(getattr(kind, "outranks_sharded", False) for kind in types):
             return NotImplemented
+        refuse_function_transforms()
         if torch.is_inference_mode_enabled():
             # Inference tensors have no version counter, and could not be used in the next training step.
             with torch.inference_mode(False), torch.no_grad():
@@ -161,7 +175,16 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        refuse_function_transforms()
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
+
+
+def refuse_function_transforms() -> None:
+    if torch._C._functorch.maybe_current_level() is not None:
+        raise RuntimeError(
+            "`torch.func` transforms, such as `vmap` and `grad`, cannot take a batch's sharded tensors. "
+            "Use batched operations and `torch.autograd.grad`."
+        )
 
 
 @cache
@@ -179,6 +202,8 @@ def writes_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if not args and (first := kwargs.keys() & {"input", "condition"}):
+            args = (kwargs.pop(min(first)),)
         out = kwargs.pop("out", None)
         if isinstance(out, Tensor):
             result = func(*args, **kwargs)
@@ -189,6 +214,8 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
         deferred.before_write(args[0].local)
+        if func is not Tensor.requires_grad_:
+            args[0].parts = ()  # They belong to the values that are overwritten.
     try:
         result = RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
     except NoRule:

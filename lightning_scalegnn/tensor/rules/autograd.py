@@ -1,14 +1,18 @@
 """Autograd's interface, forwarded to the local tensors."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.tensor.gather import gather_tier
 from lightning_scalegnn.tensor.moves import share, whole
 from lightning_scalegnn.tensor.rules.table import rule
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
@@ -48,7 +52,10 @@ def retain_grad(func: Any, input: ShardedTensor) -> None:
 
 @rule("grad")
 def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
-    return _assembled(input, [piece.grad for piece in _pieces(input)])
+    grad = _assembled(input, [piece.grad for piece in _pieces(input)])
+    if grad is not None:
+        grad.is_gradient = True
+    return grad
 
 
 @rule("data detach")
@@ -69,10 +76,13 @@ def _local(value: Any) -> Any:
 
 
 def _set(func: Any, input: Tensor, value: Any) -> None:
+    before_write(_local(input))
     func(_local(input), _local_like(value, input))
 
 
 def _set_data(func: Any, input: Tensor, value: Tensor) -> None:
+    if (value.shape, value.dtype) != (input.shape, input.dtype):
+        raise RuntimeError("Assigning to `.data` cannot change a batch tensor's shape or dtype. Use a new variable.")
     input.detach().copy_(value)
 
 
@@ -121,10 +131,21 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
 RULES[torch.autograd.grad] = _grad
 
 
+_torch_backward = torch.autograd.backward
+
+
+@wraps(_torch_backward)
+def _backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **options: Any) -> None:
+    if any(isinstance(leaf, ShardedTensor) for leaf in tree_leaves((tensors, grad_tensors, inputs))):
+        outputs = _as_tuple(tensors)
+        tensors, grad_tensors = [*map(_local, outputs)], _seeds(outputs, grad_tensors)
+        inputs = inputs if inputs is None else [piece for tensor in tree_leaves(inputs) for piece in _pieces(tensor)]
+    _torch_backward(tensors, grad_tensors, *args, **options, **({} if inputs is None else {"inputs": inputs}))
+
+
 @rule("Tensor.backward")
-def backward(func: Any, input: Tensor, gradient: Any = None, inputs: Any = None, **options: Any) -> None:
-    inputs = inputs if inputs is None else [piece for tensor in _as_tuple(inputs) for piece in _pieces(tensor)]
-    func(_local(input), *_seeds((input,), gradient), inputs=inputs, **options)
+def backward(func: Any, input: Tensor, gradient: Any = None, **options: Any) -> None:
+    _backward(input, gradient, **options)
 
 
 @cache
@@ -137,14 +158,19 @@ def _on_shards(function: Any) -> Any:
     def layout_of(value: Any) -> Any:
         return (value.rows, value.row_dim) if isinstance(value, ShardedTensor) else None
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        call = args[-1]
+    calls: list[dict[str, Any]] = []  # An extra argument would show in `ctx.needs_input_grad`.
+
+    def forward(ctx: Any, *_: Any) -> Any:
+        call = calls.pop()
         args = call.pop("args")
         if function.setup_context is _SingleLevelFunction.setup_context:
             out = function.forward(ctx, *args)
         else:
             out = function.forward(*args)
             function.setup_context(ctx, args, out)
+        for marked in ("dirty_tensors", "non_differentiable"):
+            if getattr(ctx, marked):
+                setattr(ctx, marked, tuple(map(_local, getattr(ctx, marked))))
         ctx.input_layouts = [layout_of(arg) for arg in args]
         ctx.output_layouts = call["layouts"] = [layout_of(item) for item in (out if isinstance(out, tuple) else (out,))]
         return tuple(map(_local, out)) if isinstance(out, tuple) else _local(out)
@@ -152,14 +178,15 @@ def _on_shards(function: Any) -> Any:
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         out = function.backward(ctx, *map(wrapped, grads, ctx.output_layouts))
         pairs = zip(out if isinstance(out, tuple) else (out,), ctx.input_layouts, strict=False)
-        return *(share(grad, *like) if like else _local_like(grad, None) for grad, like in pairs), None
+        return tuple(share(grad, *like) if like else _local_like(grad, None) for grad, like in pairs)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     local_function: Any = type(function.__name__, (torch.autograd.Function,), methods)
 
     def apply(*args: Any) -> Any:
-        call: dict[str, Any] = {"args": args}
-        out = local_function.apply(*map(_local, args), call)
+        local_args, call = [*map(_local, args)], {"args": args}
+        calls.append(call)
+        out = local_function.apply(*local_args)
         return tuple(map(wrapped, out, call["layouts"])) if isinstance(out, tuple) else wrapped(out, call["layouts"][0])
 
     return apply
@@ -172,9 +199,16 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"Pass the arguments of `{function.__name__}.apply` by position when one is a batch's tensor.")
     if function is CheckpointFunction:  # The reentrant form starts a backward of its own on the outputs.
         return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
+    if function is BackwardHookFunction:  # A module's backward hooks read autograd's own gradients.
+        return gather_tier(module_backward_hook, *args)
     return _on_shards(function)(*args)
 
 
-def intercept_custom_functions() -> None:
-    """`autograd.Function.apply` skips `__torch_function__`, and would silently drop a shard's gradient."""
+def module_backward_hook(*tensors: Tensor) -> Any:
+    return BackwardHookFunction.apply(*tensors)
+
+
+def intercept_autograd() -> None:
+    """These two skip `__torch_function__`, and would silently drop a shard's gradient."""
     _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+    torch.autograd.backward = _backward

@@ -32,6 +32,7 @@ def can_defer(tensor: Any) -> bool:
         and tensor.row_dim == 0
         and tensor.dtype.is_floating_point
         and tensor.shape[1] > 0
+        and not tensor.is_gradient
         and deferred.may_defer()
     )
 
@@ -54,13 +55,18 @@ def snapshot(tensor: Tensor | None, input: ShardedTensor) -> Any:
     return None if tensor is None else share(tensor, input.rows, None).clone()
 
 
-def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...]) -> bool:
+def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float: bool = False) -> bool:
     """Whether `tensor` is an ordinary operand of one of these shapes, and otherwise like `input`."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.shape in shapes
-        and (tensor.dtype, tensor.device, tensor.layout) == (input.dtype, input.device, torch.strided)
+        and (tensor.dtype == input.dtype or (any_float and tensor.dtype.is_floating_point))
+        and (tensor.device, tensor.layout) == (input.device, torch.strided)
     )
+
+
+def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Node | Tensor:
+    return source_of(tensor) if tensor.dtype == dtype else RowWise(source_of(tensor), lambda rows: rows.to(dtype))
 
 
 def _autocast_would_widen(input: ShardedTensor) -> bool:
@@ -81,20 +87,19 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
                 return None
             kwargs.pop("inplace", None)
             try:
-                node = build(func.__name__.strip("_"), input, *args, **kwargs)
+                node = build(func.__name__.removeprefix("special_").strip("_"), input, *args, **kwargs)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next is None:
                     return None  # An overload that `build` does not cover.
                 raise
-            if node is None:
+            if node is None or (in_place and node.dtype not in (None, input.dtype)):
                 return None
             if in_place:
                 earlier.owner = lambda: None
                 input.facts = Facts()
                 return _owning(input, node)
-            if isinstance(node, Linear):
-                return result_of(node, input.rows, len(node.weight), node.weight.dtype, input.device)
-            return result_of(node, input.rows, input.shape[1], input.dtype, input.device)
+            width = len(node.weight) if isinstance(node, Linear) else input.shape[1]
+            return result_of(node, input.rows, width, node.dtype or input.dtype, input.device)
 
         DEFERRING_RULES.update(dict.fromkeys(functions(names), deferring_rule))
         return build
@@ -104,30 +109,35 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
 
 @defers("F.linear")
 def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Node | None:
-    outputs = weight.shape[:1]
-    if not _fits(weight, input, (*outputs, input.shape[1])) or weight.numel() > _LARGEST_WEIGHT:
+    outputs, kind = weight.shape[:1], input.device.type
+    operands = [tensor for tensor in (input, weight, bias) if tensor is not None]
+    is_cast = torch.is_autocast_enabled(kind) and all(tensor.dtype != torch.float64 for tensor in operands)
+    if not _fits(weight, input, (*outputs, input.shape[1]), any_float=is_cast) or weight.numel() > _LARGEST_WEIGHT:
         return None
-    if bias is not None and not _fits(bias, input, outputs):
+    if bias is not None and not _fits(bias, input, outputs, any_float=is_cast):
         return None
-    kind, dtype = input.device.type, input.dtype
-    if torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-    weight, bias = (t if t is None else snapshot(t, input).to(dtype) for t in (weight, bias))  # type: ignore[assignment]
-    return Linear(source_of(input), weight, bias)
+    dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
+    bias = None if bias is None else snapshot(bias, input).to(dtype)
+    return Linear(source_of(input), snapshot(weight, input).to(dtype), bias)
 
 
 @defers("__add__ __iadd__ __radd__ add add_")
 def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
-    width = input.shape[1]
-    if _fits(other, input, (width,), (1, width)):
-        return Stage(deferred.BIAS, source_of(input), bias=snapshot(other, input).view(-1))
-    if (
-        can_defer(other)
-        and other.rows is input.rows
-        and (other.shape, other.dtype, other.device) == (input.shape, input.dtype, input.device)
-    ):
-        return Stage(deferred.RESIDUAL, source_of(input), source_of(other))
-    return None
+    is_bias = _fits(other, input, input.shape[1:], (1, input.shape[1]), any_float=True)
+    is_residual = can_defer(other) and (other.rows, other.shape, other.device) == (
+        input.rows,
+        input.shape,
+        input.device,
+    )
+    if not (is_bias or is_residual):
+        return None
+    dtype = torch.promote_types(input.dtype, other.dtype)
+    if is_bias:
+        node = Stage(deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1))
+    else:
+        node = Stage(deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
+    node.dtype = dtype
+    return node
 
 
 @defers("F.layer_norm F.rms_norm")

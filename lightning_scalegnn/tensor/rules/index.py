@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor.deferred import Node
 from lightning_scalegnn.tensor.gather import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirror import Mirror
@@ -79,9 +80,7 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
     rows, others = basic[at], (*basic[:at], _ALL, *basic[at + 1 :])
     length = input.rows.length
     if isinstance(rows, int):
-        row = _sliced(input, range(rows % length, rows % length + 1))
-        copy, mirror = mirrored_whole(row)
-        input.mirrors.append(mirror)
+        copy = _row(input, rows % length)
         return copy[(*basic[:at], 0, *basic[at + 1 :])]
     if (wanted := range(*rows.indices(length))) != range(length):
         input = _sliced(input, wanted)
@@ -93,12 +92,20 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
     return view
 
 
+def _row(input: ShardedTensor, position: int) -> Tensor:
+    """An ordinary tensor. Asking twice gives the same one, so that each view sees writes to the other."""
+    if position not in input.single_rows or torch.is_grad_enabled() != input.single_rows[position][0]:
+        copy, mirror = mirrored_whole(_sliced(input, range(position, position + 1)))
+        input.mirrors.append(mirror)
+        input.single_rows[position] = torch.is_grad_enabled(), copy
+    return input.single_rows[position][1]
+
+
 def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
-    selection, dim, local = input.rows.sliced(rows), input.row_dim, input.local
-    out, slots = take(input, selection), selection.slots.to(input.device)
-    copy = out.local
-    here = (*[_ALL] * dim, slots)
-    input.mirrors.append(Mirror(local, copy, lambda: local[here], lambda: local.__setitem__(here, copy)))
+    selection = input.rows.sliced(rows)
+    out, here = take(input, selection), (*[_ALL] * input.row_dim, selection.slots.to(input.device))
+    shard, copy = input.pending if isinstance(input.pending, Node) else input.local, out.local
+    input.mirrors.append(Mirror(shard, copy, lambda local: local[here], lambda local: local.__setitem__(here, copy)))
     out.mirrors = input.mirrors
     return out
 

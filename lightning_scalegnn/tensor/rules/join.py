@@ -1,5 +1,6 @@
 """Operations that join or repeat tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from lightning_scalegnn.tensor.sharded import ShardedTensor
 def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     lead = first_sharded(*tensors)
     # torch skips a flat empty tensor, which people start an accumulation with.
-    tensors = [tensor for tensor in tensors if tensor is lead or tensor.shape != (0,)]
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    tensors = [tensor.to(dtype) for tensor in tensors if tensor is lead or tensor.shape != (0,)]
     require(all(tensor.ndim == lead.ndim for tensor in tensors))
     dim = wrap_dim(dim, lead.ndim)
     if dim != lead.row_dim:

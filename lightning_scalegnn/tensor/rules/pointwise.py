@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,6 +82,7 @@ def broadcast_locals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sha
 @rule(f"{with_in_place(_ARITHMETIC + _LOGIC + _ACTIVATIONS)} {' '.join(_OPERATORS)} {_COPIES}")
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     in_place = is_in_place(func)
+    args = tuple(torch.as_tensor(value) if isinstance(value, np.ndarray) else value for value in args)
     operands = broadcast_locals(args, kwargs)
     if operands is None:
         require(not in_place)

@@ -39,6 +39,10 @@ def along(names: str, position: int = 1, default: int | None = None, name: str =
             input = sharded(input)
             require(not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())))
             dims = _dims(argument(args, kwargs, position - 1, name, default), input.ndim)
+            if input.row_dim not in dims and "quantile" in func.__name__:  # It refuses a rank with no rows.
+                padded = torch.cat([input.local, input.local.sum(input.row_dim, keepdim=True).detach()], input.row_dim)
+                out = _wrap_reduced(input, input.row_dim, input.ndim, dims, func(padded, *args, **kwargs))
+                return out.like(out.local.narrow(out.row_dim, 0, input.rows.size))
             if input.row_dim not in dims:
                 return _wrap_reduced(input, input.row_dim, input.ndim, dims, func(input.local, *args, **kwargs))
             try:
