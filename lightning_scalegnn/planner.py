@@ -43,9 +43,8 @@ def step_cost(shape: GridShape, workload: Workload, widths: list[int], machine: 
     """The part of a step's time that depends on the grid, on its slowest rank."""
     x, y, z = shape.axes
     block_edges = workload.num_edges / (x * y)
-    cost = 0.0
-    if workload.scanned_edges:
-        cost += machine.edge_cut * (workload.scanned_edges / x + _PASSES_OVER_BLOCK * block_edges)
+    # A whole graph's block is built only once, but it is the largest thing that a rank holds, so it counts too.
+    cost = machine.edge_cut * (workload.scanned_edges / x + _PASSES_OVER_BLOCK * block_edges)
     for width in widths:
         widest_slice = -(-width // z)
         cost += 2 * block_edges * (machine.edge_visit + machine.edge_value * widest_slice)

@@ -2,6 +2,7 @@
 
 import math
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -73,13 +74,21 @@ class Operator(NamedTuple):
         return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
 
 
+# On the whole graph every step asks for the same rows of the same matrix.
+_LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Csr]]" = WeakKeyDictionary()
+
+
 class _LocalProduct(Node):
     def __init__(self, matrix: Csr, columns: Tensor, dtype: torch.dtype) -> None:
         super().__init__(columns)
         self.matrix, self.dtype = matrix, dtype
 
     def compute(self, slots: Tensor | None) -> Tensor:
-        matrix = self.matrix if slots is None else self.matrix.take_rows(slots)
+        matrix = self.matrix
+        if slots is not None:
+            if _LAST_TAKEN.get(matrix, (None,))[0] is not slots:
+                _LAST_TAKEN[matrix] = slots, matrix.take_rows(slots)
+            matrix = _LAST_TAKEN[matrix][1]
         return local_product(matrix, rows_of(self.inputs[0], None)).to(self.dtype)
 
 
