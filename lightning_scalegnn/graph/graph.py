@@ -1,9 +1,8 @@
 """A checked graph, indexed so that any rank can cut its share out of it."""
 
 from collections.abc import Mapping
-from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,26 +11,13 @@ from torch_geometric.data import Data
 from torch_geometric.utils import is_sparse, is_torch_sparse_tensor, to_edge_index
 
 from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.ownership import slots_of
 from scalegnn_kernels import Csr, empty
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})
 _FEATURE_NAMES = frozenset({"x", "pos", "edge_weight", "edge_attr", "adj_t"})
-
-
-class Kind(Enum):
-    NODE = "node"  # one row a node
-    EDGE = "edge"  # one row an edge
-    EDGE_INDEX = "edge_index"
-    ADJACENCY = "adj_t"  # a sparse `adj_t`; the attribute's value is its entries
-    OTHER = "other"  # every batch gets it whole
-
-
-class Attribute(NamedTuple):
-    kind: Kind
-    value: Any
-    dim: int = 0  # the dim that runs over the nodes or edges
 
 
 class Graph:

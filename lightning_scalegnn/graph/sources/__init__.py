@@ -1,0 +1,1 @@
+"""Users' files as streams of nodes and edges, from which a store is written."""
