@@ -1,0 +1,105 @@
+"""Users' files as mapped arrays, so that they take no private memory. Nothing here runs a pickle's code."""
+
+import contextlib
+import math
+import mmap
+import pickle
+import re
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData, storage
+from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
+from tqdm import tqdm
+
+BLOCK = 8 << 20
+
+
+def spooled(blocks: Iterable[Any], scratch: Path | None, title: str) -> np.ndarray:
+    """These bytes, mapped from a file that has no name, and so ends with the array or the process."""
+    bar = tqdm(desc=f"Unpacking {title}", unit="B", unit_scale=True, leave=False, delay=2, disable=None)
+    with bar, tempfile.TemporaryFile(dir=scratch) as file:
+        for block in blocks:
+            bar.update(file.write(block))
+        file.flush()
+        return np.frombuffer(mmap.mmap(file.fileno(), 0) if file.tell() else bytearray(), np.uint8)
+
+
+def map_npz(path: Path, scratch: Path | None) -> dict[str, np.ndarray]:
+    """A `.npz` file's arrays. Compressed ones are unpacked into `scratch`, and the others are mapped in place."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file at {path}. Check the path.")
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        # No checksum covers the table of contents, where a wrong length hides later entries in a comment.
+        if any(b"PK\x01\x02" in member.comment for member in archive.infolist()):
+            raise zipfile.BadZipFile("its table of contents is damaged")
+        arrays = {info.filename: _member(path, archive, info, scratch) for info in archive.infolist()}
+    return {name.removesuffix(".npy"): array for name, array in arrays.items() if array is not None}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, each in its own way.
+        if isinstance(error, OSError) and error.errno not in (None, 22):  # the disk's fault; 22 is a wild seek
+            raise
+        raise ValueError(
+            f"{path} cannot be read as a `.npz` file of plain arrays ({error}). Write it again with `numpy.savez`."
+        ) from error
+
+
+def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, scratch: Path | None) -> np.ndarray | None:
+    with archive.open(info) as member:
+        magic = member.read(8)
+        if not magic.startswith(np.lib.format.MAGIC_PREFIX):  # something that an archiver added
+            return None
+        read_header = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(member)
+        if dtype.hasobject:
+            raise ValueError(f"`{info.filename}` holds pickled objects")
+        header = member.tell()
+        if info.compress_type == zipfile.ZIP_STORED:
+            for _ in _blocks(member):  # zipfile compares the checksum at the end
+                pass
+            whole = np.memmap(path, np.uint8, "r").view(np.ndarray)
+            start = info.header_offset + 30 + sum(struct.unpack_from("<HH", whole.data, info.header_offset + 26))
+            data = whole[start + header : start + info.file_size]
+        else:
+            data = spooled(_blocks(member), scratch, info.filename)
+    if len(data) < math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"`{info.filename}` is too short for its shape {list(shape)}")
+    return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(BLOCK), b"")
+
+
+def load_weights_only(path: Path) -> Any:
+    """What `torch.save` wrote, if that is tensors, numeric arrays, plain values and PyG's containers."""
+    rebuild = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr]
+    allowed += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage, storage.EdgeStorage]
+    allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    known = torch.serialization.get_safe_globals()  # The context would take these off the user's list on leaving.
+    try:
+        with torch.serialization.safe_globals([item for item in allowed if item not in known]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged file fails in many ways.
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise ValueError(
+                f"{path} holds a `{found[1]}`, and unpickling that could run code. Save only tensors and plain "
+                "values, in a dict or a PyG `Data`."
+            ) from error
+        raise ValueError(
+            f"{path} cannot be read with `torch.load(weights_only=True)`: it is damaged, or of another format. Write "
+            "it again with `torch.save` and its default protocol."
+        ) from error

@@ -1,0 +1,187 @@
+"""OGB's node data sets, read without importing `ogb`, which prompts and calls the network."""
+
+import contextlib
+import copy
+import hashlib
+import os
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.sources import ogb_files
+from lightning_scalegnn.graph.sources.archives import spooled
+from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, parts, ranges, runs
+from lightning_scalegnn.graph.store import Store, is_store, write_store
+from lightning_scalegnn.graph.store.format import VERSION
+
+# OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
+_KNOWN = {
+    "arxiv": ("time", False),
+    "products": ("sales_ranking", True),
+    "proteins": ("species", True),
+    "papers100m": ("time", False),
+}
+_HOMOGENEOUS = ("edge.csv.gz", "num-node-list.csv.gz", "node-label.csv.gz", "node-label.npz")
+_HETEROGENEOUS = ("triplet-type-list.csv.gz", "num-node-dict.csv.gz", "edge_index_dict.npz")
+_FEATURES = {"node_feat": "x", "edge_feat": "edge_attr"}
+
+
+def is_ogb_folder(path: str | os.PathLike) -> bool:
+    raw = Path(path).expanduser() / "raw"
+    return any(os.path.isfile(raw / name) for name in (*_HOMOGENEOUS, *_HETEROGENEOUS, "data.npz"))
+
+
+def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource:
+    """The graph that OGB's own loader gives, with its split as masks. Files are unpacked into `scratch`."""
+    folder = _checked_folder(path)
+    name = _name(path)
+    split, add_reverses = _KNOWN.get(name, (None, False))
+    split_folder = _split_folder(folder, split)
+    arrays = ogb_files.raw_arrays(folder / "raw", scratch)
+    num_nodes, num_edges = (_only_count(folder, arrays.pop(f"num_{kind}_list")) for kind in ("nodes", "edges"))
+    edge_index, labels = arrays.pop("edge_index"), arrays.pop("node_label")
+    if edge_index.size == 0:
+        edge_index = np.empty((0, 2), np.int64)
+    if edge_index.shape != (num_edges, 2) or edge_index.dtype.kind not in "iu":
+        raise ValueError(
+            f"The edges in {folder} are {edge_index.dtype} of shape {list(edge_index.shape)}, but should be "
+            f"{num_edges} pairs of integers. {ogb_files.REPAIR}"
+        )
+    validation.check_length("node-label", len(labels), num_nodes, "node")
+    nodes, edges = {"y": _labels(labels)}, {"edge_index": lazy(edge_index, np.int64)}
+    for key, array in arrays.items():
+        kind = "edge" if key.startswith("edge") else "node"
+        validation.check_length(
+            key, len(array) if array.ndim else None, num_edges if kind == "edge" else num_nodes, kind
+        )
+        dtype = np.int64 if key not in _FEATURES and _are_whole(array) else np.float32
+        (edges if kind == "edge" else nodes)[_FEATURES.get(key, key)] = lazy(array, dtype)
+    for part, ids in ogb_files.split_ids(split_folder, scratch).items():
+        # On disk and written out in full, so that it takes no private memory and a full disk is an error.
+        mask = spooled((bytes(stop - start) for start, stop in ranges((num_nodes,))), scratch, part).view(np.bool_)
+        nodes[f"{part}_mask"] = lazy(_select(mask, part, ids, labels))
+
+    source = ArraySource(num_nodes, runs(nodes), runs(edges), num_edges=num_edges)
+    source.notes.append(f"The split is {split_folder.name!r}.")
+    if add_reverses:
+        source.edges = map(_with_reverses, source.edges)
+        source.num_edges, source.added_edges = 2 * num_edges, num_edges
+        source.notes.append(f"ogbn-{name} lists each edge one way, so each is followed by its reverse, as in OGB.")
+    elif name not in _KNOWN:
+        source.notes.append(f"{folder.name!r} is not the name of a known OGB data set, so it is read as directed.")
+    return source
+
+
+def store_of_ogb(path: str | os.PathLike) -> Store:
+    """The folder's store, converted on first use and when its files change. Of many callers, one converts."""
+    folder = _checked_folder(path)
+    files = sorted(file for part in ("raw", "split") for file in (folder / part).rglob("*") if file.is_file())
+    stamps = [(str(file.relative_to(folder)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    name = f"store-{_digest((VERSION, _name(path), stamps))}"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    beside, elsewhere = folder / "scalegnn", home / "scalegnn" / f"{folder.name}-{_digest(str(folder))}"
+    for cache in (beside, elsewhere):
+        if is_store(cache / name):
+            return Store(cache / name)
+    cache = beside if os.access(beside if beside.exists() else folder, os.W_OK) else elsewhere
+    with contextlib.suppress(FileExistsError):  # Another process converted it while this one waited.
+        write_store(partial(read_ogb, path), cache / name)
+        for stale in cache.glob("store-*"):
+            if stale.name != name and is_store(stale):
+                shutil.rmtree(stale, ignore_errors=True)
+    return Store(cache / name)
+
+
+def data_of_ogb_dataset(dataset: Any) -> Data:
+    """The graph of a `PygNodePropPredDataset`, with its split as masks. It shares the data set's tensors."""
+    data = dataset[0]
+    if not isinstance(data, Data) or "edge_index_dict" in data:
+        raise TypeError(
+            f"{getattr(dataset, 'name', 'The data set')} is heterogeneous, which is not supported. Build one `Data` "
+            "from it, and pass that."
+        )
+    data = copy.copy(data)
+    labels = data.y.detach().cpu().numpy()
+    for split, ids in ogb_files.ids_of_split_dict(dataset.get_idx_split(), "`get_idx_split()`").items():
+        data[f"{split}_mask"] = torch.from_numpy(_select(np.zeros(len(labels), np.bool_), split, ids, labels))
+    data.y = _labels(labels).rows(0, len(labels))
+    return data
+
+
+def _checked_folder(path: str | os.PathLike) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if not is_ogb_folder(folder):
+        raise FileNotFoundError(
+            f"{folder} is not the folder of an OGB node data set: it has neither raw/edge.csv.gz nor raw/data.npz. "
+            "Name the folder that holds `raw` and `split`, such as dataset/ogbn_arxiv."
+        )
+    if any((folder / "raw" / name).exists() for name in _HETEROGENEOUS):
+        raise ValueError(
+            f"{folder} holds a heterogeneous graph, which is not supported. Build one `Data` from it, and pass that."
+        )
+    return folder
+
+
+def _name(path: str | os.PathLike) -> str:
+    """The data set's name, from the folder as OGB names it or as its zip file does, or from a link to it."""
+    given = Path(path).expanduser()
+    names = [re.sub(r"^ogbn[_-]|(_pyg|_dgl|-bin)$", "", folder.name.lower()) for folder in (given, given.resolve())]
+    return names[0] if names[0] in _KNOWN else names[1]
+
+
+def _split_folder(folder: Path, name: str | None) -> Path:
+    found = sorted(path.name for path in (folder / "split").glob("[!.]*") if path.is_dir())
+    if name in found or (name is None and len(found) == 1):
+        return folder / "split" / (name or found[0])
+    wanted = f"the folder {name!r}. {ogb_files.REPAIR}" if name else "exactly one folder. Keep only the split to use."
+    raise ValueError(f"{folder / 'split'} holds {found or 'nothing'}, but should hold {wanted}")
+
+
+def _only_count(folder: Path, counts: np.ndarray) -> int:
+    if counts.size != 1:
+        raise ValueError(f"{folder} holds {counts.size} graphs, but a store holds one. Name an `ogbn` data set.")
+    return int(counts.item())
+
+
+def _are_whole(array: np.ndarray, or_nan: bool = False) -> bool:
+    if array.dtype.kind != "f":
+        return True
+    return all((((part == part.round()) & ~np.isinf(part)) | (or_nan & np.isnan(part))).all() for part in parts(array))
+
+
+def _labels(labels: np.ndarray) -> Lazy:
+    """`[nodes, tasks]`. Classes are int64, with -1 for none. Other labels stay floats, NaN included."""
+    labels = labels[:, None] if labels.ndim == 1 else labels
+    if not _are_whole(labels, or_nan=labels.shape[1] == 1):
+        return lazy(labels, np.float32)
+    return Lazy(labels.shape, lambda start, stop: lazy(labels, np.float64).rows(start, stop).nan_to_num(-1).long())
+
+
+def _select(mask: np.ndarray, split: str, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    for part in parts(ids):
+        nodes = part.astype(np.int64)
+        validation.check_node_ids(f"{split} split", torch.from_numpy(nodes), len(mask))
+        if labels.size == len(labels) and (unlabelled := nodes[np.isnan(labels[nodes]).ravel()]).size:
+            raise ValueError(
+                f"Node {unlabelled[0]} is in the {split} split, but its label is NaN. Give it a label, or take it out "
+                "of the split."
+            )
+        mask[nodes] = True
+    return mask
+
+
+def _with_reverses(run: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    ends = run.pop("edge_index")
+    doubled = {name: rows.repeat_interleave(2, dim=0) for name, rows in run.items()}
+    return {"edge_index": torch.stack([ends, ends.flip(0)], dim=2).flatten(1), **doubled}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,0 +1,132 @@
+"""A store's files: flat little-endian arrays, and a manifest that describes them."""
+
+import json
+import math
+import mmap
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+VERSION = 1
+MANIFEST = "scalegnn-store.json"
+ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+)\.bin")
+FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for name in ("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+    + tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+}
+REPAIR = "Copy the store again, or delete it and convert the graph again."
+RUN_BYTES = 32 << 20  # what a pass over an array holds at once
+
+
+def is_store(path: str | os.PathLike) -> bool:
+    """Whether this folder claims to be a store. Opening it tells whether it is whole."""
+    return os.path.isfile(Path(path).expanduser() / MANIFEST)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spans(length: int, row_bytes: int = 8) -> Iterator[tuple[int, int]]:
+    """Cut `range(length)` into runs of bounded size."""
+    step = max(1, RUN_BYTES // max(row_bytes, 8))
+    return ((start, min(start + step, length)) for start in range(0, length, step))
+
+
+def as_bytes(values: Tensor) -> np.ndarray:
+    """Flat bytes, since NumPy lacks some of torch's dtypes."""
+    flat = values.contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()  # one element may have any stride
+
+
+class ArrayWriter:
+    """Appends rows to one array. It writes rather than maps, so that a full disk is an error and not a signal."""
+
+    def __init__(self, folder: Path, name: str, dtype: torch.dtype, row_shape: Sequence[int] = ()) -> None:
+        self.name, self.dtype, self.row_shape = name, dtype, tuple(row_shape)
+        self.rows = self._checksum = 0
+        self._path = folder / f"{name}.bin"
+        self._path.touch()
+
+    def append(self, rows: Tensor | np.ndarray) -> None:
+        """Tensors are cast to the array's dtype. A NumPy array has the right bytes already."""
+        data = as_bytes(rows.to(self.dtype)) if isinstance(rows, Tensor) else rows.tobytes()
+        with self._path.open("ab") as file:
+            file.write(data)
+        self._checksum = zlib.crc32(data, self._checksum)
+        self.rows += len(rows)
+
+    def finish(self) -> dict[str, Any]:
+        """The array's entry in the manifest."""
+        sync(self._path)
+        return {"dtype": dtype_name(self.dtype), "shape": [self.rows, *self.row_shape], "crc32": self._checksum}
+
+
+def map_array(folder: Path, name: str, entry: dict[str, Any]) -> Tensor:
+    """A tensor on read-only pages, which all of a host's processes share."""
+    path, dtype, shape = folder / f"{name}.bin", DTYPES[entry["dtype"]], entry["shape"]
+    if not path.is_file():
+        raise ValueError(f"The store {folder} is incomplete: it lacks {path.name}. {REPAIR}")
+    size, expected = path.stat().st_size, math.prod(shape) * dtype.itemsize
+    if size != expected:
+        raise ValueError(
+            f"The store {folder} is {'truncated' if size < expected else 'damaged'}: {path.name} has {size:,} bytes, "
+            f"but should have {expected:,}. {REPAIR}"
+        )
+    with torch.inference_mode(False), path.open("rb") as file, warnings.catch_warnings():
+        if size == 0:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), dtype=dtype).view(shape)
+
+
+def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
+    manifest = {"version": VERSION, **contents}
+    (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1) + "\n")
+    sync(folder / MANIFEST)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.exists():
+        raise FileNotFoundError(f"There is no store at {folder}. Write one with `scalegnn convert`.")
+    if not is_store(folder):
+        raise ValueError(
+            f"{folder} is not a store, or an incomplete one: it lacks {MANIFEST}. Write one with `scalegnn convert`."
+        )
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = int(manifest["version"])
+    except OSError as error:
+        raise OSError(f"The store {folder} cannot be read ({error}). Check its permissions.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"The store {folder} is truncated or damaged: {MANIFEST} is unreadable. {REPAIR}") from error
+    if version > VERSION:
+        raise ValueError(
+            f"The store {folder} has format version {version}, but this release reads versions up to {VERSION}. "
+            "Upgrade lightning-scalegnn, or convert the graph again."
+        )
+    if manifest.pop("crc32", None) != _checksum(manifest):
+        raise ValueError(f"The store {folder} is damaged: {MANIFEST} does not match its checksum. {REPAIR}")
+    return manifest
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())

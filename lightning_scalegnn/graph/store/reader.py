@@ -1,0 +1,67 @@
+"""Opening a store."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.graph.store.format import map_array, read_manifest
+
+
+class Store:
+    """A graph mapped from disk. Opening checks the manifest and the files' sizes, and reads no rows.
+
+    The tensors are on read-only pages: writing to one ends the process. A copy or a pickle holds only the path.
+
+    Attributes:
+        indptr: int64 `[num_nodes + 1]`. Row r has the edges that end in slot r.
+        indices: Each entry's source, as a slot.
+        edge_ids: Each entry's position in the original order of the edges. They ascend within a row.
+        attributes: In the batch's order. Nodes' rows are in slot order, and edges' rows in entry order.
+        class_names: What the values of `y` stand for, if the labels were text.
+        summary: `degrees`, `loops`, `added_edges`, `classes` and `splits`, as counted at conversion.
+        notes: Sentences on how the graph was converted.
+        arrays: Every file's contents, by name.
+    """
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.manifest = manifest = read_manifest(self.path)
+        self.num_nodes: int = manifest["num_nodes"]
+        self.num_edges: int = manifest["num_edges"]
+        self.class_names: list[Any] | None = manifest["class_names"]
+        self.summary: dict[str, Any] = manifest["summary"]
+        self.notes: list[str] = manifest["notes"]
+        self.has_loops: bool = self.summary["loops"] > 0
+        self.arrays = {name: map_array(self.path, name, entry) for name, entry in manifest["arrays"].items()}
+        self.indptr, self.indices, self.edge_ids = (self.arrays[name] for name in ("indptr", "indices", "edge_ids"))
+        self.attributes = {entry["name"]: self._attribute(entry) for entry in manifest["attributes"]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}, num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+    def original_ids(self, slots: Tensor) -> pa.Array | None:
+        """These nodes' ids in the user's files: `large_string`, int64 or uint64. `None` if the files had none."""
+        if "ids" not in self.arrays:
+            return None
+        positions, ids = ids_of(slots.cpu(), self.num_nodes).numpy(), self.arrays["ids"].numpy()
+        if "id_offsets" not in self.arrays:
+            return pa.array(ids[positions])
+        offsets = pa.py_buffer(self.arrays["id_offsets"].numpy())
+        return pa.LargeStringArray.from_buffers(self.num_nodes, offsets, pa.py_buffer(ids)).take(positions)
+
+    def _attribute(self, entry: dict[str, Any]) -> Attribute:
+        kind = Kind(entry["kind"])
+        if "array" not in entry:
+            return Attribute(kind, entry.get("value"))
+        value = self.arrays[entry["array"]]
+        with torch.inference_mode(False):
+            return Attribute(kind, value.clone() if kind is Kind.OTHER else value)  # a module may write to these

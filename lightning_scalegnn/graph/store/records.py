@@ -1,0 +1,89 @@
+"""A stream's attributes on their way through a sort: checked, packed into records, and written out."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph.store.format import DTYPES, FEATURES, ArrayWriter, as_bytes, dtype_name
+
+
+class Columns:
+    """The attributes of the nodes, or of the edges. The first run fixes their names, dtypes and shapes.
+
+    Args:
+        kind: "node" or "edge".
+        feature_dtype: What `x` is cast to, if anything.
+    """
+
+    def __init__(self, kind: str, feature_dtype: torch.dtype | None = None) -> None:
+        self.kind, self.count = kind, 0
+        self.layout: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+        self._feature_dtype = feature_dtype
+
+    def pack(self, keys: Mapping[str, Tensor], run: Mapping[str, Tensor]) -> np.ndarray:
+        """One record a row, with the integer fields `keys`, and the attributes' bytes under "values"."""
+        length = len(next(iter(keys.values())))
+        values = {name: self._checked(name, value, length) for name, value in run.items()}
+        layout = {name: (value.dtype, tuple(value.shape[1:])) for name, value in values.items()}
+        if self.count and layout != self.layout:
+            raise ValueError(
+                f"From {self.kind} {self.count} on the attributes are {layout}, but before they were {self.layout}. "
+                f"Give every {self.kind} the same attributes."
+            )
+        if not self.count:
+            self.layout = layout
+        places, width = self._places()
+        fields = [(name, key.numpy().dtype) for name, key in keys.items()]
+        records = np.empty(length, [*fields, ("values", np.uint8, (width,))])
+        for name, key in keys.items():
+            records[name] = key.numpy()
+        for name, place in places.items():
+            records["values"][:, place] = as_bytes(values[name]).reshape(length, place.stop - place.start)
+        self.count += length
+        return records
+
+    def unpack(self, records: np.ndarray, writers: Mapping[str, ArrayWriter]) -> None:
+        for name, place in self._places()[0].items():
+            writers[name].append(records["values"][:, place])
+
+    def _places(self) -> tuple[dict[str, slice], int]:
+        places, width = {}, 0
+        for name, (dtype, shape) in self.layout.items():
+            places[name] = slice(width, width := width + math.prod(shape) * dtype.itemsize)
+        return places, width
+
+    def _checked(self, name: str, value: Tensor, length: int) -> Tensor:
+        if value.dim() == 0 or len(value) != length:
+            raise ValueError(
+                f"`{name}` has shape {list(value.shape)} in a run of {length} {self.kind}s. Give it one row for each "
+                f"{self.kind}."
+            )
+        check_dtype(name, value)
+        if name in FEATURES and (at := first_not_finite(value)):
+            raise ValueError(
+                f"`{name}` holds {float(value[at])} at {self.kind} {self.count + at[0]}, but features must be finite, "
+                f"not NaN or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
+            )
+        if name != "x" or self._feature_dtype in (None, value.dtype):
+            return value
+        cast = value.to(self._feature_dtype)
+        if at := first_not_finite(cast):
+            raise ValueError(
+                f"`x` holds {float(value[at]):g} at node {self.count + at[0]}, but {dtype_name(cast.dtype)} ends at "
+                f"{torch.finfo(cast.dtype).max:g}. Scale the features, or choose a `--dtype` with a wider range."
+            )
+        return cast
+
+
+def check_dtype(name: str, value: Tensor) -> None:
+    if value.dtype not in DTYPES.values():
+        raise TypeError(f"`{name}` has dtype {value.dtype}, which a store cannot hold. Use one of {list(DTYPES)}.")
+
+
+def first_not_finite(values: Tensor) -> tuple[int, ...] | None:
+    if not values.is_floating_point() or values.numel() == 0 or all(end.isfinite() for end in values.aminmax()):
+        return None
+    return tuple((~values.isfinite()).nonzero()[0].tolist())

@@ -1,0 +1,42 @@
+"""Finds the edges that lack a reverse, by sorting rather than by a table of all edges."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lightning_scalegnn.graph.store.sorter import Sorter
+
+
+class Reverses:
+    """Each edge is filed as itself, and as a wish for its reverse. An edge sorts just before the wishes it meets."""
+
+    def __init__(self, scratch: Path, num_nodes: int) -> None:
+        self._scratch = scratch
+        self._pairs = Sorter(scratch, ("target", "source", "is_wish"), (0, num_nodes - 1))
+
+    def add(self, edges: np.ndarray) -> None:
+        self._dtype = edges.dtype
+        for is_wish, ends in enumerate((("source", "target"), ("target", "source"))):
+            pairs = np.empty(len(edges), [*edges.dtype.descr, ("is_wish", np.int8)])
+            pairs["source"], pairs["target"], pairs["is_wish"] = edges[ends[0]], edges[ends[1]], is_wish
+            pairs["id"], pairs["values"] = edges["id"], edges["values"]
+            self._pairs.add(pairs)
+
+    def missing(self, num_edges: int) -> Iterator[np.ndarray]:
+        """The edges to add, numbered from `num_edges` in the order of those that they reverse."""
+        unmet = Sorter(self._scratch, ("id",), (0, num_edges))
+        last_edge = (-1, -1)
+        for pairs in self._pairs.runs():
+            is_edge = pairs["is_wish"] == 0
+            latest = is_edge.cumsum()
+            sources = np.append(last_edge[0], pairs["source"][is_edge])
+            targets = np.append(last_edge[1], pairs["target"][is_edge])
+            unmet.add(pairs[(sources[latest] != pairs["source"]) | (targets[latest] != pairs["target"])])
+            last_edge = (sources[-1], targets[-1])
+        for wishes in unmet.runs():
+            edges = np.empty(len(wishes), self._dtype)
+            for field in ("source", "target", "values"):
+                edges[field] = wishes[field]
+            edges["id"] = np.arange(num_edges, num_edges := num_edges + len(edges))
+            yield edges
