@@ -1,5 +1,8 @@
 """What the user can say about the tables. Each field is a flag of `scalegnn convert`."""
 
+# ruff: noqa: RUF009
+
+import io
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +13,7 @@ def _flag(help: str) -> Any:
 
 @dataclass(frozen=True)
 class TableOptions:
-    """`None` leaves a choice to the reader. A table without a header has the columns `1`, `2` and so on."""
+    """`None` leaves a choice to the reader. A column is given by its name or its position, from 1."""
 
     source_column: str | None = _flag("The edges' column of source ids. Default: the first.")
     target_column: str | None = _flag("The edges' column of target ids. Default: the second.")
@@ -18,7 +21,8 @@ class TableOptions:
     edge_feature_columns: list[str] | None = _flag("The edges' columns that become `edge_attr`. Default: none.")
     id_column: str | None = _flag("The nodes' column of ids. Default: `id`.")
     label_columns: list[str] | None = _flag("The nodes' columns that become `y`. Default: `label`.")
-    label_type: str | None = _flag("`class`, or `number` for float targets. Default: classes, unless fractional.")
+    label_type: str | None = _flag("`text`: each value names a class. `number`: float targets. Default: detected.")
+    missing_labels: list[str] | None = _flag("Labels that mean 'no label', as an empty cell does.")
     split_column: str | None = _flag("The nodes' column that holds train, val or test. Default: `split`.")
     feature_columns: list[str] | None = _flag("The nodes' columns that become `x`. Default: the other numeric ones.")
     ignore_columns: list[str] | None = _flag("The nodes' columns to leave out.")
@@ -27,3 +31,20 @@ class TableOptions:
     encoding: str | None = _flag("Such as `cp1252`. Default: UTF-8, or what a byte-order mark says.")
     edges_header: bool | None = _flag("Whether the edges' text files name their columns. Default: detected.")
     nodes_header: bool | None = _flag("Whether the nodes' text files name their columns. Default: they do.")
+
+    def __post_init__(self) -> None:
+        if self.label_type not in (None, "text", "number"):
+            raise ValueError(f"`--label_type` is {self.label_type!r}. Pass `text` or `number`.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"`--decimal` is {self.decimal!r}. Pass `.` or `,`.")
+        if (mark := self.delimiter) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
+            raise ValueError(f"`--separator` is {mark!r}. Pass one ASCII character, `tab` or `space`.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"`--encoding` is {self.encoding!r}. Pass one that Python knows, like `cp1252`.") from None
+
+    @property
+    def delimiter(self) -> str | None:
+        """The separator's character. A space stands for any run of blanks."""
+        return self.separator and {"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator.lower(), self.separator)

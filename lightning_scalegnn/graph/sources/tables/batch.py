@@ -1,0 +1,63 @@
+"""A run of rows that knows where it came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass
+class Batch:
+    """Some columns of consecutive rows.
+
+    Attributes:
+        columns: By position in the table, from 0. Every column of a text file holds strings.
+        place: The file, line and column of a row and a column. It may be slow.
+    """
+
+    size: int
+    columns: dict[int, pa.Array]
+    place: Callable[[int, int], str]
+
+    def select(self, columns: dict[int, int]) -> "Batch":
+        """Some columns under new positions, which `columns` maps to the present ones."""
+        arrays = {column: self.columns[own] for column, own in columns.items()}
+        return Batch(self.size, arrays, lambda row, column: self.place(row, columns[column]))
+
+    def refuse(self, row: int, column: int, problem: str) -> NoReturn:
+        """Raise an error in which `problem` follows the cell's place and value."""
+        raise ValueError(f"{self.place(row, column)}: {shown(self.columns[column][row].as_py())} {problem}")
+
+    def refuse_any(self, is_bad: Any, column: int, problem: str) -> None:
+        if (is_bad := np.asarray(is_bad)).any():
+            self.refuse(int(is_bad.argmax()), column, problem)
+
+
+def shown(value: object) -> str:
+    if value is None or value == "":
+        return "an empty cell"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:60]}..."
+
+
+def listed(names: list[str]) -> str:
+    quoted = [shown(name) if name else "''" for name in (names if len(names) <= 12 else [*names[:8], names[-1]])]
+    if len(names) > 12:
+        quoted.insert(8, f"{len(names) - 9:,} more")
+    return ", ".join(quoted)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    """Whether it holds numbers, or lists of them."""
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
+    return any(test(kind.value_type if is_list(kind) else kind) for test in tests)

@@ -1,0 +1,102 @@
+"""The table of edges, read once."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph.sources.tables.batch import Batch
+from lightning_scalegnn.graph.sources.tables.cells import Numbers
+from lightning_scalegnn.graph.sources.tables.ids import IdIndex, id_text
+from lightning_scalegnn.graph.sources.tables.layout import SOURCE, TARGET, Head, Layout, edges_layout, repeated_header
+from lightning_scalegnn.graph.sources.tables.options import TableOptions
+from lightning_scalegnn.graph.sources.tables.table import Table
+
+
+class Edges:
+    def __init__(self, entries: list[str], options: TableOptions, scratch: Path, ids: IdIndex) -> None:
+        self._options, self._ids = options, ids
+        self._has_header = True  # as a first part in Parquet has
+        self._table = table = Table(entries, options, scratch, self._layout)
+        sizes = [part.num_rows for part in table.parts]
+        self.size = None if None in sizes else sum(size or 0 for size in sizes)
+        if not table.parts:
+            raise ValueError(
+                f"There is no table in {', '.join(entries)}. For a graph without edges, write only `source,target`."
+            )
+        self._weight = table.columns([options.weight_column] if options.weight_column else None, "weight_column")
+        self._features = table.columns(options.edge_feature_columns, "edge_feature_columns")
+        self._ends = self._find_ends()
+        self.notes = [*table.notes, *self._describe()]
+
+    def _layout(self, head: Head, names: list[str] | None) -> Layout:
+        options = self._options
+        if names and self._has_header:
+            if layout := repeated_header(head, names):
+                return layout
+            return edges_layout(head, None, [], self._ids.known)
+        flagged = [options.source_column, options.target_column, options.weight_column]
+        given = [name for name in [*flagged, *(options.edge_feature_columns or [])] if name]
+        layout = edges_layout(head, options.edges_header, given, self._ids.known)
+        if names is None:
+            self._has_header = layout.header is not None
+        return layout
+
+    def _find_ends(self) -> list[int]:
+        table, options = self._table, self._options
+        source = table.column(options.source_column, "source_column") if options.source_column else None
+        target = table.column(options.target_column, "target_column") if options.target_column else None
+        taken = {source, target, *self._weight, *self._features}
+        free = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
+
+        def named(pattern: re.Pattern[str]) -> int | None:
+            # Further right, `from` and `end` are as likely to be dates.
+            sure = [c for c in free if re.match("source|src|target|tgt|dst|dest", table.names[c], re.IGNORECASE)]
+            return next((column for column in free[:2] + sure if pattern.fullmatch(table.names[column])), None)
+
+        ends = [named(SOURCE) if source is None else source, named(TARGET) if target is None else target]
+        if None in ends:  # a lone `source` further right says where the row came from
+            ends = [end if end in (source, target, *free[:2]) else None for end in ends]
+        rest = (column for column in free if column not in ends)
+        found = [next(rest, -1) if end is None else end for end in ends]
+        if -1 in found or found[0] == found[1]:
+            raise ValueError(
+                f"{table.parts[0].path}: edges need a column of sources and another of targets, but the columns are "
+                f"{table.listed(range(len(table.names)))}. Pass `--separator`, `--source_column` or `--target_column`."
+            )
+        return found
+
+    def _describe(self) -> Iterator[str]:
+        table = self._table
+        if table.parts[0].header is None:
+            yield "Edges: there is no header, so the first row is an edge and the columns are numbered."
+        yield f"Edges: from {table.listed(self._ends[:1])} to {table.listed(self._ends[1:])}."
+        for name, columns in ("edge_weight", self._weight), ("edge_attr", self._features):
+            if columns:
+                yield f"Edges: `{name}` is {table.listed(columns)}."
+        if left_out := sorted(set(range(len(table.names))) - {*self._ends, *self._weight, *self._features}):
+            yield f"Edges: left out {table.listed(left_out)}. See `--weight_column` and `--edge_feature_columns`."
+
+    def runs(self) -> Iterator[dict[str, Tensor]]:
+        numbers = Numbers(self._options.decimal, self._table.parts[0].separator)
+        for batch in self._table.batches([*self._ends, *self._weight, *self._features]):
+            run = {"edge_index": self._edge_index(batch)}
+            if self._features:
+                run["edge_attr"] = numbers.matrix(batch, self._features, "pass other `--edge_feature_columns`")
+            if self._weight:
+                weights = numbers.matrix(batch, self._weight, "pass another `--weight_column`")
+                if weights.shape[1] != 1:
+                    batch.refuse(0, self._weight[0], "is not one weight. Pass the column in `--edge_feature_columns`.")
+                run["edge_weight"] = weights[:, 0]
+            yield {name: torch.from_numpy(rows) for name, rows in run.items()}
+
+    def _edge_index(self, batch: Batch) -> np.ndarray:
+        edge_index = np.stack([self._ids.find(id_text(batch, column)) for column in self._ends])
+        if edge_index.min(initial=0) < 0:
+            row, end = np.argwhere(edge_index.T < 0)[0]
+            problem = "is not the id of a node. Add that node, remove the edge, or spell the id exactly as it does."
+            batch.refuse(int(row), self._ends[end], problem)
+        return edge_index

@@ -1,0 +1,146 @@
+"""The table of nodes. A first pass indexes the ids and learns what the columns hold; a second reads the rows."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph.sources.tables.batch import Batch, is_numeric, is_text, shown
+from lightning_scalegnn.graph.sources.tables.cells import Numbers, count_numbers
+from lightning_scalegnn.graph.sources.tables.ids import IdIndex, id_text
+from lightning_scalegnn.graph.sources.tables.labels import Labels, split_masks
+from lightning_scalegnn.graph.sources.tables.layout import (
+    Head,
+    Layout,
+    find_header,
+    folded,
+    plain_layout,
+    repeated_header,
+)
+from lightning_scalegnn.graph.sources.tables.options import TableOptions
+from lightning_scalegnn.graph.sources.tables.table import Table
+
+
+class Nodes:
+    def __init__(self, entries: list[str], options: TableOptions, scratch: Path) -> None:
+        self._options = options
+        self._table = table = Table(entries, options, scratch, self._layout)
+        if not table.parts:
+            raise ValueError(f"There are no nodes in {', '.join(entries)}. Pass a table with a row for each node.")
+        ignored = table.columns(options.ignore_columns, "ignore_columns")
+        default_id = "1" if table.parts[0].header is None else "id"
+        self._id = table.column(options.id_column or default_id, "id_column")
+        self._features = table.columns(options.feature_columns, "feature_columns")
+        labels = table.columns(options.label_columns, "label_columns")
+        self._split = table.columns([options.split_column] if options.split_column else None, "split_column")
+        taken = {self._id, *ignored, *self._features, *labels, *self._split}
+        if options.label_columns is None:
+            labels = self._by_default("label", taken)
+        self._split = self._split or self._by_default("split", taken)
+        if leaked := set(labels) & set(self._features):
+            raise ValueError(f"{table.listed(leaked)} is both a label and a feature. Remove it from one of the flags.")
+        taken |= {*labels, *self._split, *self._by_default("label", set()), *self._by_default("split", set())}
+
+        self._numbers = Numbers(options.decimal, table.parts[0].separator)
+        self.labels = Labels(labels, options, self._numbers)
+        declares_text = all(part.separator is None for part in table.parts) and any(map(is_text, table.types(self._id)))
+        self.ids = IdIndex(scratch, declares_text)
+        others = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
+        self._features += self._survey(others if options.feature_columns is None else [])
+        self._index_ids()
+        self.notes = [*table.notes, *self._describe()]
+
+    def _layout(self, head: Head, names: list[str] | None) -> Layout:
+        if self._options.nodes_header is False:
+            return plain_layout(head, has_header=False, width=len(names) if names else None)
+        if names:
+            return repeated_header(head, names) or plain_layout(head, has_header=False, width=len(names))
+        (name,) = folded([self._options.id_column or "id"])
+        layout = None if name.isdecimal() else find_header(head, lambda cells: name in folded(cells))
+        return layout or plain_layout(head, has_header=True)
+
+    def _by_default(self, name: str, taken: set[int]) -> list[int]:
+        column = self._table.find(name)
+        return [] if column is None or column in taken else [column]
+
+    def _survey(self, candidates: list[int]) -> list[int]:
+        """The first pass. Returns the candidates that hold numbers, judged on all their cells."""
+        typed = {column for column in candidates if any(map(is_numeric, self._table.types(column)))}
+        texts = [
+            column for column in candidates if column not in typed and any(map(is_text, self._table.types(column)))
+        ]
+        counts = {column: np.zeros(2, np.int64) for column in texts}
+        for batch in self._table.batches([self._id, *self.labels.columns, *texts]):
+            ids = id_text(batch, self._id)
+            self._refuse_headers(batch, ids)
+            self.ids.append(ids)
+            self.labels.survey(batch)
+            for column in texts:
+                if is_text(batch.columns[column].type):
+                    counts[column] += count_numbers(batch.columns[column])
+        numeric = {column for column, (numbers, words) in counts.items() if numbers >= max(1, words)}
+        return sorted(typed | numeric)
+
+    def _refuse_headers(self, batch: Batch, ids: pa.Array) -> None:
+        """Files that were joined with `cat` repeat their header."""
+        names = self._table.names
+        row = pc.index(ids, names[self._id]).as_py()
+        if row < 0 or len(batch.columns) == 1 or self._table.parts[0].header is None:
+            return
+        if all(cells[row].as_py() == names[column] for column, cells in batch.columns.items()):
+            batch.refuse(row, self._id, "repeats the header. Remove the row, or pass the parts as separate files.")
+
+    def _index_ids(self) -> None:
+        if not self.ids.size:
+            raise ValueError(f"There are no nodes in {self._table.parts[0].path}. Add a row for each node.")
+        if repeat := self.ids.seal():
+            second, first = (self._table.place(node, self._id) for node in repeat)
+            value = shown(str(self.ids.slice(repeat[0], 1)[0].as_py()))
+            raise ValueError(f"{second}: the id {value} is repeated from {first}. Give each node one row.")
+
+    def _describe(self) -> Iterator[str]:
+        table, labels, features = self._table, self.labels.columns, self._features
+        kind = "text" if is_text(self.ids.type) else self.ids.type
+        yield f"Nodes: the ids are {table.listed([self._id])} ({kind})."
+        yield f"Nodes: `x` is {table.listed(features)}." if features else "Nodes: there are no features."
+        if labels:
+            meaning = self.labels.decide(f"{table.parts[0].path}, column {table.listed(labels)}")
+            yield f"Nodes: `y` is {table.listed(labels)} ({meaning})."
+        else:
+            yield "Nodes: there are no labels. `--label_columns` names them."
+        if self._split:
+            yield f"Nodes: the masks come from {table.listed(self._split)}."
+        else:
+            yield "Nodes: there is no split. `--split_column` names it."
+        if left_out := sorted(set(range(len(table.names))) - {self._id, *features, *labels, *self._split}):
+            yield f"Nodes: left out {table.listed(left_out)}."
+
+    def _refuse_totals(self, sums: np.ndarray, last: np.ndarray) -> None:
+        """A spreadsheet's row of totals would pass for a node without edges."""
+        if ((last != 0) & np.isclose(sums, 2 * last, rtol=1e-4)).sum() * 2 >= max(1, np.count_nonzero(last)):
+            where = self._table.place(self.ids.size - 1, self._id)
+            raise ValueError(f"{where}: the last row holds the totals of the others, and is no node. Remove it.")
+
+    def runs(self) -> Iterator[dict[str, Tensor]]:
+        last_id = str(self.ids.slice(self.ids.size - 1, 1)[0].as_py())
+        may_have_totals = self._features and re.fullmatch(r"(grand )?(totals?|sum):?", last_id, re.IGNORECASE)
+        sums = last = np.zeros(1)
+        for batch in self._table.batches([*self._features, *self.labels.columns, *self._split] or [self._id]):
+            run = {}
+            if self._features:
+                fix = "leave the column out with `--ignore_columns` or `--feature_columns`"
+                run["x"] = self._numbers.matrix(batch, self._features, fix)
+                if may_have_totals:
+                    sums, last = sums + run["x"].sum(0, np.float64), run["x"][-1]
+            masks = split_masks(batch, self._split[0]) if self._split else {}
+            if self.labels.columns:
+                run["y"] = self.labels.read(batch, np.any(list(masks.values()), axis=0))
+            if run or masks:
+                yield {name: torch.from_numpy(rows) for name, rows in (run | masks).items()}
+        if may_have_totals:
+            self._refuse_totals(sums, last)
