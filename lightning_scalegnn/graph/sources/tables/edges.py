@@ -27,8 +27,8 @@ class Edges:
             raise ValueError(
                 f"There is no table in {', '.join(entries)}. For a graph without edges, write only `source,target`."
             )
-        self._weight = table.columns([options.weight_column] if options.weight_column else None, "weight_column")
-        self._features = table.columns(options.edge_feature_columns, "edge_feature_columns")
+        self._weight = table.columns([options.weight_column] if options.weight_column else None, "weight-column")
+        self._features = table.columns(options.edge_feature_columns, "edge-feature-columns")
         self._ends = self._find_ends()
         self.notes = [*table.notes, *self._describe()]
 
@@ -47,8 +47,8 @@ class Edges:
 
     def _find_ends(self) -> list[int]:
         table, options = self._table, self._options
-        source = table.column(options.source_column, "source_column") if options.source_column else None
-        target = table.column(options.target_column, "target_column") if options.target_column else None
+        source = table.column(options.source_column, "source-column") if options.source_column else None
+        target = table.column(options.target_column, "target-column") if options.target_column else None
         taken = {source, target, *self._weight, *self._features}
         free = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
 
@@ -65,7 +65,7 @@ class Edges:
         if -1 in found or found[0] == found[1]:
             raise ValueError(
                 f"{table.parts[0].path}: edges need a column of sources and another of targets, but the columns are "
-                f"{table.listed(range(len(table.names)))}. Pass `--separator`, `--source_column` or `--target_column`."
+                f"{table.listed(range(len(table.names)))}. Pass `--separator`, `--source-column` or `--target-column`."
             )
         return found
 
@@ -78,18 +78,18 @@ class Edges:
             if columns:
                 yield f"Edges: `{name}` is {table.listed(columns)}."
         if left_out := sorted(set(range(len(table.names))) - {*self._ends, *self._weight, *self._features}):
-            yield f"Edges: left out {table.listed(left_out)}. See `--weight_column` and `--edge_feature_columns`."
+            yield f"Edges: left out {table.listed(left_out)}. See `--weight-column` and `--edge-feature-columns`."
 
     def runs(self) -> Iterator[dict[str, Tensor]]:
         numbers = Numbers(self._options.decimal, self._table.parts[0].separator)
         for batch in self._table.batches([*self._ends, *self._weight, *self._features]):
             run = {"edge_index": self._edge_index(batch)}
             if self._features:
-                run["edge_attr"] = numbers.matrix(batch, self._features, "pass other `--edge_feature_columns`")
+                run["edge_attr"] = numbers.matrix(batch, self._features, "pass other `--edge-feature-columns`")
             if self._weight:
-                weights = numbers.matrix(batch, self._weight, "pass another `--weight_column`")
+                weights = numbers.matrix(batch, self._weight, "pass another `--weight-column`")
                 if weights.shape[1] != 1:
-                    batch.refuse(0, self._weight[0], "is not one weight. Pass the column in `--edge_feature_columns`.")
+                    batch.refuse(0, self._weight[0], "is not one weight. Pass the column in `--edge-feature-columns`.")
                 run["edge_weight"] = weights[:, 0]
             yield {name: torch.from_numpy(rows) for name, rows in run.items()}
 

@@ -14,7 +14,7 @@ from lightning_scalegnn.graph.sources.tables.options import TableOptions
 MAX_CLASSES = 1_000_000
 SPLITS = {"train_mask": "train|training", "val_mask": "val|valid|validation|dev", "test_mask": "test|testing"}
 _NO_SPLIT = f"{MISSING}|none|unused|unlabell?ed"
-_AS_TEXT = "pass `--label_type text` to make each value a class"
+_AS_TEXT = "pass `--label-type text` to make each value a class"
 
 
 def _words(batch: Batch, column: int) -> pa.Array:
@@ -47,6 +47,10 @@ class Labels:
 
     def _cells(self, batch: Batch, column: int) -> pa.Array:
         words = _words(batch, column)
+        if not pc.all(pc.string_is_ascii(words)).as_py():  # an accent may be a character of its own
+            coded = words.dictionary_encode()
+            composed = [unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]
+            words = pa.array(composed, pa.string()).take(coded.indices)
         return pc.if_else(pc.is_in(words, pa.array(["", *(self._options.missing_labels or [])])), None, words)
 
     def survey(self, batch: Batch) -> None:
@@ -61,7 +65,7 @@ class Labels:
         numbers, words = self._counts
         if self.kind == "text" or (self.kind is None and words > numbers):
             if len(self._values) > MAX_CLASSES:
-                raise ValueError(f"{where} has more than {MAX_CLASSES:,} classes. Pass other `--label_columns`.")
+                raise ValueError(f"{where} has more than {MAX_CLASSES:,} classes. Pass other `--label-columns`.")
             self.kind, self.class_names = "text", sorted(self._values)
             usual: dict[str, str] = {}
             self._twins = {name: usual.setdefault(_plainly(name), name) for name in self.class_names}
@@ -73,7 +77,7 @@ class Labels:
             self.kind = "number"
             return "float targets, NaN where missing"
         if values == {-1, 1}:
-            raise ValueError(f"{where} has only -1 and 1. Pass `--missing_labels` if -1 is no label, or {_AS_TEXT}.")
+            raise ValueError(f"{where} has only -1 and 1. Pass `--missing-labels` if -1 is no label, or {_AS_TEXT}.")
         self.kind = "class"
         classes = [value for value in values if value is not None and 0 <= value < MAX_CLASSES]
         top = int(max(classes, default=-1))
@@ -95,7 +99,7 @@ class Labels:
         if self._options.label_type is None:
             is_unclear = matches(cells.fill_null("-"), MISSING)
             batch.refuse_any(
-                is_unclear, column, f"may be a class or no label. List it in `--missing_labels`, or {_AS_TEXT}."
+                is_unclear, column, f"may be a class or no label. List it in `--missing-labels`, or {_AS_TEXT}."
             )
             if self._twins and (is_twin := np.asarray(pc.is_in(cells, pa.array(list(self._twins))))).any():
                 twin = self._twins[cells[int(is_twin.argmax())].as_py()]
@@ -104,7 +108,7 @@ class Labels:
 
     def _numeric(self, batch: Batch, column: int) -> np.ndarray:
         def refuse(row: int, problem: str) -> NoReturn:
-            batch.refuse(row, column, f"{problem}, list it in `--missing_labels`, or {_AS_TEXT}.")
+            batch.refuse(row, column, f"{problem}, list it in `--missing-labels`, or {_AS_TEXT}.")
 
         cells = self._cells(batch, column)
         cells = pc.if_else(matches(cells.fill_null(""), f"{MISSING}|none"), None, cells)
@@ -117,8 +121,8 @@ class Labels:
         batch.refuse_any(
             (y < -1) | (y >= MAX_CLASSES) | (y % 1 != 0),
             column,
-            f"is no class from 0 to {MAX_CLASSES - 1:,}. Pass `--label_type number` for float targets, list it in "
-            f"`--missing_labels`, or {_AS_TEXT}.",
+            f"is no class from 0 to {MAX_CLASSES - 1:,}. Pass `--label-type number` for float targets, list it in "
+            f"`--missing-labels`, or {_AS_TEXT}.",
         )
         return y.astype(np.int64)
 

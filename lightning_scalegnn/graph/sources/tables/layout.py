@@ -189,7 +189,7 @@ def edges_layout(
     if is_header is None:
         raise ValueError(
             f"{head.path}, line {head.line(first)}, column 1: {listed(first.cells)} may be a header or an edge"
-            f"{'' if first is edge else ' between unknown ids'}. Pass `--edges_header true` or `--edges_header false`."
+            f"{'' if first is edge else ' between unknown ids'}. Pass `--edges-header` or `--no-edges-header`."
         )
     return head.below(separator, first) if is_header else Layout(separator, None, first)
 

@@ -32,12 +32,12 @@ class Nodes:
         self._table = table = Table(entries, options, scratch, self._layout)
         if not table.parts:
             raise ValueError(f"There are no nodes in {', '.join(entries)}. Pass a table with a row for each node.")
-        ignored = table.columns(options.ignore_columns, "ignore_columns")
+        ignored = table.columns(options.ignore_columns, "ignore-columns")
         default_id = "1" if table.parts[0].header is None else "id"
-        self._id = table.column(options.id_column or default_id, "id_column")
-        self._features = table.columns(options.feature_columns, "feature_columns")
-        labels = table.columns(options.label_columns, "label_columns")
-        self._split = table.columns([options.split_column] if options.split_column else None, "split_column")
+        self._id = table.column(options.id_column or default_id, "id-column")
+        self._features = table.columns(options.feature_columns, "feature-columns")
+        labels = table.columns(options.label_columns, "label-columns")
+        self._split = table.columns([options.split_column] if options.split_column else None, "split-column")
         taken = {self._id, *ignored, *self._features, *labels, *self._split}
         if options.label_columns is None:
             labels = self._by_default("label", taken)
@@ -83,7 +83,7 @@ class Nodes:
             for column in texts:
                 if is_text(batch.columns[column].type):
                     counts[column] += count_numbers(batch.columns[column])
-        numeric = {column for column, (numbers, words) in counts.items() if numbers >= max(1, words)}
+        numeric = {column for column, (numbers, words) in counts.items() if numbers and numbers >= words}
         return sorted(typed | numeric)
 
     def _refuse_headers(self, batch: Batch, ids: pa.Array) -> None:
@@ -112,11 +112,11 @@ class Nodes:
             meaning = self.labels.decide(f"{table.parts[0].path}, column {table.listed(labels)}")
             yield f"Nodes: `y` is {table.listed(labels)} ({meaning})."
         else:
-            yield "Nodes: there are no labels. `--label_columns` names them."
+            yield "Nodes: there are no labels. `--label-columns` names them."
         if self._split:
             yield f"Nodes: the masks come from {table.listed(self._split)}."
         else:
-            yield "Nodes: there is no split. `--split_column` names it."
+            yield "Nodes: there is no split. `--split-column` names it."
         if left_out := sorted(set(range(len(table.names))) - {self._id, *features, *labels, *self._split}):
             yield f"Nodes: left out {table.listed(left_out)}."
 
@@ -133,7 +133,7 @@ class Nodes:
         for batch in self._table.batches([*self._features, *self.labels.columns, *self._split] or [self._id]):
             run = {}
             if self._features:
-                fix = "leave the column out with `--ignore_columns` or `--feature_columns`"
+                fix = "leave the column out with `--ignore-columns` or `--feature-columns`"
                 run["x"] = self._numbers.matrix(batch, self._features, fix)
                 if may_have_totals:
                     sums, last = sums + run["x"].sum(0, np.float64), run["x"][-1]

@@ -34,7 +34,7 @@ class TableOptions:
 
     def __post_init__(self) -> None:
         if self.label_type not in (None, "text", "number"):
-            raise ValueError(f"`--label_type` is {self.label_type!r}. Pass `text` or `number`.")
+            raise ValueError(f"`--label-type` is {self.label_type!r}. Pass `text` or `number`.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`--decimal` is {self.decimal!r}. Pass `.` or `,`.")
         if (mark := self.delimiter) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):

@@ -87,7 +87,9 @@ def find_all(slots: Any, offsets: Any, content: Any, key_offsets: Any, keys: Any
             found[i] = _candidate(slots, codes[i], codes[i])
             prefetch(offsets, (slots[found[i]] & NODE_MASK) - 1)
         for i in range(size):
-            prefetch(content, offsets[max(0, (slots[found[i]] & NODE_MASK) - 1)])
+            node = max(0, (slots[found[i]] & NODE_MASK) - 1)
+            prefetch(content, offsets[node])
+            prefetch(content, offsets[node + 1] - 1)  # a string often crosses into the next cache line
         for i in range(size):
             start, stop, slot = key_offsets[base + i], key_offsets[base + i + 1], found[i]
             node = (slots[slot] & NODE_MASK) - 1
