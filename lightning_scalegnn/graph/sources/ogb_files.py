@@ -66,7 +66,7 @@ def _table(path: Path, dtype: Any, scratch: Path | None) -> np.ndarray:
         blocks = (_parsed(lines, width, dtype).data for lines in _lines(path))
         return archives.spooled(blocks, scratch, path.name).view(dtype).reshape(-1, width)
     except (pa.ArrowInvalid, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is not a gzipped table of numbers ({str(error):.200}). {REPAIR}") from error
+        raise ValueError(f"{path} is not a gzipped table of numbers ({error!s:.200}). {REPAIR}") from error
 
 
 def _lines(path: Path) -> Iterator[bytes]:

@@ -19,10 +19,10 @@ VERSION = 1
 MANIFEST = "scalegnn-store.json"
 ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+)\.bin")
 FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
-    for name in ("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-    + tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+    for name in ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 }
 REPAIR = "Copy the store again, or delete it and convert the graph again."
 RUN_BYTES = 32 << 20  # what a pass over an array holds at once

@@ -44,7 +44,7 @@ def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
             raise
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         fix = "Free some space, or write to another disk." if is_full else "Check the paths and their permissions."
-        raise OSError(f"The store {out} could not be written ({error}). {fix}") from error
+        raise OSError(f"The conversion to {out} failed ({error}). {fix}") from error
 
 
 def _check_place(out: Path, force: bool) -> None:

@@ -15,9 +15,9 @@ from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.sources.arrays import ArraySource
 from lightning_scalegnn.graph.sources.source import Source
-from lightning_scalegnn.graph.store.records import Columns, check_dtype
 from lightning_scalegnn.graph.store.format import ArrayWriter, map_array, spans, write_manifest
 from lightning_scalegnn.graph.store.reader import Store
+from lightning_scalegnn.graph.store.records import Columns, check_dtype
 from lightning_scalegnn.graph.store.reverses import Reverses
 from lightning_scalegnn.graph.store.sorter import Sorter
 from lightning_scalegnn.graph.store.staging import staged

@@ -1,0 +1,110 @@
+"""`scalegnn convert`: a graph's files become a store."""
+
+import argparse
+import dataclasses
+import typing
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_scalegnn.cli import info
+from lightning_scalegnn.cli.mistakes import Mistake
+from lightning_scalegnn.graph.sources.memory import read_saved
+from lightning_scalegnn.graph.sources.npz import stream_npz
+from lightning_scalegnn.graph.sources.ogb import read_ogb
+from lightning_scalegnn.graph.sources.source import Source
+from lightning_scalegnn.graph.sources.tables import TableOptions, read_tables
+from lightning_scalegnn.graph.store import is_store, write_store
+from lightning_scalegnn.graph.store.writer import FEATURE_DTYPES
+
+_USAGE = "scalegnn convert SOURCE OUT [options]\n       scalegnn convert --edges FILE --nodes FILE OUT [options]"
+_SOURCES = "an OGB node data set's folder, a .npz file, or a saved PyG Data"
+_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq", ".gz"}
+
+
+def main(args: list[str]) -> None:
+    options = _parser().parse_intermixed_args(args)
+    tables = {field.name: getattr(options, field.name) for field in dataclasses.fields(TableOptions)}
+    tables = {name: value for name, value in tables.items() if value is not None}
+    if options.edges or options.nodes:
+        out = _out_of_tables(options, args)
+        source = partial(read_tables, options.edges, options.nodes or [], TableOptions(**tables))
+    elif len(options.paths) != 2:
+        raise Mistake(f"`convert` got the paths {options.paths}, but needs a source and a store.\nusage: {_USAGE}")
+    elif tables:
+        raise Mistake(f"`{_flag(next(iter(tables)))}` describes tables, so it needs `--edges` and `--nodes`.")
+    else:
+        source, out = partial(_open, Path(options.paths[0]).expanduser()), options.paths[1]
+    store = write_store(
+        source, out, undirected=options.undirected, dtype=options.dtype, force=options.force, progress=not options.quiet
+    )
+    print(info.describe(store))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("scalegnn convert", _USAGE, "Write a store, which ranks map rather than load.")
+    parser.add_argument("paths", nargs="*", metavar="[SOURCE] OUT", help=f"{_SOURCES}; then the store's folder")
+    parser.add_argument("--undirected", action="store_true", help="add the reverse of each edge that has none")
+    parser.add_argument("--dtype", choices=list(FEATURE_DTYPES), help="how `x` is stored (default: as it is read)")
+    parser.add_argument("--force", action="store_true", help="replace the store at OUT")
+    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
+    tables = parser.add_argument_group("tables", "CSV, TSV or Parquet: files, quoted patterns or folders of parts.")
+    for name in ("edges", "nodes"):
+        tables.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=f"the table of {name}")
+    hints = typing.get_type_hints(TableOptions)
+    for field in dataclasses.fields(TableOptions):
+        tables.add_argument(
+            _flag(field.name), help=field.metadata["help"].replace("%", "%%"), **_how(hints[field.name])
+        )
+    return parser
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _how(hint: Any) -> dict[str, Any]:
+    kinds = (hint, *typing.get_args(hint))
+    if bool in kinds:
+        return {"action": argparse.BooleanOptionalAction}
+    if list[str] in kinds:
+        return {"type": lambda names: [name for name in names.split(",") if name], "action": "extend", "metavar": "A,B"}
+    return {"type": int if int in kinds else str, "metavar": "VALUE"}
+
+
+def _out_of_tables(options: argparse.Namespace, args: list[str]) -> str:
+    if not options.edges:
+        raise Mistake("`--nodes` needs `--edges`, the table of edges.")
+    if len(options.paths) > 1:
+        raise Mistake(f"`convert` got the paths {options.paths}, but with `--edges` it needs only the store's.")
+    if options.paths:
+        return options.paths[0]
+    # `--edges` and `--nodes` take all the paths that a shell's pattern gives, so the later one took OUT too.
+    lists = [paths for paths in (options.edges, options.nodes) if paths and len(paths) > 1 and paths[-1] in args]
+    if not lists:
+        raise Mistake(f"`convert` needs OUT, the store's folder.\nusage: {_USAGE}")
+    return max(lists, key=lambda paths: -args[::-1].index(paths[-1])).pop()
+
+
+def _open(path: Path, scratch: Path) -> Source:
+    if not path.exists():
+        raise FileNotFoundError(f"There is nothing at {path}. Name {_SOURCES}.")
+    if is_store(path):
+        raise ValueError(f"{path} is a store already. Pass it to `ScaleGNNDataModule` or `--data.data` as it is.")
+    if path.is_dir():
+        return read_ogb(path, scratch)
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        raise ValueError(f"{path} looks like a table, but SOURCE is {_SOURCES}. Pass it as `--edges {path}`.")
+    return stream_npz(path, scratch) if _is_npz(path) else read_saved(path)
+
+
+def _is_npz(path: Path) -> bool:
+    """By its contents if its name does not tell, since `torch.save` writes zip files too."""
+    if path.suffix.lower() == ".npz":
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False

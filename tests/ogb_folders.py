@@ -1,0 +1,46 @@
+"""Small folders in OGB's two raw layouts."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+SPLITS = {"arxiv": "time", "products": "sales_ranking", "proteins": "species", "papers100M": "time"}
+
+
+def write_table(path: Path, values) -> None:
+    """NaN is an empty cell, which is quoted if it is alone on its line."""
+    values = np.asarray(values)
+    rows = (values[:, None] if values.ndim == 1 else values).tolist()
+    lines = [",".join("" if cell != cell else repr(cell) for cell in row) or '""' for row in rows]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress("".join(f"{line}\n" for line in lines).encode(), 1))
+
+
+def write_ogb(root: Path, name: str, data: Data, binary: bool | None = None) -> Path:
+    """Write `root/ogbn_<name>`, by default in the layout that OGB uses for that name, and return it.
+
+    The edges are written as they are, so for products and proteins, whose readers add the reverses, list each once.
+    """
+    folder = Path(root) / f"ogbn_{name}"
+    raw = folder / "raw"
+    raw.mkdir(parents=True, exist_ok=True)
+    labels = data.y.reshape(data.num_nodes, -1).numpy()
+    keys = {"x": "node_feat", "edge_attr": "edge_feat", "node_year": "node_year", "node_species": "node_species"}
+    arrays = {key: data[attribute].numpy() for attribute, key in keys.items() if attribute in data}
+    if name == "papers100M" if binary is None else binary:
+        counts = {"num_nodes_list": [data.num_nodes], "num_edges_list": [data.num_edges]}
+        np.savez_compressed(raw / "data.npz", edge_index=data.edge_index.numpy(), **counts, **arrays)
+        np.savez_compressed(raw / "node-label.npz", node_label=labels)
+    else:
+        tables = {key.replace("_feat", "-feat"): array for key, array in arrays.items()}
+        tables |= {"edge": data.edge_index.t(), "node-label": labels}
+        tables |= {"num-node-list": [data.num_nodes], "num-edge-list": [data.num_edges]}
+        for stem, values in tables.items():
+            write_table(raw / f"{stem}.csv.gz", values)
+    for split, stem in (("train", "train"), ("val", "valid"), ("test", "test")):
+        path = folder / "split" / SPLITS.get(name, "random") / f"{stem}.csv.gz"
+        write_table(path, torch.nonzero(data[f"{split}_mask"]))
+    return folder
