@@ -8,6 +8,7 @@ import pickle
 import shutil
 import signal
 import tempfile
+import threading
 import time
 import zlib
 from multiprocessing import get_context
@@ -20,6 +21,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Data
+from tqdm import tqdm
 
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.sources import arrays
@@ -254,6 +256,7 @@ def test_a_store_that_a_killed_run_had_moved_aside_comes_back(tmp_path):
 
 def _convert_forever(data, out):
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own lock is shared with the parent, and a kill may leave it held.
     while True:
         write(data, out, force=True)
 

@@ -58,7 +58,8 @@ def source_of_data(data: Data) -> ArraySource:
 def source_of_arrays(values: Mapping[str, Any]) -> ArraySource:
     """Tell nodes' from edges' attributes as `Graph` does. Arrays are `Lazy`, and `edge_index` has a row an edge."""
     num_nodes, num_edges = _count_nodes(values), values["edge_index"].shape[0]
-    nodes, edges, constants = {}, {"edge_index": values["edge_index"]}, {}
+    nodes: dict[str, Lazy] = {}
+    edges, constants = {"edge_index": values["edge_index"]}, {}
     for name, value in values.items():
         if name == "edge_index":
             continue

@@ -60,7 +60,7 @@ class ArrayWriter:
 
     def append(self, rows: Tensor | np.ndarray) -> None:
         """Tensors are cast to the array's dtype. A NumPy array has the right bytes already."""
-        data = as_bytes(rows.to(self.dtype)) if isinstance(rows, Tensor) else rows.tobytes()
+        data = as_bytes(rows.to(self.dtype)).data if isinstance(rows, Tensor) else rows.tobytes()
         with self._path.open("ab") as file:
             file.write(data)
         self._checksum = zlib.crc32(data, self._checksum)
