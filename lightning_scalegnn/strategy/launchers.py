@@ -27,6 +27,7 @@ _PARENT = "SCALEGNN_PARENT_PID"
 _STOPPED = "stopped by SIGTERM"
 _EXIT_SECONDS = 10
 _OMP_PAUSE_SOFT = 1
+_IMPORTER = os.getpid()
 _scripts: list[subprocess.Popen] = []  # They outlast the Trainer that started them.
 # By process id, since what this process starts or forks in its turn has another parent.
 _parents = {os.getpid(): int(os.environ.pop(_PARENT))} if _PARENT in os.environ else {}
@@ -132,6 +133,8 @@ def _as_child(prepare: Callable[[], None], trainer: Any, function: Callable, /, 
 
 def _release_openmp_threads() -> bool:
     """A forked child inherits OpenMP's record of its threads but not the threads, and would wait for them."""
+    if torch.get_num_threads() == 1 or os.getpid() != _IMPORTER:  # This may be such a child, and so wait itself.
+        return False
     pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
     return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
 

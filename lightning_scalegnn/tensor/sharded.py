@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.comm.callsite import frames
 from lightning_scalegnn.tensor import deferred, mirror
 from lightning_scalegnn.tensor.layout import Layout
 
@@ -21,6 +22,10 @@ DEFERRING_RULES: dict[Any, Rule] = {}
 FALLBACKS: dict[str, Rule] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_NO_TRANSFORMS = (
+    "`torch.func` transforms, such as `vmap` and `grad`, cannot take a batch's sharded tensors. "
+    "Use batched operations and `torch.autograd.grad`."
+)
 
 
 class NoRule(Exception):
@@ -166,7 +171,8 @@ class ShardedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if any(getattr(kind, "outranks_sharded", False) for kind in types):
             return NotImplemented
-        refuse_function_transforms()
+        if torch._C._functorch.maybe_current_level() is not None:
+            raise RuntimeError(_NO_TRANSFORMS)
         if torch.is_inference_mode_enabled():
             # Inference tensors have no version counter, and could not be used in the next training step.
             with torch.inference_mode(False), torch.no_grad():
@@ -175,16 +181,10 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        refuse_function_transforms()
+        # A transform has set its level aside by the time that it gets here.
+        if any(frame.f_globals.get("__name__", "").startswith("torch._functorch") for _, frame in frames()):
+            raise RuntimeError(_NO_TRANSFORMS)
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
-
-
-def refuse_function_transforms() -> None:
-    if torch._C._functorch.maybe_current_level() is not None:
-        raise RuntimeError(
-            "`torch.func` transforms, such as `vmap` and `grad`, cannot take a batch's sharded tensors. "
-            "Use batched operations and `torch.autograd.grad`."
-        )
 
 
 @cache

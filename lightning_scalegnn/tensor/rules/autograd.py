@@ -140,7 +140,7 @@ def _backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = 
         outputs = _as_tuple(tensors)
         tensors, grad_tensors = [*map(_local, outputs)], _seeds(outputs, grad_tensors)
         inputs = inputs if inputs is None else [piece for tensor in tree_leaves(inputs) for piece in _pieces(tensor)]
-    _torch_backward(tensors, grad_tensors, *args, **options, **({} if inputs is None else {"inputs": inputs}))
+    _torch_backward(tensors, grad_tensors, *args, **options | ({} if inputs is None else {"inputs": inputs}))
 
 
 @rule("Tensor.backward")
