@@ -4,6 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.predictions import ShardedPredictionWriter
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 
 try:
@@ -11,4 +12,4 @@ try:
 except PackageNotFoundError:  # run from a checkout
     __version__ = "unknown"
 
-__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy", "check"]
+__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy", "ShardedPredictionWriter", "check"]

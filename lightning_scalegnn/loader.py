@@ -4,16 +4,13 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.graph.sampler import Sampler
+from lightning_scalegnn.graph.sampler import FractionSampler, Sampler
 from lightning_scalegnn.planner import Workload
 
 Batcher = Callable[["SampleLoader", Iterator[Sample]], Iterator[Data]]
@@ -25,7 +22,7 @@ class SampleLoader:
     It is no `DataLoader`, since Lightning would give each rank of a replica different batches of one.
 
     Args:
-        seeds: With `seeds_first`, the mask of the nodes to put first.
+        seeds: With `seeds_first`, the name of the mask whose nodes come first.
         repeats: Serve the first epoch's samples in every epoch, for the Trainer's `overfit_batches`.
     """
 
@@ -36,7 +33,7 @@ class SampleLoader:
         graph: Graph,
         plan: Sampler,
         replica: int = 0,
-        seeds: Tensor | None = None,
+        seeds: str | None = None,
         rescale: bool = False,
         repeats: bool = False,
     ) -> None:
@@ -59,11 +56,11 @@ class SampleLoader:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    @property
-    def workload(self) -> Workload:
-        share = self.plan.sample_size / self.graph.num_nodes
-        edges = self.graph.num_edges
-        return Workload(self.plan.sample_size, edges * share**2, edges * share if share < 1 else 0)
+    def workload(self, training: bool) -> Workload:
+        workload = Workload.of(self.graph, self.plan.sample_size, training)
+        if isinstance(self.plan, FractionSampler):
+            return replace(workload, loss_share=self.plan.from_split / self.plan.sample_size)
+        return workload
 
     def __len__(self) -> int:
         return self.plan.steps
@@ -96,20 +93,8 @@ class SampleLoader:
         return state["step"]
 
     def _sample(self, epoch: int, step: int) -> Sample:
-        ids = self.plan.nodes(0 if self._repeats else epoch, step, self.replica)
-        return self._whole_graph if ids is None else self._seeds_first(ids)
-
-    @cached_property
-    def _whole_graph(self) -> Sample:
-        if self.seeds is None or self.seeds.all():
-            return Sample(self.graph, None, None if self.seeds is None else self.graph.num_nodes)
-        return self._seeds_first(torch.arange(self.graph.num_nodes))
-
-    def _seeds_first(self, ids: Tensor) -> Sample:
-        if self.seeds is None:
-            return Sample(self.graph, ids, rescale=self.rescale)
-        is_seed = self.seeds[ids]
-        return Sample(self.graph, torch.cat([ids[is_seed], ids[~is_seed]]), int(is_seed.sum()), self.rescale)
+        subset = self.plan.nodes(0 if self._repeats else epoch, step, self.replica)
+        return Sample(self.graph, subset, self.seeds, self.rescale)
 
 
 def _ordinary_batches(loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:

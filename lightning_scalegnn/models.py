@@ -9,14 +9,19 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
 from torch_geometric.data import Data
+from torch_geometric.utils import scatter
 from torchmetrics import Metric
 from torchmetrics import classification as scores
+from torchmetrics.utilities import dim_zero_cat
 
 Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "mlp"]
+ARCHITECTURES = get_args(Architecture)
 
 
 class NodeClassifier(lightning.pytorch.LightningModule):
     """Predicts `y` from `x` and the edges, on the nodes of `train_mask`, `val_mask` and `test_mask`.
+
+    In a graph without `x`, a node's features are the mean `edge_attr` of the edges that end in it.
 
     Args:
         in_channels: Features of a node. The command line reads it from the graph.
@@ -94,7 +99,10 @@ class NodeClassifier(lightning.pytorch.LightningModule):
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
     def _logits(self, batch: Data) -> Tensor:
-        return self(batch.x.to(self.dtype), batch.edge_index, batch.edge_weight)
+        x = batch.x
+        if x is None:  # as in ogbn-proteins
+            x = scatter(batch.edge_attr, batch.edge_index[1], dim_size=batch.num_nodes, reduce="mean")
+        return self(x.to(self.dtype), batch.edge_index, batch.edge_weight)
 
     def _rows(self, batch: Data, split: str) -> tuple[Tensor, Tensor]:
         mask = batch[f"{split}_mask"]
@@ -164,20 +172,28 @@ class _ResidualGCN(nn.Module):
         return self.last(x)
 
 
+class _MeanAUROC(scores.MultilabelAUROC):
+    """OGB's metric: the mean over the labels of which both values occur. The others have no ROC curve."""
+
+    def compute(self) -> Tensor:
+        lowest, highest = dim_zero_cat(self.target).aminmax(dim=0)
+        return super().compute()[lowest != highest].mean()
+
+
 def _metrics(outputs: int, multilabel: bool) -> dict[str, Metric]:
     # Validating its arguments makes a metric look at all labels at once.
     options: dict[str, Any] = {"validate_args": False}
     if multilabel:
         accuracy = scores.MultilabelAccuracy(outputs, average="micro", **options)
-        return {"acc": accuracy, "auroc": scores.MultilabelAUROC(outputs, **options)}
+        return {"acc": accuracy, "auroc": _MeanAUROC(outputs, average=None, **options)}
     if outputs == 2:
         return {"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)}
     return {"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)}
 
 
 def _check_options(architecture: str, sizes: dict[str, int], rates: dict[str, float]) -> None:
-    if architecture not in get_args(Architecture):
-        raise ValueError(f"`architecture` is {architecture!r}, but must be one of {get_args(Architecture)}.")
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"`architecture` is {architecture!r}, but must be one of {ARCHITECTURES}.")
     for name, size in sizes.items():
         if size < (least := 2 if name == "out_channels" else 1):
             raise ValueError(f"`{name}` is {size}, but must be {least} or more.")

@@ -4,6 +4,11 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.utils import remove_self_loops
 
+from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.graph.subset import Draw, Members, Subset
+
 FEATURES, CLASSES, EDGE_FEATURES = 11, 5, 3
 
 
@@ -25,6 +30,14 @@ def directed(num_nodes=67, num_edges=450, seed=0):
         val_mask=(split >= 0.5) & (split < 0.75),
         test_mask=split >= 0.75,
     )
+
+
+def sample_of(data, ids=None, **options):
+    """The sample of just these nodes, or of all."""
+    if ids is None:
+        return Sample(MemoryGraph(data), **options)
+    pool = Members(slots_of(ids, data.num_nodes).sort().values.numpy())
+    return Sample(MemoryGraph(data), Subset(Draw(pool, 0, 0, pool.size)), **options)
 
 
 def tiny():

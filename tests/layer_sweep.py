@@ -12,8 +12,6 @@ from torch import nn
 import graphs
 from graphs import EDGE_FEATURES as D
 from graphs import FEATURES as F
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers import fused
 from shards import Table, compare
 
@@ -121,7 +119,7 @@ def check(grid, case):
     )
     try:
         build = lambda: getattr(gnn, name)(*arguments())  # noqa: E731
-        gathered = compare(grid, Sample(Graph(data)), apply, build, ("x", "edge_weight", "edge_attr"))
+        gathered = compare(grid, graphs.sample_of(data), apply, build, ("x", "edge_weight", "edge_attr"))
     finally:
         fused.operator = operator
     return "gathers" if gathered else "fused" if products else "general", sorted(gathered)

@@ -1,6 +1,7 @@
 """Sharded batches without a Trainer, and the comparison of a function on them with plain PyG."""
 
 import math
+import random
 import traceback
 import warnings
 from datetime import timedelta
@@ -10,9 +11,9 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+import graphs
 import ranks
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
-from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.strategy.batches import made_whole
@@ -30,7 +31,7 @@ def make_grid(axes, **options):
 
 
 def sharded_batch(sample, grid):
-    sample = sample if isinstance(sample, Sample) else Sample(Graph(sample))
+    sample = sample if isinstance(sample, Sample) else graphs.sample_of(sample)
     return Shares(Prepared.of(sample, grid), grid).batch()
 
 
@@ -41,6 +42,7 @@ def on_ranks(axes, function, *args, **options):
 
 def _values_and_gradients(function, module, batch, differentiate):
     torch.manual_seed(1)
+    random.seed(1)
     inputs = [batch[name].requires_grad_() for name in differentiate]
     outputs = tree_leaves(made_whole(function(module, batch)))
     inputs += [] if module is None else [p for p in module.parameters() if p.requires_grad]

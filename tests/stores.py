@@ -5,14 +5,14 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.store import Store, verify
 
 
 def assert_holds(store: Store, data: Data, ordered: bool = True) -> None:
-    """The store has exactly what `Graph` makes of `data`."""
-    graph = Graph(data)
+    """The store has exactly what `MemoryGraph` makes of `data`."""
+    graph = MemoryGraph(data)
     verify(store)
     assert (store.num_nodes, store.num_edges, store.has_loops) == (graph.num_nodes, graph.num_edges, graph.has_loops)
     assert_close(store.indptr, graph.adjacency.indptr)

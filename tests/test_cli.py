@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
@@ -119,8 +120,10 @@ def test_fit_takes_the_sizes_from_the_graph_and_saves_its_options(trained):
 
 def test_forked_ranks_write_the_checkpoints_predictions(trained):
     folder, checkpoint = trained
-    scalegnn(folder, f"predict --data.data graph.npz --ckpt_path {checkpoint} --output out.npy {FORKED}")
-    assert_close(torch.from_numpy(np.load(folder / "out.npy")), plain_probabilities(checkpoint))
+    scalegnn(folder, f"predict --data.data graph.npz --ckpt_path {checkpoint} --output out {FORKED}")
+    table = pq.read_table(folder / "out").sort_by("id")
+    assert len(list((folder / "out").iterdir())) == 2
+    assert_close(torch.tensor(table["prediction"].to_pylist()), plain_probabilities(checkpoint))
 
 
 @pytest.mark.parametrize(("command", "split"), [("validate", "val"), ("test", "test")])
@@ -195,7 +198,7 @@ def test_the_users_own_lightning_cli_takes_the_strategy_and_the_datamodule(folde
         ("fit --data.data graph.npz", {"y": np.full(67, -1)}, "the label -1"),
         ("test --data.data graph.npz --ckpt_path missing.ckpt", {}, "no checkpoint at missing.ckpt"),
         ("test --data.data graph.npz --ckpt_path graph.npz", {}, "cannot be read as a checkpoint"),
-        ("predict --data.data graph.npz --output missing/out.npy", {}, "cannot be written"),
+        ("predict --data.data graph.npz --output graph.npz", {}, "other than predictions"),
         ("demo --data graph.npz", {"x": None}, "no `x`"),
         ("demo --devices 0", {}, "1 or more"),
     ],

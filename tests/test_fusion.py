@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import graphs
 import scalegnn_kernels as kernels
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.tensor.moves import whole
 from lightning_scalegnn.tensor.randomness import STREAM
@@ -216,7 +214,7 @@ CASES = [
 TABLE = Table(
     {case.__name__: case for case in CASES},
     lambda grid, case: compare(
-        grid, Sample(Graph(graphs.directed())), case, lambda: nn.ModuleList([nn.Linear(11, 6), nn.Linear(6, 6)])
+        grid, graphs.sample_of(graphs.directed()), case, lambda: nn.ModuleList([nn.Linear(11, 6), nn.Linear(6, 6)])
     ),
 )
 
@@ -236,7 +234,7 @@ def test_a_hook_that_would_miss_rows_is_refused():
 
 
 def random_results(grid):
-    batch = sharded_batch(Sample(Graph(graphs.directed(300, 3000)), torch.arange(0, 300, 2)), grid)
+    batch = sharded_batch(graphs.sample_of(graphs.directed(300, 3000), torch.arange(0, 300, 2)), grid)
     ones, edges = torch.ones_like(batch.x), torch.ones_like(batch.edge_weight)
     STREAM.seed = 5
 

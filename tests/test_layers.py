@@ -17,8 +17,7 @@ from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
 import graphs
 from graphs import FEATURES as F
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.tensor.batch import Prepared, Shares
@@ -142,7 +141,7 @@ def check(grid, case):
     if "adj_t" in call:
         del data.edge_attr
         data = T.ToSparseTensor(layout=torch.sparse_csr)(T.RemoveDuplicatedEdges()(data))
-    sample = Sample(Graph(data), torch.arange(10, 67).roll(5) % 64)
+    sample = graphs.sample_of(data, torch.arange(10, 67) % 64, seeds="val_mask")
     fixed = sample.as_ordinary_batch().edge_index
 
     def apply(module, batch):
@@ -164,7 +163,7 @@ def test_module_equals_pyg(name, axes):
 
 
 def one_rank_batch(ids=None):
-    sample = Sample(Graph(graphs.directed()), ids)
+    sample = graphs.sample_of(graphs.directed(), ids)
     return sharded_batch(sample, make_grid((1, 1, 1))), sample.as_ordinary_batch()
 
 
@@ -241,9 +240,10 @@ def test_a_loss_over_no_rows_is_zero():
     assert not whole(x.grad).any()
 
 
-def test_function_transforms_are_right_or_refused_by_name():
-    batch, plain = one_rank_batch()
-    assert_close(torch.func.vmap(torch.dot)(batch.x, batch.x), plain.x.square().sum(1))
+def test_function_transforms_are_refused_by_name():
+    batch, _ = one_rank_batch()
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.vmap(torch.dot)(batch.x, batch.x)
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.func.grad(lambda scale: (batch.x * scale).relu().sum())(torch.ones(()))
 
@@ -260,7 +260,7 @@ def test_writes_to_a_batch_reach_neither_the_graph_nor_the_next_batch():
 
     data, grid, layer = graphs.directed(), make_grid((1, 1, 1)), gnn.GCNConv(F, 4)
     shares, expected = (
-        Shares(Prepared.of(Sample(Graph(data)), grid), grid),
+        Shares(Prepared.of(graphs.sample_of(data), grid), grid),
         layer(data.x, data.edge_index, data.edge_weight),
     )
     with adapted(layer):
@@ -279,7 +279,7 @@ def test_torch_sparse_is_refused_by_name():
     data = graphs.directed()
     data.adj_t = object.__new__(SparseTensor)
     with pytest.raises(TypeError, match=r"torch_sparse.SparseTensor.*ToSparseTensor\(layout"):
-        Graph(data)
+        MemoryGraph(data)
 
 
 def test_a_second_edge_index_is_not_taken_for_the_first():
@@ -295,7 +295,7 @@ def test_a_second_edge_index_is_not_taken_for_the_first():
 @pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.GATConv])
 def test_steps_on_the_whole_graph_leave_nothing_behind(conv):
     grid, layer, counts = make_grid((1, 1, 1)), conv(F, 4), []
-    shares = Shares(Prepared.of(Sample(Graph(graphs.directed())), grid), grid)
+    shares = Shares(Prepared.of(graphs.sample_of(graphs.directed()), grid), grid)
     with adapted(layer):
         for step in range(12):
             grid.memo.next_batch()

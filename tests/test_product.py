@@ -15,13 +15,9 @@ import graphs
 import ranks
 from lightning_scalegnn.comm import averaging, collectives, mailbox
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.comm.grid import GridShape
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers import product
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.edges import origin
-from lightning_scalegnn.planner import values_sent
 from lightning_scalegnn.tensor.moves import whole
 from shards import compare, make_grid, on_ranks, sharded_batch
 from training import Residual
@@ -53,7 +49,6 @@ def test_bytes_sent_match_the_formula(axes):
     expected = (2 * (x - 1) + 2 * (y - 1) + 4 * (z - 1) / z) * nodes * width / (x * y * z)
     results = on_ranks(axes, traffic_of_one_product, random_graph(nodes, 40, width))
     assert [sent for sent, _ in results] == pytest.approx([4 * expected] * math.prod(axes))
-    assert values_sent(GridShape(*axes), nodes, width) == pytest.approx(expected)
 
 
 def test_bf16_on_the_wire_halves_the_bytes_and_sums_in_fp32():
@@ -70,12 +65,12 @@ def test_bf16_on_the_wire_halves_the_bytes_and_sums_in_fp32():
 def test_only_the_rows_that_a_sparse_block_refers_to_travel():
     data = random_graph(800, 1, 8)
     results = on_ranks((4, 2, 1), traffic_of_one_product, data)
-    assert max(sent for sent, _ in results) < 0.5 * 4 * values_sent(GridShape(4, 2, 1), 800, 8)
+    assert max(sent for sent, _ in results) < 0.5 * 4 * (2 * 3 + 2 * 1) * 800  # half of the formula's
     assert_close(results[0][1], gnn.SimpleConv()(data.x, data.edge_index))
 
 
 def share_of_rank(grid, data, ids):
-    batch, layer = sharded_batch(Sample(Graph(data), ids), grid), gnn.GCNConv(4, 4)
+    batch, layer = sharded_batch(graphs.sample_of(data, ids), grid), gnn.GCNConv(4, 4)
     with adapted(layer):
         out = layer(batch.x, batch.edge_index)
     cut = origin(batch.edge_index).cut
@@ -113,9 +108,9 @@ def overlapped(grid):
     limits, calls = (product.MIN_CHUNK_BYTES, product.MIN_CHUNK_WIDTH), grid.world.ledger.calls
     product.MIN_CHUNK_BYTES = product.MIN_CHUNK_WIDTH = 1
     try:
-        compare(grid, Sample(Graph(graphs.directed())), lambda layers, batch: forward(layers, batch)[0], build)
+        compare(grid, graphs.sample_of(graphs.directed()), lambda layers, batch: forward(layers, batch)[0], build)
         first_order = calls["x"] + calls["y"] + calls["z"]
-        compare(grid, Sample(Graph(graphs.directed())), forward, build)
+        compare(grid, graphs.sample_of(graphs.directed()), forward, build)
     finally:
         product.MIN_CHUNK_BYTES, product.MIN_CHUNK_WIDTH = limits
     return first_order
@@ -187,8 +182,8 @@ def through_the_mailbox(grid):
     limit, mailbox.MIN_BYTES = mailbox.MIN_BYTES, 1
     try:
         for data in (graphs.tiny(), graphs.directed(), graphs.directed(900, 2000)):
-            compare(grid, Sample(Graph(data)), lambda m, b: m(b.x, b.edge_index), lambda: Residual(gnn.GATConv))
-            compare(grid, Sample(Graph(data)), lambda m, b: m(b.x, b.edge_index), Residual)
+            compare(grid, graphs.sample_of(data), lambda m, b: m(b.x, b.edge_index), lambda: Residual(gnn.GATConv))
+            compare(grid, graphs.sample_of(data), lambda m, b: m(b.x, b.edge_index), Residual)
         used = os.stat(grid.world.mailbox.address.path).st_size
         overlapped(grid)
     finally:

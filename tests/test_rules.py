@@ -15,8 +15,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphs
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
 from shards import Table, compare
 
 
@@ -223,7 +221,9 @@ def check(grid, case, graph):
         return names["out"]
 
     data = getattr(graphs, graph)()
-    sample = Sample(Graph(data), torch.arange(len(data.x)).flip(0)[10:] if graph == "directed" else None)
+    sample = (
+        graphs.sample_of(data, torch.arange(57), seeds="val_mask") if graph == "directed" else graphs.sample_of(data)
+    )
     return compare(grid, sample, evaluate, (lambda: eval(layer, NAMES)) if layer else Weight, ("x", "edge_weight"))
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_scalegnn.cli import commands, demo
+from lightning_scalegnn.cli import commands, convert, demo, info, plan
 from lightning_scalegnn.cli.mistakes import Mistake, told_once
 
 _USAGE = """\
@@ -14,10 +14,15 @@ usage: scalegnn COMMAND [options]
   fit       Train a model on a graph: scalegnn fit --data.data graph.npz
   validate  Score a checkpoint on the validation nodes.
   test      Score a checkpoint on the test nodes.
-  predict   Write each node's prediction to a file.
+  predict   Write each node's prediction as Parquet.
   check     Compare a few steps on a grid with plain PyG.
+  convert   Turn tables, an OGB folder or a saved graph into a store.
+  info      Describe or verify a store.
+  plan      Predict a step's time and memory on each grid.
 
 `scalegnn COMMAND --help` lists a command's options."""
+
+_COMMANDS = {"demo": demo.main, "check": commands.check, "convert": convert.main, "info": info.main, "plan": plan.main}
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -28,10 +33,8 @@ def main(args: Sequence[str] | None = None) -> None:
     with told_once():
         if command in ("-h", "--help"):
             print(_USAGE)
-        elif command == "demo":
-            demo.main(options)
-        elif command == "check":
-            commands.check(options)
+        elif command in _COMMANDS:
+            _COMMANDS[command](options)
         elif command in commands.STAGES:
             commands.run(command, options)
         else:

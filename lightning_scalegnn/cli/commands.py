@@ -14,8 +14,9 @@ from jsonargparse.typing import register_type
 from lightning_scalegnn import checking
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake, condensed
-from lightning_scalegnn.cli.predictions import PredictionWriter
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
@@ -99,7 +100,7 @@ def _command_line(package: Any) -> Any:
             if package is lightning.pytorch:
                 parser.set_defaults({"model": {"class_path": _CLASSIFIER}})
             if self._stage == "predict":
-                parser.add_argument("--output", default="predictions.npy", help="A .npy or .pt file to write.")
+                parser.add_argument("--output", default="predictions", help="A folder for the Parquet files.")
             if self._stage == "check":
                 parser.add_argument(
                     "--grid", type=tuple[int, int, int] | None, help="By default the strategy's, or else [2,2,2]."
@@ -125,7 +126,7 @@ def _command_line(package: Any) -> Any:
             config = self.config[self.subcommand] if self.subcommand else self.config
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
             if isinstance(datamodule, ScaleGNNDataModule):
-                _fit_to_graph(config.model, datamodule, self._stage)
+                _fit_to_graph(config.model, datamodule._graph, self._stage)
             del self.config_dump  # The hyperparameters to save come from here, sizes included.
             self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
             super().instantiate_classes()
@@ -137,7 +138,7 @@ def _command_line(package: Any) -> Any:
                 self.save_config_callback = None  # It would write to the working folder, and refuse a second run.
             trainer = super().instantiate_trainer(**kwargs)
             if self._stage == "predict":
-                trainer.callbacks.append(PredictionWriter(self._get(self.config, "output")))
+                trainer.callbacks.append(ShardedPredictionWriter(self._get(self.config, "output")))
             if self._stage != "fit" and self._get(self.config, "ckpt_path") is None and trainer.is_global_zero:
                 warnings.warn("No `--ckpt_path` was given, so the model's weights are untrained.", stacklevel=1)
             return trainer
@@ -145,13 +146,13 @@ def _command_line(package: Any) -> Any:
     return CommandLine
 
 
-def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
+def _fit_to_graph(model: Namespace, graph: Graph, stage: str) -> None:
     """Fill in the sizes that the model's options leave as `None`."""
     options = model.get("init_args", Namespace())
-    for name, size in task.sizes(datamodule).items():
+    for name, size in task.sizes(graph).items():
         if name in options and options[name] is None:
             options[name] = size
     if model.class_path == _CLASSIFIER:
         splits = STAGES.get(stage, ["train", "test"])
-        validates = "train" in splits and task.has_nodes(datamodule, "val")
-        task.require(datamodule, splits + ["val"] * validates, options)
+        validates = "train" in splits and task.has_nodes(graph, "val")
+        task.require(graph, splits + ["val"] * validates, options)

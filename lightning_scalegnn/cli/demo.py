@@ -45,8 +45,8 @@ def main(args: list[str]) -> None:
 
     data = synthetic() if options.data is None else read_npz(options.data)
     datamodule = ScaleGNNDataModule(data)
-    sizes = task.sizes(datamodule)
-    task.require(datamodule, ["train", "test"], sizes)
+    sizes = task.sizes(datamodule._graph)
+    task.require(datamodule._graph, ["train", "test"], sizes)
     if (samples := min(data.num_edges // (_NEIGHBOURS * data.num_nodes), 4)) > 1:
         datamodule = ScaleGNNDataModule(data, max(math.ceil(data.num_nodes / samples), 2))
     outputs = "labels" if sizes["multilabel"] else "classes"

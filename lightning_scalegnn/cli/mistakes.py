@@ -61,5 +61,5 @@ def _is_mistake(error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_refusal = frame.f_globals.get("__name__", "").startswith(_REFUSERS)
     was_raised = (traceback.extract_tb(error.__traceback__)[-1].line or "").startswith("raise ")
-    is_about_input = isinstance(error, ValueError | TypeError | OSError)
+    is_about_input = isinstance(error, ValueError | TypeError | OSError | MemoryError)
     return isinstance(error, _ALWAYS) or (is_refusal and was_raised and is_about_input)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.comm.group import Group, Ledger
+from lightning_scalegnn.comm.hosts import Hosts, host_name
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
 
@@ -66,6 +67,7 @@ class World:
         self.mailbox: Mailbox | None = None
         # Not the default group: Lightning and users send on that one, in an order of their own.
         self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))
+        self.hosts = Hosts.survey(self.everyone, device)
         if self.size > 1 and device.type == "cpu":
             self.mailbox = _connected_mailbox(self.everyone)
         if self.mailbox is not None:
@@ -87,7 +89,7 @@ class World:
 def _connected_mailbox(everyone: Group) -> Mailbox | None:
     """All ranks get one, or none does."""
     try:
-        mailbox = None if os.environ.get("SCALEGNN_SHARED_MEMORY") == "0" else Mailbox()
+        mailbox = None if os.environ.get("SCALEGNN_SHARED_MEMORY") == "0" else Mailbox(host_name())
     except (OSError, AttributeError):
         mailbox = None
     addresses = everyone.all_gather_object(None if mailbox is None else mailbox.address)

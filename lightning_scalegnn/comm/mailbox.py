@@ -10,7 +10,6 @@ import secrets
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -29,9 +28,7 @@ class Address(NamedTuple):
 class Mailbox:
     """Raises `OSError` or `AttributeError` on a system that has no such files."""
 
-    def __init__(self) -> None:
-        # Ranks in different network namespaces stand for different hosts, and must use the link between them.
-        host = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    def __init__(self, host: str) -> None:
         self._own = os.memfd_create("scalegnn")
         self._files = {-1: self._own}  # by global rank, and this rank's own
         weakref.finalize(self, _close_all, self._files)

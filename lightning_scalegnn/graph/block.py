@@ -30,15 +30,13 @@ class Side:
 
     @classmethod
     def targets(cls, grid: Grid, counts: np.ndarray) -> "Side":
-        """Parts (i, *, *), given the nodes in each part as an array of the grid's shape."""
-        i, j, _ = grid.coordinates
-        return cls(grid.y, counts[i].sum(1).tolist(), counts[i, j].tolist())
+        """Parts (i, *, *), given the nodes in each as a `[y, z]` array."""
+        return cls(grid.y, counts.sum(1).tolist(), counts[grid.y.rank].tolist())
 
     @classmethod
     def sources(cls, grid: Grid, counts: np.ndarray) -> "Side":
-        """Parts (*, j, *)."""
-        i, j, _ = grid.coordinates
-        return cls(grid.x, counts[:, j].sum(1).tolist(), counts[i, j].tolist())
+        """Parts (*, j, *), given the nodes in each as an `[x, z]` array."""
+        return cls(grid.x, counts.sum(1).tolist(), counts[grid.x.rank].tolist())
 
     @property
     def start(self) -> int:

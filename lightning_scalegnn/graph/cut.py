@@ -1,17 +1,19 @@
 """A rank's share of a sample's edges, cut out of the graph without communication."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.graph import Graph, Kind
+from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.placement import Placement
 from scalegnn_kernels import Csr, cut_block
 
 
 class Edges(NamedTuple):
+    entries: Tensor  # in the graph's adjacency
     ids: Tensor  # positions in the graph's `edge_index`
     edge_index: Tensor  # in the batch's row numbers
 
@@ -22,6 +24,11 @@ class Cut:
     def __init__(self, graph: Graph, nodes: Placement, adjacency: Csr | None = None) -> None:
         self.graph, self.nodes = graph, nodes
         self._adjacency = adjacency or graph.adjacency  # the copy, perhaps on a GPU, that the block is cut from
+
+    def own_values(self, name: str) -> Any:
+        """An attribute of this rank's nodes, or of the edges that end in them."""
+        is_of_nodes = self.graph.attributes[name].kind is Kind.NODE
+        return self.graph.take(name, self._own_rows if is_of_nodes else self.graph.edge_rows(self.own_edges.entries))
 
     @cached_property
     def block(self) -> Csr:
@@ -34,7 +41,23 @@ class Cut:
         if entries is None:
             entries = self._cut_block(with_entries=True)[1]
         assert entries is not None
-        return self.graph.rows(name, self.graph.edge_ids[entries.cpu()])
+        return self.graph.take(name, self.graph.edge_rows(entries.cpu()))
+
+    @cached_property
+    def own_edges(self) -> Edges:
+        """The edges that end in this rank's nodes. Fused layers never ask for them."""
+        adjacency, nodes = self.graph.adjacency, self.nodes
+        if nodes.subset is None:  # The rows are consecutive, and a source's slot is its place.
+            matrix = adjacency.take_rows(nodes.own_slots)
+            entries: Any = torch.arange(matrix.nnz) + adjacency.indptr[nodes.own_slots[:1]].sum()
+        else:
+            matrix, entries = cut_block(adjacency, nodes.own_slots, nodes.all_slots, with_entries=True)
+        sources, targets = nodes.positions(matrix.indices.long()), nodes.own_positions[matrix.row_indices()]
+        return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
+
+    @cached_property
+    def _own_rows(self) -> Tensor:
+        return self.graph.node_rows(self.nodes.own_slots)
 
     @cached_property
     def _block_and_entries(self) -> tuple[Csr, Tensor | None]:
@@ -43,14 +66,4 @@ class Cut:
         return self._cut_block(any(getattr(value, "ndim", 0) == 1 for value in edge_values))
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
-        i, j, _ = self.nodes.coordinates
-        targets, sources = self.nodes.slots(self.nodes.places(i)), self.nodes.slots(self.nodes.places(slice(None), j))
-        return cut_block(self._adjacency, targets, sources, with_entries)
-
-    @cached_property
-    def own_edges(self) -> Edges:
-        """The edges that end in this rank's nodes. Fused layers never ask for them."""
-        own = self.nodes.slots(self.nodes.places(*self.nodes.coordinates))
-        matrix, entries = cut_block(self.graph.adjacency, own, self.nodes.slots(self.nodes.places()), with_entries=True)
-        sources, targets = self.nodes.positions(matrix.indices.long()), self.nodes.own_positions[matrix.row_indices()]
-        return Edges(self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
+        return cut_block(self._adjacency, self.nodes.targets, self.nodes.sources, with_entries)

@@ -1,171 +1,95 @@
-"""A checked graph, indexed so that any rank can cut its share out of it."""
+"""A graph, indexed so that any rank can cut its share out of it."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.utils import is_sparse, is_torch_sparse_tensor, to_edge_index
 
-from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.attributes import Attribute, Kind
-from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.attributes import Attribute
+from lightning_scalegnn.graph.ownership import ids_of
 from scalegnn_kernels import Csr, empty
 
-_NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
-_EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})
-_FEATURE_NAMES = frozenset({"x", "pos", "edge_weight", "edge_attr", "adj_t"})
+_SCANNED_ENTRIES = 1 << 22
 
 
-class Graph:
-    """Shares the user's tensors and never writes to them.
-
-    Args:
-        splits: Masks or index lists that replace the graph's own masks.
-        check_attributes: Off for a batch from the user's loader, whose `y` may be one label for each graph.
+class Graph(ABC):
+    """Nodes are named by their slots, and edges by their entries in `adjacency`.
 
     Attributes:
         adjacency: Row r lists the sources of the edges that end in slot r, as slots.
         edge_ids: For each entry of `adjacency`, the edge's position in the user's `edge_index`.
+        edge_index: The user's, where it is at hand.
+        class_names: What the values of `y` stand for, if the labels were text.
     """
 
-    def __init__(self, data: Data, splits: Mapping[str, Any] | None = None, check_attributes: bool = True) -> None:
-        values = {name: _on_host(name, value) for name, value in data}
-        edge_index, self.sparse_layout = _edges(values)
-        self.edge_index = edge_index
-        self.num_nodes, self.num_edges = _count_nodes(data, values, edge_index), edge_index.size(1)
-        validation.check_node_ids("edge_index", edge_index, self.num_nodes)
-        for split, nodes in (splits or {}).items():
-            if nodes is not None:
-                values[f"{split}_mask"] = validation.as_mask(f"input_{split}_nodes", nodes, self.num_nodes)
-        self.attributes = {name: self._classify(data, name, value) for name, value in values.items()}
-        if check_attributes:
-            self._check_attributes()
+    attributes: dict[str, Attribute]
+    has_loops: bool
+    edge_index: Tensor | None = None
+    sparse_layout = torch.strided
+    class_names: list[Any] | None = None
 
-        slots = slots_of(torch.arange(self.num_nodes), self.num_nodes)
-        slots = slots.int() if self.num_nodes < 2**31 else slots
-        sources, targets = (slots.index_select(0, ends) for ends in edge_index)
-        self.adjacency, self.edge_ids = Csr.from_coo(targets, sources, (self.num_nodes, self.num_nodes))
+    def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
+        self.adjacency, self.edge_ids = adjacency, edge_ids
+        self.num_nodes, self.num_edges = adjacency.shape[0], adjacency.nnz
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
         self._adjacencies: dict[torch.device, Csr] = {}
         self._degrees: dict[tuple[str | None, bool], Tensor] = {}
 
-    @cached_property
-    def has_loops(self) -> bool:
-        """Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation."""
-        return len(self.adjacency.diagonal_entries(0, 0, self.num_nodes)[0]) > 0
+    @abstractmethod
+    def node_rows(self, slots: Tensor) -> Tensor:
+        """Where the attributes hold these nodes."""
+
+    @abstractmethod
+    def edge_rows(self, entries: Tensor) -> Tensor:
+        """Where the attributes hold these edges."""
+
+    @abstractmethod
+    def slots_where(self, mask: Tensor) -> Tensor:
+        """The nodes that one of the graph's masks selects, ascending."""
+
+    def original_ids(self, slots: Tensor) -> Any:
+        """What the user's files call these nodes, as something that PyArrow takes for a column."""
+        return ids_of(slots, self.num_nodes).numpy()
+
+    def take(self, name: str, rows: Tensor) -> Any:
+        """A copy of an attribute's values at `node_rows` or `edge_rows`."""
+        _, value, dim = self.attributes[name]
+        if isinstance(value, Tensor):
+            shape = (*value.shape[:dim], len(rows), *value.shape[dim + 1 :])
+            return torch.index_select(value, dim, rows, out=empty(shape, value.dtype, "cpu"))
+        return value.take(rows.numpy(), dim) if isinstance(value, np.ndarray) else [value[i] for i in rows.tolist()]
+
+    def tensor(self, name: str) -> Tensor | None:
+        """An attribute as it is held. All node attributes have their rows in one order, but not the ids'."""
+        attribute = self.attributes.get(name)
+        return attribute.value if attribute is not None and isinstance(attribute.value, Tensor) else None
 
     def adjacency_for(self, device: torch.device) -> Csr:
         """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+        if self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes >= memory // 8:
+            return self.adjacency
         if device not in self._adjacencies:
-            memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-            fits = self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes < memory // 8
-            self._adjacencies[device] = self.adjacency.to(device) if fits else self.adjacency
+            self._adjacencies[device] = self.adjacency.to(device)
         return self._adjacencies[device]
 
-    def rows(self, name: str, ids: Tensor) -> Any:
-        """A copy of an attribute's rows for these nodes or edges."""
-        _, value, dim = self.attributes[name]
-        if isinstance(value, Tensor):
-            shape = (*value.shape[:dim], len(ids), *value.shape[dim + 1 :])
-            return torch.index_select(value, dim, ids, out=empty(shape, value.dtype, "cpu"))
-        return value.take(ids.numpy(), dim) if isinstance(value, np.ndarray) else [value[i] for i in ids.tolist()]
-
-    def mask(self, split: str) -> Tensor | None:
-        attribute = self.attributes.get(f"{split}_mask")
-        return None if attribute is None else attribute.value
-
-    def degrees(self, weight: str | None, outgoing: bool) -> Tensor:
-        """Each slot's sum of the edge attribute `weight` (or of ones), over its edges that are not loops."""
+    def degrees(self, slots: Tensor, weight: str | None, outgoing: bool) -> Tensor:
+        """Each node's sum of the edge attribute `weight` (or of ones), over its edges that are not loops."""
+        if weight is None and not outgoing and not self.has_loops:
+            return (self.adjacency.indptr[slots + 1] - self.adjacency.indptr[slots]).float()
         if (weight, outgoing) not in self._degrees:
-            weights = self.rows(weight, self.edge_ids).reshape(-1) if weight else torch.ones(self.num_edges)
-            weights[self.adjacency.diagonal_entries(0, 0, self.num_nodes)[0]] = 0
-            if outgoing:
-                sums = weights.new_zeros(self.num_nodes).index_add_(0, self.adjacency.indices, weights)
-            else:
-                sums = self.adjacency.with_values(
-                    weights.to(torch.promote_types(weights.dtype, torch.float))
-                ).row_sums()
-            self._degrees[weight, outgoing] = sums
-        return self._degrees[weight, outgoing]
+            self._degrees[weight, outgoing] = self._scan_degrees(weight, outgoing)
+        return self._degrees[weight, outgoing][slots]
 
-    def _classify(self, data: Data, name: str, value: Any) -> Attribute:
-        """By length, as in PyG; the name settles a graph with as many edges as nodes."""
-        if name in ("edge_index", "adj_t"):
-            return Attribute(Kind(name), value)
-        dim = (data.__cat_dim__(name, value) or 0) % value.ndim if getattr(value, "ndim", 0) else 0
-        length = _length(value, dim)
-        if length == self.num_edges and (length != self.num_nodes or "edge" in name or name == "e_id"):
-            return Attribute(Kind.EDGE, value, dim)
-        return Attribute(Kind.NODE if length == self.num_nodes else Kind.OTHER, value, dim)
-
-    def _check_attributes(self) -> None:
-        for name, (kind, value, dim) in self.attributes.items():
-            if name in _NODE_NAMES or (name.endswith("_mask") and kind is Kind.OTHER and "edge" not in name):
-                validation.check_length(name, _length(value, dim), self.num_nodes, "node")
-            if name in _EDGE_NAMES:
-                validation.check_length(name, _length(value, dim), self.num_edges, "edge")
-            if name in _FEATURE_NAMES and isinstance(value, Tensor):
-                validation.check_finite(name, value, "node" if kind is Kind.NODE else "edge")
-
-
-def _length(value: Any, dim: int) -> int | None:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.shape[dim] if value.ndim else None
-    return len(value) if isinstance(value, list | tuple) else None
-
-
-def refuse_sparse_tensor(name: str, value: Any) -> None:
-    if is_sparse(value) and not isinstance(value, Tensor):
-        raise TypeError(
-            f"`{name}` is a `torch_sparse.SparseTensor`, which cannot be sharded. Use torch's own sparse layout: "
-            "`ToSparseTensor(layout=torch.sparse_csr)`, or `adj_t.to_torch_sparse_csr_tensor()`."
-        )
-
-
-def _on_host(name: str, value: Any) -> Any:
-    refuse_sparse_tensor(name, value)
-    if isinstance(value, np.ndarray) and name in _NODE_NAMES | _EDGE_NAMES | {"edge_index"}:
-        raise TypeError(f"`{name}` is a NumPy array, but must be a tensor. Use `torch.from_numpy({name})`.")
-    if not isinstance(value, Tensor):
-        return value
-    if name != "adj_t" and is_sparse(value):
-        raise TypeError(f"`{name}` is a sparse tensor, but only `adj_t` may be. Use `{name}.to_dense()`.")
-    return (value.as_tensor() if hasattr(value, "as_tensor") else value).detach().cpu()
-
-
-def _edges(values: dict[str, Any]) -> tuple[Tensor, torch.layout]:
-    """The edges as (source, target) ids. A sparse `adj_t` in `values` is replaced by its entries."""
-    if "adj_t" in values:
-        adj_t = values["adj_t"]
-        if "edge_index" in values:
-            raise ValueError(
-                "The graph has both `edge_index` and `adj_t`. Delete the one that the module does not use."
-            )
-        if not is_torch_sparse_tensor(adj_t) or adj_t.size(0) != adj_t.size(1):
-            raise TypeError(
-                "`adj_t` must be a square sparse tensor. Build it with `ToSparseTensor(layout=torch.sparse_csr)`."
-            )
-        entries, values["adj_t"] = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
-        return entries.flip(0), adj_t.layout
-    edge_index = values.get("edge_index", torch.empty(2, 0, dtype=torch.long))
-    validation.check_edge_index(edge_index)
-    return edge_index if edge_index.dtype == torch.int32 else edge_index.long(), torch.strided
-
-
-def _count_nodes(data: Data, values: Mapping[str, Any], edge_index: Tensor) -> int:
-    sized = [values[name] for name in ("x", "pos", "y", "train_mask") if getattr(values.get(name), "ndim", 0)]
-    if values.get("num_nodes") is not None:
-        count = int(values["num_nodes"])
-    elif sized:
-        count = len(sized[0])
-    elif "adj_t" in values:
-        count = data.adj_t.size(0)
-    else:
-        count = int(edge_index.max()) + 1 if edge_index.numel() else 0
-    if count < 1:
-        raise ValueError("The graph has no nodes. Give it features `x`, or set `num_nodes`.")
-    return count
+    def _scan_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
+        dtype = torch.promote_types(self.attributes[weight].value.dtype if weight else torch.float, torch.float)
+        sums = torch.zeros(self.num_nodes, dtype=torch.float64)
+        for start in range(0, self.num_edges, _SCANNED_ENTRIES):
+            entries = torch.arange(start, min(start + _SCANNED_ENTRIES, self.num_edges))
+            targets = torch.searchsorted(self.adjacency.indptr, entries, right=True) - 1
+            sources = self.adjacency.indices[entries]
+            weights = self.take(weight, self.edge_rows(entries)).reshape(-1) if weight else 1
+            sums.index_add_(0, sources if outgoing else targets, (sources != targets).double() * weights)
+        return sums.to(dtype)

@@ -1,4 +1,4 @@
-"""Turns what the user passes as `data` into one PyG `Data`."""
+"""Reads a `.npz` file as one PyG `Data`."""
 
 import os
 import zipfile
@@ -7,33 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 
 _CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
 _INTEGERS = ("edge_index", "num_nodes", "x_indices", "x_indptr", "x_shape")
 _FEATURES = ("x", "x_data", "pos", "edge_weight", "edge_attr")
 _SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
-
-
-def read(source: Any) -> Data:
-    """A `Data` as it is, the one graph of a dataset (which applies its `transform`), or a `.npz` file."""
-    if isinstance(source, str | os.PathLike):
-        return read_npz(source)
-    if isinstance(source, torch.utils.data.Dataset) and hasattr(source, "__len__"):
-        if len(source) != 1:
-            raise ValueError(
-                f"The dataset holds {len(source)} graphs, but ScaleGNNDataModule samples from one. Pass "
-                "`dataset[0]`, or give the Trainer a PyG `DataLoader` to train on many graphs."
-            )
-        source = source[0]
-    if isinstance(source, HeteroData):
-        raise TypeError("`HeteroData` is not supported. Convert it with `data.to_homogeneous()`.")
-    if not isinstance(source, Data):
-        raise TypeError(
-            f"`data` is a {type(source).__name__}, but must be a PyG `Data`, a dataset of one graph, or the path "
-            "of a `.npz` file."
-        )
-    return source
 
 
 def read_npz(path: str | os.PathLike) -> Data:

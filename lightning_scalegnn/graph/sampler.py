@@ -1,11 +1,18 @@
-"""Uniform node samples that every rank derives alone."""
+"""Node samples that every rank derives alone."""
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from scalegnn_kernels import mix, permute
+from lightning_scalegnn.graph.subset import Draw, Members, Others, Pool, Subset
+from scalegnn_kernels import mix
+
+
+class Split:
+    """A split's nodes, given as ascending slots, and all the others."""
+
+    def __init__(self, slots: np.ndarray, num_nodes: int) -> None:
+        self.inside, self.outside = Members(slots), Others(slots, num_nodes)
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,72 @@ class Sampler:
         """The nodes in the largest sample."""
         return -(-self.num_nodes // self.num_samples)
 
-    def nodes(self, epoch: int, step: int, replica: int = 0) -> Tensor | None:
-        """A sample's node ids in ascending order, or `None` for all nodes."""
-        if self.num_samples == 1:
+    def nodes(self, epoch: int, step: int, replica: int = 0) -> Subset | None:
+        """`None` stands for all nodes."""
+        if self.sample_size == self.num_nodes:
             return None
-        index = step * self.replicas + replica
-        start, end = (self.num_nodes * edge // self.num_samples for edge in (index, index + 1))
-        ids = permute(torch.arange(start, end, device="cpu"), self.num_nodes, mix(self.seed, epoch))
-        ids.numpy().sort()  # NumPy's vectorised sort is several times faster than torch's.
-        return ids
+        return Subset(*self._draws(mix(self.seed, epoch), step * self.replicas + replica))
+
+    def _draws(self, key: int, index: int) -> list[Draw]:
+        return [_piece(Pool(self.num_nodes), key, index, self.num_samples)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FractionSampler(Sampler):
+    """Each sample has `batch_size` nodes, a `fraction` of them from the split. An epoch covers the split."""
+
+    batch_size: int
+    split: Split
+    fraction: float
+
+    @property
+    def from_split(self) -> int:
+        """Where the split or the rest has too few nodes, the other makes up for it."""
+        wanted = max(round(self.fraction * self.sample_size), 1, self.sample_size - self.split.outside.size)
+        return min(wanted, self.split.inside.size)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.split.inside.size // (self.from_split * self.replicas))
+
+    @property
+    def sample_size(self) -> int:
+        return min(self.batch_size, self.num_nodes)
+
+    def _draws(self, key: int, index: int) -> list[Draw]:
+        counts = (self.split.inside, self.from_split), (self.split.outside, self.sample_size - self.from_split)
+        return [Draw(pool, key, index * count % pool.size, count) for pool, count in counts if count]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSampler(Sampler):
+    """Each of the split's nodes is in one sample, and each sample has as many of them as the next, give or take one.
+
+    So no sample is without a node to score, and a plain mean over the samples is close to the mean over the nodes.
+    """
+
+    split: Split
+
+    @property
+    def steps(self) -> int:
+        return max(min(self._pieces, self.split.inside.size), 1)
+
+    @property
+    def sample_size(self) -> int:
+        return -(-self.split.inside.size // self.steps) + -(-self.split.outside.size // self._pieces)
+
+    def nodes(self, epoch: int, step: int, replica: int = 0) -> Subset | None:
+        """Every epoch, and every replica, scores the same samples."""
+        if self._pieces == 1:
+            return None
+        key, (inside, outside) = mix(self.seed), (self.split.inside, self.split.outside)
+        return Subset(_piece(inside, key, step, self.steps), _piece(outside, key, step, self._pieces))
+
+    @property
+    def _pieces(self) -> int:
+        return -(-self.num_nodes // (self.batch_size or self.num_nodes))
+
+
+def _piece(pool: Pool, key: int, index: int, pieces: int) -> Draw:
+    start, end = (pool.size * edge // pieces for edge in (index, index + 1))
+    return Draw(pool, key, start, end - start)

@@ -1,5 +1,7 @@
 """Checks on a user's graph. Each error names the value, what was expected and the fix."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -53,6 +55,12 @@ def check_finite(name: str, values: Tensor, kind: str) -> None:
                 f"`{name}` holds {float(chunk[first])} at {kind} {index * rows + first[0]}, but features must be "
                 f"finite, not NaN or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
             )
+
+
+def split_masks(splits: Mapping[str, object] | None, num_nodes: int) -> dict[str, Tensor]:
+    """`train_mask` and its kin, for those splits whose nodes the user gave."""
+    given = {split: nodes for split, nodes in (splits or {}).items() if nodes is not None}
+    return {f"{split}_mask": as_mask(f"input_{split}_nodes", nodes, num_nodes) for split, nodes in given.items()}
 
 
 def as_mask(name: str, nodes: object, num_nodes: int) -> Tensor:

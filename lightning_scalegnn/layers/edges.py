@@ -93,7 +93,7 @@ class Edges(NamedTuple):
 
     def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
-        sides = Side.targets(grid, _counts(self.targets)), Side.sources(grid, _counts(self.sources))
+        sides = Side.targets(grid, self.targets.target_counts), Side.sources(grid, self.sources.source_counts)
         return Block(matrix, *sides, grid, may_have_loops)
 
     def _exchange(self) -> _Pattern:

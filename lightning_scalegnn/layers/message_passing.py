@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_geometric.nn import APPNP, GCNConv, GraphConv, Linear, MessagePassing, SAGEConv
 from torch_geometric.utils import is_torch_sparse_tensor
 
-from lightning_scalegnn.graph.graph import refuse_sparse_tensor
+from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, rescale
 from lightning_scalegnn.layers.edges import Edges, as_sharded
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of

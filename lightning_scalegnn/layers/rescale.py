@@ -32,8 +32,8 @@ def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
     nodes = edges.targets
     assert isinstance(nodes, NodeLayout)
-    slots = nodes.placement.slots(nodes.placement.places(*nodes.placement.coordinates[:2]))
-    return nodes.sample.graph.degrees(edges.weight_name, outgoing)[slots].to(nodes.grid.device, non_blocking=True)
+    degrees = nodes.sample.graph.degrees(nodes.placement.fibre, edges.weight_name, outgoing)
+    return degrees.to(nodes.grid.device, non_blocking=True)
 
 
 def warn_of_plain_sums(layer: str, rows: Layout) -> None:

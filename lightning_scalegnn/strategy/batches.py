@@ -3,7 +3,8 @@
 import copy
 import pickle
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.comm.phases import PHASES
-from lightning_scalegnn.graph.graph import Graph, refuse_sparse_tensor
+from lightning_scalegnn.graph.in_memory import MemoryGraph, refuse_sparse_tensor
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
@@ -37,20 +38,22 @@ class Batches:
 
     def start_run(self, dtype: torch.dtype | None, report: Report) -> None:
         self._dtype, self._report = dtype, report
+        self._grids: dict[bool, Grid] = {}
 
     def end_run(self) -> None:
         self._whole_graphs.clear()
 
-    def grid(self, training: bool, workload: Workload) -> Grid:
-        is_new = training not in self._mesh.shapes
-        grid = self._mesh.grid(training, workload)
-        if is_new:
-            self._report.grid(grid.shape, training, workload)
-        return grid
+    def grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
+        """The workload is looked at once for each run."""
+        if training not in self._grids:
+            self._grids[training] = self._mesh.grid(work := workload())
+            self._report.grid(self._grids[training].shape, work)
+        return self._grids[training]
 
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:
-        grid = self.grid(training, loader.workload)
-        self._report.samples(loader)
+        grid = self.grid(training, partial(loader.workload, training))
+        if training:
+            self._report.samples(loader)
         prepared: Iterator[Prepared] = (Prepared.of(sample, grid) for sample in samples)
         if grid.world.overlap and len(loader) > 1:
             prepared = one_ahead(prepared)
@@ -59,15 +62,15 @@ class Batches:
                 upcoming = next(prepared, None)
                 if upcoming is None:
                     return
-                batch = self._batch(upcoming, grid, loader.seeds)
+                batch = self._batch(upcoming, grid)
             yield batch
 
     @torch.inference_mode(False)
-    def _batch(self, prepared: Prepared, grid: Grid, seeds: Tensor | None) -> Data:
+    def _batch(self, prepared: Prepared, grid: Grid) -> Data:
         sample = prepared.sample
         grid.memo.next_batch()
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, sample.graph, sample.seeds if sample.ids is None else seeds
+        key = grid, sample.graph, sample.seeds
         shares = self._whole_graphs.pop(key, None) if sample.is_whole else None
         shares = shares or Shares(prepared, grid, self._dtype)
         if sample.is_whole:
@@ -86,9 +89,9 @@ class Batches:
         def sharded(data: Data) -> Data:
             if not _is_one_graph(data):
                 return data
-            graph = Graph(data, check_attributes=False)
+            graph = MemoryGraph(data, check_attributes=False)
             sample = Sample(graph)
-            grids.append(grid := self.grid(training, Workload(graph.num_nodes, graph.num_edges, graph.num_edges)))
+            grids.append(grid := self.grid(training, partial(Workload.of, graph, None, training, is_new=True)))
             if len(grids) == 1:
                 grid.memo.next_batch()
             if training:

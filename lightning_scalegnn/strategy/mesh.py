@@ -61,7 +61,11 @@ class Mesh:
         self.replicas = request.replicas_among(world.size)
         ranks = np.arange(world.size).reshape(self.replicas, -1)
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
-        self.widths: list[int] = []
+        hosts = world.hosts
+        self._cluster = planner.Cluster.of(
+            world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores
+        )
+        self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
         self._grids: dict[GridShape, Grid] = {}
 
@@ -73,24 +77,26 @@ class Mesh:
         """One rank for each batch of the current step."""
         return self._data if training else Group("data", ledger=self.world.ledger)
 
-    def grid(self, training: bool, workload: planner.Workload) -> Grid:
-        if training not in self.shapes:
-            self.shapes[training] = self._shape(training, workload)
-        shape = self.shapes[training]
+    def grid(self, workload: planner.Workload) -> Grid:
+        if workload.training not in self.shapes:
+            # Replicas with their own loaders see different batches.
+            self.shapes[workload.training] = self.world.everyone.broadcast_object(self._shape(workload))
+        shape = self.shapes[workload.training]
         if shape not in self._grids:
             self._grids[shape] = Grid(self.world, shape)
         return self._grids[shape]
 
-    def _shape(self, training: bool, workload: planner.Workload) -> GridShape:
+    def require_fit(self, workload: planner.Workload, option: str | None) -> None:
+        planner.require_fit(self._shape(workload), workload, self._model, self._cluster, option)
+
+    def _shape(self, workload: planner.Workload) -> GridShape:
         if self._request.axes is not None:
             shape = GridShape(*self._request.axes, self.replicas)
-            return shape if training else shape.as_one_replica()
-        machine = planner.CPU if self.world.device.type == "cpu" else planner.GPU
-        shape = planner.choose_grid(self.world.size, self.replicas if training else 1, workload, self.widths, machine)
-        return self.world.everyone.broadcast_object(shape)  # Replicas with their own loaders see different batches.
+            return shape if workload.training else shape.as_one_replica()
+        return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
 
-    def start_run(self, widths: list[int]) -> None:
-        self.widths, self.shapes = widths, {}
+    def start_run(self, model: planner.Model) -> None:
+        self._model, self.shapes = model, {}
 
     def end_run(self) -> None:
         for grid in self._grids.values():

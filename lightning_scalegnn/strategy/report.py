@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.graph.sampler import FractionSampler
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import SampleLoader
@@ -23,11 +24,11 @@ class Report:
         self._say, self._is_first_rank = say, is_first_rank
         self._said: set[Any] = set()
 
-    def grid(self, shape: GridShape, training: bool, workload: Workload) -> None:
+    def grid(self, shape: GridShape, workload: Workload) -> None:
         if self._is_new(shape):
             rows = math.ceil(workload.num_nodes / shape.replica_size)
             self._say(
-                f"ScaleGNN {'trains' if training else 'evaluates'} on the grid {shape}: each rank holds about "
+                f"ScaleGNN {'trains' if workload.training else 'evaluates'} on the grid {shape}: each rank holds about "
                 f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
                 f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
             )
@@ -48,6 +49,11 @@ class Report:
         self._say(
             f"ScaleGNN samples {size:,} nodes: a node keeps about {neighbours:.1f} of its {degree:.1f} neighbours."
         )
+        if isinstance(plan := loader.plan, FractionSampler):
+            self._say(
+                f"ScaleGNN draws {plan.from_split:,} of them ({plan.from_split / size:.1%}) from the "
+                f"{plan.split.inside.size:,} training nodes, which {plan.steps:,} steps cover."
+            )
         if 0 < neighbours < _FEW_NEIGHBOURS:
             # An epoch is cut into equal samples, so name a size that the sampler can really use.
             needed = math.ceil(_FEW_NEIGHBOURS * (graph.num_nodes - 1) / degree) + 1

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
+from lightning_scalegnn.graph.sharing import share_on_host
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.strategy import checkpoint, metrics, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
@@ -20,6 +23,8 @@ from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
 from scalegnn_kernels import mix
+
+_VALUE_BYTES = {"64-true": 8} | dict.fromkeys(("bf16-mixed", "16-mixed", "bf16-true", "16-true"), 2)
 
 
 class Run:
@@ -43,10 +48,12 @@ class Run:
         POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
         BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
         intercept_autograd()
-        mesh.start_run(planner.product_widths(module))
+        self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
+        size = _VALUE_BYTES.get(trainer.precision, 4)
+        wire = mesh.world.wire_dtype.itemsize if mesh.world.wire_dtype else size
+        mesh.start_run(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(mesh.end_run)
         self._undo.enter_context(adapted(module))
-        self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -63,6 +70,13 @@ class Run:
 
     def close(self) -> None:
         self._undo.close()
+
+    def admit(self, loader: SampleLoader, training: bool, is_inherited: bool) -> None:
+        """Refuse batches that cannot fit. Ranks that did not inherit the graph from one process then share it."""
+        option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
+        self._mesh.require_fit(loader.workload(training), option)
+        if not is_inherited and self.world.hosts.ranks_per_host > 1:
+            share_on_host(loader.graph, self.world.everyone, self.world.hosts.neighbours)
 
     def split_generators(self, *moment: Any) -> None:
         """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""

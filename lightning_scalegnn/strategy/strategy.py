@@ -18,6 +18,7 @@ from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import launch, launchers, metrics, packages, refusals, users_loaders
 from lightning_scalegnn.strategy.batches import Batches, made_whole
@@ -188,7 +189,10 @@ class ScaleGNNStrategy(packages.EitherLightning):
         assert self._mesh is not None
         training, replicas = self._training, self._replicas()
         if isinstance(dataloader, SampleLoader):
-            return dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
+            loader = dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
+            if self._run is not None:
+                self._run.admit(loader, training, is_inherited=isinstance(self._launcher, launchers.ChildLauncher))
+            return loader
         refusals.check_own_loader(self._trainer)
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
@@ -227,7 +231,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._active_run.step(training=False):
-            return made_whole(super().predict_step(*args, **kwargs))
+            out = super().predict_step(*args, **kwargs)
+            return made_whole(out) if needs_whole_predictions(self._trainer) else out
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """As Lightning's, but the gradients are averaged before `on_after_backward`, as under DDP."""

@@ -3,36 +3,60 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.cut import Cut
-from lightning_scalegnn.graph.graph import Kind
 from lightning_scalegnn.graph.placement import Placement
 from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.sharded import Facts, ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 
 _SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
+_NO_ROWS = torch.empty(0, dtype=torch.long, device="cpu")
 
 
 class NodeLayout(Layout):
-    """A batch's nodes. Every rank knows where each of them is."""
+    """A batch's nodes. Every rank can work out where each of them is."""
 
-    def __init__(self, sample: Sample, placement: Placement, grid: Grid) -> None:
-        positions = placement.own_positions.to(grid.device, non_blocking=True)
-        super().__init__(grid, sample.num_nodes, sample.num_nodes, positions, None)
-        self.sample, self.placement = sample, placement
-        self.counts = placement.counts.ravel().tolist()
+    def __init__(self, sample: Sample, placement: Placement, grid: Grid, num_seeds: int) -> None:
+        keys = placement.own_keys.to(grid.device, non_blocking=True)
+        super().__init__(grid, sample.num_nodes, placement.span, keys, None)
+        self.sample, self.placement, self.num_seeds = sample, placement, num_seeds
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return self.placement.counts
+
+    @property
+    def target_counts(self) -> np.ndarray:
+        return self.placement.target_counts
+
+    @property
+    def source_counts(self) -> np.ndarray:
+        return self.placement.source_counts
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self.placement.own_positions.to(self.grid.device, non_blocking=True)
 
     def places(self, positions: Tensor) -> Tensor:
-        return self.placement.places_of(positions)
+        return self.placement.places(positions)
+
+    def sliced(self, rows: range) -> Selection:
+        """`out[:batch.batch_size]` is the seeds, which a rank can tell without the positions."""
+        if not self.sample.is_reordered or rows != range(self.num_seeds):
+            return super().sliced(rows)
+        are_seeds = self.placement.own_keys < self.sample.graph.num_nodes
+        return self.grid.memo.get(("seeds", self), lambda: self.where(are_seeds, self.num_seeds))
 
 
 class Origin(NamedTuple):
@@ -53,15 +77,15 @@ class Prepared(NamedTuple):
     def of(cls, sample: Sample, grid: Grid) -> "Prepared":
         graph = sample.graph
         features: dict[str, Tensor] = {}
-        nodes = Placement(graph.num_nodes, sample.ids, grid.shape.axes, grid.coordinates)
+        nodes = sample.placed(grid.shape.axes, grid.coordinates)
         if sample.is_whole:  # It is cut once, and only as far as the module needs.
             return cls(sample, Cut(graph, nodes), features)
         # A new thread starts on GPU 0, whichever its rank uses.
         with torch.cuda.device(grid.device) if grid.device.type == "cuda" else nullcontext():
             cut = Cut(graph, nodes, graph.adjacency_for(grid.device))
-            cut.block  # noqa: B018
-            if "x" in graph.attributes:
-                x = graph.rows("x", nodes.own_ids)
+            cut.block, nodes.own_keys  # noqa: B018
+            if "x" in graph.attributes and graph.attributes["x"].kind is Kind.NODE:
+                x = cut.own_values("x")
                 features["x"] = x.pin_memory() if grid.device.type == "cuda" else x
         return cls(sample, cut, features)
 
@@ -81,13 +105,14 @@ class Shares:
         self._facts: dict[str, Facts] = {}
         graph = sample.graph
         masks = {
-            name: graph.rows(name, cut.nodes.own_ids)
+            name: cut.own_values(name)
             for name, (kind, value, _) in graph.attributes.items()
             if name in _SPLIT_MASKS and kind is Kind.NODE and value.dtype == torch.bool and value.ndim == 1
         }
         own_edges = 0 if sample.is_whole or grid.z.rank > 0 else cut.block.nnz
         num_edges, *sizes = grid.replica.all_reduce_ints([own_edges, *(int(mask.sum()) for mask in masks.values())])
-        self._nodes = nodes = NodeLayout(sample, cut.nodes, grid)
+        num_seeds = dict(zip(masks, sizes, strict=True)).get(sample.seeds or "", sample.num_nodes)
+        self._nodes = nodes = NodeLayout(sample, cut.nodes, grid, num_seeds)
         num_edges = graph.num_edges if sample.is_whole else num_edges
         self._edges = Layout(grid, num_edges, graph.num_edges, lambda: cut.own_edges.ids.to(grid.device), nodes)
         for (name, mask), size in zip(masks.items(), sizes, strict=True):
@@ -99,7 +124,8 @@ class Shares:
         for facts in self._facts.values():
             facts.keep_only_for((self._nodes, self._edges))
         own_ids = self._cut.nodes.own_ids
-        return self._sample.as_batch(self.values(), self._tensor("n_id", own_ids, self._nodes, 0, own_ids.clone))
+        n_id = self._tensor("n_id", own_ids, self._nodes, 0, own_ids.clone)
+        return self._sample.as_batch(self.values(), n_id, self._nodes.num_seeds)
 
     def values(self) -> dict[str, Any]:
         return {name: self._value(name) for name in self._sample.graph.attributes}
@@ -109,21 +135,24 @@ class Shares:
         kind, value, dim = graph.attributes[name]
         if kind is Kind.EDGE_INDEX:
             return self._edge_index()
-        ids = self._sample.ids
-        if kind is Kind.OTHER or (ids is None and not isinstance(value, Tensor)):
+        is_as_given = self._sample.is_whole and not self._sample.is_reordered
+        if kind is Kind.OTHER or (is_as_given and not isinstance(value, Tensor)):
             return self._cast(value.clone()) if isinstance(value, Tensor) else copy.copy(value)
-        if not isinstance(value, Tensor):  # Lists and arrays have no sharded form.
-            return graph.rows(name, ids if ids is not None and kind is Kind.NODE else self._all_edge_ids())
-        if kind is Kind.NODE:
-            return self._tensor(name, value, self._nodes, dim, lambda: graph.rows(name, cut.nodes.own_ids))
-        tensor = self._tensor(name, value, self._edges, dim, lambda: graph.rows(name, cut.own_edges.ids))
-        if kind is Kind.EDGE:
+        if not isinstance(value, Tensor):  # Lists and arrays have no sharded form, and are held in id order.
+            return graph.take(name, self._all_node_ids() if kind is Kind.NODE else self._all_edge_ids())
+        rows, example = self._nodes if kind is Kind.NODE else self._edges, graph.take(name, _NO_ROWS)
+        tensor = self._tensor(name, example, rows, dim, partial(cut.own_values, name))
+        if kind is not Kind.ADJACENCY:
             return tensor
         return ShardedAdjacency(self._edge_index(), tensor, (self._nodes.length,) * 2, graph.sparse_layout)
 
     def _edge_index(self) -> ShardedTensor:
         example = torch.empty(2, 0, dtype=torch.long)
         return self._tensor("edge_index", example, self._edges, 1, lambda: self._cut.own_edges.edge_index.clone())
+
+    def _all_node_ids(self) -> Tensor:
+        nodes = self._cut.nodes
+        return self._cut.graph.node_rows(nodes.all_slots[nodes.places(torch.arange(nodes.num_nodes))])
 
     def _all_edge_ids(self) -> Tensor:
         edges = self._edges

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,7 @@ class Layout:
         self.grid, self.group, self.length, self.span = grid, grid.replica, length, span
         self._keys, self._nodes = keys, nodes
         self.merged_from: tuple[Layout, int] | None = None
+        self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 
     @property
     def nodes(self) -> "Layout":
@@ -54,6 +56,16 @@ class Layout:
     def counts(self) -> list[int]:
         """Each rank's number of rows. Collective."""
         return self.group.all_gather_int(self.size)
+
+    @property
+    def target_counts(self) -> np.ndarray:
+        """The rows of ranks (i, *, *). Collective."""
+        return np.reshape(self.counts, self.grid.shape.axes)[self.grid.x.rank]
+
+    @property
+    def source_counts(self) -> np.ndarray:
+        """The rows of ranks (*, j, *). Collective."""
+        return np.reshape(self.counts, self.grid.shape.axes)[:, self.grid.y.rank]
 
     @cached_property
     def positions(self) -> Tensor:
@@ -94,13 +106,13 @@ class Layout:
         slots = local_mask.nonzero().squeeze(1).to(self.keys.device, non_blocking=True)
         if length is None:
             (length,) = self.group.all_reduce_ints([len(slots)])
-        return Selection(Layout(self.grid, length, self.span, self.keys[slots], self.nodes), slots)
+        return self._selection(slots, length, self.span, self.keys[slots])
 
     def sliced(self, rows: range) -> Selection:
         def build() -> Selection:
             offsets = self.positions - rows.start
             slots = ((offsets >= 0) & (self.positions < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
-            return Selection(Layout(self.grid, len(rows), len(rows), offsets[slots] // rows.step, self.nodes), slots)
+            return self._selection(slots, len(rows), len(rows), offsets[slots] // rows.step)
 
         return self.grid.memo.get(("slice", self, rows), build)
 
@@ -124,7 +136,12 @@ class Layout:
         positions, order = self.positions.sort()
         found = torch.searchsorted(positions, index)
         keys = (torch.cat([positions, positions.new_full((1,), -1)])[found] == index).nonzero().squeeze(1)
-        return Selection(Layout(self.grid, len(index), len(index), keys, self.nodes), order[found[keys]])
+        return self._selection(order[found[keys]], len(index), len(index), keys)
+
+    def _selection(self, slots: Tensor, length: int, span: int, keys: Tensor) -> Selection:
+        layout = Layout(self.grid, length, span, keys, self.nodes)
+        layout.taken_from = Selection(self, slots)
+        return Selection(layout, slots)
 
     def merged(self, factor: int) -> "Layout":
         """Each row as `factor` consecutive rows, as after flattening it."""

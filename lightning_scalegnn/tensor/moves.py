@@ -1,5 +1,6 @@
 """Between ordinary tensors, sharded tensors and local rows. All of these are differentiable and collective."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.callsite import callsite
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.tensor.deferred import Node, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+from lightning_scalegnn.units import format_bytes
+
+_ORDER_BYTES = 16  # a row's key, and its place
 
 
 def on_rows(move: Callable[[Tensor], Tensor], local: Tensor, dim: int) -> Tensor:
@@ -65,10 +70,23 @@ def whole(tensor: ShardedTensor) -> Tensor:
 
 
 def gather_rows(local: Tensor, rows: Layout, dim: int) -> Tensor:
+    _require_room(local, rows, dim)
     order = rows.gather_order.to(local.device)
     return on_rows(
         lambda r: collectives.replicated_gather(r, rows.group, rows.counts).index_select(0, order), local, dim
     )
+
+
+def _require_room(local: Tensor, rows: Layout, dim: int) -> None:
+    """From global sizes, so that every rank refuses."""
+    shape = [*local.shape[:dim], rows.length, *local.shape[dim + 1 :]]
+    needed = 2 * math.prod(shape) * local.element_size() + _ORDER_BYTES * rows.length  # as it arrives, and in order
+    if rows.group.size > 1 and needed > (memory := rows.grid.world.hosts.memory):
+        raise MemoryError(
+            f"Gathering a tensor of shape {shape} at {callsite()} needs {format_bytes(needed)} on every rank, but a "
+            f"rank has {format_bytes(memory)}. Keep it sharded: to save predictions, return them from `predict_step` "
+            "as they are, and give the Trainer the callback `lightning_scalegnn.ShardedPredictionWriter`."
+        )
 
 
 def all_whole(values: Any) -> Any:

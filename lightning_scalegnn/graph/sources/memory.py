@@ -56,7 +56,7 @@ def source_of_data(data: Data) -> ArraySource:
 
 
 def source_of_arrays(values: Mapping[str, Any]) -> ArraySource:
-    """Tell nodes' from edges' attributes as `Graph` does. Arrays are `Lazy`, and `edge_index` has a row an edge."""
+    """Tell the attributes' kinds as `MemoryGraph` does. Arrays are `Lazy`, and `edge_index` has a row an edge."""
     num_nodes, num_edges = _count_nodes(values), values["edge_index"].shape[0]
     nodes: dict[str, Lazy] = {}
     edges, constants = {"edge_index": values["edge_index"]}, {}

@@ -1,0 +1,75 @@
+"""Which ranks share a host, and how much memory each has."""
+
+import os
+import socket
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.units import parse_bytes
+
+
+def host_name() -> str:
+    """Ranks in different network namespaces stand for different hosts, and must use the link between them."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    except OSError:
+        return socket.gethostname()
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """All but `neighbours` is the same on every rank, so that all decide alike."""
+
+    neighbours: list[int]  # the ranks of this host, this one included
+    ranks_per_host: int  # on the fullest host
+    cores: int  # of the rank with the fewest
+    memory: float  # on its device, of the rank with the least
+
+    @classmethod
+    def survey(cls, everyone: Group, device: torch.device) -> "Hosts":
+        """Collective."""
+        is_cpu = device.type == "cpu"
+        memory = _host_memory() if is_cpu else torch.cuda.get_device_properties(device).total_memory
+        # A scheduler may give each rank its own limit, or its own view of the devices.
+        holder = _control_group() if is_cpu else str(getattr(torch.cuda.get_device_properties(device), "uuid", device))
+        stated = os.environ.get("SCALEGNN_MEMORY")
+        reports = everyone.all_gather_object((host_name(), holder, memory, torch.get_num_threads(), stated))
+        hosts = [host for host, *_ in reports]
+        sharers = Counter((host, holder) for host, holder, *_ in reports)
+        memory = min(
+            parse_bytes("SCALEGNN_MEMORY", stated) if stated else memory / sharers[host, holder]
+            for host, holder, memory, _, stated in reports
+        )
+        neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[everyone.rank]]
+        return cls(neighbours, max(Counter(hosts).values()), min(report[3] for report in reports), memory)
+
+
+def _host_memory() -> float:
+    """The host's memory, or the tightest limit that a container or a scheduler puts on this process."""
+    return min([psutil.virtual_memory().total, *_limits().values()])
+
+
+def _control_group() -> str:
+    """The group whose limit binds, if any does."""
+    limits = _limits()
+    return min(limits, key=limits.__getitem__, default="")
+
+
+def _limits() -> dict[str, int]:
+    limits, total = {}, psutil.virtual_memory().total
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in ("", "memory"):
+                continue
+            for group in (Path(path), *Path(path).parents):
+                file = f"/sys/fs/cgroup/{controllers}{group}/memory.{'limit_in_bytes' if controllers else 'max'}"
+                with suppress(OSError, ValueError):  # "max" is no limit
+                    limits[file] = int(Path(file).read_text())
+    return {file: limit for file, limit in limits.items() if limit < total}

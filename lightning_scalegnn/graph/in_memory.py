@@ -1,0 +1,135 @@
+"""A PyG `Data`, checked and indexed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import is_sparse, is_torch_sparse_tensor, to_edge_index
+
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from scalegnn_kernels import Csr
+
+_NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
+_EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})
+_FEATURE_NAMES = frozenset({"x", "pos", "edge_weight", "edge_attr", "adj_t"})
+
+
+class MemoryGraph(Graph):
+    """Shares the user's tensors and never writes to them.
+
+    Args:
+        splits: Masks or index lists that replace the graph's own masks.
+        check_attributes: Off for a batch from the user's loader, whose `y` may be one label for each graph.
+    """
+
+    def __init__(self, data: Data, splits: Mapping[str, Any] | None = None, check_attributes: bool = True) -> None:
+        self.is_shared = False  # with the host's other ranks
+        values = {name: _on_host(name, value) for name, value in data}
+        edge_index, self.sparse_layout = _edges(values)
+        self.edge_index = edge_index
+        self.num_nodes, self.num_edges = _count_nodes(data, values, edge_index), edge_index.size(1)
+        validation.check_node_ids("edge_index", edge_index, self.num_nodes)
+        values |= validation.split_masks(splits, self.num_nodes)
+        self.attributes = {name: self._classify(data, name, value) for name, value in values.items()}
+        if check_attributes:
+            self._check_attributes()
+
+        slots = slots_of(torch.arange(self.num_nodes), self.num_nodes)
+        slots = slots.int() if self.num_nodes < 2**31 else slots
+        sources, targets = (slots.index_select(0, ends) for ends in edge_index)
+        super().__init__(*Csr.from_coo(targets, sources, (self.num_nodes, self.num_nodes)))
+        # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
+        self.has_loops = bool((sources == targets).any())
+
+    def node_rows(self, slots: Tensor) -> Tensor:
+        return ids_of(slots, self.num_nodes)
+
+    def edge_rows(self, entries: Tensor) -> Tensor:
+        return self.edge_ids[entries]
+
+    def slots_where(self, mask: Tensor) -> Tensor:
+        return slots_of(mask.nonzero()[:, 0], self.num_nodes).sort().values
+
+    def _classify(self, data: Data, name: str, value: Any) -> Attribute:
+        """By length, as in PyG; the name settles a graph with as many edges as nodes."""
+        if name in ("edge_index", "adj_t"):
+            return Attribute(Kind(name), value)
+        dim = (data.__cat_dim__(name, value) or 0) % value.ndim if getattr(value, "ndim", 0) else 0
+        length = _length(value, dim)
+        if length == self.num_edges and (length != self.num_nodes or "edge" in name or name == "e_id"):
+            return Attribute(Kind.EDGE, value, dim)
+        return Attribute(Kind.NODE if length == self.num_nodes else Kind.OTHER, value, dim)
+
+    def _check_attributes(self) -> None:
+        for name, (kind, value, dim) in self.attributes.items():
+            if name in _NODE_NAMES or (name.endswith("_mask") and kind is Kind.OTHER and "edge" not in name):
+                validation.check_length(name, _length(value, dim), self.num_nodes, "node")
+            if name in _EDGE_NAMES:
+                validation.check_length(name, _length(value, dim), self.num_edges, "edge")
+            if name in _FEATURE_NAMES and isinstance(value, Tensor):
+                validation.check_finite(name, value, "node" if kind is Kind.NODE else "edge")
+
+
+def _length(value: Any, dim: int) -> int | None:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[dim] if value.ndim else None
+    return len(value) if isinstance(value, list | tuple) else None
+
+
+def refuse_sparse_tensor(name: str, value: Any) -> None:
+    if is_sparse(value) and not isinstance(value, Tensor):
+        raise TypeError(
+            f"`{name}` is a `torch_sparse.SparseTensor`, which cannot be sharded. Use torch's own sparse layout: "
+            "`ToSparseTensor(layout=torch.sparse_csr)`, or `adj_t.to_torch_sparse_csr_tensor()`."
+        )
+
+
+def _on_host(name: str, value: Any) -> Any:
+    refuse_sparse_tensor(name, value)
+    if isinstance(value, np.ndarray) and name in _NODE_NAMES | _EDGE_NAMES | {"edge_index"}:
+        raise TypeError(f"`{name}` is a NumPy array, but must be a tensor. Use `torch.from_numpy({name})`.")
+    if not isinstance(value, Tensor):
+        return value
+    if name != "adj_t" and is_sparse(value):
+        raise TypeError(f"`{name}` is a sparse tensor, but only `adj_t` may be. Use `{name}.to_dense()`.")
+    return (value.as_tensor() if hasattr(value, "as_tensor") else value).detach().cpu()
+
+
+def _edges(values: dict[str, Any]) -> tuple[Tensor, torch.layout]:
+    """The edges as (source, target) ids. A sparse `adj_t` in `values` is replaced by its entries."""
+    if "adj_t" in values:
+        adj_t = values["adj_t"]
+        if "edge_index" in values:
+            raise ValueError(
+                "The graph has both `edge_index` and `adj_t`. Delete the one that the module does not use."
+            )
+        if not is_torch_sparse_tensor(adj_t) or adj_t.size(0) != adj_t.size(1):
+            raise TypeError(
+                "`adj_t` must be a square sparse tensor. Build it with `ToSparseTensor(layout=torch.sparse_csr)`."
+            )
+        entries, values["adj_t"] = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
+        return entries.flip(0), adj_t.layout
+    edge_index = values.get("edge_index", torch.empty(2, 0, dtype=torch.long))
+    validation.check_edge_index(edge_index)
+    return edge_index if edge_index.dtype == torch.int32 else edge_index.long(), torch.strided
+
+
+def _count_nodes(data: Data, values: Mapping[str, Any], edge_index: Tensor) -> int:
+    sized = [values[name] for name in ("x", "pos", "y", "train_mask") if getattr(values.get(name), "ndim", 0)]
+    if values.get("num_nodes") is not None:
+        count = int(values["num_nodes"])
+    elif sized:
+        count = len(sized[0])
+    elif "adj_t" in values:
+        count = data.adj_t.size(0)
+    else:
+        count = int(edge_index.max()) + 1 if edge_index.numel() else 0
+    if count < 1:
+        raise ValueError("The graph has no nodes. Give it features `x`, or set `num_nodes`.")
+    return count

@@ -1,0 +1,70 @@
+"""Keeps one copy of an in-memory graph on each host, where every rank has run the script and so built its own."""
+
+import mmap
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.in_memory import MemoryGraph
+
+MIN_BYTES = 1 << 20
+
+
+def share_on_host(graph: Graph, everyone: Group, neighbours: list[int]) -> None:
+    """Swap the graph's tensors for the leader's, in anonymous shared files. Collective.
+
+    A tensor that the user still holds stays as it is: sharing it would only add a copy. So does one that differs from
+    the leader's, or any on a system without such files.
+
+    Args:
+        neighbours: The ranks of this host. The first is the leader.
+    """
+    if not isinstance(graph, MemoryGraph) or graph.is_shared:
+        return
+    graph.is_shared, leader = True, neighbours[0]
+    tensors = {name: tensor for name, tensor in _tensors(graph) if len(neighbours) > 1 and _is_private(tensor)}
+    with ExitStack() as files:
+        paths = {}
+        for name, tensor in tensors.items() if everyone.rank == leader else ():
+            with suppress(OSError, AttributeError):
+                file = files.enter_context(open(os.memfd_create("scalegnn-graph"), "wb"))
+                file.write(_bytes(tensor).numpy().data)
+                file.flush()
+                _adopt(tensor, path := f"/proc/{os.getpid()}/fd/{file.fileno()}")
+                paths[name] = path
+        for name, path in everyone.all_gather_object(paths)[leader].items():
+            if name in tensors and everyone.rank != leader:
+                with suppress(OSError, ValueError):
+                    _adopt(tensors[name], path)
+        everyone.all_reduce_ints([0])  # The files have no names, so the leader keeps them open until now.
+
+
+def _tensors(graph: MemoryGraph) -> Iterator[tuple[str, Tensor]]:
+    yield from {".indptr": graph.adjacency.indptr, ".indices": graph.adjacency.indices, ".ids": graph.edge_ids}.items()
+    yield from ((name, value) for name, (_, value, _) in graph.attributes.items() if isinstance(value, Tensor))
+
+
+def _is_private(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    is_only_holder = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`
+    return tensor.nbytes >= MIN_BYTES and is_only_holder and not tensor.is_shared()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _adopt(tensor: Tensor, path: str) -> None:
+    """The file is compared by reading it, so that this rank maps only the pages that it will use."""
+    with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):  # A graph is never written to.
+        if all(
+            file.read(len(run)) == run.numpy().tobytes() for run in _bytes(tensor).split(MIN_BYTES)
+        ) and not file.read(1):
+            shared = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            tensor.data = torch.frombuffer(shared, dtype=tensor.dtype).view(tensor.shape)

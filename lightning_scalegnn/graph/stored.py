@@ -1,0 +1,50 @@
+"""A graph that stays in its store: a rank reads the pages of its own rows and blocks, and no others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.store import Store
+from scalegnn_kernels import Csr
+
+
+class StoredGraph(Graph):
+    """Args:
+    splits: Masks or index lists that replace the store's own masks.
+    """
+
+    def __init__(self, store: Store, splits: Mapping[str, Any] | None = None) -> None:
+        super().__init__(Csr(store.indptr, store.indices, store.num_nodes), store.edge_ids)
+        self._store, self._splits = store, splits
+        self.attributes, self.has_loops, self.class_names = dict(store.attributes), store.has_loops, store.class_names
+        for name, mask in validation.split_masks(splits, self.num_nodes).items():
+            slots = slots_of(mask.nonzero()[:, 0], self.num_nodes)
+            self.attributes[name] = Attribute(Kind.NODE, torch.zeros_like(mask).index_fill_(0, slots, True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned rank maps the files again, rather than receive a copy of them."""
+        return StoredGraph, (self._store, self._splits)
+
+    def node_rows(self, slots: Tensor) -> Tensor:
+        return slots
+
+    def edge_rows(self, entries: Tensor) -> Tensor:
+        return entries
+
+    def slots_where(self, mask: Tensor) -> Tensor:
+        return mask.nonzero()[:, 0]
+
+    def original_ids(self, slots: Tensor) -> Any:
+        ids = self._store.original_ids(slots)
+        return super().original_ids(slots) if ids is None else ids
+
+    def take(self, name: str, rows: Tensor) -> Tensor:
+        """16 bits are a way to store features. The module gets what its float32 weights can take."""
+        values = super().take(name, rows)
+        return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values

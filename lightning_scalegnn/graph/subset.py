@@ -1,0 +1,105 @@
+"""Pseudo-random sets of nodes that are computed, not stored, so that a rank can work out just its part of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from scalegnn_kernels import permute
+
+_SCANNED_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The slots to draw from, numbered in ascending order. This one is all of them."""
+
+    size: int
+
+    def slots(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers
+
+    def count_below(self, slots: np.ndarray) -> np.ndarray:
+        return slots
+
+
+class Members(Pool):
+    """The slots of an ascending list."""
+
+    def __init__(self, members: np.ndarray) -> None:
+        super().__init__(len(members))
+        self._members = members
+
+    def slots(self, numbers: np.ndarray) -> np.ndarray:
+        return self._members[numbers]
+
+    def count_below(self, slots: np.ndarray) -> np.ndarray:
+        return self._members.searchsorted(slots)
+
+
+class Others(Pool):
+    """The slots that an ascending list leaves out."""
+
+    def __init__(self, members: np.ndarray, num_nodes: int) -> None:
+        super().__init__(num_nodes - len(members))
+        self._members, self._others_below = members, members - np.arange(len(members))
+
+    def slots(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers + self._others_below.searchsorted(numbers, "right")
+
+    def count_below(self, slots: np.ndarray) -> np.ndarray:
+        return slots - self._members.searchsorted(slots)
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """`count` consecutive nodes, from `start`, of the permutation of `pool` that `key` names. It wraps around."""
+
+    pool: Pool
+    key: int
+    start: int
+    count: int
+
+    def within(self, ranges: np.ndarray) -> list[np.ndarray]:
+        """For each `(first, end)` of slots, those that are drawn, ascending.
+
+        A rank of a large grid wants so few slots that testing each one is quicker than listing the whole draw.
+        """
+        ranges = self.pool.count_below(ranges)
+        if 0 < np.diff(ranges).sum() < self.count:
+            runs = [self._tested(first, end) for first, end in ranges.tolist()]
+        else:
+            runs = [self._listed[first:end] for first, end in self._listed.searchsorted(ranges).tolist()]
+        return [self.pool.slots(run) for run in runs]
+
+    @cached_property
+    def _listed(self) -> np.ndarray:
+        turns = np.arange(self.start, self.start + self.count)
+        turns[max(self.pool.size - self.start, 0) :] -= self.pool.size
+        numbers = permute(torch.from_numpy(turns), self.pool.size, self.key).numpy()
+        numbers.sort()  # NumPy's vectorised sort is several times faster than torch's.
+        return numbers
+
+    def _tested(self, first: int, end: int) -> np.ndarray:
+        drawn = [np.empty(0, np.int64)]
+        for start in range(first, end, _SCANNED_AT_ONCE):
+            numbers = torch.from_numpy(np.arange(start, min(start + _SCANNED_AT_ONCE, end)))
+            turns = permute(numbers, self.pool.size, self.key, inverse=True).numpy() - self.start
+            is_drawn = ((turns >= 0) & (turns < self.count)) | (turns < self.count - self.pool.size)
+            drawn.append(start + np.flatnonzero(is_drawn))
+        return np.concatenate(drawn)
+
+
+class Subset:
+    """The nodes of some draws from pools that share no node."""
+
+    def __init__(self, *draws: Draw) -> None:
+        self._draws = draws
+        self.size = sum(draw.count for draw in draws)
+
+    def within(self, ranges: Sequence[Sequence[int]] | np.ndarray) -> list[np.ndarray]:
+        """For each `(first, end)` of slots, those in the subset, ascending."""
+        runs = zip(*(draw.within(np.asarray(ranges)) for draw in self._draws), strict=True)
+        return [parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts)) for parts in runs]

@@ -1,0 +1,60 @@
+"""Picks a grid, or says what would fit where none does."""
+
+from dataclasses import replace
+
+from lightning_scalegnn.comm.grid import GridShape, factorisations
+from lightning_scalegnn.planner.cost import Estimate, estimate
+from lightning_scalegnn.planner.inputs import Cluster, Model, Workload
+from lightning_scalegnn.units import format_bytes
+
+# Predicted times this close cannot be told apart, so the grid that needs the least memory wins.
+_TIE = 1.05
+# A run is refused only if it would not fit even where its memory was overestimated by this much.
+_DOUBT = 1.25
+_MOST_RANKS = 1 << 16
+
+
+def estimates(replicas: int, workload: Workload, model: Model, cluster: Cluster) -> list[Estimate]:
+    """Of every grid, the fastest first."""
+    shapes = (GridShape(*axes, replicas) for axes in reversed(factorisations(cluster.ranks // replicas)))
+    return sorted((estimate(shape, workload, model, cluster) for shape in shapes), key=lambda e: e.seconds)
+
+
+def choose(replicas: int, workload: Workload, model: Model, cluster: Cluster) -> Estimate:
+    """The fastest grid that fits, or else the one that comes closest."""
+    candidates = estimates(replicas, workload, model, cluster)
+    if fitting := [candidate for candidate in candidates if candidate.memory <= cluster.memory]:
+        candidates = [candidate for candidate in fitting if candidate.seconds <= _TIE * fitting[0].seconds]
+    return min(candidates, key=lambda candidate: candidate.memory)
+
+
+def require_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster, option: str | None) -> None:
+    """Raise if a step cannot fit. `option` is the DataModule's that makes its batches smaller, if there is one."""
+    needed = estimate(shape, workload, model, cluster).memory
+    if needed > _DOUBT * cluster.memory:
+        raise MemoryError(
+            f"{'Training' if workload.training else 'Evaluating'} on {workload.num_nodes:,} nodes at once needs about "
+            f"{format_bytes(needed)} on each rank of the grid {shape}, but a rank has {format_bytes(cluster.memory)}. "
+            f"{what_would_fit(shape, workload, model, cluster, option)} If the estimate is wrong for your module, set "
+            "SCALEGNN_MEMORY=inf."
+        )
+
+
+def what_would_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster, option: str | None) -> str:
+    def best(replicas: int = shape.data, ranks: int = cluster.ranks) -> Estimate | None:
+        found = choose(replicas, workload, model, replace(cluster, ranks=ranks))
+        return found if found.memory <= cluster.memory else None
+
+    remedies = []
+    if other := best() or best(replicas=1):
+        remedies.append(f"`grid={other.shape.axes}`" + " without replicas" * (other.shape.data != shape.data))
+    for size in (1 << bits for bits in range(workload.num_nodes.bit_length() - 1, 0, -1) if option):
+        if estimate(shape, replace(workload, num_nodes=size), model, cluster).memory <= cluster.memory:
+            remedies.append(f"`{option}={size}`")
+            break
+    ranks = 2 * cluster.ranks
+    while not other and ranks <= _MOST_RANKS:
+        if other := best(ranks=ranks):
+            remedies.append(f"{ranks:,} ranks with as much memory each")
+        ranks *= 2
+    return f"What would fit: {'; or '.join(remedies)}." if remedies else "Only a smaller model would fit."

@@ -1,0 +1,137 @@
+"""One step on one grid, as a typical rank sees it."""
+
+from dataclasses import dataclass
+
+from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.graph.block import THIN_BELOW
+from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload
+
+_LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.
+_CUT_PASSES = 4  # Each edge of a block is renumbered, given loops, normalised and transposed.
+_ROW_PASSES = 5  # A norm, an activation, dropout and a residual read and write this many rows, both ways together.
+_BLOCK_BYTES, _FORWARD_BLOCK_BYTES = 26, 17  # an edge: its column and value, with the transpose and the order for it
+_NODE_BYTES = 40  # a node along a block: its slot, offsets and degree
+_EDGE_TENSORS = 3  # of edges x width that a general layer keeps
+_WEIGHT_COPIES = 5  # weight, gradient, Adam's two moments, and the bucket that travels
+
+
+@dataclass(frozen=True)
+class Estimate:
+    shape: GridShape
+    computing: float  # seconds
+    communicating: float
+    bytes_sent: float
+    memory: float
+
+    @property
+    def seconds(self) -> float:
+        return self.computing + self.communicating
+
+
+def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> Estimate:
+    step = _Step(shape, workload, model.with_features(workload.features), cluster)
+    traffic = step.traffic()
+    return Estimate(shape, step.computing(), step.communicating(traffic), sum(traffic.values()), step.memory())
+
+
+class _Step:
+    def __init__(self, shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> None:
+        self.shape, self.workload, self.model, self.cluster = shape, workload, model, cluster
+        x, y, _ = shape.axes
+        self.rows = workload.num_nodes / shape.replica_size
+        self.block_edges = workload.num_edges / (x * y)
+        # Of another rank's rows, the share that travels: a source is wanted where one of its targets is.
+        self.sources, self.targets = (kept if (kept := workload.reached(n)) < THIN_BELOW else 1 for n in (x, y))
+        self.sparse = [layer for layer in model.layers if layer.hops]
+        self.first = next((layer for layer in model.layers if layer.inputs == workload.features), None)
+
+    def passes(self, layer: Layer) -> int:
+        """Products forward and backward. The sum of raw features needs no gradient."""
+        needs_backward = self.workload.training and not (layer is self.first and layer.inputs <= layer.outputs)
+        return layer.hops * (1 + needs_backward)
+
+    def traffic(self) -> dict[str, float]:
+        """The bytes that a rank sends, by group."""
+        (x, y, z), model, world = self.shape.axes, self.model, self.shape.replica_size * self.shape.data
+        fused = sum(self.passes(layer) * layer.width for layer in self.sparse if layer.is_fused)
+        general = sum(self.passes(layer) * layer.outputs for layer in self.sparse if not layer.is_fused)
+        share = self.rows * fused * model.wire_bytes
+        sent = {"x": share * (x - 1) * self.sources, "y": share * (y - 1) * self.targets, "z": 2 * share * (z - 1) / z}
+        sent["replica"] = self.fetched_rows() * general * model.value_bytes
+        if fused and self.workload.is_cut_each_step:  # A new block's degrees, and the lists of the rows that it wants.
+            sent["x"] += self.rows * z * (x - 1) * (4 + 8 * self.sources * (self.sources < 1))
+            sent["y"] += self.rows * z * (y - 1) * (8 + 8 * self.targets * (self.targets < 1))
+        sent["gradients"] = 2 * 4 * model.parameters * (world - 1) / world * self.workload.training
+        return sent
+
+    def fetched_rows(self) -> float:
+        """By a general layer, from other ranks."""
+        return (self.workload.num_nodes - self.rows) * self.workload.reached(self.shape.replica_size)
+
+    def communicating(self, traffic: dict[str, float]) -> float:
+        (x, y, z), cluster = self.shape.axes, self.cluster
+        products = sum(self.passes(layer) for layer in self.sparse)
+        seconds = cluster.latency * products * (x - 1 + y - 1 + 2 * (z - 1))
+        spacing = {"x": (x, y * z), "y": (y, z), "z": (z, 1), "replica": (x * y * z, 1)}
+        for group, (size, stride) in spacing.items():
+            if size > 1:
+                near = (min(size, max(cluster.ranks_per_host // stride, 1)) - 1) / (size - 1)
+                far_rate = cluster.bandwidth / cluster.ranks_per_host
+                seconds += traffic[group] * (near / cluster.local_bandwidth + (1 - near) / far_rate)
+        # A ring leaves each host once.
+        ring_rate = cluster.bandwidth if cluster.ranks > cluster.ranks_per_host else cluster.local_bandwidth
+        return seconds + traffic["gradients"] / ring_rate
+
+    def computing(self) -> float:
+        (x, y, z), workload, cluster, size = self.shape.axes, self.workload, self.cluster, self.model.value_bytes
+        flops = streamed = seconds = 0.0
+        for layer in self.model.layers:
+            rows = self.rows * self.live_share(layer)
+            flops += 2 * rows * layer.inputs * layer.outputs * layer.weights * (3 if workload.training else 1)
+            streamed += rows * layer.outputs * size * (_ROW_PASSES if workload.training else 2)
+            if layer.is_fused:
+                row_bytes = -(-layer.width // z) * size + _LINE_BYTES
+                visits = self.block_edges * (self.live_share(layer) if y * z == 1 else 1)
+                streamed += self.passes(layer) * (visits + self.side_rows()) * row_bytes
+            else:
+                streamed += self.passes(layer) * self.own_edges() * layer.outputs * size * 2 * _EDGE_TENSORS
+        if workload.is_cut_each_step:
+            scanned = workload.graph_edges * workload.share / x
+            seconds += (scanned + _CUT_PASSES * self.block_edges) / cluster.edge_rate
+            seconds += min(workload.num_nodes, workload.graph_nodes * (1 / x + 1 / y)) / cluster.node_rate
+        return seconds + flops / cluster.flops + streamed / cluster.memory_bandwidth
+
+    def live_share(self, layer: Layer) -> float:
+        """From the last graph layer on, only the rows that the loss reads are computed."""
+        is_last = any(layer is last for last in self.sparse[-1:]) and layer.is_fused and layer.inputs <= layer.outputs
+        is_after = not layer.hops and layer is not self.first and layer.outputs < layer.inputs
+        return self.workload.loss_share if (is_last or is_after) and self.workload.loss_share <= 0.5 else 1
+
+    def side_rows(self) -> float:
+        """The rows that a block's two sides have, in slices of the features."""
+        x, y, z = self.shape.axes
+        return self.rows * z * (x * (self.sources if x > 1 else 1) + y * (self.targets if y > 1 else 1))
+
+    def own_edges(self) -> float:
+        return self.workload.num_edges / self.shape.replica_size
+
+    def memory(self) -> float:
+        (x, y, z), workload, model = self.shape.axes, self.workload, self.model
+        widest = max((layer.outputs for layer in model.layers), default=0)
+        product = max((layer.width for layer in self.sparse if layer.is_fused), default=0)
+        general = [layer.outputs for layer in self.sparse if not layer.is_fused]
+        # The next sample is prepared while this one trains.
+        batches = 2 if workload.share < 1 else 1
+        values = self.rows * (batches * workload.features + 2 * widest)
+        values += product * (
+            self.side_rows() / z - 2 * self.rows + self.rows * (max(x, y) > 1) * 2 + self.rows * (z > 1) * 3
+        )
+        values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
+        if workload.training:
+            kept = (self.live_share(layer) * (layer.inputs + layer.outputs) for layer in self.sparse)
+            values += self.rows * sum(kept) + self.own_edges() * sum(general) * (_EDGE_TENSORS - 1)
+            dense = [layer for layer in model.layers if not layer.hops and layer is not self.first]
+            values += self.rows * sum(self.live_share(layer) * layer.inputs for layer in dense)
+        block = self.block_edges * (_BLOCK_BYTES if workload.training else _FORWARD_BLOCK_BYTES) * (product > 0)
+        block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0)
+        return values * model.value_bytes + block + 4 * model.parameters * (_WEIGHT_COPIES if workload.training else 1)

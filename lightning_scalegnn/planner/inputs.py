@@ -1,0 +1,155 @@
+"""What the planner is told: the batches, the model and the machines."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch_geometric.nn as gnn
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.layers import catalogue
+
+_PROBED_NODES = 4096  # Slots are in pseudo-random order, so the first ones are a fair sample.
+_UNKNOWN_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Batches of `num_nodes` uniform nodes of a graph.
+
+    Attributes:
+        loss_share: The share of a batch's rows that the loss reads.
+        degrees: Of some typical nodes. Without them, edges are taken to fall uniformly.
+        is_new: Whether each batch is another graph, as from the user's loader.
+    """
+
+    graph_nodes: int
+    graph_edges: int
+    features: int
+    num_nodes: int
+    loss_share: float = 1.0
+    training: bool = True
+    degrees: tuple[int, ...] = ()
+    is_new: bool = False
+
+    @classmethod
+    def of(cls, graph: Graph, num_nodes: int | None = None, training: bool = True, is_new: bool = False) -> "Workload":
+        x, mask = graph.tensor("x"), graph.tensor("train_mask")
+        probed = min(graph.num_nodes, _PROBED_NODES)
+        loss_share = 1.0
+        if training and mask is not None and mask.shape == (graph.num_nodes,):
+            loss_share = float(mask[graph.node_rows(graph.adjacency.indptr.new_tensor(range(probed)))].float().mean())
+        degrees = tuple(graph.adjacency.indptr[: probed + 1].diff().tolist())
+        features = 0 if x is None else x.numel() // graph.num_nodes
+        sizes = graph.num_nodes, graph.num_edges, features, num_nodes or graph.num_nodes
+        return cls(*sizes, loss_share, training, degrees, is_new)
+
+    @property
+    def share(self) -> float:
+        return self.num_nodes / self.graph_nodes
+
+    @property
+    def num_edges(self) -> float:
+        return self.graph_edges * self.share**2
+
+    @property
+    def is_cut_each_step(self) -> bool:
+        return self.is_new or self.share < 1
+
+    def reached(self, parts: int) -> float:
+        """The share of a batch's nodes that have a neighbour in a given one of `parts` parts of it."""
+        if not self.degrees:
+            return -math.expm1(-self.graph_edges / self.graph_nodes * self.share / parts)
+        return 1 - float(np.mean((1 - self.share / parts) ** np.array(self.degrees)))
+
+
+@dataclass(frozen=True)
+class Layer:
+    inputs: int
+    outputs: int
+    hops: int = 0  # sparse products; none for a linear layer
+    weights: int = 1  # matrices of inputs x outputs
+    is_fused: bool = True
+
+    @property
+    def width(self) -> int:
+        """Of its sparse product, which runs on the narrower side of the weight."""
+        return min(self.inputs, self.outputs)
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: tuple[Layer, ...]
+    parameters: int
+    value_bytes: int = 4  # of an activation
+    wire_bytes: int = 4  # of one that travels
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Model":
+        """As far as the layers tell. What a step does between them is unknown."""
+        return cls(tuple(_layers(module)), sum(p.numel() for p in module.parameters() if not is_lazy(p)))
+
+    def with_features(self, features: int) -> "Model":
+        """A lazy layer does not know its input yet. The first one reads the features."""
+        layers, width = [], features or _UNKNOWN_WIDTH
+        for layer in self.layers:
+            inputs = layer.inputs or width
+            layers.append(replace(layer, inputs=inputs, outputs=(width := layer.outputs or inputs)))
+        return replace(self, layers=tuple(layers))
+
+
+def _layers(module: nn.Module) -> Iterator[Layer]:
+    if isinstance(module, gnn.MessagePassing):
+        inner = [layer for child in module.children() for layer in _layers(child)]
+        inputs = _size(module, "in_channels", "channels") or next((layer.inputs for layer in inner), 0)
+        outputs = _size(module, "out_channels", "channels") * (_size(module, "heads") or 1)
+        outputs = outputs or next((layer.outputs for layer in reversed(inner)), 0)
+        yield Layer(inputs, outputs, _size(module, "K") or 1, len(inner), catalogue.is_fusable(module))
+    elif isinstance(module, nn.Linear | gnn.Linear):
+        yield Layer(_size(module, "in_features", "in_channels"), _size(module, "out_features", "out_channels"))
+    else:
+        for child in module.children():
+            yield from _layers(child)
+
+
+def _size(layer: nn.Module, *names: str) -> int:
+    """0 where it is unknown."""
+    sizes = (getattr(layer, name, None) for name in names)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), 0)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Ranks are numbered host by host. Rates are in bytes, or operations, a second.
+
+    Attributes:
+        memory: What one rank may use.
+        bandwidth: Of a host's link, in each direction. Its ranks share it.
+        local_bandwidth: At which one rank sends to others of its host.
+        latency: Of one message.
+        flops: Of one rank's dense products.
+        memory_bandwidth: At which one rank streams rows.
+        edge_rate: Edges that one rank scans when it cuts a sample.
+        node_rate: Nodes that one rank draws or tests when it samples. That happens on the host, with a GPU too.
+    """
+
+    ranks: int
+    ranks_per_host: int
+    memory: float
+    bandwidth: float
+    local_bandwidth: float
+    latency: float
+    flops: float
+    memory_bandwidth: float
+    edge_rate: float
+    node_rate: float = 6e7
+
+    @classmethod
+    def of(cls, device: str, ranks: int, ranks_per_host: int, memory: float, cores: int = 1) -> "Cluster":
+        """With the default rates for `"cpu"` ranks of `cores` cores each, or for GPUs."""
+        if device == "cpu":
+            return cls(ranks, ranks_per_host, memory, 1.25e9, 2.5e9, 1e-4, 9e10 * cores, 1e10 * cores, 4e8 * cores)
+        return cls(ranks, ranks_per_host, memory, 25e9, 200e9, 1e-5, 1.5e13, 1.2e12, 1e10)

@@ -1,0 +1,231 @@
+"""Writes predictions from every rank, so that no rank needs all of them."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning.pytorch
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytorch_lightning
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_scalegnn.comm.grid import even_bounds
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.tensor.batch import NodeLayout
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+_PARTS = "part-*.parquet"
+_GROUP_BYTES = 64 << 20
+
+
+class _Rows(NamedTuple):
+    """This rank's rows of a step's result."""
+
+    columns: dict[str, Tensor]
+    nodes: Tensor | None  # their `n_id`, if they are nodes
+    numbers: Tensor  # otherwise their positions in the result
+
+
+class ShardedPredictionWriter(  # type: ignore[misc]
+    lightning.pytorch.callbacks.BasePredictionWriter, pytorch_lightning.callbacks.BasePredictionWriter
+):
+    """Writes what `predict_step` returns as Parquet, one file for each rank. `trainer.predict` then returns `None`.
+
+    Args:
+        output_dir: A folder that all ranks reach. It appears, or replaces earlier predictions, once all have finished.
+    """
+
+    def __init__(self, output_dir: str | Path) -> None:
+        super().__init__("batch")
+        self.output_dir = Path(output_dir).expanduser().resolve()
+        self._partial = self.output_dir.with_name(f".{self.output_dir.name}.partial")
+        self._file: Any = None
+        self._check_folder()
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        if not needs_whole_predictions(trainer):
+            trainer.predict_loop._return_predictions = False
+        self._on_rank_zero(trainer, self._start)
+
+    def write_on_batch_end(
+        self, trainer: Any, pl_module: Any, prediction: Any, _: Any, batch: Any, batch_idx: int, dataloader_idx: int
+    ) -> None:
+        columns = dict(_columns("prediction", prediction))
+        if not columns:
+            return
+        loaders = trainer.predict_dataloaders
+        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
+        graph = loader.graph if isinstance(loader, SampleLoader) else None
+        # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
+        is_common = graph is not None or hasattr(trainer.strategy, "data_parallel")
+        rows = _own_rows(columns, batch, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
+        where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
+        where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
+        row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
+        for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
+            table = _table(rows, run, graph, where)
+            if self._file is None:
+                path = self._partial / _PARTS.replace("*", f"{trainer.global_rank:05d}")
+                self._file = pq.ParquetWriter(path, table.schema)
+            self._file.write_table(table)
+
+    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close()
+        trainer.strategy.barrier()
+        self._on_rank_zero(trainer, self._publish)
+        if trainer.is_global_zero:
+            print(f"Wrote the predictions to {self.output_dir}.")
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _check_folder(self) -> None:
+        folder = self.output_dir
+        if folder.exists() and not (folder.is_dir() and all(path.match(_PARTS) for path in folder.iterdir())):
+            raise ValueError(f"{folder} holds something other than predictions. Name a new or an empty folder.")
+        if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
+            raise ValueError(f"{folder} cannot be written. Name a folder in one that you may write to.")
+
+    def _start(self) -> None:
+        self._check_folder()
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir(parents=True)
+
+    def _publish(self) -> None:
+        self._check_folder()
+        if self.output_dir.exists():
+            shutil.rmtree(self.output_dir)
+        self._partial.rename(self.output_dir)
+
+    @staticmethod
+    def _on_rank_zero(trainer: Any, action: Any) -> None:
+        """The other ranks wait for it, and fail with it."""
+        failure = None
+        if trainer.is_global_zero:
+            try:
+                action()
+            except (OSError, ValueError) as error:
+                failure = error
+        if failure := trainer.strategy.broadcast(failure):
+            raise failure
+
+
+def needs_whole_predictions(trainer: Any) -> bool:
+    """Unless the only prediction writers are sharded ones."""
+    bases = lightning.pytorch.callbacks.BasePredictionWriter, pytorch_lightning.callbacks.BasePredictionWriter
+    writers = [callback for callback in trainer.callbacks if isinstance(callback, bases)]
+    return not writers or not all(isinstance(writer, ShardedPredictionWriter) for writer in writers)
+
+
+def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """A dict's keys name its columns, and a tuple's items are numbered."""
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value)
+    if isinstance(value, Data) or hasattr(value, "_asdict"):
+        value = value.to_dict() if isinstance(value, Data) else value._asdict()
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _columns(str(key) if name == "prediction" else f"{name}_{key}", item)
+    elif isinstance(value, tuple | list) and not all(isinstance(item, int | float) for item in value):
+        for index, item in enumerate(value):
+            yield from _columns(f"{name}_{index}", item)
+    elif isinstance(value, Tensor | int | float | tuple | list):
+        yield name, value if isinstance(value, Tensor) else torch.tensor(value)
+    elif value is not None:
+        raise TypeError(
+            f"`predict_step` returned a {type(value).__name__} as `{name}`, but ShardedPredictionWriter writes "
+            "tensors, or dicts and tuples of them."
+        )
+
+
+def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> _Rows:
+    """Collective. A scalar is repeated on each row."""
+    columns = {name: c.movedim(c.row_dim, 0) if getattr(c, "row_dim", 0) else c for name, c in columns.items()}
+    lengths = {name: len(column) for name, column in columns.items() if column.ndim}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"`predict_step` returned tensors of the lengths {lengths}, but a table needs one length.")
+    length = next(iter(lengths.values()), 1)
+    columns = {name: column if column.ndim else column.expand(length) for name, column in columns.items()}
+    n_id = batch.get("n_id") if isinstance(batch, Data) else None
+    is_of_nodes = n_id is not None and len(n_id) == length
+    sharded = [c for c in (*columns.values(), *[n_id] * is_of_nodes) if isinstance(c, ShardedTensor)]
+    if not sharded:
+        numbers = torch.arange(*even_bounds(length, ranks)[rank : rank + 2])
+        nodes = n_id.cpu()[numbers] if n_id is not None and is_of_nodes else None
+        return _Rows({name: column.cpu()[numbers] for name, column in columns.items()}, nodes, numbers)
+    layout = sharded[0].rows
+    local = {name: share(column, layout, 0).cpu() for name, column in columns.items()}
+    nodes = _nodes_of(layout, n_id) if isinstance(n_id, ShardedTensor) else None
+    return _Rows(local, nodes, layout.positions.cpu() if nodes is None else nodes)
+
+
+def _nodes_of(layout: Layout, n_id: ShardedTensor) -> Tensor | None:
+    if isinstance(layout, NodeLayout):
+        return n_id.local.cpu() if n_id.rows is layout else None
+    nodes = None if layout.taken_from is None else _nodes_of(layout.taken_from.layout, n_id)
+    return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.slots.cpu()]
+
+
+def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int]) -> pa.Table:
+    table: dict[str, Any] = {name: np.full(len(run), value) for name, value in where.items()}
+    if rows.nodes is None:
+        table["row"] = rows.numbers[run].numpy()
+    elif graph is None:
+        table["id"] = rows.nodes[run].numpy()
+    else:
+        slots = slots_of(rows.nodes[run], graph.num_nodes)
+        table["id"] = graph.original_ids(slots)
+        if graph.tensor("y") is not None:
+            table["label"] = _labels(graph.take("y", graph.node_rows(slots)), graph.class_names)
+    for name, column in rows.columns.items():
+        values = column[run].detach()
+        table[f"prediction_{name}" if name in table else name] = _array(values)
+        if (
+            graph is not None
+            and graph.class_names
+            and (classes := _classes(values, len(graph.class_names))) is not None
+        ):
+            table[f"{name}_label"] = _labels(classes, graph.class_names)
+    return pa.table(table)
+
+
+def _classes(values: Tensor, count: int) -> Tensor | None:
+    """The classes that a column names or scores. That depends on its type alone, so all parts have one schema."""
+    if values.is_floating_point():
+        return values.argmax(1) if values.shape[1:] == (count,) else None
+    return values if values.shape[1:] in ((), (1,)) and values.dtype != torch.bool else None
+
+
+def _labels(y: Tensor, names: list[Any] | None) -> pa.Array:
+    """Null where a node has none."""
+    y = y.squeeze(1) if y.shape[1:] == (1,) else y
+    if y.ndim > 1 or y.dtype == torch.bool:
+        return _array(y)
+    if y.is_floating_point():
+        return pa.array(y.double().numpy(), from_pandas=True)
+    classes = pa.array(y.numpy(), mask=((y < 0) | (y >= len(names)) if names else y < 0).numpy())
+    return pa.array(names).take(classes) if names else classes
+
+
+def _array(values: Tensor) -> pa.Array:
+    """Further dims become nested lists."""
+    values = values.float() if values.dtype in (torch.bfloat16, torch.float16) else values
+    array = pa.array(values.reshape(-1).numpy())
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array

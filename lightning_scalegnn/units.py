@@ -1,0 +1,22 @@
+"""Sizes as people write them."""
+
+import re
+
+_PREFIXES = "KMGT"
+
+
+def parse_bytes(name: str, text: str) -> float:
+    """Such as `8GiB`, `500 MB`, `1e9` or `inf`. `name` is where the text came from."""
+    match = re.fullmatch(rf"\s*(inf|[\d.]+(?:e\d+)?)\s*(?:([{_PREFIXES}])(i)?)?B?\s*", text, re.IGNORECASE)
+    if match is None or not re.fullmatch(r"inf|\d*\.?\d+(e\d+)?", match[1], re.IGNORECASE) or float(match[1]) == 0:
+        raise ValueError(f"{name} is {text!r}, but must be a size above zero, such as 8GiB or 500MB.")
+    power = _PREFIXES.index(match[2].upper()) + 1 if match[2] else 0
+    return float(match[1]) * (1024 if match[3] else 1000) ** power
+
+
+def format_bytes(count: float) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}B"
+        count /= 1000
+    return f"{count:,.1f} TB"
