@@ -22,6 +22,10 @@ BENCHMARKS = [
     "startup",
     "accuracy",
     "time_to_accuracy",
+    "train_fraction",
+    "ten_times",
+    "planner",
+    "simulation",
 ]
 ON_GPU = ["product", "fused_pass", "step"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]
@@ -63,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cap", type=float, default=600, metavar="SECONDS", help="of training in one run (default: %(default)s)")
     add("--curves", type=Path, metavar="PATH", help="a JSON file for the curves; those of other graphs in it are kept")
     add("--plot", type=Path, metavar="PATH", help="a PNG or SVG file for their plot; needs the extra `bench`")
+    parser.add_argument("--scaling-plot", type=Path, metavar="PATH", help="a PNG or SVG file for the simulation's plot")
     return parser
 
 

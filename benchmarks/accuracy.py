@@ -14,6 +14,7 @@ from benchmarks.lightning_runs import Classifier, datamodule, trainer, without_e
 from benchmarks.measure import now
 
 GRID = (2, 2, 2)
+CITATIONS = ("Cora", "PubMed")  # These get the two-layer GCN.
 EVALUATIONS = 4  # in a run, evenly spaced
 
 
@@ -45,7 +46,7 @@ class Scored(Classifier):
     """Records the validation and test scores of each evaluation. Its learning rate rises and then falls."""
 
     def __init__(self, experiment: Experiment, features: int, classes: int) -> None:
-        if experiment.graph == "Cora":
+        if experiment.graph in CITATIONS:
             net = models.TwoLayerGCN(features, classes, GCNConv, experiment.width, (experiment.dropout,) * 2)
             super().__init__(net, experiment.lr, weight_decay=5e-4)
         else:
@@ -91,13 +92,18 @@ def measure(paths: dict[str, str], seeds: int) -> dict[str, list[float]]:
 
 
 def load(name: str, path: str) -> dict[str, Tensor]:
-    """Cora's rows sum to one, as is usual; the other graphs' columns are standardised."""
+    """The citation graphs' rows sum to one, as is usual; the other graphs' columns are standardised."""
     graph = graphs.load(path)
-    if name == "Cora":
+    if name in CITATIONS:
         graph["x"] = F.normalize(graph["x"], p=1)
     else:
         graph["x"] = (graph["x"] - graph["x"].mean(0)) / graph["x"].std(0)
     return graph
+
+
+def schedule(experiment: Experiment) -> dict[str, Any]:
+    steps = experiment.steps
+    return {"max_steps": steps, "val_check_interval": steps // EVALUATIONS, "check_val_every_n_epoch": None}
 
 
 def train(experiment: Experiment, graph: dict[str, Tensor], seed: int, grid: tuple[int, int, int]) -> list[float]:
@@ -106,7 +112,6 @@ def train(experiment: Experiment, graph: dict[str, Tensor], seed: int, grid: tup
     module = Scored(experiment, *models.sizes(graph))
     whole = datamodule(graph, experiment.share, seed)
     samples = whole if experiment.edges else datamodule(without_edges(graph), experiment.share, seed)
-    schedule = {"val_check_interval": experiment.steps // EVALUATIONS, "check_val_every_n_epoch": None}
-    run = trainer({"grid": grid, "comm_dtype": experiment.comm_dtype}, max_steps=experiment.steps, **schedule)
+    run = trainer({"grid": grid, "comm_dtype": experiment.comm_dtype}, **schedule(experiment))
     run.fit(module, samples.train_dataloader(), whole.val_dataloader())
     return max(module.scores, key=lambda scores: scores[0])

@@ -47,6 +47,16 @@ def synthetic_sample(num_nodes: int) -> str:
     return _cached(f"{Path(whole).stem}-sample", induce)
 
 
+def stored(path: str) -> str:
+    """The path of a store with the graph of a `.npz` file."""
+    from lightning_scalegnn.graph.sources.npz import stream_npz
+    from lightning_scalegnn.graph.store import is_store, write_store
+
+    if not is_store(store := Path(path).with_suffix(".store")):
+        write_store(stream_npz(path), store, progress=False)
+    return str(store)
+
+
 def sample_ids(num_nodes: int) -> torch.Tensor:
     """A fixed quarter of the nodes, ascending."""
     return torch.from_numpy(np.sort(np.random.default_rng(0).permutation(num_nodes)[: num_nodes // 4]))

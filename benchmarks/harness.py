@@ -34,6 +34,7 @@ class Options:
     cap: float
     curves: Path | None
     plot: Path | None
+    scaling_plot: Path | None
 
 
 @dataclass(frozen=True)

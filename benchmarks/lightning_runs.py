@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 
 from benchmarks import measure, models
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn.graph.store import Store
 
 for _package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(_package).setLevel(logging.ERROR)
@@ -35,6 +36,10 @@ class Classifier(L.LightningModule):
 def datamodule(graph: dict[str, Tensor], share: float, seed: int = 0) -> ScaleGNNDataModule:
     """Serves samples of this share of the nodes."""
     return ScaleGNNDataModule(Data(**graph), math.ceil(share * len(graph["y"])) if share < 1 else None, seed=seed)
+
+
+def stored_datamodule(path: str, share: float) -> ScaleGNNDataModule:
+    return ScaleGNNDataModule(path, math.ceil(share * Store(path).num_nodes) if share < 1 else None)
 
 
 def without_edges(graph: dict[str, Tensor]) -> dict[str, Tensor]:

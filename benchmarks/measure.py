@@ -7,8 +7,10 @@ import json
 import platform
 import statistics
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,9 +68,31 @@ def peak_memory() -> float:
     """The most MB of private and shared anonymous memory since the last reset; on a GPU, of its tensors there."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 1e6
-    # Linux keeps the exact peak only of all resident pages. Those of files are the libraries', which stay.
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return (int(fields["VmHWM"].split()[0]) - int(fields["RssFile"].split()[0])) * 1024 / 1e6
+    # Linux keeps the exact peak only of all resident pages. Those of files, a store's too, stay.
+    status = _status()
+    return status["VmHWM"] - status["RssFile"]
+
+
+@contextmanager
+def watched_memory() -> Iterator[Callable[[], float]]:
+    """The same peak where mapped files come and go, by looking every few milliseconds."""
+    readings, done = [0.0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            readings.append((status := _status())["RssAnon"] + status["RssShmem"])
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: max(readings)
+    finally:
+        done.set()
+
+
+def _status() -> dict[str, float]:
+    """In MB."""
+    fields = (line.split() for line in Path("/proc/self/status").read_text().splitlines() if line.endswith(" kB"))
+    return {name.rstrip(":"): int(size) * 1024 / 1e6 for name, size, _ in fields}
 
 
 def reset_peak_memory() -> float:

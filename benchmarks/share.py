@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from benchmarks import step
+from benchmarks import graphs, step
 from benchmarks.harness import Options, Side
 
 
@@ -11,4 +11,7 @@ def run(options: Options) -> None:
     for grid in ("auto", (2, 2, 2)):
         sides.append(Side(f"eight ranks, {grid}", step.measure, {"strategy": {"grid": grid}}, ranks=8))
     once = dataclasses.replace(options, rounds=1)  # The machine's noise does not reach memory.
-    step.compare_steps("Share: two steps on the whole synthetic graph, one round", sides, once, share=1, steps=1)
+    title = "Share: two steps on the whole synthetic graph, one round"
+    stores = {"path": graphs.stored(graphs.synthetic(options.nodes)), "tiny": graphs.stored(graphs.tiny())}
+    step.compare_steps(f"{title}, from a store", sides, once, share=1, steps=1, **stores)
+    step.compare_steps(f"{title}, from a Data that every rank loads", sides, once, share=1, steps=1)

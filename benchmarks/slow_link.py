@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,11 @@ TOLERANCE = 2e-2  # bf16 keeps 8 bits
 
 
 def run(options: Options) -> None:
+    on_link(options, _compare)
+
+
+def on_link(options: Options, compare: Callable[[list[str], int, Options], None]) -> None:
+    """Call `compare` with two namespaces, and the bytes a second at which a step's traffic equals its computing."""
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
         print("\nLeft out: Slow link, which needs root, and `ip` and `tc` from iproute2.")
         return
@@ -29,7 +34,9 @@ def run(options: Options) -> None:
         except subprocess.CalledProcessError as error:
             print(f"\nLeft out: Slow link, as `{' '.join(error.cmd)}` failed: {error.stderr.strip()}")
             return
-        _compare(namespaces, options)
+        paths = {"path": graphs.synthetic(options.nodes), "tiny": graphs.tiny()}
+        trial, _ = run_side(_side(namespaces, None, overlap=False), options, **paths, device="cpu")
+        compare(namespaces, round(1e9 * trial[SENT].value / trial[step.TIME].value), options)
 
 
 def measure(path: str, tiny: str, device: str, strategy: dict[str, Any], rate: int | None) -> dict[str, Measurement]:
@@ -43,16 +50,21 @@ def measure(path: str, tiny: str, device: str, strategy: dict[str, Any], rate: i
     return {step.TIME: Measurement(1000 * seconds, check), SENT: Measurement(sent / 1e6)}
 
 
-def _compare(namespaces: list[str], options: Options) -> None:
-    def side(overlap: bool, comm_dtype: str, rate: int | None) -> Side:
-        name = f"{'slow' if rate else 'unthrottled'}, overlap={overlap}, {comm_dtype}"
-        arguments = {"strategy": {"overlap": overlap, "comm_dtype": comm_dtype}, "rate": rate}
-        return Side(name, measure, arguments, ranks=2, namespaces=namespaces)
+def _side(namespaces: list[str], rate: int | None, **strategy: Any) -> Side:
+    name = ", ".join(["slow" if rate else "unthrottled", *(f"{key}={value}" for key, value in strategy.items())])
+    return Side(name, measure, {"strategy": strategy, "rate": rate}, ranks=2, namespaces=namespaces)
 
-    unthrottled = side(False, "fp32", None)
-    trial, _ = run_side(unthrottled, options, path=graphs.synthetic(options.nodes), tiny=graphs.tiny(), device="cpu")
-    rate = round(1e9 * trial[SENT].value / trial[step.TIME].value)
-    sides = [unthrottled, side(False, "fp32", rate), side(True, "fp32", rate), side(True, "bf16", rate)]
+
+def compare_grids(namespaces: list[str], rate: int, options: Options) -> None:
+    sides = [_side(namespaces, rate, grid=grid) for grid in ("auto", (2, 1, 1), (1, 2, 1), (1, 1, 2))]
+    title = f"Planner: its grid on the Slow link, {8 * rate / 1e6:.0f} Mbit/s each way"
+    auto, *others = (cases[step.TIME] for cases in step.compare_steps(title, sides, options).values())
+    print(f"\nThe planner's grid takes {auto / min(others):.2f} times as long as the fastest.")
+
+
+def _compare(namespaces: list[str], rate: int, options: Options) -> None:
+    sides = [_side(namespaces, None, overlap=False), _side(namespaces, rate, overlap=False)]
+    sides += [_side(namespaces, rate, overlap=True), _side(namespaces, rate, overlap=True, comm_dtype="bf16")]
     title = f"Slow link: samples of a quarter of the synthetic graph, {8 * rate / 1e6:.0f} Mbit/s each way"
     free, serial, overlapped, halved = step.compare_steps(title, sides, options, TOLERANCE).values()
 

@@ -1,6 +1,7 @@
 """Step: the time and memory of training on fresh samples of a quarter of the nodes, sampling included."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +37,7 @@ def run(options: Options) -> None:
 def compare_steps(
     title: str, sides: list[Side], options: Options, tolerance: float = TOLERANCE, **arguments: Any
 ) -> dict[str, dict[str, float]]:
-    arguments |= {"path": graphs.synthetic(options.nodes), "tiny": graphs.tiny(), "device": options.device}
+    arguments = {"path": graphs.synthetic(options.nodes), "tiny": graphs.tiny(), "device": options.device} | arguments
     return compare(title, sides, options, unit="", tolerance=tolerance, against_best=False, **arguments)
 
 
@@ -53,11 +54,10 @@ def measure(
     train = load(path, share)
     loading, loaded = peak_memory(), reset_peak_memory()
     seconds = per_step(train, steps)
-    return {
-        TIME: Measurement(1000 * seconds, check),
-        MEMORY: Measurement(max(loading, peak_memory()) - on_tiny),
-        TRAINING_MEMORY: Measurement(peak_memory() - loaded),
-    }
+    cases = {TIME: Measurement(1000 * seconds, check), MEMORY: Measurement(max(loading, peak_memory()) - on_tiny)}
+    # Ranks give up their own copies of an in-memory graph when training starts, which would hide as much growth.
+    is_alone = "WORLD_SIZE" not in os.environ and not os.path.isdir(path)
+    return cases | ({TRAINING_MEMORY: Measurement(peak_memory() - loaded)} if is_alone else {})
 
 
 def per_step(train: Train, steps: int = STEPS, read: Callable[[], Any] = now) -> Any:
@@ -87,6 +87,8 @@ def dense_products(path: str, tiny: str, device: str) -> dict[str, Measurement]:
 def with_scalegnn(path: str, share: float, device: str, strategy: str | dict[str, Any] | None = None) -> Train:
     from benchmarks import lightning_runs
 
+    if os.path.isdir(path):
+        return _in_trainer(lightning_runs.stored_datamodule(path, share), strategy or {}, device)
     return _in_trainer(lightning_runs.datamodule(graphs.load(path), share), strategy or {}, device)
 
 
@@ -127,20 +129,20 @@ LIBRARIES = {"scalegnn": with_scalegnn, "pyg": with_pyg, "torch_sparse": with_to
 
 
 def _in_trainer(batches: Any, strategy: str | dict[str, Any], device: str) -> Train:
-    from torch_geometric.nn import GCNConv
-
     from benchmarks.lightning_runs import Classifier, fit
 
-    return lambda dropout, after_step: fit(Classifier(_net(GCNConv, dropout)), batches, after_step, strategy, device)
+    return lambda dropout, after_step: fit(Classifier(net(dropout)), batches, after_step, strategy, device)
 
 
 def _in_loop(graph: dict[str, Tensor], share: float, conv: Callable[..., nn.Module], cut: Callable[..., Any]) -> Train:
     x, y, mask = graph["x"], graph["y"], graph["train_mask"]
     batches = (Batch(x.index_select(0, ids), cut(ids), y[ids], mask[ids]) for ids in _samples(len(y), share))
-    return lambda dropout, after_step: models.train(_net(conv, dropout), batches, after_step)
+    return lambda dropout, after_step: models.train(net(dropout, conv), batches, after_step)
 
 
-def _net(conv: Callable[..., nn.Module], dropout: float) -> nn.Module:
+def net(dropout: float = models.DROPOUT, conv: Callable[..., nn.Module] | None = None) -> nn.Module:
+    if conv is None:  # DGL's environment has no PyG.
+        from torch_geometric.nn import GCNConv as conv
     return models.with_fixed_weights(models.ResidualGCN(FEATURES, CLASSES, conv, dropout=dropout))
 
 
