@@ -30,6 +30,7 @@ def run(options: Options) -> None:
         Side("torch, reduce", measure, {"library": "torch, reduce"}),
         Side("torch_sparse", measure, {"library": "torch_sparse"}, needs="sparse"),
         Side("DGL", measure, {"library": "dgl"}, needs="dgl"),
+        Side("DGL, scaled rows", measure, {"library": "dgl, scaled rows"}, needs="dgl"),
     ]
     sides += cpu_peers if options.device == "cpu" else []
     compare("Product: forward and backward, by graph and width", sides, options, paths=paths, device=options.device)
@@ -40,7 +41,7 @@ def measure(library: str, paths: dict[str, str], device: str) -> dict[str, Measu
     for name, path in paths.items():
         edge_index, size = graphs.load_edges(path)
         col, row = edge_index.to(device)
-        factor = row.bincount(minlength=size).clamp(min=1).float().rsqrt()
+        factor = _degree_factors(row, size)
         multiply = LIBRARIES[library](row, col, factor[row] * factor[col], size)
         for width in WIDTHS:
             rng = np.random.default_rng(0)
@@ -48,6 +49,10 @@ def measure(library: str, paths: dict[str, str], device: str) -> dict[str, Measu
             time, results = time_calls(functools.partial(_both_ways, multiply, h, grad), seconds=0.15, calls=1)
             cases[f"{name}, {width}"] = Measurement(time, fingerprint(*results))
     return cases
+
+
+def _degree_factors(row: Tensor, size: int) -> Tensor:
+    return row.bincount(minlength=size).clamp(min=1).float().rsqrt()
 
 
 def _both_ways(multiply: Multiply, h: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,10 +108,23 @@ def _dgl(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
     return lambda h: dgl.ops.u_mul_e_sum(graph, h, values[:, None])
 
 
+def _dgl_scaled_rows(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
+    """As DGL's own `GraphConv`, since its plain sum has a faster kernel than its weighted one."""
+    import dgl
+
+    def prepare(row: Tensor, col: Tensor, *_: Any) -> Multiply:
+        graph = dgl.graph((col, row), num_nodes=size, idtype=torch.int32).formats("csc")
+        return lambda h: dgl.ops.copy_u_sum(graph, h * factor).mul_(factor)
+
+    factor = _degree_factors(row, size)[:, None]
+    return _peer(prepare, row, col, values, size)
+
+
 LIBRARIES = {
     "scalegnn": _scalegnn,
     "torch": functools.partial(_peer, _torch),
     "torch, reduce": functools.partial(_peer, functools.partial(_torch, reduce=("sum",))),
     "torch_sparse": functools.partial(_peer, _torch_sparse),
     "dgl": functools.partial(_peer, _dgl),
+    "dgl, scaled rows": _dgl_scaled_rows,
 }

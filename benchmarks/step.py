@@ -24,7 +24,9 @@ Train = Callable[[float, AfterStep], None]
 
 
 def run(options: Options) -> None:
-    sides = [Side("scalegnn", measure), Side("Lightning and PyG", measure, {"library": "pyg"})]
+    stores = {"path": graphs.stored(graphs.synthetic(options.nodes)), "tiny": graphs.stored(graphs.tiny())}
+    sides = [Side("scalegnn", measure), Side("scalegnn, from a store", measure, stores)]
+    sides.append(Side("Lightning and PyG", measure, {"library": "pyg"}))
     if options.device == "cpu":
         sides.append(Side("PyG with torch_sparse", measure, {"library": "torch_sparse"}, needs="sparse"))
         sides.append(Side("DGL", measure, {"library": "dgl"}, needs="dgl"))

@@ -57,17 +57,8 @@ def convert(folder: str) -> dict[str, Measurement]:
     """The memory is the whole process's, imports included; the time leaves those out."""
     from lightning_scalegnn.cli import main
 
+    tables = "--edges", f"{folder}/edges.parquet", "--nodes", f"{folder}/nodes.parquet"
     start = now()
     with watched_memory() as peak:
-        main(
-            [
-                "convert",
-                "--edges",
-                f"{folder}/edges.parquet",
-                "--nodes",
-                f"{folder}/nodes.parquet",
-                f"{folder}/store",
-                "--force",
-            ]
-        )
+        main(["convert", *tables, f"{folder}/store", "--force"])
     return {"s to convert": Measurement(now() - start), "MB to convert": Measurement(peak())}

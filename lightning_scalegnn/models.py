@@ -175,7 +175,7 @@ class _ResidualGCN(nn.Module):
 class _MeanAUROC(scores.MultilabelAUROC):
     """OGB's metric: the mean over the labels of which both values occur. The others have no ROC curve."""
 
-    def compute(self) -> Tensor:
+    def compute(self) -> Tensor:  # type: ignore[override]
         lowest, highest = dim_zero_cat(self.target).aminmax(dim=0)
         return super().compute()[lowest != highest].mean()
 

@@ -155,7 +155,7 @@ def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> _Rows:
     """Collective. A scalar is repeated on each row."""
-    columns = {name: c.movedim(c.row_dim, 0) if getattr(c, "row_dim", 0) else c for name, c in columns.items()}
+    columns = {name: c.movedim(dim, 0) if (dim := getattr(c, "row_dim", 0)) else c for name, c in columns.items()}
     lengths = {name: len(column) for name, column in columns.items() if column.ndim}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"`predict_step` returned tensors of the lengths {lengths}, but a table needs one length.")

@@ -1,18 +1,35 @@
 """The benchmarks run, and their sides agree. The graph is tiny, so the figures mean nothing."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parent.parent
+
 
 @pytest.mark.long
 def test_benchmarks_run_without_peers_and_say_what_they_left_out():
     names = ["step", "two_ranks", "small_graph", "time_to_accuracy"]
     command = [sys.executable, "-m", "benchmarks", *names, "--nodes", "2000", "--rounds", "1"]
-    process = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=600)
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
 
     assert process.returncode == 0, process.stderr
     for text in ("| Lightning and PyG ", "| ddp ", "Left out: DGL", "Left out: Cora", "Left out: Time to accuracy"):
         assert text in process.stdout
+
+
+def test_a_simulated_rank_of_a_large_world_holds_its_share_and_sends_what_the_planner_says():
+    script = (
+        "import json; from benchmarks import simulation as s; plan = s.plan(4_000_000, 512); "
+        "counted = {case: m.value for case, m in s.measure(4_000_000, plan.shape.axes).items()}; "
+        "print(json.dumps([counted, plan.bytes_sent / 1e6]))"
+    )
+    process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+    assert process.returncode == 0, process.stderr
+    counted, predicted = json.loads(process.stdout.splitlines()[-1])
+    assert counted["rows"] == pytest.approx(1_000_000 / 512, rel=0.1)
+    assert counted["MB sent"] == pytest.approx(predicted, rel=0.1)

@@ -116,9 +116,8 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
     if (options.loss_share or 0) > 1:
         raise Mistake(f"`--loss-share` is {options.loss_share:g}, but must be at most 1.")
     num_nodes = min(options.batch_size or workload.graph_nodes, workload.graph_nodes)
-    return replace(workload, num_nodes=num_nodes, loss_share=options.loss_share or workload.loss_share), stated[
-        "classes"
-    ]
+    loss_share = options.loss_share or workload.loss_share
+    return replace(workload, num_nodes=num_nodes, loss_share=loss_share), stated["classes"]
 
 
 def _model(options: argparse.Namespace, features: int, classes: int) -> planner.Model:

@@ -1,6 +1,7 @@
 """A graph, indexed so that any rank can cut its share out of it."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,11 @@ class Graph(ABC):
     Attributes:
         adjacency: Row r lists the sources of the edges that end in slot r, as slots.
         edge_ids: For each entry of `adjacency`, the edge's position in the user's `edge_index`.
-        edge_index: The user's, where it is at hand.
         class_names: What the values of `y` stand for, if the labels were text.
     """
 
     attributes: dict[str, Attribute]
     has_loops: bool
-    edge_index: Tensor | None = None
     sparse_layout = torch.strided
     class_names: list[Any] | None = None
 
@@ -65,6 +64,15 @@ class Graph(ABC):
         """An attribute as it is held. All node attributes have their rows in one order, but not the ids'."""
         attribute = self.attributes.get(name)
         return attribute.value if attribute is not None and isinstance(attribute.value, Tensor) else None
+
+    @cached_property
+    def listed_edges(self) -> tuple[Tensor, Tensor]:
+        """All edges in the user's order: their `edge_rows`, and the `edge_index`. Only other strategies ask."""
+        entries = torch.empty(self.num_edges, dtype=torch.long)
+        entries[self.edge_ids] = torch.arange(self.num_edges)
+        ids = ids_of(torch.arange(self.num_nodes), self.num_nodes)
+        ends = self.adjacency.indices, self.adjacency.row_indices()
+        return self.edge_rows(entries), torch.stack([ids[slots[entries]] for slots in ends])
 
     def adjacency_for(self, device: torch.device) -> Csr:
         """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""

@@ -32,7 +32,6 @@ class MemoryGraph(Graph):
         self.is_shared = False  # with the host's other ranks
         values = {name: _on_host(name, value) for name, value in data}
         edge_index, self.sparse_layout = _edges(values)
-        self.edge_index = edge_index
         self.num_nodes, self.num_edges = _count_nodes(data, values, edge_index), edge_index.size(1)
         validation.check_node_ids("edge_index", edge_index, self.num_nodes)
         values |= validation.split_masks(splits, self.num_nodes)
@@ -58,8 +57,8 @@ class MemoryGraph(Graph):
 
     def _classify(self, data: Data, name: str, value: Any) -> Attribute:
         """By length, as in PyG; the name settles a graph with as many edges as nodes."""
-        if name in ("edge_index", "adj_t"):
-            return Attribute(Kind(name), value)
+        if name in ("edge_index", "adj_t"):  # The adjacency replaces `edge_index`, at half its size.
+            return Attribute(Kind(name), value if name == "adj_t" else None)
         dim = (data.__cat_dim__(name, value) or 0) % value.ndim if getattr(value, "ndim", 0) else 0
         length = _length(value, dim)
         if length == self.num_edges and (length != self.num_nodes or "edge" in name or name == "e_id"):

@@ -67,8 +67,8 @@ class Sample:
         graph, nodes = self.graph, self.placed((1, 1, 1), (0, 0, 0))
         places = nodes.places(torch.arange(self.num_nodes))
         node_rows = graph.node_rows(nodes.own_slots[places])
-        if self.is_whole and not self.is_reordered and graph.edge_index is not None:
-            edge_rows, edge_index = torch.arange(graph.num_edges), graph.edge_index
+        if self.is_whole and not self.is_reordered:
+            edge_rows, edge_index = graph.listed_edges
         else:
             edges = Cut(graph, nodes).own_edges
             order = edges.ids.argsort()

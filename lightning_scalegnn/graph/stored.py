@@ -15,9 +15,7 @@ from scalegnn_kernels import Csr
 
 
 class StoredGraph(Graph):
-    """Args:
-    splits: Masks or index lists that replace the store's own masks.
-    """
+    """`splits` are masks or index lists that replace the store's own masks."""
 
     def __init__(self, store: Store, splits: Mapping[str, Any] | None = None) -> None:
         super().__init__(Csr(store.indptr, store.indices, store.num_nodes), store.edge_ids)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import glob
 import os
 import shutil
@@ -71,6 +70,8 @@ def _clear(work: Path, out: Path) -> None:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool]:
     """Wait for a lock that ends with its process. Gives False on a file system that has no locks."""
+    import fcntl  # Windows lacks it, and can still open a store.
+
     while True:
         with path.open("a") as file:
             try:
