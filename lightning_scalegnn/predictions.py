@@ -69,6 +69,8 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
         is_common = graph is not None or hasattr(trainer.strategy, "data_parallel")
         rows = _own_rows(columns, batch, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
+        if graph is not None and "n_id" in graph.attributes:
+            graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.
         where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
         where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
         row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
@@ -162,6 +164,7 @@ def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> 
     length = next(iter(lengths.values()), 1)
     columns = {name: column if column.ndim else column.expand(length) for name, column in columns.items()}
     n_id = batch.get("n_id") if isinstance(batch, Data) else None
+    n_id = n_id if isinstance(n_id, Tensor) and n_id.ndim == 1 else None
     is_of_nodes = n_id is not None and len(n_id) == length
     sharded = [c for c in (*columns.values(), *[n_id] * is_of_nodes) if isinstance(c, ShardedTensor)]
     if not sharded:

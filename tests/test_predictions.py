@@ -125,3 +125,12 @@ def gather_too_much():
 def test_a_gather_that_would_not_fit_is_refused_on_every_rank():
     for message in ranks.run(2, gather_too_much):
         assert "[67, 5000]" in message and "ShardedPredictionWriter" in message
+
+
+@pytest.mark.parametrize("grid", [None, (2, 1, 1)])
+def test_a_graphs_own_n_id_is_written_as_it_is(grid, tmp_path):
+    data = graphs.directed()
+    data.n_id = 1000 + 3 * torch.arange(67)
+    rows = sorted(table_of(grid, data, tmp_path), key=lambda row: row["id"])
+    assert [row["id"] for row in rows] == data.n_id.tolist()
+    assert_close(torch.tensor([row["prediction"] for row in rows]), logits())
