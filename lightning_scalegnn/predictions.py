@@ -25,6 +25,7 @@ from lightning_scalegnn.tensor.moves import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 _PARTS = "part-*.parquet"
+_MARK = b"scalegnn.predictions"  # in each part's metadata
 _GROUP_BYTES = 64 << 20
 
 
@@ -78,7 +79,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
             table = _table(rows, run, graph, where)
             if self._file is None:
                 path = self._partial / _PARTS.replace("*", f"{trainer.global_rank:05d}")
-                self._file = pq.ParquetWriter(path, table.schema)
+                self._file = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
             self._file.write_table(table)
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
@@ -98,7 +99,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
 
     def _check_folder(self) -> None:
         folder = self.output_dir
-        if folder.exists() and not (folder.is_dir() and all(path.match(_PARTS) for path in folder.iterdir())):
+        if folder.exists() and not _holds_only_predictions(folder):
             raise ValueError(f"{folder} holds something other than predictions. Name a new or an empty folder.")
         if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
             raise ValueError(f"{folder} cannot be written. Name a folder in one that you may write to.")
@@ -132,6 +133,17 @@ def needs_whole_predictions(trainer: Any) -> bool:
     bases = lightning.pytorch.callbacks.BasePredictionWriter, pytorch_lightning.callbacks.BasePredictionWriter
     writers = [callback for callback in trainer.callbacks if isinstance(callback, bases)]
     return not writers or not all(isinstance(writer, ShardedPredictionWriter) for writer in writers)
+
+
+def _holds_only_predictions(folder: Path) -> bool:
+    """Other programs name their parts alike. Every rank asks, so only the first and the last part are opened."""
+    try:
+        parts = sorted(folder.iterdir())
+        return all(part.match(_PARTS) for part in parts) and all(
+            _MARK in (pq.read_schema(part).metadata or ()) for part in parts[:1] + parts[-1:]
+        )
+    except (OSError, pa.ArrowInvalid):
+        return False
 
 
 def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

@@ -134,3 +134,9 @@ def test_a_graphs_own_n_id_is_written_as_it_is(grid, tmp_path):
     rows = sorted(table_of(grid, data, tmp_path), key=lambda row: row["id"])
     assert [row["id"] for row in rows] == data.n_id.tolist()
     assert_close(torch.tensor([row["prediction"] for row in rows]), logits())
+
+
+def test_another_table_in_parts_is_not_replaced(tmp_path):
+    pq.write_table(pa.table({"id": IDS}), tmp_path / "part-00000.parquet")
+    with pytest.raises(ValueError, match="something other than predictions"):
+        ShardedPredictionWriter(tmp_path)
