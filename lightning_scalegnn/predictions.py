@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -207,16 +207,17 @@ def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int])
         table["id"] = graph.original_ids(slots)
         if graph.tensor("y") is not None:
             table["label"] = _labels(graph.take("y", graph.node_rows(slots)), graph.class_names)
+    names = graph.class_names if graph else None
     for name, column in rows.columns.items():
         values = column[run].detach()
-        table[f"prediction_{name}" if name in table else name] = _array(values)
-        if (
-            graph is not None
-            and graph.class_names
-            and (classes := _classes(values, len(graph.class_names))) is not None
-        ):
-            table[f"{name}_label"] = _labels(classes, graph.class_names)
+        table[name := _unused(name, table)] = _array(values)
+        if names and (classes := _classes(values, len(names))) is not None:
+            table[_unused(f"{name}_label", {*table, *rows.columns})] = _labels(classes, names)
     return pa.table(table)
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    return _unused(f"prediction_{name}", taken) if name in taken else name
 
 
 def _classes(values: Tensor, count: int) -> Tensor | None:

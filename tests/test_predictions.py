@@ -140,3 +140,12 @@ def test_another_table_in_parts_is_not_replaced(tmp_path):
     pq.write_table(pa.table({"id": IDS}), tmp_path / "part-00000.parquet")
     with pytest.raises(ValueError, match="something other than predictions"):
         ShardedPredictionWriter(tmp_path)
+
+
+def test_no_column_overwrites_another(store, tmp_path):
+    def step(out, batch):
+        return {"label": out[:, 0], "prediction": out, "best_label": out[:, 1], "best": out.argmax(1)}
+
+    rows = sorted(table_of(None, store, tmp_path, step), key=lambda row: IDS.index(row["id"]))
+    assert_close(torch.tensor([[row["prediction_label"], row["best_label"]] for row in rows]), logits()[:, :2])
+    assert [row["prediction_best_label"] for row in rows] == [NAMES[index] for index in logits().argmax(1)]
