@@ -61,6 +61,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             self._check_fraction()
         self._graph = open_graph(data, {"train": input_train_nodes, "val": input_val_nodes, "test": input_test_nodes})
         self._check_graph()
+        self._trained_classes: list[Any] | None = None  # what a checkpoint's outputs stand for
 
     def train_dataloader(self) -> SampleLoader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -80,6 +81,26 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
 
     def predict_dataloader(self) -> SampleLoader:
         return SampleLoader(self._graph, Sampler(self._graph.num_nodes), seeds=EVERY_NODE if self.seeds_first else None)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":  # A checkpoint, if there is one, is loaded after this.
+            self._trained_classes = None
+
+    def state_dict(self) -> dict[str, Any]:
+        names = self._trained_classes or self._graph.class_names
+        return {"class_names": names} if names else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Each store numbers its own text labels, so a number may stand for another class in the checkpoint."""
+        trained, own = state_dict.get("class_names") or [], self._graph.class_names or []
+        is_predicting = self.trainer is not None and self.trainer.predicting
+        for number, (theirs, ours) in enumerate(zip(trained, own, strict=False)):
+            if theirs != ours and not is_predicting:
+                raise ValueError(
+                    f"Class {number} is {theirs!r} in the checkpoint, but {ours!r} in this graph. Convert tables with "
+                    "the same set of labels, or load just the weights with `load_from_checkpoint`."
+                )
+        self._trained_classes = trained if is_predicting or len(trained) > len(own) else None
 
     def _evaluation(self, split: str) -> SampleLoader:
         graph, size = self._graph, self.eval_batch_size

@@ -74,9 +74,10 @@ class ShardedPredictionWriter(  # type: ignore[misc]
             graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.
         where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
         where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
+        names = getattr(trainer.datamodule, "_trained_classes", None) or (graph.class_names if graph else None)
         row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
         for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
-            table = _table(rows, run, graph, where)
+            table = _table(rows, run, graph, where, names)
             if self._file is None:
                 path = self._partial / _PARTS.replace("*", f"{trainer.global_rank:05d}")
                 self._file = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
@@ -196,7 +197,8 @@ def _nodes_of(layout: Layout, n_id: ShardedTensor) -> Tensor | None:
     return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.slots.cpu()]
 
 
-def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int]) -> pa.Table:
+def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int], names: list[Any] | None) -> pa.Table:
+    """`names` are the classes of the module's outputs."""
     table: dict[str, Any] = {name: np.full(len(run), value) for name, value in where.items()}
     if rows.nodes is None:
         table["row"] = rows.numbers[run].numpy()
@@ -207,7 +209,6 @@ def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int])
         table["id"] = graph.original_ids(slots)
         if graph.tensor("y") is not None:
             table["label"] = _labels(graph.take("y", graph.node_rows(slots)), graph.class_names)
-    names = graph.class_names if graph else None
     for name, column in rows.columns.items():
         values = column[run].detach()
         table[name := _unused(name, table)] = _array(values)

@@ -149,3 +149,18 @@ def test_no_column_overwrites_another(store, tmp_path):
     rows = sorted(table_of(None, store, tmp_path, step), key=lambda row: IDS.index(row["id"]))
     assert_close(torch.tensor([[row["prediction_label"], row["best_label"]] for row in rows]), logits()[:, :2])
     assert [row["prediction_best_label"] for row in rows] == [NAMES[index] for index in logits().argmax(1)]
+
+
+def test_a_checkpoint_keeps_its_classes_on_a_store_that_numbers_them_otherwise(store, tmp_path):
+    data, module, checkpoint = graphs.directed(), module_returning(lambda out, batch: out), tmp_path / "model.ckpt"
+    nodes, edges = {"x": data.x, "y": data.y % 2, "test_mask": data.test_mask}, {"edge_index": data.edge_index}
+    other = write_store(Source(67, [nodes], [edges], [pa.array(IDS)], NAMES[3:]), tmp_path / "other", progress=False)
+    trainer = trainer_on(None, callbacks=ShardedPredictionWriter(tmp_path / "out"))
+    trainer.test(module, datamodule=ScaleGNNDataModule(store, input_test_nodes=[0]), verbose=False)
+    trainer.save_checkpoint(checkpoint)
+    trainer.predict(module, datamodule=ScaleGNNDataModule(other.path), ckpt_path=checkpoint)
+    table = pq.read_table(tmp_path / "out").to_pydict()
+    assert table["prediction_label"] == [NAMES[index] for index in logits().argmax(1)]
+    assert table["label"] == [NAMES[3 + index] for index in data.y % 2]
+    with pytest.raises(ValueError, match="Class 0 is 'ant' in the checkpoint, but 'dog'"):
+        trainer.test(module, datamodule=ScaleGNNDataModule(other.path), ckpt_path=checkpoint)
