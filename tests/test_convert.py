@@ -130,6 +130,7 @@ def test_tables_convert_wherever_out_stands(line, tmp_path):
         ("graph.pt store --separator ;", "needs `--edges`"),
         ("graph.pt edges.csv/store", "Check the paths"),
         ("--edges edges.csv --nodes edges.csv", "needs OUT"),
+        ("--edges edges.csv store", "`--edges` needs `--nodes`"),
     ],
 )
 def test_a_wrong_command_gets_one_message(line, message, tmp_path, capsys):

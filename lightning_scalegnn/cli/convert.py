@@ -29,7 +29,7 @@ def main(args: list[str]) -> None:
     tables = {name: value for name, value in tables.items() if value is not None}
     if options.edges or options.nodes:
         out = _out_of_tables(options, args)
-        source = partial(read_tables, options.edges, options.nodes or [], TableOptions(**tables))
+        source = partial(read_tables, options.edges, options.nodes, TableOptions(**tables))
     elif len(options.paths) != 2:
         raise Mistake(f"`convert` got the paths {options.paths}, but needs a source and a store.\nusage: {_USAGE}")
     elif tables:
@@ -76,12 +76,14 @@ def _how(hint: Any) -> dict[str, Any]:
 def _out_of_tables(options: argparse.Namespace, args: list[str]) -> str:
     if not options.edges:
         raise Mistake("`--nodes` needs `--edges`, the table of edges.")
+    if not options.nodes:
+        raise Mistake("`--edges` needs `--nodes`, the table with a row for each node.")
     if len(options.paths) > 1:
         raise Mistake(f"`convert` got the paths {options.paths}, but with `--edges` it needs only the store's.")
     if options.paths:
         return options.paths[0]
     # `--edges` and `--nodes` take all the paths that a shell's pattern gives, so the later one took OUT too.
-    lists = [paths for paths in (options.edges, options.nodes) if paths and len(paths) > 1 and paths[-1] in args]
+    lists = [paths for paths in (options.edges, options.nodes) if len(paths) > 1 and paths[-1] in args]
     if not lists:
         raise Mistake(f"`convert` needs OUT, the store's folder.\nusage: {_USAGE}")
     return max(lists, key=lambda paths: -args[::-1].index(paths[-1])).pop()
@@ -95,7 +97,9 @@ def _open(path: Path, scratch: Path) -> Source:
     if path.is_dir():
         return read_ogb(path, scratch)
     if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise ValueError(f"{path} looks like a table, but SOURCE is {_SOURCES}. Pass it as `--edges {path}`.")
+        raise ValueError(
+            f"{path} looks like a table, but SOURCE is {_SOURCES}. Pass it as `--edges {path}`, with `--nodes`."
+        )
     return stream_npz(path, scratch) if _is_npz(path) else read_saved(path)
 
 
