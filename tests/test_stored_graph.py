@@ -33,6 +33,7 @@ def store(tmp_path_factory):
     [
         {},
         {"batch_size": 20, "seeds_first": True},
+        {"input_val_nodes": torch.arange(67 * 3).view(67, 3) % 4 == 0},
         {
             "batch_size": 20,
             "train_fraction": 0.3,

@@ -22,8 +22,10 @@ class StoredGraph(Graph):
         self._store, self._splits = store, splits
         self.attributes, self.has_loops, self.class_names = dict(store.attributes), store.has_loops, store.class_names
         for name, mask in validation.split_masks(splits, self.num_nodes).items():
-            slots = slots_of(mask.nonzero()[:, 0], self.num_nodes)
-            self.attributes[name] = Attribute(Kind.NODE, torch.zeros_like(mask).index_fill_(0, slots, True))
+            ids, *columns = mask.nonzero(as_tuple=True)  # A mask may have a column for each of several splits.
+            by_slot = torch.zeros_like(mask)
+            by_slot[slots_of(ids.contiguous(), self.num_nodes), *columns] = True
+            self.attributes[name] = Attribute(Kind.NODE, by_slot)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned rank maps the files again, rather than receive a copy of them."""
