@@ -146,6 +146,17 @@ def test_ranks_that_each_built_the_graph_keep_one_copy_on_their_host():
     assert not features and index
 
 
+def file_of_mapped_features(path):
+    datamodule = ScaleGNNDataModule(Data(**torch.load(path, mmap=True)))
+    before = mapping_of(datamodule._graph.tensor("x"))[0]
+    return before, mapping_of(one_step((2, 1, 1), datamodule)[0].tensor("x"))[0]
+
+
+def test_features_that_the_user_mapped_stay_in_their_file(tmp_path):
+    torch.save(wide_graph().to_dict(), tmp_path / "graph.pt")
+    assert all(before == after for before, after in ranks.run(2, file_of_mapped_features, tmp_path / "graph.pt"))
+
+
 def report_files(datamodule, pipe):
     graph = datamodule._graph
     pipe.send([mapping_of(tensor)[0] for tensor in (graph.tensor("x"), graph.adjacency.indices)])

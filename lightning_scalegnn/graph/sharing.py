@@ -53,7 +53,17 @@ def _tensors(graph: MemoryGraph) -> Iterator[tuple[str, Tensor]]:
 def _is_private(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     is_only_holder = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`
-    return tensor.nbytes >= MIN_BYTES and is_only_holder and not tensor.is_shared()
+    return tensor.nbytes >= MIN_BYTES and is_only_holder and not tensor.is_shared() and not _is_mapped(tensor)
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    """A file's pages are shared already, and a copy of them may not fit in memory."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for span, _, _, _, inode, *_ in map(bytes.split, mappings):
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            if start <= tensor.data_ptr() < end:
+                return int(inode) != 0
+    return False
 
 
 def _bytes(tensor: Tensor) -> Tensor:
