@@ -119,6 +119,19 @@ def test_each_remedy_for_a_run_that_cannot_fit_does_fit():
     assert choose(1, workload, model, replace(machines, ranks=more // 2)).memory > 2e9
 
 
+@pytest.mark.parametrize(
+    ("build", "workload", "memory"),
+    [
+        (lambda: gnn.SAGEConv(8, 512, aggr="max"), whole(10**4, 10**6, 8), 5e8),  # 8 values an edge, not 512
+        (lambda: torch.nn.Embedding(10**6, 100).requires_grad_(False), whole(10**4, 10**5, 8), 5e8),
+    ],
+)
+def test_a_module_that_fits_is_not_refused(build, workload, memory):
+    with torch.device("meta"):
+        model = Model.of(build())
+    require_fit(GridShape(1, 1, 1), workload, model, cluster(1, memory=memory), "batch_size")
+
+
 def fit_in(memory, **loading):
     module, datamodule = Classifier(), ScaleGNNDataModule(graphs.directed(5000, 20_000), **loading)
     with mock.patch.dict(os.environ, SCALEGNN_MEMORY=memory):

@@ -54,7 +54,7 @@ class _Step:
         """The bytes that a rank sends, by group."""
         (x, y, z), model, world = self.shape.axes, self.model, self.shape.replica_size * self.shape.data
         fused = sum(self.passes(layer) * layer.width for layer in self.sparse if layer.is_fused)
-        general = sum(self.passes(layer) * layer.outputs for layer in self.sparse if not layer.is_fused)
+        general = sum(self.passes(layer) * layer.message_width for layer in self.sparse if not layer.is_fused)
         share = self.rows * fused * model.wire_bytes
         sent = {"x": share * (x - 1) * self.sources, "y": share * (y - 1) * self.targets, "z": 2 * share * (z - 1) / z}
         sent["replica"] = self.fetched_rows() * general * model.value_bytes
@@ -94,7 +94,7 @@ class _Step:
                 visits = self.block_edges * (self.live_share(layer) if y * z == 1 else 1)
                 streamed += self.passes(layer) * (visits + self.side_rows()) * row_bytes
             else:
-                streamed += self.passes(layer) * self.own_edges() * layer.outputs * size * 2 * _EDGE_TENSORS
+                streamed += self.passes(layer) * self.own_edges() * layer.message_width * size * 2 * _EDGE_TENSORS
         if workload.is_cut_each_step:
             scanned = workload.graph_edges * workload.share / x
             seconds += (scanned + _CUT_PASSES * self.block_edges) / cluster.edge_rate
@@ -119,7 +119,7 @@ class _Step:
         (x, y, z), workload, model = self.shape.axes, self.workload, self.model
         widest = max((layer.outputs for layer in model.layers), default=0)
         product = max((layer.width for layer in self.sparse if layer.is_fused), default=0)
-        general = [layer.outputs for layer in self.sparse if not layer.is_fused]
+        general = [layer.message_width for layer in self.sparse if not layer.is_fused]
         # The next sample is prepared while this one trains.
         batches = 2 if workload.share < 1 else 1
         values = self.rows * (batches * workload.features + 2 * widest)
@@ -134,4 +134,5 @@ class _Step:
             values += self.rows * sum(self.live_share(layer) * layer.inputs for layer in dense)
         block = self.block_edges * (_BLOCK_BYTES if workload.training else _FORWARD_BLOCK_BYTES) * (product > 0)
         block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0)
-        return values * model.value_bytes + block + 4 * model.parameters * (_WEIGHT_COPIES if workload.training else 1)
+        weights = model.frozen + model.parameters * (_WEIGHT_COPIES if workload.training else 1)
+        return values * model.value_bytes + block + 4 * weights

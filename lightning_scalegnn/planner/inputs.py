@@ -73,6 +73,12 @@ class Layer:
     hops: int = 0  # sparse products; none for a linear layer
     weights: int = 1  # matrices of inputs x outputs
     is_fused: bool = True
+    sends_rows: bool = False  # Its messages are its sources' rows, whatever it aggregates them by.
+
+    @property
+    def message_width(self) -> int:
+        """Of what a general layer holds for each edge."""
+        return self.width if self.sends_rows else self.outputs
 
     @property
     def width(self) -> int:
@@ -86,11 +92,14 @@ class Model:
     parameters: int
     value_bytes: int = 4  # of an activation
     wire_bytes: int = 4  # of one that travels
+    frozen: int = 0  # further parameters, which have no gradient and no optimizer state
 
     @classmethod
     def of(cls, module: nn.Module) -> "Model":
         """As far as the layers tell. What a step does between them is unknown."""
-        return cls(tuple(_layers(module)), sum(p.numel() for p in module.parameters() if not is_lazy(p)))
+        known = [p for p in module.parameters() if not is_lazy(p)]
+        trained = sum(p.numel() for p in known if p.requires_grad)
+        return cls(tuple(_layers(module)), trained, frozen=sum(p.numel() for p in known) - trained)
 
     def with_features(self, features: int) -> "Model":
         """A lazy layer does not know its input yet. The first one reads the features."""
@@ -107,12 +116,21 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
         inputs = _size(module, "in_channels", "channels") or next((layer.inputs for layer in inner), 0)
         outputs = _size(module, "out_channels", "channels") * (_size(module, "heads") or 1)
         outputs = outputs or next((layer.outputs for layer in reversed(inner)), 0)
-        yield Layer(inputs, outputs, _size(module, "K") or 1, len(inner), catalogue.is_fusable(module))
+        hops = _size(module, "K") or 1
+        yield Layer(inputs, outputs, hops, len(inner), catalogue.is_fusable(module), _sends_rows(module))
     elif isinstance(module, nn.Linear | gnn.Linear):
         yield Layer(_size(module, "in_features", "in_channels"), _size(module, "out_features", "out_channels"))
     else:
         for child in module.children():
             yield from _layers(child)
+
+
+def _sends_rows(layer: gnn.MessagePassing) -> bool:
+    try:
+        catalogue.weight_argument(layer)
+    except KeyError:  # Its `message` computes something of its own.
+        return False
+    return True
 
 
 def _size(layer: nn.Module, *names: str) -> int:
