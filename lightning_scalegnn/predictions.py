@@ -100,6 +100,8 @@ class ShardedPredictionWriter(  # type: ignore[misc]
 
     def _check_folder(self) -> None:
         folder = self.output_dir
+        if os.path.ismount(folder):
+            raise ValueError(f"{folder} is a mount point, which predictions cannot replace. Name a folder inside it.")
         if folder.exists() and not _holds_only_predictions(folder):
             raise ValueError(f"{folder} holds something other than predictions. Name a new or an empty folder.")
         if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):

@@ -164,3 +164,8 @@ def test_a_checkpoint_keeps_its_classes_on_a_store_that_numbers_them_otherwise(s
     assert table["label"] == [NAMES[3 + index] for index in data.y % 2]
     with pytest.raises(ValueError, match="Class 0 is 'ant' in the checkpoint, but 'dog'"):
         trainer.test(module, datamodule=ScaleGNNDataModule(other.path), ckpt_path=checkpoint)
+
+
+def test_a_mount_point_is_refused_before_any_work(tmp_path):
+    with mock.patch("os.path.ismount", return_value=True), pytest.raises(ValueError, match="mount point"):
+        ShardedPredictionWriter(tmp_path)
