@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +57,8 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         if not needs_whole_predictions(trainer):
             trainer.predict_loop._return_predictions = False
+            # The rows carry their ids, so this writer has no use for the indices that Lightning looks for.
+            warnings.filterwarnings("ignore", "Couldn't infer the batch indices")
         self._on_rank_zero(trainer, self._start)
 
     def write_on_batch_end(

@@ -169,3 +169,9 @@ def test_a_checkpoint_keeps_its_classes_on_a_store_that_numbers_them_otherwise(s
 def test_a_mount_point_is_refused_before_any_work(tmp_path):
     with mock.patch("os.path.ismount", return_value=True), pytest.raises(ValueError, match="mount point"):
         ShardedPredictionWriter(tmp_path)
+
+
+def test_lightning_does_not_warn_of_batch_indices(store, tmp_path, recwarn):
+    trainer = trainer_on(None, callbacks=ShardedPredictionWriter(tmp_path / "out"))
+    trainer.predict(module_returning(lambda out, batch: out), datamodule=ScaleGNNDataModule(store))
+    assert not [warning for warning in recwarn if "batch indices" in str(warning.message)]
