@@ -30,7 +30,6 @@ def run(options: Options) -> None:
         Side("torch, reduce", measure, {"library": "torch, reduce"}),
         Side("torch_sparse", measure, {"library": "torch_sparse"}, needs="sparse"),
         Side("DGL", measure, {"library": "dgl"}, needs="dgl"),
-        Side("DGL, scaled rows", measure, {"library": "dgl, scaled rows"}, needs="dgl"),
     ]
     sides += cpu_peers if options.device == "cpu" else []
     compare("Product: forward and backward, by graph and width", sides, options, paths=paths, device=options.device)
@@ -102,14 +101,7 @@ def _torch_sparse(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multip
 
 
 def _dgl(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
-    import dgl
-
-    graph = dgl.graph((col, row), num_nodes=size, idtype=torch.int32).formats("csc")
-    return lambda h: dgl.ops.u_mul_e_sum(graph, h, values[:, None])
-
-
-def _dgl_scaled_rows(row: Tensor, col: Tensor, values: Tensor, size: int) -> Multiply:
-    """As DGL's own `GraphConv`, since its plain sum has a faster kernel than its weighted one."""
+    """As DGL's own `GraphConv`, which scales the rows: its plain sum has a faster kernel than its weighted one."""
     import dgl
 
     def prepare(row: Tensor, col: Tensor, *_: Any) -> Multiply:
@@ -125,6 +117,5 @@ LIBRARIES = {
     "torch": functools.partial(_peer, _torch),
     "torch, reduce": functools.partial(_peer, functools.partial(_torch, reduce=("sum",))),
     "torch_sparse": functools.partial(_peer, _torch_sparse),
-    "dgl": functools.partial(_peer, _dgl),
-    "dgl, scaled rows": _dgl_scaled_rows,
+    "dgl": _dgl,
 }

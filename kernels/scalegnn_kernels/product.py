@@ -17,10 +17,20 @@ from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.threads import count_parts, launch, row_range
-from scalegnn_kernels.vectors import load, multiply_add, prefetch, prefetch_panel, store, sum_dtype, sum_lanes, zeros
+from scalegnn_kernels.vectors import (
+    load,
+    multiply_add,
+    overlapping_zeros,
+    prefetch,
+    prefetch_panel,
+    store,
+    sum_dtype,
+    sum_lanes,
+    zeros,
+)
 
-# How far ahead of their use the rows of `dense` are requested.
-_PREFETCH_BYTES = 12_288
+# How far ahead of their use the rows of `dense` are requested. Cores without AVX-512 keep fewer loads in flight.
+_PREFETCH_BYTES = 12_288 if vectors.VECTOR_BYTES == 64 else 3_072
 # A `dense` of at most this size stays near the core, where prefetching only costs instructions.
 _CACHED_BYTES = 2**21
 # The most elements that the plain-torch gradient of the values gathers at once.
@@ -166,11 +176,11 @@ def _multiply_rows(
     width, last = dense.shape[1], len(indices) - 1
     # A narrow panel would wait for each addition to finish, so two sums take the entries in turn.
     alternate = len(registers) <= 2
-    for column in range(0, width, panel_width):
-        # The last panel overlaps the one before, so that all are equally wide.
-        first = min(column, width - panel_width)
-        for row in range(start, stop):
-            total = other = zeros(dense, registers)
+    for row in range(start, stop):
+        for column in range(0, width, panel_width):
+            # The last panel overlaps the one before, so that all are equally wide.
+            first = min(column, width - panel_width)
+            total = other = overlapping_zeros(dense, registers)
             for entry in range(indptr[row], indptr[row + 1]):
                 if lookahead:
                     ahead = indices[np.uint64(min(entry + lookahead, last))]

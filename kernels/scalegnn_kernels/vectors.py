@@ -33,10 +33,10 @@ def count_lanes(dtype: torch.dtype) -> int:
 
 
 class Panel(types.Type):
-    def __init__(self, dtype: Any, vectors: int) -> None:
-        self.dtype, self.vectors = dtype, vectors
+    def __init__(self, dtype: Any, vectors: int, overlaps: bool = False) -> None:
+        self.dtype, self.vectors, self.overlaps = dtype, vectors, overlaps
         self.lanes = VECTOR_BYTES * 8 // dtype.bitwidth
-        super().__init__(f"Panel({dtype}, {vectors})")
+        super().__init__(f"Panel({dtype}, {vectors}, {overlaps})")
 
 
 @register_model(Panel)
@@ -50,6 +50,13 @@ class _PanelModel(models.PrimitiveModel):
 def zeros(_: Any, array: Any, registers: Any) -> Any:
     """A panel for `array`, with a vector for each item of the tuple `registers`, whose length is part of its type."""
     panel = Panel(_widened(array.dtype), len(registers))
+    return panel(array, registers), lambda context, *_: ir.Constant(context.get_value_type(panel), None)
+
+
+@intrinsic
+def overlapping_zeros(_: Any, array: Any, registers: Any) -> Any:
+    """The same, for one width only. Its last vector overlaps the one before, as masks are slow before AVX-512."""
+    panel = Panel(_widened(array.dtype), len(registers), overlaps=len(registers) > 1 and VECTOR_BYTES < 64)
     return panel(array, registers), lambda context, *_: ir.Constant(context.get_value_type(panel), None)
 
 
@@ -200,8 +207,9 @@ def _slots(context: Any, builder: Any, panel: Panel, array_type: Any, array: Any
     columns = ir.Constant(ir.VectorType(_I32, panel.lanes), list(range(last, last + panel.lanes)))
     mask = builder.icmp_signed("<", columns, splat(builder, builder.trunc(width, _I32), panel.lanes))
     for start in (*full, last):
-        address = _address(context, builder, array_type, array, builder.add(offset, _I64(start)))
-        yield builder.bitcast(address, stored.as_pointer()), mask if start == last else None, stored
+        step = builder.sub(width, _I64(panel.lanes)) if panel.overlaps and start == last else _I64(start)
+        address = _address(context, builder, array_type, array, builder.add(offset, step))
+        yield builder.bitcast(address, stored.as_pointer()), None if panel.overlaps or start < last else mask, stored
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
