@@ -1,8 +1,9 @@
-"""Sparse and dense products, fused row passes, block cutting and counter-based randomness on one device.
+"""Sparse and dense products, attention, fused row passes, block cutting and counter-based randomness on one device.
 
 The CPU runs Numba kernels and a GPU runs Triton ones. Plain torch is their reference, and serves everywhere else.
 """
 
+from scalegnn_kernels import attention
 from scalegnn_kernels.buffers import empty, release_buffers
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.cut import cut_block
@@ -18,6 +19,7 @@ from scalegnn_kernels.stages import ACTIVATIONS
 __all__ = [
     "ACTIVATIONS",
     "Csr",
+    "attention",
     "column_moments",
     "cut_block",
     "dropout",

@@ -62,7 +62,7 @@ def pull_back(kind: int, x: Vector, slope: float, grad: Vector) -> Vector:
 def _smooth(kind: int, x: Vector) -> tuple[Vector, Vector]:
     """The value and the derivative of an activation that is built on one exponential, which never overflows."""
     size = if_above(x, 0, x, 0 - x)
-    exp, expm1 = _exp(x * x * -0.5 if kind == _GELU else size * (-2 if kind == _TANH else -1))
+    exp, expm1 = exp_and_expm1(x * x * -0.5 if kind == _GELU else size * (-2 if kind == _TANH else -1))
     if kind == _ELU:
         return if_above(x, 0, x, expm1), if_above(x, 0, 1, exp)
     if kind == _GELU:
@@ -81,7 +81,7 @@ def _smooth(kind: int, x: Vector) -> tuple[Vector, Vector]:
 
 
 @helper
-def _exp(x: Vector) -> tuple[Vector, Vector]:
+def exp_and_expm1(x: Vector) -> tuple[Vector, Vector]:
     """`exp(x)` and `exp(x) - 1` for `x <= 0`, from `x = n * log(2) + rest`."""
     x = if_at_most(x, _UNDERFLOW, _UNDERFLOW, x)
     rounded = x * (1 / math.log(2)) + _ROUNDER

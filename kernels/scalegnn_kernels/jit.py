@@ -35,20 +35,26 @@ def index_dtype(size: int) -> torch.dtype:
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function for kernels to call, which LLVM inlines."""
-    return numba.njit(function, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    """A function for kernels to call, which LLVM inlines. It cannot allocate."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, forceinline=True, error_model="numpy", **options)
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], allocates: bool = True) -> Callable[..., Any]:
     """A serial function that releases the GIL, compiled on its first call with each set of argument types."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=allocates)
     with contextlib.suppress(RuntimeError):  # no folder is writable
         dispatcher._cache = _Cache(function)
     return dispatcher
 
 
+def lean_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One that cannot allocate, and so spares the atomic count of references each time that it names an array."""
+    return kernel(function, allocates=False)
+
+
 class _Cache(FunctionCache):
-    """Numba's cache, with files named after the signature, the processor and the whole package's source.
+    """Numba's cache, with files named after the signature, the processor and all source that it may call.
 
     The stock cache misses changes to helpers in other files. It also numbers a function's files in order of
     arrival, so ranks that compile different signatures at once can each end up with the other's code.
@@ -64,12 +70,19 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
     def _select(self, sig: Any, codegen: Any) -> None:
-        key = repr((sig, codegen.magic_tuple(), numba.__version__, _source_digest()))
+        key = repr(
+            (
+                sig,
+                codegen.magic_tuple(),
+                numba.__version__,
+                _source_digest(Path(self._py_func.__code__.co_filename).parent),
+            )
+        )
         name = f"{self._impl.filename_base}.{hashlib.sha256(key.encode()).hexdigest()[:24]}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, source_stamp=None)
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+def _source_digest(folder: Path) -> str:
+    sources = sorted({*Path(__file__).parent.glob("*.py"), *folder.glob("*.py")})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -23,7 +23,7 @@ def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
     """Uniform numbers in `[0, 1)`: fp32 `[R, width]` for int64 `keys` of shape `[R]`."""
     _check_keys(keys)
     if not runs_numba(keys):
-        return _levels_in_torch(mix(seed), keys, width).float() / _LEVELS
+        return levels_in_torch(mix(seed), keys, width).float() / _LEVELS
     out = empty((len(keys), width), torch.float32, keys.device)
     launch(_uniform, count_parts(out.numel() // 4 + len(keys)), np.uint64(mix(seed)), as_array(keys), as_array(out))
     return out
@@ -75,7 +75,7 @@ class _Dropout(torch.autograd.Function):
 def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
     threshold, scale = keep_rule(p)
     if not runs_numba(x):
-        keep = _levels_in_torch(seed, keys, x.shape[1]) >= threshold
+        keep = levels_in_torch(seed, keys, x.shape[1]) >= threshold
         return torch.where(keep, x.to(sum_dtype(x.dtype)) * scale, 0).to(x.dtype)
     if x.dtype == torch.float16:
         return _drop(x.float(), p, seed, keys).half()
@@ -86,7 +86,7 @@ def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
     return out
 
 
-def _levels_in_torch(seed: int, keys: Tensor, width: int) -> Tensor:
+def levels_in_torch(seed: int, keys: Tensor, width: int) -> Tensor:
     return draw_in_torch(stream_in_torch(seed, keys)[:, None], torch.arange(width, device=keys.device)) >> SPARE_BITS
 
 

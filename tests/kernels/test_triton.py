@@ -35,7 +35,7 @@ def test_interpreted_sweep():
 @pytest.mark.parametrize("extent", ["one variant", pytest.param("sweep", marks=pytest.mark.long)])
 def test_kernels_compile_for_nvidia_and_amd(extent, tmp_path):
     compiled = run_script("triton_targets.py", extent, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward"]
+    kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
     expected = itertools.product(["sm_80", "sm_90", "gfx90a", "gfx942"], kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 

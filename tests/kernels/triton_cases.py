@@ -5,13 +5,16 @@ import sys
 import warnings
 
 import torch
+from attention_cases import FORMS, assert_attention_matches
 from pass_cases import EVERY_STAGE, OPERANDS, assert_pass_matches, random_operands
 from sparse_cases import to_dense
 
 from scalegnn_kernels import ACTIVATIONS, Csr, cut, cut_block, dropout, fused, jit, product, row_pass, spmm
+from scalegnn_kernels.attention import function
 from scalegnn_kernels.gpu import guard
 
 GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_backward, cut._cut_in_triton]
+GUARDS += [function._triton_forward, function._triton_backward]
 
 
 def graph_with_hubs(device):
@@ -63,7 +66,15 @@ def check_cut(device):
         assert torch.equal(cut_block(graph, rows, cols)[0].indices, block.indices)
 
 
+def check_attention(device):
+    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 6, 7], device=device))
+    assert_attention_matches(matrix, "dot", 3, 5, depth=2, p=0.3, with_scores=True)
+    assert_attention_matches(matrix, "gatv2", 2, 4, dtype=torch.bfloat16)
+
+
 def sweep(device):
+    for form, (heads, channels, depth) in itertools.product(FORMS, [(1, 47, 0), (5, 64, 3)]):
+        assert_attention_matches(graph_with_hubs(device), form, heads, channels, depth=depth, p=0.1 * depth)
     check_product(device, itertools.product(guard.DTYPES, (1, 16, 47, 256), (False, True)))
     for norm, activation, names in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS], [(), OPERANDS]):
         assert_pass_matches(random_operands((70, 100), names, device=device), norm=norm, activation=activation, p=0.3)
@@ -71,7 +82,7 @@ def sweep(device):
     assert_pass_matches(random_operands((1100, 600), device=device), norm="rms", activation="tanh")
 
 
-CHECKS = [check_product, check_pass, check_dropout_bits, check_cut]
+CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_attention]
 
 if __name__ == "__main__":
     jit.NUMBA_DEVICES.clear()

@@ -10,7 +10,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
-from scalegnn_kernels.gpu import cut, fused, guard, product
+from scalegnn_kernels.attention import Operands, Settings, Upstream
+from scalegnn_kernels.gpu import attention, cut, fused, guard, product
 from scalegnn_kernels.stages import Stages
 
 TARGETS = {
@@ -47,11 +48,25 @@ def launch_pass(dtype, width, norm, activation, optional):
     fused.backward(x, x, vectors, stages, [True, optional, optional, optional])
 
 
+def launch_attention(dtype, heads, channels, is_additive, optional, entries):
+    indptr, indices = torch.tensor([0, entries]), torch.zeros(entries, dtype=torch.int32)
+    table, per_head = torch.zeros(1, heads, channels, dtype=dtype), torch.zeros(1, heads)
+    edge = (torch.zeros(entries, 3), torch.zeros(heads, channels, 3)) if optional else ()
+    operands = Operands(table, table, table, table[0].float() if is_additive else None, *edge)
+    settings = Settings(p=0.5, keys=indices.long(), with_scores=True) if optional else Settings()
+    scores = attention.forward(indptr, indices, operands, settings).scores
+    upstream = Upstream(table, per_head, per_head, scores)
+    attention.backward(indptr, indices, (indptr, indices, indices), operands, settings, upstream)
+
+
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     launch_sparse(torch.bfloat16, 100, torch.int32, True)
     launch_pass(torch.float32, 256, "layer", "relu", True)
+    launch_attention(torch.bfloat16, 8, 16, False, True, entries=2)
     if "sweep" in sys.argv:
+        launch_attention(torch.float32, 1, 47, True, True, entries=600)
+        launch_attention(torch.float16, 8, 1, True, False, entries=600)
         for dtype, width in zip(guard.DTYPES, (1, 16, 256), strict=True):
             launch_sparse(dtype, width, torch.int64, False)
         options = (guard.DTYPES, (1, 47, 8192, 256), (None, "rms", "layer"), (None, *ACTIVATIONS), (False, True, True))

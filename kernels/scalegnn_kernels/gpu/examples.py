@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.attention.reference import Operands, Settings, Upstream
+from scalegnn_kernels.attention.reference import forward_in_torch as attend_in_torch
+from scalegnn_kernels.sorting import transpose
 from scalegnn_kernels.stages import Stages, Vectors, forward_in_torch
 
 # Empty rows, short ones, and a hub that several programs share.
@@ -45,6 +48,33 @@ def backward(grad: Tensor, x: Tensor, vectors: Vectors, stages: Stages, needed: 
     # Where an activation has a kink, rounding could put the two sides on different slopes.
     before = forward_in_torch(x.float(), vectors, None, Stages(stages.norm, stages.eps))
     return grad * (before.abs() > 1e-3), x, vectors, stages, needed
+
+
+def attention_forward(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings) -> tuple[Any, ...]:
+    rng, entries = np.random.default_rng(0), sum(_ROW_LENGTHS)
+    indptr, indices = _pattern(rng, indices)
+    indices[::3] = 0  # a hub among the columns too
+    lengths = len(_ROW_LENGTHS), _COLUMNS, _COLUMNS, operands.key.size(1), entries, operands.key.size(1)
+    # Few binary digits make the sums exact, so that both sides agree on the side of the leaky ReLU's kink.
+    small: list[Any] = [
+        None if tensor is None else _normal(rng, tensor, length).mul(4).round().div(8)
+        for tensor, length in zip(operands, lengths, strict=True)
+    ]
+    if settings.keys is not None:
+        settings = settings._replace(p=0.3, keys=_like(rng.integers(-(2**63), 2**63, entries), settings.keys))
+    return indptr, indices, Operands(*small), settings._replace(slope=0.2)
+
+
+def attention_backward(
+    indptr: Tensor, indices: Tensor, _: Any, operands: Operands, settings: Settings, upstream: Upstream
+) -> tuple[Any, ...]:
+    rng = np.random.default_rng(1)
+    indptr, indices, operands, settings = attention_forward(indptr, indices, operands, settings)
+    lse = attend_in_torch(indptr, indices, operands, settings).lse
+    grad, delta = (_normal(rng, like, len(lse)) for like in (upstream.grad, upstream.delta))
+    grad_scores = None if upstream.grad_scores is None else _normal(rng, upstream.grad_scores, len(indices))
+    transposed = transpose(indptr, indices, _COLUMNS)
+    return indptr, indices, transposed, operands, settings, Upstream(grad, lse, delta, grad_scores)
 
 
 def _pattern(rng: np.random.Generator, indices: Tensor) -> tuple[Tensor, Tensor]:

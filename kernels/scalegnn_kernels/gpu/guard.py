@@ -13,6 +13,8 @@ TRITON_DEVICES = {"cuda"}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Relative to a result's largest element. It allows for sums in another order.
 _TOLERANCE = 1e-4
+# Below this a value stands for minus infinity, and says nothing of a result's size.
+_ABSENT = -1e38
 
 
 class Guard:
@@ -72,7 +74,7 @@ def _compare(got: Any, expected: Any) -> None:
             _compare(*pair)
     elif expected is not None and expected.is_floating_point():
         rounding = 2 * torch.finfo(expected.dtype).eps
-        noise = _TOLERANCE * max(1.0, float(expected.abs().max()))
+        noise = _TOLERANCE * max(1.0, float(expected.masked_fill(expected.double() < _ABSENT, 0).abs().max()))
         torch.testing.assert_close(got.to(expected.dtype), expected, rtol=rounding, atol=noise)
     else:
         torch.testing.assert_close(got, expected)

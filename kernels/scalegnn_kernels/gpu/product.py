@@ -43,17 +43,21 @@ def _sum_chunks(
 ) -> None:
     chunk = tl.program_id(0).to(tl.int64)
     start = chunk * CHUNK
-    # Bisect for the row that holds the first entry.
-    low, high = tl.zeros_like(chunk), num_rows.to(tl.int64)
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(indptr + middle) <= start
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    if tl.load(indptr + high) >= start + CHUNK:
+    if tl.load(indptr + row_of(indptr, num_rows, start) + 1) >= start + CHUNK:
         columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         total = tl.zeros((ENTRIES, COLUMNS), tl.float32)
         total = _add_entries(total, indices, values, dense, start, start + CHUNK, columns, width)
         tl.store(sums + chunk * width + columns, tl.sum(total, 0), columns < width)
+
+
+@triton.jit
+def row_of(indptr: tl.tensor, num_rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    low, high = tl.zeros_like(entry), num_rows.to(tl.int64)
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(indptr + middle) <= entry
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low
 
 
 @triton.jit

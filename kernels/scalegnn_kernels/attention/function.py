@@ -1,0 +1,132 @@
+"""Checks the operands, picks the kernel for their device, and ties forward to backward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.attention import cpu
+from scalegnn_kernels.attention.reference import (
+    Attended,
+    Operands,
+    Settings,
+    Upstream,
+    backward_in_torch,
+    forward_in_torch,
+)
+from scalegnn_kernels.csr import Csr
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.jit import runs_numba
+from scalegnn_kernels.vectors import sum_dtype
+
+# A Triton program holds a whole head in registers.
+_MAX_TRITON_CHANNELS = 2048
+_triton_forward = guard.Guard("attention.forward", forward_in_torch, examples.attention_forward)
+_triton_backward = guard.Guard("attention.backward", backward_in_torch, examples.attention_backward)
+
+
+def attend(matrix: Csr, operands: Operands, settings: Settings = Settings()) -> Attended:  # noqa: B008
+    """For each row and head, the sum of its entries' messages, weighted by the softmax of their scores.
+
+    All three results are differentiable in all operands, whatever autocast says. Backward computes the scores again
+    from `lse`, so nothing of size entries x channels is kept. The matrix's values are not used.
+    """
+    _check(matrix, operands, settings)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands):
+        return Attended(*_Attend.apply(matrix, settings, *operands))
+    return _forward(matrix, operands, settings)
+
+
+def attend_backward(matrix: Csr, operands: Operands, settings: Settings, upstream: Upstream) -> Operands:
+    """The gradients of `attend`, for a caller whose rows span several matrices. They are not differentiable."""
+    kernel = cpu.backward if _suits_numba(operands) else _triton_backward if _suits_triton(matrix, operands) else None
+    pattern, order = matrix.pattern.transposed()
+    transposed = pattern.indptr, pattern.indices, order
+    with torch.autocast(matrix.device.type, enabled=False):
+        return (kernel or backward_in_torch)(matrix.indptr, matrix.indices, transposed, operands, settings, upstream)
+
+
+def row_deltas(grad: Tensor, out: Tensor) -> Tensor:
+    """`grad · out` for each row and head."""
+    if runs_numba(out) and out.dtype in cpu.DTYPES:
+        return cpu.head_dots(grad, out)
+    return (grad.to(sum_dtype(out.dtype)) * out).sum(2)
+
+
+def differentiate_again(
+    forward: Callable[[Operands], Sequence[Tensor | None]], operands: Operands, grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Gradients that are differentiable themselves, by running a differentiable `forward` once more."""
+    # Nodes of their own, so that a gradient leaves out the paths by which one operand depends on another.
+    inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
+    wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    pairs: list[Any] = list(zip(forward(Operands(*inputs)), grads, strict=True))
+    outputs, upstream = zip(
+        *((out, grad) for out, grad in pairs if grad is not None and out.requires_grad), strict=True
+    )
+    found = iter(torch.autograd.grad(outputs, wanted, upstream, create_graph=True, materialize_grads=True))
+    return [next(found) if tensor is not None and tensor.requires_grad else None for tensor in inputs]
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Csr, settings: Settings, *operands: Any) -> tuple[Tensor | None, ...]:
+        out, lse, scores = _forward(matrix, Operands(*operands), settings)
+        ctx.matrix, ctx.settings = matrix, settings
+        ctx.save_for_backward(out, lse, *operands)
+        return out, lse, scores
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_lse: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
+        (out, lse, *saved), matrix, settings = ctx.saved_tensors, ctx.matrix, ctx.settings
+        if torch.is_grad_enabled():
+
+            def forward(operands: Operands) -> Attended:
+                return forward_in_torch(matrix.indptr, matrix.indices, operands, settings)
+
+            return None, None, *differentiate_again(forward, Operands(*saved), (grad, grad_lse, grad_scores))
+        upstream = Upstream(grad, lse, row_deltas(grad, out) - grad_lse, grad_scores)
+        return None, None, *attend_backward(matrix, Operands(*saved), settings, upstream)
+
+
+def _forward(matrix: Csr, operands: Operands, settings: Settings) -> Attended:
+    kernel = cpu.forward if _suits_numba(operands) else _triton_forward if _suits_triton(matrix, operands) else None
+    with torch.autocast(matrix.device.type, enabled=False):
+        return (kernel or forward_in_torch)(matrix.indptr, matrix.indices, operands, settings)
+
+
+def _suits_numba(operands: Operands) -> bool:
+    tables = operands.query, operands.key, operands.messages
+    return runs_numba(operands.key) and all(table.dtype in cpu.DTYPES and table.size(1) for table in tables)
+
+
+def _suits_triton(matrix: Csr, operands: Operands) -> bool:
+    tables = operands.query, operands.key, operands.messages
+    return matrix.nnz > 0 and all(
+        table.dtype in guard.DTYPES and table.numel() and table.size(2) <= _MAX_TRITON_CHANNELS for table in tables
+    )
+
+
+def _check(matrix: Csr, operands: Operands, settings: Settings) -> None:
+    query, _, _, att, edge, projection = operands
+    if query.dim() != 3 or query.size(2) == 0:
+        raise ValueError(f"'query' must be [rows, heads, channels], but is {list(query.shape)}.")
+    if (edge is None) != (projection is None):
+        raise ValueError("'edge' and 'projection' must be given together.")
+    (rows, columns), (_, heads, width) = matrix.shape, query.shape
+    depth = 0 if edge is None else edge.shape[-1]
+    channels = width if att is None and edge is not None else max(operands.messages.shape[-1], 1)
+    tables = (rows, heads, width), (columns, heads, width), (columns, heads, channels)
+    shapes = *tables, (heads, width), (matrix.nnz, depth), (heads, width, depth)
+    for name, tensor, shape in zip(Operands._fields, operands, shapes, strict=True):
+        if tensor is not None and (tensor.shape != shape or tensor.device != matrix.device):
+            found = f"{list(tensor.shape)} on {tensor.device}"
+            raise ValueError(f"'{name}' must be {list(shape)} on {matrix.device}, but is {found}.")
+        if tensor is not None and not tensor.is_floating_point():
+            raise TypeError(f"'{name}' must hold floating-point numbers, but is {tensor.dtype}.")
+    keys = settings.keys
+    if not 0 <= settings.p <= 1:
+        raise ValueError(f"The dropout probability is {settings.p}, but must be between 0 and 1.")
+    if (settings.p or keys is not None) and (keys is None or (keys.dtype, keys.shape) != (torch.long, (matrix.nnz,))):
+        raise ValueError(f"Dropout with p={settings.p} needs 'keys', an int64 id for each of the {matrix.nnz} entries.")
