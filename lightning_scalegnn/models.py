@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics import classification as scores
 from torchmetrics.utilities import dim_zero_cat
 
-Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "mlp"]
+Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"]
 ARCHITECTURES = get_args(Architecture)
 
 
@@ -30,7 +30,7 @@ class NodeClassifier(lightning.pytorch.LightningModule):
         architecture: The layers. `"mlp"` ignores the edges.
         hidden_channels: The width between layers.
         num_layers: Graph layers, or linear ones for `"mlp"`.
-        heads: Attention heads of `"gat"`, which share `hidden_channels`.
+        heads: Attention heads of `"gat"` and `"transformer"`, which share `hidden_channels`.
         dropout: Its probability, after each hidden layer.
         lr: Adam's learning rate.
         weight_decay: Adam's weight decay.
@@ -65,11 +65,15 @@ class NodeClassifier(lightning.pytorch.LightningModule):
         self.save_hyperparameters({"architecture": str(architecture), "multilabel": bool(multilabel)} | sizes | rates)
         self.multilabel = bool(multilabel)
         widths = [sizes["in_channels"], *[sizes["hidden_channels"]] * (num_layers - 1), sizes["out_channels"]]
-        self.net: nn.Module = (
-            _ResidualGCN(widths[0], sizes["hidden_channels"], widths[-1], num_layers, dropout)
-            if architecture == "residual_gcn"
-            else _Stack(architecture, widths, sizes["heads"], dropout)
-        )
+        self.net: nn.Module
+        if architecture == "residual_gcn":
+            self.net = _ResidualGCN(widths[0], sizes["hidden_channels"], widths[-1], num_layers, dropout)
+        elif architecture == "transformer":
+            self.net = _Transformer(
+                (widths[0], sizes["hidden_channels"], widths[-1]), num_layers, sizes["heads"], dropout
+            )
+        else:
+            self.net = _Stack(architecture, widths, sizes["heads"], dropout)
         self.metrics = nn.ModuleDict(
             {split: nn.ModuleDict(_metrics(widths[-1], self.multilabel)) for split in ("val", "test")}
         )
@@ -172,6 +176,38 @@ class _ResidualGCN(nn.Module):
         return self.last(x)
 
 
+class _Transformer(nn.Module):
+    def __init__(self, widths: tuple[int, int, int], num_layers: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        in_channels, width, out_channels = widths
+        self.first = nn.Linear(in_channels, width)
+        self.blocks = nn.ModuleList(_TransformerBlock(width, heads, dropout) for _ in range(num_layers))
+        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, out_channels))
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x, edge_index)
+        return self.last(x)
+
+
+class _TransformerBlock(nn.Module):
+    """Adds attention over a node's edges, and then a feed-forward layer, each of its normalised input."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(width), gnn.TransformerConv(width, width // heads, heads)
+        inner = 2 * width
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
+        )
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.norm(x), edge_index))
+        return x + self.dropout(self.feed_forward(x))
+
+
 class _MeanAUROC(scores.MultilabelAUROC):
     """OGB's metric: the mean over the labels of which both values occur. The others have no ROC curve."""
 
@@ -200,7 +236,7 @@ def _check_options(architecture: str, sizes: dict[str, int], rates: dict[str, fl
     for name, rate in rates.items():
         if not rate >= 0 or (name == "dropout" and rate > 1):
             raise ValueError(f"`{name}` is {rate}, but must be {'from 0 to 1' if name == 'dropout' else '0 or more'}.")
-    if architecture == "gat" and sizes["hidden_channels"] % sizes["heads"]:
+    if architecture in ("gat", "transformer") and sizes["hidden_channels"] % sizes["heads"]:
         raise ValueError(
             f"`hidden_channels` is {sizes['hidden_channels']}, but must be a multiple of the {sizes['heads']} `heads`."
         )

@@ -4,6 +4,7 @@ Run this file to write the table in `docs/layers.md` again.
 """
 
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch_geometric.nn as gnn
@@ -13,6 +14,7 @@ import graphs
 from graphs import EDGE_FEATURES as D
 from graphs import FEATURES as F
 from lightning_scalegnn.layers import fused
+from lightning_scalegnn.layers.attention import on_grid
 from shards import Table, compare
 
 C = 6
@@ -104,7 +106,6 @@ NEED_ADD_ONS = {
 def check(grid, case):
     """Compare the layer with plain PyG, and return how it ran."""
     name, (arguments, call) = case
-    products = []
 
     def apply(layer, batch):
         names = {"x": batch.x, "e": batch.edge_index, "w": batch.edge_weight, "a": batch.edge_attr, "y": batch.y}
@@ -113,16 +114,13 @@ def check(grid, case):
 
     data = graphs.directed()
     data.edge_type = torch.arange(data.num_edges) % 3
-    operator, fused.operator = (
-        fused.operator,
-        lambda *args, **kwargs: (products.append(1), operator(*args, **kwargs))[1],
-    )
-    try:
+    with (
+        mock.patch.object(fused, "operator", wraps=fused.operator) as product,
+        mock.patch.object(on_grid, "attend", wraps=on_grid.attend) as attention,
+    ):
         build = lambda: getattr(gnn, name)(*arguments())  # noqa: E731
         gathered = compare(grid, graphs.sample_of(data), apply, build, ("x", "edge_weight", "edge_attr"))
-    finally:
-        fused.operator = operator
-    return "gathers" if gathered else "fused" if products else "general", sorted(gathered)
+    return "gathers" if gathered else "fused" if product.called or attention.called else "general", sorted(gathered)
 
 
 TABLE = Table({name: (name, case) for name, case in LAYERS.items()}, check)

@@ -136,7 +136,7 @@ def test_a_checkpoint_is_scored_with_the_config_that_fit_saved(trained, command,
     assert float(re.findall(rf"{split}_acc[ │]+([\d.]+)", done.out)[-1]) == pytest.approx(float(expected))
 
 
-@pytest.mark.parametrize("name", ["whole_graph.yaml", "sampled.yaml"])
+@pytest.mark.parametrize("name", ["whole_graph.yaml", "sampled.yaml", "graph_transformer.yaml"])
 def test_the_example_configs_train(folder, name):
     smaller = f"{ONE} --trainer.devices 1 --trainer.strategy.grid auto"
     scalegnn(folder, f"fit --config {ROOT / 'examples' / name} --data.data graph.npz {smaller}")

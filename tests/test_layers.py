@@ -67,6 +67,16 @@ def sequential():
     return gnn.Sequential("x, e", [*steps, (lambda a, b: [a, b], "a, b -> c"), gnn.JumpingKnowledge("max")])
 
 
+def sgformer():
+    return models.SGFormer(F, 8, 4, trans_num_heads=2, trans_dropout=0, gnn_dropout=0)
+
+
+def global_polynormer():
+    model = models.Polynormer(F, 8, 4, 2, 2, 0, 0, 0, local_attn=True)
+    model._global = True
+    return model
+
+
 BACKWARDS = {"flow": "target_to_source"}
 # What builds the module, and the source of its call. `fixed` is the batch's edges as an ordinary tensor.
 SHARDED = {
@@ -108,6 +118,8 @@ SHARDED = {
     "NeuralFingerprint": (lambda: models.NeuralFingerprint(F, 8, 4, 2), "m(x, e)"),
     "AttentiveFP": (lambda: models.AttentiveFP(F, 8, 4, 3, 2, 1), "m(x, e, b.edge_attr, b.train_mask.long())"),
     "RECT_L": (lambda: models.RECT_L(F, 8), "m(x, e, w)"),
+    "SGFormer": (sgformer, "m(x, e, b.y * 0), m(x, e, torch.zeros(len(x), dtype=torch.long))"),
+    "Polynormer": (global_polynormer, "m(x, e, b.y * 0)"),
     "MaskLabel": (lambda: models.MaskLabel(5, F), "m(x, b.y, b.train_mask)"),
 }
 GATHERING = {
@@ -117,8 +129,7 @@ GATHERING = {
     "sage lstm": (lambda: gnn.SAGEConv(F, 4, aggr="lstm"), "m(x, e[:, e[1].argsort(stable=True)])"),
     "own sparse matrix": (lambda: gnn.GCNConv(F, 4), "m(x, to_csr(e.flip(0), w.detach(), len(x)))"),
     "LINKX": (lambda: models.LINKX(57, F, 8, 4, 2), "m(x, e)"),
-    "SGFormer": (lambda: models.SGFormer(F, 8, 4, trans_dropout=0, gnn_dropout=0), "m(x, e, b.y * 0)"),
-    "Polynormer": (lambda: models.Polynormer(F, 8, 4, 2, 1, 0, 0, 0), "m(x, e, b.y * 0)"),
+    "SGFormer on several graphs": (sgformer, "m(x, e, b.y % 2)"),
     "Set2Set": (lambda: gnn.Set2Set(F, 2), "m(x, b.y * 0)"),
     "TopKPooling": (lambda: gnn.TopKPooling(F), "m(x, e)[:2]"),
 }
@@ -158,8 +169,7 @@ TABLE = Table(SHARDED | GATHERING | {f"adj_t {name}": case for name, case in ADJ
 @pytest.mark.parametrize("axes", [(1, 1, 1), (2, 2, 2)])
 def test_module_equals_pyg(name, axes):
     gathered = TABLE.result(name, axes)
-    # PyG rebuilds a sparse matrix to add its loops, which gathers the edges but no features.
-    assert name in GATHERING or name == "adj_t gat" or not gathered, gathered
+    assert name in GATHERING or not gathered, gathered
 
 
 def one_rank_batch(ids=None):
@@ -215,7 +225,7 @@ def test_adapting_leaves_no_trace_on_classes_instances_or_pickles():
 
 def test_tiers():
     layers = [gnn.GCNConv(F, 4), Doubled(F, 4), Squared(F, 4), gnn.SAGEConv(F, 4, aggr="max"), gnn.GATConv(F, 4)]
-    assert [catalogue.tier(layer) for layer in layers] == ["fused", "fused", "general", "general", "general"]
+    assert [catalogue.tier(layer) for layer in layers] == ["fused", "fused", "general", "general", "fused"]
 
 
 def test_a_gather_warns_once_with_the_users_line_and_strict_refuses_it():

@@ -42,7 +42,14 @@ def fit_test_predict(data, options, grid=None):
 
 @pytest.mark.parametrize(
     ("architecture", "kind"),
-    [("gcn", "column"), ("sage", "many"), ("gat", "one"), ("residual_gcn", "binary"), ("mlp", "one")],
+    [
+        ("gcn", "column"),
+        ("sage", "many"),
+        ("gat", "one"),
+        ("residual_gcn", "binary"),
+        ("transformer", "one"),
+        ("mlp", "one"),
+    ],
 )
 def test_a_strict_grid_gives_plain_lightnings_predictions_and_scikit_learns_scores(architecture, kind):
     data, options = labelled(kind)
@@ -60,7 +67,7 @@ def test_a_strict_grid_gives_plain_lightnings_predictions_and_scikit_learns_scor
             assert scores["test_auroc"] == pytest.approx(area)
 
 
-@pytest.mark.parametrize("architecture", ["gcn", "sage", "gat", "residual_gcn", "mlp"])
+@pytest.mark.parametrize("architecture", ["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"])
 def test_only_the_mlp_ignores_the_edges(architecture):
     data, module = graphs.directed(), NodeClassifier(FEATURES, CLASSES, architecture=architecture).eval()
     same = torch.equal(module(data.x, data.edge_index), module(data.x, data.edge_index[:, :0]))

@@ -44,6 +44,8 @@ def main(args: list[str]) -> None:
         raise Mistake(f"`--devices` is {options.devices}, but must be 1 or more.")
 
     data = synthetic() if options.data is None else read_npz(options.data)
+    if data.x is None:
+        raise Mistake("The graph has no `x`, but the demo compares with a model that sees only those features.")
     datamodule = ScaleGNNDataModule(data)
     sizes = task.sizes(datamodule._graph)
     task.require(datamodule._graph, ["train", "test"], sizes)

@@ -59,7 +59,7 @@ class Side:
             return self.axis.start_reduce_scatter(side_rows, self.counts, dtype)
         rows, counts = self.served
         finish = self.axis.start_all_to_all(side_rows, self.counts, counts)
-        sums = side_rows.new_zeros((sum(self.fibre), side_rows.size(1)), dtype=sum_dtype(dtype))
+        sums = side_rows.new_zeros((sum(self.fibre), *side_rows.shape[1:]), dtype=sum_dtype(dtype))
         return lambda: sums.index_add_(0, rows, finish().to(sums.dtype)).to(dtype)
 
     def thinned(self, used: Tensor, replica: Group) -> "Side":
@@ -130,6 +130,20 @@ class Block:
                 matrix = matrix.with_values(values.index_fill(0, loops, 0))
         return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), may_have_loops=True)
 
+    def with_new_loops(self) -> "Block":
+        """The pattern without its own loops, and with one on each node."""
+        matrix = self._without_loops(self.matrix).pattern.with_diagonal(*self._diagonal).matrix(None)
+        return replace(self, matrix=matrix, may_have_loops=True)
+
+    def order_with_new_loops(self) -> Tensor:
+        """Where each entry of `with_new_loops` comes from, among this block's entries and then the fibre's nodes."""
+        (first_row, first_col, count), nnz = self._diagonal, self.matrix.nnz
+        numbers = torch.arange(nnz + count, dtype=torch.float64, device=self.matrix.device)
+        matrix = self._without_loops(self.matrix.with_values(numbers[:nnz]))
+        values = matrix.with_diagonal(first_row, first_col, numbers[nnz:]).values
+        assert values is not None
+        return values.long()
+
     def degrees(self) -> Tensor:
         """The weighted in-degree of each node of this rank's fibre."""
         return self.targets.reduce(self.matrix.row_sums())
@@ -148,6 +162,14 @@ class Block:
     def _diagonal(self) -> tuple[int, int, int]:
         """Only the fibre's nodes are both rows and columns of the block."""
         return self.targets.start, self.sources.start, sum(self.targets.fibre)
+
+    def _without_loops(self, matrix: Csr) -> Csr:
+        if not self.may_have_loops:
+            return matrix
+        loops, _ = matrix.diagonal_entries(*self._diagonal)
+        kept = torch.ones(matrix.nnz, dtype=torch.bool, device=matrix.device).index_fill_(0, loops, False)
+        indptr, values = matrix.indptr - torch.searchsorted(loops, matrix.indptr), matrix.values
+        return Csr(indptr, matrix.indices[kept], matrix.num_cols, None if values is None else values[kept])
 
     def _values(self) -> Tensor:
         values = self.matrix.values

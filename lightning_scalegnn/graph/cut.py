@@ -37,11 +37,11 @@ class Cut:
 
     def block_values(self, name: str) -> Tensor:
         """An edge attribute, in the order of the block's entries."""
-        entries = self._block_and_entries[1]
-        if entries is None:
-            entries = self._cut_block(with_entries=True)[1]
-        assert entries is not None
-        return self.graph.take(name, self.graph.edge_rows(entries.cpu()))
+        return self.graph.take(name, self.graph.edge_rows(self._block_entries()))
+
+    def block_edge_ids(self) -> Tensor:
+        """Each entry's position in the graph's `edge_index`."""
+        return self.graph.edge_ids[self._block_entries()].long()
 
     @cached_property
     def own_edges(self) -> Edges:
@@ -64,6 +64,13 @@ class Cut:
         # Keep the entries only if some attribute could serve as the edges' weight.
         edge_values = [a.value for a in self.graph.attributes.values() if a.kind in (Kind.EDGE, Kind.ADJACENCY)]
         return self._cut_block(any(getattr(value, "ndim", 0) == 1 for value in edge_values))
+
+    def _block_entries(self) -> Tensor:
+        entries = self._block_and_entries[1]
+        if entries is None:
+            entries = self._cut_block(with_entries=True)[1]
+        assert entries is not None
+        return entries.cpu()
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
         return cut_block(self._adjacency, self.nodes.targets, self.nodes.sources, with_entries)

@@ -8,8 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.models.polynormer import Polynormer
+from torch_geometric.nn.models.sgformer import SGModule
 
 from lightning_scalegnn.layers import message_passing
+from lightning_scalegnn.layers.attention import linear
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
@@ -28,6 +31,8 @@ def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], inpu
 _REPLACEMENTS: dict[type, dict[str, Callable[..., Any]]] = {
     MessagePassing: {name: getattr(message_passing, name) for name in ("forward", "propagate", "edge_updater")},
     nn.SyncBatchNorm: {"forward": _sync_batch_norm},
+    SGModule: {"forward": linear.forward},
+    Polynormer: {"forward": linear.forward},
 }
 
 

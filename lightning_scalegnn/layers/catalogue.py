@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch_geometric.nn as gnn
+from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
@@ -57,7 +58,10 @@ _SOFTMAX_LAYERS = (
     gnn.TransformerConv,
 )
 
-_HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in ("propagate", "message", "aggregate") for pre in ("", "_pre")]
+_ATTENTION_LAYERS = (gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv)
+
+_STAGES = ("propagate", "message", "aggregate", "edge_update")
+_HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
 
 
 def method(layer: MessagePassing, name: str) -> Any:
@@ -74,13 +78,46 @@ def has_stock(layer: MessagePassing, name: str) -> bool:
 
 
 def is_fusable(layer: MessagePassing) -> bool:
+    """Whether its aggregation is a sparse product."""
+    return sends_rows(layer) and type(layer.aggr_module) in (SumAggregation, MeanAggregation) and _is_unwatched(layer)
+
+
+def attention_kind(layer: MessagePassing) -> Any:
+    """The attention layer of PyG's whose very code this one runs, or `None`."""
+    kind = next((kind for kind in _ATTENTION_LAYERS if isinstance(layer, kind)), None)
+    is_stock = kind is not None and (
+        all(method(layer, name) is getattr(kind, name) for name in ("forward", "edge_update", "message"))
+        and has_stock(layer, "edge_updater")
+        and type(layer.aggr_module) is SumAggregation
+        and layer.flow == "source_to_target"  # In the other, PyG's compiled and plain code read pairs differently.
+    )
+    return kind if is_stock and _is_unwatched(layer) else None
+
+
+def _is_unwatched(layer: MessagePassing) -> bool:
+    """Whether none of the user's code sees the messages."""
     return (
-        method(layer, "message") in _WEIGHT_OF_MESSAGE
-        and type(layer.aggr_module) in (SumAggregation, MeanAggregation)
-        and all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
+        all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
         and not any(getattr(layer, hooks) for hooks in _HOOKS)
         and not layer.explain
     )
+
+
+def is_plain_linear(linear: Any, x: Any) -> bool:
+    """Whether the weight may be applied to `x` in another way than by a call, with nobody watching."""
+    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return (
+        type(linear) is gnn.Linear
+        and not any(getattr(linear, name) for name in hooks)
+        and "forward" not in vars(linear)
+        and isinstance(x, Tensor)
+        and x.shape[1:] == linear.weight.shape[1:]
+    )
+
+
+def sends_rows(layer: MessagePassing) -> bool:
+    """Whether each message is its source's row, perhaps weighted."""
+    return method(layer, "message") in _WEIGHT_OF_MESSAGE
 
 
 def weight_argument(layer: MessagePassing) -> str | None:
@@ -98,4 +135,4 @@ def sums_plainly(layer: MessagePassing) -> bool:
 
 
 def tier(layer: MessagePassing) -> str:
-    return "fused" if is_fusable(layer) else "general"
+    return "fused" if is_fusable(layer) or attention_kind(layer) else "general"

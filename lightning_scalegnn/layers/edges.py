@@ -1,14 +1,16 @@
 """From an `edge_index` and its weights to this rank's adjacency block."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.graph.block import Block, Side
+from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.tensor.batch import NodeLayout, Origin
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import shard, share
@@ -20,6 +22,7 @@ from scalegnn_kernels import Csr
 class _Pattern(NamedTuple):
     block: Block
     arrange: Callable[[Tensor], Tensor]  # from one value for each local edge to one for each entry of the block
+    restore: Callable[[Tensor], Tensor]  # its adjoint, which sums along z
 
 
 def origin(tensor: Tensor | None) -> Origin | None:
@@ -49,6 +52,7 @@ class Edges(NamedTuple):
     weight: Tensor | None
     sources: Layout
     targets: Layout
+    may_be_cut: bool = True  # out of the graph, which is quick, but leaves no way back from entries to edges
 
     @property
     def are_the_graphs(self) -> bool:
@@ -76,20 +80,47 @@ class Edges(NamedTuple):
             ("block", self.sources, self.targets, weight, recipe), lambda: finish(self._block()).thinned()
         )
 
+    @property
+    def cut(self) -> Cut | None:
+        """The sampler's own cut of these edges, if it serves."""
+        own = origin(self.edge_index)
+        return own.cut if own is not None and self.may_be_cut and self.are_the_graphs else None
+
+    def pattern(self) -> Block:
+        """The block without values."""
+        if (cut := self.cut) is None:
+            return self._exchanged.block
+        device, loops = self.sources.grid.device, cut.graph.has_loops
+        return self.edge_index.remember("own block", lambda: self._with_sides(cut.block.to(device), loops))
+
+    def entry_values(self) -> Tensor:
+        """The `weight` of each of the pattern's entries."""
+        assert self.weight is not None
+        if (cut := self.cut) is None:
+            return self._exchanged.arrange(share(self.weight, self.edge_index.rows, 0))
+        return cut.block_values(self.weight_name or "").to(self.sources.grid.device, self.weight.dtype)
+
+    def entry_keys(self) -> Tensor:
+        """The order key of each entry's edge."""
+        if (cut := self.cut) is None:
+            return self._exchanged.arrange(self.edge_index.rows.keys)
+        return cut.block_edge_ids().to(self.sources.grid.device)
+
+    def on_edges(self, of_entries: Tensor) -> ShardedTensor:
+        """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
+        return ShardedTensor(self._exchanged.restore(of_entries), self.edge_index.rows)
+
     def _block(self) -> Block:
-        own, device = origin(self.edge_index), self.sources.grid.device
-        if own is not None and self.are_the_graphs:
-            loops = own.cut.graph.has_loops
-            block = self.edge_index.remember("own block", lambda: self._with_sides(own.cut.block.to(device), loops))
-            if self.weight is None:
-                return block
-            values = own.cut.block_values(self.weight_name or "").view(-1).to(device, self.weight.dtype)
-        else:
-            block, arrange = self.edge_index.remember(("pattern", self.sources, self.targets), self._exchange)
-            if self.weight is None:
-                return block
-            values = arrange(share(self.weight.reshape(-1), self.edge_index.rows, 0))
+        block = self.pattern()
+        if self.weight is None:
+            return block
+        flat = self if self.cut is not None else self._replace(weight=self.weight.reshape(-1), may_be_cut=False)
+        values = flat.entry_values().view(-1)
         return block.with_values(values.to(torch.promote_types(values.dtype, torch.float32)))
+
+    @property
+    def _exchanged(self) -> _Pattern:
+        return self.edge_index.remember(("pattern", self.sources, self.targets), self._exchange)
 
     def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
@@ -122,7 +153,38 @@ class Edges(NamedTuple):
         shape = int(targets[grid.x.rank].sum()), int(sources[:, grid.y.rank].sum())
         matrix, entries = Csr.from_coo(row[by_key], column[by_key], shape)
         entries = by_key[entries]
-        return _Pattern(self._with_sides(matrix), lambda values: deliver(values)[entries])
+
+        def restore(values: Tensor) -> Tensor:
+            values = collectives.reduce_scatter(
+                values.new_empty(values.shape).index_copy(0, entries, values), grid.z, along_z
+            )
+            values = collectives.all_to_all(values, grid.replica, received, sent)
+            return values.new_empty(values.shape).index_copy(0, order, values)
+
+        return _Pattern(self._with_sides(matrix), lambda values: deliver(values)[entries], restore)
+
+
+def edges_of_call(
+    layer: MessagePassing, like: Layout, edge_index: Tensor, weight: Tensor | None, pair: Any, size: Any
+) -> Edges | None:
+    """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
+    layer._check_input(edge_index, size)
+    if weight is not None and (weight.numel() != edge_index.size(1) or getattr(weight, "row_dim", 0) != 0):
+        return None
+    if getattr(edge_index, "row_dim", 1) != 1:
+        return None
+    ends: list[Layout | None] = []
+    for x, length in zip(pair, size or (None, None), strict=True):
+        if isinstance(x, Tensor) and length not in (None, x.size(layer.node_dim)):
+            return None
+        if isinstance(x, ShardedTensor) and x.row_dim == layer.node_dim % x.ndim:
+            ends.append(x.rows)
+        else:
+            length = x.size(layer.node_dim) if isinstance(x, Tensor) else length
+            ends.append(None if length is None else like.dealt(length))
+    sources, targets = ends[0] or ends[1], ends[1] or ends[0]
+    assert sources and targets
+    return Edges(as_sharded(edge_index, like), weight, sources, targets)
 
 
 def _counts(rows: Layout) -> np.ndarray:

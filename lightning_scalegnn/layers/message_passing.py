@@ -12,12 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import APPNP, GCNConv, GraphConv, Linear, MessagePassing, SAGEConv
+from torch_geometric.nn import APPNP, GCNConv, GraphConv, MessagePassing, SAGEConv
 from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, rescale
-from lightning_scalegnn.layers.edges import Edges, as_sharded
+from lightning_scalegnn.layers.attention import convs
+from lightning_scalegnn.layers.edges import Edges, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -46,10 +47,18 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
         arguments = _signature(function).bind(layer, *args, **kwargs).arguments
         if (out := _neighbours_and_root(layer, like, arguments)) is not None:
             return out
+    if like and catalogue.attention_kind(layer):
+        arguments = _signature(function).bind(layer, *args, **kwargs).arguments
+        if (out := convs.forward(layer, like, arguments)) is not None:
+            return out
     if like and function in catalogue.NORMALISING_FORWARDS:
         call = _signature(function).bind(layer, *args, **kwargs)
         if matrix := _normalised(layer, like, catalogue.NORMALISING_FORWARDS[function](layer), call.arguments):
-            if function is GCNConv.forward and _commutes(layer.lin, call.arguments["x"]) and layer.lin.bias is None:
+            if (
+                function is GCNConv.forward
+                and catalogue.is_plain_linear(layer.lin, call.arguments["x"])
+                and layer.lin.bias is None
+            ):
                 out = matrix.linear(call.arguments["x"], layer.lin.weight)
                 if layer.bias is not None:
                     return out + layer.bias
@@ -63,23 +72,13 @@ def forward(layer: MessagePassing, plain: Callable[..., Any], *args: Any, **kwar
             _clear_caches(layer)
 
 
-def _commutes(linear: Any, x: Any) -> bool:
-    """Whether the layer's weight may be applied before or after the sum, with nobody watching in between."""
-    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return (
-        type(linear) is Linear
-        and not any(getattr(linear, name) for name in hooks)
-        and "forward" not in vars(linear)
-        and isinstance(x, Tensor)
-        and x.shape[1:] == linear.weight.shape[1:]
-    )
-
-
 def _neighbours_and_root(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> Tensor | None:
     """SAGEConv and GraphConv, with the sum on the narrower side of the neighbours' weight."""
     x, edge_index, is_sage = arguments["x"], arguments["edge_index"], isinstance(layer, SAGEConv)
     neighbours = layer.lin_l if is_sage else layer.lin_rel
-    if not (_commutes(neighbours, x) and catalogue.is_fusable(layer)) or getattr(layer, "project", False):
+    if not (catalogue.is_plain_linear(neighbours, x) and catalogue.is_fusable(layer)) or getattr(
+        layer, "project", False
+    ):
         return None
     if not isinstance(edge_index, Tensor) or is_torch_sparse_tensor(edge_index):
         return None
@@ -121,7 +120,7 @@ def _normalised(layer: MessagePassing, like: Layout, hops: int, arguments: dict[
             return None
         edges = edges_of(as_sharded_adjacency(edge_index, like), x, layer.node_dim % x.ndim)
     else:
-        edges = _edges(layer, like, edge_index, arguments.get("edge_weight"), (x, x), None)
+        edges = edges_of_call(layer, like, edge_index, arguments.get("edge_weight"), (x, x), None)
     if edges is None:
         return None
     # `improved` does nothing to unweighted edges.
@@ -138,29 +137,6 @@ def _is_product(layer: MessagePassing, x: Tensor) -> bool:
         return False
     node_dim = layer.node_dim % x.ndim
     return node_dim == x.ndim - 2 and getattr(x, "row_dim", node_dim) == node_dim
-
-
-def _edges(
-    layer: MessagePassing, like: Layout, edge_index: Tensor, weight: Tensor | None, pair: Any, size: Any
-) -> Edges | None:
-    """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
-    layer._check_input(edge_index, size)
-    if weight is not None and (weight.numel() != edge_index.size(1) or getattr(weight, "row_dim", 0) != 0):
-        return None
-    if getattr(edge_index, "row_dim", 1) != 1:
-        return None
-    ends: list[Layout | None] = []
-    for x, length in zip(pair, size or (None, None), strict=True):
-        if isinstance(x, Tensor) and length not in (None, x.size(layer.node_dim)):
-            return None
-        if isinstance(x, ShardedTensor) and x.row_dim == layer.node_dim % x.ndim:
-            ends.append(x.rows)
-        else:
-            length = x.size(layer.node_dim) if isinstance(x, Tensor) else length
-            ends.append(None if length is None else like.dealt(length))
-    sources, targets = ends[0] or ends[1], ends[1] or ends[0]
-    assert sources and targets
-    return Edges(as_sharded(edge_index, like), weight, sources, targets)
 
 
 def propagate(layer: MessagePassing, plain: Callable[..., Any], edge_index: Any, *args: Any, **kwargs: Any) -> Any:
@@ -190,7 +166,7 @@ def _operator(layer: MessagePassing, like: Layout, edge_index: Tensor, arguments
         return None  # PyG's compiled and plain `propagate` read such a pair in different ways.
     if not (isinstance(x, Tensor) and _is_product(layer, x)):
         return None
-    edges = _edges(layer, like, edge_index, weight, pair, arguments.get("size"))
+    edges = edges_of_call(layer, like, edge_index, weight, pair, arguments.get("size"))
     if edges is None:
         return None
     name, mean = type(layer).__name__, catalogue.is_mean(layer)

@@ -122,7 +122,9 @@ def selection_by(input: ShardedTensor, index: Tensor) -> Selection:
 
 def _row_index(input: ShardedTensor, tensors: dict[int, Tensor]) -> tuple[ShardedTensor, Tensor]:
     """The same index as one tensor on the rows of `input`, flattened with the other dims that are indexed."""
-    dim = input.row_dim
+    dim, first = input.row_dim, tensors.get(0)
+    if first is not None and len(tensors) == 1 and 0 < dim < _dims_used(first) and len(input) == len(first) == 1:
+        return _row_index(sharded(input[0]), {0: first[0]})  # a mask over a batch of one
     require(list(tensors) == list(range(dim, dim + len(tensors))))
     index, *others = tensors.values()
     if not others:
@@ -205,6 +207,8 @@ def setitem(func: Any, input: Tensor, key: Any, value: Any) -> None:
         view.copy_(_fitted(value, view.ndim))
     elif not isinstance(view, ShardedTensor):
         view[index.tensor_key(index.tensors)] = value
+    elif value.ndim == 0 and not value.requires_grad and _is_full_mask(view, index.tensors):
+        view.masked_fill_(index.tensors[0], value)
     elif _indexes_rows(view, index.tensors):
         require(view.is_contiguous() or [_dims_used(tensor) for tensor in index.tensors.values()] == [1])
         _assign(*_row_index(view, index.tensors), value)
@@ -212,6 +216,10 @@ def setitem(func: Any, input: Tensor, key: Any, value: Any) -> None:
         dim, local_key = _row_dim_after(view, index.tensors), index.tensor_key(index.tensors)
         value = _fitted(value, view.local.detach()[local_key].ndim)
         view.local[local_key] = share(value, view.rows, dim if value.size(dim) == view.rows.length else None)
+
+
+def _is_full_mask(input: Tensor, tensors: dict[int, Tensor]) -> bool:
+    return list(tensors) == [0] and tensors[0].dtype == torch.bool and tensors[0].shape == input.shape
 
 
 def _fitted(value: Tensor, ndim: int) -> Tensor:

@@ -1,0 +1,158 @@
+"""What `GATConv`, `GATv2Conv` and `TransformerConv` run on the fused tier, in place of their own `forward`."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing, TransformerConv
+from torch_geometric.utils import is_torch_sparse_tensor
+
+from lightning_scalegnn.layers import catalogue
+from lightning_scalegnn.layers.attention.neighbours import Neighbours
+from lightning_scalegnn.layers.edges import Edges, edges_of_call
+from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import shares_memory
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+from scalegnn_kernels.attention import Operands, Settings
+
+
+def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> Any:
+    """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
+    x, asked = arguments["x"], arguments.get("return_attention_weights")
+    kind = catalogue.attention_kind(layer)
+    with_weights = asked is not None and _returns_weights(kind, asked)
+    pair = (x, x) if isinstance(x, Tensor) else tuple(x)
+    edges = _edges(layer, like, pair, arguments, with_weights)
+    if edges is None:
+        return None
+    neighbours = Neighbours(edges, getattr(layer, "add_self_loops", False), getattr(layer, "fill_value", None))
+    if with_weights or edges.sources is not edges.targets:
+        neighbours = neighbours.listed()
+
+    operands = _OPERANDS[kind](layer, *pair, edges)
+    settings = Settings(getattr(layer, "negative_slope", 0), layer.dropout * layer.training, with_scores=with_weights)
+    sums, weights = neighbours.attend(operands, settings, dropped=kind is not TransformerConv)
+    dtype = operands.messages.dtype if kind is TransformerConv else _gat_dtype(operands)
+    out = ShardedTensor((sums.flatten(1) if layer.concat else sums.mean(1)).to(dtype), edges.targets)
+    out = _with_root(layer, out, pair[1]) if kind is TransformerConv else _with_residual(layer, out, pair[1])
+    if out.pending is None and shares_memory(out.local, sums):
+        out = out.clone()  # Backward reads the sums, and the user may write to the result.
+    if weights is None:
+        return out
+    is_as_given = not getattr(layer, "add_self_loops", False)
+    return out, (arguments["edge_index"] if is_as_given else neighbours.edges.edge_index, weights.to(dtype))
+
+
+@cache
+def _returns_weights(kind: type, asked: Any) -> bool:
+    """For `False`, that depends on the layer and on PyG's version."""
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        out = kind(1, 1)(torch.zeros(1, 1), torch.zeros(2, 1, dtype=torch.long), return_attention_weights=asked)
+    return isinstance(out, tuple)
+
+
+def _edges(layer: MessagePassing, like: Layout, pair: Any, arguments: dict, with_weights: bool) -> Edges | None:
+    edge_index, features, size = arguments["edge_index"], arguments.get("edge_attr"), arguments.get("size")
+    is_gat = isinstance(layer, GATConv)
+    if len(pair) != 2 or not _is_table(pair[0]) or not (_is_table(pair[1]) or (is_gat and pair[1] is None)):
+        return None
+    if not isinstance(edge_index, Tensor):
+        return None
+    if is_gat and layer.lin_edge is None:
+        features = None
+    if features is None and isinstance(layer, TransformerConv) and layer.lin_edge is not None:
+        return None
+    if is_torch_sparse_tensor(edge_index):
+        is_plain = edge_index.shape == (len(pair[0]),) * 2 and pair[0] is pair[1] and size is None
+        if with_weights or features is not None or not is_plain:
+            return None
+        return edges_of(as_sharded_adjacency(edge_index, like), pair[0])._replace(weight=None)
+    edges = edges_of_call(layer, like, edge_index, None, pair, size)
+    if edges is None or (features is not None and not _are_features(layer, features, edge_index.size(1))):
+        return None
+    return edges._replace(weight=features, may_be_cut=not with_weights)
+
+
+def _is_table(x: Any) -> bool:
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+    return is_dense and x.ndim == 2 and x.is_floating_point() and getattr(x, "row_dim", 0) == 0
+
+
+def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bool:
+    is_flat = features.ndim == 1 and not isinstance(layer, TransformerConv)
+    table = features[:, None] if is_flat else features
+    fits = _is_table(table) and len(table) == num_edges and catalogue.is_plain_linear(layer.lin_edge, table)
+    return fits and (table.dtype == layer.lin_edge.weight.dtype or torch.is_autocast_enabled(table.device.type))
+
+
+def _heads(layer: MessagePassing, table: Tensor) -> Tensor:
+    return table.view(len(table), layer.heads, layer.out_channels)
+
+
+def _projection(layer: MessagePassing, edges: Edges) -> Any:
+    return None if edges.weight is None else layer.lin_edge.weight.view(layer.heads, layer.out_channels, -1)
+
+
+def _gat(layer: GATConv, sources: Tensor, targets: Tensor | None, edges: Edges) -> Operands:
+    """GATv2's score, with one channel for each head."""
+
+    def spread(att: Tensor) -> Tensor:
+        """A weight that gives each head's sum, with no tensor of nodes x channels in between."""
+        return (torch.eye(layer.heads, dtype=att.dtype, device=att.device)[..., None] * att).flatten(1)
+
+    values = (layer.lin or layer.lin_src)(sources)
+    messages = _heads(layer, values)  # Made first, its gradient arrives last, and autograd can add it in place.
+    if layer.lin is not None and targets is sources:
+        both = F.linear(values, torch.cat([spread(layer.att_src), spread(layer.att_dst)]))
+        keys, queries = both[:, : layer.heads], both[:, layer.heads :]
+    else:
+        keys = F.linear(values, spread(layer.att_src))
+        if targets is None:
+            queries = ShardedTensor(layer.att_dst.new_zeros(edges.targets.size, layer.heads), edges.targets)
+        else:
+            queries = F.linear((layer.lin or layer.lin_dst)(targets), spread(layer.att_dst))
+    projection = _projection(layer, edges)
+    if projection is not None:
+        projection = (projection * layer.att_edge[0, :, :, None]).sum(1, keepdim=True)
+    ones = layer.att_src.new_ones(layer.heads, 1)
+    return Operands(queries[..., None], keys[..., None], messages, ones, None, projection)
+
+
+def _gatv2(layer: GATv2Conv, sources: Tensor, targets: Tensor, edges: Edges) -> Operands:
+    keys = layer.lin_l(sources)
+    queries = keys if layer.share_weights and targets is sources else layer.lin_r(targets)
+    return Operands(_heads(layer, queries), _heads(layer, keys), None, layer.att[0], None, _projection(layer, edges))
+
+
+def _transformer(layer: TransformerConv, sources: Tensor, targets: Tensor, edges: Edges) -> Operands:
+    query = _heads(layer, layer.lin_query(targets))
+    key, value = (_heads(layer, linear(sources)) for linear in (layer.lin_key, layer.lin_value))
+    return Operands(query, key, value, projection=_projection(layer, edges))
+
+
+_OPERANDS: dict[Any, Any] = {GATConv: _gat, GATv2Conv: _gatv2, TransformerConv: _transformer}
+
+
+def _gat_dtype(operands: Operands) -> torch.dtype:
+    """Under autocast PyG's weights keep the dtype of `att`, and promote the messages."""
+    assert operands.att is not None
+    return torch.promote_types(operands.messages.dtype, operands.att.dtype)
+
+
+def _with_residual(layer: MessagePassing, out: Any, targets: Tensor | None) -> Any:
+    if layer.res is not None and targets is not None:
+        out = out + layer.res(targets)
+    return out if layer.bias is None else out + layer.bias
+
+
+def _with_root(layer: TransformerConv, out: Any, targets: Tensor) -> Any:
+    if not layer.root_weight:
+        return out
+    root = layer.lin_skip(targets)
+    if layer.lin_beta is None:
+        return out + root
+    gate = layer.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
+    return out + gate * (root - out)

@@ -1,0 +1,135 @@
+"""Sparse attention on the 3D grid. All of it is collective: every rank calls it, even with no rows, edges or heads.
+
+- z splits the heads: an all-to-all turns a rank's whole rows into some heads of its fibre's rows, and back.
+- x splits the targets: the keys and values of the block's sources are gathered.
+- y splits the sources: the queries are gathered, and the ranks' partial softmaxes merged.
+
+Backward gathers again, so between the two passes a rank keeps no more than its share.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.grid import even_counts
+from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.graph.block import Block, Side
+from scalegnn_kernels import attention as kernels
+from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
+from scalegnn_kernels.attention.reference import LOWEST
+
+
+def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """Takes all heads of this rank's rows, and the edge features and dropout keys of the block's entries.
+
+    Returns:
+        The result for this rank's targets, `[num_targets / P, heads, channels]`; and if asked for, the scores of the
+        block's entries, which are zero for the heads of other ranks.
+    """
+    grid, (query, key, value, att, edge, projection) = block.grid, operands
+    counts = even_counts(query.size(1), grid.z.size)
+    first, last = sum(counts[: grid.z.rank]), sum(counts[: grid.z.rank + 1])
+
+    def own_heads(rows: Tensor, side: Side) -> Tensor:
+        if grid.replica.size > 1 and rows.size(2) > 1:  # One number a head is a score, which bf16 would blur.
+            rows = rows.to(grid.world.wire_dtype or rows.dtype)
+        return rows if grid.z.size == 1 else collectives.linear_map(rows, *_across_z(block, side, counts))
+
+    tables = own_heads(query, block.targets), own_heads(key, block.sources)
+    values = None if value is None else own_heads(value, block.sources)
+    att, projection = (None if weights is None else weights[first:last] for weights in (att, projection))
+    out, scores = _Attend.apply(block, settings._replace(first_head=first), *tables, values, att, edge, projection)
+    if grid.z.size > 1:
+        out = collectives.linear_map(out, *reversed(_across_z(block, block.targets, counts)))
+    return out, None if scores is None else F.pad(scores, (first, query.size(1) - last))
+
+
+def _across_z(block: Block, side: Side, counts: list[int]) -> tuple[collectives.Map, collectives.Map]:
+    """From all heads of this rank's rows to its heads of the fibre's rows; and the way back, which is the adjoint."""
+
+    def move(start: Callable[..., Any], heads: int, table: Tensor) -> Tensor:
+        moved = start(table.flatten(1), side.fibre, [count * table.size(2) for count in counts])()
+        return moved.view(len(moved), heads, table.size(2))
+
+    z = block.grid.z
+    return (
+        lambda rows: move(z.start_rows_to_columns, counts[z.rank], rows),
+        lambda columns: move(z.start_columns_to_rows, sum(counts), columns),
+    )
+
+
+class _Attend(torch.autograd.Function):
+    """The operands and the result have the rows of the fibres."""
+
+    @staticmethod
+    def forward(ctx: Any, block: Block, settings: Settings, *operands: Any) -> tuple[Tensor, Tensor | None]:
+        out, lse, scores = _attend(block, Operands(*operands), settings)
+        ctx.block, ctx.settings = block, settings
+        ctx.save_for_backward(out, lse, *operands)
+        return out, scores
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
+        (out, lse, *saved), block, settings = ctx.saved_tensors, ctx.block, ctx.settings
+        if torch.is_grad_enabled():
+            grads = grad, None, grad_scores
+            return (
+                None,
+                None,
+                *kernels.differentiate_again(lambda o: _attend(block, o, settings), Operands(*saved), grads),
+            )
+        with PHASES("attention"):
+            delta = kernels.row_deltas(grad, out)
+        upstream = Upstream._make([*(_gather(block.targets, rows) for rows in (grad, lse, delta)), grad_scores])
+        operands = _on_tables(_gather, block, Operands(*saved))
+        with PHASES("attention"):
+            gradients = kernels.attend_backward(block.matrix, operands, settings, upstream)
+        del operands, upstream  # The sums below need as much room again.
+        return None, None, *_on_tables(_reduce, block, gradients)
+
+
+def _attend(block: Block, operands: Operands, settings: Settings) -> Attended:
+    operands = _on_tables(_gather, block, operands)
+    with PHASES("attention"):
+        partial = kernels.attend(block.matrix, operands, settings)
+    return partial if block.targets.axis.size == 1 else _merged(block.targets, partial)
+
+
+def _merged(targets: Side, partial: Attended) -> Attended:
+    """A target's owner works out which share of the softmax each rank holds, and sums their results in those shares."""
+    axis, size = targets.axis, sum(targets.fibre)
+    rows, counts = targets.served or (
+        torch.arange(size, device=partial.lse.device).repeat(axis.size),
+        [size] * axis.size,
+    )
+    parts = collectives.all_to_all(partial.lse, axis, targets.counts, counts)
+    peak = parts.new_full((size, parts.size(1)), LOWEST)
+    peak.scatter_reduce_(0, rows[:, None].expand_as(parts), parts.detach(), "amax")
+    weights = (parts - peak[rows]).exp()
+    total = torch.zeros_like(peak).index_add(0, rows, weights)
+    total = total.masked_fill(total == 0, 1)
+    shares = collectives.all_to_all(weights / total[rows], axis, counts, targets.counts)[..., None]
+    out = (partial.out * shares).to(partial.out.dtype) if partial.out.requires_grad else partial.out.mul_(shares)
+    return Attended(_reduce(targets, out), peak + total.log(), partial.scores)
+
+
+def _on_tables(move: Callable[[Side, Tensor], Tensor], block: Block, operands: Operands) -> Operands:
+    query, key = move(block.targets, operands.query), move(block.sources, operands.key)
+    value = None if operands.value is None else move(block.sources, operands.value)
+    return operands._replace(query=query, key=key, value=value)
+
+
+def _gather(side: Side, fibre_rows: Tensor) -> Tensor:
+    return fibre_rows if side.axis.size == 1 else collectives.linear_map(fibre_rows, *_along(side))
+
+
+def _reduce(side: Side, side_rows: Tensor) -> Tensor:
+    return side_rows if side.axis.size == 1 else collectives.linear_map(side_rows, *reversed(_along(side)))
+
+
+def _along(side: Side) -> tuple[collectives.Map, collectives.Map]:
+    return lambda rows: side.start_gather(rows)(), lambda rows: side.start_reduce(rows, rows.dtype)()
