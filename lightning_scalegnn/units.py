@@ -20,3 +20,7 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {prefix}B"
         count /= 1000
     return f"{count:,.1f} TB"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"

@@ -19,7 +19,8 @@ from lightning_scalegnn.cli import main
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.graph.sources.memory import source_of_data
 from lightning_scalegnn.graph.store import write_store
-from lightning_scalegnn.planner import Cluster, Layer, Model, Workload, choose, estimate, require_fit
+from lightning_scalegnn.models import NodeClassifier
+from lightning_scalegnn.planner import Cluster, Layer, Model, Workload, choose, estimate, explain, require_fit
 from lightning_scalegnn.units import parse_bytes
 from trainers import trainer_on
 from training import Classifier
@@ -75,11 +76,26 @@ def test_a_slower_grid_is_chosen_where_the_fastest_does_not_fit():
     assert frugal.memory < 0.99 * fastest.memory and frugal.seconds > fastest.seconds
 
 
+@pytest.mark.parametrize(
+    ("heads", "degree", "bandwidth", "axes", "form"),
+    [
+        (8, 50, 1e8, (1, 1, 8), "z splits the heads"),
+        (1, 50, 1e11, (8, 1, 1), "x splits the targets and gathers keys and values"),
+    ],
+)
+def test_attention_takes_the_form_that_suits_its_heads_and_the_link(heads, degree, bandwidth, axes, form):
+    model = Model.of(gnn.TransformerConv(256, 256 // heads, heads))
+    workload, machines = whole(10**6, degree * 10**6, 256), replace(cluster(8, 1), bandwidth=bandwidth)
+    chosen = choose(1, workload, model, machines)
+    assert chosen.shape.axes[2] == axes[2]
+    assert form in explain(chosen, workload, model, machines)
+
+
 def test_a_model_is_read_from_its_layers():
     layers = Model.of(gnn.GraphSAGE(-1, 256, 3, 47)).with_features(100).layers
     assert [(layer.width, layer.weights) for layer in layers] == [(100, 2), (256, 2), (47, 2)]
     (gin,), (gat,) = Model.of(gnn.GIN(10, 20, 1)).layers, Model.of(gnn.GATConv(10, 8, heads=4)).layers
-    assert (gin.inputs, gin.outputs, gin.is_fused, gat.outputs, gat.is_fused) == (10, 20, True, 32, False)
+    assert (gin.inputs, gin.outputs, gin.is_fused, gat.outputs, gat.is_fused) == (10, 20, True, 32, True)
 
 
 def predicted_and_counted(grid, build, batch_size):
@@ -102,6 +118,8 @@ def predicted_and_counted(grid, build, batch_size):
         ((2, 2, 2), lambda: gnn.GCN(48, 64, 3, 5), None),
         ((8, 1, 1), lambda: gnn.GCN(48, 32, 3, 5), 2000),
         ((1, 2, 2), lambda: gnn.GraphSAGE(48, 64, 3, 5), 2000),
+        ((2, 2, 2), lambda: gnn.GAT(48, 64, 2, 5, heads=4), None),
+        ((2, 2, 2), lambda: NodeClassifier(48, 5, False, "transformer", 32, 2, dropout=0).net, 2000),
     ],
 )
 def test_predicted_bytes_are_within_5_percent_of_those_counted(grid, build, batch_size):
@@ -146,6 +164,25 @@ def fit_in(memory, **loading):
 def test_a_run_that_cannot_fit_fails_on_every_rank_before_its_first_step(loading, option):
     assert all(steps == 0 and option in message for steps, message in ranks.run(2, fit_in, "300kB", **loading))
     assert ranks.run(2, fit_in, "300kB", batch_size=500, eval_batch_size=500) == [(1, "")] * 2
+
+
+def planned_bandwidth(rank_hosts):
+    rank = torch.distributed.get_rank()
+    with mock.patch("lightning_scalegnn.comm.hosts.host_name", return_value=rank_hosts[rank]):
+        trainer = trainer_on("auto", max_steps=1, limit_val_batches=0)
+        trainer.fit(Classifier(), datamodule=ScaleGNNDataModule(graphs.directed()))
+    return trainer.strategy._mesh._cluster.bandwidth
+
+
+def test_the_link_is_measured_only_between_hosts_and_all_ranks_get_one_figure():
+    assert set(ranks.run(4, planned_bandwidth, "aaaa")) == {cluster().bandwidth}
+    (measured,) = set(ranks.run(4, planned_bandwidth, "abac"))
+    assert 0 < measured != cluster().bandwidth
+
+
+def test_plan_says_how_attention_is_split(capsys):
+    main(f"plan {PAPERS} --batch-size 1e6 --architecture transformer --heads 8".split())
+    assert re.search(r'`grid="auto"` takes \(.*splits the.*, as .*Predicted', capsys.readouterr().out)
 
 
 def test_plan_prints_a_table_for_stated_sizes(capsys):

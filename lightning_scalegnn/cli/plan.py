@@ -13,7 +13,7 @@ from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.opening import open_graph
 from lightning_scalegnn.models import ARCHITECTURES, NodeClassifier
 from lightning_scalegnn.planner.choice import what_would_fit
-from lightning_scalegnn.units import format_bytes, parse_bytes
+from lightning_scalegnn.units import format_bytes, format_seconds, parse_bytes
 
 _GIGABIT = 1e9 / 8
 _MEMORY = {"cpu": "16GB", "gpu": "80GB"}
@@ -34,10 +34,10 @@ def main(args: list[str]) -> None:
         _describe(options, workload, cluster)
         shown = estimates[: options.top]
         _print_table(shown + [chosen] * (chosen not in shown), chosen, cluster)
-        print(
-            f"\nEvaluating the whole graph on the grid {evaluation.shape} takes about {_time(evaluation.seconds)} and "
-            f"{format_bytes(evaluation.memory)} a rank."
-        )
+        if reason := planner.explain(chosen, workload, model, cluster):
+            print(f"\n{reason}")
+        needs = f"{format_seconds(evaluation.seconds)} and {format_bytes(evaluation.memory)} a rank"
+        print(f"\nEvaluating the whole graph on the grid {evaluation.shape} takes about {needs}.")
         if evaluation.memory > cluster.memory:
             print(f"That does not fit. {what_would_fit(evaluation.shape, whole, model, cluster, 'eval_batch_size')}")
     if chosen.memory > cluster.memory:
@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--architecture", choices=ARCHITECTURES, default="residual_gcn", help="(default: %(default)s)")
     add("--hidden-channels", type=_count, default=256, help="(default: %(default)s)")
     add("--num-layers", type=_count, default=3, help="(default: %(default)s)")
+    add("--heads", type=_count, default=4, help="of gat and transformer (default: %(default)s)")
     add("--comm-dtype", choices=["fp32", "bf16"], default="fp32", help="(default: %(default)s)")
     add = parser.add_argument_group("the cluster").add_argument
     add("--device", choices=["cpu", "gpu"], default="gpu", help="sets the defaults below (default: %(default)s)")
@@ -123,7 +124,13 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
 def _model(options: argparse.Namespace, features: int, classes: int) -> planner.Model:
     with torch.device("meta"):
         module = NodeClassifier(
-            features, max(classes, 2), False, options.architecture, options.hidden_channels, options.num_layers
+            features,
+            max(classes, 2),
+            False,
+            options.architecture,
+            options.hidden_channels,
+            options.num_layers,
+            options.heads,
         )
     return replace(planner.Model.of(module), wire_bytes=2 if options.comm_dtype == "bf16" else 4)
 
@@ -151,14 +158,10 @@ def _describe(options: argparse.Namespace, workload: planner.Workload, cluster: 
 def _print_table(estimates: list[planner.Estimate], chosen: planner.Estimate, cluster: planner.Cluster) -> None:
     print(f"{'grid':<18}" + "".join(f"{name:>14}" for name in ("time", "computing", "communicating", "sent", "memory")))
     for estimate in estimates:
-        times = map(_time, (estimate.seconds, estimate.computing, estimate.communicating))
+        times = map(format_seconds, (estimate.seconds, estimate.computing, estimate.communicating))
         cells = (*times, format_bytes(estimate.bytes_sent), format_bytes(estimate.memory))
         note = "  does not fit" if estimate.memory > cluster.memory else '  <- grid="auto"' * (estimate == chosen)
         print(f"{estimate.shape.axes!s:<18}" + "".join(f"{cell:>14}" for cell in cells) + note)
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
 
 
 def _as_json(estimate: planner.Estimate, cluster: planner.Cluster) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Which ranks share a host, and how much memory each has."""
+"""Which ranks share a host, how much memory each has, and how fast the link between hosts is."""
 
 import os
 import socket
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import torch
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.units import parse_bytes
+
+_PROBE_BYTES, _PROBES = 4 << 20, 2  # The first probe also opens the connections.
 
 
 def host_name() -> str:
@@ -27,6 +30,7 @@ class Hosts:
     """All but `neighbours` is the same on every rank, so that all decide alike."""
 
     neighbours: list[int]  # the ranks of this host, this one included
+    by_host: list[int]  # all ranks, with those of a host together
     ranks_per_host: int  # on the fullest host
     cores: int  # of the rank with the fewest
     memory: float  # on its device, of the rank with the least
@@ -47,7 +51,21 @@ class Hosts:
             for host, holder, memory, _, stated in reports
         )
         neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[everyone.rank]]
-        return cls(neighbours, max(Counter(hosts).values()), min(report[3] for report in reports), memory)
+        by_host = sorted(range(len(hosts)), key=hosts.__getitem__)
+        return cls(neighbours, by_host, max(Counter(hosts).values()), min(report[3] for report in reports), memory)
+
+    def measure_bandwidth(self, everyone: Group, device: torch.device) -> float:
+        """The bytes a second that leave the slowest host while each rank sends to one of the next. Collective."""
+        place, size = self.by_host.index(everyone.rank), everyone.size
+        partners = (self.by_host[(place + shift) % size] for shift in (self.ranks_per_host, -self.ranks_per_host))
+        sent, received = ([_PROBE_BYTES * (rank == partner) for rank in range(size)] for partner in partners)
+        probe, times = torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device=device), []
+        for _ in range(_PROBES):
+            everyone.all_reduce_ints([0])
+            start = time.perf_counter_ns()
+            everyone.all_to_all(probe, sent, received)[-1].item()  # A GPU too has then finished.
+            times.append(time.perf_counter_ns() - start)
+        return self.ranks_per_host * _PROBE_BYTES * 1e9 / min(everyone.all_reduce_ints(times, "max"))
 
 
 def _host_memory() -> float:

@@ -1,7 +1,18 @@
 """Predicts a step's time, traffic and memory on each grid. The choice changes the speed, never the result."""
 
-from lightning_scalegnn.planner.choice import choose, estimates, require_fit
+from lightning_scalegnn.planner.choice import choose, estimates, explain, require_fit
 from lightning_scalegnn.planner.cost import Estimate, estimate
 from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload
 
-__all__ = ["Cluster", "Estimate", "Layer", "Model", "Workload", "choose", "estimate", "estimates", "require_fit"]
+__all__ = [
+    "Cluster",
+    "Estimate",
+    "Layer",
+    "Model",
+    "Workload",
+    "choose",
+    "estimate",
+    "estimates",
+    "explain",
+    "require_fit",
+]

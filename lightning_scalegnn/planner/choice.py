@@ -5,13 +5,20 @@ from dataclasses import replace
 from lightning_scalegnn.comm.grid import GridShape, factorisations
 from lightning_scalegnn.planner.cost import Estimate, estimate
 from lightning_scalegnn.planner.inputs import Cluster, Model, Workload
-from lightning_scalegnn.units import format_bytes
+from lightning_scalegnn.units import format_bytes, format_seconds
 
 # Predicted times this close cannot be told apart, so the grid that needs the least memory wins.
 _TIE = 1.05
 # A run is refused only if it would not fit even where its memory was overestimated by this much.
 _DOUBT = 1.25
 _MOST_RANKS = 1 << 16
+
+_PRODUCT_ROLES = ("x splits the targets", "y splits the sources", "z splits the features")
+_ATTENTION_ROLES = (
+    "x splits the targets and gathers keys and values",
+    "y splits the sources and merges partial softmaxes",
+    "z splits the heads",
+)
 
 
 def estimates(replicas: int, workload: Workload, model: Model, cluster: Cluster) -> list[Estimate]:
@@ -26,6 +33,32 @@ def choose(replicas: int, workload: Workload, model: Model, cluster: Cluster) ->
     if fitting := [candidate for candidate in candidates if candidate.memory <= cluster.memory]:
         candidates = [candidate for candidate in fitting if candidate.seconds <= _TIE * fitting[0].seconds]
     return min(candidates, key=lambda candidate: candidate.memory)
+
+
+def explain(chosen: Estimate, workload: Workload, model: Model, cluster: Cluster) -> str:
+    """Why `choose` took this grid, or nothing where there was no other."""
+    rivals = [other for other in estimates(chosen.shape.data, workload, model, cluster) if other.shape != chosen.shape]
+    if not rivals:
+        return ""
+    if chosen.memory > cluster.memory:
+        reason = "no grid fits, and it needs the least memory"
+    elif rivals[0].seconds >= chosen.seconds:
+        reason = "it is the fastest"
+    elif rivals[0].memory > cluster.memory:
+        reason = "the faster grids do not fit"
+    else:
+        reason = "it is about as fast as the fastest, in less memory"
+    roles = _ATTENTION_ROLES if any(layer.attention for layer in model.layers) else _PRODUCT_ROLES
+    form = "; ".join(role for role, size in zip(roles, chosen.shape.axes, strict=True) if size > 1)
+    return (
+        f'`grid="auto"` takes {chosen.shape.axes} ({form}), as {reason}. Predicted: {_figures(chosen)}; '
+        f"for {rivals[0].shape.axes}, {_figures(rivals[0])}."
+    )
+
+
+def _figures(step: Estimate) -> str:
+    computing, communicating = format_seconds(step.computing), format_seconds(step.communicating)
+    return f"{computing} computing, {communicating} communicating and {format_bytes(step.memory)} a rank"
 
 
 def require_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster, option: str | None) -> None:

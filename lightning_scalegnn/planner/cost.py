@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.graph.block import THIN_BELOW
-from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload
+from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.
 _CUT_PASSES = 4  # Each edge of a block is renumbered, given loops, normalised and transposed.
 _ROW_PASSES = 5  # A norm, an activation, dropout and a residual read and write this many rows, both ways together.
 _BLOCK_BYTES, _FORWARD_BLOCK_BYTES = 26, 17  # an edge: its column and value, with the transpose and the order for it
+_PATTERN_BYTES = 16  # the same without values
 _NODE_BYTES = 40  # a node along a block: its slot, offsets and degree
 _EDGE_TENSORS = 3  # of edges x width that a general layer keeps
+_SOFTMAX_BYTES = 384  # Attention's work on an edge, whatever its heads, costs as much as fetching this.
 _WEIGHT_COPIES = 5  # weight, gradient, Adam's two moments, and the bucket that travels
 
 
@@ -43,26 +45,51 @@ class _Step:
         # Of another rank's rows, the share that travels: a source is wanted where one of its targets is.
         self.sources, self.targets = (kept if (kept := workload.reached(n)) < THIN_BELOW else 1 for n in (x, y))
         self.sparse = [layer for layer in model.layers if layer.hops]
+        self.products = [layer for layer in self.sparse if layer.is_fused and not layer.attention]
+        self.attending = [(layer, layer.attention) for layer in self.sparse if layer.attention]
+        self.general = [layer for layer in self.sparse if not layer.is_fused]
         self.first = next((layer for layer in model.layers if layer.inputs == workload.features), None)
 
     def passes(self, layer: Layer) -> int:
         """Products forward and backward. The sum of raw features needs no gradient."""
-        needs_backward = self.workload.training and not (layer is self.first and layer.inputs <= layer.outputs)
-        return layer.hops * (1 + needs_backward)
+        sums_features = layer is self.first and layer.inputs <= layer.outputs and not layer.attention
+        return layer.hops * (1 + (self.workload.training and not sums_features))
+
+    def head_share(self, attention: Attention) -> float:
+        """Of the heads, what the busiest rank along z has."""
+        return -(-attention.heads // self.shape.z) / attention.heads
 
     def traffic(self) -> dict[str, float]:
         """The bytes that a rank sends, by group."""
         (x, y, z), model, world = self.shape.axes, self.model, self.shape.replica_size * self.shape.data
-        fused = sum(self.passes(layer) * layer.width for layer in self.sparse if layer.is_fused)
-        general = sum(self.passes(layer) * layer.message_width for layer in self.sparse if not layer.is_fused)
+        fused = sum(self.passes(layer) * layer.width for layer in self.products)
+        general = sum(self.passes(layer) * layer.message_width for layer in self.general)
         share = self.rows * fused * model.wire_bytes
         sent = {"x": share * (x - 1) * self.sources, "y": share * (y - 1) * self.targets, "z": 2 * share * (z - 1) / z}
         sent["replica"] = self.fetched_rows() * general * model.value_bytes
+        for layer, attention in self.attending:
+            for axis, size in self.attention_traffic(layer, attention).items():
+                sent[axis] += size
+        if self.attending and self.workload.is_cut_each_step:
+            sent["x"] += self.rows * z * (x - 1) * 8 * self.sources * (self.sources < 1)
+            sent["y"] += self.rows * z * (y - 1) * 8 * self.targets * (self.targets < 1)
         if fused and self.workload.is_cut_each_step:  # A new block's degrees, and the lists of the rows that it wants.
             sent["x"] += self.rows * z * (x - 1) * (4 + 8 * self.sources * (self.sources < 1))
             sent["y"] += self.rows * z * (y - 1) * (8 + 8 * self.targets * (self.targets < 1))
         sent["gradients"] = 2 * 4 * model.parameters * (world - 1) / world * self.workload.training
         return sent
+
+    def attention_traffic(self, layer: Layer, attention: Attention) -> dict[str, float]:
+        """Of the busiest rank. Backward gathers the operands again, and then sums their gradients."""
+        (x, y, z), training, wire = self.shape.axes, self.workload.training, self.model.wire_bytes
+        queries, sources, outputs = (width * wire for width in (attention.queries, attention.sources, layer.outputs))
+        fibre, statistics = self.rows * z * self.head_share(attention), 2 * 4 * attention.heads
+        along_y = queries + outputs + statistics + training * (2 * queries + outputs + statistics)
+        return {
+            "x": fibre * (x - 1) * self.sources * sources * (1 + 2 * training),
+            "y": fibre * (y - 1) * self.targets * along_y,
+            "z": fibre * (z - 1) / z * (queries + sources + outputs) * (1 + training),
+        }
 
     def fetched_rows(self) -> float:
         """By a general layer, from other ranks."""
@@ -89,7 +116,11 @@ class _Step:
             rows = self.rows * self.live_share(layer)
             flops += 2 * rows * layer.inputs * layer.outputs * layer.weights * (3 if workload.training else 1)
             streamed += rows * layer.outputs * size * (_ROW_PASSES if workload.training else 2)
-            if layer.is_fused:
+            if attention := layer.attention:
+                # Backward visits each edge by rows and by columns, with half as much arithmetic again.
+                edge_bytes = (attention.queries + attention.sources) * size * self.head_share(attention)
+                streamed += (4 if workload.training else 1) * self.block_edges * (edge_bytes / 2 + _SOFTMAX_BYTES)
+            elif layer.is_fused:
                 row_bytes = -(-layer.width // z) * size + _LINE_BYTES
                 visits = self.block_edges * (self.live_share(layer) if y * z == 1 else 1)
                 streamed += self.passes(layer) * (visits + self.side_rows()) * row_bytes
@@ -103,8 +134,11 @@ class _Step:
 
     def live_share(self, layer: Layer) -> float:
         """From the last graph layer on, only the rows that the loss reads are computed."""
-        is_last = any(layer is last for last in self.sparse[-1:]) and layer.is_fused and layer.inputs <= layer.outputs
-        is_after = not layer.hops and layer is not self.first and layer.outputs < layer.inputs
+        is_last = (
+            any(layer is last for last in self.sparse[-1:]) and layer in self.products and layer.inputs <= layer.outputs
+        )
+        is_narrowest = all(layer.outputs <= other.outputs for other in self.model.layers)
+        is_after = not layer.hops and layer is not self.first and layer.outputs < layer.inputs and is_narrowest
         return self.workload.loss_share if (is_last or is_after) and self.workload.loss_share <= 0.5 else 1
 
     def side_rows(self) -> float:
@@ -115,11 +149,20 @@ class _Step:
     def own_edges(self) -> float:
         return self.workload.num_edges / self.shape.replica_size
 
+    def attention_buffers(self, layer: Layer, attention: Attention) -> float:
+        """The operands along the block's sides, and in training their gradients."""
+        (x, y, z), training = self.shape.axes, self.workload.training
+        sources = attention.sources * (x * self.sources * (1 + training) if x > 1 else 1)
+        targets = (
+            (attention.queries * (1 + training) + layer.outputs) * y * self.targets if y > 1 else attention.queries
+        )
+        return self.rows * z * self.head_share(attention) * (sources + targets)
+
     def memory(self) -> float:
         (x, y, z), workload, model = self.shape.axes, self.workload, self.model
         widest = max((layer.outputs for layer in model.layers), default=0)
-        product = max((layer.width for layer in self.sparse if layer.is_fused), default=0)
-        general = [layer.message_width for layer in self.sparse if not layer.is_fused]
+        product = max((layer.width for layer in self.products), default=0)
+        general = [layer.message_width for layer in self.general]
         # The next sample is prepared while this one trains.
         batches = 2 if workload.share < 1 else 1
         values = self.rows * (batches * workload.features + 2 * widest)
@@ -127,12 +170,17 @@ class _Step:
             self.side_rows() / z - 2 * self.rows + self.rows * (max(x, y) > 1) * 2 + self.rows * (z > 1) * 3
         )
         values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
+        values += max((self.attention_buffers(*pair) for pair in self.attending), default=0)
         if workload.training:
+            values += self.rows * z * sum(self.head_share(a) * (a.queries + a.sources) for _, a in self.attending)
             kept = (self.live_share(layer) * (layer.inputs + layer.outputs) for layer in self.sparse)
             values += self.rows * sum(kept) + self.own_edges() * sum(general) * (_EDGE_TENSORS - 1)
             dense = [layer for layer in model.layers if not layer.hops and layer is not self.first]
             values += self.rows * sum(self.live_share(layer) * layer.inputs for layer in dense)
+            # A layer that widens feeds an activation, and a norm usually comes before it. Both keep their inputs.
+            values += self.rows * sum(layer.inputs + layer.outputs for layer in dense if layer.outputs > layer.inputs)
         block = self.block_edges * (_BLOCK_BYTES if workload.training else _FORWARD_BLOCK_BYTES) * (product > 0)
-        block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0)
+        block += self.block_edges * _PATTERN_BYTES * bool(self.attending)
+        block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0 or bool(self.attending))
         weights = model.frozen + model.parameters * (_WEIGHT_COPIES if workload.training else 1)
         return values * model.value_bytes + block + 4 * weights

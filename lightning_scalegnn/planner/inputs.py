@@ -67,6 +67,15 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """The widths of what fused attention reads of an edge's two ends."""
+
+    heads: int
+    queries: int
+    sources: int  # keys and values
+
+
+@dataclass(frozen=True)
 class Layer:
     inputs: int
     outputs: int
@@ -74,6 +83,7 @@ class Layer:
     weights: int = 1  # matrices of inputs x outputs
     is_fused: bool = True
     sends_rows: bool = False  # Its messages are its sources' rows, whatever it aggregates them by.
+    attention: Attention | None = None
 
     @property
     def message_width(self) -> int:
@@ -116,8 +126,8 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
         inputs = _size(module, "in_channels", "channels") or next((layer.inputs for layer in inner), 0)
         outputs = _size(module, "out_channels", "channels") * (_size(module, "heads") or 1)
         outputs = outputs or next((layer.outputs for layer in reversed(inner)), 0)
-        hops = _size(module, "K") or 1
-        yield Layer(inputs, outputs, hops, len(inner), catalogue.is_fusable(module), _sends_rows(module))
+        hops, is_fused = _size(module, "K") or 1, catalogue.tier(module) == "fused"
+        yield Layer(inputs, outputs, hops, len(inner), is_fused, catalogue.sends_rows(module), _attention(module))
     elif isinstance(module, nn.Linear | gnn.Linear):
         yield Layer(_size(module, "in_features", "in_channels"), _size(module, "out_features", "out_channels"))
     else:
@@ -125,12 +135,16 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
             yield from _layers(child)
 
 
-def _sends_rows(layer: gnn.MessagePassing) -> bool:
-    try:
-        catalogue.weight_argument(layer)
-    except KeyError:  # Its `message` computes something of its own.
-        return False
-    return True
+def _attention(layer: gnn.MessagePassing) -> Attention | None:
+    if (kind := catalogue.attention_kind(layer)) is None:
+        return None
+    heads, width = layer.heads, layer.heads * layer.out_channels
+    widths = {
+        gnn.GATConv: (heads, heads + width),
+        gnn.GATv2Conv: (width, width),
+        gnn.TransformerConv: (width, 2 * width),
+    }
+    return Attention(heads, *widths[kind])
 
 
 def _size(layer: nn.Module, *names: str) -> int:

@@ -47,7 +47,7 @@ class Batches:
         """The workload is looked at once for each run."""
         if training not in self._grids:
             self._grids[training] = self._mesh.grid(work := workload())
-            self._report.grid(self._grids[training].shape, work)
+            self._report.grid(self._grids[training].shape, work, self._mesh.reason(work))
         return self._grids[training]
 
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:

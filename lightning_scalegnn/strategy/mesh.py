@@ -1,7 +1,7 @@
 """The job's grids: one with replicas for training, and one of all ranks for evaluation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Request:
 
 
 class Mesh:
-    """Grids are made when the first batch tells the planner its size. All methods are collective."""
+    """Grids are made when the first batch tells the planner its size, which is collective."""
 
     def __init__(self, world: World, request: Request) -> None:
         self.world, self._request = world, request
@@ -65,6 +65,8 @@ class Mesh:
         self._cluster = planner.Cluster.of(
             world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores
         )
+        if request.axes is None and world.size > hosts.ranks_per_host:
+            self._cluster = replace(self._cluster, bandwidth=hosts.measure_bandwidth(world.everyone, world.device))
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
         self._grids: dict[GridShape, Grid] = {}
@@ -85,6 +87,13 @@ class Mesh:
         if shape not in self._grids:
             self._grids[shape] = Grid(self.world, shape)
         return self._grids[shape]
+
+    def reason(self, workload: planner.Workload) -> str:
+        """Why the planner took its grid for this workload, if it had a choice."""
+        if self._request.axes is not None:
+            return ""
+        chosen = planner.estimate(self.shapes[workload.training], workload, self._model, self._cluster)
+        return planner.explain(chosen, workload, self._model, self._cluster)
 
     def require_fit(self, workload: planner.Workload, option: str | None) -> None:
         planner.require_fit(self._shape(workload), workload, self._model, self._cluster, option)

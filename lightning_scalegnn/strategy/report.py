@@ -24,14 +24,16 @@ class Report:
         self._say, self._is_first_rank = say, is_first_rank
         self._said: set[Any] = set()
 
-    def grid(self, shape: GridShape, workload: Workload) -> None:
-        if self._is_new(shape):
+    def grid(self, shape: GridShape, workload: Workload, reason: str) -> None:
+        if self._is_new((shape, workload.training)):
             rows = math.ceil(workload.num_nodes / shape.replica_size)
             self._say(
                 f"ScaleGNN {'trains' if workload.training else 'evaluates'} on the grid {shape}: each rank holds about "
                 f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
                 f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
             )
+            if reason and workload.training:
+                self._say(f"ScaleGNN: {reason}")
 
     def layers(self, module: nn.Module) -> None:
         kinds = [
