@@ -26,8 +26,10 @@ BENCHMARKS = [
     "ten_times",
     "planner",
     "simulation",
+    "attention",
+    "transformer",
 ]
-ON_GPU = ["product", "fused_pass", "step"]
+ON_GPU = ["product", "fused_pass", "attention", "step"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]
 
 

@@ -12,6 +12,7 @@ from benchmarks import graphs, models, ranks
 from benchmarks.harness import Options, print_table
 from benchmarks.lightning_runs import Classifier, datamodule, trainer, without_edges
 from benchmarks.measure import now
+from lightning_scalegnn.models import NodeClassifier
 
 GRID = (2, 2, 2)
 CITATIONS = ("Cora", "PubMed")  # These get the two-layer GCN.
@@ -29,6 +30,7 @@ class Experiment(NamedTuple):
     dropout: float
     comm_dtype: str = "fp32"
     edges: bool = True
+    heads: int = 0  # of the graph transformer; none for a GCN
 
 
 AMAZON = Experiment("amazon_computers", 1 / 4, width=64, lr=0.005, steps=64, dropout=0.1)
@@ -39,6 +41,7 @@ EXPERIMENTS = {
     "amazon_computers, quarter samples, bf16 traffic": AMAZON._replace(comm_dtype="bf16"),
     "amazon_computers, quarter samples, no edges": AMAZON._replace(edges=False),
     "tolokers, quarter samples (ROC AUC)": Experiment("tolokers", 1 / 4, width=64, lr=0.03, steps=64, dropout=0.0),
+    "tolokers, graph transformer, half samples (ROC AUC)": Experiment("tolokers", 1 / 2, 32, 0.02, 96, 0.0, heads=4),
 }
 
 
@@ -49,6 +52,10 @@ class Scored(Classifier):
         if experiment.graph in CITATIONS:
             net = models.TwoLayerGCN(features, classes, GCNConv, experiment.width, (experiment.dropout,) * 2)
             super().__init__(net, experiment.lr, weight_decay=5e-4)
+        elif experiment.heads:
+            options = {"hidden_channels": experiment.width, "heads": experiment.heads, "dropout": experiment.dropout}
+            net = NodeClassifier(features, classes, architecture="transformer", **options).net
+            super().__init__(net, experiment.lr)
         else:
             net = models.ResidualGCN(features, classes, GCNConv, experiment.width, experiment.dropout)
             super().__init__(net, experiment.lr)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LAYERS, WIDTH, DROPOUT, LEARNING_RATE = 3, 256, 0.3, 0.003
+ATTENTION_WIDTH, HEADS = 128, 8
 
 # Gets each step's loss after the optimizer has run, and returns whether to stop.
 AfterStep = Callable[[Tensor], bool]

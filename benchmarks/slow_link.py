@@ -23,7 +23,7 @@ def run(options: Options) -> None:
     on_link(options, _compare)
 
 
-def on_link(options: Options, compare: Callable[[list[str], int, Options], None]) -> None:
+def on_link(options: Options, compare: Callable[..., None], **work: Any) -> None:
     """Call `compare` with two namespaces, and the bytes a second at which a step's traffic equals its computing."""
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
         print("\nLeft out: Slow link, which needs root, and `ip` and `tc` from iproute2.")
@@ -35,17 +35,25 @@ def on_link(options: Options, compare: Callable[[list[str], int, Options], None]
             print(f"\nLeft out: Slow link, as `{' '.join(error.cmd)}` failed: {error.stderr.strip()}")
             return
         paths = {"path": graphs.synthetic(options.nodes), "tiny": graphs.tiny()}
-        trial, _ = run_side(_side(namespaces, None, overlap=False), options, **paths, device="cpu")
-        compare(namespaces, round(1e9 * trial[SENT].value / trial[step.TIME].value), options)
+        trial, _ = run_side(_side(namespaces, None, overlap=False), options, **paths | work, device="cpu")
+        compare(namespaces, round(1e9 * trial[SENT].value / trial[step.TIME].value), options, **work)
 
 
-def measure(path: str, tiny: str, device: str, strategy: dict[str, Any], rate: int | None) -> dict[str, Measurement]:
+def measure(
+    path: str,
+    tiny: str,
+    device: str,
+    strategy: dict[str, Any],
+    rate: int | None,
+    share: float = step.SHARE,
+    model: str = "gcn",
+) -> dict[str, Measurement]:
     """One rank, which limits what it sends to `rate` bytes a second."""
     _call(f"tc qdisc replace dev {LINK} root pfifo limit 100000")
-    check = step.first_losses(step.with_scalegnn(tiny, 1, device, strategy))
+    check = step.first_losses(step.with_scalegnn(tiny, 1, device, strategy, model))
     if rate:
         _call(f"tc qdisc replace dev {LINK} root {_limit(rate)}")
-    train = step.with_scalegnn(path, step.SHARE, device, strategy)
+    train = step.with_scalegnn(path, share, device, strategy, model)
     seconds, sent = step.per_step(train, read=lambda: np.array([now(), _bytes_sent()]))
     return {step.TIME: Measurement(1000 * seconds, check), SENT: Measurement(sent / 1e6)}
 
@@ -55,10 +63,17 @@ def _side(namespaces: list[str], rate: int | None, **strategy: Any) -> Side:
     return Side(name, measure, {"strategy": strategy, "rate": rate}, ranks=2, namespaces=namespaces)
 
 
-def compare_grids(namespaces: list[str], rate: int, options: Options) -> None:
-    sides = [_side(namespaces, rate, grid=grid) for grid in ("auto", (2, 1, 1), (1, 2, 1), (1, 1, 2))]
-    title = f"Planner: its grid on the Slow link, {8 * rate / 1e6:.0f} Mbit/s each way"
-    auto, *others = (cases[step.TIME] for cases in step.compare_steps(title, sides, options).values())
+def compare_grids(namespaces: list[str], rate: int | None, options: Options, **work: Any) -> None:
+    """The planner's grid beside the others. Without namespaces, on one host."""
+    sides = [
+        _side(namespaces, rate, grid=grid)
+        if namespaces
+        else Side(f"grid={grid}", step.measure, {"strategy": {"grid": grid}}, ranks=2)
+        for grid in ("auto", (2, 1, 1), (1, 2, 1), (1, 1, 2))
+    ]
+    link = f"on the Slow link, {8 * rate / 1e6:.0f} Mbit/s each way" if rate else "on one host"
+    medians = step.compare_steps(f"The planner's grid {link}", sides, options, **work)
+    auto, *others = (cases[step.TIME] for cases in medians.values())
     print(f"\nThe planner's grid takes {auto / min(others):.2f} times as long as the fastest.")
 
 

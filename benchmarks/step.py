@@ -86,12 +86,11 @@ def dense_products(path: str, tiny: str, device: str) -> dict[str, Measurement]:
     return {TIME: Measurement(time)}
 
 
-def with_scalegnn(path: str, share: float, device: str, strategy: str | dict[str, Any] | None = None) -> Train:
-    from benchmarks import lightning_runs
+def with_scalegnn(path: str, share: float, device: str, strategy: Any = None, model: str = "gcn") -> Train:
+    from benchmarks.lightning_runs import datamodule, stored_datamodule
 
-    if os.path.isdir(path):
-        return _in_trainer(lightning_runs.stored_datamodule(path, share), strategy or {}, device)
-    return _in_trainer(lightning_runs.datamodule(graphs.load(path), share), strategy or {}, device)
+    batches = stored_datamodule(path, share) if os.path.isdir(path) else datamodule(graphs.load(path), share)
+    return _in_trainer(batches, strategy or {}, device, model)
 
 
 def with_pyg(path: str, share: float, device: str) -> Train:
@@ -130,10 +129,10 @@ def with_dgl(path: str, share: float, device: str) -> Train:
 LIBRARIES = {"scalegnn": with_scalegnn, "pyg": with_pyg, "torch_sparse": with_torch_sparse, "dgl": with_dgl}
 
 
-def _in_trainer(batches: Any, strategy: str | dict[str, Any], device: str) -> Train:
+def _in_trainer(batches: Any, strategy: str | dict[str, Any], device: str, model: str = "gcn") -> Train:
     from benchmarks.lightning_runs import Classifier, fit
 
-    return lambda dropout, after_step: fit(Classifier(net(dropout)), batches, after_step, strategy, device)
+    return lambda dropout, after_step: fit(Classifier(MODELS[model](dropout)), batches, after_step, strategy, device)
 
 
 def _in_loop(graph: dict[str, Tensor], share: float, conv: Callable[..., nn.Module], cut: Callable[..., Any]) -> Train:
@@ -146,6 +145,16 @@ def net(dropout: float = models.DROPOUT, conv: Callable[..., nn.Module] | None =
     if conv is None:  # DGL's environment has no PyG.
         from torch_geometric.nn import GCNConv as conv
     return models.with_fixed_weights(models.ResidualGCN(FEATURES, CLASSES, conv, dropout=dropout))
+
+
+def transformer(dropout: float = models.DROPOUT) -> nn.Module:
+    from lightning_scalegnn.models import NodeClassifier
+
+    options = {"hidden_channels": models.ATTENTION_WIDTH, "heads": models.HEADS, "dropout": dropout}
+    return models.with_fixed_weights(NodeClassifier(FEATURES, CLASSES, architecture="transformer", **options).net)
+
+
+MODELS = {"gcn": net, "transformer": transformer}
 
 
 def _samples(num_nodes: int, share: float) -> Iterator[Tensor]:
