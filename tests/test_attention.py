@@ -33,6 +33,12 @@ def hooked(layer):
     return layer
 
 
+def changed(layer, **attributes):
+    for name, value in attributes.items():
+        setattr(layer, name, value)
+    return layer
+
+
 def penalised(out, x):
     """The gradient, which is then differentiated again."""
     return torch.autograd.grad(out.square().sum(), x, create_graph=True)[0]
@@ -65,6 +71,7 @@ GENERAL = {
     "another flow": (lambda: DOT(F, 4, 2, flow="target_to_source"), "m(x, e)"),
     "own message": (lambda: Sharper(F, 4, 2), "m(x, e)"),
     "hook": (lambda: hooked(V2(F, 4, 2)), "m(x, e)"),
+    "projection with a bias": (lambda: changed(DOT(F, 4, 2, edge_dim=D), lin_edge=gnn.Linear(D, 8)), "m(x, e, a)"),
     "features without a projection": (lambda: DOT(F, 3), "m(x, e, a[:, None])"),
 }
 

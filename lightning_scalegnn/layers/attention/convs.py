@@ -85,6 +85,7 @@ def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bo
     is_flat = features.ndim == 1 and not isinstance(layer, TransformerConv)
     table = features[:, None] if is_flat else features
     fits = _is_table(table) and len(table) == num_edges and catalogue.is_plain_linear(layer.lin_edge, table)
+    fits = fits and layer.lin_edge.bias is None  # PyG's own has none, and the kernels take none.
     return fits and (table.dtype == layer.lin_edge.weight.dtype or torch.is_autocast_enabled(table.device.type))
 
 
