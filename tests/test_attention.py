@@ -62,6 +62,7 @@ FUSED = {
     "dot": (lambda: DOT(F, 4, 4, beta=True), f"m(x, e), m(x, e, {WEIGHTS}), m(x, e, return_attention_weights=False)"),
     "dot one head": (lambda: DOT(F, 6, root_weight=False, bias=False), "m(x, e).mul_(2)"),
     "dot features": (lambda: DOT(F, 4, 2, False, edge_dim=D), f"m(x, e, a), m(x, fixed, a, {WEIGHTS})"),
+    "dot has no loops": (lambda: changed(DOT(F, 4, 2), add_self_loops=True), "m(x, e)"),
     "dot adj_t": (lambda: DOT(F, 4, 2), "m(x, b.adj_t)"),
     "dot checkpointed": (lambda: DOT(F, 4, 2), "checkpoint(m, x, e, use_reentrant=False)"),
     "dot twice differentiated": (lambda: DOT(F, 4, 2, edge_dim=D), "penalised(m(x, e, a), x)"),

@@ -28,7 +28,8 @@ def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> A
     edges = _edges(layer, like, pair, arguments, with_weights)
     if edges is None:
         return None
-    neighbours = Neighbours(edges, getattr(layer, "add_self_loops", False), getattr(layer, "fill_value", None))
+    loops = kind is not TransformerConv and layer.add_self_loops
+    neighbours = Neighbours(edges, loops, layer.fill_value if loops else None)
     if with_weights or edges.sources is not edges.targets:
         neighbours = neighbours.listed()
 
@@ -42,8 +43,7 @@ def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> A
         out = out.clone()  # Backward reads the sums, and the user may write to the result.
     if weights is None:
         return out
-    is_as_given = not getattr(layer, "add_self_loops", False)
-    return out, (arguments["edge_index"] if is_as_given else neighbours.edges.edge_index, weights.to(dtype))
+    return out, (neighbours.edges.edge_index if loops else arguments["edge_index"], weights.to(dtype))
 
 
 @cache
