@@ -8,6 +8,7 @@ import torch_geometric.nn as gnn
 import torch_geometric.transforms as T
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import graphs
@@ -72,6 +73,10 @@ GENERAL = {
     "another flow": (lambda: DOT(F, 4, 2, flow="target_to_source"), "m(x, e)"),
     "own message": (lambda: Sharper(F, 4, 2), "m(x, e)"),
     "hook": (lambda: hooked(V2(F, 4, 2)), "m(x, e)"),
+    "sizes on the edges": (
+        lambda: GAT(F, 4, 2, add_self_loops=False),
+        "m((x, None), EdgeIndex(fixed, sparse_size=(len(x), 99)))",
+    ),
     "projection with a bias": (lambda: changed(DOT(F, 4, 2, edge_dim=D), lin_edge=gnn.Linear(D, 8)), "m(x, e, a)"),
     "features without a projection": (lambda: DOT(F, 3), "m(x, e, a[:, None])"),
 }
@@ -92,7 +97,9 @@ def check(grid, case, graph):
 
     def apply(module, batch):
         names = {"m": module, "b": batch, "x": batch.x, "e": batch.edge_index, "a": batch.edge_attr, "fixed": fixed}
-        return eval(call, names | {"torch": torch, "checkpoint": checkpoint, "penalised": penalised})
+        return eval(
+            call, names | {"torch": torch, "checkpoint": checkpoint, "penalised": penalised, "EdgeIndex": EdgeIndex}
+        )
 
     with mock.patch.object(on_grid, "attend", wraps=on_grid.attend) as attend:
         gathered = compare(grid, sample, apply, build, ("x",) if "adj_t" in call else ("x", "edge_attr"))

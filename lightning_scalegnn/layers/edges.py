@@ -168,7 +168,7 @@ def edges_of_call(
     layer: MessagePassing, like: Layout, edge_index: Tensor, weight: Tensor | None, pair: Any, size: Any
 ) -> Edges | None:
     """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
-    layer._check_input(edge_index, size)
+    stated = layer._check_input(edge_index, size)
     if weight is not None and (weight.numel() != edge_index.size(1) or getattr(weight, "row_dim", 0) != 0):
         return None
     if getattr(edge_index, "row_dim", 1) != 1:
@@ -184,6 +184,8 @@ def edges_of_call(
             ends.append(None if length is None else like.dealt(length))
     sources, targets = ends[0] or ends[1], ends[1] or ends[0]
     assert sources and targets
+    if any(length not in (None, rows.length) for length, rows in zip(stated, (sources, targets), strict=True)):
+        return None  # An `EdgeIndex` carries sizes of its own.
     return Edges(as_sharded(edge_index, like), weight, sources, targets)
 
 
