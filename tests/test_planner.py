@@ -91,6 +91,15 @@ def test_attention_takes_the_form_that_suits_its_heads_and_the_link(heads, degre
     assert form in explain(chosen, workload, model, machines)
 
 
+def test_edge_features_count_in_full_on_every_rank_along_z():
+    workload, shape = whole(10**5, 10**8, 64), GridShape(1, 1, 8)
+    without, with_features = (
+        estimate(shape, workload, Model.of(gnn.GATConv(64, 8, 8, edge_dim=depth)), cluster()).memory
+        for depth in (None, 8)
+    )
+    assert with_features - without > 4 * 8 * 10**8
+
+
 def test_a_model_is_read_from_its_layers():
     layers = Model.of(gnn.GraphSAGE(-1, 256, 3, 47)).with_features(100).layers
     assert [(layer.width, layer.weights) for layer in layers] == [(100, 2), (256, 2), (47, 2)]

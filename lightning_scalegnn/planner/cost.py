@@ -181,6 +181,9 @@ class _Step:
             values += self.rows * sum(layer.inputs + layer.outputs for layer in dense if layer.outputs > layer.inputs)
         block = self.block_edges * (_BLOCK_BYTES if workload.training else _FORWARD_BLOCK_BYTES) * (product > 0)
         block += self.block_edges * _PATTERN_BYTES * bool(self.attending)
+        # The ranks along z all hold a block's edge features. Each layer keeps its own, and backward adds a gradient.
+        depths = [attention.edge_features for _, attention in self.attending]
+        block += 4 * self.block_edges * (max(depths, default=0) + sum(depths) * workload.training)
         block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0 or bool(self.attending))
         weights = model.frozen + model.parameters * (_WEIGHT_COPIES if workload.training else 1)
         return values * model.value_bytes + block + 4 * weights

@@ -68,11 +68,12 @@ class Workload:
 
 @dataclass(frozen=True)
 class Attention:
-    """The widths of what fused attention reads of an edge's two ends."""
+    """The widths of what fused attention reads of an edge and its two ends."""
 
     heads: int
     queries: int
     sources: int  # keys and values
+    edge_features: int
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def _attention(layer: gnn.MessagePassing) -> Attention | None:
         gnn.GATv2Conv: (width, width),
         gnn.TransformerConv: (width, 2 * width),
     }
-    return Attention(heads, *widths[kind])
+    return Attention(heads, *widths[kind], _size(layer, "edge_dim"))
 
 
 def _size(layer: nn.Module, *names: str) -> int:
