@@ -19,6 +19,7 @@ from lightning_scalegnn.graph.store import Store
 for _package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(_package).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning[._](pytorch|fabric)")
+warnings.filterwarnings("ignore", "A node keeps only")
 
 
 class Classifier(L.LightningModule):

@@ -169,6 +169,10 @@ class _Step:
         values += product * (
             self.side_rows() / z - 2 * self.rows + self.rows * (max(x, y) > 1) * 2 + self.rows * (z > 1) * 3
         )
+        # Where only the rows that a block names travel, they are first picked into a buffer of their own.
+        values += (
+            product * self.rows * max((n - 1) * kept * (kept < 1) for n, kept in ((x, self.sources), (y, self.targets)))
+        )
         values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
         values += max((self.attention_buffers(*pair) for pair in self.attending), default=0)
         if workload.training:
