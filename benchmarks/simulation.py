@@ -50,13 +50,13 @@ def run(options: Options) -> None:
     rows.append(["MB, predicted", *(f"{plans[ranks].memory / 1e6:,.0f}" for ranks in SIMULATED)])
     print_table(rows)
     if options.scaling_plot:
-        _plot(plans, counted, options.scaling_plot)
+        _plot(nodes, plans, counted, options.scaling_plot)
 
 
-def plan(nodes: int, ranks: int) -> planner.Estimate:
+def plan(nodes: int, ranks: int, replicas: int = 1) -> planner.Estimate:
     workload = planner.Workload(nodes, round(nodes * EDGES / NODES), FEATURES, round(nodes * SHARE), LABELLED)
     return planner.choose(
-        1, workload, planner.Model.of(_net()), planner.Cluster.of("gpu", ranks, RANKS_PER_HOST, GPU_MEMORY)
+        replicas, workload, planner.Model.of(_net()), planner.Cluster.of("gpu", ranks, RANKS_PER_HOST, GPU_MEMORY)
     )
 
 
@@ -176,14 +176,14 @@ def _counted(answer: Any) -> Any:
     return collective
 
 
-def _plot(plans: dict[int, planner.Estimate], counted: dict[int, dict[str, float]], path: Path) -> None:
+def _plot(nodes: int, plans: dict[int, planner.Estimate], counted: dict[int, dict[str, float]], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(1, 3, figsize=(11, 3.6), layout="constrained")
-    panels = [("seconds", 1e3, "ms a step", None), ("bytes_sent", 1e-6, "MB sent by a rank", "MB sent")]
+    panels = [("seconds", 1e3, "ms a sample", None), ("bytes_sent", 1e-6, "MB sent by a rank", "MB sent")]
     for axis, (field, scale, label, case) in zip(axes, [*panels, ("memory", 1e-6, "MB on a rank", "MB")], strict=True):
         values = [scale * getattr(estimate, field) for estimate in plans.values()]
-        axis.loglog(list(plans), values, marker=".", label="predicted")
+        axis.loglog(list(plans), values, marker=".", label="predicted, one replica")
         axis.loglog(
             list(plans), [values[0] * PREDICTED[0] / ranks for ranks in plans], ":", color="grey", label="ideal"
         )
@@ -191,6 +191,10 @@ def _plot(plans: dict[int, planner.Estimate], counted: dict[int, dict[str, float
             axis.loglog(
                 list(counted), [counts[case] for counts in counted.values()], "x", ms=9, label="one simulated rank"
             )
+        else:
+            hosts = {ranks: ranks // RANKS_PER_HOST for ranks in plans}
+            times = [scale * plan(nodes, ranks, count).seconds / count for ranks, count in hosts.items()]
+            axis.loglog(list(plans), times, marker=".", color="C2", label="predicted, a replica a host")
         axis.set_xticks(PREDICTED[::2], [f"{ranks:,}" for ranks in PREDICTED[::2]])
         axis.xaxis.minorticks_off()
         axis.set(xlabel="ranks", ylabel=label)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from scalegnn_kernels import jit, row_pass
 from scalegnn_kernels.gpu import guard
 
-PRODUCT, FORWARD, BACKWARD, CUT = triton_cases.GUARDS
+PRODUCT, FORWARD, BACKWARD, CUT, *_ = triton_cases.GUARDS
 
 
 def check_pass(device):
