@@ -16,7 +16,7 @@ SCRIPTS = ["masks.py", "index_lists.py", "neighbor_loader.py"]
 USES_THE_GRAPH = 0.6
 
 
-@pytest.mark.parametrize(("script", "epochs"), zip(SCRIPTS, (4, 30, 10), strict=True))
+@pytest.mark.parametrize(("script", "epochs"), list(zip(SCRIPTS, (4, 30, 10), strict=True)))
 def test_example_learns_from_the_graph_without_gathering(script, epochs):
     def run():
         from lightning_scalegnn.tensor.gather import POLICY

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from scalegnn_kernels import jit, row_pass
 from scalegnn_kernels.gpu import guard
 
-PRODUCT, FORWARD, BACKWARD, CUT, *_ = triton_cases.GUARDS
+PRODUCT, FORWARD, BACKWARD, CUT, *ATTENTION = triton_cases.GUARDS
 
 
 def check_pass(device):
@@ -21,6 +21,7 @@ def check_pass(device):
 
 
 CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass, CUT: triton_cases.check_cut}
+CHECKS |= dict.fromkeys(ATTENTION, triton_cases.check_attention)
 each_kernel = pytest.mark.parametrize("guarded", CHECKS, ids=lambda guarded: guarded.name)
 
 
