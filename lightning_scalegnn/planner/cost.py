@@ -166,13 +166,9 @@ class _Step:
         # The next sample is prepared while this one trains.
         batches = 2 if workload.share < 1 else 1
         values = self.rows * (batches * workload.features + 2 * widest)
-        values += product * (
-            self.side_rows() / z - 2 * self.rows + self.rows * (max(x, y) > 1) * 2 + self.rows * (z > 1) * 3
-        )
-        # Where only the rows that a block names travel, they are first picked into a buffer of their own.
-        values += (
-            product * self.rows * max((n - 1) * kept * (kept < 1) for n, kept in ((x, self.sources), (y, self.targets)))
-        )
+        # What is exchanged with the other ranks of an axis exists twice more: as it is sent, and as it arrives.
+        exchanged = 2 * max((x - 1) * self.sources, (y - 1) * self.targets) + 3 * (z > 1)
+        values += product * (self.side_rows() / z + self.rows * (exchanged - 2))
         values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
         values += max((self.attention_buffers(*pair) for pair in self.attending), default=0)
         if workload.training:
