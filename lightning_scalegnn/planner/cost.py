@@ -167,7 +167,9 @@ class _Step:
         batches = 2 if workload.share < 1 else 1
         values = self.rows * (batches * workload.features + 2 * widest)
         # What is exchanged with the other ranks of an axis exists twice more: as it is sent, and as it arrives.
-        exchanged = 2 * max((x - 1) * self.sources, (y - 1) * self.targets) + 3 * (z > 1)
+        # Rows that are picked for it take a third copy, outside the pool of buffers.
+        axes = (x, self.sources), (y, self.targets)
+        exchanged = max((size - 1) * kept * (2 + (kept < 1)) for size, kept in axes) + 3 * (z > 1)
         values += product * (self.side_rows() / z + self.rows * (exchanged - 2))
         values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
         values += max((self.attention_buffers(*pair) for pair in self.attending), default=0)
