@@ -292,6 +292,7 @@ def test_rank_zero_reports_grid_tiers_and_neighbours_once():
         return Classifier(Residual(lambda *sizes: next(kinds)(*sizes)))
 
     first, second = ranks.run(2, report, build, ScaleGNNDataModule(graphs.directed(), batch_size=17))
-    expected = ["grid (1, 2, 1)", "GCNConv, fused", "FeaStConv, general", "keeps about 1.6", "`batch_size=23`"]
-    assert [sum(text in line for line in first) for text in expected] == [1] * 5, first
+    expected = ["trains on the grid (1, 2, 1)", "evaluates on the grid (1, 2, 1)"]
+    expected += ["GCNConv, fused", "FeaStConv, general", "keeps about 1.6", "`batch_size=23`"]
+    assert [sum(text in line for line in first) for text in expected] == [1] * 6, first
     assert second == []
