@@ -43,10 +43,16 @@ class Side:
         return sum(self.counts[: self.axis.rank])
 
     def gather(self, fibre_rows: Tensor) -> Tensor:
-        return collectives.all_gather(fibre_rows, self.axis, self.counts)
+        return fibre_rows if self.axis.size == 1 else collectives.linear_map(fibre_rows, self._gather, self._reduce)
 
     def reduce(self, side_rows: Tensor) -> Tensor:
-        return collectives.reduce_scatter(side_rows, self.axis, self.counts)
+        return side_rows if self.axis.size == 1 else collectives.linear_map(side_rows, self._reduce, self._gather)
+
+    def _gather(self, fibre_rows: Tensor) -> Tensor:
+        return self.start_gather(fibre_rows)()
+
+    def _reduce(self, side_rows: Tensor) -> Tensor:
+        return self.start_reduce(side_rows, side_rows.dtype)()
 
     def start_gather(self, fibre_rows: Tensor) -> Finish:
         if self.served is None:

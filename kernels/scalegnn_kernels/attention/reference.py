@@ -66,22 +66,28 @@ class Upstream(NamedTuple):
     grad_scores: Tensor | None = None
 
 
+def softmax_by_row(scores: Tensor, rows: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """For scores `[entries, H]` in these rows: their weights, and each row's log-sum-exp."""
+    peak = scores.new_full((num_rows, scores.size(1)), LOWEST)
+    peak.scatter_reduce_(0, rows[:, None].expand_as(scores), scores.detach(), "amax")
+    weights = (scores - peak[rows]).exp()
+    total = torch.zeros_like(peak).index_add(0, rows, weights)
+    total = total.masked_fill(total == 0, 1)
+    return weights / total[rows], peak + total.log()
+
+
 def forward_in_torch(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings) -> Attended:
     """Differentiable, at the price of keeping what it gathers."""
     dtype, rows = operands.messages.dtype, row_indices(indptr, len(indices))
     operands = Operands._make(None if tensor is None else tensor.to(sum_dtype(dtype)) for tensor in operands)
     runs = list(_runs(len(indices), operands))
     scores = torch.cat([_scores(operands, rows, indices, run, settings.slope) for run in runs])
-    peak = scores.new_full(operands.query.shape[:2], LOWEST)
-    peak.scatter_reduce_(0, rows[:, None].expand_as(scores), scores.detach(), "amax")
-    weights = (scores - peak[rows]).exp()
-    total = torch.zeros_like(peak).index_add(0, rows, weights)
-    total = total.masked_fill(total == 0, 1)
-    out = peak.new_zeros(len(peak), *operands.messages.shape[1:])
+    weights, lse = softmax_by_row(scores, rows, len(operands.query))
+    out = lse.new_zeros(len(lse), *operands.messages.shape[1:])
     for run in runs:
-        kept = _dropped(weights[run] / total[rows[run]], settings, run)
+        kept = _dropped(weights[run], settings, run)
         out.index_add_(0, rows[run], kept[..., None] * _messages(operands, indices, run))
-    return Attended(out.to(dtype), peak + total.log(), scores if settings.with_scores else None)
+    return Attended(out.to(dtype), lse, scores if settings.with_scores else None)
 
 
 def backward_in_torch(

@@ -20,7 +20,7 @@ from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.graph.block import Block, Side
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
-from scalegnn_kernels.attention.reference import LOWEST
+from scalegnn_kernels.attention.reference import softmax_by_row
 
 
 def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
@@ -84,16 +84,16 @@ class _Attend(torch.autograd.Function):
             )
         with PHASES("attention"):
             delta = kernels.row_deltas(grad, out)
-        upstream = Upstream._make([*(_gather(block.targets, rows) for rows in (grad, lse, delta)), grad_scores])
-        operands = _on_tables(_gather, block, Operands(*saved))
+        upstream = Upstream._make([*(block.targets.gather(rows) for rows in (grad, lse, delta)), grad_scores])
+        operands = _on_tables(Side.gather, block, Operands(*saved))
         with PHASES("attention"):
             gradients = kernels.attend_backward(block.matrix, operands, settings, upstream)
         del operands, upstream  # The sums below need as much room again.
-        return None, None, *_on_tables(_reduce, block, gradients)
+        return None, None, *_on_tables(Side.reduce, block, gradients)
 
 
 def _attend(block: Block, operands: Operands, settings: Settings) -> Attended:
-    operands = _on_tables(_gather, block, operands)
+    operands = _on_tables(Side.gather, block, operands)
     with PHASES("attention"):
         partial = kernels.attend(block.matrix, operands, settings)
     return partial if block.targets.axis.size == 1 else _merged(block.targets, partial)
@@ -107,29 +107,13 @@ def _merged(targets: Side, partial: Attended) -> Attended:
         [size] * axis.size,
     )
     parts = collectives.all_to_all(partial.lse, axis, targets.counts, counts)
-    peak = parts.new_full((size, parts.size(1)), LOWEST)
-    peak.scatter_reduce_(0, rows[:, None].expand_as(parts), parts.detach(), "amax")
-    weights = (parts - peak[rows]).exp()
-    total = torch.zeros_like(peak).index_add(0, rows, weights)
-    total = total.masked_fill(total == 0, 1)
-    shares = collectives.all_to_all(weights / total[rows], axis, counts, targets.counts)[..., None]
+    shares, lse = softmax_by_row(parts, rows, size)
+    shares = collectives.all_to_all(shares, axis, counts, targets.counts)[..., None]
     out = (partial.out * shares).to(partial.out.dtype) if partial.out.requires_grad else partial.out.mul_(shares)
-    return Attended(_reduce(targets, out), peak + total.log(), partial.scores)
+    return Attended(targets.reduce(out), lse, partial.scores)
 
 
 def _on_tables(move: Callable[[Side, Tensor], Tensor], block: Block, operands: Operands) -> Operands:
     query, key = move(block.targets, operands.query), move(block.sources, operands.key)
     value = None if operands.value is None else move(block.sources, operands.value)
     return operands._replace(query=query, key=key, value=value)
-
-
-def _gather(side: Side, fibre_rows: Tensor) -> Tensor:
-    return fibre_rows if side.axis.size == 1 else collectives.linear_map(fibre_rows, *_along(side))
-
-
-def _reduce(side: Side, side_rows: Tensor) -> Tensor:
-    return side_rows if side.axis.size == 1 else collectives.linear_map(side_rows, *reversed(_along(side)))
-
-
-def _along(side: Side) -> tuple[collectives.Map, collectives.Map]:
-    return lambda rows: side.start_gather(rows)(), lambda rows: side.start_reduce(rows, rows.dtype)()
