@@ -28,8 +28,9 @@ BENCHMARKS = [
     "simulation",
     "attention",
     "transformer",
+    "offload",
 ]
-ON_GPU = ["product", "fused_pass", "attention", "step"]
+ON_GPU = ["product", "fused_pass", "attention", "step", "offload"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]
 
 

@@ -22,5 +22,11 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def format_budget(count: float) -> str:
+    """Rounded down, as `parse_bytes` reads it."""
+    power = max((power for power in range(1, len(_PREFIXES) + 1) if count >= 10 * 1024**power), default=0)
+    return f"{int(count / 1024**power)}{_PREFIXES[power - 1] + 'i' if power else ''}B"
+
+
 def format_seconds(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"

@@ -2,6 +2,7 @@
 
 import math
 import random
+import tempfile
 import traceback
 import warnings
 from datetime import timedelta
@@ -16,18 +17,26 @@ import ranks
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.paging.tier import FileTier
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.gather import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 
 
-def make_grid(axes, **options):
+class CopyingTier(FileTier):
+    """As on a GPU, a chunk is a copy, so a write that is not stored is lost."""
+
+    def load(self, view):
+        return view.clone() if self.is_slow(view) else view
+
+
+def make_grid(axes, budget=None, tier=FileTier, **options):
     intercept_autograd()
     POLICY.strict, POLICY.warns, POLICY.seen = False, False, {}
     world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     vars(world).update(options)
-    return Grid(world, GridShape(*axes))
+    return Grid(world, GridShape(*axes), budget and tier(budget, tempfile.gettempdir()))
 
 
 def sharded_batch(sample, grid):
@@ -82,14 +91,14 @@ class Table:
         self.cases, self.check = cases, check
         self._outcomes = cache(self._run)
 
-    def result(self, name, axes, *args):
+    def result(self, name, axes, *args, **options):
         """What `check(grid, case, *args)` returned on rank 0."""
-        outcomes = [outcomes[name] for outcomes in self._outcomes(axes, *args)]
+        outcomes = [outcomes[name] for outcomes in self._outcomes(axes, *args, **options)]
         for succeeded, value in outcomes:
             assert succeeded, value
         return outcomes[0][1]
 
-    def _run(self, axes, *args):
+    def _run(self, axes, *args, **options):
         cases, check = self.cases, self.check
 
         def run_all(grid):
@@ -102,4 +111,4 @@ class Table:
                     outcomes[name] = False, traceback.format_exc(limit=-6)
             return outcomes
 
-        return on_ranks(axes, run_all)
+        return on_ranks(axes, run_all, **options)

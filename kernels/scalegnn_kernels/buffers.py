@@ -11,7 +11,9 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +26,9 @@ _TOLERANCE = 1.25
 # How much the pool may hold, relative to the most that was in use at once.
 _SLACK = 1.125
 
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+_entry_allocator: ContextVar[Allocate | None] = ContextVar("entry_allocator", default=None)
+
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """`torch.empty`, reusing the memory of large CPU tensors that have died. Their storage cannot grow."""
@@ -32,6 +37,22 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
         return torch.empty(shape, dtype=dtype, device=device)
     # Unlike `view`, this leaves a tensor without a base.
     return torch.frombuffer(_pool.lend(nbytes), dtype=dtype).resize_(shape)
+
+
+def per_entry(count: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An empty vector with an element for each of a sparse matrix's entries."""
+    allocate = _entry_allocator.get() if torch.device(device).type == "cpu" else None
+    return torch.empty(count, dtype=dtype, device=device) if allocate is None else allocate((count,), dtype)
+
+
+@contextlib.contextmanager
+def entries_from(allocate: Allocate) -> Iterator[None]:
+    """Matrices that this thread derives on the CPU get their arrays from `allocate`, which may map a file."""
+    token = _entry_allocator.set(allocate)
+    try:
+        yield
+    finally:
+        _entry_allocator.reset(token)
 
 
 def release_buffers() -> None:
@@ -52,8 +73,11 @@ class _Buffer:
         return self.touched / _TOLERANCE <= nbytes <= len(self.memory)
 
 
-class _Pool:
-    def __init__(self) -> None:
+class Pool:
+    """`make(nbytes)` returns a new buffer, with the members of `_Buffer`."""
+
+    def __init__(self, make: Callable[[int], Any] = _Buffer) -> None:
+        self.make = make
         self.lock = threading.Lock()
         # A storage may die on any thread, even while that holds the lock, so it only joins this queue.
         self.returned: collections.deque[_Buffer] = collections.deque()
@@ -69,7 +93,7 @@ class _Pool:
                 buffer.touched = max(buffer.touched, nbytes)
             else:
                 self._make_room(nbytes)
-                buffer = _Buffer(nbytes)
+                buffer = self.make(nbytes)
             self.lent_bytes += buffer.touched
             self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
         view = memoryview(buffer.memory)[:nbytes]
@@ -94,7 +118,7 @@ class _Pool:
             excess -= self.idle.pop(0).touched
 
 
-_pool = _Pool()
+_pool = Pool()
 
 
 def _after_fork() -> None:
@@ -102,7 +126,7 @@ def _after_fork() -> None:
     global _pool
     _pool.idle.clear()
     _pool.returned.clear()
-    _pool = _Pool()
+    _pool = Pool()
 
 
 if hasattr(os, "register_at_fork"):

@@ -195,6 +195,15 @@ class Csr:
             indptr, indices, values = selecting.take_rows(self.indptr, self.indices, values, rows)
         return Pattern(indptr, indices, self.num_cols).matrix(values)
 
+    def without(self, entries: Tensor) -> Csr:
+        """The matrix without the entries at these ascending positions. Its values have no gradient."""
+        # The runs between them are the even rows of a matrix whose odd rows are those entries.
+        runs = torch.cat([self.indptr[:1], torch.stack([entries, entries + 1], 1).view(-1), self.indptr[-1:]])
+        kept = Csr(runs, self.indices, self.num_cols, self.values).take_rows(
+            torch.arange(0, len(runs) - 1, 2, device=self.device)
+        )
+        return Csr(self.indptr - torch.searchsorted(entries, self.indptr), kept.indices, self.num_cols, kept.values)
+
     def used_columns(self) -> Tensor:
         """The columns that have an entry, as ascending int64 ids."""
         with torch.inference_mode(False):

@@ -14,7 +14,7 @@ from scalegnn_kernels import vectors
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.jit import as_array, kernel, runs_numba
+from scalegnn_kernels.jit import as_array, helper, kernel, lean_kernel, runs_numba
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.threads import count_parts, launch, row_range
 from scalegnn_kernels.vectors import (
@@ -57,6 +57,18 @@ def spmm(matrix: Csr, dense: Tensor) -> Tensor:
     return _multiply(matrix, dense)
 
 
+def add_product(out: Tensor, rows: Tensor, matrix: Csr, dense: Tensor) -> None:
+    """`out[rows] += matrix @ dense`, with no gradient. `rows` are distinct; `out` is contiguous, in the sums' dtype."""
+    if (out.dtype, out.shape[1:], len(rows), len(dense)) != (sum_dtype(dense.dtype), dense.shape[1:], *matrix.shape):
+        raise ValueError(f"{matrix} times {list(dense.shape)} does not fit {len(rows)} rows of {list(out.shape)}.")
+    if not (runs_numba(dense) and dense.dtype == out.dtype and out.is_contiguous()):
+        out.index_add_(0, rows, _multiply(matrix, dense.to(out.dtype)))
+    elif matrix.nnz and dense.numel():
+        values = None if matrix.values is None else matrix.values.to(out.dtype)
+        arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out, rows))
+        launch(_add_rows, _parts(matrix, dense), *arrays, *_panels(dense))
+
+
 class _Product(torch.autograd.Function):
     """`matrix @ dense`. The values are passed again, as autograd follows only tensor arguments."""
 
@@ -86,7 +98,7 @@ class _EntryDots(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(left, right)
-        return _entry_dots(pattern, left, right)
+        return entry_dots(pattern, left, right)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
@@ -107,17 +119,24 @@ def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
     if dtype == torch.float16:
         return _multiply(matrix, dense.float()).half()
 
-    lanes = vectors.count_lanes(dtype)
+    out = empty((num_rows, width), dtype, dense.device)
+    arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out))
+    launch(_multiply_rows, _parts(matrix, dense), *arrays, *_panels(dense))
+    return out
+
+
+def _parts(matrix: Csr, dense: Tensor) -> int:
+    return count_parts((matrix.nnz + matrix.shape[0]) * (1 + dense.shape[1] // 16))
+
+
+def _panels(dense: Tensor) -> tuple[tuple[int, ...], int, int]:
+    """A panel's registers and width, and how many entries ahead its rows are requested."""
+    lanes, width = vectors.count_lanes(dense.dtype), dense.shape[1]
     needed = -(-width // lanes)
     panels = -(-needed // vectors.MAX_VECTORS)
     registers = (0,) * -(-needed // panels)
     panel_width = min(width, len(registers) * lanes)
-    out = empty((num_rows, width), dtype, dense.device)
-    arrays = map(as_array, (matrix.indptr, matrix.indices, values, dense, out))
-    parts = count_parts((matrix.nnz + num_rows) * (1 + width // 16))
-    lookahead = _lookahead(panel_width, dtype) if dense.nbytes > _CACHED_BYTES else 0
-    launch(_multiply_rows, parts, *arrays, registers, panel_width, lookahead)
-    return out
+    return registers, panel_width, _lookahead(panel_width, dense.dtype) if dense.nbytes > _CACHED_BYTES else 0
 
 
 def _multiply_in_torch(dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor | None) -> Tensor:
@@ -137,7 +156,8 @@ def _multiply_in_torch(dense: Tensor, indptr: Tensor, indices: Tensor, values: T
 _multiply_in_triton = guard.Guard("product.multiply", _multiply_in_torch, examples.product)
 
 
-def _entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+def entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """`left[row] · right[col]` for each entry, with no gradient."""
     nnz, width, dtype = len(pattern.indices), left.shape[1], sum_dtype(left.dtype)
     out = left.new_empty(nnz, dtype=dtype)
     if not runs_numba(left):
@@ -159,7 +179,40 @@ def _lookahead(width: int, dtype: torch.dtype) -> int:
     return max(4, _PREFETCH_BYTES // max(width * dtype.itemsize, 2 * vectors.CACHE_LINE))
 
 
-@kernel
+@helper
+def _sum_row(
+    first_entry: int,
+    end: int,
+    indices: np.ndarray,
+    values: np.ndarray | None,
+    dense: np.ndarray,
+    out: np.ndarray,
+    offset: int,
+    registers: tuple[int, ...],
+    panel_width: int,
+    lookahead: int,
+) -> None:
+    width, last = dense.shape[1], len(indices) - 1
+    # A narrow panel would wait for each addition to finish, so two sums take the entries in turn.
+    alternate = len(registers) <= 2
+    for column in range(0, width, panel_width):
+        # The last panel overlaps the one before, so that all are equally wide.
+        first = min(column, width - panel_width)
+        total = other = overlapping_zeros(dense, registers)
+        for entry in range(first_entry, end):
+            if lookahead:
+                ahead = indices[np.uint64(min(entry + lookahead, last))]
+                prefetch_panel(total, dense, ahead * width + first, panel_width)
+            source = load(total, dense, indices[np.uint64(entry)] * width + first, panel_width)
+            total = multiply_add(1.0 if values is None else values[np.uint64(entry)], source, total)
+            if alternate:
+                total, other = other, total
+        if alternate:
+            total = multiply_add(1.0, other, total)
+        store(total, out, offset + first, panel_width)
+
+
+@lean_kernel
 def _multiply_rows(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -173,25 +226,34 @@ def _multiply_rows(
     parts: int,
 ) -> None:
     start, stop = row_range(indptr, part, parts)
-    width, last = dense.shape[1], len(indices) - 1
-    # A narrow panel would wait for each addition to finish, so two sums take the entries in turn.
-    alternate = len(registers) <= 2
     for row in range(start, stop):
-        for column in range(0, width, panel_width):
-            # The last panel overlaps the one before, so that all are equally wide.
-            first = min(column, width - panel_width)
-            total = other = overlapping_zeros(dense, registers)
-            for entry in range(indptr[row], indptr[row + 1]):
-                if lookahead:
-                    ahead = indices[np.uint64(min(entry + lookahead, last))]
-                    prefetch_panel(total, dense, ahead * width + first, panel_width)
-                source = load(total, dense, indices[np.uint64(entry)] * width + first, panel_width)
-                total = multiply_add(1.0 if values is None else values[np.uint64(entry)], source, total)
-                if alternate:
-                    total, other = other, total
-            if alternate:
-                total = multiply_add(1.0, other, total)
-            store(total, out, row * width + first, panel_width)
+        at = row * dense.shape[1]
+        _sum_row(indptr[row], indptr[row + 1], indices, values, dense, out, at, registers, panel_width, lookahead)
+
+
+@kernel
+def _add_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray | None,
+    dense: np.ndarray,
+    out: np.ndarray,
+    rows: np.ndarray,
+    registers: tuple[int, ...],
+    panel_width: int,
+    lookahead: int,
+    part: int,
+    parts: int,
+) -> None:
+    start, stop = row_range(indptr, part, parts)
+    sums = np.empty(dense.shape[1], out.dtype)
+    for row in range(start, stop):
+        target = np.uint64(rows[row])
+        for column in range(0, len(sums), vectors.CACHE_LINE // out.itemsize):
+            prefetch(out, rows[row] * len(sums) + column)
+        _sum_row(indptr[row], indptr[row + 1], indices, values, dense, sums, 0, registers, panel_width, lookahead)
+        for column in range(len(sums)):
+            out[target, column] += sums[column]
 
 
 @kernel

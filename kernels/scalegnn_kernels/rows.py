@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.buffers import per_entry
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch, row_range
 
@@ -33,7 +34,7 @@ def take(values: Tensor, order: Tensor) -> Tensor:
     """`values[order]`."""
     if _needs_torch(order, values):
         return values.index_select(0, order)
-    out = values.new_empty(len(order))
+    out = per_entry(len(order), values.dtype, values.device)
     launch(_take, count_parts(len(order)), as_array(values), as_array(order), as_array(out))
     return out
 
@@ -48,7 +49,7 @@ def scale(
         if rows is not None:
             out = out * rows.index_select(0, row_indices(indptr, len(indices)))
         return out if cols is None else out * cols.index_select(0, indices)
-    out = indptr.new_empty(len(indices), dtype=dtype)
+    out = per_entry(len(indices), dtype, indptr.device)
     launch(_scale, count_parts(len(out)), *map(as_array, (indptr, indices, values, rows, cols, out)))
     return out
 
@@ -81,7 +82,7 @@ def append(grown: Tensor, old: Tensor | None, nnz: int, first_row: int, new: Ten
         if old is not None:
             out = out.masked_scatter(torch.ones_like(out, dtype=torch.bool).index_fill_(0, ends, False), old)
         return out.scatter(0, ends, new)
-    out = new.new_empty(nnz + len(new))
+    out = per_entry(nnz + len(new), new.dtype, new.device)
     launch(_append, count_parts(len(out)), as_array(grown), as_array(old), first_row, as_array(new), as_array(out))
     return out
 

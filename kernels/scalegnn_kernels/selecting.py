@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.buffers import per_entry
 from scalegnn_kernels.jit import as_array, index_dtype, kernel, runs_numba
 from scalegnn_kernels.rows import row_indices, take
 from scalegnn_kernels.threads import count_parts, launch, row_range
@@ -19,7 +20,7 @@ def take_rows(
     starts, taken = _locate_rows(indptr, rows)
 
     def gather(data: Tensor) -> Tensor:
-        out = data.new_empty(int(taken[-1]))
+        out = per_entry(int(taken[-1]), data.dtype, data.device)
         launch(_copy_rows, count_parts(len(out) // 2 + 8 * len(rows)), *map(as_array, (starts, taken, data, out)))
         return out
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.buffers import per_entry
 from scalegnn_kernels.jit import as_array, index_dtype, kernel, runs_numba
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.threads import count_parts, even_range, launch
@@ -44,7 +45,7 @@ def _prepare(keys: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, Tens
     indptr = torch.empty(shape[0] + 1, dtype=torch.int64, device="cpu")
     launch(_count, parts, keys, cursors)
     _accumulate(cursors, as_array(indptr))
-    indices, order = (indptr.new_empty(nnz, dtype=index_dtype(size)) for size in (shape[1], nnz))
+    indices, order = (per_entry(nnz, index_dtype(size), "cpu") for size in (shape[1], nnz))
     return cursors, indptr, indices, order
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.paging import Paged, backing, loaded
 
 Map = Callable[[Tensor], Tensor]
 
@@ -36,11 +37,35 @@ def linear_map(tensor: Tensor, apply: Map, adjoint: Map) -> Tensor:
 def all_to_all(rows: Tensor, group: Group, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
     if group.size == 1:
         return rows
+    exchange = Group.all_to_all if group.tier is None else _all_to_all_in_rounds
     return linear_map(
         rows,
-        lambda rows: group.all_to_all(rows, send_counts, receive_counts),
-        lambda grad: group.all_to_all(grad, receive_counts, send_counts),
+        lambda rows: exchange(group, rows, send_counts, receive_counts),
+        lambda grad: exchange(group, grad, receive_counts, send_counts),
     )
+
+
+def _all_to_all_in_rounds(
+    group: Group, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]
+) -> Tensor:
+    """Each round carries the same fraction of every rank's run."""
+    tier, shape, is_paged = group.tier, (sum(receive_counts), *rows.shape[1:]), isinstance(rows, Paged)
+    assert tier is not None
+    nbytes = (len(rows) + shape[0]) * rows.shape[1:].numel() * rows.itemsize
+    (rounds,) = group.all_reduce_ints([max(1, -(-nbytes // tier.chunk_bytes))], "max")
+    out, rows = tier.empty(shape, rows.dtype) if is_paged else rows.new_empty(shape), backing(rows)
+    sends, receives = (
+        list(zip(*(run.tensor_split(rounds) for run in whole.split(list(counts))), strict=True))
+        for whole, counts in ((rows, send_counts), (out, receive_counts))
+    )
+    for outgoing, places in zip(sends, receives, strict=True):
+        sent, counts = [tier.load(run) if is_paged else run for run in outgoing], list(map(len, places))
+        arrived = group.all_to_all(torch.cat(sent), list(map(len, sent)), counts)
+        for place, run in zip(places, arrived.split(counts), strict=True):
+            tier.store(place, run)
+        tier.release(rows, out)
+    tier.settle()
+    return Paged(out, tier) if is_paged else out
 
 
 def all_gather(rows: Tensor, group: Group, counts: Sequence[int]) -> Tensor:
@@ -58,16 +83,19 @@ def reduce_scatter(rows: Tensor, group: Group, counts: Sequence[int]) -> Tensor:
 
 def all_reduce(shard: Tensor, group: Group) -> Tensor:
     """The sum over ranks, as a shard: the gradients add up."""
+    shard = loaded(shard)
     return shard if group.size == 1 else linear_map(shard, group.all_reduce, group.all_reduce)
 
 
 def replicated_sum(shard: Tensor, group: Group) -> Tensor:
     """The sum over ranks, as an ordinary tensor: its gradient is already whole on every rank."""
+    shard = loaded(shard)
     return shard if group.size == 1 else linear_map(shard, group.all_reduce, torch.clone)
 
 
 def replicated_gather(rows: Tensor, group: Group, counts: Sequence[int]) -> Tensor:
     """All ranks' rows, as an ordinary tensor: backward keeps this rank's run of the gradient."""
+    rows = loaded(rows)
     if group.size == 1:
         return rows
     start = sum(counts[: group.rank])

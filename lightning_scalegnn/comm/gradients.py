@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.paging import loaded
 
 
 class _Enter(torch.autograd.Function):
@@ -17,7 +18,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        replica = ctx.grid.replica
+        replica, grad = ctx.grid.replica, loaded(grad)
         # A hook on the parameter, or a graph of this backward, must see the finished sum.
         if id(ctx.leaf) in ctx.grid.world.deferred_parameters and not (
             ctx.leaf._backward_hooks or torch.is_grad_enabled()
@@ -30,6 +31,6 @@ class _Enter(torch.autograd.Function):
 
 def enter(tensor: Tensor, grid: Grid) -> Tensor:
     """An ordinary tensor about to meet this rank's rows. Backward sums its gradient over the replica."""
-    if grid.replica.size > 1 and tensor.requires_grad and torch.is_grad_enabled():
+    if (grid.replica.size > 1 or grid.tier is not None) and tensor.requires_grad and torch.is_grad_enabled():
         return _Enter.apply(tensor, grid)
     return tensor

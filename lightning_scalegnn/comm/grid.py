@@ -14,6 +14,7 @@ from lightning_scalegnn.comm.group import Group, Ledger
 from lightning_scalegnn.comm.hosts import Hosts, host_name
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
+from lightning_scalegnn.paging import Tier
 
 
 @dataclass(frozen=True)
@@ -119,16 +120,22 @@ def forget_process_groups() -> list[Any]:
 
 
 class Grid:
-    """This rank's groups. Rank ((d·X + i)·Y + j)·Z + k is at (i, j, k) in replica d."""
+    """This rank's groups. Rank ((d·X + i)·Y + j)·Z + k is at (i, j, k) in replica d.
 
-    def __init__(self, world: World, shape: GridShape) -> None:
-        self.world, self.shape, self.device = world, shape, world.device
+    Args:
+        tier: Where the batches' data lives, if it is offloaded.
+    """
+
+    def __init__(self, world: World, shape: GridShape, tier: Tier | None = None) -> None:
+        self.world, self.shape, self.device, self.tier = world, shape, world.device, tier
         self.memo = Memo()
         ranks = np.arange(world.size).reshape(shape.data, *shape.axes)
 
         def along(name: str, *dims: int) -> Group:
             size = math.prod(ranks.shape[dim] for dim in dims)
-            return world.group(name, np.moveaxis(ranks, dims, range(-len(dims), 0)).reshape(-1, size))
+            group = world.group(name, np.moveaxis(ranks, dims, range(-len(dims), 0)).reshape(-1, size))
+            group.tier = tier
+            return group
 
         self.data, self.x, self.y, self.z = along("data", 0), along("x", 1), along("y", 2), along("z", 3)
         self.replica = along("replica", 1, 2, 3)

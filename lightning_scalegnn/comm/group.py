@@ -16,6 +16,7 @@ from lightning_scalegnn.comm import mailbox as shm
 from lightning_scalegnn.comm.callsite import callsite
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.paging import Tier, loaded
 
 T = TypeVar("T")
 Finish = Callable[[], Tensor]  # waits for a collective that was started, and returns its result
@@ -75,6 +76,7 @@ class Group:
         self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
         self._mailbox: Mailbox | None = None
         self.shares_memory = size == 1
+        self.tier: Tier | None = None
 
     def use(self, mailbox: Mailbox, members: Sequence[int]) -> None:
         """Reach those of the `members`, by global rank, that are on this host through shared memory."""
@@ -133,13 +135,14 @@ class Group:
         return rows if self.size == 1 else self.start_all_to_all(rows, send_counts, receive_counts)()
 
     def all_gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        return rows if self.size == 1 else self.start_all_gather(rows, counts)()
+        return loaded(rows) if self.size == 1 else self.start_all_gather(loaded(rows), counts)()
 
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        return rows if self.size == 1 else self.start_reduce_scatter(rows, counts, rows.dtype)()
+        return rows if self.size == 1 else self.start_reduce_scatter(loaded(rows), counts, rows.dtype)()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
         """A new tensor, with the same bits on every rank."""
+        tensor = loaded(tensor)
         if self.size == 1:
             return tensor
         if tensor.is_cpu and self.size <= _DIRECT_RANKS and tensor.nbytes * self.size <= _DIRECT_BYTES:

@@ -1,6 +1,7 @@
 """A rank's block of an adjacency matrix, and the normalisations that layers apply to it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
 from scalegnn_kernels import Csr
+from scalegnn_kernels.buffers import per_entry
 
 THIN_BELOW = 0.75
 
@@ -87,6 +89,7 @@ class Block:
     sources: Side
     grid: Grid
     may_have_loops: bool = True
+    tilings: dict[Any, list[Any]] = field(default_factory=dict)  # by pattern; shared with the blocks derived from this
 
     @property
     def is_learnable(self) -> bool:
@@ -97,6 +100,8 @@ class Block:
 
     def thinned(self) -> "Block":
         """A block for the product alone, for which only the rows that it refers to travel."""
+        if self.grid.tier is not None:  # Each chunk names its own rows.
+            return self
         matrix, targets, sources, replica = self.matrix, self.targets, self.sources, self.grid.replica
         if sources.axis.size > 1 and (sources := sources.thinned(used := matrix.used_columns(), replica)).served:
             matrix = matrix.keep_columns(used)
@@ -133,7 +138,8 @@ class Block:
                 values = self._values()
                 last = torch.cat([nodes[1:] != nodes[:-1], torch.ones_like(nodes[:1], dtype=torch.bool)])
                 diagonal = diagonal.index_copy(0, nodes[last], values[loops[last]])
-                matrix = matrix.with_values(values.index_fill(0, loops, 0))
+                copy = values.clone() if values.requires_grad else _like(values).copy_(values)
+                matrix = matrix.with_values(copy.index_fill_(0, loops, 0))
         return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), may_have_loops=True)
 
     def with_new_loops(self) -> "Block":
@@ -144,11 +150,11 @@ class Block:
     def order_with_new_loops(self) -> Tensor:
         """Where each entry of `with_new_loops` comes from, among this block's entries and then the fibre's nodes."""
         (first_row, first_col, count), nnz = self._diagonal, self.matrix.nnz
-        numbers = torch.arange(nnz + count, dtype=torch.float64, device=self.matrix.device)
+        numbers = torch.arange(nnz + count, out=per_entry(nnz + count, torch.float64, self.matrix.device))
         matrix = self._without_loops(self.matrix.with_values(numbers[:nnz]))
         values = matrix.with_diagonal(first_row, first_col, numbers[nnz:]).values
         assert values is not None
-        return values.long()
+        return per_entry(len(values), torch.long, values.device).copy_(values)
 
     def degrees(self) -> Tensor:
         """The weighted in-degree of each node of this rank's fibre."""
@@ -170,13 +176,12 @@ class Block:
         return self.targets.start, self.sources.start, sum(self.targets.fibre)
 
     def _without_loops(self, matrix: Csr) -> Csr:
-        if not self.may_have_loops:
-            return matrix
-        loops, _ = matrix.diagonal_entries(*self._diagonal)
-        kept = torch.ones(matrix.nnz, dtype=torch.bool, device=matrix.device).index_fill_(0, loops, False)
-        indptr, values = matrix.indptr - torch.searchsorted(loops, matrix.indptr), matrix.values
-        return Csr(indptr, matrix.indices[kept], matrix.num_cols, None if values is None else values[kept])
+        return matrix.without(matrix.diagonal_entries(*self._diagonal)[0]) if self.may_have_loops else matrix
 
     def _values(self) -> Tensor:
         values = self.matrix.values
-        return torch.ones(self.matrix.nnz, device=self.matrix.device) if values is None else values
+        return per_entry(self.matrix.nnz, torch.float32, self.matrix.device).fill_(1) if values is None else values
+
+
+def _like(values: Tensor) -> Tensor:
+    return per_entry(len(values), values.dtype, values.device)

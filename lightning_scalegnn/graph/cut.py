@@ -1,6 +1,8 @@
 """A rank's share of a sample's edges, cut out of the graph without communication."""
 
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,11 @@ from torch import Tensor
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.placement import Placement
+from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.paging.chunks import spans
 from scalegnn_kernels import Csr, cut_block
+
+_ENTRY_BYTES = 32  # what cutting holds of an edge
 
 
 class Edges(NamedTuple):
@@ -19,16 +25,21 @@ class Edges(NamedTuple):
 
 
 class Cut:
-    """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed."""
+    """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed.
 
-    def __init__(self, graph: Graph, nodes: Placement, adjacency: Csr | None = None) -> None:
-        self.graph, self.nodes = graph, nodes
-        self._adjacency = adjacency or graph.adjacency  # the copy, perhaps on a GPU, that the block is cut from
+    Args:
+        adjacency: The copy, perhaps on a GPU, that the block is cut from.
+        tier: If given, everything is cut in runs, and joined where the tier has room.
+    """
+
+    def __init__(self, graph: Graph, nodes: Placement, adjacency: Csr | None = None, tier: Tier | None = None) -> None:
+        self.graph, self.nodes, self._adjacency, self._tier = graph, nodes, adjacency or graph.adjacency, tier
 
     def own_values(self, name: str) -> Any:
         """An attribute of this rank's nodes, or of the edges that end in them."""
-        is_of_nodes = self.graph.attributes[name].kind is Kind.NODE
-        return self.graph.take(name, self._own_rows if is_of_nodes else self.graph.edge_rows(self.own_edges.entries))
+        if self.graph.attributes[name].kind is Kind.NODE:
+            return self._take(name, self.nodes.own_slots, self.graph.node_rows)
+        return self._take(name, self.own_edges.entries, self.graph.edge_rows)
 
     @cached_property
     def block(self) -> Csr:
@@ -37,27 +48,48 @@ class Cut:
 
     def block_values(self, name: str) -> Tensor:
         """An edge attribute, in the order of the block's entries."""
-        return self.graph.take(name, self.graph.edge_rows(self._block_entries()))
+        return self._take(name, self._block_entries(), self.graph.edge_rows)
 
     def block_edge_ids(self) -> Tensor:
         """Each entry's position in the graph's `edge_index`."""
-        return self.graph.edge_ids[self._block_entries()].long()
+        return self._in_runs(lambda entries: self.graph.edge_ids[entries].long(), self._block_entries())
 
     @cached_property
     def own_edges(self) -> Edges:
         """The edges that end in this rank's nodes. Fused layers never ask for them."""
+        slots, positions = self.nodes.own_slots, self.nodes.own_positions
+        runs = (self._edges_into(slots[run], positions[run]) for run in self._runs_of_rows(slots))
+        return Edges(*self._joined(runs, (0, 0, 1)))
+
+    def _edges_into(self, slots: Tensor, positions: Tensor) -> Edges:
         adjacency, nodes = self.graph.adjacency, self.nodes
         if nodes.subset is None:  # The rows are consecutive, and a source's slot is its place.
-            matrix = adjacency.take_rows(nodes.own_slots)
-            entries: Any = torch.arange(matrix.nnz) + adjacency.indptr[nodes.own_slots[:1]].sum()
+            matrix = adjacency.take_rows(slots)
+            entries: Any = torch.arange(matrix.nnz) + adjacency.indptr[slots[:1]].sum()
         else:
-            matrix, entries = cut_block(adjacency, nodes.own_slots, nodes.all_slots, with_entries=True)
-        sources, targets = nodes.positions(matrix.indices.long()), nodes.own_positions[matrix.row_indices()]
+            matrix, entries = cut_block(adjacency, slots, nodes.all_slots, with_entries=True)
+        sources, targets = nodes.positions(matrix.indices.long()), positions[matrix.row_indices()]
         return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
 
-    @cached_property
-    def _own_rows(self) -> Tensor:
-        return self.graph.node_rows(self.nodes.own_slots)
+    def _take(self, name: str, items: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Any:
+        _, value, dim = self.graph.attributes[name]
+        row_bytes = 2 * value.nbytes // max(1, value.size(dim))  # 16 bits become 32.
+        return self._in_runs(lambda run: self.graph.take(name, rows_of(run)), items, dim, row_bytes)
+
+    def _in_runs(self, make: Callable[[Tensor], Tensor], items: Tensor, dim: int = 0, item_bytes: int = 0) -> Tensor:
+        runs = [slice(None)] if self._tier is None else spans(self._tier, len(items), item_bytes + _ENTRY_BYTES)
+        return self._joined(([make(items[run])] for run in runs), [dim])[0]
+
+    def _runs_of_rows(self, slots: Tensor) -> list[slice]:
+        if self._tier is None:
+            return [slice(None)]
+        indptr = self.graph.adjacency.indptr
+        run_of = (indptr[slots + 1] - indptr[slots]).cumsum(0) // max(1, self._tier.chunk_bytes // _ENTRY_BYTES)
+        lengths = run_of.unique_consecutive(return_counts=True)[1].tolist() or [0]
+        return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+    def _joined(self, runs: Iterator[Sequence[Tensor]], dims: Sequence[int]) -> Sequence[Tensor]:
+        return next(runs) if self._tier is None else self._tier.joined(runs, dims)
 
     @cached_property
     def _block_and_entries(self) -> tuple[Csr, Tensor | None]:
@@ -73,4 +105,18 @@ class Cut:
         return entries.cpu()
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
-        return cut_block(self._adjacency, self.nodes.targets, self.nodes.sources, with_entries)
+        targets, sources = self.nodes.targets, self.nodes.sources
+        if self._tier is None:
+            return cut_block(self._adjacency, targets, sources, with_entries)
+        adjacency = self._adjacency
+        if (len(targets), len(sources)) == adjacency.shape and not with_entries:
+            return Csr(adjacency.indptr, adjacency.indices, adjacency.num_cols), None  # without the graph's caches
+
+        def cut(run: slice) -> list[Any]:
+            matrix, entries = cut_block(adjacency, targets[run], sources, with_entries)
+            return [matrix.indptr.diff(), matrix.indices, entries][: 2 + with_entries]
+
+        lengths, indices, *entries = self._joined(map(cut, self._runs_of_rows(targets)), [0] * (2 + with_entries))
+        return Csr(torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]), indices, len(sources)), next(
+            iter(entries), None
+        )

@@ -11,6 +11,7 @@ from torch_geometric.nn import MessagePassing
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.graph.block import Block, Side
 from lightning_scalegnn.graph.cut import Cut
+from lightning_scalegnn.paging import backing, loaded, paged, streaming
 from lightning_scalegnn.tensor.batch import NodeLayout, Origin
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import shard, share
@@ -73,12 +74,15 @@ class Edges(NamedTuple):
 
     def block(self, recipe: object, finish: Callable[[Block], Block]) -> Block:
         """`finish` of the block. It is cached under `recipe` unless the weights were computed."""
+
+        def build() -> Block:
+            with streaming(self.sources.grid.tier):
+                return finish(self._block())
+
         if self.weight is not None and self.weight_name is None:
-            return finish(self._block())
-        weight = origin(self.weight)
-        return self.edge_index.remember(
-            ("block", self.sources, self.targets, weight, recipe), lambda: finish(self._block()).thinned()
-        )
+            return build()
+        key = "block", self.sources, self.targets, origin(self.weight), recipe
+        return self.edge_index.remember(key, lambda: build().thinned())
 
     @property
     def cut(self) -> Cut | None:
@@ -90,21 +94,22 @@ class Edges(NamedTuple):
         """The block without values."""
         if (cut := self.cut) is None:
             return self._exchanged.block
-        device, loops = self.sources.grid.device, cut.graph.has_loops
-        return self.edge_index.remember("own block", lambda: self._with_sides(cut.block.to(device), loops))
+        return self.edge_index.remember("own block", lambda: self._with_sides(cut.block, cut.graph.has_loops))
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
         assert self.weight is not None
         if (cut := self.cut) is None:
             return self._exchanged.arrange(share(self.weight, self.edge_index.rows, 0))
-        return cut.block_values(self.weight_name or "").to(self.sources.grid.device, self.weight.dtype)
+        return paged(cut.block_values(self.weight_name or ""), self.sources.grid.tier).to(
+            self.sources.grid.device, self.weight.dtype
+        )
 
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""
         if (cut := self.cut) is None:
             return self._exchanged.arrange(self.edge_index.rows.keys)
-        return cut.block_edge_ids().to(self.sources.grid.device)
+        return paged(cut.block_edge_ids(), self.sources.grid.tier).to(self.sources.grid.device)
 
     def on_edges(self, of_entries: Tensor) -> ShardedTensor:
         """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
@@ -116,7 +121,8 @@ class Edges(NamedTuple):
             return block
         flat = self if self.cut is not None else self._replace(weight=self.weight.reshape(-1), may_be_cut=False)
         values = flat.entry_values().view(-1)
-        return block.with_values(values.to(torch.promote_types(values.dtype, torch.float32)))
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        return block.with_values((loaded(values) if values.requires_grad else backing(values)).to(block.matrix.device))
 
     @property
     def _exchanged(self) -> _Pattern:
@@ -125,7 +131,8 @@ class Edges(NamedTuple):
     def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
         sides = Side.targets(grid, self.targets.target_counts), Side.sources(grid, self.sources.source_counts)
-        return Block(matrix, *sides, grid, may_have_loops)
+        # An offloaded block is prepared on the host, and only its tiles visit the device.
+        return Block(matrix.to(grid.device if grid.tier is None else "cpu"), *sides, grid, may_have_loops)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""

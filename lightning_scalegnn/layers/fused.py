@@ -1,6 +1,7 @@
 """Tier 1: a weighted sum or mean over neighbours, as one 3D product with nothing of size edges x features."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.graph.block import Block
+from lightning_scalegnn.graph.block import Block, Side
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.layers.product import chunk_widths, local_product, multiply, multiply_overlapped, spread
+from lightning_scalegnn.paging import streaming
 from lightning_scalegnn.tensor.deferred import Node, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import on_rows, share
@@ -45,7 +47,7 @@ class Operator(NamedTuple):
         if dtype == torch.float64:
             local = local.double()
         if local.ndim == 2 and self._defers(local):
-            node = _LocalProduct(self.block.matrix, spread(self.block, local), dtype)
+            node = _LocalProduct(self.block, spread(self.block, local), dtype)
             return result_of(node, self.targets, local.size(1), dtype, local.device)
         return ShardedTensor(on_rows(self._multiply, local, node_dim).to(dtype), self.targets, node_dim)
 
@@ -64,7 +66,8 @@ class Operator(NamedTuple):
 
     def _defers(self, h: Tensor) -> bool:
         """Only where no transfer follows the local product, since deferred work must not communicate."""
-        ends_here = self.block.targets.axis.size * self.block.grid.z.size == 1
+        grid = self.block.grid  # Offloaded sources travel piece by piece, during the product.
+        ends_here = (self.block.targets.axis.size * grid.z.size if grid.tier is None else grid.replica.size) == 1
         return ends_here and not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
 
     def _multiply(self, rows: Tensor) -> Tensor:
@@ -75,21 +78,27 @@ class Operator(NamedTuple):
 
 
 # On the whole graph every step asks for the same rows of the same matrix.
-_LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Csr]]" = WeakKeyDictionary()
+_LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary()
 
 
 class _LocalProduct(Node):
-    def __init__(self, matrix: Csr, columns: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
         super().__init__(columns)
-        self.matrix, self.dtype = matrix, dtype
+        self.block, self.dtype = block, dtype
 
     def compute(self, slots: Tensor | None) -> Tensor:
-        matrix = self.matrix
-        if slots is not None:
-            if _LAST_TAKEN.get(matrix, (None,))[0] is not slots:
-                _LAST_TAKEN[matrix] = slots, matrix.take_rows(slots)
-            matrix = _LAST_TAKEN[matrix][1]
-        return local_product(matrix, rows_of(self.inputs[0], None)).to(self.dtype)
+        block, columns = self.block if slots is None else self._taken(slots), rows_of(self.inputs[0], None)
+        out = local_product(block.matrix, columns) if block.grid.tier is None else multiply(block, columns)
+        return out.to(self.dtype)
+
+    def _taken(self, slots: Tensor) -> Block:
+        block, matrix = self.block, self.block.matrix
+        if _LAST_TAKEN.get(matrix, (None,))[0] is not slots:
+            with streaming(block.grid.tier):
+                taken = matrix.take_rows(slots.to(matrix.device))
+            targets = Side(block.targets.axis, [len(slots)], [len(slots)])
+            _LAST_TAKEN[matrix] = slots, replace(block, matrix=taken, targets=targets, tilings={})
+        return _LAST_TAKEN[matrix][1]
 
 
 def operator(
@@ -134,7 +143,10 @@ def operator(
                 block = block.with_loops(normalisation.loop_weight, normalisation.keeps_loops)
             whole = factor is not None
             block = block.normalised(
-                rescale.whole_graph_degrees(edges, backwards) + block.loop_weights() if whole else block.degrees()
+                rescale.whole_graph_degrees(edges, backwards).to(block.matrix.device, non_blocking=True)
+                + block.loop_weights()
+                if whole
+                else block.degrees()
             )
         if factor is not None:
             block = block.rescaled(factor)

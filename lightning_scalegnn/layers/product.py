@@ -22,6 +22,7 @@ from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.comm.grid import Grid, even_counts
 from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.graph.block import Block, Side
+from lightning_scalegnn.layers.offload import product as offloaded
 
 # A chunk is worth its messages only above this size, and a narrower slice would slow the kernel.
 MIN_CHUNK_BYTES, MIN_CHUNK_WIDTH, MAX_CHUNKS = 1 << 19, 32, 4
@@ -109,6 +110,8 @@ def multiply(block: Block, h: Tensor) -> Tensor:
     Returns:
         The sums for this rank's targets, `[num_targets / P, channels]`.
     """
+    if block.grid.tier is not None:
+        return offloaded.multiply(block, h)
     return _collected(block, local_product(block.matrix, spread(block, h)), h)
 
 
@@ -116,7 +119,7 @@ def chunk_widths(block: Block, num_sources: int, h: Tensor) -> list[int]:
     """How to cut the columns for `multiply_overlapped`. It rests on global sizes, so all ranks agree."""
     grid, width = block.grid, h.size(1)
     # Through shared memory a transfer is a copy by this very core, so there is nothing to hide.
-    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable:
+    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable or grid.tier:
         return [width]
     share = num_sources * width * h.element_size() // grid.replica.size
     return even_counts(

@@ -1,6 +1,6 @@
 """Predicts a step's time, traffic and memory on each grid. The choice changes the speed, never the result."""
 
-from lightning_scalegnn.planner.choice import choose, estimates, explain, require_fit
+from lightning_scalegnn.planner.choice import choose, estimates, explain, require_budget, require_fit
 from lightning_scalegnn.planner.cost import Estimate, estimate
 from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload
 
@@ -14,5 +14,6 @@ __all__ = [
     "estimate",
     "estimates",
     "explain",
+    "require_budget",
     "require_fit",
 ]

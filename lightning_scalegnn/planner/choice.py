@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from lightning_scalegnn.comm.grid import GridShape, factorisations
-from lightning_scalegnn.planner.cost import Estimate, estimate
+from lightning_scalegnn.planner.cost import Estimate, estimate, least_budget
 from lightning_scalegnn.planner.inputs import Cluster, Model, Workload
-from lightning_scalegnn.units import format_bytes, format_seconds
+from lightning_scalegnn.units import format_budget, format_bytes, format_seconds
 
 # Predicted times this close cannot be told apart, so the grid that needs the least memory wins.
 _TIE = 1.05
@@ -73,12 +73,23 @@ def require_fit(shape: GridShape, workload: Workload, model: Model, cluster: Clu
         )
 
 
+def require_budget(workload: Workload, model: Model, cluster: Cluster) -> None:
+    if cluster.budget < (least := least_budget(workload, model)):
+        raise ValueError(
+            f"`memory_budget` is {cluster.budget:,.0f} bytes, which is too little to work on one row of this module. "
+            f"The least that works is `memory_budget={least}`, and the more that you allow, the faster it runs."
+        )
+
+
 def what_would_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster, option: str | None) -> str:
     def best(replicas: int = shape.data, ranks: int = cluster.ranks) -> Estimate | None:
         found = choose(replicas, workload, model, replace(cluster, ranks=ranks))
         return found if found.memory <= cluster.memory else None
 
     remedies = []
+    budget = (cluster.memory - estimate(shape, workload, model, cluster).beside_budget) / _DOUBT
+    if budget >= _DOUBT * least_budget(workload, model):
+        remedies.append(f'`memory_budget="{format_budget(budget)}"`')
     if other := best() or best(replicas=1):
         remedies.append(f"`grid={other.shape.axes}`" + " without replicas" * (other.shape.data != shape.data))
     for size in (1 << bits for bits in range(workload.num_nodes.bit_length() - 1, 0, -1) if option):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lightning_scalegnn import paging
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.graph.block import THIN_BELOW
 from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
@@ -14,6 +15,7 @@ _PATTERN_BYTES = 16  # the same without values
 _NODE_BYTES = 40  # a node along a block: its slot, offsets and degree
 _EDGE_TENSORS = 3  # of edges x width that a general layer keeps
 _SOFTMAX_BYTES = 384  # Attention's work on an edge, whatever its heads, costs as much as fetching this.
+_MARGIN = 3  # What a step does between its layers is unknown, so a budget must be this ample to be ignored.
 _WEIGHT_COPIES = 5  # weight, gradient, Adam's two moments, and the bucket that travels
 
 
@@ -24,6 +26,8 @@ class Estimate:
     communicating: float
     bytes_sent: float
     memory: float
+    offloads: bool = False
+    beside_budget: float = 0  # the memory that no budget covers
 
     @property
     def seconds(self) -> float:
@@ -33,7 +37,19 @@ class Estimate:
 def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> Estimate:
     step = _Step(shape, workload, model.with_features(workload.features), cluster)
     traffic = step.traffic()
-    return Estimate(shape, step.computing(), step.communicating(traffic), sum(traffic.values()), step.memory())
+    memory, beside = step.memory(), step.weights() + step.bookkeeping()
+    offloads = _MARGIN * max(memory - step.weights(), step.least_data()) > cluster.budget
+    memory = min(memory, cluster.budget + beside)
+    return Estimate(
+        shape, step.computing(), step.communicating(traffic), sum(traffic.values()), memory, offloads, beside
+    )
+
+
+def least_budget(workload: Workload, model: Model) -> int:
+    """For the work on one row."""
+    layers = model.with_features(workload.features).layers
+    widths = [workload.features, _LINE_BYTES // 8, *(max(layer.inputs, layer.outputs) for layer in layers)]
+    return paging.least_budget(max(widths) * max(4, model.value_bytes))
 
 
 class _Step:
@@ -187,5 +203,18 @@ class _Step:
         depths = [attention.edge_features for _, attention in self.attending]
         block += 4 * self.block_edges * (max(depths, default=0) + sum(depths) * workload.training)
         block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0 or bool(self.attending))
-        weights = model.frozen + model.parameters * (_WEIGHT_COPIES if workload.training else 1)
-        return values * model.value_bytes + block + 4 * weights
+        return values * model.value_bytes + block + self.weights()
+
+    def weights(self) -> float:
+        return 4 * (self.model.frozen + self.model.parameters * (_WEIGHT_COPIES if self.workload.training else 1))
+
+    def bookkeeping(self) -> float:
+        """What an offloaded step holds for each node along its block."""
+        x, y, z = self.shape.axes
+        return self.rows * z * (x + y) * _NODE_BYTES
+
+    def least_data(self) -> float:
+        """Of a module that works on the features and edges without any layer that the planner knows."""
+        return (
+            _ROW_PASSES * self.rows * self.workload.features * self.model.value_bytes + self.own_edges() * _BLOCK_BYTES
+        )

@@ -167,6 +167,7 @@ class Cluster:
         memory_bandwidth: At which one rank streams rows.
         edge_rate: Edges that one rank scans when it cuts a sample.
         node_rate: Nodes that one rank draws or tests when it samples. That happens on the host, with a GPU too.
+        budget: The user's `memory_budget`.
     """
 
     ranks: int
@@ -179,6 +180,7 @@ class Cluster:
     memory_bandwidth: float
     edge_rate: float
     node_rate: float = 6e7
+    budget: float = math.inf
 
     @classmethod
     def of(cls, device: str, ranks: int, ranks_per_host: int, memory: float, cores: int = 1) -> "Cluster":

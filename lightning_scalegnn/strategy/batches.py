@@ -20,8 +20,8 @@ from lightning_scalegnn.graph.in_memory import MemoryGraph, refuse_sparse_tensor
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
+from lightning_scalegnn.prefetch import one_ahead
 from lightning_scalegnn.strategy.mesh import Mesh
-from lightning_scalegnn.strategy.prefetch import one_ahead
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.moves import shard, whole
@@ -47,7 +47,7 @@ class Batches:
         """The workload is looked at once for each run."""
         if training not in self._grids:
             self._grids[training] = self._mesh.grid(work := workload())
-            self._report.grid(self._grids[training].shape, work, self._mesh.reason(work))
+            self._report.grid(self._grids[training], work, self._mesh.reason(work) if training else "")
         return self._grids[training]
 
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:
@@ -56,7 +56,7 @@ class Batches:
             self._report.samples(loader)
         prepared: Iterator[Prepared] = (Prepared.of(sample, grid) for sample in samples)
         if grid.world.overlap and len(loader) > 1:
-            prepared = one_ahead(prepared)
+            prepared = one_ahead(prepared, "sampler")
         while True:
             with PHASES("sample"):
                 upcoming = next(prepared, None)

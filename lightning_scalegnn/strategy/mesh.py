@@ -9,6 +9,8 @@ import numpy as np
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import Grid, GridShape, World, factorisations
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.strategy.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,8 @@ class Request:
 class Mesh:
     """Grids are made when the first batch tells the planner its size, which is collective."""
 
-    def __init__(self, world: World, request: Request) -> None:
-        self.world, self._request = world, request
+    def __init__(self, world: World, request: Request, budget: Budget) -> None:
+        self.world, self._request, self._budget = world, request, budget
         self.replicas = request.replicas_among(world.size)
         ranks = np.arange(world.size).reshape(self.replicas, -1)
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
@@ -65,11 +67,14 @@ class Mesh:
         self._cluster = planner.Cluster.of(
             world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores
         )
+        self._cluster = replace(self._cluster, budget=budget.nbytes)
         if request.axes is None and world.size > hosts.ranks_per_host:
             self._cluster = replace(self._cluster, bandwidth=hosts.measure_bandwidth(world.everyone, world.device))
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
-        self._grids: dict[GridShape, Grid] = {}
+        self._offloads: dict[bool, bool] = {}
+        self._grids: dict[tuple[GridShape, bool], Grid] = {}
+        self.tier: Tier | None = None
 
     def replica(self, training: bool) -> Group:
         """The ranks that share this rank's batch."""
@@ -80,13 +85,17 @@ class Mesh:
         return self._data if training else Group("data", ledger=self.world.ledger)
 
     def grid(self, workload: planner.Workload) -> Grid:
-        if workload.training not in self.shapes:
+        training, model, cluster = workload.training, self._model, self._cluster
+        if training not in self.shapes:
             # Replicas with their own loaders see different batches.
-            self.shapes[workload.training] = self.world.everyone.broadcast_object(self._shape(workload))
-        shape = self.shapes[workload.training]
-        if shape not in self._grids:
-            self._grids[shape] = Grid(self.world, shape)
-        return self._grids[shape]
+            workload = self.world.everyone.broadcast_object(workload)
+            planner.require_budget(workload, model, cluster)
+            self.shapes[training] = self._shape(workload)
+            self._offloads[training] = planner.estimate(self.shapes[training], workload, model, cluster).offloads
+        key = shape, offloads = self.shapes[training], self._offloads[training]
+        if key not in self._grids:
+            self._grids[key] = Grid(self.world, shape, self.tier if offloads else None)
+        return self._grids[key]
 
     def reason(self, workload: planner.Workload) -> str:
         """Why the planner took its grid for this workload, if it had a choice."""
@@ -105,8 +114,12 @@ class Mesh:
         return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
 
     def start_run(self, model: planner.Model) -> None:
-        self._model, self.shapes = model, {}
+        self.end_run()  # A run that failed was not torn down.
+        self._model, self.shapes, self.tier = model, {}, self._budget.tier(self.world)
 
     def end_run(self) -> None:
         for grid in self._grids.values():
             grid.memo.clear()
+        self._grids = {key: grid for key, grid in self._grids.items() if grid.tier is None}
+        if self.tier is not None:
+            self.tier.close()

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.comm.grid import Grid, GridShape
 from lightning_scalegnn.graph.sampler import FractionSampler
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
+from lightning_scalegnn.units import format_bytes
 
 _FEW_NEIGHBOURS = 2
 _FEW_ROWS = 1024  # Below about this many rows a rank, a collective's latency outweighs the work that it saves.
@@ -24,7 +25,8 @@ class Report:
         self._say, self._is_first_rank = say, is_first_rank
         self._said: set[Any] = set()
 
-    def grid(self, shape: GridShape, workload: Workload, reason: str) -> None:
+    def grid(self, grid: Grid, workload: Workload, reason: str) -> None:
+        shape = grid.shape
         if self._is_new((shape, workload.training)):
             rows = math.ceil(workload.num_nodes / shape.replica_size)
             self._say(
@@ -32,7 +34,10 @@ class Report:
                 f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
                 f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
             )
-            if reason and workload.training:
+            if grid.tier is not None:
+                where = "scratch files" if grid.device.type == "cpu" else "the host's memory"
+                self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.tier.budget)} a rank in {where}.")
+            if reason:
                 self._say(f"ScaleGNN: {reason}")
 
     def layers(self, module: nn.Module) -> None:

@@ -53,6 +53,8 @@ class Run:
         wire = mesh.world.wire_dtype.itemsize if mesh.world.wire_dtype else size
         mesh.start_run(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(mesh.end_run)
+        if mesh.tier is not None:
+            mesh.tier.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
         self._undo.enter_context(adapted(module))
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())

@@ -22,6 +22,7 @@ from lightning_scalegnn.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import launch, launchers, metrics, packages, refusals, users_loaders
 from lightning_scalegnn.strategy.batches import Batches, made_whole
+from lightning_scalegnn.strategy.budget import Budget
 from lightning_scalegnn.strategy.faults import Watch
 from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
@@ -42,6 +43,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         comm_dtype: What the product's activations travel as. `"auto"` follows the Trainer's `precision`.
         overlap: Hide communication and sampling behind computation.
         strict: Raise, rather than warn, where an operation has to gather a whole tensor.
+        memory_budget: Bytes, or text such as `"8GiB"`: the fast memory that a rank may use for node and edge data.
+        offload_dir: Where CPU ranks keep the rest. By default the system's temporary folder.
         process_group_backend: `"gloo"` or `"nccl"`. By default NCCL on GPUs and Gloo otherwise.
         start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
         timeout: How long a rank waits for the others.
@@ -58,6 +61,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         comm_dtype: Literal["auto", "fp32", "bf16"] = "auto",
         overlap: bool = True,
         strict: bool = False,
+        memory_budget: int | float | str | None = None,
+        offload_dir: str | os.PathLike | None = None,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
         timeout: timedelta | None = default_pg_timeout,
@@ -70,7 +75,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         refusals.check_timeout(timeout)
-        self._request = Request.parse(grid, data_parallel)
+        self._request, self._budget = Request.parse(grid, data_parallel), Budget.parse(memory_budget, offload_dir)
         self._strict, self._speed = strict, Speed(comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self.num_nodes = 1
@@ -142,7 +147,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             watch.stop()
 
     def _use(self, world: World) -> None:
-        self._mesh, self._is_cut_off = Mesh(world, self._request), False
+        self._mesh, self._is_cut_off = Mesh(world, self._request, self._budget), False
         self._batches = Batches(self._mesh)
 
     def setup_environment(self) -> None:

@@ -16,6 +16,7 @@ from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.graph.placement import Placement
 from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.paging import paged
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.sharded import Facts, ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
@@ -78,8 +79,9 @@ class Prepared(NamedTuple):
         graph = sample.graph
         features: dict[str, Tensor] = {}
         nodes = sample.placed(grid.shape.axes, grid.coordinates)
-        if sample.is_whole:  # It is cut once, and only as far as the module needs.
-            return cls(sample, Cut(graph, nodes), features)
+        # The whole graph is cut once, and only as far as the module needs. A budget has no room for a second batch.
+        if sample.is_whole or grid.tier is not None:
+            return cls(sample, Cut(graph, nodes, tier=grid.tier), features)
         # A new thread starts on GPU 0, whichever its rank uses.
         with torch.cuda.device(grid.device) if grid.device.type == "cuda" else nullcontext():
             cut = Cut(graph, nodes, graph.adjacency_for(grid.device))
@@ -100,7 +102,7 @@ class Shares:
     def __init__(self, prepared: Prepared, grid: Grid, dtype: torch.dtype | None = None) -> None:
         sample, cut, features = prepared
         self._sample, self._cut, self._device, self._dtype = sample, cut, grid.device, dtype
-        self._features = features
+        self._features, self._tier = features, grid.tier
         self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
         self._facts: dict[str, Facts] = {}
         graph = sample.graph
@@ -148,7 +150,9 @@ class Shares:
 
     def _edge_index(self) -> ShardedTensor:
         example = torch.empty(2, 0, dtype=torch.long)
-        return self._tensor("edge_index", example, self._edges, 1, lambda: self._cut.own_edges.edge_index.clone())
+        return self._tensor(
+            "edge_index", example, self._edges, 1, lambda: self._paged(self._cut.own_edges.edge_index).clone()
+        )
 
     def _all_node_ids(self) -> Tensor:
         nodes = self._cut.nodes
@@ -172,9 +176,12 @@ class Shares:
     def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
         if name not in self._locals:
             with torch.inference_mode(False):
-                local = self._cast(self._features.pop(name) if name in self._features else read())
+                local = self._cast(self._paged(self._features.pop(name) if name in self._features else read()))
             self._locals[name] = local, local._version
         return self._locals[name][0].detach()  # A new tensor, so that `requires_grad_` ends with the step.
+
+    def _paged(self, value: Tensor) -> Tensor:
+        return paged(value, self._tier)
 
     def _cast(self, value: Tensor) -> Tensor:
         return value.to(self._device, self._dtype if value.is_floating_point() else None, non_blocking=True)

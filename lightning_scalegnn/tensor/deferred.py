@@ -4,9 +4,11 @@ Nothing here communicates. So it does not matter when, or on which ranks, a node
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.paging import Paged, Tier, map_rows
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
@@ -42,6 +45,14 @@ class _Saved:
         return self.tensor
 
 
+class Call(NamedTuple):
+    """`function(*rows, *weights)` works on each row by itself."""
+
+    function: Callable[..., Tensor]
+    rows: Sequence[Any]  # nodes or tensors
+    weights: Sequence[Tensor | None] = ()
+
+
 class Node:
     """This rank's rows of a matrix that is yet to be computed.
 
@@ -58,6 +69,8 @@ class Node:
         self.records_grad, self.uses = torch.is_grad_enabled(), 0
         self.depth, self.first_version = 1, 0
         self.dtype: torch.dtype | None = None  # where it differs from the input's
+        self.width: int = inputs[0].width if isinstance(inputs[0], Node) else inputs[0].size(1)
+        self.tier: Tier | None = getattr(inputs[0], "tier", None)
         for node in inputs:
             if isinstance(node, Node):
                 node.uses += 1
@@ -81,6 +94,12 @@ class Node:
         return rows
 
     def compute(self, slots: Tensor | None) -> Tensor:
+        if self.tier is not None:
+            return _chain(self, slots, self.tier).run(self.tier)
+        function, rows, weights = self.call()
+        return function(*(rows_of(source, slots) for source in rows), *weights)
+
+    def call(self) -> Call:
         raise NotImplementedError
 
     @property
@@ -118,6 +137,8 @@ def rows_of(source: Node | Tensor, slots: Tensor | None) -> Tensor:
 def select(rows: Tensor, slots: Tensor | None) -> Tensor:
     if slots is None:
         return rows
+    if isinstance(rows, Paged):
+        return rows.index_select(0, slots)
     shape = rows.shape
 
     def spread(grad: Tensor) -> Tensor:
@@ -138,14 +159,65 @@ def before_write(target: Tensor) -> None:
             saved.hold(saved.tensor.clone())
 
 
+class _Chain(NamedTuple):
+    """A call on tensors, which also computes those of its inputs that are never stored."""
+
+    call: Call
+    width: int  # of all that it makes of a row
+
+    def run(self, tier: Tier) -> Tensor:
+        itemsize = max(4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point()))
+        return map_rows(tier, *self.call, row_bytes=self.width * itemsize)
+
+    def is_worth_keeping(self, width: int, tier: Tier) -> bool:
+        """Backward reads a kept result, or else the inputs from which to compute it again.
+
+        A kept result is also written, and read by the next call; and with gradients, the inputs are read either way.
+        """
+        _, rows, weights = self.call
+        has_gradient = any(tensor is not None and tensor.requires_grad for tensor in (*rows, *weights))
+        moves_less = torch.is_grad_enabled() and not has_gradient and 3 * width < sum(r.shape[1:].numel() for r in rows)
+        return moves_less or tier.has_room(4 * width * len(rows[0]))
+
+
+def _chain(node: Node, slots: Tensor | None, tier: Tier) -> _Chain:
+    function, sources, weights = node.call()
+    parts, width = [], node.width
+    for source in sources:
+        if isinstance(source, Linear | RowWise | Stage) and source.is_private_to(node):
+            inner = _chain(source, slots, tier)
+            if not inner.is_worth_keeping(source.width, tier):
+                parts.append(inner.call)
+                width += inner.width
+                continue
+            source, at = inner.run(tier), None
+        else:
+            at = slots
+        parts.append(Call(lambda rows: rows, [rows_of(source, at)]))
+    # The closure must not hold the tensors, which autograd frees after backward.
+    shapes = [(part.function, len(part.rows), len(part.weights)) for part in parts]
+    all_rows = [rows for part in parts for rows in part.rows]
+    count = len(all_rows)
+
+    def chained(*operands: Any) -> Tensor:
+        rows, rest = iter(operands[:count]), iter(operands[count:])
+        inputs = [inner(*islice(rows, num_rows), *islice(rest, num_weights)) for inner, num_rows, num_weights in shapes]
+        return function(*inputs, *rest)
+
+    return _Chain(Call(chained, all_rows, [*(weight for part in parts for weight in part.weights), *weights]), width)
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return PHASES.timed("dense", kernels.linear, rows.to(weight.dtype), weight, bias)  # They differ under autocast.
+
+
 class Linear(Node):
     def __init__(self, source: Node | Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(source)
-        self.weight, self.bias, self.dtype = weight, bias, weight.dtype
+        self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
 
-    def compute(self, slots: Tensor | None, bias: Tensor | None = None) -> Tensor:
-        rows = rows_of(self.inputs[0], slots).to(self.weight.dtype)  # They differ under autocast.
-        return PHASES.timed("dense", kernels.linear, rows, self.weight, self.bias if bias is None else bias)
+    def call(self) -> Call:
+        return Call(_linear, self.inputs, (self.weight, self.bias))
 
 
 class RowWise(Node):
@@ -153,8 +225,12 @@ class RowWise(Node):
         super().__init__(source)
         self.function = function
 
-    def compute(self, slots: Tensor | None) -> Tensor:
-        return self.function(rows_of(self.inputs[0], slots))
+    def call(self) -> Call:
+        return Call(self.function, self.inputs)
+
+
+def _row_pass(names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:
+    return PHASES.timed("fused pass", kernels.row_pass, **dict(zip(names, tensors, strict=True)), **settings)
 
 
 class Stage(Node):
@@ -164,20 +240,19 @@ class Stage(Node):
         super().__init__(*inputs)
         self.order, self.options = order, options
 
-    def compute(self, slots: Tensor | None) -> Tensor:
-        source, options, first = self.inputs[0], dict(self.options), self
+    def call(self) -> Call:
+        source, options, first, rows = self.inputs[0], dict(self.options), self, {}
         if self.order == RESIDUAL:
-            source, residual = self.inputs[::-1] if self._follows(self.inputs[1]) else self.inputs
-            options["residual"] = rows_of(residual, slots)
+            source, rows["residual"] = self.inputs[::-1] if self._follows(self.inputs[1]) else self.inputs
         while first._follows(source):
             assert isinstance(source, Stage)
             first, source = source, source.inputs[0]
             options.update(first.options)
         if self.order == BIAS and isinstance(source, Linear) and source.is_private_to(self) and source.bias is None:
-            return source.compute(slots, options["bias"])
-        if slots is not None and "keys" in options:
-            options["keys"] = options["keys"][slots]
-        return PHASES.timed("fused pass", kernels.row_pass, rows_of(source, slots), **options)
+            return Call(_linear, source.inputs, (source.weight, options["bias"]))
+        rows |= {"x": source} | ({"keys": options.pop("keys")} if "keys" in options else {})
+        weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
+        return Call(partial(_row_pass, [*rows, *weights], options), [*rows.values()], [*weights.values()])
 
     def _follows(self, source: Node | Tensor) -> bool:
         return isinstance(source, Stage) and source.order < self.order and source.is_private_to(self)

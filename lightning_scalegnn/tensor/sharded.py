@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.callsite import frames
+from lightning_scalegnn.paging import Paged, paged
 from lightning_scalegnn.tensor import deferred, mirror
 from lightning_scalegnn.tensor.layout import Layout
 
@@ -73,6 +74,9 @@ class ShardedTensor(Tensor):
         if strides is None and not local.is_contiguous():  # Views are planned on the global strides, so match them.
             is_leaf = local.is_leaf and local.requires_grad
             local = local.detach().contiguous().requires_grad_() if is_leaf else local.contiguous()
+        if (tier := rows.grid.tier) is not None and not isinstance(local, Paged) and local.device == tier.device:
+            is_leaf = local.is_leaf and local.requires_grad
+            local = paged(local.detach(), tier).requires_grad_() if is_leaf else paged(local, tier)
         shape = list(local.shape)
         shape[row_dim] = rows.length
         self = cls._empty(shape, strides, local.dtype, local.device, rows, row_dim)

@@ -9,7 +9,7 @@ from scalegnn_kernels import buffers, empty, release_buffers
 
 @pytest.fixture(autouse=True)
 def pool(monkeypatch):
-    monkeypatch.setattr(buffers, "_pool", buffers._Pool())
+    monkeypatch.setattr(buffers, "_pool", buffers.Pool())
     return buffers._pool
 
 

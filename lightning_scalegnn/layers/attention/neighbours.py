@@ -12,6 +12,8 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.graph.block import Block
 from lightning_scalegnn.layers.attention import on_grid
 from lightning_scalegnn.layers.edges import Edges, as_sharded
+from lightning_scalegnn.layers.offload import attention as offloaded
+from lightning_scalegnn.paging import map_rows, streaming
 from lightning_scalegnn.tensor.moves import share
 from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -50,18 +52,29 @@ class Neighbours(NamedTuple):
         )
         if settings.p:
             settings = settings._replace(seed=STREAM.next_seed(), keys=self._remember("keys", self._keys))
-        out, scores = on_grid.attend(self._remember("block", self._block), local, settings)
+        tier = edges.targets.grid.tier
+        out, scores = (on_grid if tier is None else offloaded).attend(
+            self._remember("block", self._block), local, settings
+        )
         if scores is None:
             return out, None
         weights = softmax(edges.on_edges(scores), edges.edge_index[1], num_nodes=edges.targets.length)
         if settings.p and dropped:
-            weights = weights.like(kernels.dropout(weights.local, settings.p, settings.seed, weights.rows.keys))
+            rows = weights.local, weights.rows.keys
+            weights = weights.like(
+                map_rows(tier, lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
+            )
         return out, weights
 
     def _remember(self, what: str, work_out: Any) -> Any:
         edges = self.edges
         key = "attention", what, edges.sources, edges.targets, edges.cut is None, self.loops
-        return edges.edge_index.remember(key, work_out)
+
+        def streamed() -> Any:
+            with streaming(edges.targets.grid.tier):
+                return work_out()
+
+        return edges.edge_index.remember(key, streamed)
 
     def _block(self) -> Block:
         block = self.edges.pattern()

@@ -96,10 +96,10 @@ def _attend(block: Block, operands: Operands, settings: Settings) -> Attended:
     operands = _on_tables(Side.gather, block, operands)
     with PHASES("attention"):
         partial = kernels.attend(block.matrix, operands, settings)
-    return partial if block.targets.axis.size == 1 else _merged(block.targets, partial)
+    return partial if block.targets.axis.size == 1 else merged(block.targets, partial)
 
 
-def _merged(targets: Side, partial: Attended) -> Attended:
+def merged(targets: Side, partial: Attended) -> Attended:
     """A target's owner works out which share of the softmax each rank holds, and sums their results in those shares."""
     axis, size = targets.axis, sum(targets.fibre)
     rows, counts = targets.served or (

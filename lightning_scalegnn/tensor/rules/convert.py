@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.paging import paged
 from lightning_scalegnn.tensor.moves import whole
 from lightning_scalegnn.tensor.rules.table import rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -74,7 +75,8 @@ def new(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         for rows in (input.rows, input.rows.nodes):
             if size and size[dim] == rows.length:
                 size[dim] = rows.size
-                return ShardedTensor(func(_stand_in(input), size, *args, **kwargs), rows, dim)
+                like = paged(_stand_in(input), rows.grid.tier if input.device == rows.grid.device else None)
+                return ShardedTensor(func(like, size, *args, **kwargs), rows, dim)
     return func(_stand_in(input), size, *args, **kwargs)
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import all_reduce
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm.group import Group, sum_dtype
+from lightning_scalegnn.paging import Paged, loaded, map_rows
 from lightning_scalegnn.tensor.moves import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
 from lightning_scalegnn.tensor.rules.table import require, rule, sharded
@@ -78,9 +79,18 @@ def batch_norm(
 def _channel_statistics(local: Tensor, group: Group, count: int) -> tuple[Tensor, Tensor]:
     """The mean and variance over all ranks, from each rank's own, so that a large mean costs no accuracy."""
     values = local if local.ndim == 2 else local.movedim(1, -1).reshape(-1, local.size(1))
+    if isinstance(values, Paged):
+        mean = all_reduce(values.sum(0, dtype=sum_dtype(values.dtype)), group) / max(count, 1)
+        squares = map_rows(values.tier, _squares_about, [values], [mean], summed=True)
+        return mean, all_reduce(squares, group) / max(count, 1)
     own_mean, squares = kernels.column_moments(values)
     mean = all_reduce(own_mean * len(values), group) / max(count, 1)
     return mean, all_reduce(squares + len(values) * (own_mean - mean).square(), group) / max(count, 1)
+
+
+def _squares_about(values: Tensor, mean: Tensor) -> Tensor:
+    own_mean, squares = kernels.column_moments(values)
+    return squares + len(values) * (own_mean - mean).square()
 
 
 @rule("F.instance_norm")
@@ -132,4 +142,4 @@ def _affine(local: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor
 def _track(running_mean: Tensor | None, running_var: Tensor | None, mean: Tensor, var: Tensor, momentum: float) -> None:
     for running, current in ((running_mean, mean), (running_var, var)):
         if running is not None:
-            running.data.lerp_(current.flatten().to(running.dtype), momentum)
+            running.data.lerp_(loaded(current).flatten().to(running.dtype), momentum)

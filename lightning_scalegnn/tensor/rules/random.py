@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.paging import map_rows
 from lightning_scalegnn.tensor.moves import on_rows
 from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
@@ -23,7 +24,9 @@ def _uniform(like: ShardedTensor, generator: torch.Generator | None = None) -> T
         seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
     dim, keys = like.row_dim, like.rows.keys.to(like.device)
     others = (*like.shape[:dim], *like.shape[dim + 1 :])
-    local = kernels.uniform(seed, keys, math.prod(others)).view(len(keys), *others)
+    width = math.prod(others)
+    local = map_rows(like.rows.grid.tier, lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width)
+    local = local.view(len(keys), *others)
     return like.like(local.movedim(0, dim).contiguous())
 
 
@@ -47,7 +50,10 @@ def dropout(
     seed, keys = STREAM.next_seed(), input.rows.keys.to(input.device)
 
     def drop(rows: Tensor) -> Tensor:
-        return kernels.dropout(rows.reshape(len(rows), math.prod(rows.shape[1:])), p, seed, keys).view(rows.shape)
+        flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+        return map_rows(input.rows.grid.tier, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat, keys]).view(
+            rows.shape
+        )
 
     out = input.like(on_rows(drop, input.local, input.row_dim))
     return input.copy_(out) if inplace or is_in_place(func) else out

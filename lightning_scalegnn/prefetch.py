@@ -11,9 +11,9 @@ import torch
 T = TypeVar("T")
 
 
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """`items` must not communicate, draw from a global generator, or yield `None`."""
-    worker = _worker(os.getpid())
+def one_ahead(items: Iterator[T], thread: str) -> Iterator[T]:
+    """`items` must not communicate, draw from a global generator, or yield `None`. Each name is one thread."""
+    worker = _worker(thread, os.getpid())
     item = next(items, None)
     while item is not None:
         upcoming = worker.submit(next, items, None)
@@ -22,9 +22,9 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 @cache
-def _worker(process: int) -> ThreadPoolExecutor:
+def _worker(name: str, process: int) -> ThreadPoolExecutor:
     """One for each process, as a forked child has none of its parent's threads."""
-    worker, threads = ThreadPoolExecutor(1, "scalegnn-sampler"), torch.get_num_threads()
+    worker, threads = ThreadPoolExecutor(1, f"scalegnn-{name}"), torch.get_num_threads()
     # A second team of OpenMP threads would spin on the step's cores. Reading the count first stops torch from
     # resetting it, and setting ours again restores the default for other new threads.
     worker.submit(torch.get_num_threads)

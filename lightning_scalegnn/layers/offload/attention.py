@@ -1,0 +1,184 @@
+"""Sparse attention, tile by tile. All of it is collective over the replica.
+
+A chunk's partial softmaxes are merged by their log-sum-exps. Backward computes the scores again, since keeping them
+would move a number for each edge and head.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_scalegnn.comm.grid import even_counts
+from lightning_scalegnn.comm.group import sum_dtype
+from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.graph.block import Block
+from lightning_scalegnn.layers.attention import on_grid
+from lightning_scalegnn.layers.offload.tables import Table, passing_by
+from lightning_scalegnn.layers.offload.tiling import Piece, Tile, Tiling
+from lightning_scalegnn.paging import Paged, backing, loaded, paged
+from scalegnn_kernels import Csr
+from scalegnn_kernels import attention as kernels
+from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
+from scalegnn_kernels.attention.reference import LOWEST
+
+
+def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """As `on_grid.attend`."""
+    query, key, value, att, edge, projection = operands
+    tables = (None if table is None else table.contiguous() for table in (query, key, value))
+    return _Attend.apply(block, settings, *tables, loaded(att), edge, loaded(projection))
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Block, settings: Settings, *operands: Any) -> tuple[Tensor, Tensor | None]:
+        with PHASES("attention"):
+            out, lse, scores = _Pass(block, Operands(*operands), settings).forward()
+        ctx.block, ctx.settings = block, settings
+        ctx.save_for_backward(out, lse, *operands)
+        return out, scores
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
+        (out, lse, *saved), block, settings = ctx.saved_tensors, ctx.block, ctx.settings
+        if torch.is_grad_enabled():  # A gradient that is differentiated again is made in memory.
+
+            def in_memory(operands: Operands) -> list[Tensor | None]:
+                whole = replace(block, matrix=block.matrix.to(block.grid.device))
+                keys = None if settings.keys is None else loaded(settings.keys).to(block.grid.device)
+                results = on_grid.attend(whole, Operands._make(map(loaded, operands)), settings._replace(keys=keys))
+                return [None if result is None else paged(result, block.grid.tier) for result in results]
+
+            return None, None, *kernels.differentiate_again(in_memory, Operands(*saved), (grad, grad_scores))
+        with PHASES("attention"):
+            return None, None, *_Pass(block, Operands(*saved), settings).backward(out, lse, grad, grad_scores)
+
+
+class _Pass:
+    def __init__(self, block: Block, operands: Operands, settings: Settings) -> None:
+        query, key, value, att, edge, projection = self.operands = Operands._make(map(backing, operands))
+        self.block, self.heads, self.dtype = block, query.size(1), sum_dtype(operands.messages.dtype)
+        self.counts = even_counts(self.heads, block.grid.z.size)
+        self.own = slice(sum(self.counts[: block.grid.z.rank]), sum(self.counts[: block.grid.z.rank + 1]))
+        self.settings = settings._replace(first_head=self.own.start)
+        self.att, self.projection = (None if weights is None else weights[self.own] for weights in (att, projection))
+        self.sources = [key] if value is None else [key, value]
+        # Backward holds a row, its gradient, and a tile's part of that.
+        widest = max(query.size(2) + operands.messages.size(2), sum(table.size(2) for table in self.sources))
+        per_entry = 8 * (self.heads + (0 if edge is None else edge.size(1)))
+        self.tiling = Tiling.of(block, 3 * self.heads * widest * self.dtype.itemsize, per_entry)
+        self.tier = self.tiling.tier
+
+    def forward(self) -> Attended:
+        tiling, tier, messages = self.tiling, self.tier, self.operands.messages
+        query = self._table(self.operands.query)
+        out, lse = self._new(tiling.num_targets, messages.size(2), messages.dtype), self._new(tiling.num_targets, 1)
+        scores = self._per_entry(self.own.stop - self.own.start) if self.settings.with_scores else None
+        sources = passing_by(tiling, "Attention", [self._table(table) for table in self.sources])
+        for chunk in tiling.chunks:
+            queries = self._by_head(query.of_targets(chunk), self.operands.query)
+            sums = queries.new_zeros((*queries.shape[:2], messages.size(2)), dtype=self.dtype)
+            totals = sums.new_full(sums.shape[:2], LOWEST)
+            for piece, columns in zip(chunk.pieces, sources, strict=False):
+                for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
+                    part, before = kernels.attend(matrix, operands, settings), totals.index_select(0, rows)
+                    after = torch.logaddexp(before, part.lse)
+                    merged = sums.index_select(0, rows).lerp_(
+                        part.out.to(self.dtype), (part.lse - after).exp_()[..., None]
+                    )
+                    sums.index_copy_(0, rows, merged), totals.index_copy_(0, rows, after)
+                    if scores is not None:
+                        tier.put(scores, tile.entries, part.scores)
+            if chunk.side.axis.size > 1:
+                sums, totals, _ = on_grid.merged(chunk.side, Attended(sums, totals, None))
+            out.write(chunk, sums.flatten(1), is_summed=True)
+            lse.write(chunk, totals, is_summed=True)
+            tier.release(query.values)
+        next(sources, None)
+        padded = (
+            None if scores is None else F.pad(loaded(Paged(scores, tier)), (self.own.start, self.heads - self.own.stop))
+        )
+        return Attended(self._shaped(out, messages), lse.result(), None if padded is None else paged(padded, tier))
+
+    def backward(self, out: Tensor, lse: Tensor, grad: Tensor, grad_scores: Tensor | None) -> Operands:
+        tiling, tier, (query, _, _, att, edge, projection) = self.tiling, self.tier, self.operands
+        targets = [self._table(table) for table in (query, grad.contiguous(), out, lse[..., None])]
+        grad_query = self._new(tiling.num_targets, query.size(2), query.dtype)
+        grad_sources = [self._new(tiling.num_sources, table.size(2), table.dtype, zero=True) for table in self.sources]
+        grad_att, grad_projection = (
+            None if w is None else torch.zeros_like(w, dtype=self.dtype) for w in (att, projection)
+        )
+        grad_edge = None if edge is None else self._per_entry(edge.size(1), edge.dtype)
+        sources = passing_by(tiling, "Attention", [self._table(table) for table in self.sources])
+        for chunk in tiling.chunks:
+            queries, grads, outs, totals = (
+                self._by_head(table.of_targets(chunk), like)
+                for table, like in zip(targets, (query, out, out, lse[..., None]), strict=True)
+            )
+            of_rows = grads, totals[..., 0], kernels.row_deltas(grads, outs) if grads.numel() else totals[..., 0]
+            del outs
+            tier.release(targets[2].values)
+            for_queries = torch.zeros_like(queries, dtype=self.dtype)
+            for piece, columns in zip(chunk.pieces, sources, strict=False):
+                for_sources = [torch.zeros_like(table, dtype=self.dtype) for table in columns]
+                for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
+                    of_scores = (
+                        None if grad_scores is None else tier.gather(backing(grad_scores), tile.entries)[:, self.own]
+                    )
+                    upstream = Upstream(*(table.index_select(0, rows) for table in of_rows), of_scores)
+                    found = kernels.attend_backward(matrix, operands, settings, upstream)
+                    for_queries.index_add_(0, rows, found.query.to(self.dtype))
+                    for total, part in zip(for_sources, (found.key, found.value), strict=False):
+                        total += part.flatten(1)
+                    for total, part in ((grad_att, found.att), (grad_projection, found.projection)):
+                        if total is not None:
+                            total[self.own] += part
+                    if grad_edge is not None:
+                        tier.put(grad_edge, tile.entries, found.edge)
+                for table, total in zip(grad_sources, for_sources, strict=True):
+                    table.add(piece, total)
+            grad_query.write(chunk, for_queries.flatten(1))
+            tier.release(*(table.values for table in targets))
+        next(sources, None)
+        key, value = [*map(self._shaped, grad_sources, self.sources), None][:2]
+        of_edges = None if grad_edge is None else Paged(grad_edge, tier)
+        return Operands(self._shaped(grad_query, query), key, value, grad_att, of_edges, grad_projection)
+
+    def _tiles(
+        self, piece: Piece, queries: Tensor, columns: list[Tensor]
+    ) -> Iterator[tuple[Tile, Tensor, Csr, Any, Any]]:
+        tier, per_entry = self.tier, (self.operands.edge, backing(self.settings.keys))
+        key, value = [*map(self._by_head, columns, self.sources), None][:2]
+
+        def load(tile: Tile) -> tuple[Any, ...]:
+            return (
+                tile,
+                *tile.load(),
+                *(None if table is None else tier.gather(table, tile.entries) for table in per_entry),
+            )
+
+        for tile, rows, matrix, edge, keys in tier.visits("Edges", piece.tiles if queries.size(1) else [], load):
+            operands = Operands(queries.index_select(0, rows), key, value, self.att, edge, self.projection)
+            yield tile, rows.long(), matrix, operands, self.settings._replace(keys=keys)
+            tier.release(tile.rows, tile.indptr, tile.indices, tile.entries)
+
+    def _table(self, rows: Tensor) -> Table:
+        wire = self.block.grid.world.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
+        return Table(self.tiling, backing(rows).flatten(1), [count * rows.size(2) for count in self.counts], wire)
+
+    def _new(self, count: int, channels: int, dtype: torch.dtype | None = None, zero: bool = False) -> Table:
+        rows = Paged(self.tier.empty((count, self.heads, channels), dtype or self.dtype), self.tier)
+        return self._table(rows.zero_() if zero else rows)
+
+    def _per_entry(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return backing(Paged(self.tier.empty((self.block.matrix.nnz, width), dtype or self.dtype), self.tier).zero_())
+
+    def _by_head(self, columns: Tensor, like: Tensor) -> Tensor:
+        return columns.view(len(columns), self.own.stop - self.own.start, like.size(2))
+
+    def _shaped(self, table: Table, like: Tensor) -> Tensor:
+        return Paged(backing(table.result()).view(len(table.values), *like.shape[1:]), self.tier)

@@ -1,0 +1,111 @@
+"""A·H, tile by tile. All of it is collective over the replica.
+
+`sum(G * (A @ H))` is linear in each of G, A's values and H. The product is its derivative by G, and the gradients of
+any of the three derivatives are the other two.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.comm.grid import even_counts
+from lightning_scalegnn.comm.group import sum_dtype
+from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.graph.block import Block
+from lightning_scalegnn.layers.offload.tables import Table, passing_by
+from lightning_scalegnn.layers.offload.tiling import Tile, Tiling
+from lightning_scalegnn.paging import Paged
+from scalegnn_kernels import Csr
+
+
+def multiply(block: Block, h: Tensor) -> Tensor:
+    """As the product in memory, for this rank's source rows `h`."""
+    tiling = Tiling.of(block, max(1, h.size(1)) * sum_dtype(h.dtype).itemsize)
+    return _Derivative.apply(tiling, block.matrix, 0, None, block.matrix.values, h)
+
+
+class _Derivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tiling: Tiling, matrix: Csr, by: int, *operands: Any) -> Tensor:
+        ctx.tiling, ctx.matrix, ctx.by = tiling, matrix, by
+        needed = ctx.needs_input_grad[3:]
+        ctx.save_for_backward(*(o if any(needed[:i] + needed[i + 1 :]) else None for i, o in enumerate(operands)))
+        g, values, h = operands
+        matrix = matrix if values is matrix.values or by == 1 else matrix.with_values(values)
+        with PHASES("product"):
+            if by == 1:
+                return _entry_dots(tiling, matrix, g, h)
+            return _product(tiling, matrix, h) if by == 0 else _transposed_product(tiling, matrix, g)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        operands = [grad if index == ctx.by else tensor for index, tensor in enumerate(ctx.saved_tensors)]
+        if ctx.by != 1 and operands[1] is not None and not operands[1].requires_grad:
+            operands[1] = ctx.matrix.values if ctx.matrix.values.data_ptr() == operands[1].data_ptr() else operands[1]
+        grads = [
+            _Derivative.apply(ctx.tiling, ctx.matrix, by, *operands[:by], None, *operands[by + 1 :]) if need else None
+            for by, need in enumerate(ctx.needs_input_grad[3:])
+        ]
+        return None, None, None, *grads
+
+
+def _table(tiling: Tiling, rows: Tensor) -> Table:
+    return Table(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.world.wire_dtype)
+
+
+def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:
+    for tile, rows, matrix in tiling.tier.visits("Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))):
+        yield tile, rows, matrix
+        tiling.tier.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
+
+
+def _sums(tiling: Tiling, count: int, table: Table) -> Tensor:
+    return kernels.empty((count, table.width), sum_dtype(table.values.dtype), tiling.tier.device).zero_()
+
+
+def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
+    out = _table(tiling, tiling.tier.empty((tiling.num_targets, h.size(1)), h.dtype))
+    values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_table(tiling, h)])
+    for chunk in tiling.chunks:
+        sums = _sums(tiling, sum(chunk.side.counts), out)
+        for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
+            columns = columns.to(sums.dtype)
+            for _, rows, tile in _tiles(tiling, piece.tiles, values):
+                kernels.add_product(sums, rows, tile, columns)
+        out.write(chunk, sums)
+        del sums
+    next(sources, None)
+    return out.result()
+
+
+def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
+    """On the same tiles, so that the edges are never sorted by source as a whole."""
+    tier, values, grads = tiling.tier, tiling.values(matrix, transposed=True), _table(tiling, g)
+    out = _table(tiling, Paged(tier.empty((tiling.num_sources, g.size(1)), g.dtype), tier).zero_())
+    for chunk in tier.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
+        columns = grads.of_targets(chunk).to(sum_dtype(g.dtype))
+        for piece in chunk.pieces:
+            sums = _sums(tiling, sum(piece.side.counts), out)
+            for _, rows, tile in _tiles(tiling, [tile.transposed for tile in piece.tiles], values):
+                kernels.add_product(sums, rows, tile, columns)
+            out.add(piece, sums)
+        del columns
+        tier.release(grads.values)
+    return out.result()
+
+
+def _entry_dots(tiling: Tiling, matrix: Csr, g: Tensor, h: Tensor) -> Tensor:
+    assert matrix.values is not None
+    out, grads = torch.empty_like(matrix.values), _table(tiling, g)
+    sources = passing_by(tiling, "Product", [_table(tiling, h)])
+    for chunk in tiling.chunks:
+        targets = grads.of_targets(chunk)
+        for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
+            for tile, rows, part in _tiles(tiling, piece.tiles, {}):
+                out[tile.entries] = kernels.entry_dots(part.pattern, targets[rows], columns).to(out)
+        tiling.tier.release(grads.values)
+    next(sources, None)
+    return out

@@ -1,0 +1,96 @@
+"""Runs a function on one chunk of its operands after another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.paging.paged import Paged, backing
+from lightning_scalegnn.paging.tier import Tier
+
+# What becomes of the chunks' results: they are joined along a dim, or combined two at a time.
+Placing = int | Callable[[Tensor, Tensor], Tensor]
+
+
+def add_widely(total: Tensor, part: Tensor) -> Tensor:
+    """Thousands of sums in 16 bits would lose the later ones."""
+    return (
+        total.to(torch.promote_types(total.dtype, torch.float32) if total.is_floating_point() else total.dtype) + part
+    )
+
+
+def spans(tier: Tier, length: int, row_bytes: int) -> list[slice]:
+    """Near-equal chunks, and at least one."""
+    count = max(1, min(length, -(-length * row_bytes // max(1, tier.chunk_bytes))))
+    return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
+
+
+def in_chunks(
+    tier: Tier,
+    function: Callable[..., Sequence[Tensor | None]],
+    operands: Sequence[Any],
+    dims: Sequence[int | None],
+    placings: Sequence[Placing],
+    result_bytes: int = 0,
+    writes_first: bool = False,
+) -> list[Any]:
+    """The results of `function(*operands)`, as paged tensors with no gradient.
+
+    Args:
+        dims: For each operand, the dim that is cut, or `None` if each chunk needs all of it.
+        placings: One for each result.
+        result_bytes: What the results take for each row, if that may be more than the widest operand does.
+        writes_first: Whether `function` changes its first operand.
+    """
+    operands = [backing(operand) for operand in operands]
+    cut = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
+    length = cut[0][0].size(cut[0][1])
+    widths = [operand.nbytes // max(1, length) for operand, _ in cut]
+    result_bytes, is_slow = max(result_bytes, *widths), any(tier.is_slow(operand) for operand, _ in cut)
+    fits = not is_slow and tier.has_room(length * result_bytes)
+    chunks = [slice(0, length)] if fits else spans(tier, length, sum(widths) + result_bytes)
+    # A scalar on the host is a valid operand on any device.
+    whole = [
+        tier.load(o) if dim is None and getattr(o, "ndim", 0) else o for o, dim in zip(operands, dims, strict=True)
+    ]
+
+    def load(span: slice) -> tuple[slice, list[Any]]:
+        return span, [
+            o if dim is None else tier.load(_narrow(o, dim, span)) for o, dim in zip(whole, dims, strict=True)
+        ]
+
+    results: list[Any] = [None] * len(placings)
+    for span, visitors in tier.visits("Row-wise pass", chunks, load, ahead=is_slow):
+        parts = function(*visitors)
+        if writes_first:
+            assert dims[0] is not None
+            tier.store(place := _narrow(operands[0], dims[0], span), place if _is(visitors[0], place) else visitors[0])
+        for index, (part, placing) in enumerate(zip(parts, placings, strict=True)):
+            if part is None:
+                continue
+            if not isinstance(placing, int):
+                results[index] = part if results[index] is None else placing(results[index], part)
+            elif len(chunks) == 1 and not any(_overlap(part, operand) for operand in operands):
+                results[index] = part
+            else:
+                if results[index] is None:
+                    results[index] = tier.empty([*part.shape[:placing], length, *part.shape[placing + 1 :]], part.dtype)
+                tier.store(_narrow(results[index], placing, span), part)
+        dtypes = [part if part is None else part.dtype for part in parts]
+        del parts, visitors
+        tier.release(*(operand for operand, _ in cut), *results)
+    tier.settle(*(operand for operand in operands if isinstance(operand, Tensor)))
+    return [r if r is None else Paged(tier.keep(r.to(dtype)), tier) for r, dtype in zip(results, dtypes, strict=True)]
+
+
+def _narrow(tensor: Tensor, dim: int, span: slice) -> Tensor:
+    return tensor.narrow(dim, span.start, span.stop - span.start)
+
+
+def _is(visitor: Tensor, place: Tensor) -> bool:
+    return visitor.device == place.device and visitor.data_ptr() == place.data_ptr()
+
+
+def _overlap(tensor: Tensor, other: Any) -> bool:
+    return isinstance(other, Tensor) and tensor.untyped_storage()._cdata == other.untyped_storage()._cdata

@@ -1,0 +1,325 @@
+"""How torch's operators run on paged tensors. One that has no chunked form runs on the whole of them."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+from lightning_scalegnn.paging import indexing
+from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
+from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing
+from lightning_scalegnn.paging.tier import Tier
+from lightning_scalegnn.units import format_bytes
+
+_FILLS = {"zeros": 0, "ones": 1}
+_COMBINE: dict[str, Placing] = {"sum": add_widely, "nansum": add_widely, "any": torch.logical_or}
+_COMBINE |= {"all": torch.logical_and, "amax": torch.maximum, "amin": torch.minimum}
+_PRODUCTS = {"mm": "mk,kn,mn", "bmm": "bmk,bkn,bmn", "mv": "mk,k,m", "dot": "k,k,"}
+
+
+def operators(names: str) -> Callable[[Any], Any]:
+    def register(rule: Any) -> Any:
+        OPERATORS.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def _name(func: Any) -> str:
+    return func.overloadpacket.__name__
+
+
+def _bound(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    arguments = func._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
+
+
+def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+
+
+def _longest(shape: Any) -> int:
+    return max(range(len(shape)), key=shape.__getitem__)
+
+
+def _cut(
+    tier: Tier, func: Any, args: Any, kwargs: Any, dim_of: Callable[[Tensor], Any], placings: Any, row_bytes: int = 0
+) -> Any:
+    """`dim_of` tells along which dim a tensor among the arguments is cut, if it is."""
+    leaves, structure = tree_flatten((args, kwargs))
+    dims = [dim_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+    in_place = func._schema.is_mutable
+    if any(argument.is_out for argument in func._schema.arguments) or (in_place and dims[0] is None):
+        return _on_whole(tier, func, *args, **kwargs)
+
+    def on_chunk(*chunks: Any) -> Any:
+        args, kwargs = tree_unflatten(chunks, structure)
+        out = func(*args, **kwargs)
+        return () if in_place else out if isinstance(out, tuple) else (out,)
+
+    placings = placings if isinstance(placings, list) else [placings] * len(func._schema.returns)
+    results = in_chunks(tier, on_chunk, leaves, dims, [] if in_place else placings, row_bytes, in_place)
+    return args[0] if in_place else results[0] if len(results) == 1 else tuple(results)
+
+
+def _on_whole(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Integer results are lists of rows, such as `nonzero` makes. They stay plain."""
+    tensors = [tensor for tensor in _tensors(args, kwargs) if isinstance(tensor, Paged)]
+    largest = max((tensor.nbytes for tensor in tensors if tensor.is_floating_point()), default=0)
+    if largest > max(tier.budget, 1 << 20) and _name(func) not in tier.warned_of:
+        tier.warned_of.add(_name(func))
+        warnings.warn(
+            f"`{_name(func)}` cannot run in chunks for these arguments, so it takes a whole tensor of "
+            f"{format_bytes(largest)}, which is more than `memory_budget`. The result is exact.",
+            stacklevel=2,
+        )
+    visitors = {id(tensor): tier.load(tensor.backing) for tensor in tensors}
+    plain_args, plain_kwargs = tree_map_only(Paged, lambda tensor: visitors[id(tensor)], (args, kwargs))
+    out, written = func(*plain_args, **plain_kwargs), {}
+    for argument, value in zip(func._schema.arguments, _bound(func, args, kwargs).values(), strict=True):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            for tensor in _tensors(value, None):
+                written[id(visitors.get(id(tensor), tensor))] = tensor
+                if isinstance(tensor, Paged):
+                    tier.store(tensor.backing, visitors[id(tensor)])
+
+    def result(tensor: Tensor) -> Tensor:
+        is_data = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.device == tier.device
+        return (
+            written.get(id(tensor), tensor) if id(tensor) in written or not is_data else Paged(tier.keep(tensor), tier)
+        )
+
+    out = tree_map_only(Tensor, result, out)
+    tier.settle(*(tensor.backing for tensor in tensors))
+    return out
+
+
+def _other(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if func.is_view:
+        return _view(tier, func, *args, **kwargs)
+    if torch.Tag.inplace_view in func.tags:
+        alias = args[0].backing.detach()  # Other paged tensors may hold the same object.
+        args[0].backing = func(alias, *tree_map(backing, args[1:]), **kwargs)
+        return return_and_correct_aliasing(func, args, kwargs, args[0])
+    is_pointwise = torch.Tag.pointwise in func.tags and _name(func) != "equal"
+    return (_pointwise if is_pointwise else _on_whole)(tier, func, *args, **kwargs)
+
+
+OPERATORS[None] = _other
+
+
+@operators("_unsafe_view")
+def _view(tier: Tier, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return tree_map_only(Tensor, lambda view: Paged(view, tier), func(backing(input), *args, **kwargs))
+
+
+@operators("""
+    _prelu_kernel _prelu_kernel_backward clone copy_ elu elu_ elu_backward fill_ floor_divide gelu gelu_ gelu_backward
+    hardsigmoid_backward hardswish hardswish_backward hardtanh_ hardtanh_backward leaky_relu leaky_relu_
+    leaky_relu_backward masked_fill masked_fill_ mish_backward rsub softplus_backward softshrink_backward zero_
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
+    _to_copy
+""")
+def _pointwise(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors = _tensors(args, kwargs)
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    if (device := kwargs.get("device")) is not None and device.type != tier.device.type:
+        return func(backing(args[0]), **kwargs)
+    if math.prod(shape) <= 1 or _bound(func, args, kwargs).get("reduction"):
+        return _on_whole(tier, func, *args, **kwargs)
+    dim = _longest(shape) - len(shape)
+
+    def dim_of(tensor: Tensor) -> int | None:
+        return tensor.ndim + dim if tensor.ndim >= -dim and tensor.size(dim) == shape[dim] else None
+
+    row_bytes = math.prod(shape) // shape[dim] * max(tensor.itemsize for tensor in tensors)
+    return _cut(tier, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
+
+
+@operators("empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like")
+def _new(tier: Tier, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    given = _bound(func, (input, *args), kwargs)
+    shape, dtype, strides = given.get("size", input.shape), given["dtype"] or input.dtype, given.get("stride")
+    if (given["device"] or tier.device).type != tier.device.type or given["layout"] not in (None, torch.strided):
+        return func(torch.empty_like(input.backing, device="meta"), *args, **kwargs)  # type: ignore[attr-defined]
+    if strides is not None:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+        return Paged(tier.empty([span], dtype).as_strided(shape, strides), tier)
+    out = Paged(tier.empty(shape, dtype), tier)
+    fill = next((value for word, value in _FILLS.items() if word in _name(func)), given.get("fill_value"))
+    return out if fill is None else out.fill_(fill)
+
+
+@operators("select_backward slice_backward")
+def _view_backward(tier: Tier, func: Any, grad: Tensor, shape: Any, *where: Any) -> Tensor:
+    out = grad.new_zeros(shape)
+    getattr(torch.ops.aten, _name(func).removesuffix("_backward"))(out, *where).copy_(grad)
+    return out
+
+
+@operators("""
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data all amax amin any argmax argmin cumprod
+    cumsum glu glu_backward kthvalue linalg_vector_norm logsumexp max mean median min nansum prod sort std std_mean sum
+    topk var var_mean
+""")
+def _along(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Cut along another dim than `dim`; or, for a reduction that can be finished later, along that one."""
+    given, lead = _bound(func, args, kwargs), _tensors(args, kwargs)[0]
+    if lead.numel() <= 1 or "other" in given:
+        return (_pointwise if "other" in given else _on_whole)(tier, func, *args, **kwargs)
+    named = given.get("dim")
+    dims = {d % lead.ndim for d in ([named] if isinstance(named, int) else named or range(lead.ndim))}
+    dim = _longest(lead.shape)
+    if dim in dims and _name(func) not in _COMBINE:
+        others = [1 if d in dims else size for d, size in enumerate(lead.shape)]
+        # Slices across the longest dim lie all over the memory, so they would all be mapped at once.
+        if max(others) <= 1 or lead.size(dim) > tier.chunk_bytes // (4 * lead.itemsize) or dim < _longest(others):
+            return _on_whole(tier, func, *args, **kwargs)
+        dim = _longest(others)
+    placing: Placing = dim - (0 if given.get("keepdim", True) else sum(d < dim for d in dims))
+    placing = _COMBINE[_name(func)] if dim in dims else placing
+    if any(t.ndim == lead.ndim and t.size(dim) != lead.size(dim) for t in _tensors(args, kwargs)):
+        return _on_whole(tier, func, *args, **kwargs)
+    index = given.get("index") if _name(func).startswith("index") else None
+    return _cut(tier, func, args, kwargs, lambda t: dim if t.ndim == lead.ndim and t is not index else None, placing)
+
+
+@operators("cat stack")
+def _join(tier: Tier, func: Any, tensors: list[Tensor], dim: int = 0) -> Tensor:
+    twin = func([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors], dim)
+    parts = [t.unsqueeze(dim) for t in tensors] if _name(func) == "stack" else [t for t in tensors if t.numel()]
+    if twin.numel() and (long := _longest(twin.shape)) != dim % twin.ndim:
+        return _cut(tier, torch.ops.aten.cat.default, (parts, dim), {}, lambda _: long, long).to(twin.dtype)
+    out = Paged(tier.empty(twin.shape, twin.dtype), tier)
+    for place, part in zip(
+        out.split([part.size(dim) for part in parts], dim) if twin.numel() else (), parts, strict=False
+    ):
+        place.copy_(part)
+    return out
+
+
+@operators(" ".join(_PRODUCTS))
+def _product(tier: Tier, func: Any, left: Tensor, right: Tensor, **kwargs: Any) -> Any:
+    first, second, result = _PRODUCTS[_name(func)].split(",")
+    sizes = dict(zip(first + second, (*left.shape, *right.shape), strict=False))
+    label = max(sizes, key=sizes.__getitem__)
+    if kwargs or not all(sizes.values()) or tuple(sizes[letter] for letter in first) != left.shape:
+        return _on_whole(tier, func, left, right, **kwargs)
+    dims = [labels.index(label) if label in labels else None for labels in (first, second)]
+    row_bytes = math.prod(sizes[letter] for letter in result if letter != label) * left.itemsize * (label in result)
+    placing = result.index(label) if label in result else add_widely
+    return in_chunks(tier, lambda *pair: [func(*pair)], (left, right), dims, [placing], row_bytes)[0]
+
+
+@operators("addmm")
+def _add_product(tier: Tier, func: Any, input: Tensor, left: Tensor, right: Tensor, **kwargs: Any) -> Tensor:
+    if kwargs:
+        return _on_whole(tier, func, input, left, right, **kwargs)
+    return _product(tier, torch.ops.aten.mm.default, left, right).add_(input)
+
+
+@operators(
+    "embedding embedding_dense_backward native_layer_norm native_layer_norm_backward nll_loss_backward nll_loss_forward"
+)
+def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Operators with a batch of items in dim 0, and weights."""
+    given, name = _bound(func, args, kwargs), _name(func)
+    is_summed = given.get("reduction") == 2
+    names = ("input", "self", "target", "indices", "mean", "rstd", *(() if is_summed else ("grad_out", "grad_output")))
+    items = [given[name] for name in names if name in given]
+    least = len(given.get("normalized_shape", ())) + 1 + name.startswith("nll")
+    if items[0].ndim < least or given.get("reduction") == 1 or given.get("scale_grad_by_freq"):
+        return _on_whole(tier, func, *args, **kwargs)
+    placings = {
+        "embedding_dense_backward": [add_widely],
+        "native_layer_norm_backward": [0, add_widely, add_widely],
+        "nll_loss_forward": [add_widely if is_summed else 0, add_widely],
+    }.get(name, 0)
+    row_bytes = items[0][:1].numel() * args[0][:1].nbytes if name == "embedding" else 0
+    return _cut(
+        tier, func, args, kwargs, lambda t: 0 if any(t is item for item in items) else None, placings, row_bytes
+    )
+
+
+def _as_list(index: Tensor, dim: int, like: Tensor) -> Tensor | None:
+    """A `gather` or `scatter` index that names whole rows, as a flat list."""
+    others = [d for d in range(index.ndim) if d != dim]
+    is_broadcast = all(index.size(d) == like.size(d) and (index.size(d) == 1 or index.stride(d) == 0) for d in others)
+    return index[tuple(slice(None) if d == dim else 0 for d in range(index.ndim))] if is_broadcast else None
+
+
+@operators("gather index_select")
+def _take(tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
+    if input.numel() and index.numel() and index.ndim:
+        rows = index if _name(func) == "index_select" else _as_list(index, dim % input.ndim, input)
+        if rows is not None and max(input.size(dim), len(rows)) >= max(input.shape) and "out" not in kwargs:
+            return indexing.take(tier, input, dim % input.ndim, rows)
+        return _along(tier, func, input, dim, index, **kwargs)
+    return _on_whole(tier, func, input, dim, index, **kwargs)
+
+
+@operators("""
+    index_add index_add_ index_copy index_copy_ scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
+""")
+def _write(
+    tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    name, given = _name(func), _bound(func, (input, dim, index, source, *args), kwargs)
+    rows, replaces = None, given.get("include_self") is False
+    if isinstance(source, Tensor) and source.numel() and source.ndim and index.ndim and "out" not in kwargs:
+        rows = index if name.startswith("index") else _as_list(index, dim % input.ndim, input)
+    if rows is None or (name.startswith("scatter") and source.shape != index.shape):
+        return _along(tier, func, input, dim, index, source, *args, **kwargs)
+    if max(input.size(dim), len(rows)) < max(input.shape):
+        return _along(tier, func, input, dim, index, source, *args, **kwargs)
+    if given.get("reduce") in ("mean", "prod") or (replaces and given["reduce"] == "sum"):
+        return _on_whole(tier, func, input, dim, index, source, *args, **kwargs)
+    out = input if name.endswith("_") else _pointwise(tier, torch.ops.aten.clone.default, input)
+    if replaces:  # Any one of a row's values is a valid start for their maximum.
+        indexing.write(tier, out, dim, rows, source, lambda table, at, values: table.index_copy_(0, at.long(), values))
+        kwargs = kwargs | {"include_self": True}
+
+    def combine(table: Tensor, at: Tensor, values: Tensor) -> None:
+        at = at if name.startswith("index") else at.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+        getattr(table, name.rstrip("_") + "_")(0, at, values, *args, **kwargs)
+
+    indexing.write(tier, out, dim, rows, source, combine)
+    return out
+
+
+def _one_list(input: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    """The positions, if a single flat list or mask indexes one dim."""
+    index = indices[-1]
+    if any(other is not None for other in indices[:-1]) or index is None or index.ndim != 1:
+        return None
+    size, index = input.size(len(indices) - 1), backing(index)
+    if index.dtype == torch.bool:
+        return index.nonzero().squeeze(1) if len(index) == size else None
+    lowest, highest = index.aminmax() if len(index) else (-1, 0)
+    return index if lowest >= 0 and highest < size else None
+
+
+@operators("index")
+def _index(tier: Tier, func: Any, input: Tensor, indices: list[Tensor | None]) -> Any:
+    if (index := _one_list(input, indices)) is None:
+        return _on_whole(tier, func, input, indices)
+    return _take(tier, torch.ops.aten.index_select.default, input, len(indices) - 1, index)
+
+
+@operators("_index_put_impl_ index_put index_put_")
+def _index_put(
+    tier: Tier, func: Any, input: Tensor, indices: Any, values: Tensor, add: bool = False, *rest: Any
+) -> Any:
+    if (index := _one_list(input, indices)) is None or values.ndim > input.ndim or values.device != input.device:
+        return _on_whole(tier, func, input, indices, values, add, *rest)
+    dim, aten = len(indices) - 1, torch.ops.aten
+    values = values.expand(*input.shape[:dim], len(index), *input.shape[dim + 1 :])
+    write = getattr(aten, ("index_add" if add else "index_copy") + "_" * _name(func).endswith("_")).default
+    return _write(tier, write, input, dim, index.long(), values)

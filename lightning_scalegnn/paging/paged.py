@@ -1,0 +1,110 @@
+"""A tensor that claims to be on the device, wherever its values are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.paging.tier import Tier
+
+# From the name of one of torch's operators, or `None` for all others, to `rule(tier, operator, *args, **kwargs)`.
+OPERATORS: dict[str | None, Callable[..., Any]] = {}
+
+
+class Paged(Tensor):
+    """It answers below autograd, so gradients and their sums are cut into chunks too.
+
+    Whatever is computed from one is `Paged` as well, so that a large result of small operands is also seen.
+    """
+
+    backing: Tensor
+    tier: Tier
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, backing: Tensor, tier: Tier) -> Any:
+        geometry = backing.shape, backing.stride(), backing.storage_offset()
+        self: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=backing.dtype, device=tier.device)
+        self.backing, self.tier = backing, tier
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        tier = tier_of(*args, *kwargs.values())
+        return OPERATORS.get(func.overloadpacket.__name__, OPERATORS[None])(tier, func, *args, **kwargs)
+
+    def untyped_storage(self) -> Any:
+        return self.backing.untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.backing.numpy(force=True)
+
+    def tolist(self) -> Any:
+        return self.backing.tolist()
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Paged(shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def tier_of(*values: Any) -> Any:
+    """Of the first paged tensor among these, or in a list among them."""
+    for value in values:
+        if tier := tier_of(*value) if isinstance(value, list | tuple) else isinstance(value, Paged) and value.tier:
+            return tier
+    return None
+
+
+def backing(tensor: Any) -> Any:
+    """The plain tensor that holds the values, without gradient. Anything else is returned as it is."""
+    if isinstance(tensor, Paged):
+        return tensor.backing
+    return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
+
+
+def paged(tensor: Tensor, tier: Tier | None) -> Tensor:
+    """A plain tensor, handed to the tier. It moves to slow memory if there is no room for it. Differentiable."""
+    if tier is None or isinstance(tensor, Paged):
+        return tensor
+    return _Page.apply(tensor, tier) if tensor.requires_grad else Paged(tier.keep(tensor), tier)
+
+
+def loaded(tensor: Any) -> Any:
+    """All of a paged tensor, as a plain one in fast memory. Differentiable."""
+    if not isinstance(tensor, Paged):
+        return tensor
+    return _Load.apply(tensor) if tensor.requires_grad else _whole(tensor)
+
+
+def _whole(tensor: Paged) -> Tensor:
+    """A copy of what is in a file, or its pages would stay mapped."""
+    tier, values = tensor.tier, tensor.tier.load(tensor.backing)
+    if tier.is_slow(values):
+        values = values.clone()
+        tier.release(tensor.backing)
+    return values.detach()
+
+
+class _Page(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, tier: Tier) -> Tensor:
+        return Paged(tier.keep(tensor.detach()), tier)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return loaded(grad), None
+
+
+class _Load(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Paged) -> Tensor:
+        ctx.tier = tensor.tier
+        return _whole(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return paged(grad, ctx.tier)

@@ -1,0 +1,79 @@
+"""A differentiable function of each row, chunk by chunk. It keeps only its inputs, and backward runs it again."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
+from lightning_scalegnn.paging.paged import backing, loaded, paged
+from lightning_scalegnn.paging.tier import Tier
+
+
+class _Map(NamedTuple):
+    """A result that does not run over the rows is a sum over them."""
+
+    function: Callable[..., Sequence[Tensor | None]]
+    operands_by_row: list[bool]
+    results_by_row: list[bool]
+    row_bytes: int
+
+
+def map_rows(
+    tier: Tier | None,
+    function: Callable[..., Tensor],
+    rows: Sequence[Tensor],
+    weights: Sequence[Tensor | None] = (),
+    row_bytes: int = 0,
+    summed: bool = False,
+) -> Tensor:
+    """`function(*rows, *weights)`, which gets plain tensors.
+
+    Args:
+        row_bytes: What the function makes of each row, along the way and as its result.
+        summed: Whether the result is a sum over the rows, rather than a row for each.
+    """
+    if tier is None:
+        return function(*rows, *weights)
+    weights = [loaded(weight) for weight in weights]
+    row_bytes = max(row_bytes, *(tensor.nbytes // max(1, len(tensor)) for tensor in rows))
+    if not any(tier.is_slow(backing(tensor)) for tensor in rows) and tier.has_room(len(rows[0]) * row_bytes):
+        return paged(function(*map(loaded, rows), *weights), tier)
+    by_row = [True] * len(rows) + [False] * len(weights)
+    work = _Map(lambda *operands: [function(*operands)], by_row, [not summed], row_bytes)
+    return _MapRows.apply(tier, work, *rows, *weights)[0]
+
+
+class _MapRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tier: Tier, work: _Map, *operands: Any) -> tuple[Any, ...]:
+        ctx.tier, ctx.work = tier, work
+        ctx.save_for_backward(*operands)
+        dims = [0 if by_row else None for by_row in work.operands_by_row]
+        placings: list[Placing] = [0 if by_row else add_widely for by_row in work.results_by_row]
+        with torch._C._DisableAutocast():
+            return tuple(in_chunks(tier, work.function, operands, dims, placings, work.row_bytes))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        """The gradients are such a map themselves, so they can be differentiated again."""
+        work, needed = ctx.work, ctx.needs_input_grad[2:]
+        by_row = [*work.operands_by_row, *work.results_by_row]
+        pullback = _Map(partial(_pull_back, work.function, needed), by_row, work.operands_by_row, 2 * work.row_bytes)
+        found = _MapRows.apply(ctx.tier, pullback, *ctx.saved_tensors, *grads)
+        return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
+
+
+def _pull_back(function: Callable[..., Any], needed: Sequence[bool], *operands: Any) -> list[Tensor | None]:
+    inputs, grads, is_nested = list(operands[: len(needed)]), operands[len(needed) :], torch.is_grad_enabled()
+    with torch.enable_grad():
+        for index in (index for index, need in enumerate(needed) if need):
+            tensor = inputs[index]
+            inputs[index] = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+        pairs = zip(function(*inputs), grads, strict=True)
+        outputs, grads = zip(*((o, grad) for o, grad in pairs if o is not None and o.requires_grad), strict=True)
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=is_nested, materialize_grads=True))
+    return [next(found) if need else None for need in needed]

@@ -1,0 +1,348 @@
+"""Where a rank's node and edge data lives under a budget, and how it reaches the device.
+
+Everything here takes and returns plain tensors. The two forms differ only in what their slow memory is.
+"""
+
+import math
+import mmap
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.paging import scratch
+from lightning_scalegnn.prefetch import one_ahead
+from scalegnn_kernels.buffers import entries_from
+
+S, T = TypeVar("S"), TypeVar("T")
+Rows = slice | Tensor  # a run of rows, or a list of them on the host
+
+# Shares of the budget. A product holds its targets' sums and two pieces of sources. Row-wise work holds two chunks,
+# and temporaries of a few times their size.
+TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.08, 0.85
+_WORK_TENSORS = 5  # No operation needs more room than this many copies of the largest tensor.
+_ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two operands.
+_QUIET_SECONDS, _SWEEP_SECONDS = 5, 0.001
+
+
+def streaming(tier: "Tier | None") -> AbstractContextManager[None]:
+    return nullcontext() if tier is None else tier.streaming()
+
+
+def least_budget(row_bytes: int) -> int:
+    return _ROW_COPIES * row_bytes
+
+
+def _key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class Tier(ABC):
+    """A tensor stays in fast memory if it leaves room to work; that is each rank's own affair.
+
+    Attributes:
+        moved: For reports and tests: the `bytes` that visited fast memory, and the `source rows` that products fetched.
+    """
+
+    largest_chunk: float = math.inf
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self.budget, self.device, self.shows_progress = budget, device, False
+        self.moved: Counter[str] = Counter()
+        self.warned_of: set[str] = set()
+        self._resident: dict[int, int] = {}  # bytes, by storage
+        self._largest = 0
+
+    @staticmethod
+    def of(budget: int, device: torch.device, folder: str) -> "Tier":
+        return FileTier(budget, folder) if device.type == "cpu" else HostTier(budget, device)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return int(min(_CHUNK * self.budget, self.largest_chunk))
+
+    def has_room(self, nbytes: int) -> bool:
+        work = min(_WORK * self.budget, _WORK_TENSORS * max(self._largest, nbytes))
+        return sum(self._resident.copy().values()) + nbytes + work <= self.budget
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        self._largest = max(self._largest, nbytes)
+        if nbytes and not self.has_room(nbytes):
+            return self._slow_empty(shape, dtype)
+        return self._counted(kernels.empty(shape, dtype, self.device))
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """`tensor` if it may stay where it is, or else a copy in the slow tier."""
+        nbytes = tensor.untyped_storage().nbytes()
+        if self.is_slow(tensor) or _key(tensor) in self._resident or tensor.numel() == 0:
+            return tensor
+        self._largest = max(self._largest, nbytes)
+        if self.has_room(nbytes) or nbytes < tensor.nbytes:  # A copy of an expanded view would be larger.
+            return self._counted(tensor)
+        self.store(copy := self._slow_empty(tensor.shape, tensor.dtype), tensor)
+        self.settle(copy)
+        return copy
+
+    def joined(self, runs: Iterable[Sequence[Tensor]], dims: Sequence[int]) -> list[Tensor]:
+        """Several host tensors, each joined along its dim from runs that are made one at a time."""
+        outs = []
+        with self._sweeping():
+            stowed = [[self.stow(part) for part in run] for run in runs]
+            for parts, dim in zip(zip(*stowed, strict=True), dims, strict=True):
+                shape = [*parts[0].shape[:dim], sum(part.size(dim) for part in parts), *parts[0].shape[dim + 1 :]]
+                outs.append(parts[0] if len(parts) == 1 else self.host_empty(shape, parts[0].dtype))
+                for part, place in zip(parts, outs[-1].split([part.size(dim) for part in parts], dim), strict=True):
+                    self.release(place.copy_(part), part)
+        return outs
+
+    def gather(self, table: Tensor, rows: Rows) -> Tensor:
+        """`table[rows]`, in fast memory."""
+        if isinstance(rows, slice):
+            return self.load(table[rows])
+        if not self.is_slow(table):
+            return table.index_select(0, rows.to(table.device))
+        out = kernels.empty((len(rows), *table.shape[1:]), table.dtype, "cpu")
+        for which in self._windows(table, rows):
+            if isinstance(which, slice):
+                torch.index_select(table, 0, rows[which], out=out[which])
+            else:
+                out.index_copy_(0, which, table.index_select(0, rows[which]))
+        self.moved["bytes"] += out.nbytes * (out.device == self.device)
+        return self.load(out)
+
+    def update(
+        self, table: Tensor, rows: Tensor, values: Tensor, combine: Callable[[Tensor, Tensor, Tensor], Any]
+    ) -> None:
+        """Call `combine(table, rows, values)`, such as an `index_add_`, where `table` lives."""
+        rows, values = rows.to(table.device), values.to(table.device)
+        for which in self._windows(table, rows) if self.is_slow(table) else [slice(None)]:
+            combine(table, rows[which], values[which])
+
+    def put(self, table: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
+        """`table[rows] = values`, or `+=`."""
+        if not isinstance(rows, slice):
+            write: Any = Tensor.index_add_ if add else Tensor.index_copy_
+            self.update(table, rows.long(), values.to(table.dtype), lambda out, at, new: write(out, 0, at, new))
+            return
+        step = max(1, self.chunk_bytes // max(1, values[:1].nbytes))
+        for place, new in zip(table[rows].split(step), values.split(step), strict=True):
+            self.store(place, self.load(place).add_(new) if add else new)
+            self.release(place)
+
+    def visits(self, what: str, items: Sequence[S], load: Callable[[S], T], ahead: bool = True) -> Iterator[T]:
+        """`load` of each item. A thread loads the next while the caller works on this one."""
+        start = time.monotonic()
+        loads = one_ahead(map(self._aside(load), items), what) if ahead and len(items) > 1 else map(load, items)
+        with ExitStack() as stack:
+            bar = None
+            for done, visit in enumerate(loads):
+                if self.shows_progress and bar is None and time.monotonic() - start > _QUIET_SECONDS:
+                    bar = stack.enter_context(
+                        tqdm(desc=what, total=len(items), initial=done, unit="chunk", leave=False)
+                    )
+                yield visit
+                if bar is not None:
+                    bar.update()
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Around passes over whole edge arrays on the host, which are not cut into chunks."""
+        with entries_from(self.host_empty), self._sweeping():
+            yield
+
+    def stow(self, tensor: Tensor) -> Tensor:
+        """`keep`, for a tensor that stays on the host."""
+        return self.keep(tensor)
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.empty(shape, dtype)
+
+    def settle(self, *tensors: Tensor | None) -> None:
+        """At the end of an operation: `release`, and wait for the writes."""
+        self.release(*tensors)
+
+    @abstractmethod
+    def release(self, *tensors: Tensor | None) -> None:
+        """What was loaded of these, or stored in them, may leave fast memory."""
+
+    @abstractmethod
+    def is_slow(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def load(self, view: Tensor) -> Tensor:
+        """Its values in fast memory, until `release`. It may be the view itself."""
+
+    @abstractmethod
+    def store(self, view: Tensor, values: Tensor) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def _windows(self, table: Tensor, rows: Tensor) -> Iterator[Rows]:
+        """The parts of `rows` that may be touched at once."""
+        yield slice(None)
+
+    def _aside(self, load: Callable[[S], T]) -> Callable[[S], T]:
+        return load
+
+    def _sweeping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _counted(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        self._resident[storage._cdata] = storage.nbytes()
+        weakref.finalize(storage, self._resident.pop, storage._cdata, None).atexit = False
+        return tensor
+
+
+class FileTier(Tier):
+    """For a CPU. A chunk visits memory by being mapped, so nothing is copied, and the system writes behind."""
+
+    largest_chunk = 24 << 20  # Beyond the processor's cache, larger chunks are slower.
+
+    def __init__(self, budget: int, folder: str) -> None:
+        super().__init__(budget, torch.device("cpu"))
+        self._scratch, self._is_sweeping = scratch.Scratch(folder), False
+        self._in_files: set[int] = set()
+
+    def is_slow(self, tensor: Tensor) -> bool:
+        return _key(tensor) in self._in_files
+
+    def load(self, view: Tensor) -> Tensor:
+        if self.is_slow(view) and view.numel():
+            self.moved["bytes"] += view.nbytes
+            if view.is_contiguous() and threading.current_thread() is not threading.main_thread():
+                view.view(-1)[:: 16 * mmap.PAGESIZE // view.itemsize].clone()  # The wait for the disk is here.
+        return view
+
+    def store(self, view: Tensor, values: Tensor) -> None:
+        if values is not view:
+            view.copy_(values)
+
+    def release(self, *tensors: Tensor | None) -> None:
+        for tensor in tensors:
+            if tensor is not None and self.is_slow(tensor):
+                storage = tensor.untyped_storage()
+                scratch.unmap(storage.data_ptr(), storage.nbytes())
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def _sweeping(self) -> AbstractContextManager[None]:
+        """A thread unmaps the pages behind the pass."""
+        return nullcontext() if self._is_sweeping else self._swept()
+
+    @contextmanager
+    def _swept(self) -> Iterator[None]:
+        over = threading.Event()
+
+        def sweep() -> None:
+            is_over = False
+            while not is_over:
+                is_over = over.wait(_SWEEP_SECONDS)
+                for file in self._scratch.files():
+                    file.unmap()
+
+        sweeper, self._is_sweeping = threading.Thread(target=sweep, name="scalegnn-sweeper", daemon=True), True
+        sweeper.start()
+        try:
+            yield
+        finally:
+            over.set()
+            sweeper.join()
+            self._is_sweeping = False
+
+    def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = self._scratch.empty(shape, dtype)
+        self._in_files.add(_key(tensor))
+        weakref.finalize(tensor.untyped_storage(), self._in_files.discard, _key(tensor)).atexit = False
+        return tensor
+
+    def _windows(self, table: Tensor, rows: Tensor) -> Iterator[Rows]:
+        if len(rows) == 0:
+            return
+        # Pages are mapped in runs of megabytes, so a narrower window would save nothing.
+        window = max(self.chunk_bytes, 2 << 20) // max(1, table.stride(0) * table.itemsize) + 1
+        ordered, order = (rows, None) if bool((rows[1:] >= rows[:-1]).all()) else rows.sort(stable=True)
+        start = 0
+        while start < len(rows):
+            end = int(torch.searchsorted(ordered, min(int(ordered[start]) + window - 1, int(ordered[-1])), right=True))
+            yield slice(start, end) if order is None else order[start:end]
+            self.release(table)
+            start = end
+
+
+class HostTier(Tier):
+    """For a GPU. Chunks come from pinned memory on one stream and return on another."""
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        super().__init__(budget, device)
+        self._incoming, self._outgoing = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def is_slow(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def load(self, view: Tensor) -> Tensor:
+        self.moved["bytes"] += view.nbytes * self.is_slow(view)
+        copy = view.to(self.device, non_blocking=True)
+        if copy is not view:
+            copy.record_stream(torch.cuda.default_stream(self.device))
+        return copy
+
+    def store(self, view: Tensor, values: Tensor) -> None:
+        if not self.is_slow(view) or values.is_cpu:
+            view.copy_(values)
+            return
+        self._outgoing.synchronize()  # So at most one result waits to leave.
+        self._outgoing.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._outgoing):
+            view.copy_(values, non_blocking=True)
+        values.record_stream(self._outgoing)
+
+    def put(self, table: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
+        if add:  # An earlier sum for these rows may still be on its way.
+            self._outgoing.synchronize()
+        super().put(table, rows, values, add)
+
+    def release(self, *tensors: Tensor | None) -> None:
+        """A copy on the device ends with its last reference."""
+
+    def settle(self, *tensors: Tensor | None) -> None:
+        self._outgoing.synchronize()
+
+    def close(self) -> None:
+        self.settle()
+
+    def stow(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory()
+
+    def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._slow_empty(shape, dtype)
+
+    def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def _aside(self, load: Callable[[S], T]) -> Callable[[S], T]:
+        computing = torch.cuda.current_stream(self.device)
+
+        def on_stream(item: S) -> T:
+            computing.synchronize()  # The chunk before the current one is then done, so two are on the device.
+            with torch.cuda.device(self.device), torch.cuda.stream(self._incoming):
+                visit = load(item)
+            self._incoming.synchronize()
+            return visit
+
+        return on_stream
