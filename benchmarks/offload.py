@@ -28,9 +28,7 @@ def run(options: Options) -> None:
     needed = run_side(Side("in memory", measure), options, **stores, steps=1)[0][step.MEMORY].value
     budget = int(needed * 1e5)
     sides = [Side("in memory", measure), Side("a tenth", measure, {"budget": budget})]
-    sides += [
-        Side(name, measure, {"budget": times * budget}) for name, times in (("half", 5), ("twice", 20), ("ample", 50))
-    ]
+    sides += [Side(name, measure, {"budget": times * budget}) for name, times in (("twice", 20), ("ample", 50))]
     title = f"Offload: whole-graph steps from a store, with budgets relative to {needed:,.0f} MB"
     medians = step.compare_steps(title, sides, options, **stores)
     print(f"\nUnder a tenth, memory grows by {medians['a tenth'][step.MEMORY] * 1e6 / budget:.2f} of the budget.")

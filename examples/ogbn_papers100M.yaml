@@ -9,6 +9,9 @@ data:
   batch_size: 16777216
   train_fraction: 0.05
 trainer:
+  strategy:
+    class_path: lightning_scalegnn.ScaleGNNStrategy
+    init_args: {memory_budget: 40GiB}  # of a card's 80 GB. The whole graph's evaluation needs it on few hosts.
   max_epochs: 200
   check_val_every_n_epoch: 10
   callbacks:

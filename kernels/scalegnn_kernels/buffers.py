@@ -76,8 +76,8 @@ class _Buffer:
 class Pool:
     """`make(nbytes)` returns a new buffer, with the members of `_Buffer`."""
 
-    def __init__(self, make: Callable[[int], Any] = _Buffer) -> None:
-        self.make = make
+    def __init__(self, make: Callable[[int], Any] = _Buffer, slack: float = _SLACK) -> None:
+        self.make, self.slack = make, slack
         self.lock = threading.Lock()
         # A storage may die on any thread, even while that holds the lock, so it only joins this queue.
         self.returned: collections.deque[_Buffer] = collections.deque()
@@ -113,7 +113,7 @@ class Pool:
 
     def _make_room(self, nbytes: int) -> None:
         needed = self.lent_bytes + nbytes
-        excess = needed + sum(buffer.touched for buffer in self.idle) - _SLACK * max(self.peak_bytes, needed)
+        excess = needed + sum(buffer.touched for buffer in self.idle) - self.slack * max(self.peak_bytes, needed)
         while excess > 0:
             excess -= self.idle.pop(0).touched
 

@@ -34,6 +34,7 @@ def in_chunks(
     placings: Sequence[Placing],
     result_bytes: int = 0,
     writes_first: bool = False,
+    may_alias: bool = False,
 ) -> list[Any]:
     """The results of `function(*operands)`, as paged tensors with no gradient.
 
@@ -42,6 +43,7 @@ def in_chunks(
         placings: One for each result.
         result_bytes: What the results take for each row, if that may be more than the widest operand does.
         writes_first: Whether `function` changes its first operand.
+        may_alias: Whether a result that is just an operand, as the gradient of a sum is, may share its memory.
     """
     operands = [backing(operand) for operand in operands]
     cut = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
@@ -52,7 +54,8 @@ def in_chunks(
     chunks = [slice(0, length)] if fits else spans(tier, length, sum(widths) + result_bytes)
     # A scalar on the host is a valid operand on any device.
     whole = [
-        tier.load(o) if dim is None and getattr(o, "ndim", 0) else o for o, dim in zip(operands, dims, strict=True)
+        tier.load(o) if dim is None and isinstance(o, Tensor) and o.ndim else o
+        for o, dim in zip(operands, dims, strict=True)
     ]
 
     def load(span: slice) -> tuple[slice, list[Any]]:
@@ -71,6 +74,8 @@ def in_chunks(
                 continue
             if not isinstance(placing, int):
                 results[index] = part if results[index] is None else placing(results[index], part)
+            elif may_alias and (same := [o for o, visitor in zip(operands, visitors, strict=True) if visitor is part]):
+                results[index] = same[0]
             elif len(chunks) == 1 and not any(_overlap(part, operand) for operand in operands):
                 results[index] = part
             else:

@@ -271,6 +271,9 @@ def _take(tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, **kwarg
 def _write(
     tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    if func is torch.ops.aten.scatter.value and index.numel():
+        source = torch.full((), source, dtype=input.dtype, device=input.device).expand(index.shape)
+        func = torch.ops.aten.scatter.src
     name, given = _name(func), _bound(func, (input, dim, index, source, *args), kwargs)
     rows, replaces = None, given.get("include_self") is False
     if isinstance(source, Tensor) and source.numel() and source.ndim and index.ndim and "out" not in kwargs:

@@ -19,6 +19,7 @@ class _Map(NamedTuple):
     operands_by_row: list[bool]
     results_by_row: list[bool]
     row_bytes: int
+    is_gradient: bool = False
 
 
 def map_rows(
@@ -54,14 +55,16 @@ class _MapRows(torch.autograd.Function):
         dims = [0 if by_row else None for by_row in work.operands_by_row]
         placings: list[Placing] = [0 if by_row else add_widely for by_row in work.results_by_row]
         with torch._C._DisableAutocast():
-            return tuple(in_chunks(tier, work.function, operands, dims, placings, work.row_bytes))
+            return tuple(
+                in_chunks(tier, work.function, operands, dims, placings, work.row_bytes, may_alias=work.is_gradient)
+            )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         """The gradients are such a map themselves, so they can be differentiated again."""
         work, needed = ctx.work, ctx.needs_input_grad[2:]
         by_row = [*work.operands_by_row, *work.results_by_row]
-        pullback = _Map(partial(_pull_back, work.function, needed), by_row, work.operands_by_row, 2 * work.row_bytes)
+        pullback = _Map(partial(_pull_back, work.function, needed), by_row, work.operands_by_row, work.row_bytes, True)
         found = _MapRows.apply(ctx.tier, pullback, *ctx.saved_tensors, *grads)
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
 

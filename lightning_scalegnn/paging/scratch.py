@@ -19,12 +19,13 @@ from scalegnn_kernels.buffers import Pool
 
 _SHARED_FILE, _ALIGNMENT = 8 << 20, 64  # Tensors of under a quarter of this size share a file.
 _TOLERANCE = 1.25
+_SLACK = 1.5  # Idle files are kept up to this multiple of the most that was in use, as a new one's pages cost more.
 
 
 class Scratch:
     def __init__(self, folder: str) -> None:
         self._files: weakref.WeakValueDictionary[int, _File] = weakref.WeakValueDictionary()
-        self._pool = Pool(functools.partial(_new_file, folder, self._files))
+        self._pool = Pool(functools.partial(_new_file, folder, self._files), _SLACK)
         self._shared, self._used = memoryview(b""), 0
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -41,14 +42,34 @@ class Scratch:
         return [file for reference in self._files.valuerefs() if (file := reference())]
 
     def close(self) -> None:
-        """Delete the files that no tensor uses."""
+        """Delete the idle files now, and the others once their tensors have died."""
         self._shared = memoryview(b"")
         self._pool.release()
+        self._pool = Pool(self._pool.make, _SLACK)
 
 
 def unmap(address: int, nbytes: int) -> None:
     """Take pages of a scratch file out of this process. Their contents stay, so it is safe at any time."""
     _libc().madvise(address - address % mmap.PAGESIZE, nbytes + address % mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def private_bytes() -> int:
+    """This process's resident memory that no file backs; 0 where the system does not tell."""
+    try:
+        resident, shared = os.pread(_statistics(os.getpid()), 128, 0).split()[1:3]
+    except OSError:
+        return 0
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
+@functools.cache
+def _statistics(process: int) -> int:
+    return os.open(f"/proc/{process}/statm", os.O_RDONLY)
+
+
+def trim_heap() -> None:
+    """glibc holds on to freed blocks of up to 32 MB."""
+    getattr(_libc(), "malloc_trim", int)(0)
 
 
 def check_folder(folder: str) -> None:

@@ -23,12 +23,14 @@ from lightning_scalegnn.paging import scratch
 from lightning_scalegnn.prefetch import one_ahead
 from scalegnn_kernels.buffers import entries_from
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 Rows = slice | Tensor  # a run of rows, or a list of them on the host
 
 # Shares of the budget. A product holds its targets' sums and two pieces of sources. Row-wise work holds two chunks,
 # and temporaries of a few times their size.
-TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.08, 0.85
+TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.12, 0.85
+_HOLES = 0.15
 _WORK_TENSORS = 5  # No operation needs more room than this many copies of the largest tensor.
 _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two operands.
 _QUIET_SECONDS, _SWEEP_SECONDS = 5, 0.001
@@ -160,6 +162,10 @@ class Tier(ABC):
         with entries_from(self.host_empty), self._sweeping():
             yield
 
+    def make_room(self) -> None:
+        """Before work whose buffers have other sizes than those that lie idle."""
+        kernels.release_buffers()
+
     def stow(self, tensor: Tensor) -> Tensor:
         """`keep`, for a tensor that stays on the host."""
         return self.keep(tensor)
@@ -211,12 +217,13 @@ class Tier(ABC):
 class FileTier(Tier):
     """For a CPU. A chunk visits memory by being mapped, so nothing is copied, and the system writes behind."""
 
-    largest_chunk = 24 << 20  # Beyond the processor's cache, larger chunks are slower.
+    largest_chunk = 64 << 20  # Beyond the processor's cache, larger chunks are slower.
 
     def __init__(self, budget: int, folder: str) -> None:
         super().__init__(budget, torch.device("cpu"))
         self._scratch, self._is_sweeping = scratch.Scratch(folder), False
         self._in_files: set[int] = set()
+        self._floor = scratch.private_bytes()
 
     def is_slow(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._in_files
@@ -237,6 +244,18 @@ class FileTier(Tier):
             if tensor is not None and self.is_slow(tensor):
                 storage = tensor.untyped_storage()
                 scratch.unmap(storage.data_ptr(), storage.nbytes())
+        # Temporaries of many sizes leave holes in the heap, which nothing reuses and the allocator does not return.
+        self._floor = min(self._floor, private := scratch.private_bytes())
+        if private > self._floor + max(_HOLES * self.budget, 8 << 20):
+            self._trim()
+
+    def make_room(self) -> None:
+        super().make_room()
+        self._trim()
+
+    def _trim(self) -> None:
+        scratch.trim_heap()
+        self._floor = scratch.private_bytes()
 
     def close(self) -> None:
         self._scratch.close()

@@ -31,7 +31,8 @@ class Budget:
             raise ValueError(
                 f'`memory_budget` is {budget!r}, but must be a number of bytes or a size such as "8GiB", or `None`.'
             )
-        return cls(math.inf if budget is None else float(budget), folder and os.path.abspath(Path(folder).expanduser()))
+        path = None if folder is None else os.path.abspath(Path(folder).expanduser())
+        return cls(math.inf if budget is None else float(budget), path)
 
     def tier(self, world: World) -> Tier | None:
         """Collective: if one rank cannot write to its scratch folder, all raise."""

@@ -5,6 +5,7 @@ would move a number for each edge and head.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +34,18 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
     return _Attend.apply(block, settings, *tables, loaded(att), edge, loaded(projection))
 
 
+@contextmanager
+def _working(block: Block) -> Iterator[None]:
+    assert block.grid.tier is not None
+    with PHASES("attention"):
+        yield
+    block.grid.tier.make_room()
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, settings: Settings, *operands: Any) -> tuple[Tensor, Tensor | None]:
-        with PHASES("attention"):
+        with _working(block):
             out, lse, scores = _Pass(block, Operands(*operands), settings).forward()
         ctx.block, ctx.settings = block, settings
         ctx.save_for_backward(out, lse, *operands)
@@ -54,7 +63,7 @@ class _Attend(torch.autograd.Function):
                 return [None if result is None else paged(result, block.grid.tier) for result in results]
 
             return None, None, *kernels.differentiate_again(in_memory, Operands(*saved), (grad, grad_scores))
-        with PHASES("attention"):
+        with _working(block):
             return None, None, *_Pass(block, Operands(*saved), settings).backward(out, lse, grad, grad_scores)
 
 
@@ -72,6 +81,7 @@ class _Pass:
         per_entry = 8 * (self.heads + (0 if edge is None else edge.size(1)))
         self.tiling = Tiling.of(block, 3 * self.heads * widest * self.dtype.itemsize, per_entry)
         self.tier = self.tiling.tier
+        self.tier.make_room()
 
     def forward(self) -> Attended:
         tiling, tier, messages = self.tiling, self.tier, self.operands.messages
@@ -91,7 +101,7 @@ class _Pass:
                         part.out.to(self.dtype), (part.lse - after).exp_()[..., None]
                     )
                     sums.index_copy_(0, rows, merged), totals.index_copy_(0, rows, after)
-                    if scores is not None:
+                    if scores is not None and part.scores is not None:
                         tier.put(scores, tile.entries, part.scores)
             if chunk.side.axis.size > 1:
                 sums, totals, _ = on_grid.merged(chunk.side, Attended(sums, totals, None))
@@ -129,14 +139,14 @@ class _Pass:
                     of_scores = (
                         None if grad_scores is None else tier.gather(backing(grad_scores), tile.entries)[:, self.own]
                     )
-                    upstream = Upstream(*(table.index_select(0, rows) for table in of_rows), of_scores)
-                    found = kernels.attend_backward(matrix, operands, settings, upstream)
+                    upstream = Upstream._make([*(table.index_select(0, rows) for table in of_rows), of_scores])
+                    found: Any = kernels.attend_backward(matrix, operands, settings, upstream)
                     for_queries.index_add_(0, rows, found.query.to(self.dtype))
                     for total, part in zip(for_sources, (found.key, found.value), strict=False):
                         total += part.flatten(1)
-                    for total, part in ((grad_att, found.att), (grad_projection, found.projection)):
-                        if total is not None:
-                            total[self.own] += part
+                    for weights, part in ((grad_att, found.att), (grad_projection, found.projection)):
+                        if weights is not None:
+                            weights[self.own] += part
                     if grad_edge is not None:
                         tier.put(grad_edge, tile.entries, found.edge)
                 for table, total in zip(grad_sources, for_sources, strict=True):
@@ -144,15 +154,17 @@ class _Pass:
             grad_query.write(chunk, for_queries.flatten(1))
             tier.release(*(table.values for table in targets))
         next(sources, None)
-        key, value = [*map(self._shaped, grad_sources, self.sources), None][:2]
+        key, *value = map(self._shaped, grad_sources, self.sources)
         of_edges = None if grad_edge is None else Paged(grad_edge, tier)
-        return Operands(self._shaped(grad_query, query), key, value, grad_att, of_edges, grad_projection)
+        return Operands(
+            self._shaped(grad_query, query), key, next(iter(value), None), grad_att, of_edges, grad_projection
+        )
 
     def _tiles(
         self, piece: Piece, queries: Tensor, columns: list[Tensor]
     ) -> Iterator[tuple[Tile, Tensor, Csr, Any, Any]]:
         tier, per_entry = self.tier, (self.operands.edge, backing(self.settings.keys))
-        key, value = [*map(self._by_head, columns, self.sources), None][:2]
+        key, *values = map(self._by_head, columns, self.sources)
 
         def load(tile: Tile) -> tuple[Any, ...]:
             return (
@@ -162,7 +174,9 @@ class _Pass:
             )
 
         for tile, rows, matrix, edge, keys in tier.visits("Edges", piece.tiles if queries.size(1) else [], load):
-            operands = Operands(queries.index_select(0, rows), key, value, self.att, edge, self.projection)
+            operands = Operands(
+                queries.index_select(0, rows), key, next(iter(values), None), self.att, edge, self.projection
+            )
             yield tile, rows.long(), matrix, operands, self.settings._replace(keys=keys)
             tier.release(tile.rows, tile.indptr, tile.indices, tile.entries)
 

@@ -84,9 +84,11 @@ def _deliver(block: Block, demand: _Demand, pieces: list[tuple[Tensor, ...]]) ->
         named = _by_piece(
             demand.named, axis.all_to_all(of_asked, demand.askers, demand.counts), demand.counts, len(pieces)
         )
-        sides = [Side(axis, counts, *rest) for (_, counts), *rest in zip(named, fibres, served, strict=True)]
+        sides = [
+            Side(axis, counts, fibre, rows) for (_, counts), fibre, rows in zip(named, fibres, served, strict=True)
+        ]
         columns = [rows for rows, _ in named]
-    return [Delivery(parts[grid.z.rank], *rest) for parts, *rest in zip(pieces, sides, columns, strict=True)]
+    return [Delivery(*fields) for fields in zip((parts[grid.z.rank] for parts in pieces), sides, columns, strict=True)]
 
 
 def _by_piece(values: Tensor, pieces: Tensor, counts: list[int], count: int) -> list[tuple[Tensor, list[int]]]:

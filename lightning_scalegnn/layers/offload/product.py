@@ -62,15 +62,11 @@ def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Ite
         tiling.tier.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
 
 
-def _sums(tiling: Tiling, count: int, table: Table) -> Tensor:
-    return kernels.empty((count, table.width), sum_dtype(table.values.dtype), tiling.tier.device).zero_()
-
-
 def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
     out = _table(tiling, tiling.tier.empty((tiling.num_targets, h.size(1)), h.dtype))
     values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_table(tiling, h)])
     for chunk in tiling.chunks:
-        sums = _sums(tiling, sum(chunk.side.counts), out)
+        sums = out.sums_for(chunk)
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
             columns = columns.to(sums.dtype)
             for _, rows, tile in _tiles(tiling, piece.tiles, values):
@@ -88,10 +84,11 @@ def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
     for chunk in tier.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
         columns = grads.of_targets(chunk).to(sum_dtype(g.dtype))
         for piece in chunk.pieces:
-            sums = _sums(tiling, sum(piece.side.counts), out)
+            sums = out.sums_for(piece)
             for _, rows, tile in _tiles(tiling, [tile.transposed for tile in piece.tiles], values):
                 kernels.add_product(sums, rows, tile, columns)
             out.add(piece, sums)
+            del sums
         del columns
         tier.release(grads.values)
     return out.result()

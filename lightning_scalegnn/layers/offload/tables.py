@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import scalegnn_kernels as kernels
+from lightning_scalegnn.comm.group import sum_dtype
 from lightning_scalegnn.graph.block import Side
 from lightning_scalegnn.layers.offload.tiling import Chunk, Piece, Tiling
 from lightning_scalegnn.paging import Paged, backing
@@ -23,6 +25,8 @@ class Table:
     def __init__(self, tiling: Tiling, rows: Tensor, widths: list[int], wire: torch.dtype | None = None) -> None:
         self.values, self._tier, self._z, self._widths = backing(rows), tiling.tier, tiling.grid.z, widths
         self._wire = (wire if tiling.grid.replica.size > 1 else None) or rows.dtype
+        self._is_alone = tiling.grid.replica.size == 1
+        self._last: slice | None = None  # the rows that are being summed in place
         self._unwritten: tuple[Any, Tensor] | None = None
 
     @property
@@ -43,12 +47,26 @@ class Table:
     def of_targets(self, chunk: Chunk) -> Tensor:
         return self.spread(chunk.side, self.fetch(chunk.own))
 
+    def sums_for(self, part: Chunk | Piece) -> Tensor:
+        """Where to add up this rank's columns for `part`: in the table itself if it can be, and else from zero."""
+        dtype, own = sum_dtype(self.values.dtype), self._last if part.own is None else part.own
+        is_mapped = self._is_alone and self.values.device == self._tier.device
+        if is_mapped and isinstance(own, slice) and dtype == self.values.dtype:
+            self._last = own
+            return self.values[own].zero_() if isinstance(part, Chunk) else self.values[own]
+        self._last = None
+        return kernels.empty((sum(part.side.counts), self.width), dtype, self._tier.device).zero_()
+
     def write(self, chunk: Chunk, columns: Tensor, is_summed: bool = False) -> None:
         """`is_summed`: the ranks along the chunk's side have added up their columns already."""
+        if self._last is not None:
+            return self._tier.release(self.values)
         self._tier.put(self.values, chunk.own, self._collect(None if is_summed else chunk.side, chunk.side, columns))
 
     def add(self, piece: Piece, columns: Tensor) -> None:
         """The sums for a piece that the next chunk shares wait for those of that chunk."""
+        if self._last is not None:
+            return self._tier.release(self.values)
         rows = self._collect(piece.side, piece.side, columns)
         if piece.own is None:
             assert self._unwritten is not None
@@ -60,6 +78,7 @@ class Table:
     def result(self) -> Tensor:
         self._flush()
         self._tier.settle(self.values)
+        self._tier.make_room()
         return Paged(self.values, self._tier)
 
     def _flush(self) -> None:
@@ -81,7 +100,8 @@ class Table:
 
 def passing_by(tiling: Tiling, what: str, tables: Sequence[Table]) -> Iterator[list[Tensor]]:
     """For each piece of each chunk, this rank's columns of its rows in these tables. Collective."""
-    tier, held = tiling.tier, []
+    tier = tiling.tier
+    held: list[Tensor] = []
 
     def fetch(piece: Piece) -> tuple[Piece, list[Tensor] | None]:
         return piece, None if piece.own is None else [table.fetch(piece.own) for table in tables]

@@ -86,6 +86,7 @@ class Tiling:
         self._held = torch.empty(0, dtype=torch.long, device="cpu")
         self._values: WeakKeyDictionary[Csr, dict[Tile, Tensor]] = WeakKeyDictionary()
         targets, self._sources = self._limit(TARGETS, block.targets), self._limit(PIECE, block.sources)
+        self.tier.make_room()
         with self.tier.streaming():
             chunks = chunks_of_targets(block, targets)
             pairs = zip(chunks, deliveries(block, chunks, self._sources), strict=True)
@@ -109,6 +110,7 @@ class Tiling:
             if matrix.values is not None and tile not in known:
                 known[tile] = self.tier.stow(self.tier.gather(matrix.values.detach(), tile.entries).cpu())
                 self.tier.release(tile.entries)
+        self.tier.make_room()
         return known
 
     def _limit(self, share: float, side: Side) -> int:
