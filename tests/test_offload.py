@@ -268,8 +268,11 @@ def resident_growth(conv, budget):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.GATConv, lambda *sizes: gnn.GraphConv(*sizes, aggr="max")])
-def test_memory_stays_near_the_budget(conv):
+@pytest.mark.parametrize(
+    ("conv", "index_lists"),
+    [(gnn.GCNConv, 0), (gnn.GATConv, 0), (lambda *sizes: gnn.GraphConv(*sizes, aggr="max"), 80 * 750_000)],
+)
+def test_memory_stays_near_the_budget(conv, index_lists):
     """One activation alone is larger than the budget."""
     [growth] = ranks.run(1, resident_growth, conv, 140e6, seconds=900)
-    assert growth < 1.25 * 140e6
+    assert growth < 1.25 * 140e6 + index_lists

@@ -3,13 +3,38 @@
 from enum import Enum
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 
 class Kind(Enum):
     NODE = "node"  # one row a node
     EDGE = "edge"  # one row an edge
     EDGE_INDEX = "edge_index"
     ADJACENCY = "adj_t"  # a sparse `adj_t`; the attribute's value is its entries
+    PAIRS = "pairs"  # an `edge_label_index`; the value is a graph of those pairs, with their `edge_label`
+    LISTS = "lists"  # ids, any number for each node; the value is a `Lists`
     OTHER = "other"  # every batch gets it whole
+
+
+class Lists(NamedTuple):
+    """A batch holds them as `EmbeddingBag` takes them: flat under their name, and starts under `<name>_offsets`."""
+
+    values: Tensor  # int64
+    bounds: Tensor  # int64 `[nodes + 1]`, in the order of the other node attributes' rows
+    longest: int
+
+
+def offsets_name(name: str) -> str:
+    return f"{name}_offsets"
+
+
+def is_pairs_name(name: str) -> bool:
+    """`edge_label_index`, or the same after a prefix such as `pos_` or `val_`."""
+    return name == "edge_label_index" or name.endswith("_edge_label_index")
+
+
+def labels_name(pairs: str) -> str:
+    return pairs.removesuffix("_index")
 
 
 class Attribute(NamedTuple):

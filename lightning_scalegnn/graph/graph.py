@@ -11,12 +11,16 @@ from torch import Tensor
 from lightning_scalegnn.graph.attributes import Attribute
 from lightning_scalegnn.graph.ownership import ids_of
 from scalegnn_kernels import Csr, empty
+from scalegnn_kernels.selecting import row_entries
 
 _SCANNED_ENTRIES = 1 << 22
 
 
 class Graph(ABC):
     """Nodes are named by their slots, and edges by their entries in `adjacency`.
+
+    It may also be a part of a larger graph: one node type, without edges; or a *relation*, which has only edges, from
+    `num_sources` nodes to `num_nodes` others.
 
     Attributes:
         adjacency: Row r lists the sources of the edges that end in slot r, as slots.
@@ -31,7 +35,7 @@ class Graph(ABC):
 
     def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
         self.adjacency, self.edge_ids = adjacency, edge_ids
-        self.num_nodes, self.num_edges = adjacency.shape[0], adjacency.nnz
+        (self.num_nodes, self.num_sources), self.num_edges = adjacency.shape, adjacency.nnz
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
         self._adjacencies: dict[torch.device, Csr] = {}
         self._degrees: dict[tuple[str | None, bool], Tensor] = {}
@@ -60,6 +64,12 @@ class Graph(ABC):
             return torch.index_select(value, dim, rows, out=empty(shape, value.dtype, "cpu"))
         return value.take(rows.numpy(), dim) if isinstance(value, np.ndarray) else [value[i] for i in rows.tolist()]
 
+    def take_lists(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The lists at these `node_rows`, joined, and their bounds."""
+        values, bounds, _ = self.attributes[name].value
+        taken, entries = row_entries(bounds, rows)
+        return values[entries], taken
+
     def tensor(self, name: str) -> Tensor | None:
         """An attribute as it is held. All node attributes have their rows in one order, but not the ids'."""
         attribute = self.attributes.get(name)
@@ -70,9 +80,12 @@ class Graph(ABC):
         """All edges in the user's order: their `edge_rows`, and the `edge_index`. Only other strategies ask."""
         entries = torch.empty(self.num_edges, dtype=torch.long)
         entries[self.edge_ids] = torch.arange(self.num_edges)
-        ids = ids_of(torch.arange(self.num_nodes), self.num_nodes)
-        ends = self.adjacency.indices, self.adjacency.row_indices()
-        return self.edge_rows(entries), torch.stack([ids[slots[entries]] for slots in ends])
+        return self.edge_rows(entries), self.ends_by_entry()[:, entries]
+
+    def ends_by_entry(self) -> Tensor:
+        """The ids of all edges' sources and targets."""
+        ends = (self.adjacency.indices, self.num_sources), (self.adjacency.row_indices(), self.num_nodes)
+        return torch.stack([ids_of(torch.arange(count), count)[slots] for slots, count in ends])
 
     def adjacency_for(self, device: torch.device) -> Csr:
         """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""

@@ -9,30 +9,30 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.readers import read_npz
 from lightning_scalegnn.graph.sources import ogb
 from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.stored import StoredGraph
+from lightning_scalegnn.graph.typed import TypedGraph, in_memory
 
 
-def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph:
-    """`splits` are masks or index lists that replace the graph's own masks."""
+def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:
+    """`splits` are masks or index lists that replace the graph's own masks; in a typed graph, each after its type."""
     if not isinstance(source, str | os.PathLike):
-        return MemoryGraph(_one_graph(source), splits)
+        return in_memory(_one_graph(source), splits)
     path = Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(
             f"There is no file at {path}. Pass the path of a store, an OGB folder or a `.npz` file, or a PyG `Data`."
         )
     if not path.is_dir():
-        return MemoryGraph(read_npz(path), splits)
+        return in_memory(read_npz(path), splits)
     return StoredGraph(
         ogb.store_of_ogb(path) if not is_store(path) and ogb.is_ogb_folder(path) else Store(path), splits
     )
 
 
-def _one_graph(source: Any) -> Data:
+def _one_graph(source: Any) -> Data | HeteroData:
     """A `Data` as it is, or the one graph of a dataset, which applies its `transform`."""
     if isinstance(source, torch.utils.data.Dataset) and hasattr(source, "__len__"):
         if len(source) != 1:
@@ -41,11 +41,9 @@ def _one_graph(source: Any) -> Data:
                 "`dataset[0]`, or give the Trainer a PyG `DataLoader` to train on many graphs."
             )
         source = ogb.data_of_ogb_dataset(source) if hasattr(source, "get_idx_split") else source[0]
-    if isinstance(source, HeteroData):
-        raise TypeError("`HeteroData` is not supported. Convert it with `data.to_homogeneous()`.")
-    if not isinstance(source, Data):
+    if not isinstance(source, Data | HeteroData):
         raise TypeError(
-            f"`data` is a {type(source).__name__}, but must be a PyG `Data`, a dataset of one graph, or the path "
+            f"`data` is a {type(source).__name__}, but must be a PyG `Data` or `HeteroData`, a dataset of one graph, or the path "
             "of a store, an OGB folder or a `.npz` file."
         )
     return source

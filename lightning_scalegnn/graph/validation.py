@@ -5,23 +5,46 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.graph.attributes import Lists, offsets_name
+
 _CHUNK = 1 << 22
 
 
-def check_edge_index(edge_index: object) -> None:
+def check_edge_index(edge_index: object, name: str = "edge_index") -> None:
     if not isinstance(edge_index, Tensor):
         raise TypeError(
-            f"`edge_index` is a {type(edge_index).__name__}, but must be a tensor of shape [2, num_edges]. "
-            "Convert it with `torch.as_tensor(edge_index)`."
+            f"`{name}` is a {type(edge_index).__name__}, but must be a tensor of shape [2, num_edges]. "
+            f"Convert it with `torch.as_tensor({name})`."
         )
     if edge_index.is_floating_point() or edge_index.is_complex() or edge_index.dtype == torch.bool:
-        raise TypeError(
-            f"`edge_index` has dtype {edge_index.dtype}, but node ids must be integers. Use `edge_index.long()`."
-        )
+        raise TypeError(f"`{name}` has dtype {edge_index.dtype}, but node ids must be integers. Use `{name}.long()`.")
     if edge_index.dim() != 2 or edge_index.size(0) != 2:
         by_rows = edge_index.dim() == 2 and edge_index.size(1) == 2
-        fix = "Use `edge_index.t().contiguous()`." if by_rows else "Stack the sources on the targets."
-        raise ValueError(f"`edge_index` has shape {list(edge_index.shape)}, but must be [2, num_edges]. {fix}")
+        fix = f"Use `{name}.t().contiguous()`." if by_rows else "Stack the sources on the targets."
+        raise ValueError(f"`{name}` has shape {list(edge_index.shape)}, but must be [2, num_edges]. {fix}")
+
+
+def check_ends(name: str, edge_index: Tensor, sizes: tuple[int, int]) -> None:
+    if sizes[0] == sizes[1]:
+        return check_node_ids(name, edge_index, sizes[0])
+    for end, count in enumerate(sizes):
+        check_node_ids(f"{name}[{end}]", edge_index[end], count)
+
+
+def as_lists(name: str, values: object, offsets: object, num_nodes: int) -> Lists | None:
+    """`None` unless both are flat tensors of integers."""
+    if not (isinstance(values, Tensor) and isinstance(offsets, Tensor)):
+        return None
+    if any(tensor.ndim != 1 or tensor.dtype not in (torch.int32, torch.int64) for tensor in (values, offsets)):
+        return None
+    check_length(offsets_name(name), len(offsets), num_nodes, "node")
+    bounds = torch.cat([offsets.long(), torch.tensor([len(values)])])
+    if bounds[0] != 0 or (bounds.diff() < 0).any():
+        raise ValueError(
+            f"`{offsets_name(name)}` must say where each node's list starts in `{name}`, as for `EmbeddingBag`: from 0, "
+            f"never falling, and at most {len(values)}. For the lists' lengths, use `lengths.cumsum(0) - lengths`."
+        )
+    return Lists(values.long(), bounds, int(bounds.diff().max()) if num_nodes else 0)
 
 
 def check_node_ids(name: str, ids: Tensor, num_nodes: int) -> None:

@@ -1,0 +1,105 @@
+"""A graph of several node types and edge types."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_geometric.data import Data, HeteroData
+
+from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.in_memory import MemoryGraph
+
+EdgeType = tuple[str, str, str]
+
+
+@dataclass(eq=False)
+class TypedGraph:
+    """Each type has its own ids, from 0, and so its own slots.
+
+    Attributes:
+        nodes: Graphs without edges.
+        relations: Graphs without node attributes, whose rows are the targets' slots and columns the sources'.
+        others: Attributes of the whole graph.
+    """
+
+    nodes: dict[str, Graph]
+    relations: dict[EdgeType, Graph]
+    others: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def num_nodes(self) -> int:
+        return sum(graph.num_nodes for graph in self.nodes.values())
+
+    @property
+    def num_edges(self) -> int:
+        return sum(graph.num_edges for graph in self.relations.values())
+
+
+def node_sets(graph: Graph | TypedGraph) -> Mapping[Any, Graph]:
+    """By type, which is `None` in a graph without types."""
+    return graph.nodes if isinstance(graph, TypedGraph) else {None: graph}
+
+
+def edge_sets(graph: Graph | TypedGraph) -> Mapping[Any, Graph]:
+    return graph.relations if isinstance(graph, TypedGraph) else {None: graph}
+
+
+def ends(edge_type: EdgeType | None) -> tuple[str | None, str | None]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[2])
+
+
+def known_type(option: str, name: Any, types: Collection[Any]) -> Any:
+    """`name` as one of `types`. An edge type may also be a list, or just a middle name that no other has."""
+    name = tuple(name) if isinstance(name, list) else name
+    matches = [kind for kind in types if kind == name or (isinstance(kind, tuple) and kind[1] == name)]
+    if len(matches) != 1:
+        has = "has no types" if None in types else f"has {', '.join(map(repr, types)) or 'none'}"
+        raise ValueError(
+            f"`{option}` names the {'ambiguous' if matches else 'unknown'} type {name!r}. The graph {has}."
+        )
+    return matches[0]
+
+
+def splits_by_type(splits: Mapping[str, Any] | None, types: Collection[str]) -> dict[str, dict[str, Any]]:
+    """From `(type, nodes)` for each split."""
+    by_type: dict[str, dict[str, Any]] = {kind: {} for kind in types}
+    for split, given in (splits or {}).items():
+        if given is not None:
+            if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)):
+                raise TypeError(f"In a typed graph `input_{split}_nodes` must be a pair: the node type, and the nodes.")
+            by_type[known_type(f"input_{split}_nodes", given[0], types)][split] = given[1]
+    return by_type
+
+
+def in_memory(
+    data: Data | HeteroData, splits: Mapping[str, Any] | None = None, check: bool = True
+) -> Graph | TypedGraph:
+    if not isinstance(data, HeteroData):
+        return MemoryGraph(data, splits, check)
+    graph, by_type = TypedGraph({}, {}, data._global_store.to_dict()), splits_by_type(splits, data.node_types)
+    for kind, store in data.node_items():
+        if (count := store.num_nodes) is None:
+            raise ValueError(f"The size of the node type {kind!r} is unknown. Set `data[{kind!r}].num_nodes`.")
+        with _blamed_on(kind):
+            graph.nodes[kind] = MemoryGraph(store, by_type[kind], check, (count, count), Kind.NODE)
+    for kind, store in data.edge_items():
+        if missing := [end for end in ends(kind) if end not in graph.nodes]:
+            raise ValueError(
+                f"{kind} joins the unknown node type {missing[0]!r}. Set `data[{missing[0]!r}].num_nodes`."
+            )
+        with _blamed_on(kind):
+            sizes = graph.nodes[kind[0]].num_nodes, graph.nodes[kind[2]].num_nodes
+            graph.relations[kind] = MemoryGraph(store, None, check, sizes, Kind.EDGE)
+    if graph.num_nodes == 0:
+        raise ValueError("The graph has no nodes. Give a node type features `x`, or set its `num_nodes`.")
+    return graph
+
+
+@contextmanager
+def _blamed_on(kind: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the type {kind!r}: {error}") from None
