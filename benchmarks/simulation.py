@@ -92,8 +92,8 @@ def _steps(graph: Graph, grid: Grid) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         counts = {
-            "rows": len(prepared.cut.nodes.own_ids),
-            "block edges": prepared.cut.block.nnz,
+            "rows": len(prepared.cuts[None].nodes.own_ids),
+            "block edges": prepared.cuts[None].block.nnz,
             "collectives": ledger.calls.total() - calls,
             "ms sampling, one CPU core": 1000 * (sampled - start),
             "ms computing, one CPU core": 1000 * (now() - sampled),

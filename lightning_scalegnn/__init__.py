@@ -4,12 +4,24 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.predictions import ShardedPredictionWriter
+from lightning_scalegnn.ranking import rank_links, top_k
 from lightning_scalegnn.strategy import ScaleGNNStrategy
+from lightning_scalegnn.strategy.table_files import export_checkpoint
 
 try:
     __version__ = version("lightning-scalegnn")
 except PackageNotFoundError:  # run from a checkout
     __version__ = "unknown"
 
-__all__ = ["ScaleGNNDataModule", "ScaleGNNStrategy", "ShardedPredictionWriter", "check"]
+__all__ = [
+    "ScaleGNNDataModule",
+    "ScaleGNNStrategy",
+    "ShardedPredictionWriter",
+    "Walks",
+    "check",
+    "export_checkpoint",
+    "rank_links",
+    "top_k",
+]

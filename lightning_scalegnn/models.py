@@ -1,4 +1,4 @@
-"""A ready-made LightningModule. It is plain PyG, so it runs under any strategy."""
+"""Ready-made LightningModules. They are plain PyG, so they run under any strategy."""
 
 from itertools import pairwise
 from typing import Any, Literal, get_args
@@ -13,6 +13,10 @@ from torch_geometric.utils import scatter
 from torchmetrics import Metric
 from torchmetrics import classification as scores
 from torchmetrics.utilities import dim_zero_cat
+
+from lightning_scalegnn.recommenders import HashedEmbeddingBag, LightGCN, LinkSAGE, MetaPath2Vec
+
+__all__ = ["HashedEmbeddingBag", "LightGCN", "LinkSAGE", "MetaPath2Vec", "NodeClassifier"]
 
 Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"]
 ARCHITECTURES = get_args(Architecture)

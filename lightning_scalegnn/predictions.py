@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import lightning.pytorch
 import numpy as np
@@ -14,15 +15,17 @@ import pyarrow.parquet as pq
 import pytorch_lightning
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import NodeStorage
 
 from lightning_scalegnn.comm.grid import even_bounds
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.typed import node_sets
 from lightning_scalegnn.loader import SampleLoader
-from lightning_scalegnn.tensor.batch import NodeLayout
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.nodes import NodeLayout
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 _PARTS = "part-*.parquet"
@@ -51,7 +54,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         super().__init__("batch")
         self.output_dir = Path(output_dir).expanduser().resolve()
         self._partial = self.output_dir.with_name(f".{self.output_dir.name}.partial")
-        self._file: Any = None
+        self._files: dict[str | None, Any] = {}  # by node type
         self._check_folder()
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
@@ -64,27 +67,32 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     def write_on_batch_end(
         self, trainer: Any, pl_module: Any, prediction: Any, _: Any, batch: Any, batch_idx: int, dataloader_idx: int
     ) -> None:
-        columns = dict(_columns("prediction", prediction))
-        if not columns:
-            return
         loaders = trainer.predict_dataloaders
         loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
-        graph = loader.graph if isinstance(loader, SampleLoader) else None
+        whole = loader.graph if isinstance(loader, SampleLoader) else None
         # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
-        is_common = graph is not None or hasattr(trainer.strategy, "data_parallel")
-        rows = _own_rows(columns, batch, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
-        if graph is not None and "n_id" in graph.attributes:
-            graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.
-        where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
-        where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
-        names = getattr(trainer.datamodule, "_trained_classes", None) or (graph.class_names if graph else None)
-        row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
-        for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
-            table = _table(rows, run, graph, where, names)
-            if self._file is None:
-                path = self._partial / _PARTS.replace("*", f"{trainer.global_rank:05d}")
-                self._file = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
-            self._file.write_table(table)
+        is_common = whole is not None or hasattr(trainer.strategy, "data_parallel")
+        for kind, result in _by_node_type(prediction, batch).items():
+            if not (columns := dict(_columns("prediction", result))):
+                continue
+            store, graph = batch if kind is None else batch[kind], whole and node_sets(whole).get(kind)
+            rows = _own_rows(columns, store, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
+            if graph is not None and "n_id" in graph.attributes:
+                graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.
+            where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
+            where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
+            names = getattr(trainer.datamodule, "_trained_classes", None) or (graph.class_names if graph else None)
+            row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
+            for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
+                self._write(kind, _table(rows, run, graph, where, names), trainer.global_rank)
+
+    def _write(self, kind: str | None, table: pa.Table, rank: int) -> None:
+        if kind not in self._files:
+            folder = self._partial / ("" if kind is None else quote(kind, safe="").replace(".", "%2E"))
+            folder.mkdir(exist_ok=True)
+            path = folder / _PARTS.replace("*", f"{rank:05d}")
+            self._files[kind] = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
+        self._files[kind].write_table(table)
 
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
@@ -97,9 +105,8 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         self._close()
 
     def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        while self._files:
+            self._files.popitem()[1].close()
 
     def _check_folder(self) -> None:
         folder = self.output_dir
@@ -144,12 +151,25 @@ def needs_whole_predictions(trainer: Any) -> bool:
 def _holds_only_predictions(folder: Path) -> bool:
     """Other programs name their parts alike. Every rank asks, so only the first and the last part are opened."""
     try:
-        parts = sorted(folder.iterdir())
+        parts = sorted(part for entry in folder.iterdir() for part in (entry.iterdir() if entry.is_dir() else [entry]))
         return all(part.match(_PARTS) for part in parts) and all(
             _MARK in (pq.read_schema(part).metadata or ()) for part in parts[:1] + parts[-1:]
         )
     except (OSError, pa.ArrowInvalid):
         return False
+
+
+def _by_node_type(prediction: Any, batch: Any) -> Mapping[Any, Any]:
+    """On a typed graph: a dict with node types for keys, or rows that belong to one type's nodes."""
+    if not isinstance(batch, HeteroData):
+        return {None: prediction}
+    if isinstance(prediction, Mapping) and prediction.keys() <= set(batch.node_types):
+        return prediction
+    rows = next((column.rows for _, column in _columns("", prediction) if isinstance(column, ShardedTensor)), None)
+    while rows is not None and rows.taken_from is not None:
+        rows = rows.taken_from.layout
+    owners = [kind for kind, store in batch.node_items() if rows and getattr(store.get("n_id"), "rows", None) is rows]
+    return {next(iter(owners), None): prediction}
 
 
 def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
@@ -181,7 +201,7 @@ def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> 
         raise ValueError(f"`predict_step` returned tensors of the lengths {lengths}, but a table needs one length.")
     length = next(iter(lengths.values()), 1)
     columns = {name: column if column.ndim else column.expand(length) for name, column in columns.items()}
-    n_id = batch.get("n_id") if isinstance(batch, Data) else None
+    n_id = batch.get("n_id") if isinstance(batch, Data | NodeStorage) else None
     n_id = n_id if isinstance(n_id, Tensor) and n_id.ndim == 1 else None
     is_of_nodes = n_id is not None and len(n_id) == length
     sharded = [c for c in (*columns.values(), *[n_id] * is_of_nodes) if isinstance(c, ShardedTensor)]

@@ -163,7 +163,7 @@ def sample_and_cut(grid, plan):
     if grid.replica.rank % 2:
         return None
     subset = plan(graph).nodes(1, 2)
-    entries = Prepared.of(Sample(graph, subset), grid).cut.block.nnz
+    entries = Prepared.of(Sample(graph, subset), grid).cuts[None].block.nnz
     assert grid.world.ledger.calls == before
     assert torch.equal(torch.get_rng_state(), state)
     return ids_in(subset, graph.num_nodes), entries

@@ -30,7 +30,7 @@ def watch() -> set[str]:
         return next_seed()
 
     def noted_iteration(loader: SampleLoader) -> Any:
-        if loader.rescale:
+        if loader.schedule.rescale:
             seen.add("rescale")
         return iterate(loader)
 

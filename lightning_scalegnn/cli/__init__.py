@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_scalegnn.cli import commands, convert, demo, info, plan
+from lightning_scalegnn.cli import commands, convert, demo, export, info, plan
 from lightning_scalegnn.cli.mistakes import Mistake, told_once
 
 _USAGE = """\
@@ -18,11 +18,19 @@ usage: scalegnn COMMAND [options]
   check     Compare a few steps on a grid with plain PyG.
   convert   Turn tables, an OGB folder or a saved graph into a store.
   info      Describe or verify a store.
+  export    Write a sharded checkpoint as one plain file.
   plan      Predict a step's time and memory on each grid.
 
 `scalegnn COMMAND --help` lists a command's options."""
 
-_COMMANDS = {"demo": demo.main, "check": commands.check, "convert": convert.main, "info": info.main, "plan": plan.main}
+_COMMANDS = {
+    "demo": demo.main,
+    "check": commands.check,
+    "convert": convert.main,
+    "info": info.main,
+    "plan": plan.main,
+    "export": export.main,
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -17,6 +17,7 @@ from lightning_scalegnn.cli.mistakes import Mistake, condensed
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.predictions import ShardedPredictionWriter
+from lightning_scalegnn.strategy import table_files
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
@@ -110,7 +111,10 @@ def _command_line(package: Any) -> Any:
         def _parse_ckpt_path(self) -> None:
             path = self.config.get(f"{self._stage}.ckpt_path")
             is_a_file = path and "://" not in str(path) and path not in ("best", "last", "hpc")
-            if is_a_file and not os.path.isfile(path):
+            if is_a_file and table_files.is_sharded(path):
+                # Its main file has the hyperparameters.
+                self.config[self._stage].ckpt_path = os.path.join(path, table_files.MAIN)
+            elif is_a_file and not os.path.isfile(path):
                 raise Mistake(f"There is no checkpoint at {path}.")
             try:
                 super()._parse_ckpt_path()
@@ -120,13 +124,15 @@ def _command_line(package: Any) -> Any:
                 raise Mistake(
                     f"{path} cannot be read as a checkpoint of tensors and plain values ({type(error).__name__})."
                 ) from error
+            if is_a_file:
+                self.config[self._stage].ckpt_path = path
 
         def instantiate_classes(self) -> None:
             """The data comes first, as the model's sizes depend on it."""
             config = self.config[self.subcommand] if self.subcommand else self.config
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
             if isinstance(datamodule, ScaleGNNDataModule):
-                _fit_to_graph(config.model, datamodule._graph, self._stage)
+                _fit_to_graph(config.model, datamodule, self._stage)
             del self.config_dump  # The hyperparameters to save come from here, sizes included.
             self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
             super().instantiate_classes()
@@ -146,13 +152,17 @@ def _command_line(package: Any) -> Any:
     return CommandLine
 
 
-def _fit_to_graph(model: Namespace, graph: Graph, stage: str) -> None:
+def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
     """Fill in the sizes that the model's options leave as `None`."""
-    options = model.get("init_args", Namespace())
-    for name, size in task.sizes(graph).items():
+    options, graph, walker = model.get("init_args", Namespace()), datamodule._graph, datamodule._walker
+    for name, size in (task.structure(graph, walker) | (task.sizes(graph) if isinstance(graph, Graph) else {})).items():
         if name in options and options[name] is None:
             options[name] = size
     if model.class_path == _CLASSIFIER:
+        if not isinstance(graph, Graph):
+            raise Mistake(
+                "NodeClassifier takes a graph of one node type, but this one is typed. Name another `--model`."
+            )
         splits = STAGES.get(stage, ["train", "test"])
         validates = "train" in splits and task.has_nodes(graph, "val")
         task.require(graph, splits + ["val"] * validates, options)

@@ -14,6 +14,7 @@ from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.datasets import read_npz, synthetic
 from lightning_scalegnn.forks import RankError, on_ranks
+from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.layers.edges import origin
 from lightning_scalegnn.models import Architecture, NodeClassifier
 
@@ -47,6 +48,8 @@ def main(args: list[str]) -> None:
     if data.x is None:
         raise Mistake("The graph has no `x`, but the demo compares with a model that sees only those features.")
     datamodule = ScaleGNNDataModule(data)
+    if not isinstance(datamodule._graph, Graph):
+        raise Mistake("The demo classifies the nodes of a graph of one type, but this one is typed.")
     sizes = task.sizes(datamodule._graph)
     task.require(datamodule._graph, ["train", "test"], sizes)
     if (samples := min(data.num_edges // (_NEIGHBOURS * data.num_nodes), 4)) > 1:

@@ -11,6 +11,7 @@ from lightning_scalegnn import planner
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.opening import open_graph
+from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.models import ARCHITECTURES, NodeClassifier
 from lightning_scalegnn.planner.choice import what_would_fit
 from lightning_scalegnn.units import format_bytes, format_seconds, parse_bytes
@@ -110,6 +111,10 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
         raise Mistake("Pass a graph's path, or `--nodes` and `--edges`, but not both.")
     else:
         graph = open_graph(options.graph)
+        if isinstance(graph, TypedGraph):
+            raise Mistake(
+                "`plan` covers graphs of one node type, but this one is typed. Pass its `--nodes` and `--edges`."
+            )
         sizes = task.sizes(graph)
         workload = replace(planner.Workload.of(graph), features=stated["features"] or sizes.get("in_channels", 0))
         stated = {"features": workload.features, "classes": stated["classes"] or sizes.get("out_channels")}

@@ -1,4 +1,4 @@
-"""What a graph asks of a node classifier, found before any rank starts."""
+"""What a graph asks of a model, found before any rank starts."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.cli.mistakes import Mistake
+from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.typed import TypedGraph, node_sets
+from lightning_scalegnn.graph.walks import Walker
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
 
@@ -22,6 +25,25 @@ def sizes(graph: Graph) -> dict[str, Any]:
         highest = max(int(run.double().nan_to_num(0, 0, 0).max()) for run in y.split(_RUN))
         found |= {"out_channels": max(highest + 1, len(graph.class_names or ()), 2), "multilabel": False}
     return found
+
+
+def structure(graph: Graph | TypedGraph, walker: Walker | None) -> dict[str, Any]:
+    """`num_nodes`, `slots` and, for a typed graph, `edge_types` and `in_channels`. With walks, of their types alone."""
+    walked = None if walker is None else walker.kinds
+    nodes = {kind: part for kind, part in node_sets(graph).items() if walked is None or kind in walked}
+    slots = {
+        kind: [name for name, (of, *_) in part.attributes.items() if of is Kind.LISTS] for kind, part in nodes.items()
+    }
+    if isinstance(graph, Graph):
+        return {"num_nodes": graph.num_nodes, "slots": slots[None]}
+    return {
+        "num_nodes": {kind: part.num_nodes for kind, part in nodes.items()},
+        "slots": slots,
+        "edge_types": [list(kind) for kind in graph.relations],
+        "in_channels": {
+            kind: x.size(1) for kind, part in nodes.items() if (x := part.tensor("x")) is not None and x.ndim == 2
+        },
+    }
 
 
 def require(graph: Graph, splits: Iterable[str], options: Any) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,13 @@ class World:
         # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
         self.gradients = self.group("gradients", np.arange(self.size).reshape(1, -1))
 
+    @cached_property
+    def aside(self) -> Group:
+        """All ranks, for a thread that runs beside the step. It shares no order, ledger or mailbox with the others."""
+        everyone = np.arange(self.size).reshape(1, -1)
+        handle = _process_group("aside", everyone, self.timeout, self.device) if self.size > 1 else None
+        return Group("aside", self.size, self.rank, handle)
+
     def group(self, name: str, teams: np.ndarray) -> Group:
         """This rank's row of `teams`, a partition of all ranks. Collective over the world."""
         if teams.shape[1] == 1:
@@ -129,6 +137,7 @@ class Grid:
     def __init__(self, world: World, shape: GridShape, tier: Tier | None = None) -> None:
         self.world, self.shape, self.device, self.tier = world, shape, world.device, tier
         self.memo = Memo()
+        self.batch_nodes: list[Any] = []  # the latest batch's layouts of nodes, one for each type
         ranks = np.arange(world.size).reshape(shape.data, *shape.axes)
 
         def along(name: str, *dims: int) -> Group:

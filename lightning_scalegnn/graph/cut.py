@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.placement import Placement
+from lightning_scalegnn.graph.subset import Subset
 from lightning_scalegnn.paging import Tier
 from lightning_scalegnn.paging.chunks import spans
 from scalegnn_kernels import Csr, cut_block
@@ -28,12 +29,35 @@ class Cut:
     """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed.
 
     Args:
+        nodes: The edges' targets.
+        sources: Their sources, if those are other nodes.
         adjacency: The copy, perhaps on a GPU, that the block is cut from.
         tier: If given, everything is cut in runs, and joined where the tier has room.
+        drawn: If given, `own_edges` has only these entries, whose ends must be in the batch.
     """
 
-    def __init__(self, graph: Graph, nodes: Placement, adjacency: Csr | None = None, tier: Tier | None = None) -> None:
-        self.graph, self.nodes, self._adjacency, self._tier = graph, nodes, adjacency or graph.adjacency, tier
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Placement,
+        sources: Placement | None = None,
+        adjacency: Csr | None = None,
+        tier: Tier | None = None,
+        drawn: Subset | None = None,
+    ) -> None:
+        self.graph, self.nodes, self.sources, self.drawn = graph, nodes, sources or nodes, drawn
+        self._adjacency, self._tier = adjacency or graph.adjacency, tier
+
+    @property
+    def num_edges(self) -> int | None:
+        """Of the whole batch, if this rank can tell alone."""
+        if self.drawn is not None:
+            return self.drawn.size
+        is_whole = self.nodes.subset is None and self.sources.subset is None
+        return self.graph.num_edges if is_whole or self.graph.num_edges == 0 else None
+
+    def own_lists(self, name: str) -> tuple[Tensor, Tensor]:
+        return self.graph.take_lists(name, self.graph.node_rows(self.nodes.own_slots))
 
     def own_values(self, name: str) -> Any:
         """An attribute of this rank's nodes, or of the edges that end in them."""
@@ -58,17 +82,30 @@ class Cut:
     def own_edges(self) -> Edges:
         """The edges that end in this rank's nodes. Fused layers never ask for them."""
         slots, positions = self.nodes.own_slots, self.nodes.own_positions
+        if self.drawn is not None:
+            return self._drawn_edges(self.drawn, slots, positions)
         runs = (self._edges_into(slots[run], positions[run]) for run in self._runs_of_rows(slots))
         return Edges(*self._joined(runs, (0, 0, 1)))
 
     def _edges_into(self, slots: Tensor, positions: Tensor) -> Edges:
-        adjacency, nodes = self.graph.adjacency, self.nodes
-        if nodes.subset is None:  # The rows are consecutive, and a source's slot is its place.
+        adjacency, nodes = self.graph.adjacency, self.sources
+        if (
+            nodes.subset is None and self.nodes.subset is None
+        ):  # The rows are consecutive, and a source's slot is its place.
             matrix = adjacency.take_rows(slots)
             entries: Any = torch.arange(matrix.nnz) + adjacency.indptr[slots[:1]].sum()
         else:
             matrix, entries = cut_block(adjacency, slots, nodes.all_slots, with_entries=True)
         sources, targets = nodes.positions(matrix.indices.long()), positions[matrix.row_indices()]
+        return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
+
+    def _drawn_edges(self, drawn: Subset, slots: Tensor, positions: Tensor) -> Edges:
+        adjacency, nodes = self.graph.adjacency, self.sources
+        span = adjacency.indptr[[slots[0], slots[-1] + 1]].tolist() if len(slots) else [0, 0]
+        entries = torch.from_numpy(drawn.within([span])[0])
+        sources = adjacency.indices[entries].long()
+        sources = nodes.positions(sources if nodes.subset is None else torch.searchsorted(nodes.all_slots, sources))
+        targets = positions[torch.searchsorted(adjacency.indptr[slots], entries, right=True) - 1]
         return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
 
     def _take(self, name: str, items: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Any:
@@ -105,7 +142,7 @@ class Cut:
         return entries.cpu()
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
-        targets, sources = self.nodes.targets, self.nodes.sources
+        targets, sources = self.nodes.targets, self.sources.sources
         if self._tier is None:
             return cut_block(self._adjacency, targets, sources, with_entries)
         adjacency = self._adjacency

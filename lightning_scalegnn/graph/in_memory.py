@@ -157,8 +157,8 @@ def _edges(values: dict[str, Any], sizes: tuple[int, int] | None) -> tuple[Tenso
             )
         if not is_torch_sparse_tensor(adj_t) or adj_t.shape[:2] != (sizes[::-1] if sizes else (adj_t.size(0),) * 2):
             raise TypeError(
-                "`adj_t` must be a sparse tensor with a row for each target and a column for each source. Build it with "
-                " `ToSparseTensor(layout=torch.sparse_csr)`."
+                "`adj_t` must be a sparse tensor with a row for each target and a column for each source. Build it "
+                "with `ToSparseTensor(layout=torch.sparse_csr)`."
             )
         entries, values["adj_t"] = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
         return entries.flip(0), adj_t.layout

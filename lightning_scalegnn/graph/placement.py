@@ -80,7 +80,7 @@ class Placement:
 
     @cached_property
     def own_positions(self) -> Tensor:
-        if self._is_in_id_order:
+        if self.is_in_id_order:
             return self.own_ids
         rank = np.ravel_multi_index(self.coordinates, self._axes)
         return self._positions.split(self.counts)[rank]
@@ -99,15 +99,15 @@ class Placement:
         return np.diff(bounds if self.subset is None else self.all_slots.numpy().searchsorted(bounds)).tolist()
 
     def positions(self, places: Tensor) -> Tensor:
-        return ids_of(places, self.num_nodes) if self._is_in_id_order else self._positions[places]
+        return ids_of(places, self.num_nodes) if self.is_in_id_order else self._positions[places]
 
     def places(self, positions: Tensor) -> Tensor:
-        if self._is_in_id_order:
+        if self.is_in_id_order:
             return slots_of(positions, self.num_nodes)
         return self._places.to(positions.device)[positions]
 
     @property
-    def _is_in_id_order(self) -> bool:
+    def is_in_id_order(self) -> bool:
         return self.subset is None and self._is_seed is None
 
     @cached_property

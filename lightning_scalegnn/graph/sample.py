@@ -1,20 +1,26 @@
 """A sample of a graph, and the ordinary PyG batch that it stands for."""
 
 import copy
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.attributes import Kind, offsets_name
 from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.links import Pairs, Place, stage_pairs
 from lightning_scalegnn.graph.placement import Placement
 from lightning_scalegnn.graph.subset import Subset
+from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, ends
 
 EVERY_NODE = "*"  # as `Sample.seeds`
+
+Values = dict[Any, dict[str, Any]]  # a batch's attributes, by node type or edge type; `None` in a graph without types
 
 
 class SampleData(Data):
@@ -27,20 +33,63 @@ class SampleData(Data):
         return super().__getattr__(key)
 
 
+class AnySample(ABC):
+    graph: Any
+    chosen_pairs: Mapping[Place, Pairs] | None  # `None` for all of the graph's, under their own names
+
+    @property
+    @abstractmethod
+    def node_sets(self) -> Mapping[Any, "Sample"]: ...
+
+    @abstractmethod
+    def as_batch(self, values: Values, n_ids: Mapping[Any, Tensor], num_seeds: int) -> Any:
+        """The batch with these values for the graph's attributes, in their order."""
+
+    @property
+    def pairs(self) -> Mapping[Place, Pairs]:
+        return stage_pairs(self.graph, None) if self.chosen_pairs is None else self.chosen_pairs
+
+    @property
+    def is_whole(self) -> bool:
+        return all(nodes.subset is None for nodes in self.node_sets.values())
+
+    def as_ordinary_batch(self) -> Any:
+        """What `Data.subgraph` gives. It shares no memory with the graph."""
+        placed = {kind: nodes.placed((1, 1, 1), (0, 0, 0)) for kind, nodes in self.node_sets.items()}
+        values: Values = {}
+        n_ids, node_rows = {}, {}
+        for kind, nodes in placed.items():
+            graph, places = self.node_sets[kind].graph, nodes.places(torch.arange(nodes.num_nodes))
+            n_ids[kind], node_rows[kind] = nodes.own_ids[places], graph.node_rows(nodes.own_slots[places])
+            values[kind] = {} if kind is None else _values(Cut(graph, nodes), node_rows[kind])
+        for kind, graph in edge_sets(self.graph).items():
+            source, target = ends(kind)
+            values[kind] = _values(Cut(graph, placed[target], placed[source]), node_rows[target])
+        for (kind, name), pairs in self.pairs.items():
+            source, target = (placed[end] for end in ends(kind))
+            rows, ids, index = _edges(Cut(pairs.graph, target, source, drawn=pairs.drawn))
+            labels = pairs.graph.take("edge_label", rows) if pairs.has_labels else None
+            values[kind] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, target.num_nodes))
+        seeds = next(iter(self.node_sets.values())).seeds
+        num_seeds = int(values[None][seeds].sum()) if seeds in values.get(None, ()) else sum(map(len, n_ids.values()))
+        return self.as_batch(values, n_ids, num_seeds)
+
+
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Sample(AnySample):
     graph: Graph
     subset: Subset | None = None  # `None` for all nodes
     seeds: str | None = None  # with `seeds_first`, the mask whose nodes come first
     rescale: bool = False
+    chosen_pairs: Mapping[Place, Pairs] | None = None
+
+    @property
+    def node_sets(self) -> Mapping[Any, "Sample"]:
+        return {None: self}
 
     @property
     def num_nodes(self) -> int:
         return self.graph.num_nodes if self.subset is None else self.subset.size
-
-    @property
-    def is_whole(self) -> bool:
-        return self.subset is None
 
     @property
     def is_reordered(self) -> bool:
@@ -51,45 +100,73 @@ class Sample:
             self.graph.num_nodes, self.subset, axes, coordinates, self._is_seed if self.is_reordered else None
         )
 
-    def as_batch(self, values: dict[str, Any], n_id: Tensor, num_seeds: int) -> Data:
-        """The batch with these values for the graph's attributes, in their order."""
+    def as_batch(self, values: Values, n_ids: Mapping[Any, Tensor], num_seeds: int) -> Data:
         batch = SampleData()
-        for name, value in values.items():
-            batch[name] = self.num_nodes if name == "num_nodes" else value
-        if "n_id" not in batch:
-            batch.n_id = n_id
+        self.fill(batch, values[None], n_ids[None])
         if self.seeds is not None:
             batch.batch_size = num_seeds
         return batch
 
-    def as_ordinary_batch(self) -> Data:
-        """What `Data.subgraph` gives. It shares no memory with the graph."""
-        graph, nodes = self.graph, self.placed((1, 1, 1), (0, 0, 0))
-        places = nodes.places(torch.arange(self.num_nodes))
-        node_rows = graph.node_rows(nodes.own_slots[places])
-        if self.is_whole and not self.is_reordered:
-            edge_rows, edge_index = graph.listed_edges
-        else:
-            edges = Cut(graph, nodes).own_edges
-            order = edges.ids.argsort()
-            edge_rows, edge_index = graph.edge_rows(edges.entries[order]), edges.edge_index[:, order]
-        values = {}
-        for name, (kind, value, _) in graph.attributes.items():
-            if kind is Kind.EDGE_INDEX:
-                values[name] = edge_index.to(torch.long, copy=True)
-            elif kind is Kind.ADJACENCY:
-                shape = (self.num_nodes,) * 2
-                values[name] = sparse_adjacency(edge_index, graph.take(name, edge_rows), shape, graph.sparse_layout)
-            elif kind is Kind.OTHER:
-                values[name] = copy.deepcopy(value)
-            else:
-                values[name] = graph.take(name, node_rows if kind is Kind.NODE else edge_rows)
-        num_seeds = int(values[self.seeds].sum()) if self.seeds in values else self.num_nodes
-        return self.as_batch(values, nodes.own_ids[places], num_seeds)
+    def fill(self, store: Any, values: dict[str, Any], n_id: Tensor) -> None:
+        for name, value in values.items():
+            store[name] = self.num_nodes if name == "num_nodes" else value
+        if "n_id" not in store:
+            store.n_id = n_id
 
     def _is_seed(self, slots: Tensor) -> Tensor:
         assert self.seeds is not None
         return self.graph.take(self.seeds, self.graph.node_rows(slots))
+
+
+@dataclass(frozen=True, eq=False)
+class TypedSample(AnySample):
+    graph: TypedGraph
+    subsets: Mapping[str, Subset | None] = field(default_factory=dict)  # A type that is left out is whole.
+    chosen_pairs: Mapping[Place, Pairs] | None = None
+
+    @property
+    def node_sets(self) -> Mapping[Any, Sample]:
+        return {kind: Sample(nodes, self.subsets.get(kind)) for kind, nodes in self.graph.nodes.items()}
+
+    def as_batch(self, values: Values, n_ids: Mapping[Any, Tensor], num_seeds: int) -> HeteroData:
+        batch = HeteroData(copy.deepcopy(self.graph.others))
+        for kind, nodes in self.node_sets.items():
+            nodes.fill(batch[kind], values[kind], n_ids[kind])
+        for kind in self.graph.relations:
+            batch[kind].update(values[kind])
+        return batch
+
+
+def whole_sample(graph: Graph | TypedGraph) -> Sample | TypedSample:
+    return TypedSample(graph) if isinstance(graph, TypedGraph) else Sample(graph)
+
+
+def _edges(cut: Cut) -> tuple[Tensor, Tensor, Tensor]:
+    """In the user's order: their `edge_rows`, their ids, and the `edge_index`."""
+    if cut.drawn is None and cut.nodes.is_in_id_order and cut.sources.is_in_id_order:
+        rows, edge_index = cut.graph.listed_edges
+        return rows, torch.arange(len(rows)), edge_index.to(torch.long, copy=True)
+    ids, order = (edges := cut.own_edges).ids.sort()
+    return cut.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
+
+
+def _values(cut: Cut, node_rows: Tensor) -> dict[str, Any]:
+    graph, (edge_rows, _, edge_index) = cut.graph, _edges(cut)
+    values = {}
+    for name, (kind, value, _) in graph.attributes.items():
+        if kind is Kind.EDGE_INDEX:
+            values[name] = edge_index
+        elif kind is Kind.ADJACENCY:
+            shape = cut.nodes.num_nodes, cut.sources.num_nodes
+            values[name] = sparse_adjacency(edge_index, graph.take(name, edge_rows), shape, graph.sparse_layout)
+        elif kind is Kind.LISTS:
+            values[name], bounds = graph.take_lists(name, node_rows)
+            values[offsets_name(name)] = bounds[:-1]
+        elif kind is Kind.OTHER:
+            values[name] = copy.deepcopy(value)
+        elif kind is not Kind.PAIRS:
+            values[name] = graph.take(name, node_rows if kind is Kind.NODE else edge_rows)
+    return values
 
 
 def sparse_adjacency(edge_index: Any, values: Tensor, shape: Any, layout: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Node samples that every rank derives alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,8 +45,12 @@ class Sampler:
             return None
         return Subset(*self._draws(mix(self.seed, epoch), step * self.replicas + replica))
 
+    def subsets(self, epoch: int, step: int, replica: int) -> dict[Any, Subset | None]:
+        """By node type."""
+        return {None: self.nodes(epoch, step, replica)}
+
     def _draws(self, key: int, index: int) -> list[Draw]:
-        return [_piece(Pool(self.num_nodes), key, index, self.num_samples)]
+        return [piece(Pool(self.num_nodes), key, index, self.num_samples)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,13 +102,13 @@ class EvaluationSampler(Sampler):
         if self._pieces == 1:
             return None
         key, (inside, outside) = mix(self.seed), (self.split.inside, self.split.outside)
-        return Subset(_piece(inside, key, step, self.steps), _piece(outside, key, step, self._pieces))
+        return Subset(piece(inside, key, step, self.steps), piece(outside, key, step, self._pieces))
 
     @property
     def _pieces(self) -> int:
         return -(-self.num_nodes // (self.batch_size or self.num_nodes))
 
 
-def _piece(pool: Pool, key: int, index: int, pieces: int) -> Draw:
+def piece(pool: Pool, key: int, index: int, pieces: int) -> Draw:
     start, end = (pool.size * edge // pieces for edge in (index, index + 1))
     return Draw(pool, key, start, end - start)

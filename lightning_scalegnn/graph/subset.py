@@ -103,3 +103,17 @@ class Subset:
         """For each `(first, end)` of slots, those in the subset, ascending."""
         runs = zip(*(draw.within(np.asarray(ranges)) for draw in self._draws), strict=True)
         return [parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts)) for parts in runs]
+
+
+class Listed(Subset):
+    """The nodes of an ascending list."""
+
+    def __init__(self, slots: np.ndarray) -> None:
+        self._slots, self.size = slots.astype(np.int64, copy=False), len(slots)
+
+    @classmethod
+    def everything(cls, count: int) -> "Listed":
+        return cls(np.arange(count))
+
+    def within(self, ranges: Sequence[Sequence[int]] | np.ndarray) -> list[np.ndarray]:
+        return [self._slots[first:end] for first, end in self._slots.searchsorted(ranges).tolist()]

@@ -28,6 +28,8 @@ class TypedGraph:
     relations: dict[EdgeType, Graph]
     others: dict[str, Any] = field(default_factory=dict)
 
+    class_names = None  # Each node type has its own.
+
     @property
     def num_nodes(self) -> int:
         return sum(graph.num_nodes for graph in self.nodes.values())

@@ -12,9 +12,9 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.graph.block import Block, Side
 from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.paging import backing, loaded, paged, streaming
-from lightning_scalegnn.tensor.batch import NodeLayout, Origin
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import shard, share
+from lightning_scalegnn.tensor.part import Origin
 from lightning_scalegnn.tensor.route import checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels import Csr
@@ -62,8 +62,8 @@ class Edges(NamedTuple):
         return (
             own is not None
             and own.name == "edge_index"
-            and isinstance(self.sources, NodeLayout)
-            and self.sources is self.targets is self.edge_index.rows.nodes
+            and self.sources is own.sources
+            and self.targets is own.targets
             and (self.weight is None or (weight is not None and weight.cut is own.cut))
         )
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.tensor.batch import NodeLayout
 from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.nodes import NodeLayout
 
 
 def partial_sample(rows: Layout) -> Sample | None:

@@ -34,7 +34,8 @@ def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
     """The entries as edges from the rows of `x`."""
     like = adj_t.edge_index.rows
     sources = x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else like.dealt(x.size(node_dim))
-    targets = sources if adj_t.size(0) == sources.length else like.dealt(adj_t.size(0))
+    is_square = adj_t.size(0) == sources.length and not like.nodes.siblings[1:]
+    targets = sources if is_square else like.dealt(adj_t.size(0))
     return Edges(adj_t.edge_index, adj_t.entries, sources, targets)
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 from lightning_scalegnn.paging import indexing
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
-from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing
+from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing, loaded
 from lightning_scalegnn.paging.tier import Tier
 from lightning_scalegnn.units import format_bytes
 
@@ -141,6 +141,26 @@ def _pointwise(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
 
     row_bytes = math.prod(shape) // shape[dim] * max(tensor.itemsize for tensor in tensors)
     return _cut(tier, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
+
+
+@operators("add_")
+def _add_in_place(tier: Tier, func: Any, input: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `sparse_mask`, it is how optimizers touch just the rows of a sparse gradient."""
+    if not getattr(other, "is_sparse", False):
+        return _pointwise(tier, func, input, other, *args, **kwargs)
+    if other.sparse_dim() != 1:
+        return _on_whole(tier, func, input, other, *args, **kwargs)
+    return input.index_add_(0, other._indices()[0], other._values(), *args, **kwargs)
+
+
+@operators("sparse_mask")
+def _sparse_mask(tier: Tier, func: Any, input: Tensor, mask: Tensor) -> Tensor:
+    if not mask.is_sparse or mask.sparse_dim() != 1:
+        return _on_whole(tier, func, input, mask)
+    values = loaded(input.index_select(0, mask._indices()[0]))
+    return torch.sparse_coo_tensor(
+        mask._indices(), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
+    )
 
 
 @operators("empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like")

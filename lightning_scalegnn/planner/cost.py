@@ -16,6 +16,7 @@ _NODE_BYTES = 40  # a node along a block: its slot, offsets and degree
 _EDGE_TENSORS = 3  # of edges x width that a general layer keeps
 _SOFTMAX_BYTES = 384  # Attention's work on an edge, whatever its heads, costs as much as fetching this.
 _MARGIN = 3  # What a step does between its layers is unknown, so a budget must be this ample to be ignored.
+_TABLE_COPIES = 3  # the table and Adam's moments; its gradient may be sparse
 _WEIGHT_COPIES = 5  # weight, gradient, Adam's two moments, and the bucket that travels
 
 
@@ -206,7 +207,10 @@ class _Step:
         return values * model.value_bytes + block + self.weights()
 
     def weights(self) -> float:
-        return 4 * (self.model.frozen + self.model.parameters * (_WEIGHT_COPIES if self.workload.training else 1))
+        tables = self.model.in_tables / self.cluster.ranks * (_TABLE_COPIES if self.workload.training else 1)
+        return 4 * (
+            tables + self.model.frozen + self.model.parameters * (_WEIGHT_COPIES if self.workload.training else 1)
+        )
 
     def bookkeeping(self) -> float:
         """What an offloaded step holds for each node along its block."""

@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.layers import catalogue
+from lightning_scalegnn.layers.embedding.weight import TableWeight
 
 _PROBED_NODES = 4096  # Slots are in pseudo-random order, so the first ones are a fair sample.
 _UNKNOWN_WIDTH = 64
@@ -36,7 +38,15 @@ class Workload:
     is_new: bool = False
 
     @classmethod
-    def of(cls, graph: Graph, num_nodes: int | None = None, training: bool = True, is_new: bool = False) -> "Workload":
+    def of(
+        cls, graph: Graph | TypedGraph, num_nodes: int | None = None, training: bool = True, is_new: bool = False
+    ) -> "Workload":
+        if isinstance(graph, TypedGraph):
+            # Each layer works on one edge type, so the planner is shown an average one.
+            types, relations = max(len(graph.nodes), 1), max(len(graph.relations), 1)
+            values = sum(x.numel() for nodes in graph.nodes.values() if (x := nodes.tensor("x")) is not None)
+            sizes = -(-graph.num_nodes // types), graph.num_edges // relations, values // graph.num_nodes
+            return cls(*sizes, -(-(num_nodes or graph.num_nodes) // types), 1.0, training, (), is_new)
         x, mask = graph.tensor("x"), graph.tensor("train_mask")
         probed = min(graph.num_nodes, _PROBED_NODES)
         loss_share = 1.0
@@ -44,8 +54,8 @@ class Workload:
             loss_share = float(mask[graph.node_rows(graph.adjacency.indptr.new_tensor(range(probed)))].float().mean())
         degrees = tuple(graph.adjacency.indptr[: probed + 1].diff().tolist())
         features = 0 if x is None else x.numel() // graph.num_nodes
-        sizes = graph.num_nodes, graph.num_edges, features, num_nodes or graph.num_nodes
-        return cls(*sizes, loss_share, training, degrees, is_new)
+        size = num_nodes or graph.num_nodes
+        return cls(graph.num_nodes, graph.num_edges, features, size, loss_share, training, degrees, is_new)
 
     @property
     def share(self) -> float:
@@ -104,13 +114,16 @@ class Model:
     value_bytes: int = 4  # of an activation
     wire_bytes: int = 4  # of one that travels
     frozen: int = 0  # further parameters, which have no gradient and no optimizer state
+    in_tables: int = 0  # and those that are split across all ranks, unless they are in the slow tier
 
     @classmethod
     def of(cls, module: nn.Module) -> "Model":
         """As far as the layers tell. What a step does between them is unknown."""
-        known = [p for p in module.parameters() if not is_lazy(p)]
+        known = [p for p in module.parameters() if not is_lazy(p) and not isinstance(p, TableWeight)]
+        tables = [p.table for p in module.parameters() if isinstance(p, TableWeight)]
+        in_tables = sum(table.shape.numel() for table in tables if table.rows.grid.tier is None)
         trained = sum(p.numel() for p in known if p.requires_grad)
-        return cls(tuple(_layers(module)), trained, frozen=sum(p.numel() for p in known) - trained)
+        return cls(tuple(_layers(module)), trained, frozen=sum(p.numel() for p in known) - trained, in_tables=in_tables)
 
     def with_features(self, features: int) -> "Model":
         """A lazy layer does not know its input yet. The first one reads the features."""

@@ -7,23 +7,31 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch_geometric.data import Data
+from torch.utils._pytree import tree_leaves
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.comm.phases import PHASES
-from lightning_scalegnn.graph.in_memory import MemoryGraph, refuse_sparse_tensor
-from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
+from lightning_scalegnn.graph.sample import AnySample, whole_sample
+from lightning_scalegnn.graph.typed import in_memory
+from lightning_scalegnn.graph.walks import Starts
+from lightning_scalegnn.layers.embedding.requests import Request, distinct
+from lightning_scalegnn.layers.embedding.rows import TableLayout
+from lightning_scalegnn.layers.embedding.weight import TableWeight
+from lightning_scalegnn.loader import SampleLoader, WalkLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.prefetch import one_ahead
 from lightning_scalegnn.strategy.mesh import Mesh
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor.batch import Prepared, Shares
+from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.moves import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
@@ -35,13 +43,18 @@ class Batches:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._whole_graphs: dict[Any, Shares] = {}
+        self._grids: dict[bool, Grid] = {}
+        self.ahead: Request | None = None  # the current walks' ids, already exchanged
 
     def start_run(self, dtype: torch.dtype | None, report: Report) -> None:
-        self._dtype, self._report = dtype, report
-        self._grids: dict[bool, Grid] = {}
+        self._dtype, self._report, self._grids = dtype, report, {}
 
     def end_run(self) -> None:
         self._whole_graphs.clear()
+        self._grids, self.ahead = {}, None
+
+    def current_grid(self, training: bool) -> Grid:
+        return self._grids.get(training) or self._mesh.flat_grid(training)
 
     def grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
         """The workload is looked at once for each run."""
@@ -50,7 +63,7 @@ class Batches:
             self._report.grid(self._grids[training], work, self._mesh.reason(work) if training else "")
         return self._grids[training]
 
-    def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[Sample]) -> Iterator[Data]:
+    def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[AnySample]) -> Iterator[Any]:
         grid = self.grid(training, partial(loader.workload, training))
         if training:
             self._report.samples(loader)
@@ -65,46 +78,71 @@ class Batches:
                 batch = self._batch(upcoming, grid)
             yield batch
 
+    def of_walks(self, has_table: bool, loader: WalkLoader, batches: Iterator[Starts]) -> Iterator[Any]:
+        """A thread walks for the next batch, and tells the table's other ranks which rows that will need."""
+        grid, num_ids = self._mesh.flat_grid(training=True), loader.schedule.num_ids
+        group = self._mesh.world.aside if has_table else None
+
+        def prepare(starts: Starts) -> tuple[Starts, tuple[Tensor, Tensor], Request | None]:
+            windows = starts.windows(grid.replica.rank, grid.replica.size)
+            ids = group and distinct(torch.cat([part.view(-1) for part in windows]), num_ids)[0]
+            return starts, windows, group and Request.of(ids, num_ids, group)
+
+        prepared = one_ahead(map(prepare, batches), "sampler") if grid.world.overlap else map(prepare, batches)
+        while True:
+            with PHASES("sample"), torch.inference_mode(False):
+                if (upcoming := next(prepared, None)) is None:
+                    return
+                starts, windows, request = upcoming
+                grid.memo.next_batch()
+                grid.batch_nodes, self.ahead, root = [], request and request.to(grid.device), TableLayout(grid, 0)
+                counts = np.diff(starts.bounds(grid.replica.size))
+                layouts = (Runs((counts * each).tolist(), root) for each in starts.windows_per_start())
+                batch = [ShardedTensor(part.to(grid.device), rows) for part, rows in zip(windows, layouts, strict=True)]
+            yield tuple(batch)
+
     @torch.inference_mode(False)
-    def _batch(self, prepared: Prepared, grid: Grid) -> Data:
+    def _batch(self, prepared: Prepared, grid: Grid) -> Any:
         sample = prepared.sample
         grid.memo.next_batch()
+        self.ahead = None
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, sample.graph, sample.seeds
+        key = grid, sample.graph, *(nodes.seeds for nodes in sample.node_sets.values())
         shares = self._whole_graphs.pop(key, None) if sample.is_whole else None
         shares = shares or Shares(prepared, grid, self._dtype)
         if sample.is_whole:
             self._whole_graphs = dict([*self._whole_graphs.items(), (key, shares)][-_WHOLE_GRAPHS:])
-        return shares.batch()
+        return shares.batch(sample.pairs)
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: Any, training: bool) -> Any:
-        """Each `Data` in the batch is sharded. Anything else stays whole, which is exact but not shared."""
+        """Each graph in the batch is sharded. Anything else stays whole, which is exact but not shared."""
         if _contains_shards(batch):
             return batch
         replica = self._mesh.replica(training)
         batch = _leaders(batch, replica)
         grids: list[Grid] = []
 
-        def sharded(data: Data) -> Data:
+        def sharded(data: Data | HeteroData) -> Data | HeteroData:
             if not _is_one_graph(data):
                 return data
-            graph = MemoryGraph(data, check_attributes=False)
-            sample = Sample(graph)
+            graph = in_memory(data, check=False)
             grids.append(grid := self.grid(training, partial(Workload.of, graph, None, training, is_new=True)))
             if len(grids) == 1:
                 grid.memo.next_batch()
             if training:
                 self._report.users_batch(graph.num_nodes, grid.shape)
             out = copy.copy(data)
-            for name, value in Shares(Prepared.of(sample, grid), grid, self._dtype).values().items():
-                if isinstance(data[name], Tensor) and data[name].requires_grad:
-                    is_sharded = isinstance(value, ShardedTensor)
-                    value = shard(data[name].to(grid.device), value.rows, value.row_dim) if is_sharded else data[name]
-                out[name] = value
+            for kind, values in Shares(Prepared.of(whole_sample(graph), grid), grid, self._dtype).values().items():
+                store = out if kind is None else out[kind]
+                for name, value in values.items():
+                    if isinstance(given := store[name], Tensor) and given.requires_grad:
+                        is_sharded = isinstance(value, ShardedTensor)
+                        value = shard(given.to(grid.device), value.rows, value.row_dim) if is_sharded else given
+                    store[name] = value
             return out
 
-        batch = apply_to_collection(batch, Data, sharded)
+        batch = apply_to_collection(batch, (Data, HeteroData), sharded)
         if not grids and replica.size > 1:
             self._report.whole_batch(batch)
         return batch
@@ -113,12 +151,16 @@ class Batches:
 def _contains_shards(batch: Any) -> bool:
     found: list[Any] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
-    values = [value for item in found for value in ([item] if isinstance(item, Tensor) else item.to_dict().values())]
-    return any(isinstance(value, ShardedTensor | ShardedAdjacency) for value in values)
+    values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
+    return any(isinstance(value, ShardedTensor | ShardedAdjacency | TableWeight) for value in values)
 
 
-def _is_one_graph(data: Data) -> bool:
-    """Not so a pair of graphs or a bipartite one, whose ids run over several sets of rows."""
+def _is_one_graph(data: Data | HeteroData) -> bool:
+    """Not so a pair of graphs or a bipartite `Data`, whose ids run over several sets of rows."""
+    if isinstance(data, HeteroData):
+        sizes = {kind: store.num_nodes for kind, store in data.node_items()}
+        are_known = None not in sizes.values() and all({kind[0], kind[2]} <= sizes.keys() for kind in data.edge_types)
+        return are_known and any(sizes.values())
     for name, value in data:
         refuse_sparse_tensor(name, value)
     if not isinstance(data.get("x", data.get("pos", data.get("n_id"))), Tensor) or data.num_nodes == 0:
@@ -162,6 +204,8 @@ def made_whole(value: Any) -> Any:
     def convert(item: Any) -> Any:
         if isinstance(item, BaseData):
             return copy.copy(item).apply(convert)
+        if isinstance(item, TableWeight):
+            return whole(item.detach())  # type: ignore[arg-type]
         if isinstance(item, ShardedAdjacency):
             return item.whole()
         return whole(item) if isinstance(item, ShardedTensor) else item

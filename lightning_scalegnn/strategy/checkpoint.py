@@ -1,7 +1,9 @@
 """Checkpoints are the plain module's, written atomically, plus one entry for the random state."""
 
 import os
+import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -63,6 +65,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 torch.save(checkpoint, file)
                 file.flush()
                 os.fsync(file.fileno())
+            if (target / "checkpoint.pt").exists():  # A sharded checkpoint was there.
+                shutil.rmtree(target)
             partial.replace(target)
         except RuntimeError as error:  # torch's zip writer hides the file's own error behind one of its own.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
@@ -70,12 +74,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             partial.unlink(missing_ok=True)
 
 
-def write_on_rank_zero(io: Any, checkpoint: dict[str, Any], path: Any, storage_options: Any, world: Group) -> None:
-    """If the write fails, every rank raises."""
+def on_rank_zero(write: Callable[[], None], path: Any, world: Group) -> None:
+    """If it fails, every rank raises."""
     error = None
     if world.rank == 0:
         try:
-            io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+            write()
         except Exception as caught:
             error = caught
     failure = world.broadcast_object(error and (getattr(error, "errno", None), f"{type(error).__name__}: {error}"))

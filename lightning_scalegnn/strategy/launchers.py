@@ -112,6 +112,18 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
             raise stopped
         return result
 
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Any) -> None:
+        """Tables that were built on the `meta` device get their memory now."""
+        module = trainer.lightning_module
+        blank = [(name, p) for name, p in module.named_parameters(remove_duplicate=False) if p.is_meta]
+        if blank and worker_output.weights_path is not None:
+            state = torch.load(worker_output.weights_path, weights_only=True, mmap=True)
+            filled = {id(p): torch.nn.Parameter(torch.empty_like(state[name]), p.requires_grad) for name, p in blank}
+            for name, parameter in blank:
+                owner, _, key = name.rpartition(".")
+                module.get_submodule(owner)._parameters[key] = filled[id(parameter)]
+        super()._recover_results_in_main_process(worker_output, trainer)
+
 
 def _as_child(prepare: Callable[[], None], trainer: Any, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """The parent waits for rank 0's result unless a rank fails, so no rank may exit quietly."""

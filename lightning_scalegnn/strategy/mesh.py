@@ -97,6 +97,13 @@ class Mesh:
             self._grids[key] = Grid(self.world, shape, self.tier if offloads else None)
         return self._grids[key]
 
+    def flat_grid(self, training: bool) -> Grid:
+        """For rows that belong to no graph."""
+        key = GridShape(self.replica(training).size, data=self.replicas if training else 1), False
+        if key not in self._grids:
+            self._grids[key] = Grid(self.world, key[0])
+        return self._grids[key]
+
     def reason(self, workload: planner.Workload) -> str:
         """Why the planner took its grid for this workload, if it had a choice."""
         if self._request.axes is not None:
@@ -113,13 +120,17 @@ class Mesh:
             return shape if workload.training else shape.as_one_replica()
         return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
 
-    def start_run(self, model: planner.Model) -> None:
+    def start_run(self) -> None:
         self.end_run()  # A run that failed was not torn down.
-        self._model, self.shapes, self.tier = model, {}, self._budget.tier(self.world)
+        self.shapes, self.tier = {}, self._budget.tier(self.world)
+
+    def plan_for(self, model: planner.Model) -> None:
+        self._model = model
 
     def end_run(self) -> None:
         for grid in self._grids.values():
             grid.memo.clear()
+            grid.batch_nodes = []
         self._grids = {key: grid for key, grid in self._grids.items() if grid.tier is None}
         if self.tier is not None:
             self.tier.close()

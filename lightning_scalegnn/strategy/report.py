@@ -3,15 +3,17 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
 from lightning_scalegnn.comm.grid import Grid, GridShape
 from lightning_scalegnn.graph.sampler import FractionSampler
+from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
+from lightning_scalegnn.layers.embedding.table import Table
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.units import format_bytes
@@ -47,9 +49,21 @@ class Report:
         for kind, run in itertools.groupby(kinds, key=lambda pair: pair[1]):
             self._say(f"ScaleGNN layers {', '.join(name for name, _ in run)}: {kind} tier.")
 
+    def tables(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            where = "" if table.rows.grid.tier is None else ", in the slow tier"
+            self._say(
+                f"ScaleGNN shards the table {table.name}: {table.rows.size:,} of {len(table):,} rows on rank 0{where}."
+            )
+
     def samples(self, loader: SampleLoader) -> None:
         graph, size = loader.graph, loader.plan.sample_size
-        if size >= graph.num_nodes or not self._is_new("samples"):
+        if (
+            size >= graph.num_nodes
+            or loader.schedule.by_pair
+            or isinstance(graph, TypedGraph)
+            or not self._is_new("samples")
+        ):
             return
         degree = graph.num_edges / graph.num_nodes
         neighbours = degree * (size - 1) / (graph.num_nodes - 1)
@@ -84,8 +98,9 @@ class Report:
     def whole_batch(self, batch: Any) -> None:
         if self._is_new("whole"):
             self._warn(
-                f"The batch, a {type(batch).__name__}, holds no PyG `Data` of one node set to shard, so every rank "
-                "of a replica computes all of it. Yield such a `Data`, or set `data_parallel` to the number of devices."
+                f"The batch, a {type(batch).__name__}, holds no PyG graph that can be sharded, so every rank "
+                "of a replica computes all of it. Yield a `Data` or `HeteroData`, or set `data_parallel` to the "
+                "number of devices."
             )
 
     def _is_new(self, topic: Any) -> bool:

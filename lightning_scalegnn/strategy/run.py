@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ import torch
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
 from lightning_scalegnn.graph.sharing import share_on_host
+from lightning_scalegnn.graph.typed import edge_sets, node_sets
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import SampleLoader
-from lightning_scalegnn.strategy import checkpoint, metrics, weights
+from lightning_scalegnn.strategy import checkpoint, metrics, table_gradients, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.mesh import Mesh
@@ -51,7 +53,7 @@ class Run:
         self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = mesh.world.wire_dtype.itemsize if mesh.world.wire_dtype else size
-        mesh.start_run(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
+        mesh.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(mesh.end_run)
         if mesh.tier is not None:
             mesh.tier.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
@@ -73,12 +75,18 @@ class Run:
     def close(self) -> None:
         self._undo.close()
 
+    def clip_tables(self) -> None:
+        plugin, by_norm = self._trainer.precision_plugin, partial(table_gradients.clip_by_norm, self.world.everyone)
+        self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
+        self._undo.enter_context(replaced(plugin, "clip_grad_by_value", table_gradients.clip_by_value))
+
     def admit(self, loader: SampleLoader, training: bool, is_inherited: bool) -> None:
         """Refuse batches that cannot fit. Ranks that did not inherit the graph from one process then share it."""
         option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
         self._mesh.require_fit(loader.workload(training), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
-            share_on_host(loader.graph, self.world.everyone, self.world.hosts.neighbours)
+            for part in {**node_sets(loader.graph), **edge_sets(loader.graph)}.values():
+                share_on_host(part, self.world.everyone, self.world.hosts.neighbours)
 
     def split_generators(self, *moment: Any) -> None:
         """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""

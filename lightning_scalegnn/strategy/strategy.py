@@ -1,6 +1,5 @@
 """The Lightning strategy."""
 
-import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,10 +16,21 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.layers.embedding.table import Home
+from lightning_scalegnn.loader import SampleLoader, WalkLoader
 from lightning_scalegnn.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy import checkpoint as checkpoints
-from lightning_scalegnn.strategy import launch, launchers, metrics, packages, refusals, users_loaders
+from lightning_scalegnn.strategy import (
+    launch,
+    launchers,
+    metrics,
+    packages,
+    refusals,
+    table_files,
+    table_gradients,
+    table_state,
+    users_loaders,
+)
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.budget import Budget
 from lightning_scalegnn.strategy.faults import Watch
@@ -28,6 +38,7 @@ from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.run import Run
 from lightning_scalegnn.strategy.speed import Speed
+from lightning_scalegnn.strategy.tables import LARGE, Tables, node_counts
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -45,6 +56,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         strict: Raise, rather than warn, where an operation has to gather a whole tensor.
         memory_budget: Bytes, or text such as `"8GiB"`: the fast memory that a rank may use for node and edge data.
         offload_dir: Where CPU ranks keep the rest. By default the system's temporary folder.
+        shard_tables: Split embedding tables that have a row for each node, or exceed 64 MiB, across all ranks.
+        sharded_checkpoints: Let each rank write its own rows of those. By default, only if no rank could hold them.
         process_group_backend: `"gloo"` or `"nccl"`. By default NCCL on GPUs and Gloo otherwise.
         start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
         timeout: How long a rank waits for the others.
@@ -63,6 +76,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         strict: bool = False,
         memory_budget: int | float | str | None = None,
         offload_dir: str | os.PathLike | None = None,
+        shard_tables: bool = True,
+        sharded_checkpoints: bool | None = None,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
         timeout: timedelta | None = default_pg_timeout,
@@ -78,6 +93,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._request, self._budget = Request.parse(grid, data_parallel), Budget.parse(memory_budget, offload_dir)
         self._strict, self._speed = strict, Speed(comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
+        self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
         self.num_nodes = 1
         self._mesh: Mesh | None = None
         self._run: Run | None = None
@@ -158,25 +174,41 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._use(World(self.root_device, distributed=False))
 
     def setup(self, trainer: Any) -> None:
-        super().setup(trainer)
         assert self._mesh is not None and self.lightning_module is not None
-        self._run = Run(trainer, self._lightning, self._mesh, self._strict, self._resumed if trainer.training else None)
+        mesh, batches, tables = self._mesh, self._batches, self._tables
+        mesh.start_run()
+        home = Home(lambda: batches.current_grid(self._training), lambda: batches.ahead)
+        self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
+        tables.shard(trainer, node_counts(trainer), mesh.world, mesh.tier, home)
+        with tables.as_local():
+            super().setup(trainer)
+        tables.check_optimizers(self.optimizers if trainer.training else [])
+        self._run = Run(trainer, self._lightning, mesh, self._strict, self._resumed if trainer.training else None)
+        home.seed = self._run.seed
+        if tables:
+            tables.initialise()
+            self._run.clip_tables()
         self._report = Report(self._lightning.utilities.rank_zero_info, self.is_global_zero)
         self._batches.start_run(_TRUE_DTYPES.get(self.precision_plugin.precision), self._report)
         self._report.layers(self.lightning_module)
+        self._report.tables(tables)
 
     def model_to_device(self) -> None:
         assert self.model is not None
         self.model.to(self.root_device)
 
     def teardown(self) -> None:
+        if self._tables and self._mesh is not None:
+            is_ending = isinstance(self._launcher, launchers.ChildLauncher)
+            self._tables.restore(not self._is_cut_off, self._mesh.world.hosts.memory if is_ending else None)
         if self._watch is not None:
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
             self._run.close()
             self._batches.end_run()
             self._run = None
-        super().teardown()
+        with self._tables.as_local():
+            super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:
         is_sigterm = isinstance(exception, self._lightning.utilities.exceptions.SIGTERMException)
@@ -193,6 +225,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def process_dataloader(self, dataloader: Any) -> Any:
         assert self._mesh is not None
         training, replicas = self._training, self._replicas()
+        if isinstance(dataloader, WalkLoader):
+            has_table = any(len(table) == dataloader.schedule.num_ids for table in self._tables)
+            return dataloader.taken_over(partial(self._batches.of_walks, has_table), replicas.rank, replicas.size)
         if isinstance(dataloader, SampleLoader):
             loader = dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
             if self._run is not None:
@@ -258,16 +293,22 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 # A bare `loss.backward()` gives each replica its own gradient. Averaging twice changes nothing.
                 average_gradients(self._parameters(), self._replicas())
             self._averaged = False
+            self._tables.before_optimizer_step()
+            if self._tables and getattr(self.precision_plugin, "scaler", None) is not None:
+                table_gradients.share_overflow(self._everyone, optimizer)
             # A gradient scaler must be told when there is nothing to unscale.
-            return None if self._skipped and all(p.grad is None for p in self._parameters()) else loss
+            return None if self._skipped and not self._has_gradients(optimizer) else loss
 
         return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
 
+    def _has_gradients(self, optimizer: Any) -> bool:
+        return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+
     def _parameters(self) -> list[Tensor]:
-        """The module's, and any others that its optimizers train."""
+        """Those that every rank holds: the module's, and any others that its optimizers train."""
         trained = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
         found = {id(p): p for p in (*self._trainer.lightning_module.parameters(), *trained)}
-        return [p for p in found.values() if not is_lazy(p) and p.requires_grad]
+        return [p for p in found.values() if not is_lazy(p) and p.requires_grad and not table_state.is_table(p)]
 
     # Collectives that Lightning and users call
 
@@ -309,16 +350,41 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def checkpoint_io(self, io: Any) -> None:
         self._checkpoint_io = io
 
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        checkpoint = copy.copy(made_whole(checkpoint))
-        checkpoint[checkpoints.KEY] = checkpoints.entry(self.root_device)
+        def finish(checkpoint: dict[str, Any]) -> dict[str, Any]:
+            return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(self.root_device)}
+
+        if (size := table_files.sharded_bytes(checkpoint)) and self._mesh is not None:
+            if self._is_cut_off:
+                raise RuntimeError("A rank has failed, and its rows of the tables with it. Use an earlier checkpoint.")
+            room = min(self._mesh.world.hosts.memory / 2, self._budget.nbytes)
+            if size > max(room, LARGE) if self._sharded_checkpoints is None else self._sharded_checkpoints:
+                return table_files.save(checkpoint, filepath, self._everyone, finish)
+        checkpoint = finish(table_files.on_rank_zero_whole(checkpoint))
         if self.is_global_zero or not self._is_cut_off:
-            checkpoints.write_on_rank_zero(self.checkpoint_io, checkpoint, filepath, storage_options, self._everyone)
+            write = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
+            checkpoints.on_rank_zero(write, filepath, self._everyone)
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        if table_files.is_sharded(checkpoint_path):
+            main = super().load_checkpoint(os.path.join(checkpoint_path, table_files.MAIN), *args, **kwargs)
+            checkpoint = table_files.opened(main, checkpoint_path)
+        else:
+            checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         self._resumed = checkpoints.read_entry(checkpoint, checkpoint_path)
         return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        state = self._tables.loadable(self.lightning_module, checkpoint["state_dict"])
+        super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        states = [*map(table_state.with_own_state, self.optimizers, checkpoint["optimizer_states"])]
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
 
     @property
     def _trainer(self) -> Any:

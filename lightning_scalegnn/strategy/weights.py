@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
@@ -19,7 +20,11 @@ def broadcast(tensors: Iterable[Tensor], group: Group) -> None:
         return
     kinds: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
-        if not is_lazy(tensor) and not isinstance(tensor, ShardedTensor) and tensor.layout == torch.strided:
+        if (
+            not is_lazy(tensor)
+            and not isinstance(tensor, ShardedTensor | TableWeight)
+            and tensor.layout == torch.strided
+        ):
             kinds.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
     sizes = [[tensor.numel() for tensor in kind] for kind in kinds.values()]
     if any(other != sizes for other in group.all_gather_object(sizes)):

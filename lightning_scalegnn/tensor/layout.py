@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid, even_bounds, even_counts
+from lightning_scalegnn.comm.grid import Grid, even_counts
 from lightning_scalegnn.tensor.route import Route
 
 
@@ -36,6 +36,7 @@ class Layout:
     ) -> None:
         self.grid, self.group, self.length, self.span = grid, grid.replica, length, span
         self._keys, self._nodes = keys, nodes
+        self.siblings: Sequence[Layout] = ()  # of a batch's nodes: those of all its types
         self.merged_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 
@@ -97,9 +98,10 @@ class Layout:
     def dealt(self, length: int, like_nodes: bool = True) -> "Layout":
         """A layout for an ordinary tensor of this batch that is to be sharded."""
         nodes = self.nodes
-        if like_nodes and length == nodes.length:
-            return nodes
-        return self.grid.memo.get(("even", nodes, length), lambda: _EvenLayout(length, nodes))
+        for rows in (nodes, *nodes.siblings) if like_nodes else ():
+            if rows.length == length:
+                return rows
+        return self.grid.memo.get(("even", nodes, length), lambda: Runs(even_counts(length, self.group.size), nodes))
 
     def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
         """The rows where the mask is set. Collective unless their global number is given."""
@@ -157,14 +159,14 @@ class Layout:
         return self if factor == 1 else self.grid.memo.get(("merged", self, factor), build)
 
 
-class _EvenLayout(Layout):
-    """Consecutive positions in runs of near-equal size, so a row's place is its position."""
+class Runs(Layout):
+    """Consecutive positions, with `counts` of them on each rank, so a row's place is its position."""
 
-    def __init__(self, length: int, nodes: Layout) -> None:
-        group, device = nodes.group, nodes.grid.device
-        start, end = even_bounds(length, group.size)[group.rank : group.rank + 2]
+    def __init__(self, counts: Sequence[int], nodes: Layout) -> None:
+        rank, device, length = nodes.group.rank, nodes.grid.device, sum(counts)
+        start, end = sum(counts[:rank]), sum(counts[: rank + 1])
         super().__init__(nodes.grid, length, length, lambda: torch.arange(start, end, device=device), nodes)
-        self.counts = even_counts(length, group.size)
+        self.counts = list(counts)
 
     def places(self, positions: Tensor) -> Tensor:
         return positions

@@ -37,6 +37,11 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
             raise NoRule
         if tensor.rows is rows:
             return tensor.local
+        if tensor.rows.group.size < rows.group.size:
+            raise RuntimeError(
+                f"At {callsite()}, a batch's tensor is lined up with a table's `.data`, `.grad` or `.detach()`, whose "
+                "rows lie on all replicas. Put the batch's tensor first, or read the weight itself under `no_grad`."
+            )
         route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions))
         return on_rows(route.fetch, tensor.local, dim)
     if not isinstance(tensor, Tensor):

@@ -42,7 +42,7 @@ class Facts:
         self.known: dict[Hashable, Any] = {}
         self.version = 0
 
-    def keep_only_for(self, layouts: tuple[Layout, ...]) -> None:
+    def keep_only_for(self, layouts: Sequence[Layout]) -> None:
         """Forget what involves any other layout. A step's own layouts never come again, so they would pile up."""
         for key, fact in list(self.known.items()):
             if isinstance(key, tuple) and any(isinstance(part, Layout) and part not in layouts for part in key):

@@ -2,6 +2,7 @@
 
 from lightning_scalegnn.tensor.rules import (  # noqa: F401
     autograd,
+    bags,
     convert,
     fusion,
     index,

@@ -10,13 +10,15 @@ from lightning_scalegnn.tensor.moves import whole
 from lightning_scalegnn.tensor.rules.table import rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
-
-@rule("""
+METADATA = """
     __len__ __dir__ __hash__ dense_dim device dim dim_order dtype element_size get_device is_complex is_conj
     is_contiguous is_cpu is_cuda is_floating_point is_inference is_meta is_mkldnn is_mps is_neg is_nested is_quantized
     is_same_size is_signed is_sparse is_sparse_csr is_xla is_xpu itemsize layout names nbytes ndim ndimension nelement
     numel result_type shape size sparse_dim storage_offset stride _base
-""")
+"""
+
+
+@rule(METADATA)
 def metadata(func: Any, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
@@ -72,7 +74,7 @@ def new(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         size, args = args, ()
     size = [int(length) for length in size]
     for dim in (input.row_dim, 0) if len(size) == input.ndim else (0,):
-        for rows in (input.rows, input.rows.nodes):
+        for rows in (input.rows, input.rows.nodes, *input.rows.nodes.siblings):
             if size and size[dim] == rows.length:
                 size[dim] = rows.size
                 like = paged(_stand_in(input), rows.grid.tier if input.device == rows.grid.device else None)

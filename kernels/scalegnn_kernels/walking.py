@@ -1,0 +1,109 @@
+"""Random walks that depend only on a seed and each walk's number, so on no rank, thread or batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.csr import Csr
+from scalegnn_kernels.hashing import mix, stream
+from scalegnn_kernels.jit import as_array, helper, kernel
+from scalegnn_kernels.threads import count_parts, even_range, launch
+from scalegnn_kernels.vectors import prefetch
+
+_IN_FLIGHT = 64  # So many walks take each step together, which hides the wait for memory.
+
+
+def walk(path: Sequence[Csr], starts: Tensor, numbers: Tensor, length: int, seed: int) -> Tensor:
+    """`[walks, length + 1]` nodes. Step s goes to a uniform column of `path[s % len(path)]`; after a dead end, to -1."""
+    out = _started(starts, length)
+    for matrix, following in zip(path, [*path[1:], path[0]][: length - 1], strict=False):
+        if matrix.num_cols > following.shape[0]:
+            raise ValueError(f"A walk cannot go on from {matrix} to {following}.")
+    if len(starts) and not 0 <= int(starts.min()) <= int(starts.max()) < path[0].shape[0]:
+        raise IndexError(f"'starts' must be rows of {path[0]}.")
+    wide = any(matrix.indices.dtype == torch.int64 for matrix in path)
+    indices = tuple(as_array(matrix.indices.long() if wide else matrix.indices) for matrix in path)
+    arguments = tuple(as_array(matrix.indptr) for matrix in path), indices, as_array(numbers), np.uint64(mix(seed))
+    launch(_walk, count_parts(8 * out.numel()), *arguments, as_array(out))
+    return out
+
+
+def wander(sizes: Sequence[int], starts: Tensor, numbers: Tensor, length: int, seed: int) -> Tensor:
+    """The same without edges: step s goes to any of `sizes[s % len(sizes)]` nodes."""
+    out = _started(starts, length)
+    arguments = np.array(sizes, np.int64), as_array(numbers), np.uint64(mix(seed)), as_array(out)
+    launch(_wander, count_parts(2 * out.numel()), *arguments)
+    return out
+
+
+def windows(walks: Tensor, offsets: Tensor, missing: int, size: int) -> Tensor:
+    """Every run of `size` nodes, walk after walk. Column c is shifted by `offsets[c]`, and -1 becomes `missing`."""
+    out = torch.empty((len(walks) * (walks.size(1) - size + 1), size), dtype=torch.long, device="cpu")
+    launch(_windows, count_parts(out.numel()), as_array(walks), as_array(offsets), missing, as_array(out))
+    return out
+
+
+def _started(starts: Tensor, length: int) -> Tensor:
+    out = torch.empty((len(starts), length + 1), dtype=torch.long, device="cpu")
+    out[:, 0] = starts
+    return out
+
+
+@helper
+def _below(count: int, state: np.uint64, step: int) -> np.int64:
+    return np.int64(np.int64(stream(state, step) >> np.uint64(11)) * 2.0**-53 * count)
+
+
+@kernel
+def _walk(
+    indptrs: tuple[np.ndarray, ...],
+    columns: tuple[np.ndarray, ...],
+    numbers: np.ndarray,
+    seed: np.uint64,
+    out: np.ndarray,
+    part: int,
+    parts: int,
+) -> None:
+    start, stop = even_range(len(out), part, parts)
+    states, entries = np.empty(_IN_FLIGHT, np.uint64), np.empty(_IN_FLIGHT, np.int64)
+    for first in range(start, stop, _IN_FLIGHT):
+        count = min(_IN_FLIGHT, stop - first)
+        for i in range(count):
+            states[i] = stream(seed, numbers[first + i])
+        for step in range(out.shape[1] - 1):
+            indptr, indices = indptrs[step % len(indptrs)], columns[step % len(columns)]
+            following = indptrs[(step + 1) % len(indptrs)]
+            for i in range(count):
+                node = out[first + i, step]
+                degree = indptr[node + 1] - indptr[node] if node >= 0 else 0
+                entries[i] = indptr[node] + _below(degree, states[i], step) if degree else -1
+                prefetch(indices, entries[i])
+            for i in range(count):
+                node = indices[entries[i]] if entries[i] >= 0 else -1
+                out[first + i, step + 1] = node
+                prefetch(following, node)
+
+
+@kernel
+def _wander(sizes: np.ndarray, numbers: np.ndarray, seed: np.uint64, out: np.ndarray, part: int, parts: int) -> None:
+    start, stop = even_range(len(out), part, parts)
+    for row in range(start, stop):
+        state, turn = stream(seed, numbers[row]), 0
+        for step in range(out.shape[1] - 1):
+            out[row, step + 1] = _below(sizes[turn], state, step) if sizes[turn] else -1
+            turn = 0 if turn + 1 == len(sizes) else turn + 1
+
+
+@kernel
+def _windows(walks: np.ndarray, offsets: np.ndarray, missing: int, out: np.ndarray, part: int, parts: int) -> None:
+    start, stop = even_range(len(walks), part, parts)
+    size, ids = out.shape[1], np.empty(walks.shape[1], np.int64)
+    count = len(ids) - size + 1
+    for row in range(start, stop):
+        for column in range(len(ids)):
+            ids[column] = missing if walks[row, column] < 0 else walks[row, column] + offsets[column]
+        for window in range(count):
+            for column in range(size):
+                out[row * count + window, column] = ids[window + column]

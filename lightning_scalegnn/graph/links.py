@@ -1,0 +1,80 @@
+"""The pairs of nodes that a batch is to score, and their negatives. Every rank derives them alone."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.graph.attributes import Kind, labels_name
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.subset import Subset
+from lightning_scalegnn.graph.typed import EdgeType, TypedGraph, edge_sets
+
+PAIRS = "edge_label_index"
+SPLITS = ("train", "val", "test")
+
+Place = tuple[EdgeType | None, str]  # where a batch has a set of pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Those edges of `graph` whose two ends are in the batch.
+
+    Attributes:
+        drawn: Or just these entries of its adjacency. Their ends are in the batch.
+        mode: `"binary"` or `"triplet"`, if each pair gets `amount` negatives, which `key` fixes.
+    """
+
+    graph: Graph
+    drawn: Subset | None = None
+    mode: str | None = None
+    amount: int = 1
+    key: int = 0
+
+    @property
+    def has_labels(self) -> bool:
+        return "edge_label" in self.graph.attributes and self.graph.attributes["edge_label"].kind is Kind.EDGE
+
+    def negatives(self, ids: Tensor, num_targets: int) -> Tensor | None:
+        """For the pairs with these ids, `[pairs, amount]` uniform rows among the batch's targets."""
+        if self.mode is None:
+            return None
+        high, low = kernels.uniform(self.key, ids, 2 * self.amount).double().split(self.amount, 1)
+        return ((high + low * 2.0**-24) * num_targets).long()
+
+    def as_attributes(self, name: str, index: Tensor, labels: Any, negatives: Tensor | None) -> dict[str, Any]:
+        """Named and ordered as by PyG's `LinkNeighborLoader`. The tensors may be sharded."""
+        values = {name: index} | ({} if labels is None else {labels_name(name): labels})
+        if negatives is None:
+            return values
+        if self.mode == "triplet":
+            targets = negatives if self.amount > 1 else negatives[:, 0]
+            return values | {"src_index": index[0], "dst_pos_index": index[1], "dst_neg_index": targets}
+        labels = torch.ones_like(index[0], dtype=torch.get_default_dtype()) if labels is None else labels
+        wrong = [torch.stack([index[0], negatives[:, column]]) for column in range(self.amount)]
+        zeros = [torch.zeros_like(labels)] * self.amount
+        return {name: torch.cat([index, *wrong], 1), labels_name(name): torch.cat([labels, *zeros])}
+
+    def drawing(self, drawn: Subset | None, key: int) -> "Pairs":
+        return replace(self, drawn=drawn, key=key)
+
+    def end_slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sources and the targets of the drawn pairs."""
+        assert self.drawn is not None
+        adjacency, (entries,) = self.graph.adjacency, self.drawn.within([(0, self.graph.num_edges)])
+        return adjacency.indices.numpy()[entries], adjacency.indptr.numpy().searchsorted(entries, "right") - 1
+
+
+def stage_pairs(graph: Graph | TypedGraph, split: str | None) -> dict[Place, Pairs]:
+    """For a split, `<split>_edge_label_index` becomes `edge_label_index`, and those of other splits are left out."""
+    found: dict[Place, Pairs] = {}
+    for kind, edges in edge_sets(graph).items():
+        named = {name: value for name, (of, value, _) in edges.attributes.items() if of is Kind.PAIRS}
+        if split is not None:
+            own = {PAIRS: named[f"{split}_{PAIRS}"]} if f"{split}_{PAIRS}" in named else {}
+            named = {name: value for name, value in named.items() if name.removesuffix(f"_{PAIRS}") not in SPLITS} | own
+        found |= {(kind, name): Pairs(value) for name, value in named.items()}
+    return found

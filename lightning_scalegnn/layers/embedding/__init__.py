@@ -1,0 +1,1 @@
+"""Embedding tables whose rows are split across all ranks."""

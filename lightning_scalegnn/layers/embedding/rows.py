@@ -1,0 +1,92 @@
+"""A matrix whose rows are split across all ranks as a graph's nodes are: a table, or its optimizer's state."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm.grid import Grid, even_bounds, even_counts
+from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.tensor.layout import Layout
+
+_ROUND_BYTES = 32 << 20
+
+
+class TableLayout(Layout):
+    """So a table with a row for each node has the rows of a rank's own nodes."""
+
+    def __init__(self, grid: Grid, length: int, nodes: Layout | None = None) -> None:
+        self.own = own = range(*even_bounds(length, grid.replica.size)[grid.replica.rank : grid.replica.rank + 2])
+        super().__init__(grid, length, length, lambda: ids_in(own, length).to(grid.device), nodes)
+        self.counts = even_counts(length, grid.replica.size)
+
+    @property
+    def size(self) -> int:
+        return len(self.own)
+
+    def places(self, positions: Tensor) -> Tensor:
+        return slots_of(positions, self.length)
+
+
+def ids_in(slots: range, length: int) -> Tensor:
+    return ids_of(torch.arange(slots.start, slots.stop, device="cpu"), length)
+
+
+class _Round(NamedTuple):
+    own: slice
+    counts: list[int]
+    slots: list[range]  # of each rank
+
+
+def _rounds(rows: TableLayout, row_bytes: int) -> Iterator[_Round]:
+    bounds, count = even_bounds(rows.length, rows.group.size), max(1, -(-rows.length * row_bytes // _ROUND_BYTES))
+    for turn in range(count):
+        slots = [
+            range(start + size * turn // count, start + size * (turn + 1) // count)
+            for start, size in zip(bounds, rows.counts, strict=False)
+        ]
+        own = slots[rows.group.rank]
+        yield _Round(slice(own.start - rows.own.start, own.stop - rows.own.start), list(map(len, slots)), slots)
+
+
+def _row_bytes(local: Tensor) -> int:
+    return local.shape[1:].numel() * local.itemsize
+
+
+@torch.no_grad()
+def gathered(local: Tensor, rows: TableLayout, everywhere: bool) -> Tensor | None:
+    """The whole matrix on the host, on rank 0 or on all. Collective, and it needs little more room than that."""
+    group, wants = rows.group, everywhere or rows.group.rank == 0
+    out = torch.empty((rows.length, *local.shape[1:]), dtype=local.dtype, device="cpu") if wants else None
+    for own, counts, slots in _rounds(rows, _row_bytes(local)):
+        part, to_first = loaded(local[own]), [counts[group.rank], *[0] * (group.size - 1)]
+        arrived = (
+            group.all_gather(part, counts)
+            if everywhere
+            else group.all_to_all(part, to_first, [c * wants for c in counts])
+        )
+        if out is not None:
+            out.index_copy_(0, torch.cat([ids_in(run, rows.length) for run in slots]), arrived.cpu())
+    return out
+
+
+@torch.no_grad()
+def scatter(whole: Tensor, rows: TableLayout, local: Tensor) -> None:
+    """Fill `local` from rank 0's `whole`. Collective."""
+    group = rows.group
+    for own, counts, slots in _rounds(rows, _row_bytes(local)):
+        ids = torch.cat([ids_in(run if group.rank == 0 else range(0), rows.length) for run in slots])
+        sent, from_first = (
+            [count * (group.rank == 0) for count in counts],
+            [counts[group.rank], *[0] * (group.size - 1)],
+        )
+        local[own] = group.all_to_all(whole[ids.to(whole.device)].to(local.device), sent, from_first)
+
+
+@torch.no_grad()
+def copy_own(whole: Tensor, rows: TableLayout, local: Tensor) -> None:
+    """Fill `local` from this rank's own `whole`."""
+    for own, _, slots in _rounds(rows, _row_bytes(local)):
+        local[own] = whole[ids_in(slots[rows.group.rank], rows.length).to(whole.device)].to(local.device)

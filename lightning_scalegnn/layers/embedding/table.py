@@ -1,0 +1,176 @@
+"""One table: this rank's rows, and the ways in which a step reads all of them. Reading is collective over all ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.layers.embedding.requests import Request, distinct
+from lightning_scalegnn.layers.embedding.rows import TableLayout
+from lightning_scalegnn.paging import Paged, loaded, paged
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+_FILLED_AT_ONCE = 1 << 20  # values
+
+
+@dataclass
+class Home:
+    """What the tables of a run share.
+
+    Attributes:
+        grid: Returns that of the current batch, or a stand-in.
+        ahead: Returns the ids that were exchanged while the step before ran, if any were.
+    """
+
+    grid: Callable[[], Grid]
+    ahead: Callable[[], Request | None] = lambda: None
+    seed: int = 0
+
+
+class Fetched(NamedTuple):
+    rows: Tensor
+    places: Tensor  # of the ids among them
+    padding: int | None  # the place of the padding row
+
+
+class Table:
+    """`local` is this rank's rows, as the optimizer sees them, and `rows` their layout on a grid of all ranks."""
+
+    def __init__(self, name: str, local: Tensor, rows: TableLayout, home: Home) -> None:
+        self.name, self.local, self.rows, self.home = name, local, rows, home
+        self._fills = 0
+        self._views: list[ShardedTensor] = []
+        self._fetched_ahead: tuple[Any, Tensor, Tensor] | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.rows.length, *self.local.shape[1:]))
+
+    def on_all_ranks(self) -> ShardedTensor:
+        """The rows where they are, without gradient. Writes to it change the table."""
+        self.settle()
+        self._views.append(ShardedTensor(self.local.detach(), self.rows))
+        return self._views[-1]
+
+    def settle(self) -> None:
+        """Pass on what was written to single rows of an earlier view, as in `weight.data[0].zero_()`."""
+        while self._views:
+            self._views.pop(0).local  # noqa: B018
+
+    def on_replica(self) -> ShardedTensor:
+        """All rows, sharded like the batch's nodes if there is one for each. Differentiable."""
+        self.settle()
+        grid, length = self.home.grid(), self.rows.length
+        layout = next(
+            (nodes for nodes in grid.batch_nodes if nodes.length == length and nodes.placement.is_in_id_order), None
+        )
+        layout = layout or grid.memo.get(("table", length, self.like()), lambda: TableLayout(grid, length, self.like()))
+        if grid.shape.data == 1:
+            return ShardedTensor(self._for(grid, self.local), layout)
+        return ShardedTensor(self._for(grid, self._fetch(self._share_of_replica, None, None)), layout)
+
+    def like(self) -> Layout:
+        """A layout from which to derive others on the batch's grid."""
+        grid = self.home.grid()
+        return next(iter(grid.batch_nodes), None) or grid.memo.get("no nodes", lambda: TableLayout(grid, 0))
+
+    def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
+        """The rows that this rank's flat `ids` name. Each travels once."""
+        self.settle()
+        grid, length, ahead = self.home.grid(), self.rows.length, self.home.ahead()
+        ids = loaded(ids).to(grid.device, torch.long)
+        lowest, highest = torch.stack(ids.aminmax()).tolist() if len(ids) else (0, -1)
+        is_valid = highest < length and lowest >= (-length if wrap else 0)
+        named, where = distinct(ids % max(length, 1) if lowest < 0 else ids, length) if is_valid else (ids, ids)
+        places = ahead.find(named) if is_valid and ahead is not None and ahead.num_rows == length else None
+        below, highest, is_new = self.rows.group.all_reduce_ints([~lowest, highest, places is None], "max")
+        if highest >= length or ~below < (-length if wrap else 0):
+            raise IndexError(
+                f"The id {highest if highest >= length else ~below} is beyond the table `{self.name}`, whose ids run "
+                f"from 0 to {length - 1}. Give the table more rows, or hash the ids into it."
+            )
+        request = Request.of(named, length, self.rows.group) if is_new or ahead is None else ahead
+        places = request.places if places is None or request is not ahead else places
+        rows, used = self._rows_for(request, request is ahead, sparse, padding)
+        if torch.is_grad_enabled():
+            used[places] = True
+        is_padding = (named == padding).nonzero()[:, 0] if padding is not None else ()
+        return Fetched(
+            self._for(grid, rows), places.index_select(0, where), int(places[is_padding]) if len(is_padding) else None
+        )
+
+    @torch.no_grad()
+    def fill(self, draw: Callable[[Tensor], Any]) -> None:
+        """`draw` fills fixed runs of slots, each from its own seed, so the values do not depend on the ranks."""
+        self.settle()
+        self._fills += 1
+        own, step = self.rows.own, max(1, _FILLED_AT_ONCE // max(1, self.shape[1:].numel()))
+        with torch.random.fork_rng([]):
+            for start in range(own.start // step * step, own.stop, step):
+                torch.default_generator.manual_seed(
+                    kernels.mix(self.home.seed, *self.name.encode(), self._fills, start) >> 1
+                )
+                draw(
+                    run := torch.empty(
+                        (min(step, len(self) - start), *self.shape[1:]), dtype=self.local.dtype, device="cpu"
+                    )
+                )
+                first, end = max(start, own.start), min(start + step, own.stop)
+                self.local[first - own.start : end - own.start] = run[first - start : end - start].to(self.local.device)
+
+    def __len__(self) -> int:
+        return self.rows.length
+
+    def forget_rows(self) -> None:
+        self._fetched_ahead = None
+
+    @cached_property
+    def _share_of_replica(self) -> Request:
+        return Request.of(TableLayout(self.home.grid(), len(self)).keys.sort().values, len(self), self.rows.group)
+
+    def _for(self, grid: Grid, rows: Tensor) -> Tensor:
+        return loaded(rows) if grid.tier is None else paged(rows, grid.tier)
+
+    def _rows_for(self, request: Request, is_ahead: bool, sparse: bool, padding: int | None) -> tuple[Tensor, Tensor]:
+        """The rows, and the mask in which lookups note those that they use. A step's lookups share those of `ahead`."""
+        key = request, self.local._version, torch.is_grad_enabled(), sparse, padding
+        if is_ahead and self._fetched_ahead is not None and self._fetched_ahead[0] == key:
+            return self._fetched_ahead[1:]
+        used = torch.zeros(len(request.ids), dtype=torch.bool, device=request.ids.device)
+        rows = self._fetch(request, used if sparse else None, padding)
+        self._fetched_ahead = (key, rows, used) if is_ahead else self._fetched_ahead
+        return rows, used
+
+    def _fetch(self, request: Request, used: Tensor | None, padding: int | None) -> Tensor:
+        """With `used`, the gradient is sparse, and lists just those rows: an optimizer moves each that it lists."""
+        group, shape, replicas = self.rows.group, self.local.shape, self.home.grid().shape.data
+        is_paged, tier = isinstance(self.local, Paged), self.rows.grid.tier
+        padded = None if padding is None else int(self.rows.places(torch.tensor([padding]))) - self.rows.own.start
+
+        def take(local: Tensor) -> Tensor:
+            return local.index_select(0, request.rows)
+
+        def spread(grad: Tensor) -> Tensor:
+            # Like all gradients, a table's is the mean over the replicas.
+            rows, grad = request.rows, grad / replicas if replicas > 1 else grad
+            if used is not None:
+                kept = group.all_to_all(used, request.asked, request.served)
+                kept = (kept if padded is None else kept & (rows != padded)).nonzero()[:, 0]
+                values = loaded(grad) if len(kept) == len(rows) else loaded(grad).index_select(0, kept)
+                return torch.sparse_coo_tensor(rows[kept][None], values, shape, check_invariants=False)
+            out = paged(grad, tier).new_empty(shape) if is_paged else kernels.empty(shape, grad.dtype, grad.device)
+            out.zero_().index_add_(0, rows, grad if is_paged else loaded(grad))
+            if padded is not None and 0 <= padded < len(out):
+                out[padded] = 0
+            return out
+
+        return collectives.all_to_all(
+            collectives.linear_map(self.local, take, spread), group, request.served, request.asked
+        )

@@ -1,0 +1,227 @@
+"""From the DataModule's options to each stage's schedule. An option that cannot work is refused by name."""
+
+import numbers
+import operator
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.links import PAIRS, SPLITS, Pairs, Place, stage_pairs
+from lightning_scalegnn.graph.sample import EVERY_NODE
+from lightning_scalegnn.graph.sampler import EvaluationSampler, FractionSampler, Sampler, Split
+from lightning_scalegnn.graph.schedule import Schedule, TypedSampler
+from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, known_type, node_sets
+
+_NODE_OPTIONS = ("train_fraction", "eval_batch_size", "rescale", "seeds_first")
+_CHECKED_PAIRS = 10_000
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`options` is the DataModule, whose attributes may change between runs."""
+
+    graphs: Mapping[str, Graph | TypedGraph]  # by split
+    options: Any
+
+    def training(self, replicas: int) -> Schedule:
+        graph, options = self.graphs["train"], self.options
+        plan = self._sampler(graph, options.batch_size, replicas)
+        if options.train_fraction is not None:
+            split = self._split("train", "train_fraction")
+            plan = FractionSampler(**vars(plan), split=split, fraction=options.train_fraction)
+        schedule = Schedule(graph, plan, self._seeds("train"), options.rescale, stage_pairs(graph, "train"))
+        if options.edge_batch_size is None and options.neg_sampling is None:
+            return schedule
+        place, pairs = self._pairs_to_train_on(schedule.pairs)
+        size = options.edge_batch_size
+        by_pair = None if size is None else Sampler(pairs.graph.num_edges, size, options.seed, replicas)
+        pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
+        return replace(schedule, pairs={**schedule.pairs, place: pairs}, target=place, by_pair=by_pair)
+
+    def evaluation(self, split: str) -> Schedule:
+        graph, options = self.graphs[split], self.options
+        whole = Schedule(graph, self._sampler(graph), self._seeds(split), pairs=stage_pairs(graph, split))
+        if options.eval_batch_size is None or options.eval_batch_size >= graph.num_nodes:
+            return whole
+        plan = Sampler(graph.num_nodes, options.eval_batch_size, options.seed)
+        if f"{split}_mask" in self._untyped(split).attributes:
+            plan = EvaluationSampler(**vars(plan), split=self._split(split, "eval_batch_size"))
+        rank_zero_info(
+            f"The {split} metrics are approximate: they are taken on {plan.steps:,} samples of about "
+            f"{plan.sample_size:,} nodes, where a node keeps about {plan.sample_size / graph.num_nodes:.1%} of its "
+            "neighbours. `eval_batch_size=None` is exact."
+        )
+        return replace(whole, nodes=plan, rescale=options.rescale)
+
+    def prediction(self) -> Schedule:
+        graph, seeds = self.graphs["test"], EVERY_NODE if self.options.seeds_first else None
+        return Schedule(graph, self._sampler(graph), seeds, pairs=stage_pairs(graph, "test"))
+
+    def check(self) -> None:
+        graph, options = self.graphs["train"], self.options
+        if len({isinstance(graph, TypedGraph) for graph in self.graphs.values()}) > 1:
+            raise TypeError("The three graphs must all be `Data` or all be `HeteroData`.")
+        given = [name for name in _NODE_OPTIONS if getattr(options, name) not in (None, False)]
+        if given and isinstance(graph, TypedGraph):
+            raise ValueError(f"`{given[0]}` works on a graph of one node type, but this one is typed. Leave it out.")
+        if options.edge_batch_size is not None and (clash := {"train_fraction", "rescale"} & set(given)):
+            raise ValueError(
+                f"`{min(clash)}` is for samples drawn by node, and `edge_batch_size` draws by edge. Drop one."
+            )
+        if options.neg_sampling not in (None, "binary", "triplet"):
+            raise ValueError(f"`neg_sampling` is {options.neg_sampling!r}, but must be 'binary', 'triplet' or `None`.")
+        if options.train_fraction is not None:
+            self._check_fraction()
+        if isinstance(graph, Graph) and (mask := graph.tensor("train_mask")) is not None and not mask.any():
+            raise ValueError(
+                "The graph has no training nodes: `train_mask` selects none. Pass `input_train_nodes`, or delete "
+                "the mask if you only evaluate."
+            )
+        sizes = (self._sampler(graph, options.batch_size).sample_size, options.eval_batch_size or graph.num_nodes)
+        if options.seeds_first or min(sizes) < graph.num_nodes:
+            _refuse_other_indices(graph)
+        if options.edge_batch_size is not None or options.neg_sampling is not None:
+            self._pairs_to_train_on(stage_pairs(graph, "train"))
+        for split in SPLITS[1:]:
+            if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
+                _warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
+
+    def _sampler(self, graph: Graph | TypedGraph, size: Any = None, replicas: int = 1) -> Sampler:
+        sizes = None
+        if isinstance(size, Mapping):
+            sizes, size = (
+                {known_type("batch_size", kind, node_sets(graph)): count for kind, count in size.items()},
+                None,
+            )
+        if isinstance(graph, Graph):
+            return Sampler(graph.num_nodes, size, self.options.seed, replicas)
+        counts = {kind: nodes.num_nodes for kind, nodes in graph.nodes.items()}
+        return TypedSampler(graph.num_nodes, size, self.options.seed, replicas, counts=counts, sizes=sizes)
+
+    def _pairs_to_train_on(self, own: Mapping[Place, Pairs]) -> tuple[Place, Pairs]:
+        """The graph's `edge_label_index`, or else the edges themselves."""
+        edges, named = edge_sets(self.graphs["train"]), self.options.edge_label_type
+        labelled = {kind for split in SPLITS for kind, name in stage_pairs(self.graphs[split], split) if name == PAIRS}
+        kinds = [known_type("edge_label_type", named, edges)] if named is not None else list(labelled or edges)
+        if len(kinds) != 1:
+            raise ValueError(f"Set `edge_label_type` to the edge type that is to be predicted, one of {sorted(kinds)}.")
+        pairs = own.get((kinds[0], PAIRS)) or Pairs(edges[kinds[0]])
+        if pairs.graph.num_edges == 0:
+            raise ValueError("The graph has no pairs to train on. Give it edges, or an `edge_label_index`.")
+        if self.options.neg_sampling and pairs.has_labels and not pairs.graph.attributes["edge_label"].value.all():
+            raise ValueError(
+                "`neg_sampling` draws negatives for positive pairs, but some of `edge_label` is 0. Drop those pairs: "
+                "for `RandomLinkSplit`, pass `add_negative_train_samples=False`."
+            )
+        return (kinds[0], PAIRS), pairs
+
+    def _untyped(self, split: str) -> Graph:
+        graph = self.graphs[split]
+        assert isinstance(graph, Graph)
+        return graph
+
+    def _seeds(self, split: str) -> str | None:
+        if not self.options.seeds_first:
+            return None
+        self._mask(split, "seeds_first=True")
+        return f"{split}_mask"
+
+    def _split(self, split: str, option: str) -> Split:
+        graph = self._untyped(split)
+        return Split(graph.slots_where(self._mask(split, option)).numpy(), graph.num_nodes)
+
+    def _mask(self, split: str, option: str) -> torch.Tensor:
+        mask = self._untyped(split).tensor(f"{split}_mask")
+        if mask is None or mask.dtype != torch.bool or mask.ndim != 1:
+            found = "no such mask" if mask is None else f"one of dtype {mask.dtype} and shape {list(mask.shape)}"
+            raise ValueError(
+                f"`{option}` needs a flat boolean `{split}_mask`, but the graph has {found}. "
+                f"Pass `input_{split}_nodes`."
+            )
+        return mask
+
+    def _check_fraction(self) -> None:
+        fraction = self.options.train_fraction
+        if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 < float(fraction) <= 1:
+            raise ValueError(
+                f"`train_fraction` is {fraction!r}, but must be a share above 0 and at most 1, or `None` for uniform "
+                "samples."
+            )
+        if self.options.batch_size is None:
+            raise ValueError("`train_fraction` is a share of each sample, so it needs a `batch_size`. Pass one.")
+        if self.options.rescale:
+            raise ValueError(
+                "`rescale=True` assumes that all nodes are equally likely to be sampled, and with `train_fraction` "
+                "they are not. Drop one of the two."
+            )
+        self._mask("train", "train_fraction")
+
+
+def _refuse_other_indices(graph: Graph | TypedGraph) -> None:
+    for part in edge_sets(graph).values():
+        for name, (kind, value, _) in part.attributes.items():
+            if kind is not Kind.EDGE_INDEX and "index" in name and getattr(value, "ndim", 0) == 2:
+                raise ValueError(
+                    f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index` "
+                    "and `edge_label_index` are renumbered with them. Rename it to end in `_edge_label_index`, delete "
+                    "it, or train on the whole graph with `batch_size=None`."
+                )
+
+
+def _warn_of_leaks(graph: Graph | TypedGraph, split: str, held_out: Mapping[Place, Pairs]) -> None:
+    """Looks up some positive pairs among the training edges of their type, and reversed in any type that leads back."""
+    for (kind, name), pairs in held_out.items():
+        entries = torch.arange(0 if name.startswith("neg_") else min(pairs.graph.num_edges, _CHECKED_PAIRS))
+        if pairs.has_labels and (labels := pairs.graph.take("edge_label", pairs.graph.edge_rows(entries))).ndim == 1:
+            entries = entries[labels > 0]
+        adjacency = pairs.graph.adjacency
+        sources, targets = (
+            adjacency.indices[entries].long(),
+            torch.searchsorted(adjacency.indptr, entries, right=True) - 1,
+        )
+        for other, edges in edge_sets(graph).items():
+            leads_back = kind is None or other == (kind[2], f"rev_{kind[1]}", kind[0]) or (other == kind == kind[::-1])
+            ways = [(sources, targets)] * (other == kind) + [(targets, sources)] * leads_back
+            if len(entries) and any(_share_found(edges, *way) > 0.5 for way in ways):
+                warnings.warn(
+                    f"Most {split} pairs are among the training graph's edges{f' of type {other}' if other else ''}, "
+                    "in one direction or the other, so they carry messages. For `RandomLinkSplit`, set `is_undirected` "
+                    "or `rev_edge_types`.",
+                    stacklevel=4,
+                )
+
+
+def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> float:
+    if int(targets.max()) >= edges.num_nodes:
+        return 0
+    rows, where = targets.unique(return_inverse=True)
+    block = edges.adjacency.take_rows(rows)
+    keys = block.row_indices() * edges.num_sources + block.indices
+    return float(torch.isin(where * edges.num_sources + sources, keys).float().mean())
+
+
+def sample_size(name: str, value: Any, least: int = 2) -> Any:
+    if isinstance(value, Mapping):
+        return {kind: sample_size(f"{name}[{kind!r}]", whole_number(name, size), 1) for kind, size in value.items()}
+    size = None if value is None else whole_number(name, value)
+    if size is not None and size < least:
+        if least == 1:
+            raise ValueError(f"`{name}` is {size}, but must be 1 or more.")
+        raise ValueError(
+            f"`{name}` is {size}, but a sample needs at least 2 nodes to hold an edge. Pass the number of nodes in a "
+            "sample, or `None` for the whole graph."
+        )
+    return size
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` is {value!r}, but must be a whole number.") from None

@@ -1,0 +1,213 @@
+"""Checkpoints whose tables no rank can hold: a folder with Lightning's dictionary, and the tables beside it.
+
+The tables are in `torch.distributed.checkpoint`'s format, with their rows in slot order, so any rank's are one run.
+"""
+
+import copy
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.layers.embedding.rows import TableLayout, gathered, ids_in
+from lightning_scalegnn.paging import backing
+from lightning_scalegnn.strategy.checkpoint import AtomicCheckpointIO, on_rank_zero
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+VERSION = 1
+MAIN, _KEY, _MARK = "checkpoint.pt", "scalegnn_tables", "scalegnn_table"
+_CHUNK_BYTES = 64 << 20  # A reader holds one chunk at a time.
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    folder: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read_into(self, rows: TableLayout, local: Tensor) -> None:
+        self._read(backing(local), rows.own.start)
+        if rows.grid.tier is not None:
+            rows.grid.tier.settle(backing(local))
+
+    def whole(self) -> Tensor:
+        out, step = torch.empty(self.shape, dtype=self.dtype), _chunk_rows(self.shape, self.dtype)
+        for start in range(0, len(out), step):
+            slots = range(start, min(start + step, len(out)))
+            out[ids_in(slots, len(out))] = self._read(out.new_empty(len(slots), *self.shape[1:]), start)
+        return out
+
+    def _read(self, local: Tensor, start: int) -> Tensor:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that no process group is used
+                dcp.load({self.key: _Run(local, start, self.shape[0])}, checkpoint_id=self.folder, no_dist=True)
+        except (OSError, dcp.CheckpointException) as error:
+            raise OSError(
+                f"The tables in {self.folder} are incomplete or damaged. Copy the whole checkpoint."
+            ) from error
+        return local
+
+
+def sharded_bytes(checkpoint: dict[str, Any]) -> int:
+    sizes: list[int] = []
+    _replaced(checkpoint, _is_table, lambda table: sizes.append(table.nbytes))
+    return sum(sizes)
+
+
+def on_rank_zero_whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The plain module's checkpoint, on rank 0. Collective."""
+    return _replaced(checkpoint, _is_table, lambda table: gathered(table.local, table.rows, everywhere=False))
+
+
+def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callable[[dict], dict]) -> None:
+    """The folder at `path` is whole at every moment: its main file is replaced last, and names its tables. Collective."""
+    if "://" in str(path):
+        raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
+    target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")
+    staging, runs = target.with_name(f".{target.name}.partial"), {}
+
+    def mark(table: Any) -> dict[str, Any]:
+        runs[key := f"table_{len(runs)}"] = _Run(backing(table.local), table.rows.own.start, table.rows.length)
+        return {_MARK: key, "shape": list(table.shape), "dtype": str(table.dtype).removeprefix("torch.")}
+
+    def start() -> None:
+        if target.is_dir() and any(target.iterdir()) and not (target / MAIN).exists():
+            raise FileExistsError(f"{target} is a folder that holds no checkpoint")
+        shutil.rmtree(staging, ignore_errors=True)
+        (staging / name).mkdir(parents=True)
+
+    def publish() -> None:
+        AtomicCheckpointIO().save_checkpoint(main, staging / MAIN)
+        if not target.is_dir():
+            target.unlink(missing_ok=True)
+            staging.rename(target)
+            return
+        (staging / name).rename(target / name)
+        os.replace(staging / MAIN, target / MAIN)
+        for earlier in {staging, *target.glob("tables-*")} - {target / name}:
+            shutil.rmtree(earlier, ignore_errors=True)
+
+    main = finish(_replaced(checkpoint, _is_table, mark)) | {_KEY: {"version": VERSION, "folder": name}}
+    on_rank_zero(start, path, everyone)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(runs, checkpoint_id=staging / name, process_group=everyone.handle, no_dist=everyone.size == 1)
+    except dcp.CheckpointException as error:  # All ranks get it.
+        shutil.rmtree(staging, ignore_errors=True)
+        reason = next(iter(error.failures.values()))[0]
+        raise OSError(f"Could not write the checkpoint {path} ({reason}). An earlier one there is unchanged.") from None
+    on_rank_zero(publish, path, everyone)
+
+
+def is_sharded(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path, MAIN).is_file()
+
+
+def opened(checkpoint: dict[str, Any], path: Any) -> dict[str, Any]:
+    """From the main file's contents to a checkpoint with `StoredRows` for the tables."""
+    entry = checkpoint.pop(_KEY)
+    if entry["version"] > VERSION:
+        raise ValueError(
+            f"{path} has sharded tables of format {entry['version']}, but this lightning-scalegnn reads up to "
+            f"{VERSION}. Upgrade the package."
+        )
+    return _replaced(
+        checkpoint,
+        lambda value: isinstance(value, dict) and _MARK in value,
+        lambda mark: StoredRows(
+            Path(path, entry["folder"]), mark[_MARK], tuple(mark["shape"]), getattr(torch, mark["dtype"])
+        ),
+    )
+
+
+def export_checkpoint(folder: str | os.PathLike, out: str | os.PathLike, weights_only: bool = False) -> None:
+    """Write a sharded checkpoint as the plain module's. This process needs the memory for all of it.
+
+    Args:
+        weights_only: Leave out the optimizers' state, which is usually the larger part.
+    """
+    if not is_sharded(folder):
+        raise ValueError(f"{folder} is not a sharded checkpoint, which is a folder with a file {MAIN}.")
+    checkpoint = opened(torch.load(Path(folder, MAIN), "cpu", weights_only=True), folder)
+    for key in ("optimizer_states", "lr_schedulers") if weights_only else ():
+        checkpoint.pop(key, None)
+    AtomicCheckpointIO().save_checkpoint(
+        _replaced(checkpoint, lambda v: isinstance(v, StoredRows), StoredRows.whole), out
+    )
+
+
+def _is_table(value: Any) -> bool:
+    return (
+        isinstance(value, ShardedTensor)
+        and isinstance(value.rows, TableLayout)
+        and value.row_dim == 0
+        and value.rows.grid.shape.data == 1
+    )
+
+
+def _replaced(value: Any, matches: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+    """Within dicts and lists, which are copied only where something in them changes."""
+    if matches(value):
+        return convert(value)
+    if not isinstance(value, dict | list):
+        return value
+    changed = value
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if (new := _replaced(item, matches, convert)) is not item:
+            changed = copy.copy(value) if changed is value else changed
+            changed[key] = new
+    return changed
+
+
+def _chunk_rows(shape: Any, dtype: torch.dtype) -> int:
+    return max(1, _CHUNK_BYTES // max(1, torch.Size(shape[1:]).numel() * dtype.itemsize))
+
+
+class _Run(Tensor):
+    """Consecutive rows of a matrix, with the methods by which `torch.distributed.checkpoint` knows a shard."""
+
+    chunks: dict[int, Tensor]  # by first row
+
+    @staticmethod
+    def __new__(cls, local: Tensor, start: int, length: int) -> Any:
+        self: Any = Tensor._make_wrapper_subclass(
+            cls, (length, *local.shape[1:]), dtype=local.dtype, device=local.device
+        )
+        step = _chunk_rows(local.shape, local.dtype)
+        self.chunks = {start + first: local[first : first + step] for first in range(0, len(local), step)}
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise TypeError(f"`{func}` was called on a description of rows.")
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        zeros = [0] * (self.ndim - 1)
+        return [ChunkStorageMetadata(torch.Size([first, *zeros]), rows.shape) for first, rows in self.chunks.items()]
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        properties = TensorProperties(dtype=self.dtype)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        assert index.offset is not None
+        return self.chunks[index.offset[0]]

@@ -1,0 +1,217 @@
+"""Shards a module's embedding tables for the length of a run."""
+
+import copy
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_scalegnn.comm.grid import Grid, GridShape, World
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.typed import TypedGraph, node_sets
+from lightning_scalegnn.graph.walks import Walker
+from lightning_scalegnn.layers.embedding import rows as split
+from lightning_scalegnn.layers.embedding.rows import TableLayout
+from lightning_scalegnn.layers.embedding.table import Home, Table
+from lightning_scalegnn.layers.embedding.weight import TableWeight
+from lightning_scalegnn.loader import Loader, WalkLoader
+from lightning_scalegnn.paging import Paged, Tier
+from lightning_scalegnn.strategy.table_files import StoredRows
+from lightning_scalegnn.strategy.table_state import empty_rows, fill
+from lightning_scalegnn.tensor.deferred import before_write
+
+LARGE = 64 << 20
+_COPIES = 12  # A table, its gradient and Adam's moments stay in fast memory only within a third of the budget.
+# Their step for one weight depends on the others.
+_WHOLE_OPTIMIZERS = tuple(
+    getattr(torch.optim, name) for name in ("LBFGS", "Adafactor", "Muon") if hasattr(torch.optim, name)
+)
+
+
+class _Sharded(NamedTuple):
+    table: Table
+    original: Tensor  # the module's own parameter, emptied; or one on the `meta` device
+    places: list[tuple[nn.Module, str]]  # where the module holds it, more than once if it is tied
+    is_blank: bool
+
+
+class Tables:
+    def __init__(self, is_enabled: bool) -> None:
+        self._is_enabled = is_enabled
+        self._sharded: list[_Sharded] = []
+        self._restored: dict[int, Any] = {}  # by the parameter's id: values from a checkpoint that it cannot take yet
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tables, (self._is_enabled,)
+
+    def __iter__(self) -> Iterator[Table]:
+        return (sharded.table for sharded in self._sharded)
+
+    def __bool__(self) -> bool:
+        return bool(self._sharded)
+
+    # A run
+
+    def loadable(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        """`state` for `load_state_dict`. What a table will take once it is sharded is set aside."""
+        state, self._restored = copy.copy(state), {}  # A copy keeps its `_metadata`.
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            value = state.get(name)
+            if isinstance(value, StoredRows) or (
+                value is not None and (parameter.is_meta or isinstance(parameter, TableWeight))
+            ):
+                if tuple(value.shape) != tuple(parameter.shape):
+                    raise ValueError(
+                        f"`{name}` has shape {list(parameter.shape)}, but {list(value.shape)} in the checkpoint."
+                    )
+                self._restored[id(parameter)], state[name] = value, parameter.detach()
+        return state
+
+    def shard(self, trainer: Any, node_counts: Collection[int], world: World, tier: Tier | None, home: Home) -> None:
+        """Collective."""
+        module, self._sharded, grids = trainer.lightning_module, [], {}
+        averages = any("WeightAveraging" in base.__name__ for c in trainer.callbacks for base in type(c).__mro__)
+        chosen = {id(weight): (name, weight) for name, weight in self._chosen(module, node_counts, averages)}
+        shapes = [(name, tuple(weight.shape)) for name, weight in chosen.values()]
+        if any(other != shapes for other in world.everyone.all_gather_object(shapes)):
+            raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
+        for name, weight in chosen.values():
+            is_cold = tier is not None and _COPIES * weight.nbytes / world.size > tier.budget
+            if is_cold not in grids:
+                grids[is_cold] = Grid(world, GridShape(world.size), tier if is_cold else None)
+            places = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
+            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), places, home))
+        self._restored = {}
+        self._show(TableWeight)
+
+    def initialise(self) -> None:
+        """Those that were built on the `meta` device, as their layer would."""
+        for table, _, places, is_blank in self._sharded:
+            if is_blank:
+                layer = next(layer for layer, _ in places if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+                layer.reset_parameters()
+                table.settle()
+
+    @contextmanager
+    def as_local(self) -> Iterator[None]:
+        """For moving the module and for making its optimizers, the weights are this rank's rows."""
+        self._show(lambda table: table.local)
+        try:
+            yield
+        finally:
+            self._show(TableWeight)
+
+    def check_optimizers(self, optimizers: list[Any]) -> None:
+        for optimizer, (table, original, *_) in ((o, sharded) for o in optimizers for sharded in self._sharded):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            reason = None
+            if any(parameter is original for parameter in parameters):
+                reason = "was given it before the run began. Call `self.parameters()` in `configure_optimizers`"
+            elif isinstance(optimizer, _WHOLE_OPTIMIZERS) and any(parameter is table.local for parameter in parameters):
+                reason = "needs all of it at once. Use another optimizer" if table.rows.group.size > 1 else None
+            if reason:
+                raise ValueError(
+                    f"The table `{table.name}` is sharded, but {type(optimizer).__name__} {reason}, or pass "
+                    "`shard_tables=False`."
+                )
+
+    def restore(self, is_in_step: bool, handover: float | None) -> None:
+        """A table that was whole is whole again. One from `meta` stays sharded, as it may fit nowhere.
+
+        Args:
+            is_in_step: Whether the ranks can still communicate.
+            handover: If they are about to end, the memory in which rank 0 may hand a table over.
+        """
+        for sharded in list(self._sharded):
+            table, original, places, _ = sharded
+            table.forget_rows()
+            table.local.grad, alone = None, table.rows.group.size == 1
+            fits = handover is not None and 2 * original.nbytes <= handover
+            if (not original.is_meta or fits or (alone and not isinstance(table.local, Paged))) and (
+                is_in_step or alone
+            ):
+                table.settle()
+                whole = split.gathered(table.local, table.rows, everywhere=not (fits and original.is_meta))
+                if whole is not None and original.is_meta:
+                    original = nn.Parameter(whole, original.requires_grad)
+                elif whole is not None:
+                    original.data = whole
+            elif handover is None:
+                continue
+            elif table.rows.group.rank == 0:
+                warnings.warn(
+                    f"The table `{table.name}` ends with the ranks. Only a checkpoint keeps it.", stacklevel=1
+                )
+            self._sharded = [other for other in self._sharded if other is not sharded]
+            for layer, key in places:
+                layer._parameters[key] = original  # type: ignore[assignment]
+
+    # Steps
+
+    def before_optimizer_step(self) -> None:
+        for table in self:
+            table.settle()
+            table.forget_rows()
+            before_write(table.local)
+
+    def _chosen(self, module: nn.Module, node_counts: Collection[int], averages: bool) -> Iterator[tuple[str, Any]]:
+        for name, layer in module.named_modules():
+            weight = layer._parameters.get("weight") if isinstance(layer, nn.Embedding | nn.EmbeddingBag) else None
+            if weight is None or is_lazy(weight):
+                continue
+            must = weight.is_meta or isinstance(weight, TableWeight) or id(weight) in self._restored
+            obstacles = {
+                "`shard_tables=False`": not self._is_enabled,
+                "`max_norm`": layer.max_norm is not None,
+                "`scale_grad_by_freq`": layer.scale_grad_by_freq,
+                "a callback that averages weights": averages,
+            }
+            obstacle = next((what for what, holds in obstacles.items() if holds), None)
+            if must and obstacle:
+                raise ValueError(f"The table `{name}` exists only in shards, which {obstacle} rules out. Drop that.")
+            if must or (not obstacle and (len(weight) in node_counts or weight.nbytes > LARGE)):
+                yield name, weight
+            elif weight.nbytes > LARGE and self._is_enabled:
+                warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
+
+    def _split(self, name: str, weight: Any, rows: TableLayout, places: list[Any], home: Home) -> _Sharded:
+        local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.get(id(weight))
+        if stored is not None:
+            fill(local, rows, stored)
+        elif isinstance(weight, TableWeight):
+            if weight.table.rows.own != rows.own:
+                raise ValueError(f"The table `{name}` was sharded over other ranks. Resume from a checkpoint instead.")
+            local.copy_(weight.table.local.detach())
+        elif not weight.is_meta:
+            split.scatter(weight, rows, local)
+        table = Table(name, nn.Parameter(local, weight.requires_grad), rows, home)
+        table.local.table_rows = rows  # type: ignore[attr-defined]
+        is_blank = weight.is_meta and stored is None
+        if isinstance(weight, TableWeight):
+            weight = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)
+        elif not weight.is_meta:
+            weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:], device="cpu"), None
+        return _Sharded(table, weight, places, is_blank)
+
+    def _show(self, form: Any) -> None:
+        for table, _, places, _ in self._sharded:
+            shown = form(table)
+            for layer, key in places:
+                layer._parameters[key] = shown
+
+
+def node_counts(trainer: Any) -> set[int]:
+    """The numbers of rows that mean "one for each node", as far as the Trainer's data tells before it is loaded."""
+    loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+    counts = set()
+    for source in (trainer.datamodule, *(loop._data_source.instance for loop in loops)):
+        graph = source.graph if isinstance(source, Loader) else getattr(source, "_graph", None)
+        if isinstance(graph, Graph | TypedGraph):
+            counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
+        walker = source.schedule if isinstance(source, WalkLoader) else getattr(source, "_walker", None)
+        counts |= {walker.num_ids} if isinstance(walker, Walker) else set()
+    return counts - {0}

@@ -1,0 +1,65 @@
+"""`embedding_bag`: each rank pools its own lists."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_scalegnn.comm.gradients import enter
+from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+from scalegnn_kernels.selecting import row_entries
+
+
+class Bags(NamedTuple):
+    """A fact about a batch's offsets: which rows they cut into lists, and where among this rank's each starts."""
+
+    items: Layout
+    starts: Tensor
+
+
+class LocalBags(NamedTuple):
+    rows: Layout
+    ids: Tensor
+    starts: Tensor
+    weights: Tensor | None
+
+    def pooled(self, ids: Tensor, table: Tensor, **options: Any) -> Tensor:
+        # torch's kernels mishandle a table without rows, and then no id names this one.
+        table = table if len(table) else torch.cat([table, table.new_zeros(1, table.size(1))])
+        starts = self.starts if len(self.starts) else self.starts.new_zeros(1)
+        out = F.embedding_bag(ids, table, starts.to(ids.dtype), per_sample_weights=self.weights, **options)
+        return ShardedTensor(out[: len(self.starts)], self.rows)
+
+
+def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBags:
+    offsets, weights = options["offsets"], options["per_sample_weights"]
+    require(weights is None or weights.shape == input.shape)
+    if input.ndim == 2 and offsets is None:
+        rows = input.rows if isinstance(input, ShardedTensor) else like.dealt(len(input))
+        ids, weights = (t if t is None else loaded(share(t, rows, 0)).reshape(-1) for t in (input, weights))
+        return LocalBags(rows, ids, torch.arange(rows.size, device=ids.device) * input.size(1), weights)
+    require(input.ndim == 1 and offsets is not None and offsets.ndim == 1)
+    if isinstance(offsets, ShardedTensor):
+        bags = offsets.known().get("bags")
+        require(bags is not None and len(input) == bags.items.length and not options["include_last_offset"])
+        ids, weights = (t if t is None else loaded(share(t, bags.items, 0)) for t in (input, weights))
+        return LocalBags(offsets.rows, ids, bags.starts, weights)
+    require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))
+    bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))
+    require(len(bounds) and bounds[0] == 0 and bounds[-1] <= len(input) and (bounds.diff() >= 0).all())
+    rows = like.dealt(len(bounds) - 1)
+    starts, entries = row_entries(bounds, rows.positions.to(bounds.device))
+    return LocalBags(rows, input[entries], starts[:-1], None if weights is None else enter(weights, rows.grid)[entries])
+
+
+@rule("F.embedding_bag")
+def embedding_bag(func: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    require(options["max_norm"] is None and not options["scale_grad_by_freq"] and not isinstance(weight, ShardedTensor))
+    bags = local_bags(input, first_sharded(input, options["offsets"]).rows, options)
+    kept = {name: options[name] for name in ("mode", "sparse", "padding_idx")}
+    return bags.pooled(bags.ids, share(weight, bags.rows, None), **kept)
