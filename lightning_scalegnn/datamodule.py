@@ -19,8 +19,8 @@ _Source = str | Path | Data | HeteroData | Dataset
 class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule):  # type: ignore[misc]
     """Serves a graph to any strategy: as sharded batches to `"scalegnn"`, and as ordinary ones to the others.
 
-    A batch is a PyG `Data` or `HeteroData` with the graph's attributes and `n_id`. Prediction gets the whole graph in one batch,
-    and so do validation and test unless `eval_batch_size` is given.
+    A batch is a PyG `Data` or `HeteroData` with the graph's attributes and `n_id`. Prediction gets the whole graph in
+    one batch, and so do validation and test unless `eval_batch_size` is given.
 
     Args:
         data: A `Data` or `HeteroData`, a PyG or OGB dataset of one graph, or the path of a store, an OGB folder or a

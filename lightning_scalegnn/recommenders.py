@@ -104,7 +104,7 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
         found = [(kind, store) for kind, store in _edge_stores(batch) if "edge_label_index" in store]
         if len(found) != 1:
             raise ValueError(
-                f"{type(self).__name__} needs pairs to predict on one edge type, but the batch has them on {len(found)}. "
+                f"{type(self).__name__} needs pairs to predict on one edge type, but got them on {len(found)}. "
                 "To train on the graph's edges, pass `neg_sampling` to the DataModule; to evaluate, give the graph a "
                 "`val_edge_label_index` or `test_edge_label_index`."
             )

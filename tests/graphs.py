@@ -1,7 +1,7 @@
 """Small graphs whose sizes divide by no grid."""
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import remove_self_loops
 
 from lightning_scalegnn.graph.in_memory import MemoryGraph
@@ -45,4 +45,22 @@ def tiny():
     data = directed(6, 4)
     data.train_mask = torch.arange(6) == 2
     data.val_mask = data.test_mask = torch.arange(6) > 3
+    return data
+
+
+BUYS = ("user", "buys", "item")
+
+
+def shop():
+    """Labelled users, items with other features, and a type so small that samples miss it. Some users buy nothing."""
+    generator, users, data = torch.Generator().manual_seed(2), directed(), HeteroData()
+    for name in ("x", "y", "train_mask", "val_mask", "test_mask"):
+        data["user"][name] = users[name]
+    data["item"].x, data["tag"].x = torch.randn(23, 4, generator=generator), torch.randn(2, 3, generator=generator)
+    buys = torch.stack([torch.randint(count, (170,), generator=generator) for count in (60, 23)]).unique(dim=1)
+    data[BUYS].edge_index, data[BUYS].edge_weight = buys, torch.rand(buys.size(1), generator=generator)
+    data["item", "rev_buys", "user"].edge_index = buys.flip(0)
+    data["user", "follows", "user"].edge_index = users.edge_index
+    data["tag", "marks", "item"].edge_index = torch.stack([torch.arange(23) % 2, torch.arange(23)])
+    data["item", "has", "tag"].edge_index = data["tag", "marks", "item"].edge_index.flip(0)
     return data

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
 
 import graphs
 import ranks
@@ -77,6 +79,40 @@ def test_an_ample_budget_changes_nothing():
     assert not module.was_paged and not tier.moved
     module, tier = fit(strategy={"memory_budget": 8000})
     assert module.was_paged and tier.moved["bytes"] > 0
+
+
+def test_each_batch_is_judged_by_itself():
+    class Looking(Classifier):
+        def validation_step(self, batch, *_):
+            self.losses.append(isinstance(batch.x.local, Paged))
+
+    module = Looking()
+    trainer_on((1, 1, 1), {"memory_budget": 100_000}).validate(
+        module, DataLoader([graphs.directed(n, n) for n in (20, 2000, 20)])
+    )
+    assert module.losses == [False, True, False]
+
+
+def test_the_smallest_of_unequal_budgets_holds():
+    def budget():
+        return fit(strategy={"memory_budget": [None, 8000, "1GiB"][int(os.environ["RANK"])]}, grid=(3, 1, 1))[1].budget
+
+    assert ranks.run(3, budget) == [8000] * 3
+
+
+@pytest.mark.parametrize("budget", [3000, 40_000])
+def test_writes_mean_what_they_do_in_memory(budget):
+    batch = sharded_batch(graphs.directed(), make_grid((1, 1, 1), budget))
+    first, second = (torch.zeros_like(batch.x).requires_grad_() for _ in range(2))
+    ((first + second) * batch.x).sum().backward()
+    first.grad.zero_()
+    assert_close(made_whole(second.grad), graphs.directed().x)
+    F.dropout(second * 2, inplace=True).square().sum().backward()
+    h = second * 2
+    out = nn.BatchNorm1d(graphs.FEATURES)(h)
+    h.mul_(3)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        out.square().sum().backward()
 
 
 def test_too_small_a_budget_names_the_least_that_works():

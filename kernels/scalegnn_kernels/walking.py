@@ -16,7 +16,7 @@ _IN_FLIGHT = 64  # So many walks take each step together, which hides the wait f
 
 
 def walk(path: Sequence[Csr], starts: Tensor, numbers: Tensor, length: int, seed: int) -> Tensor:
-    """`[walks, length + 1]` nodes. Step s goes to a uniform column of `path[s % len(path)]`; after a dead end, to -1."""
+    """`[walks, length + 1]` nodes. Step s takes a uniform entry of `path[s % len(path)]`; a dead end leads to -1."""
     out = _started(starts, length)
     for matrix, following in zip(path, [*path[1:], path[0]][: length - 1], strict=False):
         if matrix.num_cols > following.shape[0]:

@@ -42,7 +42,7 @@ def as_lists(name: str, values: object, offsets: object, num_nodes: int) -> List
     if bounds[0] != 0 or (bounds.diff() < 0).any():
         raise ValueError(
             f"`{offsets_name(name)}` must say where each node's list starts in `{name}`, as for `EmbeddingBag`: "
-            f"from 0, never falling, and at most {len(values)}. For the lists' lengths, use `lengths.cumsum(0) - lengths`."
+            f"from 0, never falling, and at most {len(values)}. From lengths, that is `lengths.cumsum(0) - lengths`."
         )
     return Lists(values.long(), bounds, int(bounds.diff().max()) if num_nodes else 0)
 

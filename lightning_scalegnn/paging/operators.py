@@ -246,7 +246,7 @@ def _add_product(tier: Tier, func: Any, input: Tensor, left: Tensor, right: Tens
 
 
 @operators(
-    "embedding embedding_dense_backward native_layer_norm native_layer_norm_backward nll_loss_backward nll_loss_forward"
+    "embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward nll_loss_backward nll_loss_forward"
 )
 def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Operators with a batch of items in dim 0, and weights."""
@@ -254,11 +254,10 @@ def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
     is_summed = given.get("reduction") == 2
     names = ("input", "self", "target", "indices", "mean", "rstd", *(() if is_summed else ("grad_out", "grad_output")))
     items = [given[name] for name in names if name in given]
-    least = len(given.get("normalized_shape", ())) + 1 + name.startswith("nll")
-    if items[0].ndim < least or given.get("reduction") == 1 or given.get("scale_grad_by_freq"):
+    least = len(given.get("normalized_shape", ())) + 1 + ("loss" in name)
+    if items[0].ndim < least or given.get("reduction") == 1:
         return _on_whole(tier, func, *args, **kwargs)
     placings = {
-        "embedding_dense_backward": [add_widely],
         "native_layer_norm_backward": [0, add_widely, add_widely],
         "nll_loss_forward": [add_widely if is_summed else 0, add_widely],
     }.get(name, 0)
@@ -266,6 +265,36 @@ def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
     return _cut(
         tier, func, args, kwargs, lambda t: 0 if any(t is item for item in items) else None, placings, row_bytes
     )
+
+
+@operators("embedding_dense_backward")
+def _embedding_backward(
+    tier: Tier, func: Any, grad: Tensor, index: Tensor, length: int, padding: int, scales: bool
+) -> Any:
+    if scales:
+        return _on_whole(tier, func, grad, index, length, padding, scales)
+    out = Paged(tier.empty((length, grad.size(-1)), grad.dtype), tier).zero_()
+    out.index_add_(0, index.reshape(-1), grad.reshape(-1, grad.size(-1)))
+    if padding >= 0:
+        out[padding].zero_()
+    return out
+
+
+@operators("log_sigmoid_forward")
+def _log_sigmoid(tier: Tier, func: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.softplus(input, -1), input.new_empty(0)
+
+
+@operators("log_sigmoid_backward")
+def _log_sigmoid_backward(tier: Tier, func: Any, grad: Tensor, input: Tensor, _: Tensor) -> Tensor:
+    return input.neg().sigmoid_().mul_(grad)
+
+
+@operators("constant_pad_nd")
+def _pad(tier: Tier, func: Any, input: Tensor, pad: list[int], *value: Any) -> Tensor:
+    if input.numel() == 0 or (dim := _longest(input.shape)) >= input.ndim - len(pad) // 2:
+        return _on_whole(tier, func, input, pad, *value)
+    return _cut(tier, func, (input, pad, *value), {}, lambda _: dim, dim)
 
 
 def _as_list(index: Tensor, dim: int, like: Tensor) -> Tensor | None:

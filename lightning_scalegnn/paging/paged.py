@@ -1,6 +1,6 @@
 """A tensor that claims to be on the device, wherever its values are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,11 +66,15 @@ def backing(tensor: Any) -> Any:
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
-def paged(tensor: Tensor, tier: Tier | None) -> Tensor:
-    """A plain tensor, handed to the tier. It moves to slow memory if there is no room for it. Differentiable."""
+def paged(tensor: Tensor, tier: Tier | None, made_from: Sequence[Tensor] = ()) -> Tensor:
+    """A plain tensor, handed to the tier. It moves to slow memory if there is no room for it. Differentiable.
+
+    Args:
+        made_from: Paged tensors whose `loaded` form its backward reads. That does not see writes to them.
+    """
     if tier is None or isinstance(tensor, Paged):
         return tensor
-    return _Page.apply(tensor, tier) if tensor.requires_grad else Paged(tier.keep(tensor), tier)
+    return _Page.apply(tensor, tier, *made_from) if tensor.requires_grad else Paged(tier.keep(tensor), tier)
 
 
 def loaded(tensor: Any) -> Any:
@@ -91,12 +95,13 @@ def _whole(tensor: Paged) -> Tensor:
 
 class _Page(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, tier: Tier) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, tier: Tier, *made_from: Tensor) -> Tensor:
+        ctx.save_for_backward(*made_from)
         return Paged(tier.keep(tensor.detach()), tier)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return loaded(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return loaded(grad), None, *(None for _ in ctx.saved_tensors)  # Reading them raises after a write.
 
 
 class _Load(torch.autograd.Function):

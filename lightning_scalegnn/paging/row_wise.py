@@ -41,7 +41,7 @@ def map_rows(
     weights = [loaded(weight) for weight in weights]
     row_bytes = max(row_bytes, *(tensor.nbytes // max(1, len(tensor)) for tensor in rows))
     if not any(tier.is_slow(backing(tensor)) for tensor in rows) and tier.has_room(len(rows[0]) * row_bytes):
-        return paged(function(*map(loaded, rows), *weights), tier)
+        return paged(function(*map(loaded, rows), *weights), tier, made_from=rows)
     by_row = [True] * len(rows) + [False] * len(weights)
     work = _Map(lambda *operands: [function(*operands)], by_row, [not summed], row_bytes)
     return _MapRows.apply(tier, work, *rows, *weights)[0]
@@ -64,8 +64,16 @@ class _MapRows(torch.autograd.Function):
         """The gradients are such a map themselves, so they can be differentiated again."""
         work, needed = ctx.work, ctx.needs_input_grad[2:]
         by_row = [*work.operands_by_row, *work.results_by_row]
-        pullback = _Map(partial(_pull_back, work.function, needed), by_row, work.operands_by_row, work.row_bytes, True)
+        pullback = _Map(
+            partial(_pull_back, work.function, needed),
+            by_row,
+            work.operands_by_row,
+            work.row_bytes,
+            not torch.is_grad_enabled(),
+        )
         found = _MapRows.apply(ctx.tier, pullback, *ctx.saved_tensors, *grads)
+        if not torch.is_grad_enabled():  # Autograd copies a gradient that is passed on only if it is the same object.
+            found = [next((grad for grad in grads if g is not None and backing(g) is backing(grad)), g) for g in found]
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
 
 

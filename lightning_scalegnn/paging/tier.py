@@ -113,7 +113,7 @@ class Tier(ABC):
             return self.load(table[rows])
         if not self.is_slow(table):
             return table.index_select(0, rows.to(table.device))
-        out = kernels.empty((len(rows), *table.shape[1:]), table.dtype, "cpu")
+        out = self._staging((len(rows), *table.shape[1:]), table.dtype)
         for which in self._windows(table, rows):
             if isinstance(which, slice):
                 torch.index_select(table, 0, rows[which], out=out[which])
@@ -206,6 +206,9 @@ class Tier(ABC):
 
     def _sweeping(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return kernels.empty(shape, dtype, "cpu")
 
     def _counted(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
@@ -323,6 +326,7 @@ class HostTier(Tier):
 
     def store(self, view: Tensor, values: Tensor) -> None:
         if not self.is_slow(view) or values.is_cpu:
+            self._before_host_writes(view)
             view.copy_(values)
             return
         self._outgoing.synchronize()  # So at most one result waits to leave.
@@ -335,6 +339,19 @@ class HostTier(Tier):
         if add:  # An earlier sum for these rows may still be on its way.
             self._outgoing.synchronize()
         super().put(table, rows, values, add)
+
+    def update(self, table: Tensor, *args: Any) -> None:  # type: ignore[override]
+        self._before_host_writes(table)
+        super().update(table, *args)
+
+    def _before_host_writes(self, table: Tensor) -> None:
+        """A copy from it may still be queued, or one to it."""
+        if self.is_slow(table):
+            torch.cuda.current_stream(self.device).synchronize()
+            self._outgoing.synchronize()
+
+    def _staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._slow_empty(shape, dtype)
 
     def release(self, *tensors: Tensor | None) -> None:
         """A copy on the device ends with its last reference."""

@@ -50,6 +50,7 @@ def least_budget(workload: Workload, model: Model) -> int:
     """For the work on one row."""
     layers = model.with_features(workload.features).layers
     widths = [workload.features, _LINE_BYTES // 8, *(max(layer.inputs, layer.outputs) for layer in layers)]
+    widths += [a.queries + a.sources + a.edge_features for layer in layers if (a := layer.attention)]
     return paging.least_budget(max(widths) * max(4, model.value_bytes))
 
 

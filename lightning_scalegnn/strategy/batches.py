@@ -57,10 +57,10 @@ class Batches:
         return self._grids.get(training) or self._mesh.flat_grid(training)
 
     def grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
-        """The workload is looked at once for each run."""
-        if training not in self._grids:
+        """The first workload of a run settles the shape. Under a budget, each settles whether it is offloaded."""
+        if training not in self._grids or self._mesh.tier is not None:
             self._grids[training] = self._mesh.grid(work := workload())
-            self._report.grid(self._grids[training], work, self._mesh.reason(work) if training else "")
+            self._report.grid(self._grids[training], work, partial(self._mesh.reason, work))
         return self._grids[training]
 
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[AnySample]) -> Iterator[Any]:

@@ -59,7 +59,9 @@ class Mesh:
     """Grids are made when the first batch tells the planner its size, which is collective."""
 
     def __init__(self, world: World, request: Request, budget: Budget) -> None:
-        self.world, self._request, self._budget = world, request, budget
+        # Chunks are cut alike on all ranks, so the smallest budget holds.
+        budget = replace(budget, nbytes=min(world.everyone.all_gather_object(budget.nbytes)))
+        self.world, self._request, self.budget = world, request, budget
         self.replicas = request.replicas_among(world.size)
         ranks = np.arange(world.size).reshape(self.replicas, -1)
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
@@ -72,7 +74,6 @@ class Mesh:
             self._cluster = replace(self._cluster, bandwidth=hosts.measure_bandwidth(world.everyone, world.device))
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
-        self._offloads: dict[bool, bool] = {}
         self._grids: dict[tuple[GridShape, bool], Grid] = {}
         self.tier: Tier | None = None
 
@@ -88,11 +89,14 @@ class Mesh:
         training, model, cluster = workload.training, self._model, self._cluster
         if training not in self.shapes:
             # Replicas with their own loaders see different batches.
-            workload = self.world.everyone.broadcast_object(workload)
-            planner.require_budget(workload, model, cluster)
-            self.shapes[training] = self._shape(workload)
-            self._offloads[training] = planner.estimate(self.shapes[training], workload, model, cluster).offloads
-        key = shape, offloads = self.shapes[training], self._offloads[training]
+            first = self.world.everyone.broadcast_object(workload)
+            planner.require_budget(first, model, cluster)
+            self.shapes[training] = self._shape(first)
+        shape = self.shapes[training]
+        key = shape, offloads = (
+            shape,
+            self.tier is not None and planner.estimate(shape, workload, model, cluster).offloads,
+        )
         if key not in self._grids:
             self._grids[key] = Grid(self.world, shape, self.tier if offloads else None)
         return self._grids[key]
@@ -122,7 +126,7 @@ class Mesh:
 
     def start_run(self) -> None:
         self.end_run()  # A run that failed was not torn down.
-        self.shapes, self.tier = {}, self._budget.tier(self.world)
+        self.shapes, self.tier = {}, self.budget.tier(self.world)
 
     def plan_for(self, model: planner.Model) -> None:
         self._model = model

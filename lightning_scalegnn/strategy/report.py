@@ -27,7 +27,7 @@ class Report:
         self._say, self._is_first_rank = say, is_first_rank
         self._said: set[Any] = set()
 
-    def grid(self, grid: Grid, workload: Workload, reason: str) -> None:
+    def grid(self, grid: Grid, workload: Workload, reason: Callable[[], str]) -> None:
         shape = grid.shape
         if self._is_new((shape, workload.training)):
             rows = math.ceil(workload.num_nodes / shape.replica_size)
@@ -36,11 +36,11 @@ class Report:
                 f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
                 f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
             )
-            if grid.tier is not None:
-                where = "scratch files" if grid.device.type == "cpu" else "the host's memory"
-                self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.tier.budget)} a rank in {where}.")
-            if reason:
-                self._say(f"ScaleGNN: {reason}")
+            if workload.training and (why := reason()):
+                self._say(f"ScaleGNN: {why}")
+        if grid.tier is not None and self._is_new("offloads"):
+            where = "scratch files" if grid.device.type == "cpu" else "the host's memory"
+            self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.tier.budget)} a rank in {where}.")
 
     def layers(self, module: nn.Module) -> None:
         kinds = [

@@ -360,7 +360,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if (size := table_files.sharded_bytes(checkpoint)) and self._mesh is not None:
             if self._is_cut_off:
                 raise RuntimeError("A rank has failed, and its rows of the tables with it. Use an earlier checkpoint.")
-            room = min(self._mesh.world.hosts.memory / 2, self._budget.nbytes)
+            room = min(self._mesh.world.hosts.memory / 2, self._mesh.budget.nbytes)
             if size > max(room, LARGE) if self._sharded_checkpoints is None else self._sharded_checkpoints:
                 return table_files.save(checkpoint, filepath, self._everyone, finish)
         checkpoint = finish(table_files.on_rank_zero_whole(checkpoint))

@@ -72,7 +72,7 @@ def on_rank_zero_whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callable[[dict], dict]) -> None:
-    """The folder at `path` is whole at every moment: its main file is replaced last, and names its tables. Collective."""
+    """Collective. The folder is whole at every moment: its main file is replaced last, and names its tables."""
     if "://" in str(path):
         raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
     target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")

@@ -31,7 +31,7 @@ _OF_LOCAL = {*functions("_version grad_fn is_leaf requires_grad"), Tensor.requir
 
 
 class TableWeight(Tensor):
-    """A lookup fetches the rows that it names. Any other read gives a sharded tensor, and a write reaches the shards."""
+    """A lookup fetches the rows that it names. Other reads give a sharded tensor, and writes reach the shards."""
 
     outranks_sharded = True
     _is_param = True  # for `isinstance(weight, nn.Parameter)`

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.paging import map_rows
 from lightning_scalegnn.tensor.moves import on_rows
 from lightning_scalegnn.tensor.randomness import STREAM
@@ -50,10 +51,14 @@ def dropout(
     seed, keys = STREAM.next_seed(), input.rows.keys.to(input.device)
 
     def drop(rows: Tensor) -> Tensor:
-        flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
-        return map_rows(input.rows.grid.tier, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat, keys]).view(
-            rows.shape
-        )
+        flat, tier = rows.reshape(len(rows), math.prod(rows.shape[1:])), input.rows.grid.tier
+        if tier is None:
+            return kernels.dropout(flat, p, seed, keys).view(rows.shape)
+
+        def in_chunks(flat: Tensor) -> Tensor:
+            return map_rows(tier, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
+
+        return linear_map(flat, in_chunks, in_chunks).view(rows.shape)  # It is its own adjoint, and keeps no rows.
 
     out = input.like(on_rows(drop, input.local, input.row_dim))
     return input.copy_(out) if inplace or is_in_place(func) else out

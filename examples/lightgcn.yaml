@@ -1,0 +1,11 @@
+# LightGCN on user-item pairs: each step propagates over the whole graph, and scores a batch of its edges.
+#   scalegnn fit --config examples/lightgcn.yaml --data.data pairs.npz
+model:
+  class_path: lightning_scalegnn.models.LightGCN
+  init_args: {channels: 64, num_layers: 3, lr: 0.03}
+data:
+  edge_batch_size: 65536
+  neg_sampling: triplet
+trainer:
+  max_epochs: 60
+  check_val_every_n_epoch: 10
