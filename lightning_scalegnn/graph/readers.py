@@ -1,4 +1,4 @@
-"""Reads a `.npz` file as one PyG `Data`."""
+"""Reads a `.npz` file as one PyG graph."""
 
 import os
 import zipfile
@@ -7,30 +7,78 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
+
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.attributes import is_pairs_name, offsets_name
 
 _CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
-_INTEGERS = ("edge_index", "num_nodes", "x_indices", "x_indptr", "x_shape")
+_COUNTS = {"num_users": "user", "num_items": "item"}
+_HELD_OUT = {"val_edge_index": "val_edge_label_index", "test_edge_index": "test_edge_label_index"}
+_INTEGERS = (*_COUNTS, "num_nodes", "x_indices", "x_indptr", "x_shape")
 _FEATURES = ("x", "x_data", "pos", "edge_weight", "edge_attr")
 _SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
-def read_npz(path: str | os.PathLike) -> Data:
-    """Each array becomes an attribute. Features may be stored as CSR, under `x_data`, `x_indices` and so on."""
+def read_npz(path: str | os.PathLike) -> Data | HeteroData:
+    """Each array becomes an attribute. Features may be stored as CSR, under `x_data`, `x_indices` and so on.
+
+    A file with `num_users` and `num_items` lists user-item pairs, and gives a `HeteroData`.
+    """
     path = Path(path).expanduser()
-    arrays = _load_arrays(path)
-    if "edge_index" not in arrays:
-        raise ValueError(f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`.")
-    if arrays["edge_index"].size == 0:  # NumPy makes an empty list flat, and of floats.
-        arrays["edge_index"] = np.empty((2, 0), np.int64)
+    arrays = _with_ids(path, _load_arrays(path))
     for name, array in arrays.items():
         _check_dtype(path, name, array)
+    if parts := _user_item_parts(path, arrays):
+        return HeteroData.from_dict({kind: _attributes(part) for kind, part in parts.items()})
     if any(key in arrays for key in _CSR_KEYS):
         arrays["x"] = _dense_features(path, arrays)
-    data = Data()
-    for name in sorted(arrays, key=lambda name: name != "x"):
-        data[name] = _attribute(name, arrays[name])
-    return data
+    return Data.from_dict(_attributes(arrays))
+
+
+def _attributes(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    return {name: _attribute(name, arrays[name]) for name in sorted(arrays, key=lambda name: name != "x")}
+
+
+def _with_ids(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """NumPy makes an empty list flat, and of floats."""
+    if "edge_index" not in arrays:
+        raise ValueError(f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`.")
+    for name, array in arrays.items():
+        if array.size == 0 and (_is_ends(name) or offsets_name(name) in arrays):
+            arrays[name] = np.empty((2, 0) if _is_ends(name) else 0, np.int64)
+    return arrays
+
+
+def _is_ends(name: str) -> bool:
+    return name == "edge_index" or name in _HELD_OUT or is_pairs_name(name)
+
+
+def _user_item_parts(path: Path, arrays: dict[str, np.ndarray]) -> dict[Any, dict[str, np.ndarray]]:
+    """Views of the arrays, laid out as `HeteroData.to_dict` does. Nothing, if the file is no user-item graph."""
+    if not all(count in arrays for count in _COUNTS):
+        return {}
+    parts: dict[Any, dict[str, np.ndarray]] = {"_global_store": {}}
+    for name, kind in _COUNTS.items():
+        if arrays[name].size != 1 or arrays[name].item() < 0:
+            raise ValueError(f"`{name}` in {path} is {arrays[name]!s:.60}, but must be one number, from 0. Correct it.")
+        parts[kind] = {"num_nodes": arrays[name].reshape(())}
+    forward, reverse = parts["user", "to", "item"], parts["item", "rev_to", "user"] = {}, {}
+    for name, array in arrays.items():
+        if _is_ends(name):
+            validation.check_edge_index(torch.empty(array.shape, dtype=torch.long, device="meta"), name)
+        if name in ("edge_index", "edge_weight", "edge_attr"):
+            forward[name], reverse[name] = array, array[::-1] if name == "edge_index" else array
+        elif _is_ends(name) or is_pairs_name(f"{name}_index"):
+            forward[_HELD_OUT.get(name, name)] = array
+        elif array.ndim == 0 and name not in _COUNTS:
+            parts["_global_store"][name] = array
+        elif name not in _COUNTS:
+            raise ValueError(
+                f"{path} lists user-item pairs, so there is no telling which type `{name}` belongs to. Remove it, or "
+                "build a `HeteroData`."
+            )
+    return parts
 
 
 def _load_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -51,7 +99,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _check_dtype(path: Path, name: str, array: np.ndarray) -> None:
-    if name in _INTEGERS and array.dtype.kind not in "iu":
+    if (name in _INTEGERS or _is_ends(name)) and array.dtype.kind not in "iu":
         wanted = "integers"
     elif name in (*_FEATURES, "y") and array.dtype.kind not in "biuf":
         wanted = "real numbers"
