@@ -33,7 +33,7 @@ def read_npz(path: str | os.PathLike) -> Data | HeteroData:
         return HeteroData.from_dict({kind: _attributes(part) for kind, part in parts.items()})
     if any(key in arrays for key in _CSR_KEYS):
         arrays["x"] = _dense_features(path, arrays)
-    return Data.from_dict(_attributes(arrays))
+    return Data().update(_attributes(arrays))  # The constructor would reorder them.
 
 
 def _attributes(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
