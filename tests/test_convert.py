@@ -97,7 +97,7 @@ class Payload:
 
 
 def test_other_saved_things_are_refused_and_never_run(data, capsys):
-    things = {"print": Payload(), "2 graphs": InMemoryDataset.collate([data, data]), "HeteroData": HeteroData()}
+    things = {"print": Payload(), "2 graphs": InMemoryDataset.collate([data, data]), "no nodes": HeteroData()}
     for message, thing in things.items():
         torch.save(thing, "graph.pt")
         assert message in refusal(convert, "graph.pt store", capsys)

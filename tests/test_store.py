@@ -27,7 +27,7 @@ from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.sources import arrays
 from lightning_scalegnn.graph.sources.memory import source_of_data
 from lightning_scalegnn.graph.sources.source import Source
-from lightning_scalegnn.graph.store import Store, format, is_store, sorter, verify, write_store, writer
+from lightning_scalegnn.graph.store import Store, format, is_store, part, sorter, verify, write_store, writer
 from lightning_scalegnn.graph.store.reverses import Reverses
 from stores import assert_holds
 
@@ -60,7 +60,7 @@ def test_a_store_holds_what_graph_builds(num_nodes, num_edges, seed, hub, undire
             patch.setattr(arrays, "RUN_VALUES", 40)
             patch.setattr(sorter, "FAN_OUT", 3)
         if wide:
-            patch.setattr(writer, "index_dtype", lambda size: torch.int64)
+            patch.setattr(part, "index_dtype", lambda size: torch.int64)
         store = write(data, Path(folder) / "store", undirected=undirected)
         if undirected:
             pairs = list(map(tuple, data.edge_index.t().tolist()))
@@ -215,8 +215,8 @@ def test_verify_finds_a_wrong_structure_under_right_checksums(name, value, tmp_p
 
 
 def test_a_newer_store_is_refused(tmp_path):
-    (tmp_path / format.MANIFEST).write_text(json.dumps({"version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    (tmp_path / format.MANIFEST).write_text(json.dumps({"version": 3}))
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         Store(tmp_path)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from lightning_scalegnn.graph.store import Store, verify
 from lightning_scalegnn.graph.store.format import dtype_name
 
 _SHOWN_CLASSES = 10
+_OF_NODES = ("num_nodes", "classes", "class_names", "splits", "original_ids")
+_OF_EDGES = ("num_edges", "degrees", "loops", "added_edges")
 
 
 def main(args: list[str]) -> None:
@@ -31,11 +34,26 @@ def main(args: list[str]) -> None:
 
 
 def facts(store: Store) -> dict[str, Any]:
+    size = sum(array.nbytes for part in store.with_parts() for array in part.arrays.values())
+    found = {"path": str(store.path), "version": store.manifest["version"], "bytes": size}
+    if not store.nodes:
+        return found | _contents(store)
+    return found | {
+        "num_nodes": sum(part.num_nodes for part in store.nodes.values()),
+        "num_edges": sum(part.num_edges for part in store.relations.values()),
+        "node_types": {kind: _contents(part, without=_OF_EDGES) for kind, part in store.nodes.items()},
+        "edge_types": [
+            {"type": kind, **_contents(part, without=_OF_NODES + ("loops",) * (kind[0] != kind[2]))}
+            for kind, part in store.relations.items()
+        ],
+        "attributes": _contents(store)["attributes"],
+        "notes": store.notes,
+    }
+
+
+def _contents(store: Store, without: tuple[str, ...] = ()) -> dict[str, Any]:
     ids = store.manifest["arrays"].get("ids")
-    return {
-        "path": str(store.path),
-        "version": store.manifest["version"],
-        "bytes": sum(array.nbytes for array in store.arrays.values()),
+    found = {
         "num_nodes": store.num_nodes,
         "num_edges": store.num_edges,
         **store.summary,
@@ -44,29 +62,57 @@ def facts(store: Store) -> dict[str, Any]:
         "attributes": {name: _attribute(store, attribute) for name, attribute in store.attributes.items()},
         "notes": store.notes,
     }
+    return {key: value for key, value in found.items() if key not in without}
 
 
 def describe(store: Store) -> str:
     found = facts(store)
-    degrees, size = found["degrees"], tqdm.format_sizeof(found["bytes"], "B")
-    rows = [
-        ("Store", f"{store.path} ({size}, format {found['version']})"),
-        ("Nodes", f"{store.num_nodes:,}" + (f", with {found['original_ids']} ids" if found["original_ids"] else "")),
-        ("Edges", f"{store.num_edges:,} ({found['loops']:,} loops)"),
-        ("In-degree", "{min:,} to {max:,}, mean {mean:,.1f}; {zero:,} nodes have no incoming edge".format(**degrees)),
-        ("Classes", _classes(store)),
-        ("Splits", ", ".join(f"{split} {count:,}" for split, count in found["splits"].items()) or "none"),
-    ]
+    size = tqdm.format_sizeof(found["bytes"], "B")
+    blocks = [[_row("Store", f"{store.path} ({size}, format {found['version']})"), *_lines(store, found)]]
+    for kind, about in found.get("node_types", {}).items():
+        blocks.append([_row("Node type", kind), *_lines(store.nodes[kind], about)])
+    for about in found.get("edge_types", ()):
+        blocks.append([_row("Edge type", ",".join(about["type"])), *_lines(store.relations[about["type"]], about)])
+    return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def _lines(store: Store, found: dict[str, Any]) -> Iterator[str]:
+    if "num_nodes" in found:
+        ids = found.get("original_ids")
+        yield _row("Nodes", f"{found['num_nodes']:,}" + (f", with {ids} ids" if ids else ""))
+    if "num_edges" in found:
+        yield _row("Edges", f"{found['num_edges']:,}" + (f" ({found['loops']:,} loops)" if "loops" in found else ""))
+    if "degrees" in found:
+        text = "{min:,} to {max:,}, mean {mean:,.1f}; {zero:,} nodes have no incoming edge"
+        yield _row("In-degree", text.format(**found["degrees"]))
+    if "splits" in found:
+        yield _row("Classes", _classes(store))
+        yield _row("Splits", ", ".join(f"{split} {count:,}" for split, count in found["splits"].items()) or "none")
     for position, (name, about) in enumerate(found["attributes"].items()):
-        text = f"{about['dtype']} {about['shape']}" if "shape" in about else f"{about['value']!r:.60}"
-        rows.append(("" if position else "Attributes", f"{name}: {text}"))
-    return "\n".join([*(f"{title:<12}{text}" for title, text in rows), *store.notes])
+        yield _row("" if position else "Attributes", f"{name}: {_in_words(about)}")
+    yield from found["notes"]
+
+
+def _row(title: str, text: str) -> str:
+    return f"{title:<12}{text}"
+
+
+def _in_words(about: dict[str, Any]) -> str:
+    if about["kind"] == "pairs":
+        return f"{about['count']:,} pairs" + ", with labels" * about["has_labels"]
+    if about["kind"] == "lists":
+        return f"lists of up to {about['longest']:,} ids, {about['count']:,} in all"
+    return f"{about['dtype']} {about['shape']}" if "shape" in about else f"{about['value']!r:.60}"
 
 
 def _attribute(store: Store, attribute: Attribute) -> dict[str, Any]:
     kind, value, _ = attribute
     if kind is Kind.EDGE_INDEX:
         return {"kind": kind.value, "dtype": "int64", "shape": [2, store.num_edges]}
+    if kind is Kind.PAIRS:
+        return {"kind": kind.value, "count": value.num_edges, "has_labels": "edge_label" in value.attributes}
+    if kind is Kind.LISTS:
+        return {"kind": kind.value, "count": len(value.values), "longest": value.longest}
     if isinstance(value, Tensor):
         return {"kind": kind.value, "dtype": dtype_name(value.dtype), "shape": list(value.shape)}
     return {"kind": kind.value, "value": value}

@@ -12,7 +12,7 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.readers import read_npz
 from lightning_scalegnn.graph.sources import ogb
 from lightning_scalegnn.graph.store import Store, is_store
-from lightning_scalegnn.graph.stored import StoredGraph
+from lightning_scalegnn.graph.stored import in_store
 from lightning_scalegnn.graph.typed import TypedGraph, in_memory
 
 
@@ -27,9 +27,7 @@ def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | 
         )
     if not path.is_dir():
         return in_memory(read_npz(path), splits)
-    return StoredGraph(
-        ogb.store_of_ogb(path) if not is_store(path) and ogb.is_ogb_folder(path) else Store(path), splits
-    )
+    return in_store(ogb.store_of_ogb(path) if not is_store(path) and ogb.is_ogb_folder(path) else Store(path), splits)
 
 
 def _one_graph(source: Any) -> Data | HeteroData:
@@ -43,7 +41,7 @@ def _one_graph(source: Any) -> Data | HeteroData:
         source = ogb.data_of_ogb_dataset(source) if hasattr(source, "get_idx_split") else source[0]
     if not isinstance(source, Data | HeteroData):
         raise TypeError(
-            f"`data` is a {type(source).__name__}, but must be a PyG `Data` or `HeteroData`, a dataset of one graph, or the path "
-            "of a store, an OGB folder or a `.npz` file."
+            f"`data` is a {type(source).__name__}, but must be a PyG `Data` or `HeteroData`, a dataset of one graph, "
+            "or the path of a store, an OGB folder or a `.npz` file."
         )
     return source

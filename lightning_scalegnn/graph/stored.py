@@ -11,6 +11,7 @@ from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.store import Store
+from lightning_scalegnn.graph.typed import TypedGraph, splits_by_type
 from scalegnn_kernels import Csr
 
 
@@ -18,9 +19,12 @@ class StoredGraph(Graph):
     """`splits` are masks or index lists that replace the store's own masks."""
 
     def __init__(self, store: Store, splits: Mapping[str, Any] | None = None) -> None:
-        super().__init__(Csr(store.indptr, store.indices, store.num_nodes), store.edge_ids)
+        super().__init__(Csr(store.indptr, store.indices, store.num_sources), store.edge_ids)
         self._store, self._splits = store, splits
         self.attributes, self.has_loops, self.class_names = dict(store.attributes), store.has_loops, store.class_names
+        for name, (kind, value, _) in store.attributes.items():
+            if kind is Kind.PAIRS:
+                self.attributes[name] = Attribute(kind, StoredGraph(value))
         for name, mask in validation.split_masks(splits, self.num_nodes).items():
             ids, *columns = mask.nonzero(as_tuple=True)  # A mask may have a column for each of several splits.
             by_slot = torch.zeros_like(mask)
@@ -48,3 +52,14 @@ class StoredGraph(Graph):
         """16 bits are a way to store features. The module gets what its float32 weights can take."""
         values = super().take(name, rows)
         return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+
+def in_store(store: Store, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:
+    if not store.nodes:
+        return StoredGraph(store, splits)
+    by_type = splits_by_type(splits, store.nodes)
+    return TypedGraph(
+        {kind: StoredGraph(part, by_type[kind]) for kind, part in store.nodes.items()},
+        {kind: StoredGraph(part) for kind, part in store.relations.items()},
+        {name: attribute.value for name, attribute in store.attributes.items()},
+    )

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.attributes import offsets_name
 from lightning_scalegnn.graph.sources.source import Source
 
 RUN_VALUES = 4 << 20
@@ -59,3 +61,21 @@ def runs(arrays: Mapping[str, Lazy]) -> Iterator[dict[str, Tensor]]:
     for start, stop in ranges(*(array.shape for array in arrays.values())) if arrays else ():
         run = {name: array.rows(start, stop) for name, array in arrays.items()}
         yield {name: rows.t() if name == "edge_index" else rows for name, rows in run.items()}
+
+
+def list_runs(name: str, values: Lazy, offsets: Lazy, num_nodes: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """A source's stream of lists, from `EmbeddingBag`'s form. A long list may take several runs."""
+    total = values.shape[0]
+    validation.check_length(offsets_name(name), offsets.shape[0], num_nodes, "node")
+    for start, stop in ranges(offsets.shape):
+        bounds = offsets.rows(start, stop + 1).long()
+        bounds = torch.cat([bounds, torch.tensor([total])]) if stop == num_nodes else bounds.contiguous()
+        first, last = int(bounds[0]), int(bounds[-1])
+        if (start == 0 and first != 0) or last > total or (bounds.diff() < 0).any():
+            raise ValueError(
+                f"`{offsets_name(name)}` must say where each node's list starts in `{name}`, as for `EmbeddingBag`: "
+                f"from 0, never falling, and at most {total}. For lengths, use `lengths.cumsum(0) - lengths`."
+            )
+        for low, high in ranges((last - first,)):
+            nodes = start + torch.searchsorted(bounds, torch.arange(first + low, first + high), right=True) - 1
+            yield name, values.rows(first + low, first + high).long(), nodes

@@ -10,34 +10,53 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.readers import _CSR_KEYS, _FEATURES, _attribute, _check_dtype
+from lightning_scalegnn.graph.attributes import Kind, is_pairs_name
+from lightning_scalegnn.graph.readers import (
+    _CSR_KEYS,
+    _FEATURES,
+    _attribute,
+    _check_dtype,
+    _user_item_parts,
+    _with_ids,
+)
 from lightning_scalegnn.graph.sources.archives import map_npz
 from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, parts, ranges
-from lightning_scalegnn.graph.sources.memory import source_of_arrays
+from lightning_scalegnn.graph.sources.memory import constant, source_of_arrays
+from lightning_scalegnn.graph.sources.source import TypedSource
 
 
-def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource:
+def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource | TypedSource:
     path = Path(path).expanduser()
-    arrays = map_npz(path, scratch)
-    if "edge_index" not in arrays:
-        raise ValueError(f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`.")
-    if arrays["edge_index"].size == 0:  # NumPy makes an empty list flat, and of floats.
-        arrays["edge_index"] = np.empty((2, 0), np.int64)
+    arrays = _with_ids(path, map_npz(path, scratch))
     for name, array in arrays.items():
         for part in parts(array) if array.ndim else [array]:
             _check_dtype(path, name, part)
-    validation.check_edge_index(torch.empty(arrays["edge_index"].shape, dtype=torch.long, device="meta"))
+    if typed := _user_item_parts(path, arrays):
+        return _typed_source(typed)
     values = {"x": _dense_features(path, arrays)} if any(key in arrays for key in _CSR_KEYS) else {}
     for name in sorted(arrays, key=lambda name: name != "x"):
         values[name] = _value(name, arrays[name])
     return source_of_arrays(values)
 
 
+def _typed_source(typed: dict[Any, dict[str, np.ndarray]]) -> TypedSource:
+    values = {kind: {name: _value(name, array) for name, array in part.items()} for kind, part in typed.items()}
+    source = TypedSource({}, {}, {name: constant(name, value) for name, value in values.pop("_global_store").items()})
+    for kind, part in values.items():
+        if isinstance(kind, str):
+            source.nodes[kind] = source_of_arrays(part, only=Kind.NODE)
+        else:
+            sizes = values[kind[0]]["num_nodes"], values[kind[2]]["num_nodes"]
+            source.relations[kind] = source_of_arrays(part, sizes, Kind.EDGE)
+    return source
+
+
 def _value(name: str, array: np.ndarray) -> Any:
+    if name == "edge_index" or is_pairs_name(name):
+        validation.check_edge_index(torch.empty(array.shape, dtype=torch.long, device="meta"), name)
+        return lazy(array.T, np.int64)
     if array.ndim == 0 or array.dtype.kind not in "biuf":
         return array.tolist()
-    if name == "edge_index":
-        return lazy(array.T, np.int64)
     # The dtype depends on the values, except for features, so it is the widest that any part asks for.
     samples = [array[:0]] if name in _FEATURES else parts(array)
     dtype = functools.reduce(torch.promote_types, (_attribute(name, np.array(part)).dtype for part in samples))

@@ -1,4 +1,4 @@
-"""A graph as two streams, so that nobody has to hold it whole."""
+"""A graph as streams, so that nobody has to hold it whole."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,10 +7,12 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor
 
+from lightning_scalegnn.graph.typed import EdgeType
+
 
 @dataclass
 class Source:
-    """Each stream is read once: the nodes first, then the edges. A run has a few tens of megabytes.
+    """Each stream is read once: the nodes first, the edges last. A run has a few tens of megabytes.
 
     Attributes:
         nodes: Consecutive runs of nodes in id order, each with a row for each node under every attribute's name.
@@ -20,6 +22,12 @@ class Source:
         class_names: What the values of `y` stand for, if the labels were text. A missing class is -1.
         num_edges: If it is known ahead, for the progress bar.
         notes: Sentences that tell the user how the files were read.
+        num_sources: If there are only edges, which lead from so many nodes to `num_nodes` others.
+        list_names: The slot features.
+        lists: Runs of a slot feature's name, some of its int64 values, and the node of each value. A list's values
+            come in their order.
+        pairs: By name, pairs to predict as sources that have only edges.
+        holds_out: Whether to leave out the edges that are validation or test pairs.
     """
 
     num_nodes: int
@@ -28,4 +36,19 @@ class Source:
     original_ids: Iterable[pa.Array] | None = None
     class_names: list[Any] | None = None
     num_edges: int | None = None
+    notes: list[str] = field(default_factory=list)
+    num_sources: int | None = None
+    list_names: list[str] = field(default_factory=list)
+    lists: Iterable[tuple[str, Tensor, Tensor]] = ()
+    pairs: dict[str, "Source"] = field(default_factory=dict)
+    holds_out: bool = False
+
+
+@dataclass
+class TypedSource:
+    """`nodes` have no edges, and `relations` only edges. `constants` are attributes of the whole graph."""
+
+    nodes: dict[str, Source]
+    relations: dict[EdgeType, Source]
+    constants: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

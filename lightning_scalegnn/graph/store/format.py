@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-VERSION = 1
+VERSION = 2
+PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases read it
 MANIFEST = "scalegnn-store.json"
-ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+)\.bin")
+ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+(_bounds)?)\.bin")
+PART_NAMES = re.compile(r"part_\d+")
 FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES: dict[str, torch.dtype] = {
@@ -72,6 +74,13 @@ class ArrayWriter:
         return {"dtype": dtype_name(self.dtype), "shape": [self.rows, *self.row_shape], "crc32": self._checksum}
 
 
+def extend_bounds(bounds: ArrayWriter, last: int, rows: np.ndarray, before: int) -> None:
+    """Append where each row up to `last` starts. `rows` are those of the next entries, which follow `before` others."""
+    first = bounds.rows
+    for start, stop in spans(last + 1 - first):
+        bounds.append(before + rows.searchsorted(np.arange(first + start, first + stop)))
+
+
 def map_array(folder: Path, name: str, entry: dict[str, Any]) -> Tensor:
     """A tensor on read-only pages, which all of a host's processes share."""
     path, dtype, shape = folder / f"{name}.bin", DTYPES[entry["dtype"]], entry["shape"]
@@ -90,9 +99,8 @@ def map_array(folder: Path, name: str, entry: dict[str, Any]) -> Tensor:
         return torch.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), dtype=dtype).view(shape)
 
 
-def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
-    manifest = {"version": VERSION, **contents}
-    (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1) + "\n")
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": manifest_checksum(manifest)}, indent=1) + "\n")
     sync(folder / MANIFEST)
 
 
@@ -115,7 +123,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"The store {folder} has format version {version}, but this release reads versions up to {VERSION}. "
             "Upgrade lightning-scalegnn, or convert the graph again."
         )
-    if manifest.pop("crc32", None) != _checksum(manifest):
+    if manifest.pop("crc32", None) != manifest_checksum(manifest):
         raise ValueError(f"The store {folder} is damaged: {MANIFEST} does not match its checksum. {REPAIR}")
     return manifest
 
@@ -128,5 +136,5 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
+def manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())

@@ -8,15 +8,25 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists
 from lightning_scalegnn.graph.ownership import ids_of
-from lightning_scalegnn.graph.store.format import map_array, read_manifest
+from lightning_scalegnn.graph.store.format import (
+    MANIFEST,
+    REPAIR,
+    is_store,
+    manifest_checksum,
+    map_array,
+    read_manifest,
+)
+from lightning_scalegnn.graph.typed import EdgeType
 
 
 class Store:
     """A graph mapped from disk. Opening checks the manifest and the files' sizes, and reads no rows.
 
     The tensors are on read-only pages: writing to one ends the process. A copy or a pickle holds only the path.
+
+    A typed graph's store has no nodes or edges of its own: they are in `nodes` and `relations`.
 
     Attributes:
         indptr: int64 `[num_nodes + 1]`. Row r has the edges that end in slot r.
@@ -27,12 +37,14 @@ class Store:
         summary: `degrees`, `loops`, `added_edges`, `classes` and `splits`, as counted at conversion.
         notes: Sentences on how the graph was converted.
         arrays: Every file's contents, by name.
+        parts: The stores inside this one, by folder: types, and the values of attributes that are pairs.
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().resolve()
         self.manifest = manifest = read_manifest(self.path)
         self.num_nodes: int = manifest["num_nodes"]
+        self.num_sources: int = manifest.get("num_sources", self.num_nodes)
         self.num_edges: int = manifest["num_edges"]
         self.class_names: list[Any] | None = manifest["class_names"]
         self.summary: dict[str, Any] = manifest["summary"]
@@ -40,13 +52,23 @@ class Store:
         self.has_loops: bool = self.summary["loops"] > 0
         self.arrays = {name: map_array(self.path, name, entry) for name, entry in manifest["arrays"].items()}
         self.indptr, self.indices, self.edge_ids = (self.arrays[name] for name in ("indptr", "indices", "edge_ids"))
+        self.parts = {name: self._part(name, checksum) for name, checksum in manifest.get("parts", {}).items()}
+        self.nodes: dict[str, Store] = {kind: self.parts[part] for kind, part in manifest.get("node_types", ())}
+        self.relations: dict[EdgeType, Store] = {
+            tuple(kind): self.parts[part] for kind, part in manifest.get("edge_types", ())
+        }
         self.attributes = {entry["name"]: self._attribute(entry) for entry in manifest["attributes"]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path,)
 
     def __repr__(self) -> str:
+        if self.nodes:
+            return f"Store({str(self.path)!r}, node_types={list(self.nodes)}, edge_types={list(self.relations)})"
         return f"Store({str(self.path)!r}, num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+    def with_parts(self) -> list["Store"]:
+        return [self, *(store for part in self.parts.values() for store in part.with_parts())]
 
     def original_ids(self, slots: Tensor) -> pa.Array | None:
         """These nodes' ids in the user's files: `large_string`, int64 or uint64. `None` if the files had none."""
@@ -58,8 +80,20 @@ class Store:
         offsets = pa.py_buffer(self.arrays["id_offsets"].numpy())
         return pa.LargeStringArray.from_buffers(self.num_nodes, offsets, pa.py_buffer(ids)).take(positions)
 
+    def _part(self, name: str, checksum: int) -> "Store":
+        if not is_store(self.path / name):
+            raise ValueError(f"The store {self.path} is incomplete: it lacks {name}/{MANIFEST}. {REPAIR}")
+        part = Store(self.path / name)
+        if manifest_checksum(part.manifest) != checksum:
+            raise ValueError(f"The store {self.path} is damaged: {name} is a part of another store. {REPAIR}")
+        return part
+
     def _attribute(self, entry: dict[str, Any]) -> Attribute:
         kind = Kind(entry["kind"])
+        if kind is Kind.PAIRS:
+            return Attribute(kind, self.parts[entry["part"]])
+        if kind is Kind.LISTS:
+            return Attribute(kind, Lists(self.arrays[entry["array"]], self.arrays[entry["bounds"]], entry["longest"]))
         if "array" not in entry:
             return Attribute(kind, entry.get("value"))
         value = self.arrays[entry["array"]]

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_scalegnn.graph.store.format import ARRAY_NAMES, MANIFEST, is_store, sync
+from lightning_scalegnn.graph.store.format import ARRAY_NAMES, MANIFEST, PART_NAMES, is_store, sync
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -55,10 +55,19 @@ def _check_place(out: Path, force: bool) -> None:
         raise FileExistsError(f"{out} exists and is not a store, so not even `--force` replaces it. Name a new folder.")
     if not force:
         raise FileExistsError(f"There is a store at {out} already. Pass `--force` to replace it.")
-    if foreign := [name for name in sorted(os.listdir(out)) if name != MANIFEST and not ARRAY_NAMES.fullmatch(name)]:
+    if foreign := next(_foreign(out), None):
         raise FileExistsError(
-            f"{out} holds {foreign[0]}, which is no part of the store and would be deleted with it. Move it away first."
+            f"{out} holds {foreign.relative_to(out)}, which is no part of the store and would be deleted with it. "
+            "Move it away first."
         )
+
+
+def _foreign(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if PART_NAMES.fullmatch(path.name) and path.is_dir():
+            yield from _foreign(path)
+        elif path.name != MANIFEST and not ARRAY_NAMES.fullmatch(path.name):
+            yield path
 
 
 def _clear(work: Path, out: Path) -> None:

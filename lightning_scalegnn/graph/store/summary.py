@@ -1,5 +1,6 @@
 """What `scalegnn info` tells, counted once from the finished arrays."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,11 @@ def _degrees(indptr: Tensor) -> dict[str, Any]:
         degrees = indptr[start : stop + 1].diff()
         lowest, highest = min(lowest, int(degrees.min())), max(highest, int(degrees.max()))
         zero += int((degrees == 0).sum())
-    return {"min": lowest, "mean": num_edges / num_nodes, "max": highest, "zero": zero}
+    return {"min": lowest, "mean": num_edges / max(num_nodes, 1), "max": highest, "zero": zero}
+
+
+def longest(bounds: Tensor) -> int:
+    return _degrees(bounds)["max"]
 
 
 def _classes(y: Tensor, at_least: int) -> dict[str, Any] | None:
@@ -47,5 +52,5 @@ def _classes(y: Tensor, at_least: int) -> dict[str, Any] | None:
 
 def _count(mask: Tensor) -> int:
     """The nodes that are selected, in any column if the mask has one for each of several splits."""
-    rows = mask.view(len(mask), mask[0].numel())
-    return sum(int(rows[start:stop].bool().any(1).sum()) for start, stop in spans(len(rows), rows[0].nbytes))
+    rows = mask.view(len(mask), math.prod(mask.shape[1:]))
+    return sum(int(rows[start:stop].bool().any(1).sum()) for start, stop in spans(len(rows), rows[:1].nbytes))

@@ -1,0 +1,242 @@
+"""Writes one folder of a store: a graph without types, a node type, an edge type, or pairs to predict."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lightning_scalegnn.graph import validation
+from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.sources.arrays import ArraySource
+from lightning_scalegnn.graph.sources.source import Source
+from lightning_scalegnn.graph.store import format
+from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
+from lightning_scalegnn.graph.store.held_out import PairSet
+from lightning_scalegnn.graph.store.lists import write_lists
+from lightning_scalegnn.graph.store.reader import Store
+from lightning_scalegnn.graph.store.records import Columns, check_dtype
+from lightning_scalegnn.graph.store.reverses import Reverses
+from lightning_scalegnn.graph.store.sorter import Sorter
+from lightning_scalegnn.graph.store.summary import longest, summarise
+from scalegnn_kernels.jit import index_dtype
+
+
+class Job(NamedTuple):
+    """What all parts of a conversion share. `dtype` is that of `x`."""
+
+    scratch: Path
+    dtype: torch.dtype | None
+    progress: bool
+
+
+class PartWriter:
+    """Write the nodes, the pairs and the edges, as far as the part has them, and then `finish`.
+
+    Args:
+        edges: Off for a part that has no `edge_index`.
+        undirected: Add the reverse of each edge that has none.
+    """
+
+    def __init__(self, source: Source, folder: Path, job: Job, edges: bool = True, undirected: bool = False) -> None:
+        self.source, self.folder, self.job, self.undirected = source, folder, job, undirected
+        self.num_nodes = source.num_nodes
+        self.num_sources = source.num_nodes if source.num_sources is None else source.num_sources
+        self.arrays: dict[str, ArrayWriter] = {}
+        self.attributes: dict[str, dict[str, Any]] = {"edge_index": {"kind": "edge_index"}} if edges else {}
+        self.parts: list[PartWriter] = []
+        self.pairs: dict[str, Store] = {}
+        self.added_edges = source.added_edges if isinstance(source, ArraySource) else 0
+        self.num_edges = self.loops = self.left_out = 0
+        self._is_doubled = self.added_edges > 0  # by the source
+        self._edges, self._by_target = Columns("edge"), Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
+        self._held_out = PairSet(job.scratch, self.num_sources)
+
+    def part(self, source: Source, edges: bool = True, undirected: bool = False) -> "PartWriter":
+        """A store inside this one. Folders are numbered, since a type's name need not be a valid file name."""
+        folder = self.folder / f"part_{len(self.parts)}"
+        folder.mkdir()
+        self.parts.append(PartWriter(source, folder, self.job, edges, undirected))
+        return self.parts[-1]
+
+    def write_nodes(self) -> None:
+        columns, sorter = Columns("node", self.job.dtype), Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
+        with self._bar("Reading nodes", self.num_nodes) as bar:
+            for run in filter(None, self.source.nodes):
+                name, first = next(iter(run.items()))
+                stop = columns.count + len(first)
+                if stop > self.num_nodes:
+                    validation.check_length(name, stop, self.num_nodes, "node")
+                slots = slots_of(torch.arange(columns.count, stop), self.num_nodes)
+                sorter.add(columns.pack({"slot": slots}, run))
+                bar.update(len(slots))
+        for name in columns.layout:
+            validation.check_length(name, columns.count, self.num_nodes, "node")
+        writers = self._attribute_arrays(columns)
+        with self._bar("Writing nodes", columns.count) as bar:
+            for records in sorter.runs():
+                columns.unpack(records, writers)
+                bar.update(len(records))
+        self._write_ids()
+        lists = {}
+        for name in self.source.list_names:
+            values = self._attribute_array(name, "lists", torch.int64, ())
+            lists[name] = values, self._array(f"{values.name}_bounds", torch.int64)
+            self.attributes[name]["bounds"] = lists[name][1].name
+        write_lists(self.source.lists, lists, self.num_nodes, self.job.scratch)
+
+    def _write_ids(self) -> None:
+        if self.source.original_ids is None:
+            return
+        count = 0
+        for run in filter(len, self.source.original_ids):
+            count += len(run)
+            if pa.types.is_integer(run.type):
+                dtype = torch.uint64 if run.type == pa.uint64() else torch.int64
+                self._array("ids", dtype).append(torch.from_numpy(run.to_numpy().copy()))
+                continue
+            text = run.cast(pa.large_string())
+            offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset : text.offset + len(text) + 1]
+            ids, ends = self._array("ids", torch.uint8), self._array("id_offsets", torch.int64)
+            ends.append((offsets - offsets[0] + ids.rows)[1 if ends.rows else 0 :])
+            ids.append(np.frombuffer(text.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]])
+        validation.check_length("original_ids", count, self.num_nodes, "node")
+
+    def write_pairs(self) -> None:
+        for name, source in self.source.pairs.items():
+            part = self.part(source)
+            part.write_edges(name=name)
+            part.finish()
+            self.attributes[name] = {"kind": "pairs", "part": part.folder.name}
+            self.pairs[name] = Store(part.folder)
+
+    def hold_out(self, ends: Tensor) -> None:
+        """Leave out the edges between these ids, and those whose reverses would be such edges."""
+        self._held_out.add(ends)
+        if self.undirected or self._is_doubled:
+            self._held_out.add(ends.flip(0))
+
+    def write_edges(self, reverse: "PartWriter | None" = None, name: str = "edge_index") -> None:
+        """`reverse` is handed each edge the other way round, since the stream can be read only once."""
+        reverses = Reverses(self.job.scratch, self.num_nodes)
+        with self._bar("Reading edges", self.source.num_edges) as bar:
+            for given in self.source.edges:
+                run = self._kept(given, name)
+                records = self._add_edges(run)
+                if self.undirected:
+                    reverses.add(records)
+                if reverse:
+                    reverse._add_edges(run | {"edge_index": run["edge_index"].flip(0)})
+                bar.update(len(records))
+        self.num_edges = self._edges.count
+        self.added_edges -= self.left_out // 2 if self._is_doubled else 0
+        if self.undirected:
+            with self._bar("Adding reverse edges", None) as bar:
+                for records in reverses.missing(self._edges.count):
+                    self._by_target.add(records)
+                    self.num_edges += len(records)
+                    self.added_edges += len(records)
+                    bar.update(len(records))
+        self._write_rows(self._by_target.runs())
+
+    def finish(self, notes: Sequence[str] = (), **types: Any) -> None:
+        source = self.source
+        if "indptr" not in self.arrays:
+            self._write_rows(())
+        constants = dict(source.constants) if isinstance(source, ArraySource) else {}
+        if "x" not in self.attributes and source.num_sources is None and not types:
+            constants["num_nodes"] = self.num_nodes
+        shapes = {}
+        for name, value in constants.items():
+            if isinstance(value, Tensor):
+                check_dtype(name, value)
+                array = self._attribute_array(name, "other", value.dtype, value.shape)
+                array.append(value[None])
+                shapes[array.name] = {"shape": list(value.shape)}
+            else:
+                self.attributes[name] = {"kind": "other", "value": value}
+        arrays = {name: array.finish() | shapes.get(name, {}) for name, array in self.arrays.items()}
+        mapped = {name: map_array(self.folder, name, entry) for name, entry in arrays.items()}
+        nodes = {name: mapped[entry["array"]] for name, entry in self.attributes.items() if entry["kind"] == "node"}
+        for name in source.list_names:
+            self.attributes[name]["longest"] = longest(mapped[self.attributes[name]["bounds"]])
+        summary = summarise(mapped["indptr"], nodes, len(source.class_names or ()))
+        if self.left_out:
+            notes = [f"Left out {self.left_out:,} of the edges, which are validation or test pairs.", *notes]
+        newer = types | ({} if source.num_sources is None else {"num_sources": self.num_sources})
+        if self.parts:
+            newer["parts"] = {part.folder.name: part.checksum for part in self.parts}
+        manifest = {
+            "version": format.VERSION if newer or source.list_names else format.PLAIN_VERSION,
+            "num_nodes": self.num_nodes,
+            "num_edges": self.num_edges,
+            "arrays": arrays,
+            "attributes": [{"name": name, **self.attributes[name]} for name in self._order()],
+            "class_names": source.class_names,
+            "summary": summary | {"loops": self.loops, "added_edges": self.added_edges},
+            "notes": [*source.notes, *notes],
+            **newer,
+        }
+        format.write_manifest(self.folder, manifest)
+        format.sync(self.folder)
+        self.checksum: int = format.manifest_checksum(manifest)
+
+    def _kept(self, run: dict[str, Tensor], name: str) -> dict[str, Tensor]:
+        validation.check_edge_index(run["edge_index"], name)
+        validation.check_ends(name, ends := run["edge_index"].long(), (self.num_sources, self.num_nodes))
+        is_held_out = self._held_out.contains(ends)
+        if not is_held_out.any():
+            return run | {"edge_index": ends}
+        self.left_out += int(is_held_out.sum())
+        return {key: ends[:, ~is_held_out] if key == "edge_index" else rows[~is_held_out] for key, rows in run.items()}
+
+    def _add_edges(self, run: dict[str, Tensor]) -> np.ndarray:
+        sizes = zip(run["edge_index"], (self.num_sources, self.num_nodes), strict=True)
+        sources, targets = (slots_of(ids.contiguous(), count).to(index_dtype(count)) for ids, count in sizes)
+        ids = torch.arange(self._edges.count, self._edges.count + len(sources))
+        attributes = {name: rows for name, rows in run.items() if name != "edge_index"}
+        records = self._edges.pack({"id": ids, "source": sources, "target": targets}, attributes)
+        self._by_target.add(records)
+        return records
+
+    def _write_rows(self, runs: Iterable[np.ndarray]) -> None:
+        indptr, indices = self._array("indptr", torch.int64), self._array("indices", index_dtype(self.num_sources))
+        edge_ids, writers = self._array("edge_ids", index_dtype(self.num_edges)), self._attribute_arrays(self._edges)
+        with self._bar("Writing edges", self.num_edges) as bar:
+            for edges in runs:
+                extend_bounds(indptr, int(edges["target"][-1]), edges["target"].astype(np.int64), indices.rows)
+                indices.append(edges["source"].copy())
+                edge_ids.append(torch.from_numpy(edges["id"].copy()))
+                self._edges.unpack(edges, writers)
+                self.loops += int((edges["source"] == edges["target"]).sum())
+                bar.update(len(edges))
+        extend_bounds(indptr, self.num_nodes, np.empty(0, np.int64), indices.rows)
+
+    def _order(self) -> list[str]:
+        given = self.source.order if isinstance(self.source, ArraySource) else []
+        edges = [name for name, entry in self.attributes.items() if entry["kind"] == "edge"]
+        names = dict.fromkeys([*given, "x", "edge_index", *edges, "y", *self.attributes])
+        return [name for name in names if name in self.attributes]
+
+    def _array(self, name: str, dtype: torch.dtype, row_shape: tuple[int, ...] = ()) -> ArrayWriter:
+        if name not in self.arrays:
+            self.arrays[name] = ArrayWriter(self.folder, name, dtype, row_shape)
+        return self.arrays[name]
+
+    def _attribute_arrays(self, columns: Columns) -> dict[str, ArrayWriter]:
+        return {name: self._attribute_array(name, columns.kind, *row) for name, row in columns.layout.items()}
+
+    def _attribute_array(self, name: str, kind: str, dtype: torch.dtype, row_shape: tuple[int, ...]) -> ArrayWriter:
+        if name in self.attributes:
+            raise ValueError(f"The graph has two attributes named `{name}`. Rename one of them.")
+        # Files are numbered, since an attribute's name need not be a valid file name.
+        array = self._array(f"attribute_{len(self.attributes)}", dtype, row_shape)
+        self.attributes[name] = {"kind": kind, "array": array.name}
+        return array
+
+    def _bar(self, title: str, total: int | None) -> tqdm:
+        return tqdm(desc=title, total=total, unit="", unit_scale=True, leave=False, disable=not self.job.progress)
