@@ -1,4 +1,4 @@
-"""Small folders in OGB's two raw layouts."""
+"""Small folders in OGB's raw layouts."""
 
 import gzip
 from pathlib import Path
@@ -44,3 +44,22 @@ def write_ogb(root: Path, name: str, data: Data, binary: bool | None = None) -> 
         path = folder / "split" / SPLITS.get(name, "random") / f"{stem}.csv.gz"
         write_table(path, torch.nonzero(data[f"{split}_mask"]))
     return folder
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(text.encode()))
+
+
+def write_typed_raw(folder: Path, data) -> None:
+    """A `HeteroData`'s nodes, features and edges. Its edge types are numbered in `edge_reltype`, as in OGB."""
+    raw, counts = folder / "raw", [str(store.num_nodes) for store in data.node_stores]
+    write_text(raw / "num-node-dict.csv.gz", f"{','.join(data.node_types)}\n{','.join(counts)}\n")
+    write_text(raw / "triplet-type-list.csv.gz", "".join(f"{','.join(kind)}\n" for kind in data.edge_types))
+    for kind, x in data.collect("x", allow_empty=True).items():
+        write_table(raw / "node-feat" / kind / "node-feat.csv.gz", x)
+    for number, (kind, store) in enumerate(data.edge_items()):
+        store.edge_reltype = torch.full((store.num_edges, 1), number)
+        tables = {"edge": store.edge_index.t(), "num-edge-list": [store.num_edges], "edge_reltype": store.edge_reltype}
+        for stem, values in tables.items():
+            write_table(raw / "relations" / "___".join(kind) / f"{stem}.csv.gz", values)

@@ -64,7 +64,7 @@ def test_a_split_dict_takes_precedence(kind, data, tmp_path):
         ("raw/edge", np.full((30, 2), 12), "node id 12"),
         ("raw/edge", np.full((30, 2), 0.5), r"edge.csv.gz is not"),
         ("raw/num-node-list", [6, 6], "2 graphs"),
-        ("raw/triplet-type-list", [0], "heterogeneous"),
+        ("raw/triplet-type-list", [0], "should list edge types"),
         ("split/time/valid", [-1], "node id -1"),
     ],
 )

@@ -83,11 +83,11 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def load_weights_only(path: Path) -> Any:
-    """What `torch.save` wrote, if that is tensors, numeric arrays, plain values and PyG's containers."""
+    """What `torch.save` wrote, if that is tensors, arrays of numbers or text, plain values and PyG's containers."""
     rebuild = np.empty(0).__reduce__()[0]
     allowed: list[Any] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr]
     allowed += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage, storage.EdgeStorage]
-    allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    allowed += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}]
     allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
     known = torch.serialization.get_safe_globals()  # The context would take these off the user's list on leaving.
     try:

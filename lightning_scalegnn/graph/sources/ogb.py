@@ -1,4 +1,4 @@
-"""OGB's node data sets, read without importing `ogb`, which prompts and calls the network."""
+"""OGB's node and link data sets, read without importing `ogb`, which prompts and calls the network."""
 
 import contextlib
 import copy
@@ -15,11 +15,13 @@ import torch
 from torch_geometric.data import Data
 
 from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.sources import ogb_files
+from lightning_scalegnn.graph.sources import ogb_files, ogb_links
 from lightning_scalegnn.graph.sources.archives import spooled
 from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, parts, ranges, runs
+from lightning_scalegnn.graph.sources.source import TypedSource
 from lightning_scalegnn.graph.store import Store, is_store, write_store
-from lightning_scalegnn.graph.store.format import VERSION
+from lightning_scalegnn.graph.store.format import PLAIN_VERSION
+from lightning_scalegnn.graph.typed import _blamed_on
 
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
 _KNOWN = {
@@ -27,7 +29,16 @@ _KNOWN = {
     "products": ("sales_ranking", True),
     "proteins": ("species", True),
     "papers100m": ("time", False),
+    "mag": ("time", False),
+    "ppa": ("throughput", True),
+    "collab": ("time", True),
+    "ddi": ("target", True),
+    "citation2": ("time", False),
+    "wikikg2": ("time", False),
+    "biokg": ("random", False),
+    "vessel": ("spatial", False),
 }
+_ZIP_NAMES = {"ppassoc": "ppa", "citation-v2": "citation2", "wikikg-v2": "wikikg2"}
 _HOMOGENEOUS = ("edge.csv.gz", "num-node-list.csv.gz", "node-label.csv.gz", "node-label.npz")
 _HETEROGENEOUS = ("triplet-type-list.csv.gz", "num-node-dict.csv.gz", "edge_index_dict.npz")
 _FEATURES = {"node_feat": "x", "edge_feat": "edge_attr"}
@@ -38,45 +49,94 @@ def is_ogb_folder(path: str | os.PathLike) -> bool:
     return any(os.path.isfile(raw / name) for name in (*_HOMOGENEOUS, *_HETEROGENEOUS, "data.npz"))
 
 
-def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource:
-    """The graph that OGB's own loader gives, with its split as masks. Files are unpacked into `scratch`."""
+def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource | TypedSource:
+    """The graph that OGB's own loader gives, with its split as masks or pairs. Files are unpacked into `scratch`."""
     folder = _checked_folder(path)
     name = _name(path)
     split, add_reverses = _KNOWN.get(name, (None, False))
     split_folder = _split_folder(folder, split)
-    arrays = ogb_files.raw_arrays(folder / "raw", scratch)
-    num_nodes, num_edges = (_only_count(folder, arrays.pop(f"num_{kind}_list")) for kind in ("nodes", "edges"))
-    edge_index, labels = arrays.pop("edge_index"), arrays.pop("node_label")
-    if edge_index.size == 0:
-        edge_index = np.empty((0, 2), np.int64)
-    if edge_index.shape != (num_edges, 2) or edge_index.dtype.kind not in "iu":
-        raise ValueError(
-            f"The edges in {folder} are {edge_index.dtype} of shape {list(edge_index.shape)}, but should be "
-            f"{num_edges} pairs of integers. {ogb_files.REPAIR}"
-        )
-    validation.check_length("node-label", len(labels), num_nodes, "node")
-    nodes, edges = {"y": _labels(labels)}, {"edge_index": lazy(edge_index, np.int64)}
-    for key, array in arrays.items():
-        kind = "edge" if key.startswith("edge") else "node"
-        validation.check_length(
-            key, len(array) if array.ndim else None, num_edges if kind == "edge" else num_nodes, kind
-        )
-        dtype = np.int64 if key not in _FEATURES and _are_whole(array) else np.float32
-        (edges if kind == "edge" else nodes)[_FEATURES.get(key, key)] = lazy(array, dtype)
-    for part, ids in ogb_files.split_ids(split_folder, scratch).items():
-        # On disk and written out in full, so that it takes no private memory and a full disk is an error.
-        mask = spooled((bytes(stop - start) for start, stop in ranges((num_nodes,))), scratch, part).view(np.bool_)
-        nodes[f"{part}_mask"] = lazy(_select(mask, part, ids, labels))
-
-    source = ArraySource(num_nodes, runs(nodes), runs(edges), num_edges=num_edges)
+    has_labels = any((folder / "raw").glob("node-label*")) or not any(split_folder.glob("*.pt"))
+    is_typed = any((folder / "raw" / file).exists() for file in _HETEROGENEOUS)
+    source = (_read_typed if is_typed else _read_plain)(folder, split_folder, has_labels, scratch)
     source.notes.append(f"The split is {split_folder.name!r}.")
-    if add_reverses:
-        source.edges = map(_with_reverses, source.edges)
-        source.num_edges, source.added_edges = 2 * num_edges, num_edges
-        source.notes.append(f"ogbn-{name} lists each edge one way, so each is followed by its reverse, as in OGB.")
+    if add_reverses and isinstance(source, ArraySource):
+        source.edges, source.added_edges = map(_with_reverses, source.edges), source.num_edges or 0
+        source.num_edges = 2 * source.added_edges
+        title = f"ogb{'n' if has_labels else 'l'}-{name}"
+        source.notes.append(f"{title} lists each edge one way, so each is followed by its reverse, as in OGB.")
+        if name == "collab":
+            source.holds_out = False
+            source.notes.append("Authors of a validation or test pair may have an edge from an earlier year.")
     elif name not in _KNOWN:
         source.notes.append(f"{folder.name!r} is not the name of a known OGB data set, so it is read as directed.")
     return source
+
+
+def _read_plain(folder: Path, split_folder: Path, has_labels: bool, scratch: Path | None) -> ArraySource:
+    arrays = ogb_files.raw_arrays(folder / "raw", scratch, has_labels)
+    num_nodes = _only_count(folder, arrays.pop("num_nodes_list"))
+    num_edges, edges = _edges(folder, arrays)
+    nodes = _nodes(arrays, num_nodes, ogb_files.split_ids(split_folder, scratch) if has_labels else {}, scratch)
+    source = ArraySource(num_nodes, runs(nodes), runs(edges), num_edges=num_edges)
+    if not has_labels:
+        ogb_links.add_pairs(source, split_folder)
+    return source
+
+
+def _read_typed(folder: Path, split_folder: Path, has_labels: bool, scratch: Path | None) -> TypedSource:
+    nodes, relations = ogb_files.typed_arrays(folder / "raw", scratch, has_labels)
+    splits = ogb_files.typed_split_ids(split_folder, nodes, scratch) if has_labels else {}
+    source, numbers = TypedSource({}, {}), {}
+    for name, arrays in nodes.items():
+        count = _only_count(folder, arrays.pop("num_nodes_list"))
+        with _blamed_on(name):
+            source.nodes[name] = ArraySource(count, runs(_nodes(arrays, count, splits.get(name, {}), scratch)), ())
+    for kind, arrays in relations.items():
+        if len(arrays.get("edge_reltype", ())):
+            numbers[kind] = int(arrays["edge_reltype"].flat[0])
+        with _blamed_on(kind):
+            count, edges = _edges(folder, arrays)
+        sources, targets = (source.nodes[end].num_nodes for end in kind[::2])
+        source.relations[kind] = ArraySource(targets, (), runs(edges), num_edges=count, num_sources=sources)
+    if not has_labels:
+        ogb_links.add_typed_pairs(source.relations, numbers, split_folder)
+    return source
+
+
+def _edges(folder: Path, arrays: ogb_files.Arrays) -> tuple[int, dict[str, Lazy]]:
+    """Takes the edges' arrays out of `arrays`."""
+    count, edge_index = _only_count(folder, arrays.pop("num_edges_list")), arrays.pop("edge_index")
+    if edge_index.size == 0:
+        edge_index = np.empty((0, 2), np.int64)
+    if edge_index.shape != (count, 2) or edge_index.dtype.kind not in "iu":
+        raise ValueError(
+            f"The edges in {folder} are {edge_index.dtype} of shape {list(edge_index.shape)}, but should be "
+            f"{count} pairs of integers. {ogb_files.REPAIR}"
+        )
+    own = {key: arrays.pop(key) for key in list(arrays) if key.startswith("edge")}
+    return count, {"edge_index": lazy(edge_index, np.int64), **_attributes(own, count, "edge")}
+
+
+def _nodes(arrays: ogb_files.Arrays, count: int, splits: ogb_files.Arrays, scratch: Path | None) -> dict[str, Lazy]:
+    nodes = {}
+    if (labels := arrays.pop("node_label", None)) is not None:
+        validation.check_length("node-label", len(labels), count, "node")
+        nodes["y"] = _labels(labels)
+    nodes |= _attributes(arrays, count, "node")
+    for part, ids in splits.items():
+        # On disk and written out in full, so that it takes no private memory and a full disk is an error.
+        mask = spooled((bytes(stop - start) for start, stop in ranges((count,))), scratch, part).view(np.bool_)
+        nodes[f"{part}_mask"] = lazy(_select(mask, part, ids, labels))
+    return nodes
+
+
+def _attributes(arrays: ogb_files.Arrays, count: int, kind: str) -> dict[str, Lazy]:
+    attributes = {}
+    for key, array in arrays.items():
+        validation.check_length(key, len(array) if array.ndim else None, count, kind)
+        dtype = np.int64 if key not in _FEATURES and _are_whole(array) else np.float32
+        attributes[_FEATURES.get(key, key)] = lazy(array, dtype)
+    return attributes
 
 
 def store_of_ogb(path: str | os.PathLike) -> Store:
@@ -84,7 +144,7 @@ def store_of_ogb(path: str | os.PathLike) -> Store:
     folder = _checked_folder(path)
     files = sorted(file for part in ("raw", "split") for file in (folder / part).rglob("*") if file.is_file())
     stamps = [(str(file.relative_to(folder)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    name = f"store-{_digest((VERSION, _name(path), stamps))}"
+    name = f"store-{_digest((PLAIN_VERSION, _name(path), stamps))}"
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     beside, elsewhere = folder / "scalegnn", home / "scalegnn" / f"{folder.name}-{_digest(str(folder))}"
     for cache in (beside, elsewhere):
@@ -104,8 +164,8 @@ def data_of_ogb_dataset(dataset: Any) -> Data:
     data = dataset[0]
     if not isinstance(data, Data) or "edge_index_dict" in data:
         raise TypeError(
-            f"{getattr(dataset, 'name', 'The data set')} is heterogeneous, which is not supported. Build one `Data` "
-            "from it, and pass that."
+            f"{getattr(dataset, 'name', 'The data set')} is heterogeneous, and OGB gives it as no `HeteroData`. Pass "
+            "its folder, `dataset.root`."
         )
     data = copy.copy(data)
     labels = data.y.detach().cpu().numpy()
@@ -119,12 +179,13 @@ def _checked_folder(path: str | os.PathLike) -> Path:
     folder = Path(path).expanduser().resolve()
     if not is_ogb_folder(folder):
         raise FileNotFoundError(
-            f"{folder} is not the folder of an OGB node data set: it has neither raw/edge.csv.gz nor raw/data.npz. "
+            f"{folder} is not the folder of an OGB data set: it has neither raw/edge.csv.gz nor raw/data.npz. "
             "Name the folder that holds `raw` and `split`, such as dataset/ogbn_arxiv."
         )
-    if any((folder / "raw" / name).exists() for name in _HETEROGENEOUS):
+    if (folder / "raw" / "edge_index_dict.npz").exists():
         raise ValueError(
-            f"{folder} holds a heterogeneous graph, which is not supported. Build one `Data` from it, and pass that."
+            f"{folder} holds a heterogeneous graph in the binary layout, but only its text layout is read. Build a "
+            "`HeteroData` from it, and pass that."
         )
     return folder
 
@@ -132,7 +193,8 @@ def _checked_folder(path: str | os.PathLike) -> Path:
 def _name(path: str | os.PathLike) -> str:
     """The data set's name, from the folder as OGB names it or as its zip file does, or from a link to it."""
     given = Path(path).expanduser()
-    names = [re.sub(r"^ogbn[_-]|(_pyg|_dgl|-bin)$", "", folder.name.lower()) for folder in (given, given.resolve())]
+    names = [re.sub(r"^ogb[nl][_-]|(_pyg|_dgl|-bin)$", "", folder.name.lower()) for folder in (given, given.resolve())]
+    names = [_ZIP_NAMES.get(name, name) for name in names]
     return names[0] if names[0] in _KNOWN else names[1]
 
 
@@ -146,7 +208,9 @@ def _split_folder(folder: Path, name: str | None) -> Path:
 
 def _only_count(folder: Path, counts: np.ndarray) -> int:
     if counts.size != 1:
-        raise ValueError(f"{folder} holds {counts.size} graphs, but a store holds one. Name an `ogbn` data set.")
+        raise ValueError(
+            f"{folder} holds {counts.size} graphs, but a store holds one. Name an `ogbn` or `ogbl` data set."
+        )
     return int(counts.item())
 
 
@@ -164,11 +228,12 @@ def _labels(labels: np.ndarray) -> Lazy:
     return Lazy(labels.shape, lambda start, stop: lazy(labels, np.float64).rows(start, stop).nan_to_num(-1).long())
 
 
-def _select(mask: np.ndarray, split: str, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _select(mask: np.ndarray, split: str, ids: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    single = labels if labels is not None and labels.size == len(labels) else None
     for part in parts(ids):
         nodes = part.astype(np.int64)
         validation.check_node_ids(f"{split} split", torch.from_numpy(nodes), len(mask))
-        if labels.size == len(labels) and (unlabelled := nodes[np.isnan(labels[nodes]).ravel()]).size:
+        if single is not None and (unlabelled := nodes[np.isnan(single[nodes]).ravel()]).size:
             raise ValueError(
                 f"Node {unlabelled[0]} is in the {split} split, but its label is NaN. Give it a label, or take it out "
                 "of the split."

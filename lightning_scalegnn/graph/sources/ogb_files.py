@@ -1,9 +1,9 @@
-"""The arrays in an OGB folder, in either raw layout."""
+"""The arrays in an OGB folder, in any raw layout."""
 
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +13,110 @@ import torch
 from pyarrow import csv
 
 from lightning_scalegnn.graph.sources import archives
+from lightning_scalegnn.graph.typed import EdgeType
 
 REPAIR = "Download the data set again."
-_SPLITS = {"train": "train", "val": "valid", "test": "test"}
+SPLITS = {"train": "train", "val": "valid", "test": "test"}
+Arrays = dict[str, np.ndarray]
 
 
-def raw_arrays(raw: Path, scratch: Path | None) -> dict[str, np.ndarray]:
+def raw_arrays(raw: Path, scratch: Path | None, has_labels: bool) -> Arrays:
     """The arrays under the names of the binary layout. `edge_index` has a row for each edge."""
     if (raw / "data.npz").exists():
-        arrays = archives.map_npz(raw / "data.npz", scratch) | archives.map_npz(raw / "node-label.npz", scratch)
-        if missing := {"edge_index", "num_nodes_list", "num_edges_list", "node_label"} - set(arrays):
+        arrays = archives.map_npz(raw / "data.npz", scratch)
+        arrays |= archives.map_npz(raw / "node-label.npz", scratch) if has_labels else {}
+        if missing := {"edge_index", "num_nodes_list", "num_edges_list", *["node_label"] * has_labels} - set(arrays):
             raise ValueError(f"The `.npz` files in {raw} lack the arrays {sorted(missing)}. {REPAIR}")
         return arrays | {"edge_index": arrays["edge_index"].T}
-    files: dict[str, tuple[str, Any]] = {
-        "num_nodes_list": ("num-node-list", np.int64),
-        "num_edges_list": ("num-edge-list", np.int64),
-        "edge_index": ("edge", np.int64),
-        "node_label": ("node-label", np.float64),
-    }
-    optional = {"node_feat": ("node-feat", np.float32), "edge_feat": ("edge-feat", np.float32)}
-    files |= {name: file for name, file in optional.items() if (raw / f"{file[0]}.csv.gz").exists()}
+    arrays = {"num_nodes_list": _table(raw / "num-node-list.csv.gz", np.int64, scratch), **_edges(raw, scratch)}
+    if has_labels:
+        arrays["node_label"] = _table(raw / "node-label.csv.gz", np.float64, scratch)
+    return arrays | _optional(raw, scratch)
+
+
+def typed_arrays(raw: Path, scratch: Path | None, has_labels: bool) -> tuple[dict[str, Arrays], dict[EdgeType, Arrays]]:
+    """Each node type's and each edge type's arrays, named as by `raw_arrays`."""
+    triplets = _text(raw / "triplet-type-list.csv.gz")
+    if wrong := [row for row in triplets if len(row) != 3]:
+        raise ValueError(f"{raw}/triplet-type-list.csv.gz has the row {wrong[0]}, but should list edge types. {REPAIR}")
+    nodes = {}
+    for kind, count in _by_type(raw / "num-node-dict.csv.gz").items():
+        if not count.isdecimal():
+            raise ValueError(f"{raw}/num-node-dict.csv.gz has {count!r} for {kind!r}, but needs a count. {REPAIR}")
+        nodes[kind] = {"num_nodes_list": np.array([int(count)]), **_optional(raw / "node-feat" / kind, scratch)}
+    for kind in _chosen(raw / "nodetype-has-label.csv.gz") if has_labels else ():
+        _check_known(kind, nodes, raw / "nodetype-has-label.csv.gz")
+        nodes[kind]["node_label"] = _table(raw / "node-label" / kind / "node-label.csv.gz", np.float64, scratch)
+    relations = {}
+    for source, name, target in sorted(triplets):
+        for kind in (source, target):
+            _check_known(kind, nodes, raw / "triplet-type-list.csv.gz")
+        folder = raw / "relations" / f"{source}___{name}___{target}"
+        relations[source, name, target] = _edges(folder, scratch) | _optional(folder, scratch)
+    return nodes, relations
+
+
+def _check_known(kind: str, kinds: Collection[str], path: Path) -> None:
+    if kind not in kinds:
+        raise ValueError(f"{path} names the unknown node type {kind!r}. The graph has {list(kinds)}. {REPAIR}")
+
+
+def _edges(folder: Path, scratch: Path | None) -> Arrays:
+    files = {"num_edges_list": "num-edge-list", "edge_index": "edge"}
+    return {name: _table(folder / f"{stem}.csv.gz", np.int64, scratch) for name, stem in files.items()}
+
+
+def _optional(folder: Path, scratch: Path | None) -> Arrays:
+    features = {name: folder / f"{name.replace('_', '-')}.csv.gz" for name in ("node_feat", "edge_feat")}
+    arrays = {name: _table(path, np.float32, scratch) for name, path in features.items() if path.exists()}
     for pattern in ("species", "node_*", "edge_*"):
-        for path in sorted(raw.glob(f"{pattern}.csv.gz")):
+        for path in sorted(folder.glob(f"{pattern}.csv.gz")):
             stem = path.name.removesuffix(".csv.gz")
-            files["node_species" if stem == "species" else stem] = (stem, np.float64)
-    return {name: _table(raw / f"{stem}.csv.gz", dtype, scratch) for name, (stem, dtype) in files.items()}
+            arrays["node_species" if stem == "species" else stem] = _table(path, np.float64, scratch)
+    return arrays
 
 
-def split_ids(folder: Path, scratch: Path | None) -> dict[str, np.ndarray]:
+def split_ids(folder: Path, scratch: Path | None) -> Arrays:
     """The ids of the nodes in "train", "val" and "test"."""
     if not (path := folder / "split_dict.pt").exists():
-        return {split: _table(folder / f"{name}.csv.gz", np.int64, scratch).ravel() for split, name in _SPLITS.items()}
+        return {split: _table(folder / f"{name}.csv.gz", np.int64, scratch).ravel() for split, name in SPLITS.items()}
     return ids_of_split_dict(archives.load_weights_only(path), str(path))
+
+
+def typed_split_ids(folder: Path, kinds: Collection[str], scratch: Path | None) -> dict[str, Arrays]:
+    """`split_ids` for each node type that is split."""
+    if not (path := folder / "split_dict.pt").exists():
+        path = folder / "nodetype-has-split.csv.gz"
+        ids = {kind: split_ids(folder / kind, scratch) for kind in _chosen(path)}
+    else:
+        splits = split_dicts(folder)
+        ids = {
+            kind: ids_of_split_dict({SPLITS[split]: given.get(kind) for split, given in splits.items()}, str(path))
+            for kind in splits["train"]
+        }
+    for kind in ids:
+        _check_known(kind, kinds, path)
+    return ids
+
+
+def split_dicts(folder: Path) -> dict[str, dict[str, Any]]:
+    """The dicts that `torch.save` wrote for "train", "val" and "test", in one file or in three."""
+    whole = archives.load_weights_only(path) if (path := folder / "split_dict.pt").exists() else None
+    splits = {}
+    for split, name in SPLITS.items():
+        if whole is None:
+            value = archives.load_weights_only(path := _existing(folder / f"{name}.pt"))
+        else:
+            value = whole.get(name) if isinstance(whole, dict) else None
+        if not isinstance(value, dict):
+            raise ValueError(f"{path} gives {value!r:.60} for {name!r}, but must give a dict of arrays. {REPAIR}")
+        splits[split] = value
+    return splits
 
 
 def ids_of_split_dict(splits: Any, origin: str) -> dict[str, np.ndarray]:
     ids = {}
-    for split, name in _SPLITS.items():
+    for split, name in SPLITS.items():
         value = splits.get(name) if isinstance(splits, dict) else None
         ids[split] = np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value).ravel()
         if ids[split].size and ids[split].dtype.kind not in "iu":
@@ -57,11 +124,33 @@ def ids_of_split_dict(splits: Any, origin: str) -> dict[str, np.ndarray]:
     return ids
 
 
-def _table(path: Path, dtype: Any, scratch: Path | None) -> np.ndarray:
+def _existing(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"The OGB folder lacks {path}. {REPAIR}")
+    return path
+
+
+def _text(path: Path) -> list[list[str]]:
     try:
-        with gzip.open(path) as file:
+        return [line.split(",") for line in gzip.decompress(_existing(path).read_bytes()).decode().splitlines() if line]
+    except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not a gzipped table ({error!s:.200}). {REPAIR}") from error
+
+
+def _by_type(path: Path) -> dict[str, str]:
+    rows = _text(path)
+    if len(rows) != 2 or len(rows[0]) != len(rows[1]):
+        raise ValueError(f"{path} holds {rows!r:.80}, but should hold the node types above one row. {REPAIR}")
+    return dict(sorted(zip(*rows, strict=True)))
+
+
+def _chosen(path: Path) -> list[str]:
+    return [kind for kind, value in _by_type(path).items() if value.lower() in ("true", "1")]
+
+
+def _table(path: Path, dtype: Any, scratch: Path | None) -> np.ndarray:
+    try:
+        with gzip.open(_existing(path)) as file:
             width = file.readline(archives.BLOCK).count(b",") + 1
         blocks = (_parsed(lines, width, dtype).data for lines in _lines(path))
         return archives.spooled(blocks, scratch, path.name).view(dtype).reshape(-1, width)
