@@ -13,13 +13,14 @@ from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.sources.memory import read_saved
 from lightning_scalegnn.graph.sources.npz import stream_npz
 from lightning_scalegnn.graph.sources.ogb import read_ogb
-from lightning_scalegnn.graph.sources.source import Source
-from lightning_scalegnn.graph.sources.tables import TableOptions, read_tables
+from lightning_scalegnn.graph.sources.source import Source, TypedSource
+from lightning_scalegnn.graph.sources.tables import TableOptions, flag_of, read_flags
 from lightning_scalegnn.graph.store import is_store, write_store
 from lightning_scalegnn.graph.store.writer import FEATURE_DTYPES
 
 _USAGE = "scalegnn convert SOURCE OUT [options]\n       scalegnn convert --edges FILE --nodes FILE OUT [options]"
-_SOURCES = "an OGB node data set's folder, a .npz file, or a saved PyG Data"
+_SOURCES = "an OGB data set's folder, a .npz file, or a saved PyG Data or HeteroData"
+_SPLITS = ("train", "val", "test")
 _TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq", ".gz"}
 
 
@@ -27,13 +28,14 @@ def main(args: list[str]) -> None:
     options = _parser().parse_intermixed_args(args)
     tables = {field.name: getattr(options, field.name) for field in dataclasses.fields(TableOptions)}
     tables = {name: value for name, value in tables.items() if value is not None}
+    pairs = {split: files for split in _SPLITS if (files := getattr(options, f"{split}_pairs"))}
     if options.edges or options.nodes:
-        out = _out_of_tables(options, args)
-        source = partial(read_tables, options.edges, options.nodes, TableOptions(**tables))
+        out = _out_of_tables(options, list(pairs.values()), args)
+        source = partial(read_flags, options.edges, options.nodes, pairs, tables)
     elif len(options.paths) != 2:
         raise Mistake(f"`convert` got the paths {options.paths}, but needs a source and a store.\nusage: {_USAGE}")
-    elif tables:
-        raise Mistake(f"`{_flag(next(iter(tables)))}` describes tables, so it needs `--edges` and `--nodes`.")
+    elif stray := [*tables, *(f"{split}_pairs" for split in pairs)]:
+        raise Mistake(f"`{flag_of(stray[0])}` describes tables, so it needs `--edges` and `--nodes`.")
     else:
         source, out = partial(_open, Path(options.paths[0]).expanduser()), options.paths[1]
     store = write_store(
@@ -49,31 +51,30 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--dtype", choices=list(FEATURE_DTYPES), help="how `x` is stored (default: as it is read)")
     parser.add_argument("--force", action="store_true", help="replace the store at OUT")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
-    tables = parser.add_argument_group("tables", "CSV, TSV or Parquet: files, quoted patterns or folders of parts.")
-    for name in ("edges", "nodes"):
-        tables.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=f"the table of {name}")
+    tables = parser.add_argument_group(
+        "tables",
+        "CSV, TSV or Parquet: files, quoted patterns or folders of parts. For a typed graph write `--nodes user=FILE "
+        "item=FILE --edges user,buys,item=FILE`. A value after `user=` or `buys=` holds for that type only.",
+    )
+    files = {"edges": "edges", "nodes": "nodes"} | {f"{split}-pairs": f"{split} pairs to predict" for split in _SPLITS}
+    for name, rows in files.items():
+        tables.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=f"the table of {rows}")
     hints = typing.get_type_hints(TableOptions)
     for field in dataclasses.fields(TableOptions):
         tables.add_argument(
-            _flag(field.name), help=field.metadata["help"].replace("%", "%%"), **_how(hints[field.name])
+            flag_of(field.name), help=field.metadata["help"].replace("%", "%%"), **_how(hints[field.name])
         )
     return parser
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _how(hint: Any) -> dict[str, Any]:
     kinds = (hint, *typing.get_args(hint))
     if bool in kinds:
         return {"action": argparse.BooleanOptionalAction}
-    if list[str] in kinds:
-        return {"type": lambda names: [name for name in names.split(",") if name], "action": "extend", "metavar": "A,B"}
-    return {"type": int if int in kinds else str, "metavar": "VALUE"}
+    return {"action": "append", "metavar": "A,B" if list[str] in kinds else "VALUE"}
 
 
-def _out_of_tables(options: argparse.Namespace, args: list[str]) -> str:
+def _out_of_tables(options: argparse.Namespace, pairs: list[list[str]], args: list[str]) -> str:
     if not options.edges:
         raise Mistake("`--nodes` needs `--edges`, the table of edges.")
     if not options.nodes:
@@ -82,14 +83,14 @@ def _out_of_tables(options: argparse.Namespace, args: list[str]) -> str:
         raise Mistake(f"`convert` got the paths {options.paths}, but with `--edges` it needs only the store's.")
     if options.paths:
         return options.paths[0]
-    # `--edges` and `--nodes` take all the paths that a shell's pattern gives, so the later one took OUT too.
-    lists = [paths for paths in (options.edges, options.nodes) if len(paths) > 1 and paths[-1] in args]
+    # These flags take all the paths that a shell's pattern gives, so the last one took OUT too.
+    lists = [paths for paths in (options.edges, options.nodes, *pairs) if len(paths) > 1 and paths[-1] in args]
     if not lists:
         raise Mistake(f"`convert` needs OUT, the store's folder.\nusage: {_USAGE}")
     return max(lists, key=lambda paths: -args[::-1].index(paths[-1])).pop()
 
 
-def _open(path: Path, scratch: Path) -> Source:
+def _open(path: Path, scratch: Path) -> Source | TypedSource:
     if not path.exists():
         raise FileNotFoundError(f"There is nothing at {path}. Name {_SOURCES}.")
     if is_store(path):

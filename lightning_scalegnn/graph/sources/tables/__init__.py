@@ -1,6 +1,7 @@
-"""A graph from a table of edges and a table of nodes, in CSV, TSV or Parquet."""
+"""A graph from tables of edges, nodes and pairs to predict, in CSV, TSV or Parquet."""
 
+from lightning_scalegnn.graph.sources.tables.flags import flag_of, read_flags
 from lightning_scalegnn.graph.sources.tables.options import TableOptions
 from lightning_scalegnn.graph.sources.tables.read import read_tables
 
-__all__ = ["TableOptions", "read_tables"]
+__all__ = ["TableOptions", "flag_of", "read_flags", "read_tables"]

@@ -87,7 +87,8 @@ class Numbers:
             batch.refuse_any(cells.is_null(), column, f"is no list of numbers. Fill one in, or {fix}.")
             lengths = pc.list_value_length(cells).to_numpy()
             width = self._widths.setdefault(column, int(lengths[0]))
-            batch.refuse_any(lengths != width, column, f"does not have the first row's {width} numbers. Pad the lists.")
+            problem = f"does not have the first row's {width} numbers. Pad the lists, or pass ids in `--slot-columns`."
+            batch.refuse_any(lengths != width, column, problem)
             cells = cells.flatten()
         if not pa.types.is_floating(cells.type):
             cells = cells.cast(pa.float64(), safe=False)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,23 +23,27 @@ from lightning_scalegnn.graph.sources.tables.layout import (
     plain_layout,
     repeated_header,
 )
+from lightning_scalegnn.graph.sources.tables.lists import id_lists
 from lightning_scalegnn.graph.sources.tables.options import TableOptions
 from lightning_scalegnn.graph.sources.tables.table import Table
 
 
 class Nodes:
-    def __init__(self, entries: list[str], options: TableOptions, scratch: Path) -> None:
-        self._options = options
+    def __init__(self, entries: list[str], options: TableOptions, scratch: Path, kind: str | None = None) -> None:
+        self._options, self.kind = options, kind
+        self._id_names = [options.id_column] if options.id_column else ["id", *self.own_names]
         self._table = table = Table(entries, options, scratch, self._layout)
         if not table.parts:
             raise ValueError(f"There are no nodes in {', '.join(entries)}. Pass a table with a row for each node.")
         ignored = table.columns(options.ignore_columns, "ignore-columns")
-        default_id = "1" if table.parts[0].header is None else "id"
+        named = next((name for name in self._id_names if table.find(name) is not None), self._id_names[0])
+        default_id = "1" if table.parts[0].header is None else named
         self._id = table.column(options.id_column or default_id, "id-column")
+        self.slots = {self._slot_name(column): column for column in table.columns(options.slot_columns, "slot-columns")}
         self._features = table.columns(options.feature_columns, "feature-columns")
         labels = table.columns(options.label_columns, "label-columns")
         self._split = table.columns([options.split_column] if options.split_column else None, "split-column")
-        taken = {self._id, *ignored, *self._features, *labels, *self._split}
+        taken = {self._id, *ignored, *self._features, *labels, *self._split, *self.slots.values()}
         if options.label_columns is None:
             labels = self._by_default("label", taken)
         self._split = self._split or self._by_default("split", taken)
@@ -55,13 +60,27 @@ class Nodes:
         self._index_ids()
         self.notes = [*table.notes, *self._describe()]
 
+    @property
+    def own_names(self) -> list[str]:
+        """What a column of this type's ids is likely to be called."""
+        return [f"{self.kind}{suffix}" for suffix in ("_id", "id", " id", "")] if self.kind else []
+
+    def _slot_name(self, column: int) -> str:
+        name = self._table.names[column].strip()
+        if re.fullmatch(r"|x|y|pos|num_nodes|adj_t|edge_.*|.*_(mask|offsets|edge_label_index)", name):
+            raise ValueError(
+                f"{self._table.parts[0].top}: {name!r} means something else in a batch. Rename the column."
+            )
+        return f"slot_{name}" if name.isdecimal() else name
+
     def _layout(self, head: Head, names: list[str] | None) -> Layout:
         if self._options.nodes_header is False:
             return plain_layout(head, has_header=False, width=len(names) if names else None)
         if names:
             return repeated_header(head, names) or plain_layout(head, has_header=False, width=len(names))
-        (name,) = folded([self._options.id_column or "id"])
-        layout = None if name.isdecimal() else find_header(head, lambda cells: name in folded(cells))
+        names = [name for name in folded(self._id_names) if not name.isdecimal()]
+        layouts = (find_header(head, partial(_has_name, name)) for name in names)
+        layout = next(filter(None, layouts), None)
         return layout or plain_layout(head, has_header=True)
 
     def _by_default(self, name: str, taken: set[int]) -> list[int]:
@@ -108,6 +127,8 @@ class Nodes:
         kind = "text" if is_text(self.ids.type) else self.ids.type
         yield f"Nodes: the ids are {table.listed([self._id])} ({kind})."
         yield f"Nodes: `x` is {table.listed(features)}." if features else "Nodes: there are no features."
+        if self.slots:
+            yield f"Nodes: the lists of ids are {table.listed(self.slots.values())}."
         if labels:
             meaning = self.labels.decide(f"{table.parts[0].path}, column {table.listed(labels)}")
             yield f"Nodes: `y` is {table.listed(labels)} ({meaning})."
@@ -117,7 +138,8 @@ class Nodes:
             yield f"Nodes: the masks come from {table.listed(self._split)}."
         else:
             yield "Nodes: there is no split. `--split-column` names it."
-        if left_out := sorted(set(range(len(table.names))) - {self._id, *features, *labels, *self._split}):
+        used = {self._id, *features, *labels, *self._split, *self.slots.values()}
+        if left_out := sorted(set(range(len(table.names))) - used):
             yield f"Nodes: left out {table.listed(left_out)}."
 
     def _refuse_totals(self, sums: np.ndarray, last: np.ndarray) -> None:
@@ -144,3 +166,15 @@ class Nodes:
                 yield {name: torch.from_numpy(rows) for name, rows in (run | masks).items()}
         if may_have_totals:
             self._refuse_totals(sums, last)
+
+    def lists(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        start = 0
+        for batch in self._table.batches(self.slots.values()) if self.slots else ():
+            for name, column in self.slots.items():
+                ids, rows = id_lists(batch, column)
+                yield name, torch.from_numpy(ids), torch.from_numpy(start + rows)
+            start += batch.size
+
+
+def _has_name(name: str, cells: list[str]) -> bool:
+    return name in folded(cells)
