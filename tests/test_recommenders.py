@@ -47,7 +47,7 @@ def test_a_step_is_uniform_and_independent_of_the_one_before():
 
 def pygs_model():
     data = graphs.shop()
-    sizes = {kind: data[kind].num_nodes for kind in ("user", "item")}
+    sizes = {kind: store.num_nodes for kind, store in data.node_items()}
     return gnn.MetaPath2Vec(data.edge_index_dict, 6, **vars(WALKS), num_nodes_dict=sizes, sparse=True)
 
 
@@ -97,6 +97,7 @@ def bipartite():
 def with_slots():
     data = held_out()
     del data["user"].x
+    data["user"].num_nodes = 67
     data["item"].words, data["item"].words_offsets = torch.arange(46) * 2**57, torch.arange(23) * 2
     return data
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_scalegnn.graph.schedule import Schedule
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.tensor.gather import on_whole_tensors
@@ -49,8 +50,8 @@ def switch_off(module: nn.Module) -> None:
     for function, rule in RULES.items():
         if getattr(rule, "__module__", None) == random.__name__:
             RULES[function] = _drawn_whole
-    # A property reaches loaders that exist already, and those inside a user's own DataModule.
-    SampleLoader.rescale = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+    # A property reaches schedules that exist already, and those inside a user's own DataModule.
+    Schedule.rescale = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
 
 
 def _no_dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:

@@ -101,7 +101,7 @@ class Cut:
 
     def _drawn_edges(self, drawn: Subset, slots: Tensor, positions: Tensor) -> Edges:
         adjacency, nodes = self.graph.adjacency, self.sources
-        span = adjacency.indptr[[slots[0], slots[-1] + 1]].tolist() if len(slots) else [0, 0]
+        span = adjacency.indptr[[int(slots[0]), int(slots[-1]) + 1]].tolist() if len(slots) else [0, 0]
         entries = torch.from_numpy(drawn.within([span])[0])
         sources = adjacency.indices[entries].long()
         sources = nodes.positions(sources if nodes.subset is None else torch.searchsorted(nodes.all_slots, sources))

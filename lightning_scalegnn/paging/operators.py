@@ -246,7 +246,8 @@ def _add_product(tier: Tier, func: Any, input: Tensor, left: Tensor, right: Tens
 
 
 @operators(
-    "embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward nll_loss_backward nll_loss_forward"
+    """embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward
+    nll_loss_backward nll_loss_forward"""
 )
 def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Operators with a batch of items in dim 0, and weights."""

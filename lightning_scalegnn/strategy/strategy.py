@@ -38,7 +38,7 @@ from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.run import Run
 from lightning_scalegnn.strategy.speed import Speed
-from lightning_scalegnn.strategy.tables import LARGE, Tables, node_counts
+from lightning_scalegnn.strategy.tables import LARGE, Tables, meta_hidden, node_counts
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -207,7 +207,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._run.close()
             self._batches.end_run()
             self._run = None
-        with self._tables.as_local():
+        with self._tables.as_local(), meta_hidden(self.lightning_module):
             super().teardown()
 
     def on_exception(self, exception: BaseException) -> None:

@@ -204,6 +204,20 @@ class Tables:
                 layer._parameters[key] = shown
 
 
+@contextmanager
+def meta_hidden(module: nn.Module | None) -> Iterator[None]:
+    """Lightning ends a run by moving the module to the host, which fails for a weight without values."""
+    layers = () if module is None else module.modules()
+    blank = [(layer, key, p) for layer in layers for key, p in layer._parameters.items() if p is not None and p.is_meta]
+    for layer, key, _ in blank:
+        layer._parameters[key] = None
+    try:
+        yield
+    finally:
+        for layer, key, parameter in blank:
+            layer._parameters[key] = parameter
+
+
 def node_counts(trainer: Any) -> set[int]:
     """The numbers of rows that mean "one for each node", as far as the Trainer's data tells before it is loaded."""
     loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
