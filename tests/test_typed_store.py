@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import resource
 import shutil
 import tempfile
 import zlib
@@ -220,3 +221,13 @@ def test_force_spares_a_users_file_inside_a_part(tmp_path):
     (folder / "part_2" / "notes.txt").touch()
     with pytest.raises(FileExistsError, match=r"part_2/notes.txt"):
         write(shop(), folder, force=True)
+
+
+def test_a_store_may_have_more_arrays_than_the_limit_on_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with open(os.devnull) as lowest_free:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free.fileno() + 3, limits[1]))
+    try:
+        assert open_graph(VERSION_2).num_edges == 3
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

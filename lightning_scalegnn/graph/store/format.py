@@ -1,5 +1,6 @@
 """A store's files: flat little-endian arrays, and a manifest that describes them."""
 
+import contextlib
 import json
 import math
 import mmap
@@ -27,6 +28,7 @@ DTYPES: dict[str, torch.dtype] = {
     for name in ("bool", *_INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 }
 REPAIR = "Copy the store again, or delete it and convert the graph again."
+_OPEN_FILES = 1 << 16
 RUN_BYTES = 32 << 20  # what a pass over an array holds at once
 
 
@@ -97,6 +99,16 @@ def map_array(folder: Path, name: str, entry: dict[str, Any]) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="cpu")
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return torch.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), dtype=dtype).view(shape)
+
+
+def allow_many_maps() -> None:
+    """Each map keeps a file open, and a graph of many types has more arrays than the usual limit of 1,024."""
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows has no such limit, and macOS a hidden one.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
