@@ -18,7 +18,7 @@ from stores import assert_opens_as
 
 FILES = {
     "users.csv": "user_id\nann\nbob\n7\n",
-    "items.csv": "id,price,tags\n7,1.5,3 4\n8,2.5,\n",
+    "items.csv": "id,price,TAGS\n7,1.5,3 4\n8,2.5,\n",
     "buys.csv": "item_id,user_id,amount\n8,7,1\n7,ann,2\n7,bob,3\n8,bob,4\n",
     "follows.csv": "ann,bob\nbob,ann\n7,ann\n",
     "later.csv": "user,item,label\nbob,7,1\nbob,8,0\n",
@@ -151,3 +151,9 @@ def test_a_bad_typed_command_is_refused_and_leaves_nothing(more, message):
     with pytest.raises(ValueError, match=message):
         run(f"{SHOP} {more}")
     assert set(os.listdir()) == set(FILES)
+
+
+def test_a_list_may_not_take_the_name_of_the_features():
+    Path("items.csv").write_text("id,x\n7,1 2\n8,3\n")
+    with pytest.raises(ValueError, match="'x' means something else"):
+        run(f"{SHOP} --slot-columns item=x")

@@ -39,7 +39,7 @@ class Nodes:
         named = next((name for name in self._id_names if table.find(name) is not None), self._id_names[0])
         default_id = "1" if table.parts[0].header is None else named
         self._id = table.column(options.id_column or default_id, "id-column")
-        self.slots = {self._slot_name(column): column for column in table.columns(options.slot_columns, "slot-columns")}
+        self.slots = dict(map(self._slot, options.slot_columns or []))
         self._features = table.columns(options.feature_columns, "feature-columns")
         labels = table.columns(options.label_columns, "label-columns")
         self._split = table.columns([options.split_column] if options.split_column else None, "split-column")
@@ -65,13 +65,15 @@ class Nodes:
         """What a column of this type's ids is likely to be called."""
         return [f"{self.kind}{suffix}" for suffix in ("_id", "id", " id", "")] if self.kind else []
 
-    def _slot_name(self, column: int) -> str:
-        name = self._table.names[column].strip()
+    def _slot(self, given: str) -> tuple[str, int]:
+        """The name is spelled as in the flag, so that a module does not depend on the header's letter case."""
+        column = self._table.column(given, "slot-columns")
+        name = (self._table.names[column] if given.isdecimal() else given).strip()
         if re.fullmatch(r"|x|y|pos|num_nodes|adj_t|edge_.*|.*_(mask|offsets|edge_label_index)", name):
             raise ValueError(
                 f"{self._table.parts[0].top}: {name!r} means something else in a batch. Rename the column."
             )
-        return f"slot_{name}" if name.isdecimal() else name
+        return f"slot_{name}" if name.isdecimal() else name, column
 
     def _layout(self, head: Head, names: list[str] | None) -> Layout:
         if self._options.nodes_header is False:
@@ -155,7 +157,9 @@ class Nodes:
         for batch in self._table.batches([*self._features, *self.labels.columns, *self._split] or [self._id]):
             run = {}
             if self._features:
-                fix = "leave the column out with `--ignore-columns` or `--feature-columns`"
+                fix = (
+                    "leave the column out with `--ignore-columns` or `--feature-columns`; for ids see `--slot-columns`"
+                )
                 run["x"] = self._numbers.matrix(batch, self._features, fix)
                 if may_have_totals:
                     sums, last = sums + run["x"].sum(0, np.float64), run["x"][-1]
