@@ -29,6 +29,9 @@ BENCHMARKS = [
     "attention",
     "transformer",
     "offload",
+    "table",
+    "walks",
+    "recommend",
 ]
 ON_GPU = ["product", "fused_pass", "attention", "step", "offload"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]

@@ -58,9 +58,7 @@ def trainer(strategy: str | dict[str, Any], device: str = "cpu", **options: Any)
         strategy=strategy if isinstance(strategy, str) else ScaleGNNStrategy(**strategy),
         accelerator=device,
         devices=devices,
-        max_epochs=-1,
-        barebones=True,
-        **options,
+        **{"max_epochs": -1, "barebones": True} | options,
     )
 
 

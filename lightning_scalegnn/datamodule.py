@@ -1,7 +1,7 @@
 """Samples of one graph for training, and the whole graph for everything else."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import lightning.pytorch
 import pytorch_lightning
@@ -13,7 +13,7 @@ from lightning_scalegnn.graph.walks import Walker, Walks
 from lightning_scalegnn.loader import Loader, SampleLoader, WalkLoader
 from lightning_scalegnn.stages import Stages, sample_size, whole_number
 
-_Source = str | Path | Data | HeteroData | Dataset
+_Source: TypeAlias = str | Path | Data | HeteroData | Dataset
 
 
 class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule):  # type: ignore[misc]

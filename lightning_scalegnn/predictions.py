@@ -75,7 +75,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         for kind, result in _by_node_type(prediction, batch).items():
             if not (columns := dict(_columns("prediction", result))):
                 continue
-            store, graph = batch if kind is None else batch[kind], whole and node_sets(whole).get(kind)
+            store, graph = batch if kind is None else batch[kind], node_sets(whole).get(kind) if whole else None
             rows = _own_rows(columns, store, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
             if graph is not None and "n_id" in graph.attributes:
                 graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.

@@ -222,7 +222,7 @@ class LinkSAGE(_LinkPredictor):
         for kind, count in self.counts.items():
             self.inputs.append(nn.Linear(widths[kind], channels) if kind in widths else self._table(count))
             self.bags.append(nn.ModuleList(self._table(buckets, HashedEmbeddingBag) for _ in self.slots.get(kind, ())))
-        kinds = [tuple(kind) for kind in edge_types or [(UNTYPED, "to", UNTYPED)]]
+        kinds = [tuple(kind) for kind in edge_types or [[UNTYPED, "to", UNTYPED]]]
         self.convs = nn.ModuleList(
             gnn.HeteroConv({kind: gnn.SAGEConv(channels, channels) for kind in kinds}) for _ in range(num_layers)
         )

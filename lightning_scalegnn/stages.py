@@ -110,7 +110,9 @@ class Stages:
         labelled = {kind for split in SPLITS for kind, name in stage_pairs(self.graphs[split], split) if name == PAIRS}
         kinds = [known_type("edge_label_type", named, edges)] if named is not None else list(labelled or edges)
         if len(kinds) != 1:
-            raise ValueError(f"Set `edge_label_type` to the edge type that is to be predicted, one of {sorted(kinds)}.")
+            raise ValueError(
+                f"Set `edge_label_type` to the edge type that is to be predicted, one of {sorted(kinds, key=str)}."
+            )
         pairs = own.get((kinds[0], PAIRS)) or Pairs(edges[kinds[0]])
         if pairs.graph.num_edges == 0:
             raise ValueError("The graph has no pairs to train on. Give it edges, or an `edge_label_index`.")

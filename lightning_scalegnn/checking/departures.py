@@ -36,7 +36,7 @@ def watch() -> set[str]:
         return iterate(loader)
 
     vars(STREAM)["next_seed"] = noted_seed
-    SampleLoader.__iter__ = noted_iteration  # type: ignore[method-assign]
+    SampleLoader.__iter__ = noted_iteration  # type: ignore[method-assign, assignment]
     return seen
 
 

@@ -66,11 +66,11 @@ class AnySample(ABC):
             source, target = ends(kind)
             values[kind] = _values(Cut(graph, placed[target], placed[source]), node_rows[target])
         for (kind, name), pairs in self.pairs.items():
-            source, target = (placed[end] for end in ends(kind))
-            rows, ids, index = _edges(Cut(pairs.graph, target, source, drawn=pairs.drawn))
+            sources, targets = (placed[end] for end in ends(kind))
+            rows, ids, index = _edges(Cut(pairs.graph, targets, sources, drawn=pairs.drawn))
             labels = pairs.graph.take("edge_label", rows) if pairs.has_labels else None
-            values[kind] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, target.num_nodes))
-        seeds = next(iter(self.node_sets.values())).seeds
+            values[kind] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, targets.num_nodes))
+        seeds = next(iter(self.node_sets.values())).seeds or ""
         num_seeds = int(values[None][seeds].sum()) if seeds in values.get(None, ()) else sum(map(len, n_ids.values()))
         return self.as_batch(values, n_ids, num_seeds)
 

@@ -91,9 +91,9 @@ class Schedule:
         subsets = self.nodes.subsets(epoch * turns + step // self.nodes.steps, step % self.nodes.steps, replica)
         pairs = dict(self.pairs)
         if self.target is not None:
-            drawn = self.by_pair and (
-                self.by_pair.nodes(epoch, step, replica) or Listed.everything(self.by_pair.num_nodes)
-            )
+            drawn = None
+            if self.by_pair is not None:
+                drawn = self.by_pair.nodes(epoch, step, replica) or Listed.everything(self.by_pair.num_nodes)
             key = mix(self.nodes.seed, epoch, step * self.nodes.replicas + replica)
             pairs[self.target] = target = pairs[self.target].drawing(drawn, key)
             if drawn is not None and any(subsets[end] is not None for end in ends(self.target[0])):

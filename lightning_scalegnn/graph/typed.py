@@ -84,14 +84,14 @@ def in_memory(
     for kind, store in data.node_items():
         if (count := store.num_nodes) is None:
             raise ValueError(f"The size of the node type {kind!r} is unknown. Set `data[{kind!r}].num_nodes`.")
-        with _blamed_on(kind):
+        with blamed_on(kind):
             graph.nodes[kind] = MemoryGraph(store, by_type[kind], check, (count, count), Kind.NODE)
     for kind, store in data.edge_items():
         if missing := [end for end in ends(kind) if end not in graph.nodes]:
             raise ValueError(
                 f"{kind} joins the unknown node type {missing[0]!r}. Set `data[{missing[0]!r}].num_nodes`."
             )
-        with _blamed_on(kind):
+        with blamed_on(kind):
             sizes = graph.nodes[kind[0]].num_nodes, graph.nodes[kind[2]].num_nodes
             graph.relations[kind] = MemoryGraph(store, None, check, sizes, Kind.EDGE)
     if graph.num_nodes == 0:
@@ -100,7 +100,7 @@ def in_memory(
 
 
 @contextmanager
-def _blamed_on(kind: Any) -> Iterator[None]:
+def blamed_on(kind: Any) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:

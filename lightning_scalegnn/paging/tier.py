@@ -340,7 +340,7 @@ class HostTier(Tier):
             self._outgoing.synchronize()
         super().put(table, rows, values, add)
 
-    def update(self, table: Tensor, *args: Any) -> None:  # type: ignore[override]
+    def update(self, table: Tensor, *args: Any) -> None:
         self._before_host_writes(table)
         super().update(table, *args)
 

@@ -85,8 +85,10 @@ class Batches:
 
         def prepare(starts: Starts) -> tuple[Starts, tuple[Tensor, Tensor], Request | None]:
             windows = starts.windows(grid.replica.rank, grid.replica.size)
-            ids = group and distinct(torch.cat([part.view(-1) for part in windows]), num_ids)[0]
-            return starts, windows, group and Request.of(ids, num_ids, group)
+            if group is None:
+                return starts, windows, None
+            ids, _ = distinct(torch.cat([part.view(-1) for part in windows]), num_ids)
+            return starts, windows, Request.of(ids, num_ids, group)
 
         prepared = one_ahead(map(prepare, batches), "sampler") if grid.world.overlap else map(prepare, batches)
         while True:

@@ -76,7 +76,8 @@ def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callabl
     if "://" in str(path):
         raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
     target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")
-    staging, runs = target.with_name(f".{target.name}.partial"), {}
+    staging = target.with_name(f".{target.name}.partial")
+    runs: dict[str, Any] = {}
 
     def mark(table: Any) -> dict[str, Any]:
         runs[key := f"table_{len(runs)}"] = _Run(backing(table.local), table.rows.own.start, table.rows.length)

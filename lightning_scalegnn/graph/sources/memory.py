@@ -19,7 +19,7 @@ from lightning_scalegnn.graph.attributes import Kind, is_pairs_name, labels_name
 from lightning_scalegnn.graph.sources.archives import load_weights_only
 from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, list_runs, ranges, runs
 from lightning_scalegnn.graph.sources.source import Source, TypedSource
-from lightning_scalegnn.graph.typed import _blamed_on
+from lightning_scalegnn.graph.typed import blamed_on
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})
@@ -63,14 +63,14 @@ def source_of_hetero_data(data: HeteroData) -> TypedSource:
     for kind, store in data.node_items():
         if (count := store.num_nodes) is None:
             raise ValueError(f"The size of the node type {kind!r} is unknown. Set `data[{kind!r}].num_nodes`.")
-        with _blamed_on(kind):
+        with blamed_on(kind):
             source.nodes[kind] = _source_of_values(store.to_dict(), (int(count), int(count)), Kind.NODE)
     for kind, store in data.edge_items():
         if missing := [end for end in kind[::2] if end not in source.nodes]:
             raise ValueError(
                 f"{kind} joins the unknown node type {missing[0]!r}. Set `data[{missing[0]!r}].num_nodes`."
             )
-        with _blamed_on(kind):
+        with blamed_on(kind):
             sizes = source.nodes[kind[0]].num_nodes, source.nodes[kind[2]].num_nodes
             source.relations[kind] = _source_of_values(store.to_dict(), sizes, Kind.EDGE)
     return source

@@ -21,7 +21,7 @@ from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, par
 from lightning_scalegnn.graph.sources.source import TypedSource
 from lightning_scalegnn.graph.store import Store, is_store, write_store
 from lightning_scalegnn.graph.store.format import PLAIN_VERSION
-from lightning_scalegnn.graph.typed import _blamed_on
+from lightning_scalegnn.graph.typed import blamed_on
 
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
 _KNOWN = {
@@ -89,12 +89,12 @@ def _read_typed(folder: Path, split_folder: Path, has_labels: bool, scratch: Pat
     source, numbers = TypedSource({}, {}), {}
     for name, arrays in nodes.items():
         count = _only_count(folder, arrays.pop("num_nodes_list"))
-        with _blamed_on(name):
+        with blamed_on(name):
             source.nodes[name] = ArraySource(count, runs(_nodes(arrays, count, splits.get(name, {}), scratch)), ())
     for kind, arrays in relations.items():
         if len(arrays.get("edge_reltype", ())):
             numbers[kind] = int(arrays["edge_reltype"].flat[0])
-        with _blamed_on(kind):
+        with blamed_on(kind):
             count, edges = _edges(folder, arrays)
         sources, targets = (source.nodes[end].num_nodes for end in kind[::2])
         source.relations[kind] = ArraySource(targets, (), runs(edges), num_edges=count, num_sources=sources)

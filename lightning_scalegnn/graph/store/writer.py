@@ -12,7 +12,7 @@ from lightning_scalegnn.graph.store.held_out import held_out_pairs
 from lightning_scalegnn.graph.store.part import Job, PartWriter
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.staging import staged
-from lightning_scalegnn.graph.typed import EdgeType, _blamed_on
+from lightning_scalegnn.graph.typed import EdgeType, blamed_on
 
 FEATURE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -66,7 +66,7 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) 
     root = PartWriter(ArraySource(0, (), (), constants=source.constants, notes=source.notes), folder, job, edges=False)
     nodes = {kind: root.part(part, edges=False) for kind, part in source.nodes.items()}
     for name, writer in nodes.items():
-        with _blamed_on(name):
+        with blamed_on(name):
             writer.write_nodes()
             writer.finish()
 
@@ -74,7 +74,7 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) 
         kind: root.part(part, undirected=undirected and kind[0] == kind[2]) for kind, part in source.relations.items()
     }
     for kind, writer in given.items():
-        with _blamed_on(kind):
+        with blamed_on(kind):
             writer.write_pairs()
         for ends in held_out_pairs(writer.pairs) if writer.source.holds_out else ():
             writer.hold_out(ends)
@@ -86,7 +86,7 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) 
         if undirected and kind[0] != kind[2] and not _mirror(kind, given):
             flipped = Source(writer.num_sources, (), (), num_sources=writer.num_nodes)
             reverse = added[_reversed(kind)] = root.part(flipped)
-        with _blamed_on(kind):
+        with blamed_on(kind):
             writer.write_edges(reverse)
             writer.finish()
             if reverse:

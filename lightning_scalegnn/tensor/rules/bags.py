@@ -41,13 +41,14 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     require(weights is None or weights.shape == input.shape)
     if input.ndim == 2 and offsets is None:
         rows = input.rows if isinstance(input, ShardedTensor) else like.dealt(len(input))
-        ids, weights = (t if t is None else loaded(share(t, rows, 0)).reshape(-1) for t in (input, weights))
+        ids = loaded(share(input, rows, 0)).reshape(-1)
+        weights = None if weights is None else loaded(share(weights, rows, 0)).reshape(-1)
         return LocalBags(rows, ids, torch.arange(rows.size, device=ids.device) * input.size(1), weights)
     require(input.ndim == 1 and offsets is not None and offsets.ndim == 1)
     if isinstance(offsets, ShardedTensor):
-        bags = offsets.known().get("bags")
+        bags: Any = offsets.known().get("bags")
         require(bags is not None and len(input) == bags.items.length and not options["include_last_offset"])
-        ids, weights = (t if t is None else loaded(share(t, bags.items, 0)) for t in (input, weights))
+        ids, weights = (loaded(share(tensor, bags.items, 0)) for tensor in (input, weights))
         return LocalBags(offsets.rows, ids, bags.starts, weights)
     require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))
     bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))
