@@ -132,6 +132,7 @@ def lightgcn(
     path: str,
     batch_size: int,
     lr: float,
+    negatives: int = 1,
     is_held_out: bool = False,
     epochs: int = EPOCHS,
     every: int = 10,
@@ -140,7 +141,7 @@ def lightgcn(
 ) -> dict[str, Measurement]:
     torch.manual_seed(0)
     data = _graph(path, is_held_out)
-    datamodule = ScaleGNNDataModule(data, edge_batch_size=batch_size, neg_sampling="triplet")
+    datamodule = ScaleGNNDataModule(data, edge_batch_size=batch_size, neg_sampling="triplet", neg_amount=negatives)
     return _fit(models.LightGCN(_counts(data), lr=lr, l2=L2, k=K), datamodule, epochs, every, _Clock(target, cap))
 
 

@@ -39,8 +39,8 @@ class _Table(nn.Embedding):
 class _LinkPredictor(lightning.pytorch.LightningModule):
     """Scores a pair by the dot product of its ends' embeddings."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__()
+    def _check_options(self) -> None:
+        options = self.hparams
         if options["num_nodes"] is None:
             raise ValueError(
                 f"{type(self).__name__} needs `num_nodes`: the number of nodes, by type if there are types."
@@ -49,7 +49,6 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
             if options.get(name, 1) < 1:
                 raise ValueError(f"`{name}` is {options[name]}, but must be 1 or more.")
         self.counts: dict[str, int] = _by_type(options["num_nodes"])
-        self.save_hyperparameters({name: value for name, value in options.items() if name not in ("self", "__class__")})
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         """The embeddings of the batch's nodes, by type."""
@@ -84,13 +83,13 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
         return kind(rows, self.hparams["channels"], device="meta" if self.hparams["meta_tables"] else None, **options)
 
     def _loss(self, z: dict[str, Tensor], kind: tuple[str, str, str], links: Any) -> Tensor:
-        """Bayesian personalised ranking for triplets, and otherwise the cross-entropy of `edge_label`."""
+        """For triplets a softmax over the target and its negatives, which for one is Bayesian personalised ranking."""
         sources, targets = z[kind[0]][links.edge_label_index[0]], z[kind[2]][links.edge_label_index[1]]
         if "dst_neg_index" in links:
-            wrong = z[kind[2]][links.dst_neg_index]
-            if wrong.ndim == 3:
-                sources, targets = sources[:, None], targets[:, None]
-            losses = F.softplus((sources * (wrong - targets)).sum(-1))
+            wrong = links.dst_neg_index
+            columns = wrong.unbind(1) if wrong.ndim == 2 else [wrong]
+            rivals = torch.stack([(sources * z[kind[2]][column]).sum(-1) for column in columns], 1)
+            losses = F.softplus(rivals.logsumexp(1) - (sources * targets).sum(-1))
         elif "edge_label" in links:
             scores = (sources * targets).sum(-1)
             losses = F.binary_cross_entropy_with_logits(
@@ -144,7 +143,9 @@ class LightGCN(_LinkPredictor):
         k: int = 20,
         meta_tables: bool = False,
     ) -> None:
-        super().__init__(locals())
+        super().__init__()
+        self.save_hyperparameters()
+        self._check_options()
         self.tables = nn.ModuleList(self._table(count) for count in self.counts.values())
         self.mean = gnn.SimpleConv(aggr="mean")
 
@@ -215,8 +216,9 @@ class LinkSAGE(_LinkPredictor):
         k: int = 20,
         meta_tables: bool = False,
     ) -> None:
-        edge_types = edge_types and [list(kind) for kind in edge_types]
-        super().__init__(locals())
+        super().__init__()
+        self.save_hyperparameters()
+        self._check_options()
         widths, self.slots = _by_type(in_channels or {}), _by_type(slots or {})
         self.inputs, self.bags = nn.ModuleList(), nn.ModuleList()
         for kind, count in self.counts.items():
@@ -260,7 +262,9 @@ class MetaPath2Vec(_LinkPredictor):
         k: int = 20,
         meta_tables: bool = False,
     ) -> None:
-        super().__init__(locals())
+        super().__init__()
+        self.save_hyperparameters()
+        self._check_options()
         self.nowhere = sum(self.counts.values())  # where a walk is after a dead end
         self.table = self._table(self.nowhere + 1, sparse=True)
 

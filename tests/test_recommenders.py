@@ -179,6 +179,7 @@ def test_example_configs_train_and_export_embeddings(name, tmp_path):
     def run():
         main(["fit", *common, *sharded, "--trainer.max_epochs", "1", "--trainer.check_val_every_n_epoch", "1"])
         [checkpoint] = tmp_path.rglob("*.ckpt")
+        assert name != "metapath2vec" or torch.load(checkpoint)["hyper_parameters"]["lr"] == 0.02  # its own default
         for _ in range(2):
             main(["predict", *common, "--ckpt_path", str(checkpoint), "--output", str(tmp_path / "out")])
 

@@ -1,13 +1,16 @@
 """`fit`, `validate`, `test`, `predict` and `check`: a LightningCLI with this package's defaults."""
 
+import json
 import os
 import warnings
+from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
 from typing import Any, NoReturn
 
 import lightning.pytorch.cli
 import pytorch_lightning.cli
+import torch
 from jsonargparse import Namespace
 from jsonargparse.typing import register_type
 
@@ -27,6 +30,10 @@ _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
 
 class _ParseError(Mistake):
     pass
+
+
+class _OtherModel(Exception):
+    """Parse again without the default model, whose defaults would pass to arguments of the same names."""
 
 
 def run(stage: str, options: list[str]) -> None:
@@ -50,7 +57,9 @@ def _in_the_models_package(args: list[str], run: bool) -> Any:
     errors = []
     for package in (lightning.pytorch, pytorch_lightning):
         try:
-            return _command_line(package)(args, run)
+            with suppress(_OtherModel):
+                return _command_line(package, has_default=package is lightning.pytorch)(args, run)
+            return _command_line(package, has_default=False)(args, run)
         except _ParseError as error:
             if "does not correspond to a subclass" not in str(error):
                 raise Mistake(condensed(str(error))) from error
@@ -70,7 +79,7 @@ def _duration(value: Any) -> timedelta:
     return timedelta(seconds=sum(float(part) * 60**place for place, part in enumerate(parts)))
 
 
-def _command_line(package: Any) -> Any:
+def _command_line(package: Any, has_default: bool) -> Any:
     class Parser(package.cli.LightningArgumentParser):
         def error(self, message: str, ex: Exception | None = None) -> NoReturn:
             raise _ParseError(message) from ex  # without the pages of usage that would bury it
@@ -98,7 +107,7 @@ def _command_line(package: Any) -> Any:
 
         def add_arguments_to_parser(self, parser: Any) -> None:
             parser.set_defaults({"data": {"class_path": "lightning_scalegnn.ScaleGNNDataModule"}})
-            if package is lightning.pytorch:
+            if has_default:
                 parser.set_defaults({"model": {"class_path": _CLASSIFIER}})
             if self._stage == "predict":
                 parser.add_argument("--output", default="predictions", help="A folder for the Parquet files.")
@@ -110,22 +119,16 @@ def _command_line(package: Any) -> Any:
 
         def _parse_ckpt_path(self) -> None:
             path = self.config.get(f"{self._stage}.ckpt_path")
-            is_a_file = path and "://" not in str(path) and path not in ("best", "last", "hpc")
-            if is_a_file and table_files.is_sharded(path):
-                # Its main file has the hyperparameters.
-                self.config[self._stage].ckpt_path = os.path.join(path, table_files.MAIN)
-            elif is_a_file and not os.path.isfile(path):
-                raise Mistake(f"There is no checkpoint at {path}.")
-            try:
-                super()._parse_ckpt_path()
-            except Mistake:
-                raise
-            except Exception as error:  # A damaged file fails in zipfile, pickle or torch, each in its own way.
-                raise Mistake(
-                    f"{path} cannot be read as a checkpoint of tensors and plain values ({type(error).__name__})."
-                ) from error
-            if is_a_file:
-                self.config[self._stage].ckpt_path = path
+            if (
+                path
+                and "://" not in str(path)
+                and path not in ("best", "last", "hpc")
+                and (model := _saved_model(path))
+            ):
+                self.config = self.parser.parse_object({self._stage: {"model": model}}, self.config)
+            model = self.config.get(f"{self._stage}.model" if self.config.get("subcommand") else "model")
+            if has_default and model is not None and model.class_path != _CLASSIFIER:
+                raise _OtherModel
 
         def instantiate_classes(self) -> None:
             """The data comes first, as the model's sizes depend on it."""
@@ -150,6 +153,23 @@ def _command_line(package: Any) -> Any:
             return trainer
 
     return CommandLine
+
+
+def _saved_model(path: Any) -> dict[str, Any]:
+    """A checkpoint's hyperparameters, as the parser takes them."""
+    file = os.path.join(path, table_files.MAIN) if table_files.is_sharded(path) else path
+    if not os.path.isfile(file):
+        raise Mistake(f"There is no checkpoint at {path}.")
+    try:
+        saved = dict(torch.load(file, "cpu", weights_only=True, mmap=True).get("hyper_parameters", {}))
+    except Exception as error:  # A damaged file fails in zipfile, pickle or torch, each in its own way.
+        raise Mistake(
+            f"{path} cannot be read as a checkpoint of tensors and plain values ({type(error).__name__})."
+        ) from error
+    saved.pop("_instantiator", None)
+    # The parser would take a plain dict for a group of options.
+    saved = {name: json.dumps(v) if isinstance(v, dict) and "class_path" not in v else v for name, v in saved.items()}
+    return {"class_path": saved.pop("_class_path"), "dict_kwargs": saved} if "_class_path" in saved else saved
 
 
 def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
