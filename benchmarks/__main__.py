@@ -32,6 +32,7 @@ BENCHMARKS = [
     "table",
     "walks",
     "recommend",
+    "cluster",
 ]
 ON_GPU = ["product", "fused_pass", "attention", "step", "offload"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]

@@ -47,7 +47,7 @@ class Side:
         needs: The peer's environment, `"dgl"` or `"sparse"`; `None` is this one.
         threads: Overrides the common number.
         ranks: Run this many connected ranks of one thread each, and keep the largest of their figures.
-        namespaces: For each rank, the network namespace that it runs in.
+        hosts: For each rank, the host from `hosts.two_hosts` that it runs on.
     """
 
     name: str
@@ -56,7 +56,7 @@ class Side:
     needs: str | None = None
     threads: int | None = None
     ranks: int | None = None
-    namespaces: Sequence[str] = ()
+    hosts: Sequence[int] = ()
 
     def python(self, options: Options) -> str | None:
         return sys.executable if self.needs is None else getattr(options, f"{self.needs}_python")
@@ -108,7 +108,7 @@ def compare(
 def run_side(side: Side, options: Options, **arguments: Any) -> tuple[dict[str, Measurement], str]:
     """Run a side in a fresh process. Returns its measurements, and the versions of the libraries that it used."""
     if side.ranks:
-        results = ranks.run(side.ranks, side.function, arguments | side.arguments, side.namespaces, options.device)
+        results = ranks.run(side.ranks, side.function, arguments | side.arguments, side.hosts, options.device)
         cases, versions = results[0]
         return {case: max(rank[case] for rank, _ in results) for case in cases}, versions
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,5 @@
 """Fresh ranks of one thread each, connected by Gloo and set up as torchrun would."""
 
-import ctypes
 import multiprocessing
 import os
 import tempfile
@@ -10,13 +9,12 @@ from typing import Any
 
 import torch
 
+from benchmarks.hosts import enter
 from benchmarks.measure import describe_process
-
-LINK = "link0"  # the interface that joins network namespaces
 
 
 def run(
-    count: int, function: Callable[..., Any], arguments: dict[str, Any], namespaces: Sequence[str], device: str
+    count: int, function: Callable[..., Any], arguments: dict[str, Any], hosts: Sequence[int], device: str
 ) -> list[tuple[Any, str]]:
     """Each rank's `function(**arguments)`, with the description of its process."""
     # The imports take longer than most measurements, so ranks are forked from a process that has done only those.
@@ -27,7 +25,7 @@ def run(
         try:
             for rank in range(count):
                 ours, theirs = context.Pipe()
-                place = rank, count, folder, namespaces[rank] if namespaces else None
+                place = rank, count, folder, hosts[rank] if hosts else None
                 process = context.Process(target=_serve, args=(*place, function, arguments, theirs))
                 process.start()
                 processes[ours] = process
@@ -47,17 +45,15 @@ def _serve(
     rank: int,
     count: int,
     folder: str,
-    namespace: str | None,
+    host: int | None,
     function: Callable[..., Any],
     arguments: dict[str, Any],
     pipe: Connection,
 ) -> None:
     torch.set_num_threads(1)
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=LINK if namespace else "lo")
-    if namespace:
-        with open(f"/run/netns/{namespace}") as file:
-            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
-                raise OSError(ctypes.get_errno(), f"Cannot enter the network namespace {namespace}")
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    if host:
+        enter(host)
     if count > 1:
         os.environ.update(TORCHELASTIC_RUN_ID="benchmarks", GROUP_RANK="0", RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))

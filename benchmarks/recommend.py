@@ -20,7 +20,7 @@ PAIRS, BACK = ("user", "to", "item"), ("item", "rev_to", "user")
 K, TARGET, L2 = 20, 0.15, 1e-4
 BATCH_SIZES, RATE = (1 << 17, 1 << 16, 1 << 18), 0.05  # for the race
 EPOCHS = 60
-SETTINGS = [{"batch_size": 1 << 17, "lr": RATE}, {"batch_size": 1 << 17, "lr": RATE / 2}]
+SETTINGS = [{"batch_size": 1 << 17, "lr": RATE, "negatives": negatives} for negatives in (1, 4)]
 
 
 def run(options: Options) -> None:

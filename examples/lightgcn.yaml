@@ -2,10 +2,11 @@
 #   scalegnn fit --config examples/lightgcn.yaml --data.data pairs.npz
 model:
   class_path: lightning_scalegnn.models.LightGCN
-  init_args: {channels: 64, num_layers: 3, lr: 0.03}
+  init_args: {channels: 64, num_layers: 3, lr: 0.05}
 data:
-  edge_batch_size: 65536
+  edge_batch_size: 131072
   neg_sampling: triplet
+  neg_amount: 4
 trainer:
-  max_epochs: 60
+  max_epochs: 40
   check_val_every_n_epoch: 10

@@ -7,8 +7,10 @@ import lightning.pytorch
 import pytorch_lightning
 from torch_geometric.data import Data, Dataset, HeteroData
 
+from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.graph.links import SPLITS
-from lightning_scalegnn.graph.opening import open_graph
+from lightning_scalegnn.graph.opening import open_graph, store_path
+from lightning_scalegnn.graph.store.local_copy import local_copy
 from lightning_scalegnn.graph.walks import Walker, Walks
 from lightning_scalegnn.loader import Loader, SampleLoader, WalkLoader
 from lightning_scalegnn.stages import Stages, sample_size, whole_number
@@ -35,6 +37,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         neg_amount: How many.
         edge_label_type: The edge type that these three options apply to, where the graph does not tell.
         walks: Train on random walks instead, which start at `batch_size` nodes a step.
+        stage_dir: A folder on each host's own disk, to which a store is copied before the first step.
         seed: Fixes the samples.
         input_train_nodes: A mask or list of node ids that becomes `train_mask`. By default the graph's own.
         input_val_nodes: The same for `val_mask`.
@@ -55,6 +58,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         neg_amount: int = 1,
         edge_label_type: str | tuple[str, str, str] | None = None,
         walks: Walks | None = None,
+        stage_dir: str | Path | None = None,
         seed: int = 0,
         input_train_nodes: Any = None,
         input_val_nodes: Any = None,
@@ -75,8 +79,10 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             self._graphs = {split: open_graph(source, nodes) for split, source in zip(SPLITS, data, strict=True)}
         else:
             self._graphs = dict.fromkeys(SPLITS, open_graph(data, nodes))
-        self._graph = self._graphs["train"]
-        self._stages.check()
+        self._graph, self._nodes, self._stage_dir = self._graphs["train"], nodes, stage_dir
+        if stage_dir is not None and not all(map(store_path, self._graphs.values())):
+            raise ValueError("`stage_dir` copies a store, but `data` is none. Write one with `scalegnn convert`.")
+        Stages(self._graphs, self).check()
         self._walker = None if walks is None else self._walks(walks)
         self._trained_classes: list[Any] | None = None  # what a checkpoint's outputs stand for
 
@@ -118,7 +124,21 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
 
     @property
     def _stages(self) -> Stages:
+        self._load()
         return Stages(self._graphs, self)
+
+    def _load(self, is_compared: bool = False) -> None:
+        """The slow part of opening the graph, which the strategy does while the weights travel."""
+        graphs = dict.fromkeys(self._graphs.values())
+        if self._stage_dir is not None:
+            stores = {graph: store for graph in graphs if (store := store_path(graph))}
+            copies = {
+                graph: open_graph(local_copy(store, self._stage_dir), self._nodes) for graph, store in stores.items()
+            }
+            self._graphs = {split: copies[graph] for split, graph in self._graphs.items()}
+            self._graph, self._stage_dir = self._graphs["train"], None
+        for graph in self._graphs.values() if is_compared else ():
+            fingerprint(graph)
 
     def _walks(self, walks: Walks) -> Walker:
         if not isinstance(walks, Walks):

@@ -13,12 +13,16 @@ T = TypeVar("T")
 
 def one_ahead(items: Iterator[T], thread: str) -> Iterator[T]:
     """`items` must not communicate, draw from a global generator, or yield `None`. Each name is one thread."""
-    worker = _worker(thread, os.getpid())
+    worker = worker_named(thread)
     item = next(items, None)
     while item is not None:
         upcoming = worker.submit(next, items, None)
         yield item
         item = upcoming.result()
+
+
+def worker_named(name: str) -> ThreadPoolExecutor:
+    return _worker(name, os.getpid())
 
 
 @cache

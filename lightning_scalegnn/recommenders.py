@@ -36,6 +36,12 @@ class _Table(nn.Embedding):
         nn.init.normal_(self.weight, std=0.1)
 
 
+def _make_room(table: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Loading into a weight on the `meta` device would drop the values."""
+    if table.weight.is_meta and f"{prefix}weight" in state and not state[f"{prefix}weight"].is_meta:
+        table.weight = nn.Parameter(torch.empty_like(table.weight, device="cpu"))
+
+
 class _LinkPredictor(lightning.pytorch.LightningModule):
     """Scores a pair by the dot product of its ends' embeddings."""
 
@@ -80,7 +86,9 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
         return not is_clipped_in_amp and all(type(parameter) is nn.Parameter for parameter in self.parameters())
 
     def _table(self, rows: int, kind: Any = _Table, **options: Any) -> Any:
-        return kind(rows, self.hparams["channels"], device="meta" if self.hparams["meta_tables"] else None, **options)
+        table = kind(rows, self.hparams["channels"], device="meta" if self.hparams["meta_tables"] else None, **options)
+        table.register_load_state_dict_pre_hook(_make_room)
+        return table
 
     def _loss(self, z: dict[str, Tensor], kind: tuple[str, str, str], links: Any) -> Tensor:
         """For triplets a softmax over the target and its negatives, which for one is Bayesian personalised ranking."""

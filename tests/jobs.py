@@ -1,4 +1,4 @@
-"""Runs `scripts/train.py` in processes of its own."""
+"""Runs the `scripts` in processes of its own."""
 
 import json
 import multiprocessing
@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 
 import ranks
+from benchmarks import hosts
 
-SCRIPT = str(Path(__file__).parent / "scripts" / "train.py")
+SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPT = SCRIPTS / "train.py"
 SECONDS = 180  # Against a hang, not a measure: a busy machine takes a minute to start a job.
 
 
@@ -22,27 +24,27 @@ class Job:
     def __init__(self, folder):
         self.folder, self._processes = folder, []
 
-    def start(self, *arguments, launcher=(), **environment):
+    def start(self, *arguments, script=SCRIPT, before=(), launcher=(), **environment):
         """A new interpreter, as from a shell."""
         with self._log().open("w") as log:
-            command = [sys.executable, *launcher, SCRIPT, self.folder, *arguments]
+            command = [*before, sys.executable, *launcher, script, self.folder, *arguments]
             process = subprocess.Popen(command, stdout=log, stderr=log, env=_clean(os.environ) | environment)
         self._processes.append(process)
         return self
 
-    def start_warm(self, *arguments, **environment):
+    def start_warm(self, *arguments, script=SCRIPT, host=None, **environment):
         """The same from a process that has done the imports, which saves seconds."""
-        arguments = ([str(self.folder), *arguments], environment, self._log())
+        arguments = ([str(script), str(self.folder), *arguments], environment, self._log(), host)
         process = multiprocessing.get_context("forkserver").Process(target=_run_script, args=arguments)
         process.start()
         self._processes.append(process)
         return self
 
-    def start_as_slurm(self, *arguments):
+    def start_as_slurm(self, *arguments, **options):
         shared = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "tests", "SLURM_NODEID": "0"}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ranks.free_port())}
         for rank in "01":
-            self.start_warm(*arguments, **shared, SLURM_PROCID=rank, SLURM_LOCALID=rank)
+            self.start_warm(*arguments, **shared, **options, SLURM_PROCID=rank, SLURM_LOCALID=rank)
         return self
 
     def exit_code(self, index=0):
@@ -51,6 +53,9 @@ class Job:
 
     def assert_no_process_is_left(self, among=1):
         self._wait(lambda: len(list(self.folder.glob("*.pid"))) >= among and not self._living())
+
+    def wait_for(self, name):
+        self._wait((self.folder / name).exists)
 
     def output(self):
         return "".join(log.read_text() for log in sorted(self.folder.glob("*.log")))
@@ -91,12 +96,14 @@ def _clean(environment):
     return {name: value for name, value in environment.items() if name not in ("OMP_NUM_THREADS", "PL_GLOBAL_SEED")}
 
 
-def _run_script(arguments, environment, log):
+def _run_script(arguments, environment, log, host):
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     environment = _clean(os.environ) | environment
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv = [SCRIPT, *arguments]
-    runpy.run_path(SCRIPT, run_name="__main__")
+    if host:
+        hosts.enter(host)
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")

@@ -64,6 +64,26 @@ class ByHand(Embedded):
             self.table.weight.data[3].zero_()
 
 
+class Direct(Embedded):
+    """As PyG's LightGCN reads its table, with two ways to freeze rows."""
+
+    def __init__(self):
+        super().__init__(lambda self, _: self.table.weight)
+        self.table.weight.register_hook(lambda grad: grad * (torch.arange(NODES) % 2)[:, None])
+
+    def on_train_start(self):
+        self.table.weight.register_hook(lambda grad: grad * 3)
+
+    def on_after_backward(self):
+        self.table.weight.grad[3].zero_()
+
+
+def hooked():
+    module = Embedded(sparse=True)
+    module.table.weight.register_hook(lambda grad: grad * 3)
+    return module
+
+
 def tied():
     module = Embedded(lambda self, batch: self.table(batch.n_id) + self.other(batch.y))
     module.other = nn.Embedding(NODES, FEATURES)
@@ -95,6 +115,8 @@ CASES = {
     "sparse adagrad": (lambda: Embedded(lambda s, b: s.table(pairs(b)).sum(1), "adagrad", sparse=True), SAMPLED, {}),
     "sparse sgd, accumulated": (lambda: Embedded(sparse=True), SAMPLED, {"accumulate_grad_batches": 2}),
     "whole weight": (lambda: Embedded(lambda s, _: s.table.weight * 2, "adagrad", padding_idx=0), {}, {}),
+    "straight into a layer, with hooks": (Direct, {}, {}),
+    "sparse, with a hook": (hooked, SAMPLED, {}),
     "indexed weight": (lambda: Penalised(lambda s, b: s.table.weight[b.n_id - NODES]), SAMPLED, {}),
     "ordinary ids": (
         lambda: Embedded(lambda s, _: s.table(torch.arange(NODES).flip(0)) + s.table(torch.tensor(2))),
@@ -122,7 +144,10 @@ def test_tables_train_as_plain_ones(name, grid):
     assert_same(on_grid(grid, build, with_lists(), loading, **options), expected)
 
 
-@pytest.mark.parametrize("name", ["adam, clipped", "sparse adam, padding", "whole weight", "indexed weight"])
+@pytest.mark.parametrize(
+    "name",
+    ["adam, clipped", "sparse adam, padding", "whole weight", "indexed weight", "straight into a layer, with hooks"],
+)
 def test_replicas_share_one_table(name):
     build, loading, options = CASES[name]
     expected = on_grid((1, 1, 1), build, with_lists(), loading, {"shard_tables": False}, replicas=3, **options)
@@ -283,3 +308,18 @@ def test_a_copy_of_the_module_has_its_own_table():
     moved = [fitted(Copying, grid)[1].callback_metrics["moved"] for grid in (None, (1, 1, 1))]
     assert moved[0] > 0
     assert_close(*moved)
+
+
+def test_a_state_kept_in_a_run_loads_after_it():
+    def train():
+        module, kept = Embedded(), []
+        keep = L.pytorch.callbacks.LambdaCallback(
+            on_train_start=lambda *_: kept.append(copy.deepcopy(module.state_dict()))
+        )
+        first = copy.deepcopy(module.state_dict())
+        trainer_on((3, 1, 1), callbacks=[keep]).fit(module, ScaleGNNDataModule(graphs.directed()))
+        module.load_state_dict(kept[0])
+        return first, module.state_dict()
+
+    outcomes = ranks.run(3, train)
+    assert_same([after for _, after in outcomes], outcomes[0][0])

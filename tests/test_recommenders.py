@@ -187,3 +187,9 @@ def test_example_configs_train_and_export_embeddings(name, tmp_path):
     for kind, count in (("user", 67), ("item", 23)):
         table = pq.read_table(tmp_path / "out" / kind)
         assert sorted(table["id"].to_pylist()) == list(range(count)) and len(table["prediction"][0]) == 64
+
+
+def test_weights_load_into_meta_tables():
+    trained, blank = (models.LightGCN({"user": 67, "item": 23}, 6, meta_tables=is_meta) for is_meta in (False, True))
+    blank.load_state_dict(trained.state_dict())
+    assert_close(blank.state_dict(), trained.state_dict())

@@ -85,7 +85,7 @@ class Classifier(Steps, L.LightningModule):
 
 def seed_each_rank_differently():
     """As in a script that sets no seed."""
-    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    torch.manual_seed(int(os.environ.get("RANK", os.environ.get("PMI_RANK", 0))))
 
 
 def outcome(build, data, loading=None, strategy=None, **options):

@@ -81,7 +81,10 @@ def _checked_arguments(module: Any, grid: Any, steps: int, timeout: timedelta) -
     if not isinstance(module, lightning.pytorch.LightningModule | pytorch_lightning.LightningModule):
         raise TypeError(f"`module` is a {type(module).__name__}, but must be a LightningModule.")
     if any(tensor.device.type != "cpu" for tensor in itertools.chain(module.parameters(), module.buffers())):
-        raise ValueError("The check runs on the CPU, but the module is on another device. Check it before moving it.")
+        raise ValueError(
+            "The check runs on the CPU, but the module is on another device. Check it before moving it, and with no "
+            "table on `meta`."
+        )
     if type(steps) is not int or steps < 1:
         raise ValueError(f"`steps` is {steps!r}, but must be a whole number of 1 or more.")
     if not isinstance(timeout, timedelta):

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_scalegnn.cli import commands, convert, demo, export, info, plan
+from lightning_scalegnn.cli import commands, convert, demo, doctor, export, info, plan
 from lightning_scalegnn.cli.mistakes import Mistake, told_once
 
 _USAGE = """\
@@ -18,6 +18,7 @@ usage: scalegnn COMMAND [options]
   check     Compare a few steps on a grid with plain PyG.
   convert   Turn tables, an OGB folder or a saved graph into a store.
   info      Describe or verify a store.
+  doctor    Under any launcher: show the ranks, time their links and check their results.
   export    Write a sharded checkpoint as one plain file.
   plan      Predict a step's time and memory on each grid.
 
@@ -30,6 +31,7 @@ _COMMANDS = {
     "info": info.main,
     "plan": plan.main,
     "export": export.main,
+    "doctor": doctor.main,
 }
 
 

@@ -85,6 +85,8 @@ def _command_line(package: Any, has_default: bool) -> Any:
             raise _ParseError(message) from ex  # without the pages of usage that would bury it
 
     class CommandLine(package.cli.LightningCLI):
+        config: Any
+
         def __init__(self, args: list[str], run: bool) -> None:
             self._stage = args[0] if run else "check"
             strategy = {"class_path": _STRATEGY}

@@ -93,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cores", type=_count, default=1, help="of a CPU rank (default: %(default)s)")
     add("--memory", help=f"of a rank (default: {_MEMORY['gpu']} on a GPU, {_MEMORY['cpu']} on a CPU)")
     add("--memory-budget", help="the strategy's `memory_budget`; the times leave its transfers out (default: none)")
+    add("--cluster", metavar="FILE", help="the rates that `scalegnn doctor --output` measured")
     cpu, gpu = (planner.Cluster.of(device, 1, 1, 0) for device in ("cpu", "gpu"))
     for name, meaning in (("bandwidth", "of a host's link"), ("local_bandwidth", "from a rank to others of its host")):
         on_gpu, on_cpu = (getattr(cluster, name) / _GIGABIT for cluster in (gpu, cpu))
@@ -147,6 +148,7 @@ def _cluster(options: argparse.Namespace) -> planner.Cluster:
         raise Mistake(f"`--data-parallel` is {options.data_parallel}, but must divide the {ranks} ranks.")
     memory = parse_bytes("`--memory`", options.memory or _MEMORY[options.device])
     rates = {name: rate * _GIGABIT for name in ("bandwidth", "local_bandwidth") if (rate := getattr(options, name))}
+    rates = (planner.read_rates(options.cluster) if options.cluster else {}) | rates
     rates["budget"] = parse_bytes("`--memory-budget`", options.memory_budget or "inf")
     return replace(planner.Cluster.of(options.device, ranks, options.ranks_per_host, memory, options.cores), **rates)
 
@@ -172,5 +174,5 @@ def _print_table(estimates: list[planner.Estimate], chosen: planner.Estimate, cl
 
 
 def _as_json(estimate: planner.Estimate, cluster: planner.Cluster) -> dict[str, Any]:
-    figures = {name: getattr(estimate, name) for name in ("seconds", "bytes_sent", "memory")}
+    figures = {name: getattr(estimate, name) for name in ("seconds", "bytes_sent", "bytes_between_hosts", "memory")}
     return {"grid": estimate.shape.axes, **figures, "fits": estimate.memory <= cluster.memory}

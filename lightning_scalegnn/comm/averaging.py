@@ -12,7 +12,7 @@ from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group, sum_dtype
 
 # A model is cut into about this many buckets, within these sizes in bytes.
-_BUCKETS, MIN_BUCKET, _MAX_BUCKET = 4, 1 << 18, 25 << 20
+_BUCKETS, MIN_BUCKET, _MAX_BUCKET = 8, 1 << 18, 25 << 20
 
 
 class _State(IntEnum):

@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_scalegnn.comm import hierarchy
 from lightning_scalegnn.comm.group import Group, Ledger
+from lightning_scalegnn.comm.hierarchy import TwoLevelGroup
 from lightning_scalegnn.comm.hosts import Hosts, host_name
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
@@ -24,9 +27,10 @@ class GridShape:
     y: int = 1  # splits its sources
     z: int = 1  # splits the features
     data: int = 1  # replicas, each with its own batch
+    nesting: str = "xyz"  # the axes from the outermost, which is the first to span hosts, to the innermost
 
     def __post_init__(self) -> None:
-        for axis, size in asdict(self).items():
+        for axis, size in zip(("x", "y", "z", "data"), (*self.axes, self.data), strict=True):
             if not isinstance(size, int) or isinstance(size, bool) or size < 1:
                 raise ValueError(
                     f"Grid axis '{axis}' has size {size!r}, but needs a whole number of 1 or more. "
@@ -43,6 +47,11 @@ class GridShape:
     @property
     def replica_size(self) -> int:
         return self.x * self.y * self.z
+
+    def placed(self, by_host: Sequence[int]) -> np.ndarray:
+        """The rank at each `[replica, i, j, k]`, given all ranks host by host."""
+        nested = np.reshape(by_host, (self.data, *(getattr(self, axis) for axis in self.nesting)))
+        return nested.transpose(0, *(1 + self.nesting.index(axis) for axis in "xyz"))
 
     def as_one_replica(self) -> "GridShape":
         """The same ranks with the replicas laid along x, which keeps the y and z groups."""
@@ -67,31 +76,57 @@ class World:
         self.deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
         self.last_averaged: dict[int, torch.Tensor] = {}  # by id: the parameters that the last backward reached
         self.mailbox: Mailbox | None = None
+        self.is_hierarchical = False  # whether groups that span hosts work in two levels
         # Not the default group: Lightning and users send on that one, in an order of their own.
         self.everyone = self.group("world", np.arange(self.size).reshape(1, -1))
         self.hosts = Hosts.survey(self.everyone, device)
         if self.size > 1 and device.type == "cpu":
             self.mailbox = _connected_mailbox(self.everyone)
         if self.mailbox is not None:
-            self.everyone.use(self.mailbox, range(self.size))
+            self.everyone.use(self.mailbox)
         # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
-        self.gradients = self.group("gradients", np.arange(self.size).reshape(1, -1))
+        # NCCL has levels of its own.
+        stated, by_host = os.environ.get("SCALEGNN_HIERARCHY", "auto"), np.reshape(self.hosts.by_host, (1, -1))
+        self.is_hierarchical = (
+            self.everyone.broadcast_object(stated != "0") and self.size > 1 and "nccl" not in dist.get_backend()
+        )
+        self.gradients = gradients = self.group("gradients", by_host, is_threaded=True)
+        if isinstance(gradients, TwoLevelGroup) and self.everyone.broadcast_object(stated != "1"):
+            self.is_hierarchical = hierarchy.is_faster(gradients, device)
+            self.gradients = gradients if self.is_hierarchical else self.group("gradients", by_host)
+        self.is_hierarchical = isinstance(self.gradients, TwoLevelGroup)
 
     @cached_property
     def aside(self) -> Group:
         """All ranks, for a thread that runs beside the step. It shares no order, ledger or mailbox with the others."""
         everyone = np.arange(self.size).reshape(1, -1)
         handle = _process_group("aside", everyone, self.timeout, self.device) if self.size > 1 else None
-        return Group("aside", self.size, self.rank, handle)
+        return Group("aside", self.hosts.by_host, self.hosts.by_host.index(self.rank), handle)
 
-    def group(self, name: str, teams: np.ndarray) -> Group:
-        """This rank's row of `teams`, a partition of all ranks. Collective over the world."""
+    def group(self, name: str, teams: np.ndarray, is_threaded: bool = False) -> Group:
+        """This rank's row of `teams`, a partition of all ranks. Collective over the world.
+
+        Args:
+            is_threaded: Whether sums in two levels run in a thread, which must leave the mailbox alone.
+        """
+        levels = hierarchy.by_host(teams, self.hosts.of_rank) if self.is_hierarchical else None
+        group = self._flat_group(Group if levels is None else TwoLevelGroup, name, teams)
+        if isinstance(group, TwoLevelGroup) and levels is not None:
+            inside, across = (table.reshape(-1, table.shape[2]) for table in (levels, levels.swapaxes(1, 2)))
+            group.inside = self._flat_group(Group, f"{name}, inside a host", inside, not is_threaded)
+            group.across = self._flat_group(Group, f"{name}, across hosts", across, not is_threaded)
+            group.is_threaded = is_threaded
+        return group
+
+    def _flat_group(self, kind: type[Group], name: str, teams: np.ndarray, uses_mailbox: bool = True) -> Group:
         if teams.shape[1] == 1:
-            return Group(name, ledger=self.ledger)
+            return Group(name, [self.rank], ledger=self.ledger)
         team, rank = np.argwhere(teams == self.rank)[0].tolist()
-        group = Group(name, teams.shape[1], rank, _process_group(name, teams, self.timeout, self.device), self.ledger)
-        if self.mailbox is not None:
-            group.use(self.mailbox, teams[team].tolist())
+        group = kind(
+            name, teams[team].tolist(), rank, _process_group(name, teams, self.timeout, self.device), self.ledger
+        )
+        if self.mailbox is not None and uses_mailbox:
+            group.use(self.mailbox)
         return group
 
 
@@ -111,6 +146,7 @@ _process_groups: dict[Any, Any] = {}
 
 def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, device: torch.device) -> Any:
     """Groups hold sockets or device buffers for good, so every Trainer of a process shares them."""
+    teams = np.array(sorted(np.sort(teams).tolist()))
     key = (dist.group.WORLD, name, teams.shape, teams.tobytes(), timeout)
     if key not in _process_groups:
         handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout=timeout)
@@ -128,7 +164,7 @@ def forget_process_groups() -> list[Any]:
 
 
 class Grid:
-    """This rank's groups. Rank ((d·X + i)·Y + j)·Z + k is at (i, j, k) in replica d.
+    """This rank's groups. Rank (i·Y + j)·Z + k of the replica is at (i, j, k).
 
     Args:
         tier: Where the batches' data lives, if it is offloaded.
@@ -138,7 +174,7 @@ class Grid:
         self.world, self.shape, self.device, self.tier = world, shape, world.device, tier
         self.memo = Memo()
         self.batch_nodes: list[Any] = []  # the latest batch's layouts of nodes, one for each type
-        ranks = np.arange(world.size).reshape(shape.data, *shape.axes)
+        ranks = shape.placed(world.hosts.by_host)
 
         def along(name: str, *dims: int) -> Group:
             size = math.prod(ranks.shape[dim] for dim in dims)

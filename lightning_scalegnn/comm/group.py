@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -67,10 +68,18 @@ class Group:
     """Ranks that run collectives together. Every member calls each method, with no rows too.
 
     A group of one rank never communicates or copies.
+
+    Args:
+        members: Their global ranks, in this group's order.
+        rank: This one's place among them.
     """
 
-    def __init__(self, name: str, size: int = 1, rank: int = 0, handle: Any = None, ledger: Ledger | None = None):
-        self.name, self.size, self.rank, self.handle = name, size, rank, handle
+    def __init__(
+        self, name: str, members: Sequence[int] = (0,), rank: int = 0, handle: Any = None, ledger: Ledger | None = None
+    ) -> None:
+        size = len(members)
+        self.name, self.members, self.size, self.rank, self.handle = name, list(members), size, rank, handle
+        self._in_handle: list[int] = np.argsort(members).argsort().tolist()  # torch numbers a group's ranks ascending.
         self.ledger = ledger or Ledger()
         self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
         self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
@@ -78,10 +87,10 @@ class Group:
         self.shares_memory = size == 1
         self.tier: Tier | None = None
 
-    def use(self, mailbox: Mailbox, members: Sequence[int]) -> None:
-        """Reach those of the `members`, by global rank, that are on this host through shared memory."""
-        self._mailbox, self._members = mailbox, members
-        self._is_near = [mailbox.reaches(member) for member in members]
+    def use(self, mailbox: Mailbox) -> None:
+        """Reach the members that are on this host through shared memory."""
+        self._mailbox = mailbox
+        self._is_near = [mailbox.reaches(member) for member in self.members]
         self.shares_memory = all(self._is_near[peer] for peer in self._peers)
 
     def start_exchange(self, sends: Sequence[Tensor], receives: Sequence[Tensor], what: str) -> Callable[[], None]:
@@ -162,15 +171,19 @@ class Group:
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of rank `source`."""
-        if self.size == 1:
-            return
+        if self.size > 1:
+            self.start_broadcast(buffer := tensor.detach().contiguous(), source)()
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(buffer)
+
+    def start_broadcast(self, tensor: Tensor, source: int = 0) -> Callable[[], None]:
+        """The same for a contiguous tensor. Returns the wait."""
         self._announce("broadcast")
         self.ledger.bytes_sent[self.name] += tensor.nbytes * (self.size - 1) * (self.rank == source)
-        buffer = tensor.detach().contiguous()
         with self._explained("broadcast"):
-            dist.broadcast(buffer.view(-1).view(torch.uint8), group=self.handle, group_src=source)
-        if not tensor.is_contiguous():
-            tensor.detach().copy_(buffer)
+            data = tensor.view(-1).view(torch.uint8)
+            work = dist.broadcast(data, group=self.handle, group_src=self._in_handle[source], async_op=True)
+        return lambda: self._wait([work], "broadcast")
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         if self.size == 1:
@@ -178,7 +191,9 @@ class Group:
         self._announce("broadcast")
         box = [value]
         with self._explained("broadcast"):
-            dist.broadcast_object_list(box, group=self.handle, group_src=source, device=torch.device("cpu"))
+            dist.broadcast_object_list(
+                box, group=self.handle, group_src=self._in_handle[source], device=torch.device("cpu")
+            )
         return box[0]
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -187,7 +202,7 @@ class Group:
             self._announce("all-gather")
             with self._explained("all-gather"):
                 dist.all_gather_object(values, value, self.handle)
-        return values
+        return [values[place] for place in self._in_handle]
 
     def all_gather_int(self, value: int) -> list[int]:
         return self.all_gather(torch.tensor([value], device="cpu"), [1] * self.size).tolist()
@@ -264,7 +279,7 @@ class Group:
             wait()
             with PHASES(f"axis {self.name}"):
                 for peer, tensor in awaited.items():
-                    mailbox.read(self._members[peer], int(notes[peer]), tensor)
+                    mailbox.read(self.members[peer], int(notes[peer]), tensor)
             receipts = {peer: torch.empty(1, dtype=torch.long, device="cpu") for peer in left}
             mailbox.expect(self._send(notes, receipts, what, tag - 1), len(offsets))
 
@@ -276,7 +291,7 @@ class Group:
             staged = {peer: torch.empty_like(t, device="cpu") for peer, t in incoming.items() if not t.is_cpu}
             outgoing = {peer: tensor.cpu() for peer, tensor in outgoing.items()}
         operations = [
-            dist.P2POp(direction, _packed(tensor), None, self.handle, tag, peer)
+            dist.P2POp(direction, _packed(tensor), None, self.handle, tag, self._in_handle[peer])
             for direction, parcels in ((dist.irecv, incoming | staged), (dist.isend, outgoing))
             for peer, tensor in parcels.items()
             if tensor.numel()

@@ -30,7 +30,7 @@ class Hosts:
     """All but `neighbours` is the same on every rank, so that all decide alike."""
 
     neighbours: list[int]  # the ranks of this host, this one included
-    by_host: list[int]  # all ranks, with those of a host together
+    of_rank: list[int]  # each rank's host, named by its first rank
     ranks_per_host: int  # on the fullest host
     cores: int  # of the rank with the fewest
     memory: float  # on its device, of the rank with the least
@@ -51,8 +51,19 @@ class Hosts:
             for host, holder, memory, _, stated in reports
         )
         neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[everyone.rank]]
-        by_host = sorted(range(len(hosts)), key=hosts.__getitem__)
-        return cls(neighbours, by_host, max(Counter(hosts).values()), min(report[3] for report in reports), memory)
+        firsts = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
+        return cls(
+            neighbours,
+            [firsts[host] for host in hosts],
+            max(Counter(hosts).values()),
+            min(report[3] for report in reports),
+            memory,
+        )
+
+    @property
+    def by_host(self) -> list[int]:
+        """All ranks, with those of a host together, and rank 0 first."""
+        return sorted(range(len(self.of_rank)), key=self.of_rank.__getitem__)
 
     def measure_bandwidth(self, everyone: Group, device: torch.device) -> float:
         """The bytes a second that leave the slowest host while each rank sends to one of the next. Collective."""

@@ -1,5 +1,6 @@
 """Reports where a step's time goes to a profiler, if there is one."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ class Phases:
     profiler: Any = None  # with Lightning's `start`, `stop` and `profile`
 
     def __call__(self, name: str) -> AbstractContextManager[Any]:
-        return _NOTHING if self.profiler is None else self.profiler.profile(f"[ScaleGNN]{name}")
+        # A profiler keeps one clock for each name, and this package's threads run beside the step.
+        if self.profiler is None or threading.current_thread().name.startswith("scalegnn"):
+            return _NOTHING
+        return self.profiler.profile(f"[ScaleGNN]{name}")
 
     def timed(self, name: str, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Call `kernel`. Its backward counts under the same name."""

@@ -12,8 +12,8 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.readers import read_npz
 from lightning_scalegnn.graph.sources import ogb
 from lightning_scalegnn.graph.store import Store, is_store
-from lightning_scalegnn.graph.stored import in_store
-from lightning_scalegnn.graph.typed import TypedGraph, in_memory
+from lightning_scalegnn.graph.stored import StoredGraph, in_store
+from lightning_scalegnn.graph.typed import TypedGraph, in_memory, node_sets
 
 
 def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:
@@ -28,6 +28,14 @@ def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | 
     if not path.is_dir():
         return in_memory(read_npz(path), splits)
     return in_store(ogb.store_of_ogb(path) if not is_store(path) and ogb.is_ogb_folder(path) else Store(path), splits)
+
+
+def store_path(graph: Graph | TypedGraph) -> Path | None:
+    """The folder that the graph is mapped from, if any. A typed store has a folder inside it for each type."""
+    part = next(iter(node_sets(graph).values()))
+    if not isinstance(part, StoredGraph):
+        return None
+    return part.store.path if part is graph else part.store.path.parent
 
 
 def _one_graph(source: Any) -> Data | HeteroData:

@@ -20,7 +20,7 @@ class StoredGraph(Graph):
 
     def __init__(self, store: Store, splits: Mapping[str, Any] | None = None) -> None:
         super().__init__(Csr(store.indptr, store.indices, store.num_sources), store.edge_ids)
-        self._store, self._splits = store, splits
+        self.store, self._splits = store, splits
         self.attributes, self.has_loops, self.class_names = dict(store.attributes), store.has_loops, store.class_names
         for name, (kind, value, _) in store.attributes.items():
             if kind is Kind.PAIRS:
@@ -33,7 +33,7 @@ class StoredGraph(Graph):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned rank maps the files again, rather than receive a copy of them."""
-        return StoredGraph, (self._store, self._splits)
+        return StoredGraph, (self.store, self._splits)
 
     def node_rows(self, slots: Tensor) -> Tensor:
         return slots
@@ -45,7 +45,7 @@ class StoredGraph(Graph):
         return mask.nonzero()[:, 0]
 
     def original_ids(self, slots: Tensor) -> Any:
-        ids = self._store.original_ids(slots)
+        ids = self.store.original_ids(slots)
         return super().original_ids(slots) if ids is None else ids
 
     def take(self, name: str, rows: Tensor) -> Tensor:

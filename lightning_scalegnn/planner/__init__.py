@@ -2,7 +2,7 @@
 
 from lightning_scalegnn.planner.choice import choose, estimates, explain, require_budget, require_fit
 from lightning_scalegnn.planner.cost import Estimate, estimate
-from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload
+from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload, read_rates
 
 __all__ = [
     "Cluster",
@@ -14,6 +14,7 @@ __all__ = [
     "estimate",
     "estimates",
     "explain",
+    "read_rates",
     "require_budget",
     "require_fit",
 ]

@@ -1,6 +1,8 @@
 """One step on one grid, as a typical rank sees it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from itertools import permutations
 
 from lightning_scalegnn import paging
 from lightning_scalegnn.comm.grid import GridShape
@@ -29,6 +31,7 @@ class Estimate:
     memory: float
     offloads: bool = False
     beside_budget: float = 0  # the memory that no budget covers
+    bytes_between_hosts: float = 0  # that leave one host
 
     @property
     def seconds(self) -> float:
@@ -36,13 +39,23 @@ class Estimate:
 
 
 def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> Estimate:
+    """With the axes nested so that the least crosses between hosts."""
     step = _Step(shape, workload, model.with_features(workload.features), cluster)
     traffic = step.traffic()
+    nestings = map("".join, permutations("xyz")) if shape.replica_size > cluster.ranks_per_host else ["xyz"]
+    step.shape = shape = replace(shape, nesting=min(nestings, key=lambda nesting: step.leaving(traffic, nesting)))
     memory, beside = step.memory(), step.weights() + step.bookkeeping()
     offloads = _MARGIN * max(memory - step.weights(), step.least_data()) > cluster.budget
     memory = min(memory, cluster.budget + beside)
     return Estimate(
-        shape, step.computing(), step.communicating(traffic), sum(traffic.values()), memory, offloads, beside
+        shape,
+        step.computing(),
+        step.communicating(traffic),
+        sum(traffic.values()),
+        memory,
+        offloads,
+        beside,
+        step.leaving(traffic, shape.nesting),
     )
 
 
@@ -113,19 +126,31 @@ class _Step:
         """By a general layer, from other ranks."""
         return (self.workload.num_nodes - self.rows) * self.workload.reached(self.shape.replica_size)
 
+    def leaving(self, traffic: dict[str, float], nesting: str) -> float:
+        """The bytes that leave a host."""
+        cluster, sizes = self.cluster, dict(zip("xyz", self.shape.axes, strict=True))
+        hosts = cluster.ranks / cluster.ranks_per_host
+        strides = {
+            axis: math.prod(sizes[inner] for inner in nesting[place + 1 :]) for place, axis in enumerate(nesting)
+        }
+        # Two levels need the same rows on each rank of a host, which picked rows are not.
+        is_whole = {"x": self.sources == 1, "y": self.targets == 1}
+        total = 0.0
+        for group, size in (sizes | {"replica": self.shape.replica_size}).items():
+            near = min(size, max(cluster.ranks_per_host // strides.get(group, 1), 1))
+            far = size / near - 1 if cluster.is_hierarchical and is_whole.get(group) else size - near
+            total += cluster.ranks_per_host * traffic[group] * far / max(size - 1, 1)
+        # A ring leaves each host once, with all of a rank's traffic; two levels send the least that is possible.
+        share = (1 - 1 / hosts) / (1 - 1 / cluster.ranks) if cluster.is_hierarchical and hosts > 1 else hosts > 1
+        return total + traffic["gradients"] * share
+
     def communicating(self, traffic: dict[str, float]) -> float:
         (x, y, z), cluster = self.shape.axes, self.cluster
         products = sum(self.passes(layer) for layer in self.sparse)
-        seconds = cluster.latency * products * (x - 1 + y - 1 + 2 * (z - 1))
-        spacing = {"x": (x, y * z), "y": (y, z), "z": (z, 1), "replica": (x * y * z, 1)}
-        for group, (size, stride) in spacing.items():
-            if size > 1:
-                near = (min(size, max(cluster.ranks_per_host // stride, 1)) - 1) / (size - 1)
-                far_rate = cluster.bandwidth / cluster.ranks_per_host
-                seconds += traffic[group] * (near / cluster.local_bandwidth + (1 - near) / far_rate)
-        # A ring leaves each host once.
-        ring_rate = cluster.bandwidth if cluster.ranks > cluster.ranks_per_host else cluster.local_bandwidth
-        return seconds + traffic["gradients"] / ring_rate
+        leaving = self.leaving(traffic, self.shape.nesting)
+        staying = max(sum(traffic.values()) - leaving / cluster.ranks_per_host, 0)
+        latency = cluster.latency * products * (x - 1 + y - 1 + 2 * (z - 1))
+        return latency + staying / cluster.local_bandwidth + leaving / cluster.bandwidth
 
     def computing(self) -> float:
         (x, y, z), workload, cluster, size = self.shape.axes, self.workload, self.cluster, self.model.value_bytes

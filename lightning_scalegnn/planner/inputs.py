@@ -1,8 +1,10 @@
 """What the planner is told: the batches, the model and the machines."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch_geometric.nn as gnn
@@ -16,6 +18,7 @@ from lightning_scalegnn.layers.embedding.weight import TableWeight
 
 _PROBED_NODES = 4096  # Slots are in pseudo-random order, so the first ones are a fair sample.
 _UNKNOWN_WIDTH = 64
+_MEASURED = ("latency", "bandwidth", "local_bandwidth")
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,7 @@ def _size(layer: nn.Module, *names: str) -> int:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Ranks are numbered host by host. Rates are in bytes, or operations, a second.
+    """Rates are in bytes, or operations, a second.
 
     Attributes:
         memory: What one rank may use.
@@ -181,6 +184,7 @@ class Cluster:
         edge_rate: Edges that one rank scans when it cuts a sample.
         node_rate: Nodes that one rank draws or tests when it samples. That happens on the host, with a GPU too.
         budget: The user's `memory_budget`.
+        is_hierarchical: Whether collectives across hosts run in two levels.
     """
 
     ranks: int
@@ -194,6 +198,7 @@ class Cluster:
     edge_rate: float
     node_rate: float = 6e7
     budget: float = math.inf
+    is_hierarchical: bool = False
 
     @classmethod
     def of(cls, device: str, ranks: int, ranks_per_host: int, memory: float, cores: int = 1) -> "Cluster":
@@ -201,3 +206,16 @@ class Cluster:
         if device == "cpu":
             return cls(ranks, ranks_per_host, memory, 1.25e9, 2.5e9, 1e-4, 9e10 * cores, 1e10 * cores, 4e8 * cores)
         return cls(ranks, ranks_per_host, memory, 25e9, 200e9, 1e-5, 1.5e13, 1.2e12, 1e10)
+
+
+def read_rates(path: str) -> dict[str, float]:
+    """What `scalegnn doctor --output` measured, as arguments of `Cluster`."""
+    try:
+        rates = json.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        if not all(name in _MEASURED and 0 < rate < math.inf for name, rate in rates.items()):
+            raise ValueError(f"it must hold only {_MEASURED}, each above zero")
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is not a file of rates ({error}). Write one with `scalegnn doctor --output`."
+        ) from None
+    return rates

@@ -9,18 +9,23 @@ import sys
 import threading
 import time
 import traceback
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.comm.grid import forget_process_groups
 from lightning_scalegnn.comm.group import CollectiveError
+from lightning_scalegnn.comm.mpi import library, progress
 
 _POLL_SECONDS = 1.0
+_ANSWER_SECONDS = 2.0  # for the store
 _GRACE_SECONDS = 5.0  # for the other ranks to meet the same error
 _PATIENCE_SECONDS = 20.0  # for a rank to raise by itself, before it is ended
 _runs = itertools.count()
@@ -47,12 +52,11 @@ class Watch:
 
     def stop(self) -> None:
         self._over.set()
-        self._thread.join(_GRACE_SECONDS)  # A thread that is inside torch when Python exits aborts the process.
+        self._thread.join(_ANSWER_SECONDS)  # A thread that is inside torch when Python exits aborts the process.
 
     def explain(self) -> str | None:
         """The error of the first rank that failed, if one has."""
-        with suppress(dist.DistError):
-            self._read_cause()
+        _unless_stuck(self._read_cause, _ANSWER_SECONDS)
         return self._cause
 
     def fail(self, error: BaseException) -> bool:
@@ -60,14 +64,13 @@ class Watch:
         self.stop()
         if self._store is None:
             return False
-        with suppress(dist.DistError):  # The store ends with rank 0.
-            if self._is_shared(error):
-                self._leave()
-                return True
-        _hang_up()
-        with suppress(dist.DistError):
-            self._leave()
-        return False
+        is_reachable = _unless_stuck(lambda: self._store.add("left", 0), _ANSWER_SECONDS) is not None
+        is_shared = is_reachable and bool(_unless_stuck(lambda: self._is_shared(error), 4 * _GRACE_SECONDS))
+        if not is_shared:
+            _hang_up()
+        if is_reachable:
+            _unless_stuck(self._leave, 2 * _GRACE_SECONDS)
+        return is_shared
 
     def _is_shared(self, error: BaseException) -> bool:
         store, is_shared = self._store, False
@@ -117,6 +120,54 @@ class Watch:
                         print(f"ScaleGNN ends process {os.getpid()}. {trouble}", file=sys.stderr, flush=True)
                     os._exit(1)
                 return
+
+
+class MpiWatch(Watch):
+    """MPI's launcher ends a job that loses a rank, and an abort ends it from any rank."""
+
+    def connect(self) -> None:
+        with progress.LOCK:
+            self._ranks = _own_communicator()
+
+    def fail(self, error: BaseException) -> bool:
+        self.stop()
+        if not hasattr(self, "_ranks"):
+            return False
+        if not isinstance(error, CollectiveError):
+            own, everyones = np.array([zlib.crc32(f"{type(error)} {error}".encode())]), np.zeros(self._ranks.size, int)
+            with suppress(dist.DistError):
+                with progress.LOCK:
+                    compared = progress.Work([self._ranks.Iallgather(own, everyones)], int, None)
+                if compared.wait(timedelta(seconds=_GRACE_SECONDS)) and (everyones == own).all():
+                    return True
+        print(
+            f"Rank {self._ranks.rank} aborts the job.\n{''.join(traceback.format_exception(error))}",
+            file=sys.stderr,
+            flush=True,
+        )
+        time.sleep(0.2)  # The launcher must pass that on first.
+        with progress.LOCK:
+            library.load().COMM_WORLD.Abort(1)
+        return False
+
+
+@cache
+def _own_communicator() -> Any:
+    return library.load().COMM_WORLD.Dup()
+
+
+def _unless_stuck(call: Callable[[], Any], seconds: float) -> Any:
+    """`None` if the store has ended with rank 0, or does not answer, as behind a link that was cut."""
+    results: list[Any] = []
+
+    def attempt() -> None:
+        with suppress(dist.DistError):
+            results.append(call())
+
+    thread = threading.Thread(target=attempt, name="scalegnn-store", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return next(iter(results), None)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from datetime import timedelta
 from typing import Any
 
@@ -10,8 +11,12 @@ import lightning_fabric.utilities.rank_zero
 import lightning_utilities.core.rank_zero
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
-BACKENDS = ("gloo", "nccl")
+from lightning_scalegnn.comm.mpi import process_group as mpi
+
+BACKENDS = ("gloo", "nccl", "mpi")
+_LOOPBACK = "127.0.0.1"
 
 
 def announce_rank(rank: int) -> None:
@@ -24,21 +29,46 @@ def announce_rank(rank: int) -> None:
         module.rank_zero_only.rank = rank
 
 
-def join_process_group(environment: Any, device: torch.device, backend: str | None, timeout: timedelta | None) -> None:
-    if not dist.is_initialized():
-        os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+def join_process_group(
+    environment: Any, device: torch.device, backend: str | None, timeout: timedelta | None, is_one_host: bool
+) -> None:
+    if not dist.is_initialized() and backend == "mpi":
+        mpi.start(timeout)
+    elif not dist.is_initialized():
         uses_nccl = (backend or ("nccl" if device.type == "cuda" else "gloo")) == "nccl"
         dist.init_process_group(
             # Counts and flags stay on the host, so NCCL gets Gloo beside it.
             "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
+            store=_meeting_place(environment, timeout or default_pg_timeout, is_one_host),
             rank=environment.global_rank(),
             world_size=environment.world_size(),
             timeout=timeout,
         )
         if uses_nccl:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    if dist.get_world_size() != environment.world_size():
-        raise RuntimeError(
-            f"This process already belongs to a group of {dist.get_world_size()} ranks, but the Trainer has "
-            f"{environment.world_size()}. Use the same `devices` for every Trainer of a script."
+    if (dist.get_world_size(), dist.get_rank()) != (environment.world_size(), environment.global_rank()):
+        fix = (
+            "Start the script with `mpiexec`"
+            if backend == "mpi"
+            else "Use the same `devices` for every Trainer of a script"
         )
+        raise RuntimeError(
+            f"This process already belongs to a group of {dist.get_world_size()} ranks, as rank {dist.get_rank()}, but "
+            f"the Trainer has {environment.world_size()} and calls it rank {environment.global_rank()}. {fix}."
+        )
+
+
+def _meeting_place(environment: Any, timeout: timedelta, is_one_host: bool) -> Any:
+    """The store through which ranks find each other. A job on one host listens on loopback alone."""
+    address, port = environment.main_address, environment.main_port
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serves, listener = environment.global_rank() == 0 and not is_torchruns, None
+    if is_one_host:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, next((name for _, name in socket.if_nameindex() if name == "lo0"), "lo"))
+        address = address if is_torchruns else _LOOPBACK
+        listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN).detach() if serves else None
+    store = dist.TCPStore(address, port, None, serves, timeout, wait_for_workers=False, master_listen_fd=listener)
+    # torchrun's store outlives a restart, with the addresses of the ranks that died.
+    return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot
 from pytorch_lightning.strategies import launchers as standalone
 
+from lightning_scalegnn.strategy.environments import MpiexecEnvironment
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
 START_METHODS = ("popen", "spawn", "fork", "forkserver")
@@ -42,7 +43,10 @@ def choose(strategy: Any, start_method: str | None) -> Any:
         is_notebook = strategy._lightning.trainer.connectors.accelerator_connector._IS_INTERACTIVE
         start_method = "fork" if is_notebook else "popen"
     if start_method == "popen" or environment.creates_processes_externally:
-        return ScriptLauncher(environment, strategy.num_processes, strategy.num_nodes)
+        is_mpi = isinstance(environment, MpiexecEnvironment)  # Its ranks need not be stated as `devices`.
+        return ScriptLauncher(
+            environment, environment.local_size if is_mpi else strategy.num_processes, strategy.num_nodes
+        )
     return ChildLauncher(strategy, start_method)  # type: ignore[arg-type]
 
 

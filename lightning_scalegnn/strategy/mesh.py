@@ -1,5 +1,6 @@
 """The job's grids: one with replicas for training, and one of all ranks for evaluation."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -63,14 +64,16 @@ class Mesh:
         budget = replace(budget, nbytes=min(world.everyone.all_gather_object(budget.nbytes)))
         self.world, self._request, self.budget = world, request, budget
         self.replicas = request.replicas_among(world.size)
-        ranks = np.arange(world.size).reshape(self.replicas, -1)
+        ranks = np.reshape(world.hosts.by_host, (self.replicas, -1))
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
         hosts = world.hosts
         self._cluster = planner.Cluster.of(
             world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores
         )
-        self._cluster = replace(self._cluster, budget=budget.nbytes)
-        if request.axes is None and world.size > hosts.ranks_per_host:
+        stated = world.everyone.broadcast_object(os.environ.get("SCALEGNN_CLUSTER"))
+        rates: Any = planner.read_rates(stated) if stated else {}
+        self._cluster = replace(self._cluster, budget=budget.nbytes, is_hierarchical=world.is_hierarchical, **rates)
+        if request.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
             self._cluster = replace(self._cluster, bandwidth=hosts.measure_bandwidth(world.everyone, world.device))
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
@@ -91,7 +94,7 @@ class Mesh:
             # Replicas with their own loaders see different batches.
             first = self.world.everyone.broadcast_object(workload)
             planner.require_budget(first, model, cluster)
-            self.shapes[training] = self._shape(first)
+            self.shapes[training] = self.world.everyone.broadcast_object(self._shape(first))
         shape = self.shapes[training]
         key = shape, offloads = (
             shape,
@@ -121,7 +124,8 @@ class Mesh:
     def _shape(self, workload: planner.Workload) -> GridShape:
         if self._request.axes is not None:
             shape = GridShape(*self._request.axes, self.replicas)
-            return shape if workload.training else shape.as_one_replica()
+            shape = shape if workload.training else shape.as_one_replica()
+            return planner.estimate(shape, workload, self._model, self._cluster).shape
         return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
 
     def start_run(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from lightning_scalegnn.comm.mpi import library
+
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
@@ -48,4 +50,13 @@ def check_own_loader(trainer: Any) -> None:
         raise ValueError(
             f"`{step}` takes `dataloader_iter`, so the batches of your own loader would never be sharded. Take "
             "`batch` instead, or use ScaleGNNDataModule."
+        )
+
+
+def check_mpi(environment: Any) -> None:
+    library.load()
+    if environment.world_size() > 1 and not environment.creates_processes_externally:
+        raise ValueError(
+            f'With `process_group_backend="mpi"` MPI starts the ranks. Run `mpiexec -n {environment.world_size()} '
+            "python` on the script, or use another back end."
         )

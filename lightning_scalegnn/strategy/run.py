@@ -11,11 +11,12 @@ import torch
 
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.graph.sharing import share_on_host
 from lightning_scalegnn.graph.typed import edge_sets, node_sets
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.loader import SampleLoader
-from lightning_scalegnn.strategy import checkpoint, metrics, table_gradients, weights
+from lightning_scalegnn.loader import Loader, SampleLoader
+from lightning_scalegnn.strategy import agreement, checkpoint, metrics, table_gradients, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.mesh import Mesh
@@ -45,7 +46,9 @@ class Run:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
         self.seed = STREAM.seed = torch.initial_seed() if resumed is None else resumed["seed"]
-        weights.broadcast([*module.parameters(), *module.buffers()], everyone)
+        with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
+            if isinstance(trainer.datamodule, ScaleGNNDataModule):
+                trainer.datamodule._load(is_compared=everyone.size > 1)
 
         POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
         BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
@@ -55,6 +58,7 @@ class Run:
         wire = mesh.world.wire_dtype.itemsize if mesh.world.wire_dtype else size
         mesh.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(mesh.end_run)
+        self._undo.callback(setattr, POLICY, "strict", False)  # A script may read what a run left sharded.
         if mesh.tier is not None:
             mesh.tier.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
         self._undo.enter_context(adapted(module))
@@ -80,8 +84,11 @@ class Run:
         self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
         self._undo.enter_context(replaced(plugin, "clip_grad_by_value", table_gradients.clip_by_value))
 
-    def admit(self, loader: SampleLoader, training: bool, is_inherited: bool) -> None:
-        """Refuse batches that cannot fit. Ranks that did not inherit the graph from one process then share it."""
+    def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
+        """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""
+        agreement.require_same_samples(self.world.everyone, loader)
+        if not isinstance(loader, SampleLoader):
+            return
         option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
         self._mesh.require_fit(loader.workload(training), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:

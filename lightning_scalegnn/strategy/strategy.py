@@ -17,25 +17,29 @@ from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.layers.embedding.table import Home
-from lightning_scalegnn.loader import SampleLoader, WalkLoader
+from lightning_scalegnn.loader import Loader, WalkLoader
 from lightning_scalegnn.predictions import needs_whole_predictions
-from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import (
+    agreement,
+    environments,
     launch,
     launchers,
     metrics,
     packages,
     refusals,
+    restarts,
     table_files,
     table_gradients,
     table_state,
     users_loaders,
 )
+from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.budget import Budget
-from lightning_scalegnn.strategy.faults import Watch
+from lightning_scalegnn.strategy.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.mesh import Mesh, Request
 from lightning_scalegnn.strategy.report import Report
+from lightning_scalegnn.strategy.restarts import Restarts
 from lightning_scalegnn.strategy.run import Run
 from lightning_scalegnn.strategy.speed import Speed
 from lightning_scalegnn.strategy.tables import LARGE, Tables, meta_hidden, node_counts
@@ -58,7 +62,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         offload_dir: Where CPU ranks keep the rest. By default the system's temporary folder.
         shard_tables: Split embedding tables that have a row for each node, or exceed 64 MiB, across all ranks.
         sharded_checkpoints: Let each rank write its own rows of those. By default, only if no rank could hold them.
-        process_group_backend: `"gloo"` or `"nccl"`. By default NCCL on GPUs and Gloo otherwise.
+        process_group_backend: `"gloo"`, `"nccl"` or `"mpi"`. By default NCCL on GPUs and Gloo otherwise.
         start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
         timeout: How long a rank waits for the others.
     """
@@ -99,6 +103,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._run: Run | None = None
         self._resumed: dict[str, Any] | None = None
         self._watch: Watch | None = None
+        self._restarts: Restarts | None = None
         self._averaged = self._skipped = self._is_cut_off = False
 
     # Ranks and devices
@@ -106,7 +111,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        return self.parallel_devices[self.local_rank]
+        # Under `mpiexec` the Trainer need not know how many ranks share the CPU, or each sees only its own GPU.
+        return self.parallel_devices[self.local_rank if len(self.parallel_devices) > 1 else 0]
 
     @property
     def num_processes(self) -> int:
@@ -125,9 +131,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.data_parallel, "rank": self.global_rank * self.data_parallel // self.world_size}
+        place = self._mesh.world.hosts.by_host.index(self.global_rank) if self._mesh else self.global_rank
+        return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
 
     def set_world_ranks(self) -> None:
+        self.cluster_environment = environments.of_this_job(self.cluster_environment)
         assert self.cluster_environment is not None
         self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
@@ -136,6 +144,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def _configure_launcher(self) -> None:
         self._request.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
         refusals.check_device(self.parallel_devices[0] if self.parallel_devices else None, self._backend)
+        if self._backend == "mpi":
+            refusals.check_mpi(self.cluster_environment)
         self._launcher = launchers.choose(self, self._start_method)
 
     # A run
@@ -143,14 +153,18 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @contextmanager
     def _connected(self, parent: int | None) -> Iterator[None]:
         """The launcher runs each of the Trainer's calls inside this, on every rank."""
-        watch = self._watch = Watch(parent)
+        watch = self._watch = (MpiWatch if self._backend == "mpi" else Watch)(parent)
         try:
             super().setup_environment()
             self.set_world_ranks()
-            launch.join_process_group(self.cluster_environment, self.root_device, self._backend, self._timeout)
+            environment = self.cluster_environment
+            is_one_host = environments.ranks_on_this_host(environment, self.num_processes) == self.world_size
+            launch.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
             watch.connect()
             if self._mesh is None or self._is_cut_off:
-                self._use(World(self.root_device, self._timeout))
+                world = World(self.root_device, self._timeout)
+                agreement.require_alike(world.everyone, agreement.versions() | self._options())
+                self._use(world)
             assert self._mesh is not None
             self._mesh.world.ledger.explain = watch.explain
             yield
@@ -162,6 +176,14 @@ class ScaleGNNStrategy(packages.EitherLightning):
         finally:
             watch.stop()
 
+    def _options(self) -> dict[str, Any]:
+        options = {"grid": self._request.axes, "data_parallel": self._request.replicas, "strict": self._strict}
+        options |= vars(self._speed) | {
+            "shard_tables": self._tables.is_enabled,
+            "sharded_checkpoints": self._sharded_checkpoints,
+        }
+        return {f"the strategy's `{name}`": value for name, value in options.items()}
+
     def _use(self, world: World) -> None:
         self._mesh, self._is_cut_off = Mesh(world, self._request, self._budget), False
         self._batches = Batches(self._mesh)
@@ -172,6 +194,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._resumed = None
         if self._mesh is None:
             self._use(World(self.root_device, distributed=False))
+        trainer = self._trainer
+        agreement.require_alike(self._everyone, agreement.trainer_options(trainer))
+        self._restarts = Restarts(str(trainer.default_root_dir)) if trainer.state.fn == "fit" else None
+        if self._restarts is not None and (path := self._restarts.last_checkpoint(self._everyone)):
+            self._lightning.utilities.rank_zero_info(f"ScaleGNN: this job was restarted, and resumes from {path}.")
+            restarts.resume_from(path, trainer._checkpoint_connector)
 
     def setup(self, trainer: Any) -> None:
         assert self._mesh is not None and self.lightning_module is not None
@@ -225,11 +253,13 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def process_dataloader(self, dataloader: Any) -> Any:
         assert self._mesh is not None
         training, replicas = self._training, self._replicas()
-        if isinstance(dataloader, WalkLoader):
-            has_table = any(len(table) == dataloader.schedule.num_ids for table in self._tables)
-            return dataloader.taken_over(partial(self._batches.of_walks, has_table), replicas.rank, replicas.size)
-        if isinstance(dataloader, SampleLoader):
-            loader = dataloader.taken_over(partial(self._batches.of_samples, training), replicas.rank, replicas.size)
+        if isinstance(dataloader, Loader):
+            batcher: Any = partial(self._batches.of_samples, training)
+            if isinstance(dataloader, WalkLoader):
+                batcher = partial(
+                    self._batches.of_walks, any(len(t) == dataloader.schedule.num_ids for t in self._tables)
+                )
+            loader = dataloader.taken_over(batcher, replicas.rank, replicas.size)
             if self._run is not None:
                 self._run.admit(loader, training, is_inherited=isinstance(self._launcher, launchers.ChildLauncher))
             return loader
@@ -354,6 +384,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._write_checkpoint(checkpoint, filepath, storage_options)
+        if self._restarts is not None and self.is_global_zero:
+            self._restarts.note(checkpoint, filepath)
+
+    def _write_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         def finish(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(self.root_device)}
 
@@ -411,4 +446,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return self._mesh.across_replicas(training) if self._mesh and not self._is_cut_off else Group("data")
 
 
+environments.guard_lightnings_detection()
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

@@ -41,12 +41,12 @@ class _Sharded(NamedTuple):
 
 class Tables:
     def __init__(self, is_enabled: bool) -> None:
-        self._is_enabled = is_enabled
+        self.is_enabled = is_enabled
         self._sharded: list[_Sharded] = []
         self._restored: dict[int, Any] = {}  # by the parameter's id: values from a checkpoint that it cannot take yet
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tables, (self._is_enabled,)
+        return Tables, (self.is_enabled,)
 
     def __iter__(self) -> Iterator[Table]:
         return (sharded.table for sharded in self._sharded)
@@ -165,7 +165,7 @@ class Tables:
                 continue
             must = weight.is_meta or isinstance(weight, TableWeight) or id(weight) in self._restored
             obstacles = {
-                "`shard_tables=False`": not self._is_enabled,
+                "`shard_tables=False`": not self.is_enabled,
                 "`max_norm`": layer.max_norm is not None,
                 "`scale_grad_by_freq`": layer.scale_grad_by_freq,
                 "a callback that averages weights": averages,
@@ -175,7 +175,7 @@ class Tables:
                 raise ValueError(f"The table `{name}` exists only in shards, which {obstacle} rules out. Drop that.")
             if must or (not obstacle and (len(weight) in node_counts or weight.nbytes > LARGE)):
                 yield name, weight
-            elif weight.nbytes > LARGE and self._is_enabled:
+            elif weight.nbytes > LARGE and self.is_enabled:
                 warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
 
     def _split(self, name: str, weight: Any, rows: TableLayout, places: list[Any], home: Home) -> _Sharded:
@@ -191,6 +191,11 @@ class Tables:
         table = Table(name, nn.Parameter(local, weight.requires_grad), rows, home)
         table.local.table_rows = rows  # type: ignore[attr-defined]
         is_blank = weight.is_meta and stored is None
+        if not isinstance(weight, TableWeight):
+            for hook in (weight._backward_hooks or {}).values():
+                TableWeight(table).register_hook(hook)
+            for hook in (weight._post_accumulate_grad_hooks or {}).values():
+                TableWeight(table).register_post_accumulate_grad_hook(hook)
         if isinstance(weight, TableWeight):
             weight = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)
         elif not weight.is_meta:

@@ -13,10 +13,16 @@ from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
-@torch.no_grad()
 def broadcast(tensors: Iterable[Tensor], group: Group) -> None:
-    """Overwrite the tensors with rank 0's, in one message for each dtype and device."""
+    with broadcasting(tensors, group):
+        pass
+
+
+@contextmanager
+def broadcasting(tensors: Iterable[Tensor], group: Group) -> Iterator[None]:
+    """Overwrite the tensors with rank 0's, in one message for each dtype and device. They travel during the block."""
     if group.size == 1:
+        yield
         return
     kinds: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
@@ -31,12 +37,14 @@ def broadcast(tensors: Iterable[Tensor], group: Group) -> None:
         raise ValueError(
             "The module's parameters or buffers differ in size between ranks. Build it alike on every rank."
         )
-    for kind, lengths in zip(kinds.values(), sizes, strict=True):
-        flat = torch.cat([tensor.reshape(-1) for tensor in kind])
-        group.broadcast(flat)
+    flats = [torch.cat([tensor.detach().reshape(-1) for tensor in kind]) for kind in kinds.values()]
+    waits = [group.start_broadcast(flat) for flat in flats]
+    yield
+    for kind, lengths, flat, wait in zip(kinds.values(), sizes, flats, waits, strict=True):
+        wait()
         for tensor, values in zip(kind, flat.split(lengths), strict=True):
             if not torch.equal(tensor, values.view_as(tensor)):  # A buffer may be a read-only or expanded view.
-                tensor.copy_(values.view_as(tensor))
+                tensor.detach().copy_(values.view_as(tensor))
 
 
 @contextmanager

@@ -30,6 +30,7 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
     Args:
         dim: The dim of `tensor` that runs over the rows, or `None` if all of it applies to each row.
     """
+    tensor = tensor.as_sharded() if hasattr(tensor, "as_sharded") else tensor  # a table's weight
     if isinstance(tensor, ShardedTensor):
         if dim is None and tensor.rows.length == 1:
             return enter(whole(tensor), rows.grid)

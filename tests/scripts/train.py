@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("--devices", type=int, default=2)
 parser.add_argument("--start-method")
+parser.add_argument("--backend")
 parser.add_argument("--fault", choices=["raise", "kill", "sigterm", "sigterm-parent", "kill-parent", "kill-early"])
 parser.add_argument("--rank", type=int, default=1, help="where the fault happens")
 parser.add_argument("--catch", action="store_true", help="the failing process lives on")
@@ -24,6 +25,7 @@ options = parser.parse_args()
 (options.folder / f"{os.getpid()}.pid").touch()
 
 import lightning  # noqa: E402
+import psutil  # noqa: E402
 import pytorch_lightning  # noqa: E402
 import torch  # noqa: E402
 
@@ -53,6 +55,7 @@ class Module(Steps, package.LightningModule):
             "losses": self.losses,
             "threads": torch.get_num_threads(),
             "group": torch.distributed.is_initialized(),
+            "listens": [c.laddr.ip for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN],
         }
         (options.folder / f"{self.global_rank}.json").write_text(json.dumps(result))
 
@@ -67,7 +70,9 @@ def main():
     module = Module()
     trainer = package.Trainer(
         # Long enough that a test fails if the timeout is what ends a fault.
-        strategy=ScaleGNNStrategy(start_method=options.start_method, timeout=timedelta(hours=1)),
+        strategy=ScaleGNNStrategy(
+            process_group_backend=options.backend, start_method=options.start_method, timeout=timedelta(hours=1)
+        ),
         devices=options.devices,
         max_epochs=-1 if options.fault else 2,
         default_root_dir=options.folder,

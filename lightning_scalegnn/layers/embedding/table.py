@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -55,9 +54,13 @@ class Table:
 
     def on_all_ranks(self) -> ShardedTensor:
         """The rows where they are, without gradient. Writes to it change the table."""
+        return self.watched(ShardedTensor(self.local.detach(), self.rows))
+
+    def watched(self, view: ShardedTensor) -> ShardedTensor:
+        """`view`, which the next `settle` will look at."""
         self.settle()
-        self._views.append(ShardedTensor(self.local.detach(), self.rows))
-        return self._views[-1]
+        self._views.append(view)
+        return view
 
     def settle(self) -> None:
         """Pass on what was written to single rows of an earlier view, as in `weight.data[0].zero_()`."""
@@ -72,9 +75,11 @@ class Table:
             (nodes for nodes in grid.batch_nodes if nodes.length == length and nodes.placement.is_in_id_order), None
         )
         layout = layout or grid.memo.get(("table", length, self.like()), lambda: TableLayout(grid, length, self.like()))
-        if grid.shape.data == 1:
+        if grid.replica.members == self.rows.group.members:
             return ShardedTensor(self._for(grid, self.local), layout)
-        return ShardedTensor(self._for(grid, self._fetch(self._share_of_replica, None, None)), layout)
+        return ShardedTensor(
+            self._for(grid, self._fetch(grid.memo.get(("own rows", self), self._share_of_replica), None, None)), layout
+        )
 
     def like(self) -> Layout:
         """A layout from which to derive others on the batch's grid."""
@@ -131,7 +136,6 @@ class Table:
     def forget_rows(self) -> None:
         self._fetched_ahead = None
 
-    @cached_property
     def _share_of_replica(self) -> Request:
         return Request.of(TableLayout(self.home.grid(), len(self)).keys.sort().values, len(self), self.rows.group)
 

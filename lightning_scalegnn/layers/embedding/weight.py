@@ -1,6 +1,7 @@
 """What a module sees as the weight of a sharded table: a parameter with the whole table's shape and meaning."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ class TableWeight(Tensor):
         self.table = table
         return self
 
+    def as_sharded(self) -> ShardedTensor:
+        return self.table.on_replica()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TableWeight(shape={list(self.shape)}, dtype={self.dtype})"
 
@@ -71,7 +75,7 @@ class TableWeight(Tensor):
                     return _method(func, *args, **kwargs)
             except NoRule:
                 pass
-            args, kwargs = tree_map_only(cls, lambda weight: weight.table.on_replica(), (args, kwargs))
+            args, kwargs = tree_map_only(cls, cls.as_sharded, (args, kwargs))
             return func(*args, **kwargs)
 
     @classmethod
@@ -84,6 +88,10 @@ def _method(func: Any, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
     if func in _OF_LOCAL or func is Tensor.requires_grad_:
         result = func(local, *args, **kwargs)
         return weight if result is local else result
+    if func is Tensor.register_hook:
+        return local.register_hook(partial(_hooked, table, *args, **kwargs))
+    if func is Tensor.register_post_accumulate_grad_hook:
+        return local.register_post_accumulate_grad_hook(lambda _: args[0](weight))
     if func == Tensor.grad.__get__:  # type: ignore[union-attr]
         return None if local.grad is None else _gradient(table, local.grad)
     if func == Tensor.grad.__set__:  # type: ignore[union-attr]
@@ -119,7 +127,15 @@ def _gradient(table: Table, grad: Tensor) -> Tensor:
     """A sparse one is read as a dense copy."""
     rows = ShardedTensor.deferred(grad.to_dense, table.rows, 0, table.shape, grad.dtype, grad.device)
     rows.is_gradient = True
-    return rows
+    return rows if grad.is_sparse else table.watched(rows)
+
+
+def _hooked(table: Table, hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor | None:
+    result = hook(_gradient(table, grad))
+    table.settle()
+    if result is None:
+        return None
+    return _own(table, result).sparse_mask(grad.coalesce()) if grad.is_sparse else _own(table, result)
 
 
 def _look_up(

@@ -1,0 +1,1 @@
+"""`torch.distributed` over mpi4py, since torch's wheels are built without MPI. Nothing here imports it before use."""

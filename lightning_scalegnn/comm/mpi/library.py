@@ -1,0 +1,53 @@
+"""Loads MPI, and tells whether an MPI launcher started this process."""
+
+import ctypes
+import functools
+import os
+import sys
+from typing import Any
+
+# What `mpiexec` of Open MPI, and of MPICH and its descendants, calls a rank, the world's size and their local forms.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+_ANY_LAUNCHER = ("OMPI_COMM_", "PMI_", "PMIX_", "PALS_", "MV2_COMM_")
+
+
+def under_mpiexec() -> tuple[int, ...] | None:
+    """This rank, the world's size, and the same within this host."""
+    names = next((names for names in _LAUNCHERS if all(name in os.environ for name in names)), None)
+    return names and tuple(int(os.environ[name]) for name in names)
+
+
+def may_be_launched() -> bool:
+    return any(name.startswith(_ANY_LAUNCHER) for name in os.environ)
+
+
+@functools.cache
+def load() -> Any:
+    """mpi4py's `MPI`. From then on an uncaught error aborts the job, where it would wait for the other ranks."""
+    try:
+        from mpi4py import MPI, run
+    except (ImportError, RuntimeError) as error:
+        missing = "mpi4py" if isinstance(error, ModuleNotFoundError) else "an MPI library for mpi4py"
+        raise ImportError(
+            f"MPI needs {missing}, which cannot be loaded. Install the extra `mpi`, or `pip install mpi4py`; and load "
+            "your cluster's MPI module, or on a workstation `pip install mpich`."
+        ) from error
+    earlier = sys.excepthook
+
+    def abort_at_exit(*error: Any) -> None:
+        earlier(*error)
+        run.set_abort_status(1)
+
+    sys.excepthook = abort_at_exit
+    return MPI
+
+
+@functools.cache
+def takes_gpu_buffers() -> bool:
+    """`SCALEGNN_CUDA_AWARE_MPI` decides for a library that cannot be asked."""
+    if (stated := os.environ.get("SCALEGNN_CUDA_AWARE_MPI")) is not None:
+        return stated == "1"
+    return bool(getattr(ctypes.CDLL(load().__file__), "MPIX_Query_cuda_support", int)())

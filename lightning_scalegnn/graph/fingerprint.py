@@ -1,0 +1,57 @@
+"""A few short strings that tell whether two ranks have the same graph."""
+
+import zlib
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.store.format import as_bytes, manifest_checksum, spans
+from lightning_scalegnn.graph.stored import StoredGraph
+from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, node_sets
+
+_KNOWN: "WeakKeyDictionary[Graph, dict[str, str]]" = WeakKeyDictionary()
+
+
+def fingerprint(graph: Graph | TypedGraph) -> dict[str, str]:
+    parts = {**node_sets(graph), **edge_sets(graph)}
+    return {
+        f"{name}{f' of {kind}' if kind else ''}": text
+        for kind, part in parts.items()
+        for name, text in _of(part).items()
+    }
+
+
+def _of(graph: Graph) -> dict[str, str]:
+    if graph not in _KNOWN:
+        _KNOWN[graph] = {"size": f"{graph.num_nodes:,} nodes and {graph.num_edges:,} edges"} | _contents(graph)
+    return _KNOWN[graph]
+
+
+def _contents(graph: Graph) -> dict[str, str]:
+    """A store has its checksums already. Only the masks that replace its own are read."""
+    if isinstance(graph, StoredGraph):
+        own = graph.store.attributes
+        masks = {
+            f"`{name}`": _checksum(given.value)
+            for name, given in graph.attributes.items()
+            if given.kind is Kind.NODE and given is not own.get(name)
+        }
+        return {"store": f"checksum {manifest_checksum(graph.store.manifest):08x}"} | masks
+    found = {"edges": _checksum(graph.adjacency.indptr, graph.adjacency.indices, graph.edge_ids)}
+    for name, (kind, value, _) in graph.attributes.items():
+        if kind is Kind.PAIRS:
+            found[f"`{name}`"] = ", ".join(_of(value).values())
+        elif kind is Kind.LISTS or isinstance(value, Tensor):
+            found[f"`{name}`"] = _checksum(*(value[:2] if kind is Kind.LISTS else [value]))
+    return found
+
+
+def _checksum(*tensors: Any) -> str:
+    total = 0
+    for tensor in (tensor.reshape(1) if tensor.ndim == 0 else tensor for tensor in tensors):
+        for start, end in spans(len(tensor), tensor[:1].nbytes) if tensor.numel() else ():
+            total = zlib.crc32(as_bytes(tensor[start:end]).data, total)
+    return f"{list(tensors[0].shape)} with checksum {total:08x}"

@@ -1,0 +1,75 @@
+"""Catches ranks that were given different versions, options or graphs, before any of that leads to a hang."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.graph.fingerprint import fingerprint
+from lightning_scalegnn.graph.schedule import Schedule
+from lightning_scalegnn.loader import Loader
+
+_PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
+_OF_TRAINER = (
+    "precision max_epochs max_steps accumulate_grad_batches gradient_clip_val check_val_every_n_epoch "
+    "val_check_interval num_sanity_val_steps limit_train_batches limit_val_batches limit_test_batches"
+)
+_GRAPH_ADVICE = " If the script draws any of it at random, such as a split, seed that; or give all ranks one store."
+
+
+def require_alike(everyone: Group, values: Mapping[str, Any], advice: str = "") -> None:
+    """Collective. Every rank raises."""
+    reports = everyone.all_gather_object({name: str(value) for name, value in values.items()})
+    for name in dict.fromkeys(name for report in reports for name in report):
+        ranks: dict[str, list[int]] = {}
+        for rank, report in enumerate(reports):
+            ranks.setdefault(report.get(name, "missing"), []).append(rank)
+        if len(ranks) > 1:
+            found = ", but ".join(
+                f"{value} on ranks {members[:8]}{'...' * (len(members) > 8)}" for value, members in ranks.items()
+            )
+            raise ValueError(f"The ranks differ in {name}: it is {found}. Give every rank the same.{advice}")
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"the version of Python": ".".join(map(str, sys.version_info[:2]))}
+    for package in _PACKAGES:
+        try:
+            found[f"the version of {package}"] = version(package)
+        except PackageNotFoundError:  # It runs from a checkout.
+            found[f"the version of {package}"] = "unknown"
+    return found
+
+
+def trainer_options(trainer: Any) -> dict[str, Any]:
+    return {f"the Trainer's `{name}`": getattr(trainer, name) for name in _OF_TRAINER.split()} | {
+        "the stage": trainer.state.fn
+    }
+
+
+def require_same_samples(everyone: Group, loader: Loader) -> None:
+    if everyone.size == 1:
+        return
+    schedule = loader.schedule
+    require_alike(
+        everyone, {f"the graph's {name}": value for name, value in fingerprint(loader.graph).items()}, _GRAPH_ADVICE
+    )
+    plans = (
+        {"`": schedule.nodes, "`edge_": schedule.by_pair} if isinstance(schedule, Schedule) else {"`": schedule.epoch}
+    )
+    options = {
+        f"the DataModule's {prefix}{field.name}`": getattr(plan, field.name)
+        for prefix, plan in plans.items()
+        for field in (fields(plan) if plan else ())
+        if field.name != "split"
+    }
+    if isinstance(schedule, Schedule):
+        negatives = [(pairs.mode, pairs.amount) for pairs in schedule.pairs.values()]
+        rest = {"seeds_first": schedule.seeds, "rescale": schedule.rescale, "neg_sampling": negatives}
+    else:
+        rest = {"walks": schedule.walks}
+    require_alike(everyone, options | {f"the DataModule's `{name}`": value for name, value in rest.items()})
