@@ -137,6 +137,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             }
             self._graphs = {split: copies[graph] for split, graph in self._graphs.items()}
             self._graph, self._stage_dir = self._graphs["train"], None
+            self._walker = None if self.walks is None else self._walks(self.walks)
         for graph in self._graphs.values() if is_compared else ():
             fingerprint(graph)
 

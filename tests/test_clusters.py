@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch_geometric.nn import GCN
 
 import graphs
 import ranks
@@ -39,6 +40,20 @@ def pair():
         pytest.skip(str(error))
 
 
+class Manual(Classifier):
+    """Its gradients leave, in a thread, before the step has ended."""
+
+    automatic_optimization = property(lambda self: False)
+
+    def __init__(self):
+        super().__init__(GCN(graphs.FEATURES, 300, 4, graphs.CLASSES))
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, index))
+        self.optimizers().step()
+
+
 def as_two_hosts(function, *args):
     """With the ranks numbered round robin."""
     with pytest.MonkeyPatch.context() as patch:
@@ -57,9 +72,9 @@ def test_placed_ranks_train_as_one_device(build, grid):
     assert_same(got, on_plain_lightning(*arguments))
 
 
-@pytest.mark.parametrize("grid, replicas", [((1, 1, 1), 4), ((2, 1, 1), 2)])
-def test_replicas_in_two_levels_train_as_on_one_host(grid, replicas):
-    arguments = Embedded, graphs.directed(), {"batch_size": 25}
+@pytest.mark.parametrize("build, grid, replicas", [(Embedded, (1, 1, 1), 4), (Manual, (2, 1, 1), 2)])
+def test_replicas_in_two_levels_train_as_on_one_host(build, grid, replicas):
+    arguments = build, graphs.directed(), {"batch_size": 25}
     got = ranks.run(4, as_two_hosts, outcome, *arguments, {"grid": grid, "strict": True})
     assert_same([each["weights"] for each in got], on_grid(grid, *arguments, replicas=replicas)[0]["weights"])
 

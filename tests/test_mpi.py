@@ -54,7 +54,8 @@ def test_the_same_over_open_mpi_and_past_32_bits(job):
 @pytest.mark.long
 def test_mpiexec_as_a_launcher_for_gloo(job, tmp_path_factory):
     alone = Job(tmp_path_factory.mktemp("alone")).start_warm("--devices=1")
-    assert job.start(before=[*MPICH, "-n", "2"]).exit_code() == 0 == alone.exit_code(), job.output()
+    allocation = {"SLURM_NTASKS": "2", "SLURM_JOB_NAME": "tests"}  # as under `sbatch --ntasks=2`
+    assert job.start(before=[*MPICH, "-n", "2"], **allocation).exit_code() == 0 == alone.exit_code(), job.output()
     assert_same([job.result(rank)["losses"] for rank in range(2)], alone.result(0)["losses"])
 
 
@@ -76,7 +77,8 @@ def test_without_its_library_only_mpi_fails():
     def attempt():
         os.environ.update(MPI4PY_LIBMPI="/no/such/libmpi.so", PMI_FD="1")
         L.Trainer(strategy="scalegnn", **QUIET)
-        L.Trainer(strategy=ScaleGNNStrategy(process_group_backend="mpi"), **QUIET)
+        with pytest.raises(ImportError, match=r"MPI needs an MPI library.*pip install mpich"):
+            L.Trainer(strategy=ScaleGNNStrategy(process_group_backend="mpi"), **QUIET)
 
-    with pytest.raises(ranks.RankError, match=r"(?s)backend=\"mpi\".*MPI needs an MPI library.*pip install mpich"):
-        ranks.run(1, attempt)
+    ranks.run(1, attempt)
+    ranks.stop(1)

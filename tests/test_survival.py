@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 
 import lightning as L
@@ -53,16 +54,20 @@ def test_slurms_requeue_signal(job, unbroken):
     arguments = "--signal=SIGUSR1", "--step=5"
     job.start_as_slurm(*arguments, script=SCRIPT, SLURM_JOB_ID="7", PATH=f"{job.folder}:{os.environ['PATH']}")
     assert job.exit_code() != 0 and (job.folder / "asked").read_text() == "requeue 7\n", job.output()
+    assert not any(job.folder.glob("hpc_ckpt*"))  # Lightning would load that in a later `test`.
     restart(job, *arguments)
     assert losses(job, 0) + losses(job, 1) == losses(unbroken, 0)
     assert job.result(0) == unbroken.result(0)
 
 
 @pytest.mark.long
-def test_torchrun_restarts_from_the_last_checkpoint(job, unbroken):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
-    job.start("--step=5", script=SCRIPT, launcher=[*torchrun, f"--master-port={ranks.free_port()}"])
-    assert job.exit_code() == 0, job.output()
+def test_torchrun_restarts_two_hosts_from_the_last_checkpoint(job, unbroken):
+    """The host whose rank lives on does not count the restart."""
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-id=tests", f"--rdzv-endpoint=127.0.0.1:{ranks.free_port()}"]
+    for _ in range(2):
+        job.start("--devices=1", "--hosts=2", "--step=5", script=SCRIPT, launcher=torchrun, GLOO_SOCKET_IFNAME="lo")
+    assert job.exit_code(0) == job.exit_code(1) == 0, job.output()
     assert losses(job, 1) == losses(unbroken, 0)[4:]
     assert job.result(0) == unbroken.result(0)
 
@@ -97,7 +102,7 @@ def test_a_cut_link_ends_the_job_and_is_named(job, pair):  # noqa: F811
     assert job.exit_code(0) != 0 and job.exit_code(1) != 0
     assert time.monotonic() - cut < 3 * timeout  # against a second and third wait, not a measure
     for log in job.folder.glob("*.log"):
-        assert "CollectiveError: The " in log.read_text() and " axis '" in log.read_text(), log.read_text()
+        assert re.search(r"CollectiveError: The \S+ over '\w+' .* a link is down", log.read_text()), log.read_text()
 
 
 @pytest.mark.long

@@ -44,4 +44,6 @@ def callsite() -> Callsite:
         # PyG generates a layer's `propagate` into a module named after the layer's own.
         if package not in _LIBRARIES and not frame.f_globals.get("__name__", "").endswith(("_propagate", "_updater")):
             break
+    else:  # A thread of this package, whose outermost line would differ between versions of Python.
+        return Callsite("a thread", 0)
     return Callsite(inner.f_code.co_filename, inner.f_lineno)

@@ -113,19 +113,19 @@ class World:
         group = self._flat_group(Group if levels is None else TwoLevelGroup, name, teams)
         if isinstance(group, TwoLevelGroup) and levels is not None:
             inside, across = (table.reshape(-1, table.shape[2]) for table in (levels, levels.swapaxes(1, 2)))
-            group.inside = self._flat_group(Group, f"{name}, inside a host", inside, not is_threaded)
-            group.across = self._flat_group(Group, f"{name}, across hosts", across, not is_threaded)
+            group.inside = self._flat_group(Group, f"{name}, inside a host", inside, is_threaded)
+            group.across = self._flat_group(Group, f"{name}, across hosts", across, is_threaded)
             group.is_threaded = is_threaded
         return group
 
-    def _flat_group(self, kind: type[Group], name: str, teams: np.ndarray, uses_mailbox: bool = True) -> Group:
+    def _flat_group(self, kind: type[Group], name: str, teams: np.ndarray, is_threaded: bool = False) -> Group:
         if teams.shape[1] == 1:
             return Group(name, [self.rank], ledger=self.ledger)
         team, rank = np.argwhere(teams == self.rank)[0].tolist()
-        group = kind(
-            name, teams[team].tolist(), rank, _process_group(name, teams, self.timeout, self.device), self.ledger
-        )
-        if self.mailbox is not None and uses_mailbox:
+        own = self.ledger  # A thread's collectives count, but have no place in the order of the others.
+        ledger = Ledger(own.bytes_sent, own.calls, explain=lambda: own.explain()) if is_threaded else own
+        group = kind(name, teams[team].tolist(), rank, _process_group(name, teams, self.timeout, self.device), ledger)
+        if self.mailbox is not None and not is_threaded:
             group.use(self.mailbox)
         return group
 
@@ -149,7 +149,7 @@ def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, devi
     teams = np.array(sorted(np.sort(teams).tolist()))
     key = (dist.group.WORLD, name, teams.shape, teams.tobytes(), timeout)
     if key not in _process_groups:
-        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout=timeout)
+        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout=timeout, group_desc=f"axis {name}")
         if device.type != "cpu":  # NCCL needs all members in a group's first call; exchanges skip idle ones.
             dist.all_reduce(torch.zeros(1, device=device), group=handle)
         _process_groups[key] = handle

@@ -54,6 +54,7 @@ class TwoLevelGroup(Group):
         return finish
 
     def start_reduce_scatter(self, rows: Tensor, counts: Sequence[int], dtype: torch.dtype) -> Finish:
+        """Each level rounds once, so that the link between hosts carries no wider values than `rows`."""
         table = np.reshape(counts, (self.across.size, -1))
         blocks = zip(rows.split(table.sum(1).tolist()), table.tolist(), strict=True)
         sums = torch.cat([self.inside.start_reduce_scatter(block, runs, rows.dtype)() for block, runs in blocks])

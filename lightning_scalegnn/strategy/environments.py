@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
 import lightning_fabric.plugins.environments as standalone
+import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from lightning_scalegnn.comm.mpi import library
@@ -75,6 +76,18 @@ def ranks_on_this_host(environment: Any, devices: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", devices)) if environment.creates_processes_externally else devices
 
 
+def device_of(local_rank: int, devices: list[torch.device]) -> torch.device:
+    """Under `mpiexec` the Trainer need not know how many ranks share the CPU, and each may see only its own GPU."""
+    if local_rank < len(devices):
+        return devices[local_rank]
+    if devices[0].type == "cuda" and torch.cuda.device_count() > 1:
+        raise ValueError(
+            f"The Trainer has `devices={len(devices)}`, but this is rank {local_rank} of its host. Set `devices` to "
+            "the number of ranks on each host."
+        )
+    return devices[0]
+
+
 def guard_lightnings_detection() -> None:
     """Every Trainer starts MPI to look for it, which opens ports, and fails where mpi4py has no library."""
     for environment in (fabric.MPIEnvironment, standalone.MPIEnvironment):
@@ -86,3 +99,7 @@ def guard_lightnings_detection() -> None:
                 return False
 
         environment.detect = staticmethod(detect)  # type: ignore[method-assign]
+
+    # Inside an allocation, it would take the ranks of `mpiexec` for tasks of `srun`, and refuse `--ntasks`.
+    for slurm in (fabric.SLURMEnvironment, standalone.SLURMEnvironment) if library.under_mpiexec() else ():
+        slurm.detect = staticmethod(lambda: False)  # type: ignore[method-assign]

@@ -3,6 +3,8 @@
 import atexit
 import os
 import socket
+import time
+import uuid
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +19,7 @@ from lightning_scalegnn.comm.mpi import process_group as mpi
 
 BACKENDS = ("gloo", "nccl", "mpi")
 _LOOPBACK = "127.0.0.1"
+_agreed: list[int] = []  # the number of this attempt, once the ranks have met
 
 
 def announce_rank(rank: int) -> None:
@@ -70,5 +73,32 @@ def _meeting_place(environment: Any, timeout: timedelta, is_one_host: bool) -> A
         address = address if is_torchruns else _LOOPBACK
         listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN).detach() if serves else None
     store = dist.TCPStore(address, port, None, serves, timeout, wait_for_workers=False, master_listen_fd=listener)
+    if not is_torchruns:
+        return store
     # torchrun's store outlives a restart, with the addresses of the ranks that died.
-    return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    _agreed[:] = [_number_attempt(store, environment.global_rank(), environment.world_size(), timeout)]
+    return dist.PrefixStore(f"attempt {attempt()}", store)
+
+
+def attempt() -> int:
+    """How often torchrun has restarted this job."""
+    return next(iter(_agreed), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+
+
+def _number_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> int:
+    """Each host's torchrun counts only its own failures. So rank 0 counts, and answers each rank's fresh question."""
+    if rank > 0:
+        store.set(f"question/{rank}", question := uuid.uuid4().hex)
+        number = int(store.get(f"answer/{question}"))
+        store.add(f"answered/{number}", 1)
+        return number
+    store.compare_set("attempts", "", str(attempt()))  # A new store starts from this host's count.
+    number, deadline = store.add("attempts", 1) - 1, time.monotonic() + timeout.total_seconds()
+    while store.add(f"answered/{number}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Not all {size} ranks connected within {timeout}.")
+        # A question from an earlier attempt gets an answer that no rank reads.
+        for question in store.multi_get([f"question/{other}" for other in range(1, size)]):
+            store.set(f"answer/{question.decode()}", str(number))
+        time.sleep(0.05)
+    return number

@@ -7,48 +7,82 @@ import itertools
 import os
 import re
 import sys
+import warnings
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.strategy import launch
 
-_fits = itertools.count()  # A script may fit several times.
+_NOTED = 8  # The newest checkpoint may have been a temporary one, or never finished.
+_strategies = itertools.count()
 
 
 class Restarts:
-    """For one call of `fit`."""
+    """Of one strategy. A script may have several, and fit several times with each."""
 
-    def __init__(self, root: str) -> None:
-        names = [f"slurm-{os.environ['SLURM_JOB_ID']}"] if "SLURM_JOB_ID" in os.environ else []
-        if not names and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-            names = [f"torchrun-{os.environ.get('TORCHELASTIC_RUN_ID')}"]
-        command = zlib.crc32(repr(sys.argv).encode())  # A job may run several scripts.
-        name = re.sub(r"[^\w-]", "_", "-".join([*names, f"{command:08x}", "fit", str(next(_fits))]))
-        self._note = Path(root, ".scalegnn", name) if names and "://" not in root else None
+    def __init__(self) -> None:
+        self._number, self._fits = next(_strategies), 0
+        self._note: Path | None = None
 
-    def last_checkpoint(self, everyone: Group) -> str | None:
-        """Collective. `None` on a job's first attempt, which forgets any earlier job of its name."""
-        attempts = (int(os.environ.get(name, 0)) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
-        (is_restart,), path = everyone.all_reduce_ints([max(attempts)], "max"), None
-        if everyone.rank == 0 and self._note is not None and self._note.exists():
-            path = self._note.read_text() if is_restart else self._note.unlink()  # type: ignore[func-returns-value]
-        return everyone.broadcast_object(path if path and ("://" in path or os.path.exists(path)) else None)
+    def begin(self, trainer: Any, everyone: Group) -> str | None:
+        """Collective. Returns the checkpoint from which this call of the Trainer will resume, if any."""
+        self._note, job, root = None, _job(), str(trainer.default_root_dir)
+        if trainer.state.fn != "fit":
+            return None
+        self._fits += 1
+        if job and "://" not in root:
+            self._note = Path(root, ".scalegnn", f"{job}-{self._number}-{self._fits}")
+            # Under its own name, Lightning would load the requeue's checkpoint in every later `test` and job too.
+            trainer._checkpoint_connector.hpc_save_path = self._requeue_checkpoint
+        attempt = max(launch.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+        (is_restart,) = everyone.all_reduce_ints([attempt], "max")
+        path = everyone.broadcast_object(self._last_checkpoint(bool(is_restart)) if everyone.rank == 0 else None)
+        if path is not None:
+            connector = trainer._checkpoint_connector
+            connector._restore_modules_and_callbacks = partial(_restore, connector, path)
+        return path
 
     def note(self, checkpoint: dict[str, Any], path: Any) -> None:
         """On rank 0, once `path` is whole."""
         if self._note is not None and "optimizer_states" in checkpoint:
+            paths = [str(path) if "://" in str(path) else os.path.abspath(path), *self._noted()]
             self._note.parent.mkdir(parents=True, exist_ok=True)
-            partial = self._note.with_suffix(".partial")
-            partial.write_text(str(path) if "://" in str(path) else os.path.abspath(path))
-            partial.replace(self._note)
+            unfinished = self._note.with_suffix(".partial")
+            unfinished.write_text("\n".join(paths[:_NOTED]))
+            unfinished.replace(self._note)
+
+    def _requeue_checkpoint(self, _: Any) -> str:
+        return f"{self._note}.ckpt"
+
+    def _noted(self) -> list[str]:
+        return self._note.read_text().splitlines() if self._note is not None and self._note.exists() else []
+
+    def _last_checkpoint(self, is_restart: bool) -> str | None:
+        """A job's first attempt forgets any earlier job of its name."""
+        if self._note is not None and not is_restart:
+            self._note.unlink(missing_ok=True)
+        noted = self._noted()
+        path = next((path for path in noted if "://" in path or os.path.exists(path)), None)
+        if noted and path is None:
+            warnings.warn(f"This job was restarted, but its checkpoint {noted[0]} is gone.", stacklevel=1)
+        return path
 
 
-def resume_from(path: str, connector: Any) -> None:
+def _job() -> str | None:
+    if "SLURM_JOB_ID" in os.environ:
+        name = f"slurm-{os.environ['SLURM_JOB_ID']}"
+    elif int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        name = f"torchrun-{os.environ.get('TORCHELASTIC_RUN_ID')}"
+    else:
+        return None
+    command = zlib.crc32(repr(sys.argv).encode())  # A job may run several scripts.
+    return re.sub(r"[^\w-]", "_", f"{name}-{command:08x}")
+
+
+def _restore(connector: Any, path: str, _: Any = None, *args: Any, **kwargs: Any) -> None:
     """Lightning has chosen its checkpoint before the ranks can talk, so its next restore is given this one."""
-
-    def restore(_: Any = None, *args: Any, **kwargs: Any) -> None:
-        del connector._restore_modules_and_callbacks
-        connector._restore_modules_and_callbacks(path, *args, **kwargs)
-
-    connector._restore_modules_and_callbacks = restore
+    del connector._restore_modules_and_callbacks
+    connector._restore_modules_and_callbacks(path, *args, **kwargs)

@@ -27,7 +27,6 @@ from lightning_scalegnn.strategy import (
     metrics,
     packages,
     refusals,
-    restarts,
     table_files,
     table_gradients,
     table_state,
@@ -103,7 +102,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._run: Run | None = None
         self._resumed: dict[str, Any] | None = None
         self._watch: Watch | None = None
-        self._restarts: Restarts | None = None
+        self._restarts = Restarts()
         self._averaged = self._skipped = self._is_cut_off = False
 
     # Ranks and devices
@@ -111,8 +110,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        # Under `mpiexec` the Trainer need not know how many ranks share the CPU, or each sees only its own GPU.
-        return self.parallel_devices[self.local_rank if len(self.parallel_devices) > 1 else 0]
+        return environments.device_of(self.local_rank, self.parallel_devices)
 
     @property
     def num_processes(self) -> int:
@@ -196,10 +194,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._use(World(self.root_device, distributed=False))
         trainer = self._trainer
         agreement.require_alike(self._everyone, agreement.trainer_options(trainer))
-        self._restarts = Restarts(str(trainer.default_root_dir)) if trainer.state.fn == "fit" else None
-        if self._restarts is not None and (path := self._restarts.last_checkpoint(self._everyone)):
+        if path := self._restarts.begin(trainer, self._everyone):
             self._lightning.utilities.rank_zero_info(f"ScaleGNN: this job was restarted, and resumes from {path}.")
-            restarts.resume_from(path, trainer._checkpoint_connector)
 
     def setup(self, trainer: Any) -> None:
         assert self._mesh is not None and self.lightning_module is not None
@@ -385,7 +381,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self._write_checkpoint(checkpoint, filepath, storage_options)
-        if self._restarts is not None and self.is_global_zero:
+        if self.is_global_zero:
             self._restarts.note(checkpoint, filepath)
 
     def _write_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:

@@ -13,9 +13,11 @@ import torch.distributed as dist  # noqa: E402
 import torchmetrics  # noqa: E402
 
 import graphs  # noqa: E402
+from lightning_scalegnn import ScaleGNNDataModule  # noqa: E402
 from lightning_scalegnn.comm.mpi import process_group  # noqa: E402
 from test_mpi import CASES  # noqa: E402
-from training import outcome  # noqa: E402
+from trainers import trainer_on  # noqa: E402
+from training import Classifier, outcome  # noqa: E402
 
 
 def check_collectives():
@@ -34,8 +36,18 @@ def check_collectives():
         torch.testing.assert_close(
             got, (summed, everyones.amax(0), everyones[2], everyones, summed[rank], everyones[:, rank])
         )
-    (metric := torchmetrics.CatMetric()).update(torch.ones(rank + 1))
-    assert metric.compute().numel() == size * (size + 1) // 2
+
+
+def check_replicas():
+    """Their gradients' mean, and a metric whose states differ in length."""
+    module = Classifier()
+    module.seen = torchmetrics.CatMetric()
+    module.on_train_batch_end = lambda *_: module.seen.update(torch.ones(dist.get_rank() + 1))
+    module.on_train_end = lambda: counts.append(module.seen.compute().numel())
+    counts, trainer = [], trainer_on((1, 1, 1), {"process_group_backend": "mpi"}, max_steps=1)
+    trainer.fit(module, ScaleGNNDataModule(graphs.directed(), 25))
+    weights = trainer.strategy.all_gather(module.net.last.weight.detach())
+    assert counts == [1 + 2 + 3 + 4] and len(weights) == 4 and (weights == weights[0]).all()
 
 
 def check_progress():
@@ -58,6 +70,7 @@ def check_a_long_message():
 outcomes = {}
 for name, (build, loading, strategy) in CASES.items():
     outcomes[name] = outcome(build, graphs.directed(), loading, strategy | {"process_group_backend": "mpi"})
+check_replicas()
 check_progress()
 if "--long" in sys.argv:
     check_a_long_message()

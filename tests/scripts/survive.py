@@ -29,16 +29,18 @@ import lightning as L  # noqa: E402
 import torch  # noqa: E402
 
 import graphs  # noqa: E402
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy  # noqa: E402
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy  # noqa: E402
 from training import QUIET, Classifier, Residual  # noqa: E402
 
-ATTEMPT = int(os.environ.get("SLURM_RESTART_COUNT", os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+
+def attempt():
+    return int(os.environ.get("SLURM_RESTART_COUNT", strategy.launch.attempt()))
 
 
 class Module(Classifier):
     def on_train_batch_end(self, outputs, *_):
         if self.global_rank == 0:
-            with (options.folder / f"losses-{ATTEMPT}").open("a") as file:
+            with (options.folder / f"losses-{attempt()}").open("a") as file:
                 print(self.global_step, float(outputs["loss"]), file=file)
         if not options.in_checkpoint:
             self.fail()
@@ -49,7 +51,7 @@ class Module(Classifier):
             self.fail()
 
     def fail(self):
-        if (ATTEMPT, self.global_rank, self.global_step) == (0, options.rank, options.step):
+        if (attempt(), self.global_rank, self.global_step) == (0, options.rank, options.step):
             timer = threading.Timer(options.delay, os.kill, (os.getpid(), getattr(signal, options.signal)))
             timer.start() if options.delay else timer.run()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.comm.mpi import library
@@ -28,6 +29,14 @@ class Work(dist.Work):
         _engine().add(self)
 
     def is_completed(self) -> bool:
+        if not self.advance():
+            return False
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+        return True
+
+    def advance(self) -> bool:
         with LOCK:
             for _ in range(_TESTS):
                 if self._requests and library.load().Request.Testall(self._requests):
@@ -41,15 +50,13 @@ class Work(dist.Work):
                 raise dist.DistBackendError(f"MPI did not finish within {timeout}.")
             spins += 1
             os.sched_yield() if spins < _SPINS else time.sleep(_PAUSE)
-        finish, self._finish = self._finish, None
-        if finish is not None:
-            finish()
         return True
 
 
 class _Engine:
     def __init__(self) -> None:
         self._open: list[Work] = []
+        self._device: int | None = None
         self._wanted, self._is_over = threading.Event(), False
         threading.Thread(target=self._run, name="scalegnn-mpi", daemon=True).start()
         atexit.register(self._stop)
@@ -57,15 +64,18 @@ class _Engine:
     def add(self, work: Work) -> None:
         with LOCK:
             self._open.append(work)
+            self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
             self._wanted.set()
 
     def _run(self) -> None:
         while self._wanted.wait():
             time.sleep(_THREAD_PAUSE)
+            if self._device is not None:  # A CUDA-aware library works on the calling thread's device.
+                torch.cuda.set_device(self._device)
             with LOCK:
                 if self._is_over:
                     return
-                self._open = [work for work in self._open if not work.is_completed()]
+                self._open = [work for work in self._open if not work.advance()]
                 if not self._open:
                     self._wanted.clear()
 
