@@ -19,8 +19,8 @@ from lightning_scalegnn.datasets import read_npz
 PAIRS, BACK = ("user", "to", "item"), ("item", "rev_to", "user")
 K, TARGET, L2 = 20, 0.15, 1e-4
 BATCH_SIZES, RATE = (1 << 17, 1 << 16, 1 << 18), 0.05  # for the race
-EPOCHS = 60
-SETTINGS = [{"batch_size": 1 << 17, "lr": RATE, "negatives": negatives} for negatives in (1, 4)]
+EPOCHS = 70
+SETTINGS = [{"batch_size": 1 << 17, "lr": RATE, "negatives": 4, "l2": l2} for l2 in (1e-4, 4e-4, 1e-3)]
 
 
 def run(options: Options) -> None:
@@ -133,6 +133,7 @@ def lightgcn(
     batch_size: int,
     lr: float,
     negatives: int = 1,
+    l2: float = L2,
     is_held_out: bool = False,
     epochs: int = EPOCHS,
     every: int = 10,
@@ -142,7 +143,7 @@ def lightgcn(
     torch.manual_seed(0)
     data = _graph(path, is_held_out)
     datamodule = ScaleGNNDataModule(data, edge_batch_size=batch_size, neg_sampling="triplet", neg_amount=negatives)
-    return _fit(models.LightGCN(_counts(data), lr=lr, l2=L2, k=K), datamodule, epochs, every, _Clock(target, cap))
+    return _fit(models.LightGCN(_counts(data), lr=lr, l2=l2, k=K), datamodule, epochs, every, _Clock(target, cap))
 
 
 def pygs_lightgcn(

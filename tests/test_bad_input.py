@@ -62,7 +62,7 @@ def test_a_bad_graph_is_refused(name, change, message):
         ({"input_val_nodes": [NODES]}, "`input_val_nodes` holds the node id 67"),
         ({"input_val_nodes": [0.5]}, "integer node ids"),
         ({"input_test_nodes": torch.arange(NODES) % 2}, "If it is a mask"),
-        ({"data": HeteroData()}, "HeteroData"),
+        ({"data": HeteroData()}, "has no nodes"),
         ({"data": {"x": 1}}, "must be a PyG `Data`"),
     ],
 )

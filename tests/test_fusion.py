@@ -25,9 +25,10 @@ def calls(monkeypatch):
     def spy(name):
         kernel = getattr(kernels, name)
 
-        def recorded(first, *args, **options):
+        def recorded(*args, **options):
+            first = args[0] if args else options["x"]
             seen.append((name, first.shape[0], {key for key, value in options.items() if value is not None}))
-            return kernel(first, *args, **options)
+            return kernel(*args, **options)
 
         monkeypatch.setattr(kernels, name, recorded)
 
