@@ -216,7 +216,7 @@ def test_plan_reads_a_store(tmp_path, capsys):
         (f"{PAPERS} --hosts 0", "'0' is not a number above zero"),
         (f"{PAPERS} --data-parallel 3", "must divide the 8 ranks"),
         (f"{PAPERS} --memory lots", "`--memory` is 'lots'"),
-        (f"{PAPERS} --memory 16GiB", "What would fit: `batch_size="),
+        (f"{PAPERS} --memory 16GiB", 'MiB"`; or `batch_size='),
     ],
 )
 def test_plan_refuses_in_one_message(line, message, capsys):

@@ -97,19 +97,26 @@ class _Page(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, tier: Tier, *made_from: Tensor) -> Tensor:
         ctx.save_for_backward(*made_from)
+        ctx.is_leaf = tensor.is_leaf
         return Paged(tier.keep(tensor.detach()), tier)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return loaded(grad), None, *(None for _ in ctx.saved_tensors)  # Reading them raises after a write.
+        others = [None for _ in ctx.saved_tensors]  # Reading them raises after a write.
+        return _unshared(loaded(grad), ctx.is_leaf), None, *others
 
 
 class _Load(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Paged) -> Tensor:
-        ctx.tier = tensor.tier
+        ctx.tier, ctx.is_leaf = tensor.tier, tensor.is_leaf
         return _whole(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return paged(grad, ctx.tier)
+        return _unshared(paged(grad, ctx.tier), ctx.is_leaf)
+
+
+def _unshared(grad: Tensor, is_of_leaf: bool) -> Tensor:
+    """A leaf keeps a new tensor as its `.grad`, unaware that its memory may be another gradient's too."""
+    return grad.clone() if is_of_leaf else grad
