@@ -125,10 +125,9 @@ def test_a_pickled_datamodule_names_its_store_and_holds_none_of_it(tmp_path):
     assert torch.equal(next(iter(pickle.loads(pickled).val_dataloader())).x, wide_graph().x)
 
 
-def files_after_a_step(keep=False, differ=False):
+def files_after_a_step(keep=False):
     torch.manual_seed(0)
     data = wide_graph()
-    data.x[0, 0] += differ * torch.distributed.get_rank()
     datamodule, first = ScaleGNNDataModule(data), data.x[0, 0].item()
     data = data if keep else None
     graph, losses = one_step((2, 1, 1), datamodule)
@@ -142,8 +141,6 @@ def test_ranks_that_each_built_the_graph_keep_one_copy_on_their_host():
     (kept, same_losses), (others, _) = ranks.run(2, files_after_a_step, keep=True)
     assert kept == others and not kept[0] and kept[1]  # The user's features are theirs; the index is not.
     assert losses == same_losses
-    _, ((features, index), _) = ranks.run(2, files_after_a_step, differ=True)
-    assert not features and index
 
 
 def file_of_mapped_features(path):

@@ -46,7 +46,7 @@ def versions() -> dict[str, str]:
 
 
 def trainer_options(trainer: Any) -> dict[str, Any]:
-    return {f"the Trainer's `{name}`": getattr(trainer, name) for name in _OF_TRAINER.split()} | {
+    return {f"the Trainer's `{name}`": getattr(trainer, name, None) for name in _OF_TRAINER.split()} | {
         "the stage": trainer.state.fn
     }
 
