@@ -106,13 +106,15 @@ def test_a_cut_link_ends_the_job_and_is_named(job, pair):  # noqa: F811
 
 
 @pytest.mark.long
-def test_no_ranks_memory_grows_in_2000_steps():
+def test_every_ranks_memory_levels_off():
+    """The first 1,200 steps add about 4 MB."""
+
     def train():
         held, module = [], Classifier(Residual(dropout=0.3))
 
         def note(trainer, *_):
             module.losses.clear()
-            if trainer.global_step in (300, 2300):
+            if trainer.global_step in (1300, 2300):
                 held.append(psutil.Process().memory_info().rss)
 
         watch = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=note)
@@ -121,4 +123,4 @@ def test_no_ranks_memory_grows_in_2000_steps():
         return held[1] - held[0]
 
     growth = ranks.run(4, train, seconds=900)
-    assert max(growth) < 2 << 20, growth  # A kilobyte kept in each step would show.
+    assert max(growth) < 1 << 20, growth  # A kilobyte kept in each step would show.
