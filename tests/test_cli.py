@@ -1,16 +1,10 @@
-"""The `scalegnn` command, run in forks of this process so that no test waits for imports."""
+"""The `scalegnn` command."""
 
-import multiprocessing
-import os
 import re
 import subprocess
 import sys
-import tempfile
-import traceback
 import zipfile
 from datetime import timedelta
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -21,12 +15,11 @@ from lightning.pytorch.cli import LightningCLI
 from torch.testing import assert_close
 
 import graphs
+from commands import ROOT, in_fork, save, scalegnn
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
-from lightning_scalegnn.cli import main
 from lightning_scalegnn.datasets import synthetic
 from lightning_scalegnn.models import NodeClassifier
 
-ROOT = Path(__file__).parents[1]
 ONE = "--trainer.accelerator cpu --trainer.max_epochs 1"
 FORKED = f"{ONE} --trainer.devices 2 --trainer.strategy.start_method fork"
 OWN_MODULE = """
@@ -46,45 +39,6 @@ class Own(L.LightningModule):
         return torch.optim.SGD(self.parameters(), self.hparams.lr)
 """
 LOSS = "torch.nn.functional.cross_entropy(self.linear(batch.x), batch.y)"
-
-
-class Done(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-
-def in_fork(folder, function):
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-
-        def child():
-            torch.set_num_threads(1)
-            os.environ["OMP_NUM_THREADS"] = "1"
-            os.chdir(folder)
-            sys.stdout, sys.stderr, sys.argv = out, err, ["scalegnn"]
-            try:
-                function()
-            except Exception:
-                traceback.print_exc()
-                sys.exit(1)
-
-        process = multiprocessing.get_context("fork").Process(target=child)
-        process.start()
-        process.join(240)
-        process.kill()
-        out.seek(0), err.seek(0)
-        return Done(process.exitcode, out.read(), err.read())
-
-
-def scalegnn(folder, line, code=0):
-    done = in_fork(folder, lambda: main(line.split()))
-    assert done.code == code, done.out + done.err
-    return done
-
-
-def save(path, data, **changes):
-    arrays = {name: value.numpy() for name, value in data} | changes
-    np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
 
 
 @pytest.fixture

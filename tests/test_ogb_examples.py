@@ -9,10 +9,10 @@ from sklearn.metrics import roc_auc_score
 from torch_geometric.data import Data, InMemoryDataset
 
 import graphs
+from commands import ROOT, scalegnn
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.models import NodeClassifier
 from ogb_folders import write_ogb
-from test_cli import ROOT, scalegnn
 
 
 def graph_like(name):
