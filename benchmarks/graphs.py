@@ -49,8 +49,9 @@ def synthetic_sample(num_nodes: int) -> str:
 
 def stored(path: str) -> str:
     """The path of a store with the graph of a `.npz` file."""
-    from lightning_scalegnn.graph.sources.npz import stream_npz
-    from lightning_scalegnn.graph.store import is_store, write_store
+    from lightning_scalegnn.graph.store import is_store
+    from lightning_scalegnn.io.npz import stream_npz
+    from lightning_scalegnn.io.writer import write_store
 
     if not is_store(store := Path(path).with_suffix(".store")):
         write_store(stream_npz(path), store, progress=False)

@@ -17,7 +17,7 @@ import ranks
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.paging.tier import FileTier
+from lightning_scalegnn.paging.offloader import FileTier
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.tensor.batch import Prepared, Shares
 from lightning_scalegnn.tensor.gather import POLICY

@@ -7,10 +7,10 @@ from torch_geometric.data import Data, HeteroData
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
-from lightning_scalegnn.graph.opening import open_graph
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.store import Store, verify
 from lightning_scalegnn.graph.typed import edge_sets, node_sets
+from lightning_scalegnn.io.opening import open_graph
 
 
 def assert_holds(store: Store, data: Data, ordered: bool = True) -> None:

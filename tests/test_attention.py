@@ -17,7 +17,7 @@ from graphs import FEATURES as F
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.attention import on_grid
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.randomness import STREAM
+from lightning_scalegnn.utils.randomness import STREAM
 from shards import Table, compare, on_ranks, sharded_batch
 
 GAT, V2, DOT = LAYERS = gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv

@@ -12,7 +12,7 @@ import graphs
 import scalegnn_kernels as kernels
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.tensor.moves import whole
-from lightning_scalegnn.tensor.randomness import STREAM
+from lightning_scalegnn.utils.randomness import STREAM
 from shards import Table, compare, make_grid, on_ranks, sharded_batch
 from training import Residual
 

@@ -28,7 +28,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.layers.offload.product import multiply
 from lightning_scalegnn.paging import Paged, loaded, map_rows, paged
-from lightning_scalegnn.paging import tier as tiers
+from lightning_scalegnn.paging import offloader as tiers
 from lightning_scalegnn.strategy.batches import made_whole
 from shards import make_grid, on_ranks, sharded_batch
 from trainers import trainer_on

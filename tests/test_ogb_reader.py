@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from lightning_scalegnn.graph.sources import archives, arrays, ogb
-from lightning_scalegnn.graph.store import write_store
+from lightning_scalegnn.io import archives, arrays, ogb
+from lightning_scalegnn.io.writer import write_store
 from ogb_folders import write_ogb, write_table
 from stores import assert_holds
 

@@ -17,11 +17,11 @@ import ranks
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.cli import main
 from lightning_scalegnn.comm.grid import GridShape
-from lightning_scalegnn.graph.sources.memory import source_of_data
-from lightning_scalegnn.graph.store import write_store
+from lightning_scalegnn.io.memory import source_of_data
+from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.models import NodeClassifier
 from lightning_scalegnn.planner import Cluster, Layer, Model, Workload, choose, estimate, explain, require_fit
-from lightning_scalegnn.units import parse_bytes
+from lightning_scalegnn.utils.units import parse_bytes
 from trainers import trainer_on
 from training import Classifier
 

@@ -14,8 +14,8 @@ from torch_geometric.loader import DataLoader
 import graphs
 import ranks
 from lightning_scalegnn import ScaleGNNDataModule, ShardedPredictionWriter
-from lightning_scalegnn.graph.sources.source import Source
-from lightning_scalegnn.graph.store import write_store
+from lightning_scalegnn.io.source import Source
+from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.tensor import moves
 from trainers import trainer_on
 from training import Classifier

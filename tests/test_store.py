@@ -24,11 +24,13 @@ from torch_geometric.data import Data
 from tqdm import tqdm
 
 from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.sources import arrays
-from lightning_scalegnn.graph.sources.memory import source_of_data
-from lightning_scalegnn.graph.sources.source import Source
-from lightning_scalegnn.graph.store import Store, format, is_store, part, sorter, verify, write_store, writer
-from lightning_scalegnn.graph.store.reverses import Reverses
+from lightning_scalegnn.graph.store import Store, format, is_store, verify
+from lightning_scalegnn.io import arrays
+from lightning_scalegnn.io.memory import source_of_data
+from lightning_scalegnn.io.source import Source
+from lightning_scalegnn.io.writer import part, sorter, write_store
+from lightning_scalegnn.io.writer import store as writer
+from lightning_scalegnn.io.writer.reverses import Reverses
 from stores import assert_holds
 
 quick = settings(derandomize=True, deadline=None, max_examples=30, database=None)

@@ -13,8 +13,8 @@ from torch_geometric.data import Data
 import graphs
 import ranks
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.graph.sources.memory import source_of_data
-from lightning_scalegnn.graph.store import write_store
+from lightning_scalegnn.io.memory import source_of_data
+from lightning_scalegnn.io.writer import write_store
 from trainers import trainer_on
 from training import Classifier, Residual, assert_same, on_grid, on_plain_lightning
 

@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_scalegnn.graph.sources.tables import TableOptions, files, parquet, probe, read_tables
+from lightning_scalegnn.io.tabular import TableOptions, files, parquet, probe, read_tables
 
 NODES = "id,label,split,age,score,city\nann,cat,train,31,0.5,Bern\n007,dog,val,45,-2.25,Köln\n7,,,28,1000.5,Oslo\n"
 EDGES = "source,target\nann,007\n7,ann\n007,7\n"

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph.sources import arrays
-from lightning_scalegnn.graph.sources.ogb import store_of_ogb
+from lightning_scalegnn.io import arrays
+from lightning_scalegnn.io.ogb import store_of_ogb
 from ogb_folders import write_table, write_text, write_typed_raw
 from stores import assert_opens_as
 

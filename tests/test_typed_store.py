@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from lightning_scalegnn.cli import convert, info
-from lightning_scalegnn.graph.opening import open_graph
-from lightning_scalegnn.graph.readers import read_npz
-from lightning_scalegnn.graph.sources import arrays
-from lightning_scalegnn.graph.sources.memory import source_of_data, source_of_hetero_data
-from lightning_scalegnn.graph.store import Store, format, sorter, verify, write_store
+from lightning_scalegnn.graph.store import Store, format, verify
+from lightning_scalegnn.io import arrays
+from lightning_scalegnn.io.memory import source_of_data, source_of_hetero_data
+from lightning_scalegnn.io.opening import open_graph
+from lightning_scalegnn.io.readers import read_npz
+from lightning_scalegnn.io.writer import sorter, write_store
 from stores import assert_opens_as
 
 VERSION_2 = Path(__file__).parent / "data" / "store_version_2"

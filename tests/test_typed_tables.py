@@ -10,10 +10,10 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.cli import convert
-from lightning_scalegnn.graph.opening import open_graph
 from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.sources.tables import parquet
 from lightning_scalegnn.graph.store import Store, format
+from lightning_scalegnn.io.opening import open_graph
+from lightning_scalegnn.io.tabular import parquet
 from stores import assert_opens_as
 
 FILES = {

@@ -13,10 +13,10 @@ from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.tensor.gather import on_whole_tensors
 from lightning_scalegnn.tensor.moves import shard
-from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules import random
 from lightning_scalegnn.tensor.rules.table import first_sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
+from lightning_scalegnn.utils.randomness import STREAM
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from lightning_scalegnn.cli import info
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.graph.sources.memory import read_saved
-from lightning_scalegnn.graph.sources.npz import stream_npz
-from lightning_scalegnn.graph.sources.ogb import read_ogb
-from lightning_scalegnn.graph.sources.source import Source, TypedSource
-from lightning_scalegnn.graph.sources.tables import TableOptions, flag_of, read_flags
-from lightning_scalegnn.graph.store import is_store, write_store
-from lightning_scalegnn.graph.store.writer import FEATURE_DTYPES
+from lightning_scalegnn.graph.store import is_store
+from lightning_scalegnn.io.memory import read_saved
+from lightning_scalegnn.io.npz import stream_npz
+from lightning_scalegnn.io.ogb import read_ogb
+from lightning_scalegnn.io.source import Source, TypedSource
+from lightning_scalegnn.io.tabular import TableOptions, flag_of, read_flags
+from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.io.writer.store import FEATURE_DTYPES
 
 _USAGE = "scalegnn convert SOURCE OUT [options]\n       scalegnn convert --edges FILE --nodes FILE OUT [options]"
 _SOURCES = "an OGB data set's folder, a .npz file, or a saved PyG Data or HeteroData"

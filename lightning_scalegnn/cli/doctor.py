@@ -16,7 +16,7 @@ from lightning_scalegnn.checking.cluster import TOLERANCE, Examination
 from lightning_scalegnn.comm.mpi import process_group
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.launch import BACKENDS
-from lightning_scalegnn.units import format_seconds
+from lightning_scalegnn.utils.units import format_seconds
 
 
 def main(args: list[str]) -> None:

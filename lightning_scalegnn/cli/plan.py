@@ -10,11 +10,11 @@ import torch
 from lightning_scalegnn import planner
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.graph.opening import open_graph
 from lightning_scalegnn.graph.typed import TypedGraph
+from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.models import ARCHITECTURES, NodeClassifier
 from lightning_scalegnn.planner.choice import what_would_fit
-from lightning_scalegnn.units import format_bytes, format_seconds, parse_bytes
+from lightning_scalegnn.utils.units import format_bytes, format_seconds, parse_bytes
 
 _GIGABIT = 1e9 / 8
 _MEMORY = {"cpu": "16GB", "gpu": "80GB"}

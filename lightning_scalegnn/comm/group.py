@@ -14,10 +14,10 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import mailbox as shm
-from lightning_scalegnn.comm.callsite import callsite
 from lightning_scalegnn.comm.mailbox import Mailbox
-from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.paging import Tier, loaded
+from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.profiling import PHASES
 
 T = TypeVar("T")
 Finish = Callable[[], Tensor]  # waits for a collective that was started, and returns its result

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.group import Finish, Group, Reduction, sum_dtype
-from lightning_scalegnn.prefetch import worker_named
+from lightning_scalegnn.utils.prefetch import worker_named
 
 _STAGE_BYTES = 4 << 20  # One piece crosses the link while the next is summed inside the host.
 _PROBE_BYTES, _PROBES = 2 << 20, 2  # The first probe also opens the connections.

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.units import parse_bytes
+from lightning_scalegnn.utils.units import parse_bytes
 
 _PROBE_BYTES, _PROBES = 4 << 20, 2  # The first probe also opens the connections.
 

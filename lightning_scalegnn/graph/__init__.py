@@ -1,1 +1,1 @@
-"""Graphs at rest, who owns which node, the sampler, and a rank's adjacency block."""
+"""A graph at rest: in memory or in a store, with or without types, and who owns which node."""

@@ -1,8 +1,8 @@
 """Tensors that may live in a slow tier of memory, and visit the fast one chunk by chunk."""
 
 from lightning_scalegnn.paging import operators as operators  # The import fills the table.
+from lightning_scalegnn.paging.offloader import Tier, least_budget, streaming
 from lightning_scalegnn.paging.paged import Paged, backing, loaded, paged
 from lightning_scalegnn.paging.row_wise import map_rows
-from lightning_scalegnn.paging.tier import Tier, least_budget, streaming
 
 __all__ = ["Paged", "Tier", "backing", "least_budget", "loaded", "map_rows", "paged", "streaming"]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.paging.offloader import Tier
 from lightning_scalegnn.paging.paged import Paged, backing
-from lightning_scalegnn.paging.tier import Tier
 
 # What becomes of the chunks' results: they are joined along a dim, or combined two at a time.
 Placing = int | Callable[[Tensor, Tensor], Tensor]

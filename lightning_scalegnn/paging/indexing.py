@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_scalegnn.paging.chunks import spans
+from lightning_scalegnn.paging.offloader import Tier
 from lightning_scalegnn.paging.paged import Paged, backing
-from lightning_scalegnn.paging.tier import Tier
 
 
 def take(tier: Tier, table: Tensor, dim: int, index: Tensor) -> Tensor:

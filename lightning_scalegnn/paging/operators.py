@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 from lightning_scalegnn.paging import indexing
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
+from lightning_scalegnn.paging.offloader import Tier
 from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing, loaded
-from lightning_scalegnn.paging.tier import Tier
-from lightning_scalegnn.units import format_bytes
+from lightning_scalegnn.utils.units import format_bytes
 
 _FILLS = {"zeros": 0, "ones": 1}
 _COMBINE: dict[str, Placing] = {"sum": add_widely, "nansum": add_widely, "any": torch.logical_or}

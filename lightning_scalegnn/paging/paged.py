@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.paging.tier import Tier
+from lightning_scalegnn.paging.offloader import Tier
 
 # From the name of one of torch's operators, or `None` for all others, to `rule(tier, operator, *args, **kwargs)`.
 OPERATORS: dict[str | None, Callable[..., Any]] = {}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
+from lightning_scalegnn.paging.offloader import Tier
 from lightning_scalegnn.paging.paged import backing, loaded, paged
-from lightning_scalegnn.paging.tier import Tier
 
 
 class _Map(NamedTuple):

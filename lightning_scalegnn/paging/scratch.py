@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.units import format_bytes
+from lightning_scalegnn.utils.units import format_bytes
 from scalegnn_kernels.buffers import Pool
 
 _SHARED_FILE, _ALIGNMENT = 8 << 20, 64  # Tensors of under a quarter of this size share a file.

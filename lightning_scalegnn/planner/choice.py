@@ -5,7 +5,7 @@ from dataclasses import replace
 from lightning_scalegnn.comm.grid import GridShape, factorisations
 from lightning_scalegnn.planner.cost import Estimate, estimate, least_budget
 from lightning_scalegnn.planner.inputs import Cluster, Model, Workload
-from lightning_scalegnn.units import format_budget, format_bytes, format_seconds
+from lightning_scalegnn.utils.units import format_budget, format_bytes, format_seconds
 
 # Predicted times this close cannot be told apart, so the grid that needs the least memory wins.
 _TIE = 1.05

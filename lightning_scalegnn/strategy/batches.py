@@ -17,7 +17,6 @@ from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.sample import AnySample, whole_sample
 from lightning_scalegnn.graph.typed import in_memory
@@ -27,7 +26,6 @@ from lightning_scalegnn.layers.embedding.rows import TableLayout
 from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.loader import SampleLoader, WalkLoader
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.prefetch import one_ahead
 from lightning_scalegnn.strategy.mesh import Mesh
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor.batch import Prepared, Shares
@@ -35,6 +33,8 @@ from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.moves import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
+from lightning_scalegnn.utils.prefetch import one_ahead
+from lightning_scalegnn.utils.profiling import PHASES
 
 _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its graph would leave a copy for each epoch.
 

@@ -13,7 +13,7 @@ import psutil
 
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.paging import Tier, scratch
-from lightning_scalegnn.units import parse_bytes
+from lightning_scalegnn.utils.units import parse_bytes
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.layers.embedding.table import Table
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.units import format_bytes
+from lightning_scalegnn.utils.units import format_bytes
 
 _FEW_NEIGHBOURS = 2
 _FEW_ROWS = 1024  # Below about this many rows a rank, a collective's latency outweighs the work that it saves.

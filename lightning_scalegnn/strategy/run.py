@@ -22,9 +22,9 @@ from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.mesh import Mesh
 from lightning_scalegnn.strategy.patching import replaced
 from lightning_scalegnn.tensor.gather import POLICY
-from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
+from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels import mix
 
 _VALUE_BYTES = {"64-true": 8} | dict.fromkeys(("bf16-mixed", "16-mixed", "bf16-true", "16-true"), 2)

@@ -10,7 +10,7 @@ import torch
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.grid import World
-from lightning_scalegnn.comm.phases import PHASES
+from lightning_scalegnn.utils.profiling import PHASES
 
 _WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

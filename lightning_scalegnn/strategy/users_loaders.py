@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _get_distributed
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.tensor.randomness import STREAM
+from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels import mix
 
 

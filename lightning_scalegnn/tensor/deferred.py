@@ -15,8 +15,8 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.paging import Paged, Tier, map_rows
+from lightning_scalegnn.utils.profiling import PHASES
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them

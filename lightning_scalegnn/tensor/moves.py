@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.callsite import callsite
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.tensor.deferred import Node, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
-from lightning_scalegnn.units import format_bytes
+from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.units import format_bytes
 
 _ORDER_BYTES = 16  # a row's key, and its place
 

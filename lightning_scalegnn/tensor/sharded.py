@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.callsite import frames
 from lightning_scalegnn.paging import Paged, paged
 from lightning_scalegnn.tensor import deferred, mirror
 from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.utils.callsite import frames
 
 T = TypeVar("T")
 Rule = Callable[..., Any]

@@ -15,8 +15,8 @@ from lightning_scalegnn.layers.edges import Edges, as_sharded
 from lightning_scalegnn.layers.offload import attention as offloaded
 from lightning_scalegnn.paging import map_rows, streaming
 from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels.attention import Operands, Settings
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import even_counts
-from lightning_scalegnn.comm.phases import PHASES
 from lightning_scalegnn.graph.block import Block, Side
+from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
 from scalegnn_kernels.attention.reference import softmax_by_row

@@ -17,7 +17,7 @@ from lightning_scalegnn.graph.block import Block, Side
 from lightning_scalegnn.layers.offload.chunking import chunks_of_targets
 from lightning_scalegnn.layers.offload.pieces import Delivery, deliveries
 from lightning_scalegnn.paging import Tier
-from lightning_scalegnn.paging.tier import PIECE, TARGETS, Rows
+from lightning_scalegnn.paging.offloader import PIECE, TARGETS, Rows
 from scalegnn_kernels import Csr
 from scalegnn_kernels.csr import Pattern
 from scalegnn_kernels.jit import index_dtype

@@ -15,9 +15,9 @@ from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.deferred import Linear, Node, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.table import functions
 from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, Facts, ShardedTensor, writes_in_place
+from lightning_scalegnn.utils.randomness import STREAM
 
 # A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
 _LARGEST_WEIGHT = 1 << 24

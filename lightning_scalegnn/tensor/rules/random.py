@@ -10,9 +10,9 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.paging import map_rows
 from lightning_scalegnn.tensor.moves import on_rows
-from lightning_scalegnn.tensor.randomness import STREAM
 from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
+from lightning_scalegnn.utils.randomness import STREAM
 
 _SELU_LIMIT = -1.7580993408473766  # what SELU tends to, and so what a dropped unit becomes
 

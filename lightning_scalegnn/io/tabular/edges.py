@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch
-from lightning_scalegnn.graph.sources.tables.cells import Numbers
-from lightning_scalegnn.graph.sources.tables.ids import id_text
-from lightning_scalegnn.graph.sources.tables.layout import SOURCE, TARGET, Head, Layout, edges_layout, repeated_header
-from lightning_scalegnn.graph.sources.tables.nodes import Nodes
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
-from lightning_scalegnn.graph.sources.tables.table import Table
+from lightning_scalegnn.io.tabular.batch import Batch
+from lightning_scalegnn.io.tabular.cells import Numbers
+from lightning_scalegnn.io.tabular.ids import id_text
+from lightning_scalegnn.io.tabular.layout import SOURCE, TARGET, Head, Layout, edges_layout, repeated_header
+from lightning_scalegnn.io.tabular.nodes import Nodes
+from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.table import Table
 
 
 class Edges:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.graph.sources.source import Source, TypedSource
-from lightning_scalegnn.graph.sources.tables.edges import Edges
-from lightning_scalegnn.graph.sources.tables.nodes import Nodes
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
 from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.io.source import Source, TypedSource
+from lightning_scalegnn.io.tabular.edges import Edges
+from lightning_scalegnn.io.tabular.nodes import Nodes
+from lightning_scalegnn.io.tabular.options import TableOptions
 
 
 def read_tables(

@@ -15,13 +15,14 @@ import torch
 from torch_geometric.data import Data
 
 from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.sources import ogb_files, ogb_links
-from lightning_scalegnn.graph.sources.archives import spooled
-from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, parts, ranges, runs
-from lightning_scalegnn.graph.sources.source import TypedSource
-from lightning_scalegnn.graph.store import Store, is_store, write_store
+from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.store.format import PLAIN_VERSION
 from lightning_scalegnn.graph.typed import blamed_on
+from lightning_scalegnn.io import ogb_files, ogb_links
+from lightning_scalegnn.io.archives import spooled
+from lightning_scalegnn.io.arrays import ArraySource, Lazy, lazy, parts, ranges, runs
+from lightning_scalegnn.io.source import TypedSource
+from lightning_scalegnn.io.writer import write_store
 
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
 _KNOWN = {

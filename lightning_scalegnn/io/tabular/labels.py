@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, listed
-from lightning_scalegnn.graph.sources.tables.cells import MISSING, Numbers, count_numbers, matches, trimmed
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
+from lightning_scalegnn.io.tabular.batch import Batch, listed
+from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, count_numbers, matches, trimmed
+from lightning_scalegnn.io.tabular.options import TableOptions
 
 MAX_CLASSES = 1_000_000
 SPLITS = {"train_mask": "train|training", "val_mask": "val|valid|validation|dev", "test_mask": "test|testing"}

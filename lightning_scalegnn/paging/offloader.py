@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import scratch
-from lightning_scalegnn.prefetch import one_ahead
+from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels.buffers import entries_from
 
 S = TypeVar("S")

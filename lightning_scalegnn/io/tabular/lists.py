@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, is_list, is_text, shown
-from lightning_scalegnn.graph.sources.tables.cells import MISSING, matches, trimmed
+from lightning_scalegnn.io.tabular.batch import Batch, is_list, is_text, shown
+from lightning_scalegnn.io.tabular.cells import MISSING, matches, trimmed
 
 _RANGE = range(-(2**63), 2**64)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds
-from lightning_scalegnn.graph.store.sorter import Sorter
+from lightning_scalegnn.io.writer.sorter import Sorter
 
 
 def write_lists(

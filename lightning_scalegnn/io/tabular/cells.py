@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, is_list, is_numeric, is_text
+from lightning_scalegnn.io.tabular.batch import Batch, is_list, is_numeric, is_text
 
 MISSING = r"|na|n/a|#n/a|<na>|nan|null|\\n"
 

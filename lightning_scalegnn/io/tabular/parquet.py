@@ -10,8 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, is_text
-from lightning_scalegnn.graph.sources.tables.files import is_gzipped, opened
+from lightning_scalegnn.io.tabular.batch import Batch, is_text
+from lightning_scalegnn.io.tabular.files import is_gzipped, opened
 
 BATCH_BYTES = 2**25
 BATCH_ROWS = 2**18

@@ -16,10 +16,10 @@ from torch_geometric.utils import is_sparse, is_torch_sparse_tensor, to_edge_ind
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Kind, is_pairs_name, labels_name, offsets_name
-from lightning_scalegnn.graph.sources.archives import load_weights_only
-from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, list_runs, ranges, runs
-from lightning_scalegnn.graph.sources.source import Source, TypedSource
 from lightning_scalegnn.graph.typed import blamed_on
+from lightning_scalegnn.io.archives import load_weights_only
+from lightning_scalegnn.io.arrays import ArraySource, Lazy, lazy, list_runs, ranges, runs
+from lightning_scalegnn.io.source import Source, TypedSource
 
 _NODE_NAMES = frozenset({"x", "y", "pos", "node_type", "train_mask", "val_mask", "test_mask"})
 _EDGE_NAMES = frozenset({"edge_weight", "edge_attr", "edge_type"})

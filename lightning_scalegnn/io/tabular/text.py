@@ -8,16 +8,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, shown
-from lightning_scalegnn.graph.sources.tables.files import MAX_LINE, text_chunks
-from lightning_scalegnn.graph.sources.tables.layout import Head, Layout
-from lightning_scalegnn.graph.sources.tables.records import (
-    MAX_COLUMNS,
-    MAX_FIELD,
-    BadQuote,
-    parse_regular,
-    split_record,
-)
+from lightning_scalegnn.io.tabular.batch import Batch, shown
+from lightning_scalegnn.io.tabular.files import MAX_LINE, text_chunks
+from lightning_scalegnn.io.tabular.layout import Head, Layout
+from lightning_scalegnn.io.tabular.records import MAX_COLUMNS, MAX_FIELD, BadQuote, parse_regular, split_record
 
 
 class TextPart:

@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.sources.arrays import ArraySource
-from lightning_scalegnn.graph.sources.source import Source
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
-from lightning_scalegnn.graph.store.held_out import PairSet
-from lightning_scalegnn.graph.store.lists import write_lists
 from lightning_scalegnn.graph.store.reader import Store
-from lightning_scalegnn.graph.store.records import Columns, check_dtype
-from lightning_scalegnn.graph.store.reverses import Reverses
-from lightning_scalegnn.graph.store.sorter import Sorter
 from lightning_scalegnn.graph.store.summary import longest, summarise
+from lightning_scalegnn.io.arrays import ArraySource
+from lightning_scalegnn.io.source import Source
+from lightning_scalegnn.io.writer.held_out import PairSet
+from lightning_scalegnn.io.writer.lists import write_lists
+from lightning_scalegnn.io.writer.records import Columns, check_dtype
+from lightning_scalegnn.io.writer.reverses import Reverses
+from lightning_scalegnn.io.writer.sorter import Sorter
 from scalegnn_kernels.jit import index_dtype
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_scalegnn.graph.sources.tables.batch import listed
-from lightning_scalegnn.graph.sources.tables.records import BLANKS, BadQuote, split_line, split_record
+from lightning_scalegnn.io.tabular.batch import listed
+from lightning_scalegnn.io.tabular.records import BLANKS, BadQuote, split_line, split_record
 
 SEPARATORS = ["\t", ",", ";", "|", BLANKS]
 SAMPLE_ROWS = 100

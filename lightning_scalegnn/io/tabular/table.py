@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, listed
-from lightning_scalegnn.graph.sources.tables.files import find_parts, is_parquet, text_chunks
-from lightning_scalegnn.graph.sources.tables.layout import Head, Layout, folded
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
-from lightning_scalegnn.graph.sources.tables.parquet import ParquetPart
-from lightning_scalegnn.graph.sources.tables.text import TextPart
+from lightning_scalegnn.io.tabular.batch import Batch, listed
+from lightning_scalegnn.io.tabular.files import find_parts, is_parquet, text_chunks
+from lightning_scalegnn.io.tabular.layout import Head, Layout, folded
+from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.parquet import ParquetPart
+from lightning_scalegnn.io.tabular.text import TextPart
 
 Part = TextPart | ParquetPart
 FindLayout = Callable[[Head, list[str] | None], Layout]  # from a file's start and the first part's names

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import offsets_name
-from lightning_scalegnn.graph.sources.source import Source
+from lightning_scalegnn.io.source import Source
 
 RUN_VALUES = 4 << 20
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch
-from lightning_scalegnn.graph.sources.tables.probe import find_all, insert_all
+from lightning_scalegnn.io.tabular.batch import Batch
+from lightning_scalegnn.io.tabular.probe import find_all, insert_all
 
 RUN = 2**18
 

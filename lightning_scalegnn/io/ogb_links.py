@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.sources.arrays import ranges
-from lightning_scalegnn.graph.sources.ogb_files import REPAIR, SPLITS, Arrays, split_dicts
-from lightning_scalegnn.graph.sources.source import Source
 from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.io.arrays import ranges
+from lightning_scalegnn.io.ogb_files import REPAIR, SPLITS, Arrays, split_dicts
+from lightning_scalegnn.io.source import Source
 
 
 class Block(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.ownership import ids_of
-from lightning_scalegnn.graph.sources.archives import spooled
 from lightning_scalegnn.graph.store.format import spans
 from lightning_scalegnn.graph.store.reader import Store
-from lightning_scalegnn.graph.store.sorter import Sorter
+from lightning_scalegnn.io.archives import spooled
+from lightning_scalegnn.io.writer.sorter import Sorter
 
 _PAIR = np.dtype([("source", np.int64), ("target", np.int64)])
 

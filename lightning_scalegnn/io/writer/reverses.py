@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_scalegnn.graph.store.sorter import Sorter
+from lightning_scalegnn.io.writer.sorter import Sorter
 
 
 class Reverses:

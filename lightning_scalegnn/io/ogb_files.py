@@ -12,8 +12,8 @@ import pyarrow as pa
 import torch
 from pyarrow import csv
 
-from lightning_scalegnn.graph.sources import archives
 from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.io import archives
 
 REPAIR = "Download the data set again."
 SPLITS = {"train": "train", "val": "valid", "test": "test"}

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.graph.sources.source import Source, TypedSource
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
-from lightning_scalegnn.graph.sources.tables.read import read_tables, read_typed_tables
 from lightning_scalegnn.graph.typed import known_type
+from lightning_scalegnn.io.source import Source, TypedSource
+from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.read import read_tables, read_typed_tables
 
 _TYPED = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
 _OF_EDGES = {"source_column", "target_column", "weight_column", "edge_feature_columns", "pair_label_column"}

@@ -11,21 +11,14 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.sources.tables.batch import Batch, is_numeric, is_text, shown
-from lightning_scalegnn.graph.sources.tables.cells import Numbers, count_numbers
-from lightning_scalegnn.graph.sources.tables.ids import IdIndex, id_text
-from lightning_scalegnn.graph.sources.tables.labels import Labels, split_masks
-from lightning_scalegnn.graph.sources.tables.layout import (
-    Head,
-    Layout,
-    find_header,
-    folded,
-    plain_layout,
-    repeated_header,
-)
-from lightning_scalegnn.graph.sources.tables.lists import id_lists
-from lightning_scalegnn.graph.sources.tables.options import TableOptions
-from lightning_scalegnn.graph.sources.tables.table import Table
+from lightning_scalegnn.io.tabular.batch import Batch, is_numeric, is_text, shown
+from lightning_scalegnn.io.tabular.cells import Numbers, count_numbers
+from lightning_scalegnn.io.tabular.ids import IdIndex, id_text
+from lightning_scalegnn.io.tabular.labels import Labels, split_masks
+from lightning_scalegnn.io.tabular.layout import Head, Layout, find_header, folded, plain_layout, repeated_header
+from lightning_scalegnn.io.tabular.lists import id_lists
+from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.table import Table
 
 
 class Nodes:

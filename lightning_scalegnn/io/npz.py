@@ -11,18 +11,11 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Kind, is_pairs_name
-from lightning_scalegnn.graph.readers import (
-    _CSR_KEYS,
-    _FEATURES,
-    _attribute,
-    _check_dtype,
-    _user_item_parts,
-    _with_ids,
-)
-from lightning_scalegnn.graph.sources.archives import map_npz
-from lightning_scalegnn.graph.sources.arrays import ArraySource, Lazy, lazy, parts, ranges
-from lightning_scalegnn.graph.sources.memory import constant, source_of_arrays
-from lightning_scalegnn.graph.sources.source import TypedSource
+from lightning_scalegnn.io.archives import map_npz
+from lightning_scalegnn.io.arrays import ArraySource, Lazy, lazy, parts, ranges
+from lightning_scalegnn.io.memory import constant, source_of_arrays
+from lightning_scalegnn.io.readers import _CSR_KEYS, _FEATURES, _attribute, _check_dtype, _user_item_parts, _with_ids
+from lightning_scalegnn.io.source import TypedSource
 
 
 def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource | TypedSource:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from lightning_scalegnn.graph.sources.arrays import ArraySource
-from lightning_scalegnn.graph.sources.source import Source, TypedSource
-from lightning_scalegnn.graph.store.held_out import held_out_pairs
-from lightning_scalegnn.graph.store.part import Job, PartWriter
 from lightning_scalegnn.graph.store.reader import Store
-from lightning_scalegnn.graph.store.staging import staged
 from lightning_scalegnn.graph.typed import EdgeType, blamed_on
+from lightning_scalegnn.io.arrays import ArraySource
+from lightning_scalegnn.io.source import Source, TypedSource
+from lightning_scalegnn.io.writer.held_out import held_out_pairs
+from lightning_scalegnn.io.writer.part import Job, PartWriter
+from lightning_scalegnn.io.writer.staging import staged
 
 FEATURE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
