@@ -83,11 +83,11 @@ def _pyg(name: str, x: Tensor, grad: Tensor, edge_index: Tensor, device: str) ->
 def _scalegnn(name: str, x: Tensor, grad: Tensor, edge_index: Tensor, device: str) -> _Work:
     from torch_geometric.data import Data
 
+    from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
     from lightning_scalegnn.comm.grid import Grid, GridShape, World
     from lightning_scalegnn.graph.in_memory import MemoryGraph
-    from lightning_scalegnn.graph.sample import Sample
     from lightning_scalegnn.layers.adapt import adapted
-    from lightning_scalegnn.tensor.batch import Prepared, Shares
+    from lightning_scalegnn.sampling.sample import Sample
 
     layer, grid = _pyg_layer(name).to(device), Grid(World(torch.device(device), distributed=False), GridShape())
     batch = Shares(Prepared.of(Sample(MemoryGraph(Data(x, edge_index, grad=grad))), grid), grid).batch()

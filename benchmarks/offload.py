@@ -119,13 +119,13 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     from torch_geometric.nn import GCNConv
 
     from lightning_scalegnn import planner
+    from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
     from lightning_scalegnn.comm.grid import Grid, GridShape, World
     from lightning_scalegnn.graph.in_memory import MemoryGraph
-    from lightning_scalegnn.graph.sample import Sample
     from lightning_scalegnn.layers.edges import Edges
-    from lightning_scalegnn.layers.offload.product import multiply
+    from lightning_scalegnn.ops.tiled.spmm import multiply
     from lightning_scalegnn.paging import Tier
-    from lightning_scalegnn.tensor.batch import Prepared, Shares
+    from lightning_scalegnn.sampling.sample import Sample
 
     data, ranks, shape = graphs.load(path), math.prod(axes), GridShape(*axes)
     graph, model = MemoryGraph(Data(**data)), planner.Model.of(models.ResidualGCN(*models.sizes(data), GCNConv))

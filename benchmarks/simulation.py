@@ -20,15 +20,15 @@ from benchmarks import models
 from benchmarks.harness import Options, Side, print_table, run_side
 from benchmarks.measure import Measurement, now, peak_memory, reset_peak_memory
 from lightning_scalegnn import planner
+from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.comm.averaging import deferred_mean
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.graph.sampler import Sampler
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.tensor.batch import Prepared, Shares
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.uniform import Sampler
 from scalegnn_kernels import Csr, release_buffers
 
 NODES, EDGES, FEATURES, CLASSES, LABELLED = 111_059_956, 1_615_685_872, 128, 172, 0.011

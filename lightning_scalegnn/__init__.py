@@ -4,9 +4,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.predictions import ShardedPredictionWriter
 from lightning_scalegnn.ranking import rank_links, top_k
+from lightning_scalegnn.sampling.walks import Walks
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.table_files import export_checkpoint
 

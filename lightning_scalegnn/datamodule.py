@@ -8,12 +8,12 @@ import pytorch_lightning
 from torch_geometric.data import Data, Dataset, HeteroData
 
 from lightning_scalegnn.graph.fingerprint import fingerprint
-from lightning_scalegnn.graph.links import SPLITS
-from lightning_scalegnn.graph.walks import Walker, Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.loader import Loader, SampleLoader, WalkLoader
-from lightning_scalegnn.stages import Stages, sample_size, whole_number
+from lightning_scalegnn.sampling.links import SPLITS
+from lightning_scalegnn.sampling.options import Stages, sample_size, whole_number
+from lightning_scalegnn.sampling.walks import Walker, Walks
 
 _Source: TypeAlias = str | Path | Data | HeteroData | Dataset
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sampler import FractionSampler, Sampler
-from lightning_scalegnn.graph.schedule import Schedule
 from lightning_scalegnn.graph.typed import TypedGraph
-from lightning_scalegnn.graph.walks import Walker
 from lightning_scalegnn.planner import Workload
+from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.sampling.uniform import FractionSampler, Sampler
+from lightning_scalegnn.sampling.walks import Walker
 
 Batcher = Callable[[Any, Iterator[Any]], Iterator[Any]]
 

@@ -18,14 +18,14 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import NodeStorage
 
+from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm.grid import even_bounds
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.typed import node_sets
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.nodes import NodeLayout
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 _PARTS = "part-*.parquet"

@@ -10,7 +10,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 

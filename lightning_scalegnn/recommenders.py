@@ -12,8 +12,8 @@ from torch_geometric.data import HeteroData
 from torch_geometric.utils import scatter
 
 from lightning_scalegnn.graph.attributes import offsets_name
-from lightning_scalegnn.graph.walks import first_ids
 from lightning_scalegnn.ranking import rank_links
+from lightning_scalegnn.sampling.walks import first_ids
 
 UNTYPED = "node"  # the name of the one type of a graph without types
 _MIXERS = (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)  # SplitMix64's multipliers, as signed numbers

@@ -6,8 +6,8 @@ from torch_geometric.utils import remove_self_loops
 
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.graph.subset import Draw, Members, Subset
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.subset import Draw, Members, Subset
 
 FEATURES, CLASSES, EDGE_FEATURES = 11, 5, 3
 

@@ -14,7 +14,7 @@ import graphs
 from graphs import EDGE_FEATURES as D
 from graphs import FEATURES as F
 from lightning_scalegnn.layers import fused
-from lightning_scalegnn.layers.attention import on_grid
+from lightning_scalegnn.ops import attention as on_grid
 from shards import Table, compare
 
 C = 6

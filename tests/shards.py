@@ -14,13 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 import graphs
 import ranks
+from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
-from lightning_scalegnn.graph.sample import Sample
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.paging.offloader import FileTier
+from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.batch import Prepared, Shares
-from lightning_scalegnn.tensor.gather import POLICY
+from lightning_scalegnn.tensor.fallback import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 
 

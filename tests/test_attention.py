@@ -15,7 +15,7 @@ import graphs
 from graphs import EDGE_FEATURES as D
 from graphs import FEATURES as F
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.layers.attention import on_grid
+from lightning_scalegnn.ops import attention
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.utils.randomness import STREAM
 from shards import Table, compare, on_ranks, sharded_batch
@@ -101,7 +101,7 @@ def check(grid, case, graph):
             call, names | {"torch": torch, "checkpoint": checkpoint, "penalised": penalised, "EdgeIndex": EdgeIndex}
         )
 
-    with mock.patch.object(on_grid, "attend", wraps=on_grid.attend) as attend:
+    with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
         gathered = compare(grid, sample, apply, build, ("x",) if "adj_t" in call else ("x", "edge_attr"))
     return attend.call_count, gathered
 

@@ -19,7 +19,7 @@ USES_THE_GRAPH = 0.6
 @pytest.mark.parametrize(("script", "epochs"), list(zip(SCRIPTS, (4, 30, 10), strict=True)))
 def test_example_learns_from_the_graph_without_gathering(script, epochs):
     def run():
-        from lightning_scalegnn.tensor.gather import POLICY
+        from lightning_scalegnn.tensor.fallback import POLICY
 
         main = runpy.run_path(str(EXAMPLES / script))["main"]
         return main(["--devices", "2", "--epochs", str(epochs)])["test_acc"], list(POLICY.seen)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import graphs
 import scalegnn_kernels as kernels
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.tensor.moves import whole
+from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.utils.randomness import STREAM
 from shards import Table, compare, make_grid, on_ranks, sharded_batch
 from training import Residual

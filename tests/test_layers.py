@@ -17,13 +17,13 @@ from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
 import graphs
 from graphs import FEATURES as F
 from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.tensor.batch import Prepared, Shares
-from lightning_scalegnn.tensor.gather import POLICY, GatherError, GatherWarning
+from lightning_scalegnn.tensor.fallback import POLICY, GatherError, GatherWarning
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import whole
+from lightning_scalegnn.tensor.redistribute import whole
 from shards import Table, compare, make_grid, sharded_batch
 
 

@@ -16,9 +16,9 @@ import graphs
 import ranks
 from graphs import BUYS, CLASSES
 from lightning_scalegnn import ScaleGNNDataModule, rank_links, ranking, top_k
+from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.models import HashedEmbeddingBag
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.batch import Prepared, Shares
 from shards import make_grid, on_ranks, sharded_batch
 from trainers import trainer_on
 from training import Classifier, assert_same, on_grid, on_plain_lightning

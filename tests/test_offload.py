@@ -26,7 +26,7 @@ import ranks
 import scalegnn_kernels as kernels
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.layers.offload.product import multiply
+from lightning_scalegnn.ops.tiled.spmm import multiply
 from lightning_scalegnn.paging import Paged, loaded, map_rows, paged
 from lightning_scalegnn.paging import offloader as tiers
 from lightning_scalegnn.strategy.batches import made_whole

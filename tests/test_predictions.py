@@ -16,7 +16,7 @@ import ranks
 from lightning_scalegnn import ScaleGNNDataModule, ShardedPredictionWriter
 from lightning_scalegnn.io.source import Source
 from lightning_scalegnn.io.writer import write_store
-from lightning_scalegnn.tensor import moves
+from lightning_scalegnn.tensor import redistribute
 from trainers import trainer_on
 from training import Classifier
 
@@ -46,7 +46,7 @@ def module_returning(step):
 def predict(grid, source, folder, step=lambda out, batch: out):
     loader = source if isinstance(source, DataLoader) else ScaleGNNDataModule(source).predict_dataloader()
     trainer = trainer_on(grid, callbacks=ShardedPredictionWriter(folder))
-    with mock.patch.object(moves, "_require_room", side_effect=AssertionError("gathered")):
+    with mock.patch.object(redistribute, "_require_room", side_effect=AssertionError("gathered")):
         assert trainer.predict(module_returning(step), loader) is None
 
 

@@ -15,10 +15,10 @@ import graphs
 import ranks
 from lightning_scalegnn.comm import averaging, collectives, mailbox
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.layers import product
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.edges import origin
-from lightning_scalegnn.tensor.moves import whole
+from lightning_scalegnn.ops import spmm
+from lightning_scalegnn.tensor.redistribute import whole
 from shards import compare, make_grid, on_ranks, sharded_batch
 from training import Residual
 
@@ -105,14 +105,14 @@ def overlapped(grid):
             h.square().sum(), [batch.x, *layers.parameters()], create_graph=True
         )
 
-    limits, calls = (product.MIN_CHUNK_BYTES, product.MIN_CHUNK_WIDTH), grid.world.ledger.calls
-    product.MIN_CHUNK_BYTES = product.MIN_CHUNK_WIDTH = 1
+    limits, calls = (spmm.MIN_CHUNK_BYTES, spmm.MIN_CHUNK_WIDTH), grid.world.ledger.calls
+    spmm.MIN_CHUNK_BYTES = spmm.MIN_CHUNK_WIDTH = 1
     try:
         compare(grid, graphs.sample_of(graphs.directed()), lambda layers, batch: forward(layers, batch)[0], build)
         first_order = calls["x"] + calls["y"] + calls["z"]
         compare(grid, graphs.sample_of(graphs.directed()), forward, build)
     finally:
-        product.MIN_CHUNK_BYTES, product.MIN_CHUNK_WIDTH = limits
+        spmm.MIN_CHUNK_BYTES, spmm.MIN_CHUNK_WIDTH = limits
     return first_order
 
 

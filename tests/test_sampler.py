@@ -13,16 +13,16 @@ from torch.testing import assert_close
 
 import graphs
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.graph.cut import Cut
+from lightning_scalegnn.batch.sharded_batch import Prepared
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
-from lightning_scalegnn.graph.placement import Placement
-from lightning_scalegnn.graph.sample import Sample
-from lightning_scalegnn.graph.sampler import EvaluationSampler, FractionSampler, Sampler, Split
-from lightning_scalegnn.graph.subset import Draw, Pool, Subset
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.tensor.batch import Prepared
-from lightning_scalegnn.tensor.moves import whole
+from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.subgraph import Cut
+from lightning_scalegnn.sampling.subset import Draw, Pool, Subset
+from lightning_scalegnn.sampling.uniform import EvaluationSampler, FractionSampler, Sampler, Split
+from lightning_scalegnn.tensor.redistribute import whole
 from shards import make_grid, on_ranks, sharded_batch
 
 quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)

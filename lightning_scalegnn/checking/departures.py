@@ -8,13 +8,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_scalegnn.graph.schedule import Schedule
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import SampleLoader
-from lightning_scalegnn.tensor.gather import on_whole_tensors
-from lightning_scalegnn.tensor.moves import shard
+from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.tensor.fallback import on_whole_tensors
+from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import random
-from lightning_scalegnn.tensor.rules.table import first_sharded
+from lightning_scalegnn.tensor.rules.registry import first_sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
 from lightning_scalegnn.utils.randomness import STREAM
 

@@ -20,7 +20,7 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.checking.report import QUANTITIES, Gather, Values
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.gather import POLICY
+from lightning_scalegnn.tensor.fallback import POLICY
 
 
 @dataclass

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import lightning.fabric.utilities.exceptions
 import lightning_fabric.utilities.exceptions
 
-from lightning_scalegnn.tensor.gather import GatherError
+from lightning_scalegnn.tensor.fallback import GatherError
 
 
 class Mistake(Exception):

@@ -10,7 +10,7 @@ from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, node_sets
-from lightning_scalegnn.graph.walks import Walker
+from lightning_scalegnn.sampling.walks import Walker
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
 

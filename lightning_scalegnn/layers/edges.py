@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from lightning_scalegnn.batch.attributes import Origin
 from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.graph.block import Block, Side
-from lightning_scalegnn.graph.cut import Cut
+from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded, paged, streaming
+from lightning_scalegnn.sampling.subgraph import Cut
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import shard, share
-from lightning_scalegnn.tensor.part import Origin
+from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.route import checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels import Csr

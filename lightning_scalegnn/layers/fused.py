@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.graph.block import Block, Side
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.layers.product import chunk_widths, local_product, multiply, multiply_overlapped, spread
+from lightning_scalegnn.ops.block import Block, Side
+from lightning_scalegnn.ops.spmm import chunk_widths, local_product, multiply, multiply_overlapped, spread
 from lightning_scalegnn.paging import streaming
 from lightning_scalegnn.tensor.deferred import Node, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import on_rows, share
+from lightning_scalegnn.tensor.redistribute import on_rows, share
 from lightning_scalegnn.tensor.rules.fusion import result_of
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels import Csr

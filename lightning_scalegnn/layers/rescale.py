@@ -4,10 +4,10 @@ import warnings
 
 from torch import Tensor
 
-from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.nodes import NodeLayout
 
 
 def partial_sample(rows: Layout) -> Sample | None:

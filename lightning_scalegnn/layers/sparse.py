@@ -9,8 +9,8 @@ from torch_geometric.utils import is_torch_sparse_tensor, scatter
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import shard
-from lightning_scalegnn.tensor.rules.table import functions, require
+from lightning_scalegnn.tensor.redistribute import shard
+from lightning_scalegnn.tensor.rules.registry import functions, require
 from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor
 from lightning_scalegnn.tensor.sparse import SPARSE_RULES, ShardedAdjacency
 

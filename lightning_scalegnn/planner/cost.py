@@ -6,7 +6,7 @@ from itertools import permutations
 
 from lightning_scalegnn import paging
 from lightning_scalegnn.comm.grid import GridShape
-from lightning_scalegnn.graph.block import THIN_BELOW
+from lightning_scalegnn.ops.block import THIN_BELOW
 from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.

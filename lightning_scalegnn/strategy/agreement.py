@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.fingerprint import fingerprint
-from lightning_scalegnn.graph.schedule import Schedule
 from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.sampling.schedule import Schedule
 
 _PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
 _OF_TRAINER = (

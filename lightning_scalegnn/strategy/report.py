@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 from lightning_scalegnn.comm.grid import Grid, GridShape
-from lightning_scalegnn.graph.sampler import FractionSampler
 from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.layers.embedding.table import Table
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
+from lightning_scalegnn.sampling.uniform import FractionSampler
 from lightning_scalegnn.utils.units import format_bytes
 
 _FEW_NEIGHBOURS = 2

@@ -21,7 +21,7 @@ from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.mesh import Mesh
 from lightning_scalegnn.strategy.patching import replaced
-from lightning_scalegnn.tensor.gather import POLICY
+from lightning_scalegnn.tensor.fallback import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
 from lightning_scalegnn.utils.randomness import STREAM

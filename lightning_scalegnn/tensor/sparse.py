@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_scalegnn.graph.sample import sparse_adjacency
-from lightning_scalegnn.tensor.gather import POLICY, on_whole_tensors, operation_name
-from lightning_scalegnn.tensor.moves import whole
-from lightning_scalegnn.tensor.rules.table import functions
+from lightning_scalegnn.sampling.sample import sparse_adjacency
+from lightning_scalegnn.tensor.fallback import POLICY, on_whole_tensors, operation_name
+from lightning_scalegnn.tensor.redistribute import whole
+from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
 
 SPARSE_RULES: dict[Any, Rule] = {}

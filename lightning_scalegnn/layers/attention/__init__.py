@@ -1,1 +1,1 @@
-"""Attention on shards: over a node's edges on the 3D grid, and linear attention over all nodes."""
+"""PyG's attention layers on shards: over a node's edges, and linear attention over all nodes."""

@@ -9,12 +9,12 @@ from torch_geometric.utils.loop import compute_loop_attr
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.graph.block import Block
-from lightning_scalegnn.layers.attention import on_grid
 from lightning_scalegnn.layers.edges import Edges, as_sharded
-from lightning_scalegnn.layers.offload import attention as offloaded
+from lightning_scalegnn.ops import attention as on_grid
+from lightning_scalegnn.ops.block import Block
+from lightning_scalegnn.ops.tiled import attention as offloaded
 from lightning_scalegnn.paging import map_rows, streaming
-from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels.attention import Operands, Settings

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 from lightning_scalegnn.layers.embedding.rows import gathered
 from lightning_scalegnn.layers.embedding.table import Table
 from lightning_scalegnn.paging import loaded, paged
-from lightning_scalegnn.tensor.moves import shard, share
+from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
-from lightning_scalegnn.tensor.rules.table import functions
+from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, is_in_place
 
 _METADATA = {*functions(METADATA), torch._has_compatible_shallow_copy_type}

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from lightning_scalegnn.tensor.deferred import before_write
-from lightning_scalegnn.tensor.gather import gather_tier
-from lightning_scalegnn.tensor.moves import share, whole
-from lightning_scalegnn.tensor.rules.table import rule
+from lightning_scalegnn.tensor.fallback import gather_tier
+from lightning_scalegnn.tensor.redistribute import share, whole
+from lightning_scalegnn.tensor.rules.registry import rule
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
 
 

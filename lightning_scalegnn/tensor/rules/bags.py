@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule
+from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels.selecting import row_entries
 

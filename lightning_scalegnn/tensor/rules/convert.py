@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.paging import paged
-from lightning_scalegnn.tensor.moves import whole
-from lightning_scalegnn.tensor.rules.table import rule
+from lightning_scalegnn.tensor.redistribute import whole
+from lightning_scalegnn.tensor.rules.registry import rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 METADATA = """

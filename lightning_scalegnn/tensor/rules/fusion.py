@@ -14,8 +14,8 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.deferred import Linear, Node, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.rules.table import functions
+from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, Facts, ShardedTensor, writes_in_place
 from lightning_scalegnn.utils.randomness import STREAM
 

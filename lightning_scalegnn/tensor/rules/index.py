@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.deferred import Node
-from lightning_scalegnn.tensor.gather import mirrored_whole
+from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirror import Mirror
-from lightning_scalegnn.tensor.moves import is_vector, on_rows, route_to, shard, share, take, vector_of
+from lightning_scalegnn.tensor.redistribute import is_vector, on_rows, route_to, shard, share, take, vector_of
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
+from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.rules.scatter import assign_rows
-from lightning_scalegnn.tensor.rules.table import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, is_in_place
 
 _ALL: Any = slice(None)

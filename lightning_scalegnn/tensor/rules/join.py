@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.layout import joined
-from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 

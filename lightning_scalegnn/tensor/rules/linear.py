@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.tensor.moves import share
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
+from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 Labels = Sequence[Hashable]

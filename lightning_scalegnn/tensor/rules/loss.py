@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
 
 
 def _pop_reduction(options: dict[str, Any]) -> str:

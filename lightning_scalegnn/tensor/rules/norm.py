@@ -12,9 +12,9 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import all_reduce
 from lightning_scalegnn.comm.group import Group, sum_dtype
 from lightning_scalegnn.paging import Paged, loaded, map_rows
-from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
-from lightning_scalegnn.tensor.rules.table import require, rule, sharded
+from lightning_scalegnn.tensor.rules.registry import require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor.moves import share, whole
-from lightning_scalegnn.tensor.rules.table import require, rule, sharded, with_in_place
+from lightning_scalegnn.tensor.redistribute import share, whole
+from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, with_in_place
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 _ARITHMETIC = """

@@ -9,8 +9,8 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.paging import map_rows
-from lightning_scalegnn.tensor.moves import on_rows
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, sharded
+from lightning_scalegnn.tensor.redistribute import on_rows
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 from lightning_scalegnn.utils.randomness import STREAM
 

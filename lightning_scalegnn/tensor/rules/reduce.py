@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.tensor.moves import share
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals, pointwise
-from lightning_scalegnn.tensor.rules.table import argument, first_sharded, require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.rules.registry import argument, first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.tensor.gather import writable
-from lightning_scalegnn.tensor.moves import is_vector, on_rows, route_to, shard, share, vector_of, whole
+from lightning_scalegnn.tensor.fallback import writable
+from lightning_scalegnn.tensor.redistribute import is_vector, on_rows, route_to, shard, share, vector_of, whole
 from lightning_scalegnn.tensor.route import checked_positions
-from lightning_scalegnn.tensor.rules.table import first_sharded, require, rule, wrap_dim
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 

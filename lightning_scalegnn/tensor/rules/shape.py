@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.moves import is_vector, shares_memory
-from lightning_scalegnn.tensor.rules.table import require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.redistribute import is_vector, shares_memory
+from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
 
 

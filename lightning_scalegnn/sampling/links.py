@@ -10,8 +10,8 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.graph.attributes import Kind, labels_name
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.subset import Subset
 from lightning_scalegnn.graph.typed import EdgeType, TypedGraph, edge_sets
+from lightning_scalegnn.sampling.subset import Subset
 
 PAIRS = "edge_label_index"
 SPLITS = ("train", "val", "test")

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.block import Block, Side
-from lightning_scalegnn.layers.offload.chunking import named_columns
+from lightning_scalegnn.ops.block import Block, Side
+from lightning_scalegnn.ops.tiled.chunking import named_columns
 
 _NEARLY_ALL = 0.9  # Runs of rows move so much faster than lists that a few spare ones are worth it.
 

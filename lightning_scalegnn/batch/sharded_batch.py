@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.batch.attributes import Part
+from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.cut import Cut
-from lightning_scalegnn.graph.links import Pairs, Place
-from lightning_scalegnn.graph.sample import AnySample, Values
 from lightning_scalegnn.graph.typed import edge_sets, ends, node_sets
-from lightning_scalegnn.tensor.nodes import NodeLayout
-from lightning_scalegnn.tensor.part import Part
+from lightning_scalegnn.sampling.links import Pairs, Place
+from lightning_scalegnn.sampling.sample import AnySample, Values
+from lightning_scalegnn.sampling.subgraph import Cut
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.comm.group import sum_dtype
-from lightning_scalegnn.graph.block import Block
-from lightning_scalegnn.layers.attention import on_grid
-from lightning_scalegnn.layers.offload.tables import Table, passing_by
-from lightning_scalegnn.layers.offload.tiling import Piece, Tile, Tiling
+from lightning_scalegnn.ops import attention as on_grid
+from lightning_scalegnn.ops.block import Block
+from lightning_scalegnn.ops.tiled.rows import Table, passing_by
+from lightning_scalegnn.ops.tiled.tiling import Piece, Tile, Tiling
 from lightning_scalegnn.paging import Paged, backing, loaded, paged
 from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import Csr

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.group import sum_dtype
-from lightning_scalegnn.graph.block import Side
-from lightning_scalegnn.layers.offload.tiling import Chunk, Piece, Tiling
+from lightning_scalegnn.ops.block import Side
+from lightning_scalegnn.ops.tiled.tiling import Chunk, Piece, Tiling
 from lightning_scalegnn.paging import Paged, backing
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.sampler import Sampler
 from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, ends, known_type, node_sets
+from lightning_scalegnn.sampling.uniform import Sampler
 from scalegnn_kernels import Csr, mix, permute, walking
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.links import Pairs, Place
-from lightning_scalegnn.graph.sample import Sample, TypedSample
-from lightning_scalegnn.graph.sampler import Sampler, piece
-from lightning_scalegnn.graph.subset import Listed, Pool, Subset
 from lightning_scalegnn.graph.typed import TypedGraph, ends, node_sets
+from lightning_scalegnn.sampling.links import Pairs, Place
+from lightning_scalegnn.sampling.sample import Sample, TypedSample
+from lightning_scalegnn.sampling.subset import Listed, Pool, Subset
+from lightning_scalegnn.sampling.uniform import Sampler, piece
 from scalegnn_kernels import mix
 
 

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.block import Block, Side
-from lightning_scalegnn.layers.offload.chunking import chunks_of_targets
-from lightning_scalegnn.layers.offload.pieces import Delivery, deliveries
+from lightning_scalegnn.ops.block import Block, Side
+from lightning_scalegnn.ops.tiled.chunking import chunks_of_targets
+from lightning_scalegnn.ops.tiled.pieces import Delivery, deliveries
 from lightning_scalegnn.paging import Tier
 from lightning_scalegnn.paging.offloader import PIECE, TARGETS, Rows
 from scalegnn_kernels import Csr

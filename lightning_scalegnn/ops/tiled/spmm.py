@@ -13,9 +13,9 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.comm.group import sum_dtype
-from lightning_scalegnn.graph.block import Block
-from lightning_scalegnn.layers.offload.tables import Table, passing_by
-from lightning_scalegnn.layers.offload.tiling import Tile, Tiling
+from lightning_scalegnn.ops.block import Block
+from lightning_scalegnn.ops.tiled.rows import Table, passing_by
+from lightning_scalegnn.ops.tiled.tiling import Tile, Tiling
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import Csr

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import even_counts
-from lightning_scalegnn.graph.block import Block, Side
+from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream

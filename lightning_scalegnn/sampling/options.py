@@ -12,11 +12,11 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.links import PAIRS, SPLITS, Pairs, Place, stage_pairs
-from lightning_scalegnn.graph.sample import EVERY_NODE
-from lightning_scalegnn.graph.sampler import EvaluationSampler, FractionSampler, Sampler, Split
-from lightning_scalegnn.graph.schedule import Schedule, TypedSampler
 from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, known_type, node_sets
+from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, Place, stage_pairs
+from lightning_scalegnn.sampling.sample import EVERY_NODE
+from lightning_scalegnn.sampling.schedule import Schedule, TypedSampler
+from lightning_scalegnn.sampling.uniform import EvaluationSampler, FractionSampler, Sampler, Split
 
 _NODE_OPTIONS = ("train_fraction", "eval_batch_size", "rescale", "seeds_first")
 _CHECKED_PAIRS = 10_000

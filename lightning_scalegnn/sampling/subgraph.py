@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.placement import Placement
-from lightning_scalegnn.graph.subset import Subset
 from lightning_scalegnn.paging import Tier
 from lightning_scalegnn.paging.chunks import spans
+from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.subset import Subset
 from scalegnn_kernels import Csr, cut_block
 
 _ENTRY_BYTES = 32  # what cutting holds of an edge

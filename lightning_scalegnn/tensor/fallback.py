@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_scalegnn.tensor.mirror import Mirror
-from lightning_scalegnn.tensor.moves import gather_rows, share, shares_memory
+from lightning_scalegnn.tensor.redistribute import gather_rows, share, shares_memory
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor
 from lightning_scalegnn.utils.callsite import Callsite, callsite, frames
 

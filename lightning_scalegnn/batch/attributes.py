@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.paging import paged
+from lightning_scalegnn.sampling.subgraph import Cut
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.nodes import NodeLayout
 from lightning_scalegnn.tensor.route import Route
 from lightning_scalegnn.tensor.rules.bags import Bags
 from lightning_scalegnn.tensor.sharded import Facts, ShardedTensor

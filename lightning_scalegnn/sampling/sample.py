@@ -11,12 +11,12 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.graph.cut import Cut
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.links import Pairs, Place, stage_pairs
-from lightning_scalegnn.graph.placement import Placement
-from lightning_scalegnn.graph.subset import Subset
 from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, ends
+from lightning_scalegnn.sampling.links import Pairs, Place, stage_pairs
+from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.subgraph import Cut
+from lightning_scalegnn.sampling.subset import Subset
 
 EVERY_NODE = "*"  # as `Sample.seeds`
 

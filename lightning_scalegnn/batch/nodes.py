@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.graph.placement import Placement
-from lightning_scalegnn.graph.sample import Sample
+from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.tensor.layout import Layout, Selection
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_scalegnn.graph.subset import Draw, Members, Others, Pool, Subset
+from lightning_scalegnn.sampling.subset import Draw, Members, Others, Pool, Subset
 from scalegnn_kernels import mix
 
 

@@ -20,8 +20,8 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.comm.grid import Grid, even_counts
-from lightning_scalegnn.graph.block import Block, Side
-from lightning_scalegnn.layers.offload import product as offloaded
+from lightning_scalegnn.ops.block import Block, Side
+from lightning_scalegnn.ops.tiled import spmm as offloaded
 from lightning_scalegnn.utils.profiling import PHASES
 
 # A chunk is worth its messages only above this size, and a narrower slice would slow the kernel.

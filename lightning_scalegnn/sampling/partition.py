@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
-from lightning_scalegnn.graph.subset import Subset
+from lightning_scalegnn.sampling.subset import Subset
 
 
 class Placement:

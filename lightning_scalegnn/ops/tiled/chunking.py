@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.graph.block import Block
+from lightning_scalegnn.ops.block import Block
 
 _EDGE_WORK = 0.25  # in rows moved
 # Chunks of scattered rows are slower to read and write, so they must save this many transfers for each row.

@@ -1,0 +1,1 @@
+"""Turns a rank's share of a sample into the `Data` or `HeteroData` that the module sees."""
