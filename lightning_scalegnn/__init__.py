@@ -4,11 +4,11 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.predictions import ShardedPredictionWriter
+from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 from lightning_scalegnn.ranking import rank_links, top_k
 from lightning_scalegnn.sampling.walks import Walks
 from lightning_scalegnn.strategy import ScaleGNNStrategy
-from lightning_scalegnn.strategy.table_files import export_checkpoint
+from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 try:
     __version__ = version("lightning-scalegnn")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.layers.embedding.weight import TableWeight
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share

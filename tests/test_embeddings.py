@@ -18,7 +18,7 @@ import ranks
 from graphs import CLASSES, FEATURES
 from lightning_scalegnn import ScaleGNNDataModule, export_checkpoint
 from lightning_scalegnn.cli import main
-from lightning_scalegnn.layers.embedding.weight import TableWeight
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.strategy.batches import made_whole
 from trainers import trainer_on

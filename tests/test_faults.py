@@ -12,7 +12,7 @@ import ranks
 from jobs import Job
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.comm.group import CollectiveError
-from lightning_scalegnn.strategy import faults
+from lightning_scalegnn.strategy.launch import faults
 from trainers import trainer_on
 from training import Classifier
 

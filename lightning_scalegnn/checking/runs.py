@@ -9,10 +9,10 @@ import lightning.pytorch
 import pytorch_lightning
 
 from lightning_scalegnn.checking import departures
+from lightning_scalegnn.checking.forks import RankError, on_ranks
 from lightning_scalegnn.checking.recording import Recording, record
 from lightning_scalegnn.checking.report import CheckReport, largest_differences
-from lightning_scalegnn.forks import RankError, on_ranks
-from lightning_scalegnn.strategy.mesh import Request
+from lightning_scalegnn.strategy.grids import Request
 
 Axes = tuple[int, int, int]
 

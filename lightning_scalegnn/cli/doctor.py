@@ -15,7 +15,7 @@ import lightning.pytorch
 from lightning_scalegnn.checking.cluster import TOLERANCE, Examination
 from lightning_scalegnn.comm.mpi import process_group
 from lightning_scalegnn.strategy import ScaleGNNStrategy
-from lightning_scalegnn.strategy.launch import BACKENDS
+from lightning_scalegnn.strategy.launch.rendezvous import BACKENDS
 from lightning_scalegnn.utils.units import format_seconds
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_scalegnn.strategy.table_files import export_checkpoint
+from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 
 
 def main(args: list[str]) -> None:

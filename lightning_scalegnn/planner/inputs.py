@@ -11,10 +11,10 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.layers import catalogue
-from lightning_scalegnn.layers.embedding.weight import TableWeight
 
 _PROBED_NODES = 4096  # Slots are in pseudo-random order, so the first ones are a fair sample.
 _UNKNOWN_WIDTH = 64

@@ -18,16 +18,16 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.embedding.requests import Request, distinct
+from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.typed import in_memory
-from lightning_scalegnn.layers.embedding.requests import Request, distinct
-from lightning_scalegnn.layers.embedding.rows import TableLayout
-from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.loader import SampleLoader, WalkLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling.sample import AnySample, whole_sample
 from lightning_scalegnn.sampling.walks import Starts
-from lightning_scalegnn.strategy.mesh import Mesh
+from lightning_scalegnn.strategy.grids import Mesh
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.redistribute import shard, whole

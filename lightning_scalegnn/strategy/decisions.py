@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lightning_scalegnn.strategy import metrics
-from lightning_scalegnn.strategy.mesh import Mesh
-from lightning_scalegnn.strategy.patching import replaced
+from lightning_scalegnn.strategy.grids import Mesh
+from lightning_scalegnn.strategy.patches import replaced
 
 
 class Decisions:

@@ -18,7 +18,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.patching import replaced
+from lightning_scalegnn.strategy.patches import replaced
 from lightning_scalegnn.utils.callsite import frames
 
 _gather_from_world = torchmetrics.metric.gather_all_tensors

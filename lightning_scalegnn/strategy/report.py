@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from lightning_scalegnn.comm.grid import Grid, GridShape
+from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.graph.typed import TypedGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
-from lightning_scalegnn.layers.embedding.table import Table
 from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling.uniform import FractionSampler

@@ -12,15 +12,16 @@ import torch
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.graph.sharing import share_on_host
+from lightning_scalegnn.embedding import optimizer
 from lightning_scalegnn.graph.typed import edge_sets, node_sets
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, SampleLoader
-from lightning_scalegnn.strategy import agreement, checkpoint, metrics, table_gradients, weights
+from lightning_scalegnn.strategy import agreement, checkpoint, metrics, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.strategy.mesh import Mesh
-from lightning_scalegnn.strategy.patching import replaced
+from lightning_scalegnn.strategy.grids import Mesh
+from lightning_scalegnn.strategy.patches import replaced
+from lightning_scalegnn.strategy.sharing import share_on_host
 from lightning_scalegnn.tensor.fallback import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
@@ -80,9 +81,9 @@ class Run:
         self._undo.close()
 
     def clip_tables(self) -> None:
-        plugin, by_norm = self._trainer.precision_plugin, partial(table_gradients.clip_by_norm, self.world.everyone)
+        plugin, by_norm = self._trainer.precision_plugin, partial(optimizer.clip_by_norm, self.world.everyone)
         self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
-        self._undo.enter_context(replaced(plugin, "clip_grad_by_value", table_gradients.clip_by_value))
+        self._undo.enter_context(replaced(plugin, "clip_grad_by_value", optimizer.clip_by_value))
 
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""

@@ -16,32 +16,23 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.layers.embedding.table import Home
+from lightning_scalegnn.embedding import checkpoint as table_files
+from lightning_scalegnn.embedding import optimizer as table_state
+from lightning_scalegnn.embedding.table import Home
 from lightning_scalegnn.loader import Loader, WalkLoader
-from lightning_scalegnn.predictions import needs_whole_predictions
-from lightning_scalegnn.strategy import (
-    agreement,
-    environments,
-    launch,
-    launchers,
-    metrics,
-    packages,
-    refusals,
-    table_files,
-    table_gradients,
-    table_state,
-    users_loaders,
-)
+from lightning_scalegnn.strategy import agreement, metrics, packages, refusals, users_loaders
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.budget import Budget
-from lightning_scalegnn.strategy.faults import MpiWatch, Watch
-from lightning_scalegnn.strategy.mesh import Mesh, Request
+from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden, node_counts
+from lightning_scalegnn.strategy.grids import Mesh, Request
+from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
+from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
+from lightning_scalegnn.strategy.launch.restarts import Restarts
+from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.strategy.restarts import Restarts
 from lightning_scalegnn.strategy.run import Run
 from lightning_scalegnn.strategy.speed import Speed
-from lightning_scalegnn.strategy.tables import LARGE, Tables, meta_hidden, node_counts
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -89,7 +80,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         checkpoint_io: Any = None,
     ) -> None:
         super().__init__(None, parallel_devices, cluster_environment, checkpoint_io)
-        refusals.check_choice("process_group_backend", process_group_backend, launch.BACKENDS)
+        refusals.check_choice("process_group_backend", process_group_backend, rendezvous.BACKENDS)
         refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         refusals.check_timeout(timeout)
@@ -137,7 +128,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         assert self.cluster_environment is not None
         self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
-        launch.announce_rank(self.global_rank)
+        rendezvous.announce_rank(self.global_rank)
 
     def _configure_launcher(self) -> None:
         self._request.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
@@ -157,7 +148,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self.set_world_ranks()
             environment = self.cluster_environment
             is_one_host = environments.ranks_on_this_host(environment, self.num_processes) == self.world_size
-            launch.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
+            rendezvous.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
             watch.connect()
             if self._mesh is None or self._is_cut_off:
                 world = World(self.root_device, self._timeout)
@@ -321,7 +312,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._averaged = False
             self._tables.before_optimizer_step()
             if self._tables and getattr(self.precision_plugin, "scaler", None) is not None:
-                table_gradients.share_overflow(self._everyone, optimizer)
+                table_state.share_overflow(self._everyone, optimizer)
             # A gradient scaler must be told when there is nothing to unscale.
             return None if self._skipped and not self._has_gradients(optimizer) else loss
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.layers.embedding.weight import TableWeight
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 

@@ -19,7 +19,7 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot
 from pytorch_lightning.strategies import launchers as standalone
 
-from lightning_scalegnn.strategy.environments import MpiexecEnvironment
+from lightning_scalegnn.strategy.launch.environments import MpiexecEnvironment
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
 START_METHODS = ("popen", "spawn", "fork", "forkserver")

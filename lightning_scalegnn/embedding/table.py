@@ -10,8 +10,8 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.layers.embedding.requests import Request, distinct
-from lightning_scalegnn.layers.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.requests import Request, distinct
+from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.paging import Paged, loaded, paged
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.sharded import ShardedTensor

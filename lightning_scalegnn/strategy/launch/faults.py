@@ -23,7 +23,7 @@ import torch.distributed as dist
 from lightning_scalegnn.comm.grid import forget_process_groups
 from lightning_scalegnn.comm.group import CollectiveError
 from lightning_scalegnn.comm.mpi import library, progress
-from lightning_scalegnn.strategy import launch
+from lightning_scalegnn.strategy.launch import rendezvous
 
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0  # for the store
@@ -48,7 +48,7 @@ class Watch:
 
     def connect(self) -> None:
         """Call once the process group exists."""
-        run = f"scalegnn/{launch.attempt()}/{next(_runs)}"
+        run = f"scalegnn/{rendezvous.attempt()}/{next(_runs)}"
         self._store = dist.PrefixStore(run, _own_connection(dist.group.WORLD))
 
     def stop(self) -> None:

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
+from lightning_scalegnn.embedding import rows as split
+from lightning_scalegnn.embedding.checkpoint import StoredRows
+from lightning_scalegnn.embedding.optimizer import empty_rows, fill
+from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.table import Home, Table
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, node_sets
-from lightning_scalegnn.layers.embedding import rows as split
-from lightning_scalegnn.layers.embedding.rows import TableLayout
-from lightning_scalegnn.layers.embedding.table import Home, Table
-from lightning_scalegnn.layers.embedding.weight import TableWeight
 from lightning_scalegnn.loader import Loader, WalkLoader
 from lightning_scalegnn.paging import Paged, Tier
 from lightning_scalegnn.sampling.walks import Walker
-from lightning_scalegnn.strategy.table_files import StoredRows
-from lightning_scalegnn.strategy.table_state import empty_rows, fill
 from lightning_scalegnn.tensor.deferred import before_write
 
 LARGE = 64 << 20

@@ -24,7 +24,7 @@ import pytorch_lightning
 import torch
 import torch.distributed as dist
 
-from lightning_scalegnn.strategy.launch import announce_rank
+from lightning_scalegnn.strategy.launch.rendezvous import announce_rank
 
 T = TypeVar("T")
 

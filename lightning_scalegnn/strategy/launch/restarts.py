@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.strategy import launch
+from lightning_scalegnn.strategy.launch import rendezvous
 
 _NOTED = 8  # The newest checkpoint may have been a temporary one, or never finished.
 _strategies = itertools.count()
@@ -37,7 +37,7 @@ class Restarts:
             self._note = Path(root, ".scalegnn", f"{job}-{self._number}-{self._fits}")
             # Under its own name, Lightning would load the requeue's checkpoint in every later `test` and job too.
             trainer._checkpoint_connector.hpc_save_path = self._requeue_checkpoint
-        attempt = max(launch.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+        attempt = max(rendezvous.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
         (is_restart,) = everyone.all_reduce_ints([attempt], "max")
         path = everyone.broadcast_object(self._last_checkpoint(bool(is_restart)) if everyone.rank == 0 else None)
         if path is not None:

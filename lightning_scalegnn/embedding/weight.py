@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_scalegnn.layers.embedding.rows import gathered
-from lightning_scalegnn.layers.embedding.table import Table
+from lightning_scalegnn.embedding.rows import gathered
+from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded, paged
 from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.rules.bags import local_bags

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.layers.embedding.rows import TableLayout, gathered, ids_in
+from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
 from lightning_scalegnn.paging import backing
 from lightning_scalegnn.strategy.checkpoint import AtomicCheckpointIO, on_rank_zero
 from lightning_scalegnn.tensor.sharded import ShardedTensor
