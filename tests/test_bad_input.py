@@ -14,11 +14,10 @@ from hypothesis.extra import numpy as arrays
 from torch.testing import assert_close
 from torch_geometric.data import HeteroData
 
-import graphs
-import ranks
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.datasets import read_npz
-from training import QUIET, Classifier, assert_same, on_grid, on_plain_lightning, outcome
+from support import graphs, ranks
+from support.training import QUIET, Classifier, assert_same, on_grid, on_plain_lightning, outcome
 
 NODES = graphs.directed().num_nodes
 

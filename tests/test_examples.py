@@ -4,13 +4,12 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import ranks
+from support import ROOT, ranks
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 SCRIPTS = ["masks.py", "index_lists.py", "neighbor_loader.py"]
 # Chance is 0.125, and the features alone give about 0.4.
 USES_THE_GRAPH = 0.6

@@ -14,11 +14,10 @@ from torch_geometric.data.lightning import LightningNodeData
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
-import graphs
-import ranks
 from lightning_scalegnn import ScaleGNNDataModule
-from trainers import trainer_on
-from training import QUIET, Classifier, assert_same
+from support import graphs, ranks
+from support.trainers import trainer_on
+from support.training import QUIET, Classifier, assert_same
 
 
 class OneHop(BaseSampler):

@@ -7,12 +7,11 @@ import torch
 from sklearn.metrics import accuracy_score, roc_auc_score
 from torch.testing import assert_close
 
-import graphs
-import ranks
-from graphs import CLASSES, FEATURES
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.models import NodeClassifier
-from training import QUIET
+from support import graphs, ranks
+from support.graphs import CLASSES, FEATURES
+from support.training import QUIET
 
 
 def labelled(kind):

@@ -1,7 +1,5 @@
 """Random walks, and the ready-made link predictors in Python and on the command line."""
 
-from pathlib import Path
-
 import lightning as L
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,14 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-import graphs
-import ranks
-from graphs import BUYS
 from lightning_scalegnn import ScaleGNNDataModule, Walks, models
 from lightning_scalegnn.cli import main
 from scalegnn_kernels import Csr, walking
-from trainers import trainer_on
-from training import assert_same, seed_each_rank_differently
+from support import ROOT, graphs, ranks
+from support.graphs import BUYS
+from support.trainers import trainer_on
+from support.training import assert_same, seed_each_rank_differently
 
 BACK = ("item", "rev_buys", "user")
 WALKS = Walks([BUYS, BACK], walk_length=5, context_size=3, walks_per_node=2, num_negative_samples=2)
@@ -172,7 +169,7 @@ def test_example_configs_train_and_export_embeddings(name, tmp_path):
     data = bipartite()
     pairs = {"edge_index": data[BUYS].edge_index, "val_edge_index": data[BUYS].val_edge_label_index}
     np.savez(path := tmp_path / "pairs.npz", num_users=67, num_items=23, **pairs)
-    common = ["--config", str(Path(__file__).parents[1] / "examples" / f"{name}.yaml"), "--data.data", str(path)]
+    common = ["--config", str(ROOT / "examples" / f"{name}.yaml"), "--data.data", str(path)]
     common += ["--trainer.default_root_dir", str(tmp_path), "--trainer.devices", "1", "--trainer.accelerator", "cpu"]
     sharded = ["--trainer.strategy.sharded_checkpoints", str(name == "lightgcn")]
 

@@ -14,15 +14,13 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import nn
 
-import graphs
-import ranks
-from commands import ROOT
-from graphs import BUYS, CLASSES, FEATURES
 from lightning_scalegnn import ScaleGNNDataModule, Walks
-from trainers import trainer_on
-from training import HIDDEN, Classifier, Residual
+from support import DATA, graphs, ranks
+from support.graphs import BUYS, CLASSES, FEATURES
+from support.trainers import trainer_on
+from support.training import HIDDEN, Classifier, Residual
 
-STORED = ROOT / "tests" / "data" / "release_0.1.0" / "curves.json"
+STORED = DATA / "release_0.1.0" / "curves.json"
 
 
 class Recorded(L.LightningModule):

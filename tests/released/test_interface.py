@@ -13,12 +13,12 @@ import shutil
 
 import pytest
 
-import graphs
-from commands import ROOT, in_fork, save, scalegnn
 from lightning_scalegnn.cli import main
 from lightning_scalegnn.models import NodeClassifier
+from support import DATA, graphs
+from support.commands import in_fork, save, scalegnn
 
-RELEASE = ROOT / "tests" / "data" / "release_0.1.0"
+RELEASE = DATA / "release_0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 CHECKPOINT = RELEASE / "step=4.ckpt"  # in the middle of the second epoch
 

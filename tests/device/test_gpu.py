@@ -1,0 +1,68 @@
+"""The promise on a GPU. One GPU is enough for all of these."""
+
+import os
+
+import lightning as L
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from torch import nn
+
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from support import graphs, ranks
+from support.training import QUIET, Classifier, Residual, assert_same, seed_each_rank_differently
+
+pytestmark = pytest.mark.gpu
+
+MODULES = {
+    "gcn": Classifier,
+    "sage with batch norm": lambda: Classifier(Residual(gnn.SAGEConv, nn.BatchNorm1d)),
+    "gat": lambda: Classifier(Residual(gnn.GATConv)),
+}
+
+
+def fit(grid, build, batch_size=25, **options):
+    """All ranks use the first GPU, which Gloo allows and NCCL does not."""
+    seed_each_rank_differently()
+    module, size = build(), int(os.environ.get("WORLD_SIZE", 1))
+    if grid is None:
+        options |= {"devices": 1}
+    else:
+        devices = [torch.device("cuda", 0)] * size
+        strategy = ScaleGNNStrategy(grid, strict=True, process_group_backend="gloo", parallel_devices=devices)
+        options |= {"strategy": strategy}
+    trainer = L.Trainer(**QUIET | {"accelerator": "cuda", "max_epochs": 2} | options)
+    datamodule = ScaleGNNDataModule(graphs.directed(), batch_size)
+    trainer.fit(module, datamodule=datamodule)
+    [scores] = trainer.test(module, datamodule=datamodule, verbose=False)
+    [predictions] = trainer.predict(module, datamodule=datamodule)
+    return {"losses": module.losses, "scores": scores, "weights": module.state_dict(), "out": predictions.cpu()}
+
+
+@pytest.mark.parametrize("batch_size", [None, 25])
+@pytest.mark.parametrize("name", MODULES)
+def test_one_gpu_equals_plain_pyg(name, batch_size):
+    [expected] = ranks.run(1, fit, None, MODULES[name], batch_size)
+    assert_same(ranks.run(1, fit, (1, 1, 1), MODULES[name], batch_size), expected)
+
+
+@pytest.mark.parametrize("grid", [(2, 2, 1), (1, 2, 2)])
+@pytest.mark.parametrize("name", MODULES)
+def test_ranks_that_share_a_gpu_equal_plain_pyg(name, grid):
+    assert_same(ranks.run(4, fit, grid, MODULES[name]), ranks.run(1, fit, None, MODULES[name])[0])
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("size", "grid"), [(1, (1, 1, 1)), (2, (1, 2, 1))])
+def test_mixed_precision_stays_near_plain_pyg(precision, size, grid):
+    """Half precision keeps about three digits."""
+    [expected] = ranks.run(1, fit, None, Classifier, precision=precision)
+    for got in ranks.run(size, fit, grid, Classifier, precision=precision):
+        assert got["losses"] == pytest.approx(expected["losses"], abs=0.05)
+
+
+def test_dropout_does_not_depend_on_the_grid():
+    def build():
+        return Classifier(Residual(dropout=0.3))
+
+    assert_same(ranks.run(2, fit, (2, 1, 1), build), ranks.run(1, fit, (1, 1, 1), build)[0])

@@ -1,0 +1,77 @@
+"""A user's script with dropout, samples and checkpoints, which dies on request in a job's first attempt."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--devices", type=int, default=2)
+parser.add_argument("--hosts", type=int, default=1)
+parser.add_argument("--epochs", type=int, default=4)
+parser.add_argument("--timeout", type=float, default=3600)
+parser.add_argument("--signal", default="SIGKILL")
+parser.add_argument("--rank", type=int, default=1, help="which gets the signal")
+parser.add_argument("--step", type=int, help="in which it is sent")
+parser.add_argument("--in-checkpoint", action="store_true", help="count from the start of that step's checkpoint")
+parser.add_argument("--delay", type=float, default=0, help="in seconds")
+options = parser.parse_args()
+(options.folder / f"{os.getpid()}.pid").touch()
+
+import lightning as L  # noqa: E402
+import torch  # noqa: E402
+
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy  # noqa: E402
+from support import graphs  # noqa: E402
+from support.training import (
+    QUIET,  # noqa: E402
+    Classifier,  # noqa: E402
+    Residual,  # noqa: E402
+)
+
+
+def attempt():
+    return int(os.environ.get("SLURM_RESTART_COUNT", strategy.launch.attempt()))
+
+
+class Module(Classifier):
+    def on_train_batch_end(self, outputs, *_):
+        if self.global_rank == 0:
+            with (options.folder / f"losses-{attempt()}").open("a") as file:
+                print(self.global_step, float(outputs["loss"]), file=file)
+        if not options.in_checkpoint:
+            self.fail()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["ballast"] = torch.zeros(1 << 20)  # so that writing takes a while
+        if options.in_checkpoint:
+            self.fail()
+
+    def fail(self):
+        if (attempt(), self.global_rank, self.global_step) == (0, options.rank, options.step):
+            timer = threading.Timer(options.delay, os.kill, (os.getpid(), getattr(signal, options.signal)))
+            timer.start() if options.delay else timer.run()
+
+    def on_fit_end(self):
+        weights = {name: value.tolist() for name, value in self.state_dict().items()}
+        (options.folder / f"{self.global_rank}.json").write_text(json.dumps(weights))
+
+
+torch.manual_seed(0)
+trainer = L.Trainer(
+    strategy=ScaleGNNStrategy((options.devices * options.hosts, 1, 1), timeout=timedelta(seconds=options.timeout)),
+    devices=options.devices,
+    num_nodes=options.hosts,
+    max_epochs=options.epochs,
+    default_root_dir=options.folder,
+    callbacks=[L.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=2)],
+    **QUIET | {"enable_checkpointing": True},
+)
+trainer.fit(Module(Residual(dropout=0.3)), ScaleGNNDataModule(graphs.directed(), batch_size=25))

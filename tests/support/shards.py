@@ -1,0 +1,113 @@
+"""Sharded batches without a Trainer, and the comparison of a function on them with plain PyG."""
+
+import math
+import random
+import tempfile
+import traceback
+import warnings
+from datetime import timedelta
+from functools import cache
+
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.comm.grid import Grid, GridShape, World
+from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.paging.offloader import FileTier
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.tensor.fallback import POLICY
+from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
+from support import graphs, ranks
+
+
+class CopyingTier(FileTier):
+    """As on a GPU, a chunk is a copy, so a write that is not stored is lost."""
+
+    def load(self, view):
+        return view.clone() if self.is_slow(view) else view
+
+
+def make_grid(axes, budget=None, tier=FileTier, **options):
+    intercept_autograd()
+    POLICY.strict, POLICY.warns, POLICY.seen = False, False, {}
+    world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
+    vars(world).update(options)
+    return Grid(world, GridShape(*axes), budget and tier(budget, tempfile.gettempdir()))
+
+
+def sharded_batch(sample, grid):
+    sample = sample if isinstance(sample, Sample) else graphs.sample_of(sample)
+    return Shares(Prepared.of(sample, grid), grid).batch()
+
+
+def on_ranks(axes, function, *args, **options):
+    """Each rank's `function(grid, *args)`. `options` are set on the world."""
+    return ranks.run(math.prod(axes), lambda: function(make_grid(axes, **options), *args))
+
+
+def _values_and_gradients(function, module, batch, differentiate):
+    torch.manual_seed(1)
+    random.seed(1)
+    inputs = [batch[name].requires_grad_() for name in differentiate]
+    outputs = tree_leaves(made_whole(function(module, batch)))
+    inputs += [] if module is None else [p for p in module.parameters() if p.requires_grad]
+    generator = torch.Generator().manual_seed(2)
+    terms = [
+        (out * torch.randn(out.shape, generator=generator)).nan_to_num(0, 0, 0).sum()
+        for out in outputs
+        if isinstance(out, torch.Tensor) and out.requires_grad
+    ]
+    gradients = torch.autograd.grad(sum(terms), inputs, allow_unused=True) if terms else ()
+    buffers = [] if module is None else list(module.buffers())
+    return {"values": outputs, "gradients": made_whole(list(gradients)), "buffers": buffers}
+
+
+def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=2e-4):
+    """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
+    plain, module = (build and (torch.manual_seed(0), build())[1] for _ in range(2))
+    expected = _values_and_gradients(function, plain, sample.as_ordinary_batch(), differentiate)
+    POLICY.seen = {}
+    grid.memo.next_batch()
+    with adapted(module or torch.nn.Module()):
+        got = _values_and_gradients(function, module, sharded_batch(sample, grid), differentiate)
+    for kind, items in expected.items():
+        assert len(got[kind]) == len(items)
+        for mine, theirs in zip(got[kind], items, strict=True):
+            is_float = isinstance(theirs, torch.Tensor) and theirs.is_floating_point() and theirs.numel()
+            # Rounding is relative to a tensor's largest terms, not to each element.
+            scale = max(1.0, float(theirs.detach().nan_to_num(0, 0, 0).abs().max())) if is_float else 1.0
+            assert_close(mine, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    return {operation: shape for (_, operation), shape in POLICY.seen.items()}
+
+
+class Table:
+    """Cases that run together on each grid, so that the ranks start once, and are then reported one by one."""
+
+    def __init__(self, cases, check):
+        self.cases, self.check = cases, check
+        self._outcomes = cache(self._run)
+
+    def result(self, name, axes, *args, **options):
+        """What `check(grid, case, *args)` returned on rank 0."""
+        outcomes = [outcomes[name] for outcomes in self._outcomes(axes, *args, **options)]
+        for succeeded, value in outcomes:
+            assert succeeded, value
+        return outcomes[0][1]
+
+    def _run(self, axes, *args, **options):
+        cases, check = self.cases, self.check
+
+        def run_all(grid):
+            outcomes = {}
+            for name, case in cases.items():
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        outcomes[name] = True, check(grid, case, *args)
+                except Exception:
+                    outcomes[name] = False, traceback.format_exc(limit=-6)
+            return outcomes
+
+        return on_ranks(axes, run_all, **options)
