@@ -170,7 +170,7 @@ def test_attention_dropout_passes():
 @pytest.mark.long
 def test_a_script_needs_no_main_guard_even_after_training_on_its_own_ranks(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import lightning as L, torch, graphs, training\n"
+        "import lightning as L, torch\nfrom support import graphs, training\n"
         "from lightning_scalegnn import ScaleGNNDataModule, check\n"
         "torch.ones(2000, 2000).exp().sum()\n"
         "module, data = training.Classifier(), ScaleGNNDataModule(graphs.directed())\n"

@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from test_embeddings import Embedded
 from torch_geometric.nn import GCN
 
 from benchmarks import hosts
@@ -25,18 +24,9 @@ from lightning_scalegnn.strategy import agreement
 from support import DATA, graphs, ranks
 from support.jobs import Job
 from support.trainers import trainer_on
-from support.training import Classifier, assert_same, on_grid, on_plain_lightning, outcome
+from support.training import Classifier, Embedded, assert_same, on_grid, on_plain_lightning, outcome
 
 STORE, TYPED_STORE = (DATA / f"store_version_{version}" for version in (1, 2))
-
-
-@pytest.fixture
-def pair():
-    try:
-        with hosts.two_hosts() as made:
-            yield made
-    except hosts.Unavailable as error:
-        pytest.skip(str(error))
 
 
 class Manual(Classifier):

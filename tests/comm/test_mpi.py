@@ -8,27 +8,16 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from test_embeddings import Embedded
 
 from lightning_scalegnn import ScaleGNNStrategy
 from lightning_scalegnn.comm.mpi import library
 from support import graphs, ranks
+from support.cases.mpi import CASES
 from support.jobs import SCRIPTS, Job
-from support.training import QUIET, Classifier, assert_same, on_plain_lightning
+from support.training import QUIET, assert_same, on_plain_lightning
 
 MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
 OPEN_MPI = ["mpiexec.openmpi", "--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
-CASES = {
-    "whole": (Classifier, {}, {"grid": (2, 1, 2), "strict": True}),
-    "sampled": (Classifier, {"batch_size": 25}, {"grid": (2, 2, 1), "strict": True}),
-    "table": (Embedded, {"batch_size": 25}, {"grid": (4, 1, 1), "strict": True}),
-}
-
-
-@pytest.fixture
-def job(tmp_path):
-    yield (job := Job(tmp_path))
-    job.end()
 
 
 def assert_equals_plain_lightning(job):

@@ -8,7 +8,6 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,30 +17,18 @@ from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.strategy.batches import made_whole
 from support import DATA, graphs, ranks
-from support.graphs import CLASSES, FEATURES
+from support.graphs import FEATURES
 from support.trainers import trainer_on
-from support.training import Classifier, assert_same, on_grid, on_plain_lightning, seed_each_rank_differently
+from support.training import (
+    NODES,
+    Embedded,
+    assert_same,
+    on_grid,
+    on_plain_lightning,
+    seed_each_rank_differently,
+)
 
-NODES = 67
 SAMPLED = {"batch_size": 30}
-OPTIMIZERS = {
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
-    "adam": lambda parameters: torch.optim.Adam(parameters, 0.01, eps=1e-3),
-    "adagrad": lambda parameters: torch.optim.Adagrad(parameters, 0.1, initial_accumulator_value=0.1),
-    "sparse adam": lambda parameters: torch.optim.SparseAdam(list(parameters), 0.01, eps=1e-3),
-}
-
-
-class Embedded(Classifier):
-    def __init__(self, read=lambda self, batch: self.table(batch.n_id), optimizer="sgd", table=nn.Embedding, **options):
-        super().__init__(gnn.SAGEConv(FEATURES, CLASSES).requires_grad_(optimizer != "sparse adam"))
-        self.table, self.read, self.optimizer = table(NODES, FEATURES, **options), read, optimizer
-
-    def forward(self, batch):
-        return self.net(self.read(self, batch), batch.edge_index)
-
-    def configure_optimizers(self):
-        return OPTIMIZERS[self.optimizer](p for p in self.parameters() if p.requires_grad)
 
 
 class Penalised(Embedded):

@@ -1,18 +1,15 @@
-"""The tables of operations, layers and deferred work again, under a budget that cuts everything into chunks."""
+"""The cases of operations, layers and deferred work again, under a budget that cuts everything into chunks."""
 
 import pytest
-import test_attention
-import test_fusion
-import test_layers
-import test_rules
 
+from support.cases import attention, fusion, layers, rules
 from support.shards import CopyingTier
 
-TABLES = {
-    "rules": (test_rules.TABLE, ["directed"]),
-    "layers": (test_layers.TABLE, []),
-    "attention": (test_attention.TABLE, ["directed"]),
-    "fusion": (test_fusion.TABLE, []),
+SUITES = {
+    "rules": (rules.CASES, ["directed"]),
+    "layers": (layers.CASES, []),
+    "attention": (attention.CASES, ["directed"]),
+    "fusion": (fusion.CASES, []),
 }
 SETTINGS = [
     pytest.param((1, 1, 1), {"budget": 12_000, "tier": CopyingTier}, id="one rank, copies"),
@@ -22,10 +19,8 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("table", "name"), [(kind, name) for kind, (table, _) in TABLES.items() for name in table.cases]
-)
+@pytest.mark.parametrize(("suite", "name"), [(suite, name) for suite, (cases, _) in SUITES.items() for name in cases])
 @pytest.mark.parametrize(("axes", "options"), SETTINGS)
-def test_case_equals_pyg_under_a_budget(table, name, axes, options):
-    cases, arguments = TABLES[table]
+def test_case_equals_pyg_under_a_budget(suite, name, axes, options):
+    cases, arguments = SUITES[suite]
     cases.result(name, axes, *arguments, **options)  # It raises unless the values and gradients are PyG's.

@@ -3,7 +3,6 @@
 import math
 import random
 import tempfile
-import traceback
 import warnings
 from datetime import timedelta
 from functools import cache
@@ -69,7 +68,7 @@ def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=
     """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
     plain, module = (build and (torch.manual_seed(0), build())[1] for _ in range(2))
     expected = _values_and_gradients(function, plain, sample.as_ordinary_batch(), differentiate)
-    POLICY.seen = {}
+    POLICY.strict, POLICY.seen = False, {}
     grid.memo.next_batch()
     with adapted(module or torch.nn.Module()):
         got = _values_and_gradients(function, module, sharded_batch(sample, grid), differentiate)
@@ -83,31 +82,21 @@ def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=
     return {operation: shape for (_, operation), shape in POLICY.seen.items()}
 
 
-class Table:
-    """Cases that run together on each grid, so that the ranks start once, and are then reported one by one."""
+class Cases(dict):
+    """Named cases, each of which runs by itself when it is first asked for. The ranks and their grids are reused."""
 
     def __init__(self, cases, check):
-        self.cases, self.check = cases, check
-        self._outcomes = cache(self._run)
+        super().__init__(cases)
+        self._check, self.result = check, cache(self._result)
 
-    def result(self, name, axes, *args, **options):
+    def _result(self, name, axes, *args, **options):
         """What `check(grid, case, *args)` returned on rank 0."""
-        outcomes = [outcomes[name] for outcomes in self._outcomes(axes, *args, **options)]
-        for succeeded, value in outcomes:
-            assert succeeded, value
-        return outcomes[0][1]
+        return ranks.run(math.prod(axes), _run_case, self._check, self[name], axes, args, options)[0]
 
-    def _run(self, axes, *args, **options):
-        cases, check = self.cases, self.check
 
-        def run_all(grid):
-            outcomes = {}
-            for name, case in cases.items():
-                try:
-                    with warnings.catch_warnings(action="ignore"):
-                        outcomes[name] = True, check(grid, case, *args)
-                except Exception:
-                    outcomes[name] = False, traceback.format_exc(limit=-6)
-            return outcomes
+_kept_grid = cache(make_grid)
 
-        return on_ranks(axes, run_all, **options)
+
+def _run_case(check, case, axes, args, options):
+    with warnings.catch_warnings(action="ignore"):
+        return check(_kept_grid(axes, **options), case, *args)

@@ -14,7 +14,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from support import ranks
 from support.graphs import CLASSES, FEATURES
 
-HIDDEN = 10
+HIDDEN, NODES = 10, 67
 QUIET = {
     "accelerator": "cpu",
     "logger": False,
@@ -81,6 +81,26 @@ class Steps:
 
 class Classifier(Steps, L.LightningModule):
     pass
+
+
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
+    "adam": lambda parameters: torch.optim.Adam(parameters, 0.01, eps=1e-3),
+    "adagrad": lambda parameters: torch.optim.Adagrad(parameters, 0.1, initial_accumulator_value=0.1),
+    "sparse adam": lambda parameters: torch.optim.SparseAdam(list(parameters), 0.01, eps=1e-3),
+}
+
+
+class Embedded(Classifier):
+    def __init__(self, read=lambda self, batch: self.table(batch.n_id), optimizer="sgd", table=nn.Embedding, **options):
+        super().__init__(gnn.SAGEConv(FEATURES, CLASSES).requires_grad_(optimizer != "sparse adam"))
+        self.table, self.read, self.optimizer = table(NODES, FEATURES, **options), read, optimizer
+
+    def forward(self, batch):
+        return self.net(self.read(self, batch), batch.edge_index)
+
+    def configure_optimizers(self):
+        return OPTIMIZERS[self.optimizer](p for p in self.parameters() if p.requires_grad)
 
 
 def seed_each_rank_differently():

@@ -11,17 +11,10 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.comm.group import CollectiveError
 from lightning_scalegnn.strategy.launch import faults
 from support import graphs, ranks
-from support.jobs import Job
 from support.trainers import trainer_on
 from support.training import Classifier
 
 FORK = "--start-method=fork"
-
-
-@pytest.fixture
-def job(tmp_path):
-    yield (job := Job(tmp_path))
-    job.end()
 
 
 @pytest.mark.parametrize("fault", ["sigterm", "sigterm-parent"])

@@ -13,12 +13,6 @@ from support.jobs import Job
 from support.training import QUIET, Classifier, assert_same
 
 
-@pytest.fixture
-def job(tmp_path):
-    yield (job := Job(tmp_path))
-    job.end()
-
-
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("one")).start_warm("--devices=1")

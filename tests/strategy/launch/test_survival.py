@@ -8,7 +8,6 @@ import time
 import lightning as L
 import psutil
 import pytest
-from test_clusters import pair  # noqa: F401
 
 from benchmarks import hosts
 from lightning_scalegnn import ScaleGNNDataModule
@@ -18,12 +17,6 @@ from support.trainers import trainer_on
 from support.training import Classifier, Residual
 
 SCRIPT = SCRIPTS / "survive.py"
-
-
-@pytest.fixture
-def job(tmp_path):
-    yield (job := Job(tmp_path))
-    job.end()
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +83,7 @@ def test_a_kill_at_a_random_moment_changes_nothing(job, unbroken, seed):
 
 
 @pytest.mark.long
-def test_a_cut_link_ends_the_job_and_is_named(job, pair):  # noqa: F811
+def test_a_cut_link_ends_the_job_and_is_named(job, pair):
     timeout, shared = 15, {"MASTER_ADDR": hosts.ADDRESSES[0], "MASTER_PORT": "29400", "LOCAL_RANK": "0"}
     for rank, host in enumerate(pair):
         arguments = "--devices=1", "--hosts=2", "--epochs=-1", f"--timeout={timeout}"

@@ -14,7 +14,7 @@ from lightning_scalegnn.ops import attention as on_grid
 from support import ROOT, graphs
 from support.graphs import EDGE_FEATURES as D
 from support.graphs import FEATURES as F
-from support.shards import Table, compare
+from support.shards import Cases, compare
 
 C = 6
 DOC = ROOT / "docs" / "layers.md"
@@ -122,11 +122,11 @@ def check(grid, case):
     return "gathers" if gathered else "fused" if product.called or attention.called else "general", sorted(gathered)
 
 
-TABLE = Table({name: (name, case) for name, case in LAYERS.items()}, check)
+CASES = Cases({name: (name, case) for name, case in LAYERS.items()}, check)
 
 
 def table(axes):
-    results = {name: TABLE.result(name, axes) for name in sorted(LAYERS)}
+    results = {name: CASES.result(name, axes) for name in sorted(LAYERS)}
     lines = ["| Tier | Count | Layers |", "| --- | --- | --- |"]
     for tier in ("fused", "general", "gathers"):
         names = [

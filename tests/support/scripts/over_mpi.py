@@ -8,18 +8,18 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 folder = Path(sys.argv[1])
 (folder / f"{os.getpid()}.pid").touch()
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-import torchmetrics  # noqa: E402
-from test_mpi import CASES  # noqa: E402
+import torch
+import torch.distributed as dist
+import torchmetrics
 
-from lightning_scalegnn import ScaleGNNDataModule  # noqa: E402
-from lightning_scalegnn.comm.mpi import process_group  # noqa: E402
-from support import graphs  # noqa: E402
-from support.trainers import trainer_on  # noqa: E402
+from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn.comm.mpi import process_group
+from support import graphs
+from support.cases.mpi import CASES
+from support.trainers import trainer_on
 from support.training import (
-    Classifier,  # noqa: E402
-    outcome,  # noqa: E402
+    Classifier,
+    outcome,
 )
 
 

@@ -25,15 +25,15 @@ parser.add_argument("--delay", type=float, default=0, help="in seconds")
 options = parser.parse_args()
 (options.folder / f"{os.getpid()}.pid").touch()
 
-import lightning as L  # noqa: E402
-import torch  # noqa: E402
+import lightning as L
+import torch
 
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy  # noqa: E402
-from support import graphs  # noqa: E402
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy
+from support import graphs
 from support.training import (
-    QUIET,  # noqa: E402
-    Classifier,  # noqa: E402
-    Residual,  # noqa: E402
+    QUIET,
+    Classifier,
+    Residual,
 )
 
 

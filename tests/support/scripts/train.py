@@ -24,16 +24,16 @@ parser.add_argument("--notebook", action="store_true")
 options = parser.parse_args()
 (options.folder / f"{os.getpid()}.pid").touch()
 
-import lightning  # noqa: E402
-import psutil  # noqa: E402
-import pytorch_lightning  # noqa: E402
-import torch  # noqa: E402
+import lightning
+import psutil
+import pytorch_lightning
+import torch
 
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy  # noqa: E402
-from support import graphs  # noqa: E402
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, strategy
+from support import graphs
 from support.training import (
-    QUIET,  # noqa: E402
-    Steps,  # noqa: E402
+    QUIET,
+    Steps,
 )
 
 package = pytorch_lightning if options.standalone else lightning.pytorch
