@@ -92,8 +92,8 @@ def placing(path: str, axes: list[int], is_placed: bool) -> dict[str, Measuremen
         Hosts.survey = lambda *args: replace(survey(*args), of_rank=[0] * RANKS, ranks_per_host=RANKS)
     module = lightning_runs.Classifier(step.net())
     _, sent = _per_step(module, lightning_runs.stored_datamodule(path, step.SHARE), {"grid": tuple(axes)})
-    mesh, workload = module.trainer.strategy._mesh, module.trainer.train_dataloader.workload(True)
-    estimate = planner.estimate(mesh.shapes[True], workload, planner.Model.of(module), mesh._cluster)
+    pool, workload = module.trainer.strategy._pool, module.trainer.train_dataloader.workload(True)
+    estimate = planner.estimate(pool.shapes[True], workload, planner.Model.of(module), pool._cluster)
     return {SENT: Measurement(sent), PREDICTED: Measurement(estimate.bytes_between_hosts / 1e6)}
 
 

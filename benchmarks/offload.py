@@ -124,7 +124,7 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     from lightning_scalegnn.graph.in_memory import MemoryGraph
     from lightning_scalegnn.layers.edges import Edges
     from lightning_scalegnn.ops.tiled.spmm import multiply
-    from lightning_scalegnn.paging import Tier
+    from lightning_scalegnn.paging import Offloader
     from lightning_scalegnn.sampling.sample import Sample
 
     data, ranks, shape = graphs.load(path), math.prod(axes), GridShape(*axes)
@@ -132,11 +132,11 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     cluster = planner.Cluster.of("cpu", ranks, ranks, math.inf)
     budget = int(planner.estimate(shape, planner.Workload.of(graph), model, cluster).memory / 10)
     world = World(torch.device("cpu"), distributed=ranks > 1)
-    grid = Grid(world, shape, tier := Tier.of(budget, world.device, tempfile.gettempdir()))
+    grid = Grid(world, shape, offloader := Offloader.of(budget, world.device, tempfile.gettempdir()))
     batch = Shares(Prepared.of(Sample(graph), grid), grid).batch()
     block = Edges(batch.edge_index, None, batch.x.rows, batch.x.rows).pattern()
     multiply(block, batch.x.new_zeros(graph.num_nodes, models.WIDTH).local)
-    own = torch.tensor([batch.x.rows.size, block.matrix.nnz, tier.moved["source rows"]], dtype=torch.float64)
+    own = torch.tensor([batch.x.rows.size, block.matrix.nnz, offloader.moved["source rows"]], dtype=torch.float64)
     figures = {"budget": budget, "moved": own[2], "share": (own * ranks / world.everyone.all_reduce(own)).max()}
     if ranks == 1:
         [[tiling]], indptr, indices = block.tilings.values(), block.matrix.indptr.numpy(), block.matrix.indices.numpy()

@@ -46,7 +46,7 @@ def measure(path: str, tiny: str, axes: tuple[int, int, int], replicas: int, sha
         sent: list[int] = []
 
         def after_step(_: Any) -> bool:
-            sent.append(module.trainer.strategy._mesh.world.ledger.bytes_sent.total())
+            sent.append(module.trainer.strategy._pool.world.ledger.bytes_sent.total())
             return len(sent) == 3
 
         lightning_runs.fit(module, datamodule, after_step, {"grid": axes})

@@ -86,7 +86,7 @@ class _Ranking:
             return pairs[0].long(), pairs[1].long()
         queries, items = loaded(share(pairs, _rows(pairs, self.rows, 1), 1))
         route = Route(self.rows, checked_positions(self.rows, queries), merge=False)
-        return route.slots, route.send(checked_positions(self._item_rows, items))
+        return route.indices, route.send(checked_positions(self._item_rows, items))
 
     def best(self, asking: Tensor | None) -> Tensor:
         """For these local queries, which ascend; or for all."""
@@ -128,7 +128,7 @@ class _Ranking:
 
 
 def _rows(tensor: Any, like: Layout, dim: int) -> Layout:
-    return tensor.rows if isinstance(tensor, ShardedTensor) else like.dealt(tensor.size(dim))
+    return tensor.rows if isinstance(tensor, ShardedTensor) else like.block_distributed(tensor.size(dim))
 
 
 def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

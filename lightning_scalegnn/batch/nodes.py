@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.tensor.layout import Layout, Selection
 
@@ -14,33 +14,33 @@ from lightning_scalegnn.tensor.layout import Layout, Selection
 class NodeLayout(Layout):
     """Those of one type. Every rank can work out where each of them is."""
 
-    def __init__(self, sample: Sample, placement: Placement, grid: Grid) -> None:
-        keys = placement.own_keys.to(grid.device, non_blocking=True)
-        super().__init__(grid, sample.num_nodes, placement.span, keys, None)
-        self.sample, self.placement, self.num_seeds = sample, placement, sample.num_nodes
+    def __init__(self, sample: Sample, partition: NodePartition, grid: Grid) -> None:
+        keys = partition.own_keys.to(grid.device, non_blocking=True)
+        super().__init__(grid, sample.num_nodes, partition.span, keys, None)
+        self.sample, self.partition, self.num_seeds = sample, partition, sample.num_nodes
 
     @cached_property
     def counts(self) -> list[int]:
-        return self.placement.counts
+        return self.partition.counts
 
     @property
     def target_counts(self) -> np.ndarray:
-        return self.placement.target_counts
+        return self.partition.target_counts
 
     @property
     def source_counts(self) -> np.ndarray:
-        return self.placement.source_counts
+        return self.partition.source_counts
 
     @cached_property
     def positions(self) -> Tensor:
-        return self.placement.own_positions.to(self.grid.device, non_blocking=True)
+        return self.partition.own_positions.to(self.grid.device, non_blocking=True)
 
     def places(self, positions: Tensor) -> Tensor:
-        return self.placement.places(positions)
+        return self.partition.places(positions)
 
     def sliced(self, rows: range) -> Selection:
         """`out[:batch.batch_size]` is the seeds, which a rank can tell without the positions."""
         if not self.sample.is_reordered or rows != range(self.num_seeds):
             return super().sliced(rows)
-        are_seeds = self.placement.own_keys < self.sample.graph.num_nodes
+        are_seeds = self.partition.own_keys < self.sample.graph.num_nodes
         return self.grid.memo.get(("seeds", self), lambda: self.where(are_seeds, self.num_seeds))

@@ -14,7 +14,7 @@ from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.typed import edge_sets, ends, node_sets
 from lightning_scalegnn.sampling.links import Pairs, Place
 from lightning_scalegnn.sampling.sample import AnySample, Values
-from lightning_scalegnn.sampling.subgraph import Cut
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
@@ -22,31 +22,31 @@ class Prepared(NamedTuple):
     """The part of making a batch that needs no other rank, and so can run ahead in a thread."""
 
     sample: AnySample
-    cuts: dict[Any, Cut]  # by node type or edge type; a graph without types has one, under `None`
+    subgraphs: dict[Any, LocalSubgraph]  # by node type or edge type; a graph without types has one, under `None`
     features: dict[Any, dict[str, Tensor]]
 
     @classmethod
     def of(cls, sample: AnySample, grid: Grid) -> "Prepared":
         placed = {kind: nodes.placed(grid.shape.axes, grid.coordinates) for kind, nodes in sample.node_sets.items()}
         # The whole graph is cut once, and only as far as the module needs. A budget has no room for a second batch.
-        is_eager = not sample.is_whole and grid.tier is None
+        is_eager = not sample.is_whole and grid.offloader is None
         prepared = cls(sample, {}, {})
         # A new thread starts on GPU 0, whichever its rank uses.
         with torch.cuda.device(grid.device) if grid.device.type == "cuda" else nullcontext():
             for kind, graph in {**node_sets(sample.graph), **edge_sets(sample.graph)}.items():
                 source, target = (placed[end] for end in (ends(kind) if isinstance(kind, tuple) else (kind, kind)))
                 adjacency = graph.adjacency_for(grid.device) if is_eager else None
-                cut = prepared.cuts[kind] = Cut(graph, target, source, adjacency, grid.tier)
+                subgraph = prepared.subgraphs[kind] = LocalSubgraph(graph, target, source, adjacency, grid.offloader)
                 if is_eager:
-                    prepared.features[kind] = _ahead(cut, grid, has_edges=not isinstance(kind, str))
+                    prepared.features[kind] = _ahead(subgraph, grid, has_edges=not isinstance(kind, str))
         return prepared
 
 
-def _ahead(cut: Cut, grid: Grid, has_edges: bool) -> dict[str, Tensor]:
-    has_edges and cut.block, cut.nodes.own_keys  # noqa: B018
-    if "x" not in cut.graph.attributes or cut.graph.attributes["x"].kind is not Kind.NODE:
+def _ahead(subgraph: LocalSubgraph, grid: Grid, has_edges: bool) -> dict[str, Tensor]:
+    has_edges and subgraph.block, subgraph.nodes.own_keys  # noqa: B018
+    if "x" not in subgraph.graph.attributes or subgraph.graph.attributes["x"].kind is not Kind.NODE:
         return {}
-    x = cut.own_values("x")
+    x = subgraph.own_values("x")
     return {"x": x.pin_memory() if grid.device.type == "cuda" else x}
 
 
@@ -58,12 +58,12 @@ class Shares:
     """
 
     def __init__(self, prepared: Prepared, grid: Grid, dtype: torch.dtype | None = None) -> None:
-        sample, cuts, features = prepared
+        sample, subgraphs, features = prepared
         self._sample, self._grid, self._dtype = sample, grid, dtype
-        self._nodes = {kind: NodeLayout(nodes, cuts[kind].nodes, grid) for kind, nodes in sample.node_sets.items()}
+        self._nodes = {kind: NodeLayout(nodes, subgraphs[kind].nodes, grid) for kind, nodes in sample.node_sets.items()}
         for nodes in self._nodes.values():
             nodes.siblings = list(self._nodes.values())
-        self._parts = {kind: self._part(kind, cut, features.get(kind, {})) for kind, cut in cuts.items()}
+        self._parts = {kind: self._part(kind, subgraph, features.get(kind, {})) for kind, subgraph in subgraphs.items()}
         self._settle(list(self._parts.values()))
         self._pairs: dict[Any, Part] = {}  # those that every step on these nodes has
 
@@ -93,16 +93,18 @@ class Shares:
     def _pairs_part(self, kind: Any, pairs: Pairs) -> Part:
         if pairs.drawn is None and (kind, pairs.graph) in self._pairs:
             return self._pairs[kind, pairs.graph]
-        sources, targets = (self._nodes[end].placement for end in ends(kind))
-        part = self._part(kind, Cut(pairs.graph, targets, sources, None, self._grid.tier, pairs.drawn), {}, True)
+        sources, targets = (self._nodes[end].partition for end in ends(kind))
+        part = self._part(
+            kind, LocalSubgraph(pairs.graph, targets, sources, None, self._grid.offloader, pairs.drawn), {}, True
+        )
         self._settle([part])
         if pairs.drawn is None:
             self._pairs[kind, pairs.graph] = part
         return part
 
-    def _part(self, kind: Any, cut: Cut, features: dict[str, Tensor], is_of_pairs: bool = False) -> Part:
+    def _part(self, kind: Any, subgraph: LocalSubgraph, features: dict[str, Tensor], is_of_pairs: bool = False) -> Part:
         sources, targets = (self._nodes[end] for end in (ends(kind) if isinstance(kind, tuple) else (kind, kind)))
-        return Part(cut, sources, targets, features, self._dtype, is_of_pairs)
+        return Part(subgraph, sources, targets, features, self._dtype, is_of_pairs)
 
     def _settle(self, parts: list[Part]) -> None:
         counts = [part.own_counts() for part in parts]

@@ -87,9 +87,9 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):
-            assert trainer.strategy._mesh is not None
-            world = trainer.strategy._mesh.world
-            world.ledger.witness = world.everyone if world.size > 1 else None
+            assert trainer.strategy._pool is not None
+            world = trainer.strategy._pool.world
+            world.ledger.checked_by = world.everyone if world.size > 1 else None
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._step += 1

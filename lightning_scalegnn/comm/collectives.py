@@ -37,7 +37,7 @@ def linear_map(tensor: Tensor, apply: Map, adjoint: Map) -> Tensor:
 def all_to_all(rows: Tensor, group: Group, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
     if group.size == 1:
         return rows
-    exchange = Group.all_to_all if group.tier is None else _all_to_all_in_rounds
+    exchange = Group.all_to_all if group.offloader is None else _all_to_all_in_rounds
     return linear_map(
         rows,
         lambda rows: exchange(group, rows, send_counts, receive_counts),
@@ -49,23 +49,23 @@ def _all_to_all_in_rounds(
     group: Group, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]
 ) -> Tensor:
     """Each round carries the same fraction of every rank's run."""
-    tier, shape, is_paged = group.tier, (sum(receive_counts), *rows.shape[1:]), isinstance(rows, Paged)
-    assert tier is not None
+    offloader, shape, is_paged = group.offloader, (sum(receive_counts), *rows.shape[1:]), isinstance(rows, Paged)
+    assert offloader is not None
     nbytes = (len(rows) + shape[0]) * rows.shape[1:].numel() * rows.itemsize
-    (rounds,) = group.all_reduce_ints([max(1, -(-nbytes // tier.chunk_bytes))], "max")
-    out, rows = tier.empty(shape, rows.dtype) if is_paged else rows.new_empty(shape), backing(rows)
+    (rounds,) = group.all_reduce_ints([max(1, -(-nbytes // offloader.chunk_bytes))], "max")
+    out, rows = offloader.empty(shape, rows.dtype) if is_paged else rows.new_empty(shape), backing(rows)
     sends, receives = (
         list(zip(*(run.tensor_split(rounds) for run in whole.split(list(counts))), strict=True))
         for whole, counts in ((rows, send_counts), (out, receive_counts))
     )
     for outgoing, places in zip(sends, receives, strict=True):
-        sent, counts = [tier.load(run) if is_paged else run for run in outgoing], list(map(len, places))
+        sent, counts = [offloader.load(run) if is_paged else run for run in outgoing], list(map(len, places))
         arrived = group.all_to_all(torch.cat(sent), list(map(len, sent)), counts)
         for place, run in zip(places, arrived.split(counts), strict=True):
-            tier.store(place, run)
-        tier.release(rows, out)
-    tier.settle()
-    return Paged(out, tier) if is_paged else out
+            offloader.store(place, run)
+        offloader.release(rows, out)
+    offloader.flush()
+    return Paged(out, offloader) if is_paged else out
 
 
 def all_gather(rows: Tensor, group: Group, counts: Sequence[int]) -> Tensor:

@@ -31,6 +31,6 @@ class _Enter(torch.autograd.Function):
 
 def enter(tensor: Tensor, grid: Grid) -> Tensor:
     """An ordinary tensor about to meet this rank's rows. Backward sums its gradient over the replica."""
-    if (grid.replica.size > 1 or grid.tier is not None) and tensor.requires_grad and torch.is_grad_enabled():
+    if (grid.replica.size > 1 or grid.offloader is not None) and tensor.requires_grad and torch.is_grad_enabled():
         return _Enter.apply(tensor, grid)
     return tensor

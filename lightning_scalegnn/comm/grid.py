@@ -18,7 +18,7 @@ from lightning_scalegnn.comm.hierarchy import TwoLevelGroup
 from lightning_scalegnn.comm.hosts import Hosts, host_name
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
-from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.paging import Offloader
 
 
 @dataclass(frozen=True)
@@ -167,11 +167,11 @@ class Grid:
     """This rank's groups. Rank (i·Y + j)·Z + k of the replica is at (i, j, k).
 
     Args:
-        tier: Where the batches' data lives, if it is offloaded.
+        offloader: Where the batches' data lives, if it is offloaded.
     """
 
-    def __init__(self, world: World, shape: GridShape, tier: Tier | None = None) -> None:
-        self.world, self.shape, self.device, self.tier = world, shape, world.device, tier
+    def __init__(self, world: World, shape: GridShape, offloader: Offloader | None = None) -> None:
+        self.world, self.shape, self.device, self.offloader = world, shape, world.device, offloader
         self.memo = Memo()
         self.batch_nodes: list[Any] = []  # the latest batch's layouts of nodes, one for each type
         ranks = shape.placed(world.hosts.by_host)
@@ -179,7 +179,7 @@ class Grid:
         def along(name: str, *dims: int) -> Group:
             size = math.prod(ranks.shape[dim] for dim in dims)
             group = world.group(name, np.moveaxis(ranks, dims, range(-len(dims), 0)).reshape(-1, size))
-            group.tier = tier
+            group.offloader = offloader
             return group
 
         self.data, self.x, self.y, self.z = along("data", 0), along("x", 1), along("y", 2), along("z", 3)

@@ -15,7 +15,7 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import mailbox as shm
 from lightning_scalegnn.comm.mailbox import Mailbox
-from lightning_scalegnn.paging import Tier, loaded
+from lightning_scalegnn.paging import Offloader, loaded
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.profiling import PHASES
 
@@ -27,7 +27,7 @@ Reduction = Literal["sum", "max", "min"]
 # Up to these sizes one hop to every peer beats Gloo's ring, and its messages can carry a tag.
 _DIRECT_RANKS, _DIRECT_BYTES = 32, 1 << 20
 _NATIVE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_ROLL_CALL_BYTES = 512
+_CALL_BYTES = 512
 
 OUT_OF_STEP_ADVICE = (
     "Code that runs on some ranks only, such as under `if self.global_rank == 0`, must not reduce, mask or gather "
@@ -47,7 +47,7 @@ class Ledger:
     bytes_sent: Counter[str] = field(default_factory=Counter)
     calls: Counter[str] = field(default_factory=Counter)
     digest: int = 0  # of the collectives so far, in order; equal on ranks that are in step
-    witness: "Group | None" = None  # if set, its ranks compare each collective's line before they run it
+    checked_by: "Group | None" = None  # if set, its ranks compare each collective's line before they run it
     explain: Callable[[], str | None] = lambda: None  # another rank's error, if one is known
 
 
@@ -85,7 +85,7 @@ class Group:
         self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
         self._mailbox: Mailbox | None = None
         self.shares_memory = size == 1
-        self.tier: Tier | None = None
+        self.offloader: Offloader | None = None
 
     def use(self, mailbox: Mailbox) -> None:
         """Reach the members that are on this host through shared memory."""
@@ -235,12 +235,12 @@ class Group:
         call = f"{what} over '{self.name}' at {site.portable}".encode()
         self.ledger.calls[self.name] += 1
         self.ledger.digest = zlib.crc32(call, self.ledger.digest)
-        if self.ledger.witness is not None:
-            self.ledger.witness._roll_call(call)
+        if self.ledger.checked_by is not None:
+            self.ledger.checked_by._check_call(call)
         return zlib.crc32(call) >> 1 | 1
 
-    def _roll_call(self, call: bytes) -> None:
-        calls = torch.zeros((self.size, _ROLL_CALL_BYTES), dtype=torch.uint8, device="cpu")
+    def _check_call(self, call: bytes) -> None:
+        calls = torch.zeros((self.size, _CALL_BYTES), dtype=torch.uint8, device="cpu")
         calls[self.rank, : len(call)] = torch.tensor(list(call), device="cpu")
         self._post([calls[self.rank]] * self.size, calls.unbind(), "roll call", tag=0)()
         ranks: dict[str, list[int]] = {}

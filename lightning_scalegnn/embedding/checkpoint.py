@@ -39,8 +39,8 @@ class StoredRows:
 
     def read_into(self, rows: TableLayout, local: Tensor) -> None:
         self._read(backing(local), rows.own.start)
-        if rows.grid.tier is not None:
-            rows.grid.tier.settle(backing(local))
+        if rows.grid.offloader is not None:
+            rows.grid.offloader.flush(backing(local))
 
     def whole(self) -> Tensor:
         out, step = torch.empty(self.shape, dtype=self.dtype), _chunk_rows(self.shape, self.dtype)

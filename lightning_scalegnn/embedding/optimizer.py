@@ -25,11 +25,11 @@ def is_table(parameter: Tensor) -> bool:
 
 
 def empty_rows(rows: TableLayout, row_shape: Any, dtype: torch.dtype) -> Tensor:
-    shape, tier = (rows.size, *row_shape), rows.grid.tier
+    shape, offloader = (rows.size, *row_shape), rows.grid.offloader
     return (
         torch.empty(shape, dtype=dtype, device=rows.grid.device)
-        if tier is None
-        else Paged(tier.empty(shape, dtype), tier)
+        if offloader is None
+        else Paged(offloader.empty(shape, dtype), offloader)
     )
 
 

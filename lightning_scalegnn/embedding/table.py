@@ -57,22 +57,22 @@ class Table:
         return self.watched(ShardedTensor(self.local.detach(), self.rows))
 
     def watched(self, view: ShardedTensor) -> ShardedTensor:
-        """`view`, which the next `settle` will look at."""
-        self.settle()
+        """`view`, which the next `flush_writes` will look at."""
+        self.flush_writes()
         self._views.append(view)
         return view
 
-    def settle(self) -> None:
+    def flush_writes(self) -> None:
         """Pass on what was written to single rows of an earlier view, as in `weight.data[0].zero_()`."""
         while self._views:
             self._views.pop(0).local  # noqa: B018
 
     def on_replica(self) -> ShardedTensor:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable."""
-        self.settle()
+        self.flush_writes()
         grid, length = self.home.grid(), self.rows.length
         layout = next(
-            (nodes for nodes in grid.batch_nodes if nodes.length == length and nodes.placement.is_in_id_order), None
+            (nodes for nodes in grid.batch_nodes if nodes.length == length and nodes.partition.is_in_id_order), None
         )
         layout = layout or grid.memo.get(("table", length, self.like()), lambda: TableLayout(grid, length, self.like()))
         if grid.replica.members == self.rows.group.members:
@@ -88,7 +88,7 @@ class Table:
 
     def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
         """The rows that this rank's flat `ids` name. Each travels once."""
-        self.settle()
+        self.flush_writes()
         grid, length, ahead = self.home.grid(), self.rows.length, self.home.ahead()
         ids = loaded(ids).to(grid.device, torch.long)
         lowest, highest = torch.stack(ids.aminmax()).tolist() if len(ids) else (0, -1)
@@ -114,7 +114,7 @@ class Table:
     @torch.no_grad()
     def fill(self, draw: Callable[[Tensor], Any]) -> None:
         """`draw` fills fixed runs of slots, each from its own seed, so the values do not depend on the ranks."""
-        self.settle()
+        self.flush_writes()
         self._fills += 1
         own, step = self.rows.own, max(1, _FILLED_AT_ONCE // max(1, self.shape[1:].numel()))
         with torch.random.fork_rng([]):
@@ -140,7 +140,7 @@ class Table:
         return Request.of(TableLayout(self.home.grid(), len(self)).keys.sort().values, len(self), self.rows.group)
 
     def _for(self, grid: Grid, rows: Tensor) -> Tensor:
-        return loaded(rows) if grid.tier is None else paged(rows, grid.tier)
+        return loaded(rows) if grid.offloader is None else paged(rows, grid.offloader)
 
     def _rows_for(self, request: Request, is_ahead: bool, sparse: bool, padding: int | None) -> tuple[Tensor, Tensor]:
         """The rows, and the mask in which lookups note those that they use. A step's lookups share those of `ahead`."""
@@ -155,7 +155,7 @@ class Table:
     def _fetch(self, request: Request, used: Tensor | None, padding: int | None) -> Tensor:
         """With `used`, the gradient is sparse, and lists just those rows: an optimizer moves each that it lists."""
         group, shape, replicas = self.rows.group, self.local.shape, self.home.grid().shape.data
-        is_paged, tier = isinstance(self.local, Paged), self.rows.grid.tier
+        is_paged, offloader = isinstance(self.local, Paged), self.rows.grid.offloader
         padded = None if padding is None else int(self.rows.places(torch.tensor([padding]))) - self.rows.own.start
 
         def take(local: Tensor) -> Tensor:
@@ -169,7 +169,7 @@ class Table:
                 kept = (kept if padded is None else kept & (rows != padded)).nonzero()[:, 0]
                 values = loaded(grad) if len(kept) == len(rows) else loaded(grad).index_select(0, kept)
                 return torch.sparse_coo_tensor(rows[kept][None], values, shape, check_invariants=False)
-            out = paged(grad, tier).new_empty(shape) if is_paged else kernels.empty(shape, grad.dtype, grad.device)
+            out = paged(grad, offloader).new_empty(shape) if is_paged else kernels.empty(shape, grad.dtype, grad.device)
             out.zero_().index_add_(0, rows, grad if is_paged else loaded(grad))
             if padded is not None and 0 <= padded < len(out):
                 out[padded] = 0

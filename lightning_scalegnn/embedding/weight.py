@@ -120,7 +120,7 @@ def _method(func: Any, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
 
 def _own(table: Table, value: Tensor) -> Tensor:
     rows = share(value, table.rows, 0)
-    return loaded(rows) if table.rows.grid.tier is None else paged(rows, table.rows.grid.tier)
+    return loaded(rows) if table.rows.grid.offloader is None else paged(rows, table.rows.grid.offloader)
 
 
 def _gradient(table: Table, grad: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ def _gradient(table: Table, grad: Tensor) -> Tensor:
 
 def _hooked(table: Table, hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor | None:
     result = hook(_gradient(table, grad))
-    table.settle()
+    table.flush_writes()
     if result is None:
         return None
     return _own(table, result).sparse_mask(grad.coalesce()) if grad.is_sparse else _own(table, result)
@@ -147,7 +147,7 @@ def _look_up(
         if index.ndim == 0:
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
-        index = shard(index.to(table.local.device), table.like().dealt(index.size(dim)), dim)
+        index = shard(index.to(table.local.device), table.like().block_distributed(index.size(dim)), dim)
     ids = index.local
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     return index.like(rows.index_select(0, places).view(*ids.shape, *table.shape[1:]))

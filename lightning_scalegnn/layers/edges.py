@@ -12,7 +12,7 @@ from lightning_scalegnn.batch.attributes import Origin
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded, paged, streaming
-from lightning_scalegnn.sampling.subgraph import Cut
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.route import checked_positions
@@ -39,7 +39,9 @@ def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
         return edge_index
 
     def deal() -> tuple[ShardedTensor, Tensor]:
-        return shard(edge_index, like.dealt(edge_index.size(1), like_nodes=False), 1), edge_index  # It pins the id.
+        return shard(
+            edge_index, like.block_distributed(edge_index.size(1), like_nodes=False), 1
+        ), edge_index  # It pins the id.
 
     if edge_index.is_inference():
         return deal()[0]
@@ -64,7 +66,7 @@ class Edges(NamedTuple):
             and own.name == "edge_index"
             and self.sources is own.sources
             and self.targets is own.targets
-            and (self.weight is None or (weight is not None and weight.cut is own.cut))
+            and (self.weight is None or (weight is not None and weight.subgraph is own.subgraph))
         )
 
     @property
@@ -76,40 +78,40 @@ class Edges(NamedTuple):
         """`finish` of the block. It is cached under `recipe` unless the weights were computed."""
 
         def build() -> Block:
-            with streaming(self.sources.grid.tier):
+            with streaming(self.sources.grid.offloader):
                 return finish(self._block())
 
         if self.weight is not None and self.weight_name is None:
             return build()
         key = "block", self.sources, self.targets, origin(self.weight), recipe
-        return self.edge_index.remember(key, lambda: build().thinned())
+        return self.edge_index.remember(key, lambda: build().compacted())
 
     @property
-    def cut(self) -> Cut | None:
+    def subgraph(self) -> LocalSubgraph | None:
         """The sampler's own cut of these edges, if it serves."""
         own = origin(self.edge_index)
-        return own.cut if own is not None and self.may_be_cut and self.are_the_graphs else None
+        return own.subgraph if own is not None and self.may_be_cut and self.are_the_graphs else None
 
     def pattern(self) -> Block:
         """The block without values."""
-        if (cut := self.cut) is None:
+        if (subgraph := self.subgraph) is None:
             return self._exchanged.block
-        return self.edge_index.remember("own block", lambda: self._with_sides(cut.block, cut.graph.has_loops))
+        return self.edge_index.remember("own block", lambda: self._with_sides(subgraph.block, subgraph.graph.has_loops))
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
         assert self.weight is not None
-        if (cut := self.cut) is None:
+        if (subgraph := self.subgraph) is None:
             return self._exchanged.arrange(share(self.weight, self.edge_index.rows, 0))
-        return paged(cut.block_values(self.weight_name or ""), self.sources.grid.tier).to(
+        return paged(subgraph.block_values(self.weight_name or ""), self.sources.grid.offloader).to(
             self.sources.grid.device, self.weight.dtype
         )
 
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""
-        if (cut := self.cut) is None:
+        if (subgraph := self.subgraph) is None:
             return self._exchanged.arrange(self.edge_index.rows.keys)
-        return paged(cut.block_edge_ids(), self.sources.grid.tier).to(self.sources.grid.device)
+        return paged(subgraph.block_edge_ids(), self.sources.grid.offloader).to(self.sources.grid.device)
 
     def on_edges(self, of_entries: Tensor) -> ShardedTensor:
         """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
@@ -119,7 +121,7 @@ class Edges(NamedTuple):
         block = self.pattern()
         if self.weight is None:
             return block
-        flat = self if self.cut is not None else self._replace(weight=self.weight.reshape(-1), may_be_cut=False)
+        flat = self if self.subgraph is not None else self._replace(weight=self.weight.reshape(-1), may_be_cut=False)
         values = flat.entry_values().view(-1)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         return block.with_values((loaded(values) if values.requires_grad else backing(values)).to(block.matrix.device))
@@ -132,7 +134,7 @@ class Edges(NamedTuple):
         grid = self.sources.grid
         sides = Side.targets(grid, self.targets.target_counts), Side.sources(grid, self.sources.source_counts)
         # An offloaded block is prepared on the host, and only its tiles visit the device.
-        return Block(matrix.to(grid.device if grid.tier is None else "cpu"), *sides, grid, may_have_loops)
+        return Block(matrix.to(grid.device if grid.offloader is None else "cpu"), *sides, grid, may_have_loops)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""
@@ -188,7 +190,7 @@ def edges_of_call(
             ends.append(x.rows)
         else:
             length = x.size(layer.node_dim) if isinstance(x, Tensor) else length
-            ends.append(None if length is None else like.dealt(length))
+            ends.append(None if length is None else like.block_distributed(length))
     sources, targets = ends[0] or ends[1], ends[1] or ends[0]
     assert sources and targets
     if any(length not in (None, rows.length) for length, rows in zip(stated, (sources, targets), strict=True)):

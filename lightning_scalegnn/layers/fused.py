@@ -14,7 +14,7 @@ from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.spmm import chunk_widths, local_product, multiply, multiply_overlapped, spread
 from lightning_scalegnn.paging import streaming
-from lightning_scalegnn.tensor.deferred import Node, may_defer, rows_of
+from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import on_rows, share
 from lightning_scalegnn.tensor.rules.fusion import result_of
@@ -47,8 +47,8 @@ class Operator(NamedTuple):
         if dtype == torch.float64:
             local = local.double()
         if local.ndim == 2 and self._defers(local):
-            node = _LocalProduct(self.block, spread(self.block, local), dtype)
-            return result_of(node, self.targets, local.size(1), dtype, local.device)
+            expr = _LocalProduct(self.block, spread(self.block, local), dtype)
+            return result_of(expr, self.targets, local.size(1), dtype, local.device)
         return ShardedTensor(on_rows(self._multiply, local, node_dim).to(dtype), self.targets, node_dim)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class Operator(NamedTuple):
     def _defers(self, h: Tensor) -> bool:
         """Only where no transfer follows the local product, since deferred work must not communicate."""
         grid = self.block.grid  # Offloaded sources travel piece by piece, during the product.
-        ends_here = (self.block.targets.axis.size * grid.z.size if grid.tier is None else grid.replica.size) == 1
+        ends_here = (self.block.targets.axis.size * grid.z.size if grid.offloader is None else grid.replica.size) == 1
         return ends_here and not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
 
     def _multiply(self, rows: Tensor) -> Tensor:
@@ -81,23 +81,23 @@ class Operator(NamedTuple):
 _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary()
 
 
-class _LocalProduct(Node):
+class _LocalProduct(Expr):
     def __init__(self, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
         super().__init__(columns)
         self.block, self.dtype = block, dtype
 
-    def compute(self, slots: Tensor | None) -> Tensor:
-        block, columns = self.block if slots is None else self._taken(slots), rows_of(self.inputs[0], None)
-        out = local_product(block.matrix, columns) if block.grid.tier is None else multiply(block, columns)
+    def compute(self, indices: Tensor | None) -> Tensor:
+        block, columns = self.block if indices is None else self._taken(indices), rows_of(self.inputs[0], None)
+        out = local_product(block.matrix, columns) if block.grid.offloader is None else multiply(block, columns)
         return out.to(self.dtype)
 
-    def _taken(self, slots: Tensor) -> Block:
+    def _taken(self, indices: Tensor) -> Block:
         block, matrix = self.block, self.block.matrix
-        if _LAST_TAKEN.get(matrix, (None,))[0] is not slots:
-            with streaming(block.grid.tier):
-                taken = matrix.take_rows(slots.to(matrix.device))
-            targets = Side(block.targets.axis, [len(slots)], [len(slots)])
-            _LAST_TAKEN[matrix] = slots, replace(block, matrix=taken, targets=targets, tilings={})
+        if _LAST_TAKEN.get(matrix, (None,))[0] is not indices:
+            with streaming(block.grid.offloader):
+                taken = matrix.take_rows(indices.to(matrix.device))
+            targets = Side(block.targets.axis, [len(indices)], [len(indices)])
+            _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, tilings={})
         return _LAST_TAKEN[matrix][1]
 
 

@@ -32,7 +32,7 @@ def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
     nodes = edges.targets
     assert isinstance(nodes, NodeLayout)
-    return nodes.sample.graph.degrees(nodes.placement.fibre, edges.weight_name, outgoing)
+    return nodes.sample.graph.degrees(nodes.partition.fibre, edges.weight_name, outgoing)
 
 
 def warn_of_plain_sums(layer: str, rows: Layout) -> None:

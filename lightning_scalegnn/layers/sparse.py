@@ -22,7 +22,7 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     def deal() -> tuple[ShardedAdjacency, Tensor]:
         coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
         entries, values = coo.indices(), coo.values()
-        rows = like.dealt(len(values), like_nodes=False)
+        rows = like.block_distributed(len(values), like_nodes=False)
         return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout), adj_t
 
     if adj_t.requires_grad or adj_t.is_inference():
@@ -33,9 +33,11 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
     """The entries as edges from the rows of `x`."""
     like = adj_t.edge_index.rows
-    sources = x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else like.dealt(x.size(node_dim))
+    sources = (
+        x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else like.block_distributed(x.size(node_dim))
+    )
     is_square = adj_t.size(0) == sources.length and not like.nodes.siblings[1:]
-    targets = sources if is_square else like.dealt(adj_t.size(0))
+    targets = sources if is_square else like.block_distributed(adj_t.size(0))
     return Edges(adj_t.edge_index, adj_t.entries, sources, targets)
 
 

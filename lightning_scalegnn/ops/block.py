@@ -13,7 +13,7 @@ from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
 from scalegnn_kernels import Csr
 from scalegnn_kernels.buffers import per_entry
 
-THIN_BELOW = 0.75
+COMPACT_BELOW = 0.75
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class Side:
         sums = side_rows.new_zeros((sum(self.fibre), *side_rows.shape[1:]), dtype=sum_dtype(dtype))
         return lambda: sums.index_add_(0, rows, finish().to(sums.dtype)).to(dtype)
 
-    def thinned(self, used: Tensor, replica: Group) -> "Side":
+    def compacted(self, used: Tensor, replica: Group) -> "Side":
         """With only the nodes `used`, if over the whole replica that saves enough rows to pay for picking them."""
         counts = torch.searchsorted(used, used.new_tensor([0, *np.cumsum(self.counts)])).diff().tolist()
         kept, total = replica.all_reduce_ints([sum(runs) - runs[self.axis.rank] for runs in (counts, self.counts)])
-        if kept >= THIN_BELOW * total:
+        if kept >= COMPACT_BELOW * total:
             return self
         served = self.axis.transpose_counts(counts)
         return Side(self.axis, counts, self.fibre, (self.axis.all_to_all(used, counts, served) - self.start, served))
@@ -98,16 +98,16 @@ class Block:
     def t(self) -> "Block":
         return replace(self, matrix=self.matrix.t(), targets=self.sources, sources=self.targets)
 
-    def thinned(self) -> "Block":
+    def compacted(self) -> "Block":
         """A block for the product alone, for which only the rows that it refers to travel."""
-        if self.grid.tier is not None:  # Each chunk names its own rows.
+        if self.grid.offloader is not None:  # Each chunk names its own rows.
             return self
         matrix, targets, sources, replica = self.matrix, self.targets, self.sources, self.grid.replica
-        if sources.axis.size > 1 and (sources := sources.thinned(used := matrix.used_columns(), replica)).served:
+        if sources.axis.size > 1 and (sources := sources.compacted(used := matrix.used_columns(), replica)).served:
             matrix = matrix.keep_columns(used)
         if targets.axis.size > 1:
             used = matrix.indptr.diff().nonzero().squeeze(1)
-            if (targets := targets.thinned(used, replica)).served:
+            if (targets := targets.compacted(used, replica)).served:
                 matrix = matrix.take_rows(used)
         return replace(self, matrix=matrix, targets=targets, sources=sources)
 

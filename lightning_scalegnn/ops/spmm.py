@@ -28,15 +28,15 @@ from lightning_scalegnn.utils.profiling import PHASES
 MIN_CHUNK_BYTES, MIN_CHUNK_WIDTH, MAX_CHUNKS = 1 << 19, 32, 4
 
 # It pauses whenever it has just started a transfer, and returns its result.
-Journey = Generator[None, None, Tensor]
+Pipeline = Generator[None, None, Tensor]
 
 
-def _pause(finish: Callable[[], Tensor]) -> Journey:
+def _pause(finish: Callable[[], Tensor]) -> Pipeline:
     yield
     return finish()
 
 
-def _spread(grid: Grid, side: Side, rows: Tensor) -> Journey:
+def _spread(grid: Grid, side: Side, rows: Tensor) -> Pipeline:
     """From this rank's whole rows to its slice of the columns of all the nodes of `side`."""
     wire = grid.world.wire_dtype if grid.z.size * side.axis.size > 1 else None
     rows = rows.to(wire or rows.dtype)
@@ -47,7 +47,7 @@ def _spread(grid: Grid, side: Side, rows: Tensor) -> Journey:
     return rows
 
 
-def _collect(grid: Grid, side: Side, columns: Tensor, width: int, dtype: torch.dtype) -> Journey:
+def _collect(grid: Grid, side: Side, columns: Tensor, width: int, dtype: torch.dtype) -> Pipeline:
     wire = grid.world.wire_dtype or dtype
     if side.axis.size > 1:
         columns = yield from _pause(side.start_reduce(columns.to(wire), wire if grid.z.size > 1 else dtype))
@@ -57,19 +57,19 @@ def _collect(grid: Grid, side: Side, columns: Tensor, width: int, dtype: torch.d
     return columns.to(dtype)
 
 
-def _travel(journeys: Sequence[Journey], meanwhile: Callable[[], None] = lambda: None) -> list[Tensor]:
+def _interleave(pipelines: Sequence[Pipeline], meanwhile: Callable[[], None] = lambda: None) -> list[Tensor]:
     """Advance the journeys in turn, so that one is computed while the others are on the wire."""
     arrived: dict[int, Tensor] = {}
-    while len(arrived) < len(journeys):
-        for index, journey in enumerate(journeys):
+    while len(arrived) < len(pipelines):
+        for index, pipeline in enumerate(pipelines):
             if index not in arrived:
                 try:
-                    next(journey)
+                    next(pipeline)
                 except StopIteration as end:
                     arrived[index] = end.value
         meanwhile()
         meanwhile = lambda: None  # noqa: E731
-    return [arrived[index] for index in range(len(journeys))]
+    return [arrived[index] for index in range(len(pipelines))]
 
 
 def spread(block: Block, h: Tensor) -> Tensor:
@@ -79,8 +79,8 @@ def spread(block: Block, h: Tensor) -> Tensor:
         return h
     return linear_map(
         h,
-        lambda rows: _travel([_spread(grid, side, rows)])[0],
-        lambda grad: _travel([_collect(grid, side, grad, width, dtype)])[0],
+        lambda rows: _interleave([_spread(grid, side, rows)])[0],
+        lambda grad: _interleave([_collect(grid, side, grad, width, dtype)])[0],
     )
 
 
@@ -91,8 +91,8 @@ def _collected(block: Block, sums: Tensor, like: Tensor) -> Tensor:
         return sums.to(dtype)
     return linear_map(
         sums,
-        lambda columns: _travel([_collect(grid, side, columns, width, dtype)])[0],
-        lambda grad: _travel([_spread(grid, side, grad)])[0],
+        lambda columns: _interleave([_collect(grid, side, columns, width, dtype)])[0],
+        lambda grad: _interleave([_spread(grid, side, grad)])[0],
     )
 
 
@@ -110,7 +110,7 @@ def multiply(block: Block, h: Tensor) -> Tensor:
     Returns:
         The sums for this rank's targets, `[num_targets / P, channels]`.
     """
-    if block.grid.tier is not None:
+    if block.grid.offloader is not None:
         return offloaded.multiply(block, h)
     return _collected(block, local_product(block.matrix, spread(block, h)), h)
 
@@ -119,7 +119,7 @@ def chunk_widths(block: Block, num_sources: int, h: Tensor) -> list[int]:
     """How to cut the columns for `multiply_overlapped`. It rests on global sizes, so all ranks agree."""
     grid, width = block.grid, h.size(1)
     # Through shared memory a transfer is a copy by this very core, so there is nothing to hide.
-    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable or grid.tier:
+    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable or grid.offloader:
         return [width]
     share = num_sources * width * h.element_size() // grid.replica.size
     return even_counts(
@@ -133,12 +133,12 @@ def multiply_overlapped(block: Block, h: Tensor, widths: list[int], weight: Tens
         return _ProductThenLinear.apply(h, weight, block, widths)[0]
 
     def chunked(block: Block, rows: Tensor) -> Tensor:
-        return _side_by_side(_travel([_product(block, chunk) for chunk in rows.split(widths, 1)]))
+        return _side_by_side(_interleave([_product(block, chunk) for chunk in rows.split(widths, 1)]))
 
     return linear_map(h, lambda rows: chunked(block, rows), lambda grad: chunked(block.t(), grad))
 
 
-def _product(block: Block, rows: Tensor) -> Journey:
+def _product(block: Block, rows: Tensor) -> Pipeline:
     width, dtype = rows.size(1), rows.dtype
     rows = yield from _spread(block.grid, block.sources, rows)
     rows = local_product(block.matrix, rows)
@@ -160,13 +160,13 @@ class _ProductThenLinear(torch.autograd.Function):
     def forward(ctx: Any, h: Tensor, weight: Tensor, block: Block, widths: list[int]) -> tuple[Tensor, ...]:
         out = kernels.empty((block.targets.fibre[block.grid.z.rank], len(weight)), h.dtype, h.device)
 
-        def there(index: int, rows: Tensor, columns: Tensor) -> Journey:
+        def there(index: int, rows: Tensor, columns: Tensor) -> Pipeline:
             sums = yield from _product(block, rows)
             PHASES.timed("dense", kernels.matmul, sums, columns.t(), out, accumulate=index > 0)
             return sums
 
         chunks = zip(h.detach().split(widths, 1), weight.detach().split(widths, 1), strict=True)
-        sums = _travel([there(index, *chunk) for index, chunk in enumerate(chunks)])
+        sums = _interleave([there(index, *chunk) for index, chunk in enumerate(chunks)])
         ctx.block, ctx.widths = block, widths
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weight, *sums)
@@ -185,11 +185,11 @@ class _ProductThenLinear(torch.autograd.Function):
         def weight_gradient() -> None:
             grad_weight.extend(PHASES.timed("dense", kernels.matmul, grad.t(), chunk) for chunk in sums if wants_weight)
 
-        def back(columns: Tensor) -> Journey:
+        def back(columns: Tensor) -> Pipeline:
             return (yield from _product(block.t(), PHASES.timed("dense", kernels.matmul, grad, columns)))
 
         if wants_h:
-            grad_h = _side_by_side(_travel([back(part) for part in weight.split(ctx.widths, 1)], weight_gradient))
+            grad_h = _side_by_side(_interleave([back(part) for part in weight.split(ctx.widths, 1)], weight_gradient))
         else:
             grad_h = None
             weight_gradient()

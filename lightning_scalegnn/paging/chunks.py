@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.paging.offloader import Tier
+from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import Paged, backing
 
 # What becomes of the chunks' results: they are joined along a dim, or combined two at a time.
@@ -20,14 +20,14 @@ def add_widely(total: Tensor, part: Tensor) -> Tensor:
     )
 
 
-def spans(tier: Tier, length: int, row_bytes: int) -> list[slice]:
+def spans(offloader: Offloader, length: int, row_bytes: int) -> list[slice]:
     """Near-equal chunks, and at least one."""
-    count = max(1, min(length, -(-length * row_bytes // max(1, tier.chunk_bytes))))
+    count = max(1, min(length, -(-length * row_bytes // max(1, offloader.chunk_bytes))))
     return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
 
 
 def in_chunks(
-    tier: Tier,
+    offloader: Offloader,
     function: Callable[..., Sequence[Tensor | None]],
     operands: Sequence[Any],
     dims: Sequence[int | None],
@@ -49,26 +49,28 @@ def in_chunks(
     cut = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
     length = cut[0][0].size(cut[0][1])
     widths = [operand.nbytes // max(1, length) for operand, _ in cut]
-    result_bytes, is_slow = max(result_bytes, *widths), any(tier.is_slow(operand) for operand, _ in cut)
-    fits = not is_slow and tier.has_room(length * result_bytes)
-    chunks = [slice(0, length)] if fits else spans(tier, length, sum(widths) + result_bytes)
+    result_bytes, is_slow = max(result_bytes, *widths), any(offloader.is_slow(operand) for operand, _ in cut)
+    fits = not is_slow and offloader.has_room(length * result_bytes)
+    chunks = [slice(0, length)] if fits else spans(offloader, length, sum(widths) + result_bytes)
     # A scalar on the host is a valid operand on any device.
     whole = [
-        tier.load(o) if dim is None and isinstance(o, Tensor) and o.ndim else o
+        offloader.load(o) if dim is None and isinstance(o, Tensor) and o.ndim else o
         for o, dim in zip(operands, dims, strict=True)
     ]
 
     def load(span: slice) -> tuple[slice, list[Any]]:
         return span, [
-            o if dim is None else tier.load(_narrow(o, dim, span)) for o, dim in zip(whole, dims, strict=True)
+            o if dim is None else offloader.load(_narrow(o, dim, span)) for o, dim in zip(whole, dims, strict=True)
         ]
 
     results: list[Any] = [None] * len(placings)
-    for span, visitors in tier.visits("Row-wise pass", chunks, load, ahead=is_slow):
+    for span, visitors in offloader.visits("Row-wise pass", chunks, load, ahead=is_slow):
         parts = function(*visitors)
         if writes_first:
             assert dims[0] is not None
-            tier.store(place := _narrow(operands[0], dims[0], span), place if _is(visitors[0], place) else visitors[0])
+            offloader.store(
+                place := _narrow(operands[0], dims[0], span), place if _is(visitors[0], place) else visitors[0]
+            )
         for index, (part, placing) in enumerate(zip(parts, placings, strict=True)):
             if part is None:
                 continue
@@ -80,13 +82,18 @@ def in_chunks(
                 results[index] = part
             else:
                 if results[index] is None:
-                    results[index] = tier.empty([*part.shape[:placing], length, *part.shape[placing + 1 :]], part.dtype)
-                tier.store(_narrow(results[index], placing, span), part)
+                    results[index] = offloader.empty(
+                        [*part.shape[:placing], length, *part.shape[placing + 1 :]], part.dtype
+                    )
+                offloader.store(_narrow(results[index], placing, span), part)
         dtypes = [part if part is None else part.dtype for part in parts]
         del parts, visitors
-        tier.release(*(operand for operand, _ in cut), *results)
-    tier.settle(*(operand for operand in operands if isinstance(operand, Tensor)))
-    return [r if r is None else Paged(tier.keep(r.to(dtype)), tier) for r, dtype in zip(results, dtypes, strict=True)]
+        offloader.release(*(operand for operand, _ in cut), *results)
+    offloader.flush(*(operand for operand in operands if isinstance(operand, Tensor)))
+    return [
+        r if r is None else Paged(offloader.keep(r.to(dtype)), offloader)
+        for r, dtype in zip(results, dtypes, strict=True)
+    ]
 
 
 def _narrow(tensor: Tensor, dim: int, span: slice) -> Tensor:

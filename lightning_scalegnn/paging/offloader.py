@@ -36,8 +36,8 @@ _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two
 _QUIET_SECONDS, _SWEEP_SECONDS = 5, 0.001
 
 
-def streaming(tier: "Tier | None") -> AbstractContextManager[None]:
-    return nullcontext() if tier is None else tier.streaming()
+def streaming(offloader: "Offloader | None") -> AbstractContextManager[None]:
+    return nullcontext() if offloader is None else offloader.streaming()
 
 
 def least_budget(row_bytes: int) -> int:
@@ -48,7 +48,7 @@ def _key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class Tier(ABC):
+class Offloader(ABC):
     """A tensor stays in fast memory if it leaves room to work; that is each rank's own affair.
 
     Attributes:
@@ -65,8 +65,8 @@ class Tier(ABC):
         self._largest = 0
 
     @staticmethod
-    def of(budget: int, device: torch.device, folder: str) -> "Tier":
-        return FileTier(budget, folder) if device.type == "cpu" else HostTier(budget, device)
+    def of(budget: int, device: torch.device, folder: str) -> "Offloader":
+        return FileOffloader(budget, folder) if device.type == "cpu" else HostOffloader(budget, device)
 
     @property
     def chunk_bytes(self) -> int:
@@ -84,7 +84,7 @@ class Tier(ABC):
         return self._counted(kernels.empty(shape, dtype, self.device))
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """`tensor` if it may stay where it is, or else a copy in the slow tier."""
+        """`tensor` if it may stay where it is, or else a copy in slow memory."""
         nbytes = tensor.untyped_storage().nbytes()
         if self.is_slow(tensor) or _key(tensor) in self._resident or tensor.numel() == 0:
             return tensor
@@ -92,7 +92,7 @@ class Tier(ABC):
         if self.has_room(nbytes) or nbytes < tensor.nbytes:  # A copy of an expanded view would be larger.
             return self._counted(tensor)
         self.store(copy := self._slow_empty(tensor.shape, tensor.dtype), tensor)
-        self.settle(copy)
+        self.flush(copy)
         return copy
 
     def joined(self, runs: Iterable[Sequence[Tensor]], dims: Sequence[int]) -> list[Tensor]:
@@ -173,7 +173,7 @@ class Tier(ABC):
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.empty(shape, dtype)
 
-    def settle(self, *tensors: Tensor | None) -> None:
+    def flush(self, *tensors: Tensor | None) -> None:
         """At the end of an operation: `release`, and wait for the writes."""
         self.release(*tensors)
 
@@ -217,7 +217,7 @@ class Tier(ABC):
         return tensor
 
 
-class FileTier(Tier):
+class FileOffloader(Offloader):
     """For a CPU. A chunk visits memory by being mapped, so nothing is copied, and the system writes behind."""
 
     largest_chunk = 64 << 20  # Beyond the processor's cache, larger chunks are slower.
@@ -307,7 +307,7 @@ class FileTier(Tier):
             start = end
 
 
-class HostTier(Tier):
+class HostOffloader(Offloader):
     """For a GPU. Chunks come from pinned memory on one stream and return on another."""
 
     def __init__(self, budget: int, device: torch.device) -> None:
@@ -356,11 +356,11 @@ class HostTier(Tier):
     def release(self, *tensors: Tensor | None) -> None:
         """A copy on the device ends with its last reference."""
 
-    def settle(self, *tensors: Tensor | None) -> None:
+    def flush(self, *tensors: Tensor | None) -> None:
         self._outgoing.synchronize()
 
     def close(self) -> None:
-        self.settle()
+        self.flush()
 
     def stow(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory()

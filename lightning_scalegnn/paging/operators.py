@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 from lightning_scalegnn.paging import indexing
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
-from lightning_scalegnn.paging.offloader import Tier
+from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing, loaded
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -49,14 +49,20 @@ def _longest(shape: Any) -> int:
 
 
 def _cut(
-    tier: Tier, func: Any, args: Any, kwargs: Any, dim_of: Callable[[Tensor], Any], placings: Any, row_bytes: int = 0
+    offloader: Offloader,
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    dim_of: Callable[[Tensor], Any],
+    placings: Any,
+    row_bytes: int = 0,
 ) -> Any:
     """`dim_of` tells along which dim a tensor among the arguments is cut, if it is."""
     leaves, structure = tree_flatten((args, kwargs))
     dims = [dim_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
     in_place = func._schema.is_mutable
     if any(argument.is_out for argument in func._schema.arguments) or (in_place and dims[0] is None):
-        return _on_whole(tier, func, *args, **kwargs)
+        return _on_whole(offloader, func, *args, **kwargs)
 
     def on_chunk(*chunks: Any) -> Any:
         args, kwargs = tree_unflatten(chunks, structure)
@@ -64,22 +70,22 @@ def _cut(
         return () if in_place else out if isinstance(out, tuple) else (out,)
 
     placings = placings if isinstance(placings, list) else [placings] * len(func._schema.returns)
-    results = in_chunks(tier, on_chunk, leaves, dims, [] if in_place else placings, row_bytes, in_place)
+    results = in_chunks(offloader, on_chunk, leaves, dims, [] if in_place else placings, row_bytes, in_place)
     return args[0] if in_place else results[0] if len(results) == 1 else tuple(results)
 
 
-def _on_whole(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_whole(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Integer results are lists of rows, such as `nonzero` makes. They stay plain."""
     tensors = [tensor for tensor in _tensors(args, kwargs) if isinstance(tensor, Paged)]
     largest = max((tensor.nbytes for tensor in tensors if tensor.is_floating_point()), default=0)
-    if largest > max(tier.budget, 1 << 20) and _name(func) not in tier.warned_of:
-        tier.warned_of.add(_name(func))
+    if largest > max(offloader.budget, 1 << 20) and _name(func) not in offloader.warned_of:
+        offloader.warned_of.add(_name(func))
         warnings.warn(
             f"`{_name(func)}` cannot run in chunks for these arguments, so it takes a whole tensor of "
             f"{format_bytes(largest)}, which is more than `memory_budget`. The result is exact.",
             stacklevel=2,
         )
-    visitors = {id(tensor): tier.load(tensor.backing) for tensor in tensors}
+    visitors = {id(tensor): offloader.load(tensor.backing) for tensor in tensors}
     plain_args, plain_kwargs = tree_map_only(Paged, lambda tensor: visitors[id(tensor)], (args, kwargs))
     out, written = func(*plain_args, **plain_kwargs), {}
     for argument, value in zip(func._schema.arguments, _bound(func, args, kwargs).values(), strict=True):
@@ -87,36 +93,38 @@ def _on_whole(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
             for tensor in _tensors(value, None):
                 written[id(visitors.get(id(tensor), tensor))] = tensor
                 if isinstance(tensor, Paged):
-                    tier.store(tensor.backing, visitors[id(tensor)])
+                    offloader.store(tensor.backing, visitors[id(tensor)])
 
     def result(tensor: Tensor) -> Tensor:
-        is_data = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.device == tier.device
+        is_data = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.device == offloader.device
         return (
-            written.get(id(tensor), tensor) if id(tensor) in written or not is_data else Paged(tier.keep(tensor), tier)
+            written.get(id(tensor), tensor)
+            if id(tensor) in written or not is_data
+            else Paged(offloader.keep(tensor), offloader)
         )
 
     out = tree_map_only(Tensor, result, out)
-    tier.settle(*(tensor.backing for tensor in tensors))
+    offloader.flush(*(tensor.backing for tensor in tensors))
     return out
 
 
-def _other(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _other(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     if func.is_view:
-        return _view(tier, func, *args, **kwargs)
+        return _view(offloader, func, *args, **kwargs)
     if torch.Tag.inplace_view in func.tags:
         alias = args[0].backing.detach()  # Other paged tensors may hold the same object.
         args[0].backing = func(alias, *tree_map(backing, args[1:]), **kwargs)
         return return_and_correct_aliasing(func, args, kwargs, args[0])
     is_pointwise = torch.Tag.pointwise in func.tags and _name(func) != "equal"
-    return (_pointwise if is_pointwise else _on_whole)(tier, func, *args, **kwargs)
+    return (_pointwise if is_pointwise else _on_whole)(offloader, func, *args, **kwargs)
 
 
 OPERATORS[None] = _other
 
 
 @operators("_unsafe_view")
-def _view(tier: Tier, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return tree_map_only(Tensor, lambda view: Paged(view, tier), func(backing(input), *args, **kwargs))
+def _view(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return tree_map_only(Tensor, lambda view: Paged(view, offloader), func(backing(input), *args, **kwargs))
 
 
 @operators("""
@@ -127,36 +135,36 @@ def _view(tier: Tier, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> An
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
     _to_copy
 """)
-def _pointwise(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _pointwise(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = _tensors(args, kwargs)
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    if (device := kwargs.get("device")) is not None and device.type != tier.device.type:
+    if (device := kwargs.get("device")) is not None and device.type != offloader.device.type:
         return func(backing(args[0]), **kwargs)
     if math.prod(shape) <= 1 or _bound(func, args, kwargs).get("reduction"):
-        return _on_whole(tier, func, *args, **kwargs)
+        return _on_whole(offloader, func, *args, **kwargs)
     dim = _longest(shape) - len(shape)
 
     def dim_of(tensor: Tensor) -> int | None:
         return tensor.ndim + dim if tensor.ndim >= -dim and tensor.size(dim) == shape[dim] else None
 
     row_bytes = math.prod(shape) // shape[dim] * max(tensor.itemsize for tensor in tensors)
-    return _cut(tier, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
+    return _cut(offloader, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
 
 
 @operators("add_")
-def _add_in_place(tier: Tier, func: Any, input: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
+def _add_in_place(offloader: Offloader, func: Any, input: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
     """With `sparse_mask`, it is how optimizers touch just the rows of a sparse gradient."""
     if not getattr(other, "is_sparse", False):
-        return _pointwise(tier, func, input, other, *args, **kwargs)
+        return _pointwise(offloader, func, input, other, *args, **kwargs)
     if other.sparse_dim() != 1:
-        return _on_whole(tier, func, input, other, *args, **kwargs)
+        return _on_whole(offloader, func, input, other, *args, **kwargs)
     return input.index_add_(0, other._indices()[0], other._values(), *args, **kwargs)
 
 
 @operators("sparse_mask")
-def _sparse_mask(tier: Tier, func: Any, input: Tensor, mask: Tensor) -> Tensor:
+def _sparse_mask(offloader: Offloader, func: Any, input: Tensor, mask: Tensor) -> Tensor:
     if not mask.is_sparse or mask.sparse_dim() != 1:
-        return _on_whole(tier, func, input, mask)
+        return _on_whole(offloader, func, input, mask)
     values = loaded(input.index_select(0, mask._indices()[0]))
     return torch.sparse_coo_tensor(
         mask._indices(), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
@@ -164,21 +172,24 @@ def _sparse_mask(tier: Tier, func: Any, input: Tensor, mask: Tensor) -> Tensor:
 
 
 @operators("empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like")
-def _new(tier: Tier, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _new(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     given = _bound(func, (input, *args), kwargs)
     shape, dtype, strides = given.get("size", input.shape), given["dtype"] or input.dtype, given.get("stride")
-    if (given["device"] or tier.device).type != tier.device.type or given["layout"] not in (None, torch.strided):
+    if (given["device"] or offloader.device).type != offloader.device.type or given["layout"] not in (
+        None,
+        torch.strided,
+    ):
         return func(torch.empty_like(input.backing, device="meta"), *args, **kwargs)  # type: ignore[attr-defined]
     if strides is not None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
-        return Paged(tier.empty([span], dtype).as_strided(shape, strides), tier)
-    out = Paged(tier.empty(shape, dtype), tier)
+        return Paged(offloader.empty([span], dtype).as_strided(shape, strides), offloader)
+    out = Paged(offloader.empty(shape, dtype), offloader)
     fill = next((value for word, value in _FILLS.items() if word in _name(func)), given.get("fill_value"))
     return out if fill is None else out.fill_(fill)
 
 
 @operators("select_backward slice_backward")
-def _view_backward(tier: Tier, func: Any, grad: Tensor, shape: Any, *where: Any) -> Tensor:
+def _view_backward(offloader: Offloader, func: Any, grad: Tensor, shape: Any, *where: Any) -> Tensor:
     out = grad.new_zeros(shape)
     getattr(torch.ops.aten, _name(func).removesuffix("_backward"))(out, *where).copy_(grad)
     return out
@@ -189,35 +200,37 @@ def _view_backward(tier: Tier, func: Any, grad: Tensor, shape: Any, *where: Any)
     cumsum glu glu_backward kthvalue linalg_vector_norm logsumexp max mean median min nansum prod sort std std_mean sum
     topk var var_mean
 """)
-def _along(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _along(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Cut along another dim than `dim`; or, for a reduction that can be finished later, along that one."""
     given, lead = _bound(func, args, kwargs), _tensors(args, kwargs)[0]
     if lead.numel() <= 1 or "other" in given:
-        return (_pointwise if "other" in given else _on_whole)(tier, func, *args, **kwargs)
+        return (_pointwise if "other" in given else _on_whole)(offloader, func, *args, **kwargs)
     named = given.get("dim")
     dims = {d % lead.ndim for d in ([named] if isinstance(named, int) else named or range(lead.ndim))}
     dim = _longest(lead.shape)
     if dim in dims and _name(func) not in _COMBINE:
         others = [1 if d in dims else size for d, size in enumerate(lead.shape)]
         # Slices across the longest dim lie all over the memory, so they would all be mapped at once.
-        if max(others) <= 1 or lead.size(dim) > tier.chunk_bytes // (4 * lead.itemsize) or dim < _longest(others):
-            return _on_whole(tier, func, *args, **kwargs)
+        if max(others) <= 1 or lead.size(dim) > offloader.chunk_bytes // (4 * lead.itemsize) or dim < _longest(others):
+            return _on_whole(offloader, func, *args, **kwargs)
         dim = _longest(others)
     placing: Placing = dim - (0 if given.get("keepdim", True) else sum(d < dim for d in dims))
     placing = _COMBINE[_name(func)] if dim in dims else placing
     if any(t.ndim == lead.ndim and t.size(dim) != lead.size(dim) for t in _tensors(args, kwargs)):
-        return _on_whole(tier, func, *args, **kwargs)
+        return _on_whole(offloader, func, *args, **kwargs)
     index = given.get("index") if _name(func).startswith("index") else None
-    return _cut(tier, func, args, kwargs, lambda t: dim if t.ndim == lead.ndim and t is not index else None, placing)
+    return _cut(
+        offloader, func, args, kwargs, lambda t: dim if t.ndim == lead.ndim and t is not index else None, placing
+    )
 
 
 @operators("cat stack")
-def _join(tier: Tier, func: Any, tensors: list[Tensor], dim: int = 0) -> Tensor:
+def _join(offloader: Offloader, func: Any, tensors: list[Tensor], dim: int = 0) -> Tensor:
     twin = func([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors], dim)
     parts = [t.unsqueeze(dim) for t in tensors] if _name(func) == "stack" else [t for t in tensors if t.numel()]
     if twin.numel() and (long := _longest(twin.shape)) != dim % twin.ndim:
-        return _cut(tier, torch.ops.aten.cat.default, (parts, dim), {}, lambda _: long, long).to(twin.dtype)
-    out = Paged(tier.empty(twin.shape, twin.dtype), tier)
+        return _cut(offloader, torch.ops.aten.cat.default, (parts, dim), {}, lambda _: long, long).to(twin.dtype)
+    out = Paged(offloader.empty(twin.shape, twin.dtype), offloader)
     for place, part in zip(
         out.split([part.size(dim) for part in parts], dim) if twin.numel() else (), parts, strict=False
     ):
@@ -226,30 +239,30 @@ def _join(tier: Tier, func: Any, tensors: list[Tensor], dim: int = 0) -> Tensor:
 
 
 @operators(" ".join(_PRODUCTS))
-def _product(tier: Tier, func: Any, left: Tensor, right: Tensor, **kwargs: Any) -> Any:
+def _product(offloader: Offloader, func: Any, left: Tensor, right: Tensor, **kwargs: Any) -> Any:
     first, second, result = _PRODUCTS[_name(func)].split(",")
     sizes = dict(zip(first + second, (*left.shape, *right.shape), strict=False))
     label = max(sizes, key=sizes.__getitem__)
     if kwargs or not all(sizes.values()) or tuple(sizes[letter] for letter in first) != left.shape:
-        return _on_whole(tier, func, left, right, **kwargs)
+        return _on_whole(offloader, func, left, right, **kwargs)
     dims = [labels.index(label) if label in labels else None for labels in (first, second)]
     row_bytes = math.prod(sizes[letter] for letter in result if letter != label) * left.itemsize * (label in result)
     placing = result.index(label) if label in result else add_widely
-    return in_chunks(tier, lambda *pair: [func(*pair)], (left, right), dims, [placing], row_bytes)[0]
+    return in_chunks(offloader, lambda *pair: [func(*pair)], (left, right), dims, [placing], row_bytes)[0]
 
 
 @operators("addmm")
-def _add_product(tier: Tier, func: Any, input: Tensor, left: Tensor, right: Tensor, **kwargs: Any) -> Tensor:
+def _add_product(offloader: Offloader, func: Any, input: Tensor, left: Tensor, right: Tensor, **kwargs: Any) -> Tensor:
     if kwargs:
-        return _on_whole(tier, func, input, left, right, **kwargs)
-    return _product(tier, torch.ops.aten.mm.default, left, right).add_(input)
+        return _on_whole(offloader, func, input, left, right, **kwargs)
+    return _product(offloader, torch.ops.aten.mm.default, left, right).add_(input)
 
 
 @operators(
     """embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward
     nll_loss_backward nll_loss_forward"""
 )
-def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_items(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Operators with a batch of items in dim 0, and weights."""
     given, name = _bound(func, args, kwargs), _name(func)
     is_summed = given.get("reduction") == 2
@@ -257,24 +270,24 @@ def _on_items(tier: Tier, func: Any, *args: Any, **kwargs: Any) -> Any:
     items = [given[name] for name in names if name in given]
     least = len(given.get("normalized_shape", ())) + 1 + ("loss" in name)
     if items[0].ndim < least or given.get("reduction") == 1:
-        return _on_whole(tier, func, *args, **kwargs)
+        return _on_whole(offloader, func, *args, **kwargs)
     placings = {
         "native_layer_norm_backward": [0, add_widely, add_widely],
         "nll_loss_forward": [add_widely if is_summed else 0, add_widely],
     }.get(name, 0)
     row_bytes = items[0][:1].numel() * args[0][:1].nbytes if name == "embedding" else 0
     return _cut(
-        tier, func, args, kwargs, lambda t: 0 if any(t is item for item in items) else None, placings, row_bytes
+        offloader, func, args, kwargs, lambda t: 0 if any(t is item for item in items) else None, placings, row_bytes
     )
 
 
 @operators("embedding_dense_backward")
 def _embedding_backward(
-    tier: Tier, func: Any, grad: Tensor, index: Tensor, length: int, padding: int, scales: bool
+    offloader: Offloader, func: Any, grad: Tensor, index: Tensor, length: int, padding: int, scales: bool
 ) -> Any:
     if scales:
-        return _on_whole(tier, func, grad, index, length, padding, scales)
-    out = Paged(tier.empty((length, grad.size(-1)), grad.dtype), tier).zero_()
+        return _on_whole(offloader, func, grad, index, length, padding, scales)
+    out = Paged(offloader.empty((length, grad.size(-1)), grad.dtype), offloader).zero_()
     out.index_add_(0, index.reshape(-1), grad.reshape(-1, grad.size(-1)))
     if padding >= 0:
         out[padding].zero_()
@@ -282,20 +295,20 @@ def _embedding_backward(
 
 
 @operators("log_sigmoid_forward")
-def _log_sigmoid(tier: Tier, func: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+def _log_sigmoid(offloader: Offloader, func: Any, input: Tensor) -> tuple[Tensor, Tensor]:
     return torch.ops.aten.softplus(input, -1), input.new_empty(0)
 
 
 @operators("log_sigmoid_backward")
-def _log_sigmoid_backward(tier: Tier, func: Any, grad: Tensor, input: Tensor, _: Tensor) -> Tensor:
+def _log_sigmoid_backward(offloader: Offloader, func: Any, grad: Tensor, input: Tensor, _: Tensor) -> Tensor:
     return input.neg().sigmoid_().mul_(grad)
 
 
 @operators("constant_pad_nd")
-def _pad(tier: Tier, func: Any, input: Tensor, pad: list[int], *value: Any) -> Tensor:
+def _pad(offloader: Offloader, func: Any, input: Tensor, pad: list[int], *value: Any) -> Tensor:
     if input.numel() == 0 or (dim := _longest(input.shape)) >= input.ndim - len(pad) // 2:
-        return _on_whole(tier, func, input, pad, *value)
-    return _cut(tier, func, (input, pad, *value), {}, lambda _: dim, dim)
+        return _on_whole(offloader, func, input, pad, *value)
+    return _cut(offloader, func, (input, pad, *value), {}, lambda _: dim, dim)
 
 
 def _as_list(index: Tensor, dim: int, like: Tensor) -> Tensor | None:
@@ -306,20 +319,20 @@ def _as_list(index: Tensor, dim: int, like: Tensor) -> Tensor | None:
 
 
 @operators("gather index_select")
-def _take(tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
+def _take(offloader: Offloader, func: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
     if input.numel() and index.numel() and index.ndim:
         rows = index if _name(func) == "index_select" else _as_list(index, dim % input.ndim, input)
         if rows is not None and max(input.size(dim), len(rows)) >= max(input.shape) and "out" not in kwargs:
-            return indexing.take(tier, input, dim % input.ndim, rows)
-        return _along(tier, func, input, dim, index, **kwargs)
-    return _on_whole(tier, func, input, dim, index, **kwargs)
+            return indexing.take(offloader, input, dim % input.ndim, rows)
+        return _along(offloader, func, input, dim, index, **kwargs)
+    return _on_whole(offloader, func, input, dim, index, **kwargs)
 
 
 @operators("""
     index_add index_add_ index_copy index_copy_ scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
 """)
 def _write(
-    tier: Tier, func: Any, input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
+    offloader: Offloader, func: Any, input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if func is torch.ops.aten.scatter.value and index.numel():
         source = torch.full((), source, dtype=input.dtype, device=input.device).expand(index.shape)
@@ -329,21 +342,23 @@ def _write(
     if isinstance(source, Tensor) and source.numel() and source.ndim and index.ndim and "out" not in kwargs:
         rows = index if name.startswith("index") else _as_list(index, dim % input.ndim, input)
     if rows is None or (name.startswith("scatter") and source.shape != index.shape):
-        return _along(tier, func, input, dim, index, source, *args, **kwargs)
+        return _along(offloader, func, input, dim, index, source, *args, **kwargs)
     if max(input.size(dim), len(rows)) < max(input.shape):
-        return _along(tier, func, input, dim, index, source, *args, **kwargs)
+        return _along(offloader, func, input, dim, index, source, *args, **kwargs)
     if given.get("reduce") in ("mean", "prod") or (replaces and given["reduce"] == "sum"):
-        return _on_whole(tier, func, input, dim, index, source, *args, **kwargs)
-    out = input if name.endswith("_") else _pointwise(tier, torch.ops.aten.clone.default, input)
+        return _on_whole(offloader, func, input, dim, index, source, *args, **kwargs)
+    out = input if name.endswith("_") else _pointwise(offloader, torch.ops.aten.clone.default, input)
     if replaces:  # Any one of a row's values is a valid start for their maximum.
-        indexing.write(tier, out, dim, rows, source, lambda table, at, values: table.index_copy_(0, at.long(), values))
+        indexing.write(
+            offloader, out, dim, rows, source, lambda table, at, values: table.index_copy_(0, at.long(), values)
+        )
         kwargs = kwargs | {"include_self": True}
 
     def combine(table: Tensor, at: Tensor, values: Tensor) -> None:
         at = at if name.startswith("index") else at.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
         getattr(table, name.rstrip("_") + "_")(0, at, values, *args, **kwargs)
 
-    indexing.write(tier, out, dim, rows, source, combine)
+    indexing.write(offloader, out, dim, rows, source, combine)
     return out
 
 
@@ -360,19 +375,19 @@ def _one_list(input: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 
 
 @operators("index")
-def _index(tier: Tier, func: Any, input: Tensor, indices: list[Tensor | None]) -> Any:
+def _index(offloader: Offloader, func: Any, input: Tensor, indices: list[Tensor | None]) -> Any:
     if (index := _one_list(input, indices)) is None:
-        return _on_whole(tier, func, input, indices)
-    return _take(tier, torch.ops.aten.index_select.default, input, len(indices) - 1, index)
+        return _on_whole(offloader, func, input, indices)
+    return _take(offloader, torch.ops.aten.index_select.default, input, len(indices) - 1, index)
 
 
 @operators("_index_put_impl_ index_put index_put_")
 def _index_put(
-    tier: Tier, func: Any, input: Tensor, indices: Any, values: Tensor, add: bool = False, *rest: Any
+    offloader: Offloader, func: Any, input: Tensor, indices: Any, values: Tensor, add: bool = False, *rest: Any
 ) -> Any:
     if (index := _one_list(input, indices)) is None or values.ndim > input.ndim or values.device != input.device:
-        return _on_whole(tier, func, input, indices, values, add, *rest)
+        return _on_whole(offloader, func, input, indices, values, add, *rest)
     dim, aten = len(indices) - 1, torch.ops.aten
     values = values.expand(*input.shape[:dim], len(index), *input.shape[dim + 1 :])
     write = getattr(aten, ("index_add" if add else "index_copy") + "_" * _name(func).endswith("_")).default
-    return _write(tier, write, input, dim, index.long(), values)
+    return _write(offloader, write, input, dim, index.long(), values)

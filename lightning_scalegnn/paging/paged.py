@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.paging.offloader import Tier
+from lightning_scalegnn.paging.offloader import Offloader
 
-# From the name of one of torch's operators, or `None` for all others, to `rule(tier, operator, *args, **kwargs)`.
+# From the name of one of torch's operators, or `None` for all others, to `rule(offloader, operator, *args, **kwargs)`.
 OPERATORS: dict[str | None, Callable[..., Any]] = {}
 
 
@@ -19,21 +19,21 @@ class Paged(Tensor):
     """
 
     backing: Tensor
-    tier: Tier
+    offloader: Offloader
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, backing: Tensor, tier: Tier) -> Any:
+    def __new__(cls, backing: Tensor, offloader: Offloader) -> Any:
         geometry = backing.shape, backing.stride(), backing.storage_offset()
-        self: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=backing.dtype, device=tier.device)
-        self.backing, self.tier = backing, tier
+        self: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=backing.dtype, device=offloader.device)
+        self.backing, self.offloader = backing, offloader
         return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        tier = tier_of(*args, *kwargs.values())
-        return OPERATORS.get(func.overloadpacket.__name__, OPERATORS[None])(tier, func, *args, **kwargs)
+        offloader = offloader_of(*args, *kwargs.values())
+        return OPERATORS.get(func.overloadpacket.__name__, OPERATORS[None])(offloader, func, *args, **kwargs)
 
     def untyped_storage(self) -> Any:
         return self.backing.untyped_storage()
@@ -51,11 +51,15 @@ class Paged(Tensor):
         return f"Paged(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def tier_of(*values: Any) -> Any:
+def offloader_of(*values: Any) -> Any:
     """Of the first paged tensor among these, or in a list among them."""
     for value in values:
-        if tier := tier_of(*value) if isinstance(value, list | tuple) else isinstance(value, Paged) and value.tier:
-            return tier
+        if (
+            offloader := offloader_of(*value)
+            if isinstance(value, list | tuple)
+            else isinstance(value, Paged) and value.offloader
+        ):
+            return offloader
     return None
 
 
@@ -66,15 +70,17 @@ def backing(tensor: Any) -> Any:
     return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
-def paged(tensor: Tensor, tier: Tier | None, made_from: Sequence[Tensor] = ()) -> Tensor:
-    """A plain tensor, handed to the tier. It moves to slow memory if there is no room for it. Differentiable.
+def paged(tensor: Tensor, offloader: Offloader | None, made_from: Sequence[Tensor] = ()) -> Tensor:
+    """A plain tensor, handed to the offloader. It moves to slow memory if there is no room for it. Differentiable.
 
     Args:
         made_from: Paged tensors whose `loaded` form its backward reads. That does not see writes to them.
     """
-    if tier is None or isinstance(tensor, Paged):
+    if offloader is None or isinstance(tensor, Paged):
         return tensor
-    return _Page.apply(tensor, tier, *made_from) if tensor.requires_grad else Paged(tier.keep(tensor), tier)
+    return (
+        _Page.apply(tensor, offloader, *made_from) if tensor.requires_grad else Paged(offloader.keep(tensor), offloader)
+    )
 
 
 def loaded(tensor: Any) -> Any:
@@ -86,19 +92,19 @@ def loaded(tensor: Any) -> Any:
 
 def _whole(tensor: Paged) -> Tensor:
     """A copy of what is in a file, or its pages would stay mapped."""
-    tier, values = tensor.tier, tensor.tier.load(tensor.backing)
-    if tier.is_slow(values):
+    offloader, values = tensor.offloader, tensor.offloader.load(tensor.backing)
+    if offloader.is_slow(values):
         values = values.clone()
-        tier.release(tensor.backing)
+        offloader.release(tensor.backing)
     return values.detach()
 
 
 class _Page(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, tier: Tier, *made_from: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, offloader: Offloader, *made_from: Tensor) -> Tensor:
         ctx.save_for_backward(*made_from)
         ctx.is_leaf = tensor.is_leaf
-        return Paged(tier.keep(tensor.detach()), tier)
+        return Paged(offloader.keep(tensor.detach()), offloader)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -109,12 +115,12 @@ class _Page(torch.autograd.Function):
 class _Load(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Paged) -> Tensor:
-        ctx.tier, ctx.is_leaf = tensor.tier, tensor.is_leaf
+        ctx.offloader, ctx.is_leaf = tensor.offloader, tensor.is_leaf
         return _whole(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _unshared(paged(grad, ctx.tier), ctx.is_leaf)
+        return _unshared(paged(grad, ctx.offloader), ctx.is_leaf)
 
 
 def _unshared(grad: Tensor, is_of_leaf: bool) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
-from lightning_scalegnn.paging.offloader import Tier
+from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import backing, loaded, paged
 
 
@@ -23,7 +23,7 @@ class _Map(NamedTuple):
 
 
 def map_rows(
-    tier: Tier | None,
+    offloader: Offloader | None,
     function: Callable[..., Tensor],
     rows: Sequence[Tensor],
     weights: Sequence[Tensor | None] = (),
@@ -36,27 +36,29 @@ def map_rows(
         row_bytes: What the function makes of each row, along the way and as its result.
         summed: Whether the result is a sum over the rows, rather than a row for each.
     """
-    if tier is None:
+    if offloader is None:
         return function(*rows, *weights)
     weights = [loaded(weight) for weight in weights]
     row_bytes = max(row_bytes, *(tensor.nbytes // max(1, len(tensor)) for tensor in rows))
-    if not any(tier.is_slow(backing(tensor)) for tensor in rows) and tier.has_room(len(rows[0]) * row_bytes):
-        return paged(function(*map(loaded, rows), *weights), tier, made_from=rows)
+    if not any(offloader.is_slow(backing(tensor)) for tensor in rows) and offloader.has_room(len(rows[0]) * row_bytes):
+        return paged(function(*map(loaded, rows), *weights), offloader, made_from=rows)
     by_row = [True] * len(rows) + [False] * len(weights)
     work = _Map(lambda *operands: [function(*operands)], by_row, [not summed], row_bytes)
-    return _MapRows.apply(tier, work, *rows, *weights)[0]
+    return _MapRows.apply(offloader, work, *rows, *weights)[0]
 
 
 class _MapRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tier: Tier, work: _Map, *operands: Any) -> tuple[Any, ...]:
-        ctx.tier, ctx.work = tier, work
+    def forward(ctx: Any, offloader: Offloader, work: _Map, *operands: Any) -> tuple[Any, ...]:
+        ctx.offloader, ctx.work = offloader, work
         ctx.save_for_backward(*operands)
         dims = [0 if by_row else None for by_row in work.operands_by_row]
         placings: list[Placing] = [0 if by_row else add_widely for by_row in work.results_by_row]
         with torch._C._DisableAutocast():
             return tuple(
-                in_chunks(tier, work.function, operands, dims, placings, work.row_bytes, may_alias=work.is_gradient)
+                in_chunks(
+                    offloader, work.function, operands, dims, placings, work.row_bytes, may_alias=work.is_gradient
+                )
             )
 
     @staticmethod
@@ -71,7 +73,7 @@ class _MapRows(torch.autograd.Function):
             work.row_bytes,
             not torch.is_grad_enabled(),
         )
-        found = _MapRows.apply(ctx.tier, pullback, *ctx.saved_tensors, *grads)
+        found = _MapRows.apply(ctx.offloader, pullback, *ctx.saved_tensors, *grads)
         if not torch.is_grad_enabled():  # Autograd copies a gradient that is passed on only if it is the same object.
             found = [next((grad for grad in grads if g is not None and backing(g) is backing(grad)), g) for g in found]
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))

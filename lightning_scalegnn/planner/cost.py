@@ -6,7 +6,7 @@ from itertools import permutations
 
 from lightning_scalegnn import paging
 from lightning_scalegnn.comm.grid import GridShape
-from lightning_scalegnn.ops.block import THIN_BELOW
+from lightning_scalegnn.ops.block import COMPACT_BELOW
 from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.
@@ -74,7 +74,7 @@ class _Step:
         self.rows = workload.num_nodes / shape.replica_size
         self.block_edges = workload.num_edges / (x * y)
         # Of another rank's rows, the share that travels: a source is wanted where one of its targets is.
-        self.sources, self.targets = (kept if (kept := workload.reached(n)) < THIN_BELOW else 1 for n in (x, y))
+        self.sources, self.targets = (kept if (kept := workload.reached(n)) < COMPACT_BELOW else 1 for n in (x, y))
         self.sparse = [layer for layer in model.layers if layer.hops]
         self.products = [layer for layer in self.sparse if layer.is_fused and not layer.attention]
         self.attending = [(layer, layer.attention) for layer in self.sparse if layer.attention]

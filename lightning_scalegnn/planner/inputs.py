@@ -117,14 +117,14 @@ class Model:
     value_bytes: int = 4  # of an activation
     wire_bytes: int = 4  # of one that travels
     frozen: int = 0  # further parameters, which have no gradient and no optimizer state
-    in_tables: int = 0  # and those that are split across all ranks, unless they are in the slow tier
+    in_tables: int = 0  # and those that are split across all ranks, unless they are in slow memory
 
     @classmethod
     def of(cls, module: nn.Module) -> "Model":
         """As far as the layers tell. What a step does between them is unknown."""
         known = [p for p in module.parameters() if not is_lazy(p) and not isinstance(p, TableWeight)]
         tables = [p.table for p in module.parameters() if isinstance(p, TableWeight)]
-        in_tables = sum(table.shape.numel() for table in tables if table.rows.grid.tier is None)
+        in_tables = sum(table.shape.numel() for table in tables if table.rows.grid.offloader is None)
         trained = sum(p.numel() for p in known if p.requires_grad)
         return cls(tuple(_layers(module)), trained, frozen=sum(p.numel() for p in known) - trained, in_tables=in_tables)
 

@@ -11,7 +11,7 @@ from lightning_scalegnn.graph.ownership import ids_of, slots_of
 from lightning_scalegnn.sampling.subset import Subset
 
 
-class Placement:
+class NodePartition:
     """A batch's nodes as rank `coordinates` of a grid with `axes` sees them. It needs no communication.
 
     A node has an *id* and a *slot* in the graph, a *key* that orders the batch's rows, a *position* among those

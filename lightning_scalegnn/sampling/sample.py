@@ -14,8 +14,8 @@ from lightning_scalegnn.graph.attributes import Kind, offsets_name
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, ends
 from lightning_scalegnn.sampling.links import Pairs, Place, stage_pairs
-from lightning_scalegnn.sampling.partition import Placement
-from lightning_scalegnn.sampling.subgraph import Cut
+from lightning_scalegnn.sampling.partition import NodePartition
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.sampling.subset import Subset
 
 EVERY_NODE = "*"  # as `Sample.seeds`
@@ -61,13 +61,13 @@ class AnySample(ABC):
         for kind, nodes in placed.items():
             graph, places = self.node_sets[kind].graph, nodes.places(torch.arange(nodes.num_nodes))
             n_ids[kind], node_rows[kind] = nodes.own_ids[places], graph.node_rows(nodes.own_slots[places])
-            values[kind] = {} if kind is None else _values(Cut(graph, nodes), node_rows[kind])
+            values[kind] = {} if kind is None else _values(LocalSubgraph(graph, nodes), node_rows[kind])
         for kind, graph in edge_sets(self.graph).items():
             source, target = ends(kind)
-            values[kind] = _values(Cut(graph, placed[target], placed[source]), node_rows[target])
+            values[kind] = _values(LocalSubgraph(graph, placed[target], placed[source]), node_rows[target])
         for (kind, name), pairs in self.pairs.items():
             sources, targets = (placed[end] for end in ends(kind))
-            rows, ids, index = _edges(Cut(pairs.graph, targets, sources, drawn=pairs.drawn))
+            rows, ids, index = _edges(LocalSubgraph(pairs.graph, targets, sources, drawn=pairs.drawn))
             labels = pairs.graph.take("edge_label", rows) if pairs.has_labels else None
             values[kind] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, targets.num_nodes))
         seeds = next(iter(self.node_sets.values())).seeds or ""
@@ -95,8 +95,8 @@ class Sample(AnySample):
     def is_reordered(self) -> bool:
         return self.seeds not in (None, EVERY_NODE)
 
-    def placed(self, axes: tuple[int, int, int], coordinates: tuple[int, int, int]) -> Placement:
-        return Placement(
+    def placed(self, axes: tuple[int, int, int], coordinates: tuple[int, int, int]) -> NodePartition:
+        return NodePartition(
             self.graph.num_nodes, self.subset, axes, coordinates, self._is_seed if self.is_reordered else None
         )
 
@@ -141,23 +141,23 @@ def whole_sample(graph: Graph | TypedGraph) -> Sample | TypedSample:
     return TypedSample(graph) if isinstance(graph, TypedGraph) else Sample(graph)
 
 
-def _edges(cut: Cut) -> tuple[Tensor, Tensor, Tensor]:
+def _edges(subgraph: LocalSubgraph) -> tuple[Tensor, Tensor, Tensor]:
     """In the user's order: their `edge_rows`, their ids, and the `edge_index`."""
-    if cut.drawn is None and cut.nodes.is_in_id_order and cut.sources.is_in_id_order:
-        rows, edge_index = cut.graph.listed_edges
+    if subgraph.drawn is None and subgraph.nodes.is_in_id_order and subgraph.sources.is_in_id_order:
+        rows, edge_index = subgraph.graph.listed_edges
         return rows, torch.arange(len(rows)), edge_index.to(torch.long, copy=True)
-    ids, order = (edges := cut.own_edges).ids.sort()
-    return cut.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
+    ids, order = (edges := subgraph.own_edges).ids.sort()
+    return subgraph.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
 
 
-def _values(cut: Cut, node_rows: Tensor) -> dict[str, Any]:
-    graph, (edge_rows, _, edge_index) = cut.graph, _edges(cut)
+def _values(subgraph: LocalSubgraph, node_rows: Tensor) -> dict[str, Any]:
+    graph, (edge_rows, _, edge_index) = subgraph.graph, _edges(subgraph)
     values = {}
     for name, (kind, value, _) in graph.attributes.items():
         if kind is Kind.EDGE_INDEX:
             values[name] = edge_index
         elif kind is Kind.ADJACENCY:
-            shape = cut.nodes.num_nodes, cut.sources.num_nodes
+            shape = subgraph.nodes.num_nodes, subgraph.sources.num_nodes
             values[name] = sparse_adjacency(edge_index, graph.take(name, edge_rows), shape, graph.sparse_layout)
         elif kind is Kind.LISTS:
             values[name], bounds = graph.take_lists(name, node_rows)

@@ -10,7 +10,7 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, ends, node_sets
 from lightning_scalegnn.sampling.links import Pairs, Place
 from lightning_scalegnn.sampling.sample import Sample, TypedSample
-from lightning_scalegnn.sampling.subset import Listed, Pool, Subset
+from lightning_scalegnn.sampling.subset import Listed, Population, Subset
 from lightning_scalegnn.sampling.uniform import Sampler, piece
 from scalegnn_kernels import mix
 
@@ -41,7 +41,7 @@ class TypedSampler(Sampler):
         subsets: dict[Any, Subset | None] = {}
         for number, (kind, pieces) in enumerate(self._pieces.items()):
             turn, index = divmod(step * self.replicas + replica, pieces)
-            draw = piece(Pool(self.counts[kind]), mix(self.seed, epoch, number, turn), index, pieces)
+            draw = piece(Population(self.counts[kind]), mix(self.seed, epoch, number, turn), index, pieces)
             subsets[kind] = Subset(draw) if pieces > 1 else None
         return subsets
 

@@ -10,43 +10,43 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.paging.chunks import spans
-from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.subset import Subset
 from scalegnn_kernels import Csr, cut_block
 
 _ENTRY_BYTES = 32  # what cutting holds of an edge
 
 
-class Edges(NamedTuple):
+class OwnEdges(NamedTuple):
     entries: Tensor  # in the graph's adjacency
     ids: Tensor  # positions in the graph's `edge_index`
     edge_index: Tensor  # in the batch's row numbers
 
 
-class Cut:
+class LocalSubgraph:
     """What one rank holds of the subgraph that a batch's nodes induce. Each part is cut when first needed.
 
     Args:
         nodes: The edges' targets.
         sources: Their sources, if those are other nodes.
         adjacency: The copy, perhaps on a GPU, that the block is cut from.
-        tier: If given, everything is cut in runs, and joined where the tier has room.
+        offloader: If given, everything is cut in runs, and joined where the offloader has room.
         drawn: If given, `own_edges` has only these entries, whose ends must be in the batch.
     """
 
     def __init__(
         self,
         graph: Graph,
-        nodes: Placement,
-        sources: Placement | None = None,
+        nodes: NodePartition,
+        sources: NodePartition | None = None,
         adjacency: Csr | None = None,
-        tier: Tier | None = None,
+        offloader: Offloader | None = None,
         drawn: Subset | None = None,
     ) -> None:
         self.graph, self.nodes, self.sources, self.drawn = graph, nodes, sources or nodes, drawn
-        self._adjacency, self._tier = adjacency or graph.adjacency, tier
+        self._adjacency, self._offloader = adjacency or graph.adjacency, offloader
 
     @property
     def num_edges(self) -> int | None:
@@ -79,15 +79,15 @@ class Cut:
         return self._in_runs(lambda entries: self.graph.edge_ids[entries].long(), self._block_entries())
 
     @cached_property
-    def own_edges(self) -> Edges:
+    def own_edges(self) -> OwnEdges:
         """The edges that end in this rank's nodes. Fused layers never ask for them."""
         slots, positions = self.nodes.own_slots, self.nodes.own_positions
         if self.drawn is not None:
             return self._drawn_edges(self.drawn, slots, positions)
         runs = (self._edges_into(slots[run], positions[run]) for run in self._runs_of_rows(slots))
-        return Edges(*self._joined(runs, (0, 0, 1)))
+        return OwnEdges(*self._joined(runs, (0, 0, 1)))
 
-    def _edges_into(self, slots: Tensor, positions: Tensor) -> Edges:
+    def _edges_into(self, slots: Tensor, positions: Tensor) -> OwnEdges:
         adjacency, nodes = self.graph.adjacency, self.sources
         if (
             nodes.subset is None and self.nodes.subset is None
@@ -97,16 +97,16 @@ class Cut:
         else:
             matrix, entries = cut_block(adjacency, slots, nodes.all_slots, with_entries=True)
         sources, targets = nodes.positions(matrix.indices.long()), positions[matrix.row_indices()]
-        return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
+        return OwnEdges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
 
-    def _drawn_edges(self, drawn: Subset, slots: Tensor, positions: Tensor) -> Edges:
+    def _drawn_edges(self, drawn: Subset, slots: Tensor, positions: Tensor) -> OwnEdges:
         adjacency, nodes = self.graph.adjacency, self.sources
         span = adjacency.indptr[[int(slots[0]), int(slots[-1]) + 1]].tolist() if len(slots) else [0, 0]
         entries = torch.from_numpy(drawn.within([span])[0])
         sources = adjacency.indices[entries].long()
         sources = nodes.positions(sources if nodes.subset is None else torch.searchsorted(nodes.all_slots, sources))
         targets = positions[torch.searchsorted(adjacency.indptr[slots], entries, right=True) - 1]
-        return Edges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
+        return OwnEdges(entries, self.graph.edge_ids[entries].long(), torch.stack([sources, targets]))
 
     def _take(self, name: str, items: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Any:
         _, value, dim = self.graph.attributes[name]
@@ -114,19 +114,21 @@ class Cut:
         return self._in_runs(lambda run: self.graph.take(name, rows_of(run)), items, dim, row_bytes)
 
     def _in_runs(self, make: Callable[[Tensor], Tensor], items: Tensor, dim: int = 0, item_bytes: int = 0) -> Tensor:
-        runs = [slice(None)] if self._tier is None else spans(self._tier, len(items), item_bytes + _ENTRY_BYTES)
+        runs = (
+            [slice(None)] if self._offloader is None else spans(self._offloader, len(items), item_bytes + _ENTRY_BYTES)
+        )
         return self._joined(([make(items[run])] for run in runs), [dim])[0]
 
     def _runs_of_rows(self, slots: Tensor) -> list[slice]:
-        if self._tier is None:
+        if self._offloader is None:
             return [slice(None)]
         indptr = self.graph.adjacency.indptr
-        run_of = (indptr[slots + 1] - indptr[slots]).cumsum(0) // max(1, self._tier.chunk_bytes // _ENTRY_BYTES)
+        run_of = (indptr[slots + 1] - indptr[slots]).cumsum(0) // max(1, self._offloader.chunk_bytes // _ENTRY_BYTES)
         lengths = run_of.unique_consecutive(return_counts=True)[1].tolist() or [0]
         return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
     def _joined(self, runs: Iterator[Sequence[Tensor]], dims: Sequence[int]) -> Sequence[Tensor]:
-        return next(runs) if self._tier is None else self._tier.joined(runs, dims)
+        return next(runs) if self._offloader is None else self._offloader.joined(runs, dims)
 
     @cached_property
     def _block_and_entries(self) -> tuple[Csr, Tensor | None]:
@@ -143,7 +145,7 @@ class Cut:
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
         targets, sources = self.nodes.targets, self.sources.sources
-        if self._tier is None:
+        if self._offloader is None:
             return cut_block(self._adjacency, targets, sources, with_entries)
         adjacency = self._adjacency
         if (len(targets), len(sources)) == adjacency.shape and not with_entries:

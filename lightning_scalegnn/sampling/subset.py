@@ -13,7 +13,7 @@ _SCANNED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Pool:
+class Population:
     """The slots to draw from, numbered in ascending order. This one is all of them."""
 
     size: int
@@ -25,7 +25,7 @@ class Pool:
         return slots
 
 
-class Members(Pool):
+class Members(Population):
     """The slots of an ascending list."""
 
     def __init__(self, members: np.ndarray) -> None:
@@ -39,7 +39,7 @@ class Members(Pool):
         return self._members.searchsorted(slots)
 
 
-class Others(Pool):
+class Others(Population):
     """The slots that an ascending list leaves out."""
 
     def __init__(self, members: np.ndarray, num_nodes: int) -> None:
@@ -55,9 +55,9 @@ class Others(Pool):
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    """`count` consecutive nodes, from `start`, of the permutation of `pool` that `key` names. It wraps around."""
+    """`count` consecutive nodes, from `start`, of the permutation of `population` that `key` names. It wraps around."""
 
-    pool: Pool
+    population: Population
     key: int
     start: int
     count: int
@@ -67,18 +67,18 @@ class Draw:
 
         A rank of a large grid wants so few slots that testing each one is quicker than listing the whole draw.
         """
-        ranges = self.pool.count_below(ranges)
+        ranges = self.population.count_below(ranges)
         if 0 < np.diff(ranges).sum() < self.count:
             runs = [self._tested(first, end) for first, end in ranges.tolist()]
         else:
             runs = [self._listed[first:end] for first, end in self._listed.searchsorted(ranges).tolist()]
-        return [self.pool.slots(run) for run in runs]
+        return [self.population.slots(run) for run in runs]
 
     @cached_property
     def _listed(self) -> np.ndarray:
         turns = np.arange(self.start, self.start + self.count)
-        turns[max(self.pool.size - self.start, 0) :] -= self.pool.size
-        numbers = permute(torch.from_numpy(turns), self.pool.size, self.key).numpy()
+        turns[max(self.population.size - self.start, 0) :] -= self.population.size
+        numbers = permute(torch.from_numpy(turns), self.population.size, self.key).numpy()
         numbers.sort()  # NumPy's vectorised sort is several times faster than torch's.
         return numbers
 
@@ -86,8 +86,8 @@ class Draw:
         drawn = [np.empty(0, np.int64)]
         for start in range(first, end, _SCANNED_AT_ONCE):
             numbers = torch.from_numpy(np.arange(start, min(start + _SCANNED_AT_ONCE, end)))
-            turns = permute(numbers, self.pool.size, self.key, inverse=True).numpy() - self.start
-            is_drawn = ((turns >= 0) & (turns < self.count)) | (turns < self.count - self.pool.size)
+            turns = permute(numbers, self.population.size, self.key, inverse=True).numpy() - self.start
+            is_drawn = ((turns >= 0) & (turns < self.count)) | (turns < self.count - self.population.size)
             drawn.append(start + np.flatnonzero(is_drawn))
         return np.concatenate(drawn)
 

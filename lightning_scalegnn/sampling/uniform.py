@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_scalegnn.sampling.subset import Draw, Members, Others, Pool, Subset
+from lightning_scalegnn.sampling.subset import Draw, Members, Others, Population, Subset
 from scalegnn_kernels import mix
 
 
@@ -50,7 +50,7 @@ class Sampler:
         return {None: self.nodes(epoch, step, replica)}
 
     def _draws(self, key: int, index: int) -> list[Draw]:
-        return [piece(Pool(self.num_nodes), key, index, self.num_samples)]
+        return [piece(Population(self.num_nodes), key, index, self.num_samples)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class FractionSampler(Sampler):
 
     def _draws(self, key: int, index: int) -> list[Draw]:
         counts = (self.split.inside, self.from_split), (self.split.outside, self.sample_size - self.from_split)
-        return [Draw(pool, key, index * count % pool.size, count) for pool, count in counts if count]
+        return [Draw(population, key, index * count % population.size, count) for population, count in counts if count]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +109,6 @@ class EvaluationSampler(Sampler):
         return -(-self.num_nodes // (self.batch_size or self.num_nodes))
 
 
-def piece(pool: Pool, key: int, index: int, pieces: int) -> Draw:
-    start, end = (pool.size * edge // pieces for edge in (index, index + 1))
-    return Draw(pool, key, start, end - start)
+def piece(population: Population, key: int, index: int, pieces: int) -> Draw:
+    start, end = (population.size * edge // pieces for edge in (index, index + 1))
+    return Draw(population, key, start, end - start)

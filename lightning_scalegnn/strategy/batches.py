@@ -27,7 +27,7 @@ from lightning_scalegnn.loader import SampleLoader, WalkLoader
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling.sample import AnySample, whole_sample
 from lightning_scalegnn.sampling.walks import Starts
-from lightning_scalegnn.strategy.grids import Mesh
+from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.redistribute import shard, whole
@@ -40,8 +40,8 @@ _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its grap
 
 
 class Batches:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, pool: GridPool) -> None:
+        self._pool = pool
         self._whole_graphs: dict[Any, Shares] = {}
         self._grids: dict[bool, Grid] = {}
         self.ahead: Request | None = None  # the current walks' ids, already exchanged
@@ -54,13 +54,13 @@ class Batches:
         self._grids, self.ahead = {}, None
 
     def current_grid(self, training: bool) -> Grid:
-        return self._grids.get(training) or self._mesh.flat_grid(training)
+        return self._grids.get(training) or self._pool.flat_grid(training)
 
     def grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
         """The first workload of a run settles the shape. Under a budget, each settles whether it is offloaded."""
-        if training not in self._grids or self._mesh.tier is not None:
-            self._grids[training] = self._mesh.grid(work := workload())
-            self._report.grid(self._grids[training], work, partial(self._mesh.reason, work))
+        if training not in self._grids or self._pool.offloader is not None:
+            self._grids[training] = self._pool.grid(work := workload())
+            self._report.grid(self._grids[training], work, partial(self._pool.reason, work))
         return self._grids[training]
 
     def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[AnySample]) -> Iterator[Any]:
@@ -80,8 +80,8 @@ class Batches:
 
     def of_walks(self, has_table: bool, loader: WalkLoader, batches: Iterator[Starts]) -> Iterator[Any]:
         """A thread walks for the next batch, and tells the table's other ranks which rows that will need."""
-        grid, num_ids = self._mesh.flat_grid(training=True), loader.schedule.num_ids
-        group = self._mesh.world.aside if has_table else None
+        grid, num_ids = self._pool.flat_grid(training=True), loader.schedule.num_ids
+        group = self._pool.world.aside if has_table else None
 
         def prepare(starts: Starts) -> tuple[Starts, tuple[Tensor, Tensor], Request | None]:
             windows = starts.windows(grid.replica.rank, grid.replica.size)
@@ -121,7 +121,7 @@ class Batches:
         """Each graph in the batch is sharded. Anything else stays whole, which is exact but not shared."""
         if _contains_shards(batch):
             return batch
-        replica = self._mesh.replica(training)
+        replica = self._pool.replica(training)
         batch = _leaders(batch, replica)
         grids: list[Grid] = []
 

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from lightning_scalegnn.comm.grid import World
-from lightning_scalegnn.paging import Tier, scratch
+from lightning_scalegnn.paging import Offloader, scratch
 from lightning_scalegnn.utils.units import parse_bytes
 
 
@@ -34,7 +34,7 @@ class Budget:
         path = None if folder is None else os.path.abspath(Path(folder).expanduser())
         return cls(math.inf if budget is None else float(budget), path)
 
-    def tier(self, world: World) -> Tier | None:
+    def offloader(self, world: World) -> Offloader | None:
         """Collective: if one rank cannot write to its scratch folder, all raise."""
         if math.isinf(self.nbytes):
             return None
@@ -52,7 +52,7 @@ class Budget:
                 "a folder on a disk.",
                 stacklevel=2,
             )
-        return Tier.of(int(self.nbytes), world.device, folder)
+        return Offloader.of(int(self.nbytes), world.device, folder)
 
 
 def _is_in_memory(folder: str) -> bool:

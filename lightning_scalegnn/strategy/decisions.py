@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from lightning_scalegnn.strategy import metrics
-from lightning_scalegnn.strategy.grids import Mesh
+from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.patches import replaced
 
 
 class Decisions:
     """Lightning's signal handlers communicate, which hangs in mid-step. These only take note, for the step's end."""
 
-    def __init__(self, trainer: Any, mesh: Mesh) -> None:
-        self._trainer, self._mesh, self._everyone = trainer, mesh, mesh.world.everyone
+    def __init__(self, trainer: Any, pool: GridPool) -> None:
+        self._trainer, self._pool, self._everyone = trainer, pool, pool.world.everyone
         self._sigterm = self._requeue_signal = 0
 
     @contextmanager
@@ -64,9 +64,9 @@ class Decisions:
     def _monitored(self, get_monitor_value: Any, key: str) -> Any:
         """Replicas whose plateau schedulers saw different losses would drift apart."""
         value = get_monitor_value(key)
-        if value is None or self._mesh.replicas == 1:
+        if value is None or self._pool.replicas == 1:
             return value
-        return metrics.reduce(torch.as_tensor(value), self._mesh.across_replicas(training=True), "mean")
+        return metrics.reduce(torch.as_tensor(value), self._pool.across_replicas(training=True), "mean")
 
     def _by_any_clock(self, should_validate: Any, data_fetcher: Any) -> bool:
         return bool(self._everyone.all_reduce_ints([int(should_validate(data_fetcher))], "max")[0])

@@ -20,7 +20,7 @@ from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, node_sets
 from lightning_scalegnn.loader import Loader, WalkLoader
-from lightning_scalegnn.paging import Paged, Tier
+from lightning_scalegnn.paging import Offloader, Paged
 from lightning_scalegnn.sampling.walks import Walker
 from lightning_scalegnn.tensor.deferred import before_write
 
@@ -71,7 +71,9 @@ class Tables:
                 self._restored[id(parameter)], state[name] = value, parameter.detach()
         return state
 
-    def shard(self, trainer: Any, node_counts: Collection[int], world: World, tier: Tier | None, home: Home) -> None:
+    def shard(
+        self, trainer: Any, node_counts: Collection[int], world: World, offloader: Offloader | None, home: Home
+    ) -> None:
         """Collective."""
         module, self._sharded, grids = trainer.lightning_module, [], {}
         averages = any("WeightAveraging" in base.__name__ for c in trainer.callbacks for base in type(c).__mro__)
@@ -80,9 +82,9 @@ class Tables:
         if any(other != shapes for other in world.everyone.all_gather_object(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
         for name, weight in chosen.values():
-            is_cold = tier is not None and _COPIES * weight.nbytes / world.size > tier.budget
+            is_cold = offloader is not None and _COPIES * weight.nbytes / world.size > offloader.budget
             if is_cold not in grids:
-                grids[is_cold] = Grid(world, GridShape(world.size), tier if is_cold else None)
+                grids[is_cold] = Grid(world, GridShape(world.size), offloader if is_cold else None)
             places = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
             self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), places, home))
         self._restored = {}
@@ -94,7 +96,7 @@ class Tables:
             if is_blank:
                 layer = next(layer for layer, _ in places if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
                 layer.reset_parameters()
-                table.settle()
+                table.flush_writes()
 
     @contextmanager
     def as_local(self) -> Iterator[None]:
@@ -134,7 +136,7 @@ class Tables:
             if (not original.is_meta or fits or (alone and not isinstance(table.local, Paged))) and (
                 is_in_step or alone
             ):
-                table.settle()
+                table.flush_writes()
                 whole = split.gathered(table.local, table.rows, everywhere=not (fits and original.is_meta))
                 if whole is not None and original.is_meta:
                     original = nn.Parameter(whole, original.requires_grad)
@@ -154,7 +156,7 @@ class Tables:
 
     def before_optimizer_step(self) -> None:
         for table in self:
-            table.settle()
+            table.flush_writes()
             table.forget_rows()
             before_write(table.local)
 

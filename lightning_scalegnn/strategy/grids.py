@@ -10,7 +10,7 @@ import numpy as np
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import Grid, GridShape, World, factorisations
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.strategy.budget import Budget
 
 
@@ -56,7 +56,7 @@ class Request:
         return replicas
 
 
-class Mesh:
+class GridPool:
     """Grids are made when the first batch tells the planner its size, which is collective."""
 
     def __init__(self, world: World, request: Request, budget: Budget) -> None:
@@ -78,7 +78,7 @@ class Mesh:
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
         self._grids: dict[tuple[GridShape, bool], Grid] = {}
-        self.tier: Tier | None = None
+        self.offloader: Offloader | None = None
 
     def replica(self, training: bool) -> Group:
         """The ranks that share this rank's batch."""
@@ -98,10 +98,10 @@ class Mesh:
         shape = self.shapes[training]
         key = shape, offloads = (
             shape,
-            self.tier is not None and planner.estimate(shape, workload, model, cluster).offloads,
+            self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads,
         )
         if key not in self._grids:
-            self._grids[key] = Grid(self.world, shape, self.tier if offloads else None)
+            self._grids[key] = Grid(self.world, shape, self.offloader if offloads else None)
         return self._grids[key]
 
     def flat_grid(self, training: bool) -> Grid:
@@ -130,7 +130,7 @@ class Mesh:
 
     def start_run(self) -> None:
         self.end_run()  # A run that failed was not torn down.
-        self.shapes, self.tier = {}, self.budget.tier(self.world)
+        self.shapes, self.offloader = {}, self.budget.offloader(self.world)
 
     def plan_for(self, model: planner.Model) -> None:
         self._model = model
@@ -139,6 +139,6 @@ class Mesh:
         for grid in self._grids.values():
             grid.memo.clear()
             grid.batch_nodes = []
-        self._grids = {key: grid for key, grid in self._grids.items() if grid.tier is None}
-        if self.tier is not None:
-            self.tier.close()
+        self._grids = {key: grid for key, grid in self._grids.items() if grid.offloader is None}
+        if self.offloader is not None:
+            self.offloader.close()

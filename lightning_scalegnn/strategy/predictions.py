@@ -219,7 +219,7 @@ def _nodes_of(layout: Layout, n_id: ShardedTensor) -> Tensor | None:
     if isinstance(layout, NodeLayout):
         return n_id.local.cpu() if n_id.rows is layout else None
     nodes = None if layout.taken_from is None else _nodes_of(layout.taken_from.layout, n_id)
-    return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.slots.cpu()]
+    return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.indices.cpu()]
 
 
 def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int], names: list[Any] | None) -> pa.Table:

@@ -38,9 +38,9 @@ class Report:
             )
             if workload.training and (why := reason()):
                 self._say(f"ScaleGNN: {why}")
-        if grid.tier is not None and self._is_new("offloads"):
+        if grid.offloader is not None and self._is_new("offloads"):
             where = "scratch files" if grid.device.type == "cpu" else "the host's memory"
-            self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.tier.budget)} a rank in {where}.")
+            self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.offloader.budget)} a rank in {where}.")
 
     def layers(self, module: nn.Module) -> None:
         kinds = [
@@ -51,7 +51,7 @@ class Report:
 
     def tables(self, tables: Iterable[Table]) -> None:
         for table in tables:
-            where = "" if table.rows.grid.tier is None else ", in the slow tier"
+            where = "" if table.rows.grid.offloader is None else ", in the slow tier"
             self._say(
                 f"ScaleGNN shards the table {table.name}: {table.rows.size:,} of {len(table):,} rows on rank 0{where}."
             )

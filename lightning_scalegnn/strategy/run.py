@@ -19,7 +19,7 @@ from lightning_scalegnn.loader import Loader, SampleLoader
 from lightning_scalegnn.strategy import agreement, checkpoint, metrics, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.strategy.grids import Mesh
+from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.patches import replaced
 from lightning_scalegnn.strategy.sharing import share_on_host
 from lightning_scalegnn.tensor.fallback import POLICY
@@ -38,11 +38,13 @@ class Run:
         resumed: This package's entry in the checkpoint that the run resumes from.
     """
 
-    def __init__(self, trainer: Any, lightning: Any, mesh: Mesh, strict: bool, resumed: dict[str, Any] | None) -> None:
-        self._trainer, self._mesh, self._undo = trainer, mesh, ExitStack()
-        self.world, self._decisions = mesh.world, Decisions(trainer, mesh)
-        module, everyone = trainer.lightning_module, mesh.world.everyone
-        self.generators = Generators(mesh.world.device)
+    def __init__(
+        self, trainer: Any, lightning: Any, pool: GridPool, strict: bool, resumed: dict[str, Any] | None
+    ) -> None:
+        self._trainer, self._pool, self._undo = trainer, pool, ExitStack()
+        self.world, self._decisions = pool.world, Decisions(trainer, pool)
+        module, everyone = trainer.lightning_module, pool.world.everyone
+        self.generators = Generators(pool.world.device)
         if resumed is not None:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
@@ -54,14 +56,14 @@ class Run:
         POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
         BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
         intercept_autograd()
-        self._undo.enter_context(trainer.strategy._speed.applied(trainer, mesh.world))
+        self._undo.enter_context(trainer.strategy._speed.applied(trainer, pool.world))
         size = _VALUE_BYTES.get(trainer.precision, 4)
-        wire = mesh.world.wire_dtype.itemsize if mesh.world.wire_dtype else size
-        mesh.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
-        self._undo.callback(mesh.end_run)
+        wire = pool.world.wire_dtype.itemsize if pool.world.wire_dtype else size
+        pool.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
+        self._undo.callback(pool.end_run)
         self._undo.callback(setattr, POLICY, "strict", False)  # A script may read what a run left sharded.
-        if mesh.tier is not None:
-            mesh.tier.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
+        if pool.offloader is not None:
+            pool.offloader.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
         self._undo.enter_context(adapted(module))
         self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())
@@ -70,7 +72,7 @@ class Run:
             self._undo.enter_context(replaced(loop, "inference_mode", False))
         self._undo.enter_context(self._decisions.shared())
         self._undo.enter_context(checkpoint.finished_epochs_left_behind(trainer.fit_loop, lightning))
-        if mesh.replicas > 1:
+        if pool.replicas > 1:
             self._undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
             self._undo.enter_context(metrics.stages_remembered(module, lambda: trainer.training))
             combine = lightning.callbacks.LambdaCallback(on_train_epoch_end=self._combine_logs)
@@ -91,28 +93,28 @@ class Run:
         if not isinstance(loader, SampleLoader):
             return
         option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
-        self._mesh.require_fit(loader.workload(training), option)
+        self._pool.require_fit(loader.workload(training), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
             for part in {**node_sets(loader.graph), **edge_sets(loader.graph)}.values():
                 share_on_host(part, self.world.everyone, self.world.hosts.neighbours)
 
     def split_generators(self, *moment: Any) -> None:
         """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""
-        if replica := self._mesh.across_replicas(training=True).rank:
+        if replica := self._pool.across_replicas(training=True).rank:
             progress = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx
             self.generators.seed(mix(self.seed, replica, *progress, *moment))
 
     def start_evaluation(self) -> None:
         """All ranks become one replica, with rank 0's running statistics."""
-        if self._mesh.replicas > 1:
-            weights.broadcast(self._trainer.lightning_module.buffers(), self._mesh.world.everyone)
-        self.generators.align(self._mesh.world.everyone)
+        if self._pool.replicas > 1:
+            weights.broadcast(self._trainer.lightning_module.buffers(), self._pool.world.everyone)
+        self.generators.align(self._pool.world.everyone)
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
-        trainer, world, replica = self._trainer, self._mesh.world, self._mesh.replica(training)
+        trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training)
         if training:
-            replicas = self._mesh.across_replicas(training)
+            replicas = self._pool.across_replicas(training)
             STREAM.start_batch((trainer.current_epoch, trainer.fit_loop.batch_idx * replicas.size + replicas.rank))
             self.split_generators()
         else:
@@ -128,7 +130,7 @@ class Run:
             self._decisions.after_evaluation_step()
 
     def _combine_logs(self, trainer: Any, _: Any) -> None:
-        metrics.combine_epoch_logs(trainer._results, self._mesh.across_replicas(training=True))
+        metrics.combine_epoch_logs(trainer._results, self._pool.across_replicas(training=True))
 
 
 def _eager() -> Any:

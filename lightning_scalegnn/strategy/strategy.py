@@ -25,7 +25,7 @@ from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.budget import Budget
 from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden, node_counts
-from lightning_scalegnn.strategy.grids import Mesh, Request
+from lightning_scalegnn.strategy.grids import GridPool, Request
 from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
@@ -89,7 +89,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
         self.num_nodes = 1
-        self._mesh: Mesh | None = None
+        self._pool: GridPool | None = None
         self._run: Run | None = None
         self._resumed: dict[str, Any] | None = None
         self._watch: Watch | None = None
@@ -115,12 +115,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def grid(self) -> tuple[int, int, int] | None:
         """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
-        shapes = self._mesh.shapes if self._mesh else {}
+        shapes = self._pool.shapes if self._pool else {}
         return self._request.axes or (shapes[max(shapes)].axes if shapes else None)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        place = self._mesh.world.hosts.by_host.index(self.global_rank) if self._mesh else self.global_rank
+        place = self._pool.world.hosts.by_host.index(self.global_rank) if self._pool else self.global_rank
         return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
 
     def set_world_ranks(self) -> None:
@@ -150,12 +150,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
             is_one_host = environments.ranks_on_this_host(environment, self.num_processes) == self.world_size
             rendezvous.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
             watch.connect()
-            if self._mesh is None or self._is_cut_off:
+            if self._pool is None or self._is_cut_off:
                 world = World(self.root_device, self._timeout)
                 agreement.require_alike(world.everyone, agreement.versions() | self._options())
                 self._use(world)
-            assert self._mesh is not None
-            self._mesh.world.ledger.explain = watch.explain
+            assert self._pool is not None
+            self._pool.world.ledger.explain = watch.explain
             yield
         except self._lightning.utilities.exceptions.SIGTERMException:
             raise
@@ -174,14 +174,14 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return {f"the strategy's `{name}`": value for name, value in options.items()}
 
     def _use(self, world: World) -> None:
-        self._mesh, self._is_cut_off = Mesh(world, self._request, self._budget), False
-        self._batches = Batches(self._mesh)
+        self._pool, self._is_cut_off = GridPool(world, self._request, self._budget), False
+        self._batches = Batches(self._pool)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         self.set_world_ranks()
         self._resumed = None
-        if self._mesh is None:
+        if self._pool is None:
             self._use(World(self.root_device, distributed=False))
         trainer = self._trainer
         agreement.require_alike(self._everyone, agreement.trainer_options(trainer))
@@ -189,16 +189,16 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._lightning.utilities.rank_zero_info(f"ScaleGNN: this job was restarted, and resumes from {path}.")
 
     def setup(self, trainer: Any) -> None:
-        assert self._mesh is not None and self.lightning_module is not None
-        mesh, batches, tables = self._mesh, self._batches, self._tables
-        mesh.start_run()
+        assert self._pool is not None and self.lightning_module is not None
+        pool, batches, tables = self._pool, self._batches, self._tables
+        pool.start_run()
         home = Home(lambda: batches.current_grid(self._training), lambda: batches.ahead)
         self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
-        tables.shard(trainer, node_counts(trainer), mesh.world, mesh.tier, home)
+        tables.shard(trainer, node_counts(trainer), pool.world, pool.offloader, home)
         with tables.as_local():
             super().setup(trainer)
         tables.check_optimizers(self.optimizers if trainer.training else [])
-        self._run = Run(trainer, self._lightning, mesh, self._strict, self._resumed if trainer.training else None)
+        self._run = Run(trainer, self._lightning, pool, self._strict, self._resumed if trainer.training else None)
         home.seed = self._run.seed
         if tables:
             tables.initialise()
@@ -213,9 +213,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self.model.to(self.root_device)
 
     def teardown(self) -> None:
-        if self._tables and self._mesh is not None:
+        if self._tables and self._pool is not None:
             is_ending = isinstance(self._launcher, launchers.ChildLauncher)
-            self._tables.restore(not self._is_cut_off, self._mesh.world.hosts.memory if is_ending else None)
+            self._tables.restore(not self._is_cut_off, self._pool.world.hosts.memory if is_ending else None)
         if self._watch is not None:
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
@@ -233,12 +233,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_mesh", "_run", "_batches", "_report", "_watch"))
+        return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_batches", "_report", "_watch"))
 
     # Batches
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        assert self._mesh is not None
+        assert self._pool is not None
         training, replicas = self._training, self._replicas()
         if isinstance(dataloader, Loader):
             batcher: Any = partial(self._batches.of_samples, training)
@@ -379,10 +379,10 @@ class ScaleGNNStrategy(packages.EitherLightning):
         def finish(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(self.root_device)}
 
-        if (size := table_files.sharded_bytes(checkpoint)) and self._mesh is not None:
+        if (size := table_files.sharded_bytes(checkpoint)) and self._pool is not None:
             if self._is_cut_off:
                 raise RuntimeError("A rank has failed, and its rows of the tables with it. Use an earlier checkpoint.")
-            room = min(self._mesh.world.hosts.memory / 2, self._mesh.budget.nbytes)
+            room = min(self._pool.world.hosts.memory / 2, self._pool.budget.nbytes)
             if size > max(room, LARGE) if self._sharded_checkpoints is None else self._sharded_checkpoints:
                 return table_files.save(checkpoint, filepath, self._everyone, finish)
         checkpoint = finish(table_files.on_rank_zero_whole(checkpoint))
@@ -426,11 +426,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def _everyone(self) -> Group:
         """This rank is alone before it is connected and after a fault, and so is the process that forked it."""
-        return self._mesh.world.everyone if self._mesh and not self._is_cut_off else Group("world")
+        return self._pool.world.everyone if self._pool and not self._is_cut_off else Group("world")
 
     def _replicas(self, training: bool | None = None) -> Group:
         training = self._training if training is None else training
-        return self._mesh.across_replicas(training) if self._mesh and not self._is_cut_off else Group("data")
+        return self._pool.across_replicas(training) if self._pool and not self._is_cut_off else Group("data")
 
 
 environments.guard_lightnings_detection()

@@ -15,13 +15,13 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.paging import Paged, Tier, map_rows
+from lightning_scalegnn.paging import Offloader, Paged, map_rows
 from lightning_scalegnn.utils.profiling import PHASES
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
 
-_WAITING: "weakref.WeakSet[Node]" = weakref.WeakSet()
+_WAITING: "weakref.WeakSet[Expr]" = weakref.WeakSet()
 _SAVED: "weakref.WeakSet[_Saved]" = weakref.WeakSet()
 
 
@@ -53,51 +53,51 @@ class Call(NamedTuple):
     weights: Sequence[Tensor | None] = ()
 
 
-class Node:
+class Expr:
     """This rank's rows of a matrix that is yet to be computed.
 
     Attributes:
-        parts: The selections that were computed on their own, as `(slots, rows)`.
+        selections: The selections that were computed on their own, as `(indices, rows)`.
         owner: The sharded tensor that the user may hold. While it lives, the node is not fused away.
     """
 
     def __init__(self, *inputs: "Node | Tensor") -> None:
         self.inputs = inputs
         self.value: Tensor | None = None
-        self.parts: list[tuple[Tensor, Tensor]] = []
+        self.selections: list[tuple[Tensor, Tensor]] = []
         self.owner: Callable[[], Any] = lambda: None
         self.records_grad, self.uses = torch.is_grad_enabled(), 0
         self.depth, self.first_version = 1, 0
         self.dtype: torch.dtype | None = None  # where it differs from the input's
-        self.width: int = inputs[0].width if isinstance(inputs[0], Node) else inputs[0].size(1)
-        self.tier: Tier | None = getattr(inputs[0], "tier", None)
-        for node in inputs:
-            if isinstance(node, Node):
-                node.uses += 1
-                self.depth = max(self.depth, node.depth + 1)
+        self.width: int = inputs[0].width if isinstance(inputs[0], Expr) else inputs[0].size(1)
+        self.offloader: Offloader | None = getattr(inputs[0], "tier", None)
+        for expr in inputs:
+            if isinstance(expr, Expr):
+                expr.uses += 1
+                self.depth = max(self.depth, expr.depth + 1)
         _WAITING.add(self)
 
-    def __call__(self, slots: Tensor | None = None) -> Tensor:
-        """All local rows, or those at `slots`."""
+    def __call__(self, indices: Tensor | None = None) -> Tensor:
+        """All local rows, or those at `indices`."""
         if self.value is not None:
-            return select(self.value, slots)
-        for known, rows in self.parts:
-            if known is slots:
+            return select(self.value, indices)
+        for known, rows in self.selections:
+            if known is indices:
                 return rows
         with self._as_when_deferred():
-            rows = self.compute(slots)
-        if slots is None:
+            rows = self.compute(indices)
+        if indices is None:
             _WAITING.discard(self)
             self.value, self.first_version, self.inputs, self.depth = rows, rows._version, (), 0
         else:
-            self.parts.append((slots, rows))
+            self.selections.append((indices, rows))
         return rows
 
-    def compute(self, slots: Tensor | None) -> Tensor:
-        if self.tier is not None:
-            return _chain(self, slots, self.tier).run(self.tier)
+    def compute(self, indices: Tensor | None) -> Tensor:
+        if self.offloader is not None:
+            return _chain(self, indices, self.offloader).run(self.offloader)
         function, rows, weights = self.call()
-        return function(*(rows_of(source, slots) for source in rows), *weights)
+        return function(*(rows_of(source, indices) for source in rows), *weights)
 
     def call(self) -> Call:
         raise NotImplementedError
@@ -107,9 +107,9 @@ class Node:
         return 0 if self.value is None else self.value._version - self.first_version
 
     def is_untouched(self) -> bool:
-        return self.value is None and not self.parts and self.records_grad == torch.is_grad_enabled()
+        return self.value is None and not self.selections and self.records_grad == torch.is_grad_enabled()
 
-    def is_private_to(self, user: "Node") -> bool:
+    def is_private_to(self, user: "Expr") -> bool:
         return self.value is None and self.uses == 1 and self.owner() is None and self.records_grad == user.records_grad
 
     @contextmanager
@@ -130,30 +130,30 @@ def may_defer() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
-def rows_of(source: Node | Tensor, slots: Tensor | None) -> Tensor:
-    return source(slots) if isinstance(source, Node) else select(source, slots)
+def rows_of(source: Expr | Tensor, indices: Tensor | None) -> Tensor:
+    return source(indices) if isinstance(source, Expr) else select(source, indices)
 
 
-def select(rows: Tensor, slots: Tensor | None) -> Tensor:
-    if slots is None:
+def select(rows: Tensor, indices: Tensor | None) -> Tensor:
+    if indices is None:
         return rows
     if isinstance(rows, Paged):
-        return rows.index_select(0, slots)
+        return rows.index_select(0, indices)
     shape = rows.shape
 
     def spread(grad: Tensor) -> Tensor:
-        return kernels.empty(shape, grad.dtype, grad.device).zero_().index_add_(0, slots, grad)
+        return kernels.empty(shape, grad.dtype, grad.device).zero_().index_add_(0, indices, grad)
 
-    return linear_map(rows, lambda rows: rows.index_select(0, slots), spread)
+    return linear_map(rows, lambda rows: rows.index_select(0, indices), spread)
 
 
 def before_write(target: Tensor) -> None:
     """Evaluate whatever still has to read the memory of `target`, and copy what backward will read of it."""
     memory = _memory(target)
-    for node in list(_WAITING):
-        values = (source.value if isinstance(source, Node) else source for source in node.inputs)
+    for expr in list(_WAITING):
+        values = (source.value if isinstance(source, Expr) else source for source in expr.inputs)
         if any(value is not None and _memory(value) == memory for value in values):
-            node()
+            expr()
     for saved in list(_SAVED):
         if saved.memory == memory and saved.tensor._version == saved.version:
             saved.hold(saved.tensor.clone())
@@ -165,11 +165,11 @@ class _Chain(NamedTuple):
     call: Call
     width: int  # of all that it makes of a row
 
-    def run(self, tier: Tier) -> Tensor:
+    def run(self, offloader: Offloader) -> Tensor:
         itemsize = max(4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point()))
-        return map_rows(tier, *self.call, row_bytes=self.width * itemsize)
+        return map_rows(offloader, *self.call, row_bytes=self.width * itemsize)
 
-    def is_worth_keeping(self, width: int, tier: Tier) -> bool:
+    def is_worth_keeping(self, width: int, offloader: Offloader) -> bool:
         """Backward reads a kept result, or else the inputs from which to compute it again.
 
         A kept result is also written, and read by the next call; and with gradients, the inputs are read either way.
@@ -177,22 +177,22 @@ class _Chain(NamedTuple):
         _, rows, weights = self.call
         has_gradient = any(tensor is not None and tensor.requires_grad for tensor in (*rows, *weights))
         moves_less = torch.is_grad_enabled() and not has_gradient and 3 * width < sum(r.shape[1:].numel() for r in rows)
-        return moves_less or tier.has_room(4 * width * len(rows[0]))
+        return moves_less or offloader.has_room(4 * width * len(rows[0]))
 
 
-def _chain(node: Node, slots: Tensor | None, tier: Tier) -> _Chain:
-    function, sources, weights = node.call()
-    parts, width = [], node.width
+def _chain(expr: Expr, indices: Tensor | None, offloader: Offloader) -> _Chain:
+    function, sources, weights = expr.call()
+    parts, width = [], expr.width
     for source in sources:
-        if isinstance(source, Linear | RowWise | Stage) and source.is_private_to(node):
-            inner = _chain(source, slots, tier)
-            if not inner.is_worth_keeping(source.width, tier):
+        if isinstance(source, Linear | RowWise | Stage) and source.is_private_to(expr):
+            inner = _chain(source, indices, offloader)
+            if not inner.is_worth_keeping(source.width, offloader):
                 parts.append(inner.call)
                 width += inner.width
                 continue
-            source, at = inner.run(tier), None
+            source, at = inner.run(offloader), None
         else:
-            at = slots
+            at = indices
         parts.append(Call(lambda rows: rows, [rows_of(source, at)]))
     # The closure must not hold the tensors, which autograd frees after backward.
     shapes = [(part.function, len(part.rows), len(part.weights)) for part in parts]
@@ -211,8 +211,8 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return PHASES.timed("dense", kernels.linear, rows.to(weight.dtype), weight, bias)  # They differ under autocast.
 
 
-class Linear(Node):
-    def __init__(self, source: Node | Tensor, weight: Tensor, bias: Tensor | None) -> None:
+class Linear(Expr):
+    def __init__(self, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(source)
         self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
 
@@ -220,8 +220,8 @@ class Linear(Node):
         return Call(_linear, self.inputs, (self.weight, self.bias))
 
 
-class RowWise(Node):
-    def __init__(self, source: Node | Tensor, function: Callable[[Tensor], Tensor]) -> None:
+class RowWise(Expr):
+    def __init__(self, source: Expr | Tensor, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(source)
         self.function = function
 
@@ -233,10 +233,10 @@ def _row_pass(names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) 
     return PHASES.timed("fused pass", kernels.row_pass, **dict(zip(names, tensors, strict=True)), **settings)
 
 
-class Stage(Node):
+class Stage(Expr):
     """One stage of `kernels.row_pass`. Stages that follow each other in its order run as one pass."""
 
-    def __init__(self, order: int, *inputs: Node | Tensor, **options: Any) -> None:
+    def __init__(self, order: int, *inputs: Expr | Tensor, **options: Any) -> None:
         super().__init__(*inputs)
         self.order, self.options = order, options
 
@@ -254,5 +254,5 @@ class Stage(Node):
         weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
         return Call(partial(_row_pass, [*rows, *weights], options), [*rows.values()], [*weights.values()])
 
-    def _follows(self, source: Node | Tensor) -> bool:
+    def _follows(self, source: Expr | Tensor) -> bool:
         return isinstance(source, Stage) and source.order < self.order and source.is_private_to(self)

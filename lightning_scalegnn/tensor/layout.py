@@ -17,7 +17,7 @@ class Selection(NamedTuple):
     """Some rows of a layout. They stay on their ranks."""
 
     layout: "Layout"
-    slots: Tensor  # which local rows
+    indices: Tensor  # which local rows
 
 
 class Layout:
@@ -73,29 +73,29 @@ class Layout:
         """Each local row's position. Collective where the keys have gaps: it sorts them across the ranks."""
         if self.span == self.length:
             return self.keys
-        route = Route(self.dealt(self.span, like_nodes=False), self.keys)
-        before = sum(self.group.all_gather_int(len(route.slots))[: self.group.rank])
-        ranks = torch.arange(before, before + len(route.slots), device=route.slots.device)
-        return route.answer(torch.empty_like(ranks).index_copy_(0, route.slots.argsort(), ranks))
+        route = Route(self.block_distributed(self.span, like_nodes=False), self.keys)
+        before = sum(self.group.all_gather_int(len(route.indices))[: self.group.rank])
+        ranks = torch.arange(before, before + len(route.indices), device=route.indices.device)
+        return route.answer(torch.empty_like(ranks).index_copy_(0, route.indices.argsort(), ranks))
 
     def places(self, positions: Tensor) -> Tensor:
         """The places of the rows at these positions. Collective."""
-        return Route(self.dealt(self.length, like_nodes=False), positions).fetch(self._directory)
+        return Route(self.block_distributed(self.length, like_nodes=False), positions).fetch(self._directory)
 
     @cached_property
     def _directory(self) -> Tensor:
         """Every row's place, dealt out by position."""
-        directory, start = self.dealt(self.length, like_nodes=False), sum(self.counts[: self.group.rank])
+        directory, start = self.block_distributed(self.length, like_nodes=False), sum(self.counts[: self.group.rank])
         route = Route(directory, self.positions)
         places = route.send(torch.arange(start, start + self.size, device=self.keys.device))
-        return places.new_empty(directory.size).index_copy_(0, route.slots, places)
+        return places.new_empty(directory.size).index_copy_(0, route.indices, places)
 
     @cached_property
     def gather_order(self) -> Tensor:
         """The place of every row, by position. Collective, and as long as the whole tensor."""
         return self.group.all_gather(self.keys, self.counts).argsort()
 
-    def dealt(self, length: int, like_nodes: bool = True) -> "Layout":
+    def block_distributed(self, length: int, like_nodes: bool = True) -> "Layout":
         """A layout for an ordinary tensor of this batch that is to be sharded."""
         nodes = self.nodes
         for rows in (nodes, *nodes.siblings) if like_nodes else ():
@@ -105,16 +105,16 @@ class Layout:
 
     def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
         """The rows where the mask is set. Collective unless their global number is given."""
-        slots = local_mask.nonzero().squeeze(1).to(self.keys.device, non_blocking=True)
+        indices = local_mask.nonzero().squeeze(1).to(self.keys.device, non_blocking=True)
         if length is None:
-            (length,) = self.group.all_reduce_ints([len(slots)])
-        return self._selection(slots, length, self.span, self.keys[slots])
+            (length,) = self.group.all_reduce_ints([len(indices)])
+        return self._selection(indices, length, self.span, self.keys[indices])
 
     def sliced(self, rows: range) -> Selection:
         def build() -> Selection:
             offsets = self.positions - rows.start
-            slots = ((offsets >= 0) & (self.positions < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
-            return self._selection(slots, len(rows), len(rows), offsets[slots] // rows.step)
+            indices = ((offsets >= 0) & (self.positions < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
+            return self._selection(indices, len(rows), len(rows), offsets[indices] // rows.step)
 
         return self.grid.memo.get(("slice", self, rows), build)
 
@@ -140,10 +140,10 @@ class Layout:
         keys = (torch.cat([positions, positions.new_full((1,), -1)])[found] == index).nonzero().squeeze(1)
         return self._selection(order[found[keys]], len(index), len(index), keys)
 
-    def _selection(self, slots: Tensor, length: int, span: int, keys: Tensor) -> Selection:
+    def _selection(self, indices: Tensor, length: int, span: int, keys: Tensor) -> Selection:
         layout = Layout(self.grid, length, span, keys, self.nodes)
-        layout.taken_from = Selection(self, slots)
-        return Selection(layout, slots)
+        layout.taken_from = Selection(self, indices)
+        return Selection(layout, indices)
 
     def merged(self, factor: int) -> "Layout":
         """Each row as `factor` consecutive rows, as after flattening it."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor.deferred import Node, before_write, rows_of
+from lightning_scalegnn.tensor.deferred import Expr, before_write, rows_of
 
 
 class Mirror:
@@ -20,7 +20,7 @@ class Mirror:
     """
 
     def __init__(
-        self, shard: Tensor | Node, copy: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]
+        self, shard: Tensor | Expr, copy: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]
     ) -> None:
         self._shard, self._copy, self._read, self._write = shard, copy, read, write
         self._seen = self._versions()
@@ -47,7 +47,7 @@ class Mirror:
         return True
 
     def _versions(self) -> tuple[int, int]:
-        return self._shard.writes if isinstance(self._shard, Node) else self._shard._version, self._copy._version
+        return self._shard.writes if isinstance(self._shard, Expr) else self._shard._version, self._copy._version
 
 
 def _recording(source: Tensor, target: Tensor) -> torch.set_grad_enabled:

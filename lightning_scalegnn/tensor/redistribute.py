@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.tensor.deferred import Node, may_defer
+from lightning_scalegnn.tensor.deferred import Expr, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
@@ -62,12 +62,12 @@ def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
 
 
 def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
-    slots = selection.slots.to(tensor.device)
-    node, is_few = tensor.pending, 2 * selection.layout.length <= tensor.rows.length
+    indices = selection.indices.to(tensor.device)
+    expr, is_few = tensor.pending, 2 * selection.layout.length <= tensor.rows.length
     # The rows that a loss leaves out need not be computed. Past a half, or twice, all of them are likely wanted.
-    if isinstance(node, Node) and is_few and len(node.parts) < 2 and may_defer():
-        return ShardedTensor(node(slots).clone(), selection.layout)
-    return ShardedTensor(tensor.local.index_select(tensor.row_dim, slots), selection.layout, tensor.row_dim)
+    if isinstance(expr, Expr) and is_few and len(expr.selections) < 2 and may_defer():
+        return ShardedTensor(expr(indices).clone(), selection.layout)
+    return ShardedTensor(tensor.local.index_select(tensor.row_dim, indices), selection.layout, tensor.row_dim)
 
 
 def whole(tensor: ShardedTensor) -> Tensor:

@@ -33,7 +33,7 @@ class Route:
         merge: Whether a row that a rank names several times travels once.
 
     Attributes:
-        slots: The local rows that the ranks named, in the order in which they travel.
+        indices: The local rows that the ranks named, in the order in which they travel.
     """
 
     def __init__(self, layout: "Layout", positions: Tensor, merge: bool = True) -> None:
@@ -44,7 +44,7 @@ class Route:
         remote = group.size > 1 and bool(((places < start) | (places >= end)).any())
         self.is_local = not group.all_reduce_ints([remote])[0]
         if self.is_local:
-            self.slots = places - start
+            self.indices = places - start
             return
         if merge:
             places, self._inverse = places.unique(return_inverse=True)
@@ -53,21 +53,21 @@ class Route:
             self._inverse = order.argsort()
         self._asked = torch.searchsorted(places, places.new_tensor(bounds)).diff().tolist()
         self._served = group.transpose_counts(self._asked)
-        self.slots = group.all_to_all(places, self._asked, self._served) - start
+        self.indices = group.all_to_all(places, self._asked, self._served) - start
 
     def fetch(self, rows: Tensor) -> Tensor:
         """From the layout's local rows to one row for each position."""
-        return self.answer(rows.index_select(0, self.slots.to(rows.device)))
+        return self.answer(rows.index_select(0, self.indices.to(rows.device)))
 
     def answer(self, rows: Tensor) -> Tensor:
-        """From one row for each of `slots` to one for each position."""
+        """From one row for each of `indices` to one for each position."""
         if self.is_local:
             return rows
         rows = collectives.all_to_all(rows, self._group, self._served, self._asked)
         return rows.index_select(0, self._inverse.to(rows.device))
 
     def send(self, rows: Tensor) -> Tensor:
-        """From one row for each position to one for each of `slots`. Merged rows are summed."""
+        """From one row for each position to one for each of `indices`. Merged rows are summed."""
         if self.is_local:
             return rows
         rows = rows.new_zeros((sum(self._asked), *rows.shape[1:])).index_add_(0, self._inverse.to(rows.device), rows)

@@ -33,7 +33,7 @@ class NoRule(Exception):
     """Raised by a rule, before it changes anything, to pass these arguments on to the gather tier."""
 
 
-class Facts:
+class TensorCache:
     """What was worked out from a tensor's values, until they change."""
 
     __slots__ = ("known", "version")
@@ -44,11 +44,11 @@ class Facts:
 
     def keep_only_for(self, layouts: Sequence[Layout]) -> None:
         """Forget what involves any other layout. A step's own layouts never come again, so they would pile up."""
-        for key, fact in list(self.known.items()):
+        for key, entry in list(self.known.items()):
             if isinstance(key, tuple) and any(isinstance(part, Layout) and part not in layouts for part in key):
                 del self.known[key]
-            elif isinstance(fact, Facts):
-                fact.keep_only_for(layouts)
+            elif isinstance(entry, TensorCache):
+                entry.keep_only_for(layouts)
 
 
 class ShardedTensor(Tensor):
@@ -61,11 +61,11 @@ class ShardedTensor(Tensor):
 
     rows: Layout
     row_dim: int
-    facts: Facts
+    cache: TensorCache
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
     single_rows: dict[int, tuple[bool, Tensor]]  # rows read by position, and the grad mode then
     pending: Callable[[], Tensor] | None
-    parts: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
+    selections: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
     is_gradient = False  # autograd writes to it unseen
     _local: Tensor
 
@@ -74,13 +74,17 @@ class ShardedTensor(Tensor):
         if strides is None and not local.is_contiguous():  # Views are planned on the global strides, so match them.
             is_leaf = local.is_leaf and local.requires_grad
             local = local.detach().contiguous().requires_grad_() if is_leaf else local.contiguous()
-        if (tier := rows.grid.tier) is not None and not isinstance(local, Paged) and local.device == tier.device:
+        if (
+            (offloader := rows.grid.offloader) is not None
+            and not isinstance(local, Paged)
+            and local.device == offloader.device
+        ):
             is_leaf = local.is_leaf and local.requires_grad
-            local = paged(local.detach(), tier).requires_grad_() if is_leaf else paged(local, tier)
+            local = paged(local.detach(), offloader).requires_grad_() if is_leaf else paged(local, offloader)
         shape = list(local.shape)
         shape[row_dim] = rows.length
         self = cls._empty(shape, strides, local.dtype, local.device, rows, row_dim)
-        self._local, self.facts.version = local, local._version
+        self._local, self.cache.version = local, local._version
         return self
 
     @classmethod
@@ -101,7 +105,7 @@ class ShardedTensor(Tensor):
     @classmethod
     def _empty(cls, shape: Any, strides: Any, dtype: torch.dtype, device: Any, rows: Layout, row_dim: int) -> Any:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        self.__dict__.update(rows=rows, row_dim=row_dim, facts=Facts(), mirrors=[], single_rows={}, pending=None)
+        self.__dict__.update(rows=rows, row_dim=row_dim, cache=TensorCache(), mirrors=[], single_rows={}, pending=None)
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
 
@@ -110,7 +114,7 @@ class ShardedTensor(Tensor):
         """This rank's rows."""
         if self.pending is not None:
             self._local, self.pending = self.pending(), None
-            self.facts.version = self._local._version
+            self.cache.version = self._local._version
         if self.mirrors:
             mirror.update(self.mirrors)
         return self._local
@@ -144,15 +148,15 @@ class ShardedTensor(Tensor):
 
     def known(self) -> dict[Hashable, Any]:
         """The facts that still hold."""
-        if self.pending is None and self.local._version != self.facts.version:
-            self.facts.known, self.facts.version = {}, self._local._version
-        return self.facts.known
+        if self.pending is None and self.local._version != self.cache.version:
+            self.cache.known, self.cache.version = {}, self._local._version
+        return self.cache.known
 
     def remember(self, key: Hashable, work_out: Callable[[], T]) -> T:
         if key not in self.known():
-            fact = work_out()
-            self.known()[key] = fact
-        return self.facts.known[key]
+            entry = work_out()
+            self.known()[key] = entry
+        return self.cache.known[key]
 
     # These are read in every layer, so they skip `__torch_function__`.
     shape = property(lambda self: self._shape)
@@ -219,7 +223,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
         deferred.before_write(args[0].local)
         if func is not Tensor.requires_grad_:
-            args[0].parts = ()  # They belong to the values that are overwritten.
+            args[0].selections = ()  # They belong to the values that are overwritten.
     try:
         result = RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
     except NoRule:

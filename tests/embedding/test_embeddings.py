@@ -150,7 +150,7 @@ def test_cold_rows_stay_in_the_slow_tier(name):
         def check(trainer, module, *_):
             state = trainer.optimizers[0].state[local := module.table.weight.table.local]
             for tensor in (local, *(value for value in state.values() if getattr(value, "ndim", 0))):
-                assert isinstance(tensor, Paged) and tensor.tier.is_slow(tensor.backing)
+                assert isinstance(tensor, Paged) and tensor.offloader.is_slow(tensor.backing)
 
         module = build()
         module.configure_callbacks = lambda: L.pytorch.callbacks.LambdaCallback(on_train_batch_end=check)
@@ -170,7 +170,7 @@ def fitted(build, grid, strategy=None, ckpt_path=None, loading=SAMPLED, **option
 def test_a_rank_holds_its_rows_and_sends_each_id_once():
     class Looking(Embedded):
         def training_step(self, batch, index):
-            sent = self.trainer.strategy._mesh.world.ledger.bytes_sent
+            sent = self.trainer.strategy._pool.world.ledger.bytes_sent
             ids, before = torch.zeros_like(batch.edge_index[0]), sum(sent.values())
             self.table(ids)
             self.sent = sum(sent.values()) - before

@@ -72,9 +72,16 @@ def share_of_rank(grid, data, ids):
     batch, layer = sharded_batch(graphs.sample_of(data, ids), grid), gnn.GCNConv(4, 4)
     with adapted(layer):
         out = layer(batch.x, batch.edge_index)
-    cut = origin(batch.edge_index).cut
+    subgraph = origin(batch.edge_index).subgraph
     never_cut_own_edges = batch.edge_index.pending is not None
-    return len(batch.x.local), len(out.local), cut.block.shape, cut.block.nnz, batch.num_edges, never_cut_own_edges
+    return (
+        len(batch.x.local),
+        len(out.local),
+        subgraph.block.shape,
+        subgraph.block.nnz,
+        batch.num_edges,
+        never_cut_own_edges,
+    )
 
 
 @pytest.mark.parametrize("ids", [None, torch.arange(0, 8000, 2)], ids=["whole graph", "sample"])

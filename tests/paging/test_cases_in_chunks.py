@@ -3,7 +3,7 @@
 import pytest
 
 from support.cases import attention, fusion, layers, rules
-from support.shards import CopyingTier
+from support.shards import CopyingOffloader
 
 SUITES = {
     "rules": (rules.CASES, ["directed"]),
@@ -12,7 +12,7 @@ SUITES = {
     "fusion": (fusion.CASES, []),
 }
 SETTINGS = [
-    pytest.param((1, 1, 1), {"budget": 12_000, "tier": CopyingTier}, id="one rank, copies"),
+    pytest.param((1, 1, 1), {"budget": 12_000, "offloader": CopyingOffloader}, id="one rank, copies"),
     pytest.param((1, 1, 1), {"budget": 4_000}, id="one rank, maps", marks=pytest.mark.long),
     pytest.param((1, 1, 1), {"budget": 60_000}, id="one rank, partly resident", marks=pytest.mark.long),
     pytest.param((2, 2, 2), {"budget": 12_000}, id="eight ranks", marks=pytest.mark.long),

@@ -113,7 +113,7 @@ def predicted_and_counted(grid, build, batch_size):
     data = Data(x, torch.cat([pairs, pairs.flip(0)], 1), y=y, train_mask=y < 2)
     module, datamodule = Classifier(build()), ScaleGNNDataModule(data, batch_size)
     trainer, readings = trainer_on(grid, max_steps=3, max_epochs=-1, limit_val_batches=0), []
-    module.on_train_batch_end = lambda *_: readings.append(trainer.strategy._mesh.world.ledger.bytes_sent.total())
+    module.on_train_batch_end = lambda *_: readings.append(trainer.strategy._pool.world.ledger.bytes_sent.total())
     trainer.fit(module, datamodule=datamodule)
     shape = GridShape(*grid, trainer.strategy.data_parallel)
     predicted = estimate(shape, trainer.train_dataloader.workload(True), Model.of(module), cluster())
@@ -179,7 +179,7 @@ def planned_bandwidth(rank_hosts):
     with mock.patch("lightning_scalegnn.comm.hosts.host_name", return_value=rank_hosts[rank]):
         trainer = trainer_on("auto", max_steps=1, limit_val_batches=0)
         trainer.fit(Classifier(), datamodule=ScaleGNNDataModule(graphs.directed()))
-    return trainer.strategy._mesh._cluster.bandwidth
+    return trainer.strategy._pool._cluster.bandwidth
 
 
 def test_the_link_is_measured_only_between_hosts_and_all_ranks_get_one_figure():

@@ -16,10 +16,10 @@ from lightning_scalegnn.batch.sharded_batch import Prepared
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.sampling.partition import Placement
+from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
-from lightning_scalegnn.sampling.subgraph import Cut
-from lightning_scalegnn.sampling.subset import Draw, Pool, Subset
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.sampling.subset import Draw, Population, Subset
 from lightning_scalegnn.sampling.uniform import EvaluationSampler, FractionSampler, Sampler, Split
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
@@ -86,9 +86,12 @@ def test_evaluation_samples_hold_each_node_of_the_split_once_and_none_is_without
 @given(splits(), st.data())
 def test_a_few_slots_tested_one_by_one_are_those_of_the_whole_draw(split, draw):
     num_nodes, _, split = split
-    for pool in (Pool(num_nodes), split.inside, split.outside):
-        start, count = draw.draw(st.integers(0, max(pool.size - 1, 0))), draw.draw(st.integers(0, pool.size))
-        subset = Subset(Draw(pool, 5, start, count))
+    for population in (Population(num_nodes), split.inside, split.outside):
+        start, count = (
+            draw.draw(st.integers(0, max(population.size - 1, 0))),
+            draw.draw(st.integers(0, population.size)),
+        )
+        subset = Subset(Draw(population, 5, start, count))
         one_by_one = [slot for first in range(num_nodes) for slot in subset.within([(first, first + 1)])[0].tolist()]
         assert one_by_one == subset.within([(0, num_nodes)])[0].tolist()
         assert len(set(one_by_one)) == count
@@ -110,8 +113,8 @@ def test_a_huge_graph_is_sampled_without_an_array_of_its_size():
 
 def test_a_rank_of_a_huge_grid_never_lists_the_whole_sample():
     num_nodes = 2**38  # A list of a quarter of them would take half a terabyte. The parts are cut short.
-    with mock.patch.object(Placement, "_bounds", lambda _, parts: [part * 1000 for part in parts]):
-        nodes = Placement(num_nodes, Sampler(num_nodes, num_nodes // 4).nodes(0, 1), (8, 8, 2), (3, 5, 1))
+    with mock.patch.object(NodePartition, "_bounds", lambda _, parts: [part * 1000 for part in parts]):
+        nodes = NodePartition(num_nodes, Sampler(num_nodes, num_nodes // 4).nodes(0, 1), (8, 8, 2), (3, 5, 1))
     assert len(nodes.own_keys) == pytest.approx(250, rel=0.2)
     assert len(nodes.sources) == pytest.approx(4000, rel=0.05)
 
@@ -127,15 +130,15 @@ def test_the_ranks_cuts_add_up_to_the_induced_subgraph(num_nodes, axes, seeds, d
     position = torch.zeros(num_nodes, dtype=torch.long).index_copy(0, slots_of(ids, num_nodes), torch.arange(len(ids)))
     rows, edges, matrix = [], [], torch.zeros(len(ids), len(ids))
     for i, j, k in itertools.product(*map(range, axes)):
-        cut = Cut(sample.graph, nodes := sample.placed(axes, (i, j, k)))
+        subgraph = LocalSubgraph(sample.graph, nodes := sample.placed(axes, (i, j, k)))
         assert nodes.places(nodes.own_positions).tolist() == list(range(len(rows), len(rows) + len(nodes.own_ids)))
         assert torch.equal(ids[nodes.own_positions], nodes.own_ids)
         assert torch.equal(nodes.own_keys.argsort(), nodes.own_positions.argsort())
-        assert torch.isin(cut.own_edges.edge_index[1], nodes.own_positions).all()
+        assert torch.isin(subgraph.own_edges.edge_index[1], nodes.own_positions).all()
         rows += nodes.own_positions.tolist()
-        edges += zip(cut.own_edges.ids.tolist(), cut.own_edges.edge_index.t().tolist(), strict=True)
-        entries = position[nodes.targets][cut.block.row_indices()], position[nodes.sources][cut.block.indices]
-        matrix.index_put_(entries, cut.block_values("edge_weight") / axes[2], accumulate=True)
+        edges += zip(subgraph.own_edges.ids.tolist(), subgraph.own_edges.edge_index.t().tolist(), strict=True)
+        entries = position[nodes.targets][subgraph.block.row_indices()], position[nodes.sources][subgraph.block.indices]
+        matrix.index_put_(entries, subgraph.block_values("edge_weight") / axes[2], accumulate=True)
     assert sorted(rows) == list(range(len(ids)))
     assert [edge for _, edge in sorted(edges)] == expected.edge_index.t().tolist()
     assert_close(
@@ -163,7 +166,7 @@ def sample_and_cut(grid, plan):
     if grid.replica.rank % 2:
         return None
     subset = plan(graph).nodes(1, 2)
-    entries = Prepared.of(Sample(graph, subset), grid).cuts[None].block.nnz
+    entries = Prepared.of(Sample(graph, subset), grid).subgraphs[None].block.nnz
     assert grid.world.ledger.calls == before
     assert torch.equal(torch.get_rng_state(), state)
     return ids_in(subset, graph.num_nodes), entries

@@ -36,8 +36,8 @@ def sample_of(data, ids=None, **options):
     """The sample of just these nodes, or of all."""
     if ids is None:
         return Sample(MemoryGraph(data), **options)
-    pool = Members(slots_of(ids, data.num_nodes).sort().values.numpy())
-    return Sample(MemoryGraph(data), Subset(Draw(pool, 0, 0, pool.size)), **options)
+    population = Members(slots_of(ids, data.num_nodes).sort().values.numpy())
+    return Sample(MemoryGraph(data), Subset(Draw(population, 0, 0, population.size)), **options)
 
 
 def tiny():

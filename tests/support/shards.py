@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.paging.offloader import FileTier
+from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.tensor.fallback import POLICY
@@ -22,19 +22,19 @@ from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from support import graphs, ranks
 
 
-class CopyingTier(FileTier):
+class CopyingOffloader(FileOffloader):
     """As on a GPU, a chunk is a copy, so a write that is not stored is lost."""
 
     def load(self, view):
         return view.clone() if self.is_slow(view) else view
 
 
-def make_grid(axes, budget=None, tier=FileTier, **options):
+def make_grid(axes, budget=None, offloader=FileOffloader, **options):
     intercept_autograd()
     POLICY.strict, POLICY.warns, POLICY.seen = False, False, {}
     world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     vars(world).update(options)
-    return Grid(world, GridShape(*axes), budget and tier(budget, tempfile.gettempdir()))
+    return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))
 
 
 def sharded_batch(sample, grid):

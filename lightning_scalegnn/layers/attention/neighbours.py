@@ -52,8 +52,8 @@ class Neighbours(NamedTuple):
         )
         if settings.p:
             settings = settings._replace(seed=STREAM.next_seed(), keys=self._remember("keys", self._keys))
-        tier = edges.targets.grid.tier
-        out, scores = (on_grid if tier is None else offloaded).attend(
+        offloader = edges.targets.grid.offloader
+        out, scores = (on_grid if offloader is None else offloaded).attend(
             self._remember("block", self._block), local, settings
         )
         if scores is None:
@@ -62,23 +62,23 @@ class Neighbours(NamedTuple):
         if settings.p and dropped:
             rows = weights.local, weights.rows.keys
             weights = weights.like(
-                map_rows(tier, lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
+                map_rows(offloader, lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
             )
         return out, weights
 
     def _remember(self, what: str, work_out: Any) -> Any:
         edges = self.edges
-        key = "attention", what, edges.sources, edges.targets, edges.cut is None, self.loops
+        key = "attention", what, edges.sources, edges.targets, edges.subgraph is None, self.loops
 
         def streamed() -> Any:
-            with streaming(edges.targets.grid.tier):
+            with streaming(edges.targets.grid.offloader):
                 return work_out()
 
         return edges.edge_index.remember(key, streamed)
 
     def _block(self) -> Block:
         block = self.edges.pattern()
-        return (block.with_new_loops() if self.loops else block).thinned()
+        return (block.with_new_loops() if self.loops else block).compacted()
 
     def _keys(self) -> Tensor:
         """Those of the general tier, which lists the loops after the edges. So both tiers drop the same weights."""

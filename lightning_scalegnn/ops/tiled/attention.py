@@ -36,10 +36,10 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
 
 @contextmanager
 def _working(block: Block) -> Iterator[None]:
-    assert block.grid.tier is not None
+    assert block.grid.offloader is not None
     with PHASES("attention"):
         yield
-    block.grid.tier.make_room()
+    block.grid.offloader.make_room()
 
 
 class _Attend(torch.autograd.Function):
@@ -60,7 +60,7 @@ class _Attend(torch.autograd.Function):
                 whole = replace(block, matrix=block.matrix.to(block.grid.device))
                 keys = None if settings.keys is None else loaded(settings.keys).to(block.grid.device)
                 results = on_grid.attend(whole, Operands._make(map(loaded, operands)), settings._replace(keys=keys))
-                return [None if result is None else paged(result, block.grid.tier) for result in results]
+                return [None if result is None else paged(result, block.grid.offloader) for result in results]
 
             return None, None, *kernels.differentiate_again(in_memory, Operands(*saved), (grad, grad_scores))
         with _working(block):
@@ -80,11 +80,11 @@ class _Pass:
         widest = max(query.size(2) + operands.messages.size(2), sum(table.size(2) for table in self.sources))
         per_entry = 8 * (self.heads + (0 if edge is None else edge.size(1)))
         self.tiling = Tiling.of(block, 3 * self.heads * widest * self.dtype.itemsize, per_entry)
-        self.tier = self.tiling.tier
-        self.tier.make_room()
+        self.offloader = self.tiling.offloader
+        self.offloader.make_room()
 
     def forward(self) -> Attended:
-        tiling, tier, messages = self.tiling, self.tier, self.operands.messages
+        tiling, offloader, messages = self.tiling, self.offloader, self.operands.messages
         query = self._table(self.operands.query)
         out, lse = self._new(tiling.num_targets, messages.size(2), messages.dtype), self._new(tiling.num_targets, 1)
         scores = self._per_entry(self.own.stop - self.own.start) if self.settings.with_scores else None
@@ -102,20 +102,22 @@ class _Pass:
                     )
                     sums.index_copy_(0, rows, merged), totals.index_copy_(0, rows, after)
                     if scores is not None and part.scores is not None:
-                        tier.put(scores, tile.entries, part.scores)
+                        offloader.put(scores, tile.entries, part.scores)
             if chunk.side.axis.size > 1:
                 sums, totals, _ = on_grid.merged(chunk.side, Attended(sums, totals, None))
             out.write(chunk, sums.flatten(1), is_summed=True)
             lse.write(chunk, totals, is_summed=True)
-            tier.release(query.values)
+            offloader.release(query.values)
         next(sources, None)
         padded = (
-            None if scores is None else F.pad(loaded(Paged(scores, tier)), (self.own.start, self.heads - self.own.stop))
+            None
+            if scores is None
+            else F.pad(loaded(Paged(scores, offloader)), (self.own.start, self.heads - self.own.stop))
         )
-        return Attended(self._shaped(out, messages), lse.result(), None if padded is None else paged(padded, tier))
+        return Attended(self._shaped(out, messages), lse.result(), None if padded is None else paged(padded, offloader))
 
     def backward(self, out: Tensor, lse: Tensor, grad: Tensor, grad_scores: Tensor | None) -> Operands:
-        tiling, tier, (query, _, _, att, edge, projection) = self.tiling, self.tier, self.operands
+        tiling, offloader, (query, _, _, att, edge, projection) = self.tiling, self.offloader, self.operands
         targets = [self._table(table) for table in (query, grad.contiguous(), out, lse[..., None])]
         grad_query = self._new(tiling.num_targets, query.size(2), query.dtype)
         grad_sources = [self._new(tiling.num_sources, table.size(2), table.dtype, zero=True) for table in self.sources]
@@ -131,13 +133,15 @@ class _Pass:
             )
             of_rows = grads, totals[..., 0], kernels.row_deltas(grads, outs) if grads.numel() else totals[..., 0]
             del outs
-            tier.release(targets[2].values)
+            offloader.release(targets[2].values)
             for_queries = torch.zeros_like(queries, dtype=self.dtype)
             for piece, columns in zip(chunk.pieces, sources, strict=False):
                 for_sources = [torch.zeros_like(table, dtype=self.dtype) for table in columns]
                 for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
                     of_scores = (
-                        None if grad_scores is None else tier.gather(backing(grad_scores), tile.entries)[:, self.own]
+                        None
+                        if grad_scores is None
+                        else offloader.gather(backing(grad_scores), tile.entries)[:, self.own]
                     )
                     upstream = Upstream._make([*(table.index_select(0, rows) for table in of_rows), of_scores])
                     found: Any = kernels.attend_backward(matrix, operands, settings, upstream)
@@ -148,14 +152,14 @@ class _Pass:
                         if weights is not None:
                             weights[self.own] += part
                     if grad_edge is not None:
-                        tier.put(grad_edge, tile.entries, found.edge)
+                        offloader.put(grad_edge, tile.entries, found.edge)
                 for table, total in zip(grad_sources, for_sources, strict=True):
                     table.add(piece, total)
             grad_query.write(chunk, for_queries.flatten(1))
-            tier.release(*(table.values for table in targets))
+            offloader.release(*(table.values for table in targets))
         next(sources, None)
         key, *value = map(self._shaped, grad_sources, self.sources)
-        of_edges = None if grad_edge is None else Paged(grad_edge, tier)
+        of_edges = None if grad_edge is None else Paged(grad_edge, offloader)
         return Operands(
             self._shaped(grad_query, query), key, next(iter(value), None), grad_att, of_edges, grad_projection
         )
@@ -163,36 +167,38 @@ class _Pass:
     def _tiles(
         self, piece: Piece, queries: Tensor, columns: list[Tensor]
     ) -> Iterator[tuple[Tile, Tensor, Csr, Any, Any]]:
-        tier, per_entry = self.tier, (self.operands.edge, backing(self.settings.keys))
+        offloader, per_entry = self.offloader, (self.operands.edge, backing(self.settings.keys))
         key, *values = map(self._by_head, columns, self.sources)
 
         def load(tile: Tile) -> tuple[Any, ...]:
             return (
                 tile,
                 *tile.load(),
-                *(None if table is None else tier.gather(table, tile.entries) for table in per_entry),
+                *(None if table is None else offloader.gather(table, tile.entries) for table in per_entry),
             )
 
-        for tile, rows, matrix, edge, keys in tier.visits("Edges", piece.tiles if queries.size(1) else [], load):
+        for tile, rows, matrix, edge, keys in offloader.visits("Edges", piece.tiles if queries.size(1) else [], load):
             operands = Operands(
                 queries.index_select(0, rows), key, next(iter(values), None), self.att, edge, self.projection
             )
             yield tile, rows.long(), matrix, operands, self.settings._replace(keys=keys)
-            tier.release(tile.rows, tile.indptr, tile.indices, tile.entries)
+            offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries)
 
     def _table(self, rows: Tensor) -> Table:
         wire = self.block.grid.world.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
         return Table(self.tiling, backing(rows).flatten(1), [count * rows.size(2) for count in self.counts], wire)
 
     def _new(self, count: int, channels: int, dtype: torch.dtype | None = None, zero: bool = False) -> Table:
-        rows = Paged(self.tier.empty((count, self.heads, channels), dtype or self.dtype), self.tier)
+        rows = Paged(self.offloader.empty((count, self.heads, channels), dtype or self.dtype), self.offloader)
         return self._table(rows.zero_() if zero else rows)
 
     def _per_entry(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return backing(Paged(self.tier.empty((self.block.matrix.nnz, width), dtype or self.dtype), self.tier).zero_())
+        return backing(
+            Paged(self.offloader.empty((self.block.matrix.nnz, width), dtype or self.dtype), self.offloader).zero_()
+        )
 
     def _by_head(self, columns: Tensor, like: Tensor) -> Tensor:
         return columns.view(len(columns), self.own.stop - self.own.start, like.size(2))
 
     def _shaped(self, table: Table, like: Tensor) -> Tensor:
-        return Paged(backing(table.result()).view(len(table.values), *like.shape[1:]), self.tier)
+        return Paged(backing(table.result()).view(len(table.values), *like.shape[1:]), self.offloader)

@@ -1,4 +1,4 @@
-"""Moves a table's rows between the slow tier of their owners and the fast memory of the ranks that work on them."""
+"""Moves a table's rows between slow memory of their owners and the fast memory of the ranks that work on them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ class Table:
     """
 
     def __init__(self, tiling: Tiling, rows: Tensor, widths: list[int], wire: torch.dtype | None = None) -> None:
-        self.values, self._tier, self._z, self._widths = backing(rows), tiling.tier, tiling.grid.z, widths
+        self.values, self._offloader, self._z, self._widths = backing(rows), tiling.offloader, tiling.grid.z, widths
         self._wire = (wire if tiling.grid.replica.size > 1 else None) or rows.dtype
         self._is_alone = tiling.grid.replica.size == 1
         self._last: slice | None = None  # the rows that are being summed in place
@@ -34,7 +34,7 @@ class Table:
         return self._widths[self._z.rank]
 
     def fetch(self, own: Any) -> Tensor:
-        return self._tier.gather(self.values, own)
+        return self._offloader.gather(self.values, own)
 
     def spread(self, side: Side, rows: Tensor) -> Tensor:
         """From this rank's whole rows to its columns of all the rows of `side`."""
@@ -50,23 +50,25 @@ class Table:
     def sums_for(self, part: Chunk | Piece) -> Tensor:
         """Where to add up this rank's columns for `part`: in the table itself if it can be, and else from zero."""
         dtype, own = sum_dtype(self.values.dtype), self._last if part.own is None else part.own
-        is_mapped = self._is_alone and self.values.device == self._tier.device
+        is_mapped = self._is_alone and self.values.device == self._offloader.device
         if is_mapped and isinstance(own, slice) and dtype == self.values.dtype:
             self._last = own
             return self.values[own].zero_() if isinstance(part, Chunk) else self.values[own]
         self._last = None
-        return kernels.empty((sum(part.side.counts), self.width), dtype, self._tier.device).zero_()
+        return kernels.empty((sum(part.side.counts), self.width), dtype, self._offloader.device).zero_()
 
     def write(self, chunk: Chunk, columns: Tensor, is_summed: bool = False) -> None:
         """`is_summed`: the ranks along the chunk's side have added up their columns already."""
         if self._last is not None:
-            return self._tier.release(self.values)
-        self._tier.put(self.values, chunk.own, self._collect(None if is_summed else chunk.side, chunk.side, columns))
+            return self._offloader.release(self.values)
+        self._offloader.put(
+            self.values, chunk.own, self._collect(None if is_summed else chunk.side, chunk.side, columns)
+        )
 
     def add(self, piece: Piece, columns: Tensor) -> None:
         """The sums for a piece that the next chunk shares wait for those of that chunk."""
         if self._last is not None:
-            return self._tier.release(self.values)
+            return self._offloader.release(self.values)
         rows = self._collect(piece.side, piece.side, columns)
         if piece.own is None:
             assert self._unwritten is not None
@@ -77,13 +79,13 @@ class Table:
 
     def result(self) -> Tensor:
         self._flush()
-        self._tier.settle(self.values)
-        self._tier.make_room()
-        return Paged(self.values, self._tier)
+        self._offloader.flush(self.values)
+        self._offloader.make_room()
+        return Paged(self.values, self._offloader)
 
     def _flush(self) -> None:
         if self._unwritten is not None:
-            self._tier.put(self.values, *self._unwritten, add=True)
+            self._offloader.put(self.values, *self._unwritten, add=True)
         self._unwritten = None
 
     def _collect(self, summed_over: Side | None, side: Side, columns: Tensor) -> Tensor:
@@ -95,22 +97,26 @@ class Table:
         return columns.to(dtype)
 
     def _loaded(self, side: Side) -> Side:
-        return side if side.served is None else replace(side, served=(self._tier.load(side.served[0]), side.served[1]))
+        return (
+            side
+            if side.served is None
+            else replace(side, served=(self._offloader.load(side.served[0]), side.served[1]))
+        )
 
 
 def passing_by(tiling: Tiling, what: str, tables: Sequence[Table]) -> Iterator[list[Tensor]]:
     """For each piece of each chunk, this rank's columns of its rows in these tables. Collective."""
-    tier = tiling.tier
+    offloader = tiling.offloader
     held: list[Tensor] = []
 
     def fetch(piece: Piece) -> tuple[Piece, list[Tensor] | None]:
         return piece, None if piece.own is None else [table.fetch(piece.own) for table in tables]
 
-    for piece, rows in tier.visits(what, tiling.pieces, fetch):
+    for piece, rows in offloader.visits(what, tiling.pieces, fetch):
         if rows is None:
             rows = held
         elif len(rows[0]):
             held = rows
-            tier.moved["source rows"] += len(rows[0])
+            offloader.moved["source rows"] += len(rows[0])
         yield [table.spread(piece.side, part) for table, part in zip(tables, rows, strict=True)]
-        tier.release(piece.own if isinstance(piece.own, Tensor) else None, *(table.values for table in tables))
+        offloader.release(piece.own if isinstance(piece.own, Tensor) else None, *(table.values for table in tables))

@@ -57,13 +57,15 @@ def _table(tiling: Tiling, rows: Tensor) -> Table:
 
 
 def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:
-    for tile, rows, matrix in tiling.tier.visits("Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))):
+    for tile, rows, matrix in tiling.offloader.visits(
+        "Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))
+    ):
         yield tile, rows, matrix
-        tiling.tier.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
+        tiling.offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
 
 
 def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
-    out = _table(tiling, tiling.tier.empty((tiling.num_targets, h.size(1)), h.dtype))
+    out = _table(tiling, tiling.offloader.empty((tiling.num_targets, h.size(1)), h.dtype))
     values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_table(tiling, h)])
     for chunk in tiling.chunks:
         sums = out.sums_for(chunk)
@@ -79,9 +81,9 @@ def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
 
 def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
     """On the same tiles, so that the edges are never sorted by source as a whole."""
-    tier, values, grads = tiling.tier, tiling.values(matrix, transposed=True), _table(tiling, g)
-    out = _table(tiling, Paged(tier.empty((tiling.num_sources, g.size(1)), g.dtype), tier).zero_())
-    for chunk in tier.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
+    offloader, values, grads = tiling.offloader, tiling.values(matrix, transposed=True), _table(tiling, g)
+    out = _table(tiling, Paged(offloader.empty((tiling.num_sources, g.size(1)), g.dtype), offloader).zero_())
+    for chunk in offloader.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
         columns = grads.of_targets(chunk).to(sum_dtype(g.dtype))
         for piece in chunk.pieces:
             sums = out.sums_for(piece)
@@ -90,7 +92,7 @@ def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
             out.add(piece, sums)
             del sums
         del columns
-        tier.release(grads.values)
+        offloader.release(grads.values)
     return out.result()
 
 
@@ -103,6 +105,6 @@ def _entry_dots(tiling: Tiling, matrix: Csr, g: Tensor, h: Tensor) -> Tensor:
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
             for tile, rows, part in _tiles(tiling, piece.tiles, {}):
                 out[tile.entries] = kernels.entry_dots(part.pattern, targets[rows], columns).to(out)
-        tiling.tier.release(grads.values)
+        tiling.offloader.release(grads.values)
     next(sources, None)
     return out

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.tiled.chunking import chunks_of_targets
 from lightning_scalegnn.ops.tiled.pieces import Delivery, deliveries
-from lightning_scalegnn.paging import Tier
+from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.paging.offloader import PIECE, TARGETS, Rows
 from scalegnn_kernels import Csr
 from scalegnn_kernels.csr import Pattern
@@ -31,7 +31,7 @@ _LEAST_ENTRIES = 16
 class Tile:
     """Only its rows that have entries. The arrays are on the host."""
 
-    tier: Tier
+    offloader: Offloader
     shape: tuple[int, int]
     rows: Tensor
     indptr: Tensor
@@ -39,22 +39,22 @@ class Tile:
     entries: Tensor  # their positions in the block
 
     @classmethod
-    def of(cls, tier: Tier, shape: tuple[int, int], rows: Tensor, columns: Tensor, entries: Tensor) -> "Tile":
+    def of(cls, offloader: Offloader, shape: tuple[int, int], rows: Tensor, columns: Tensor, entries: Tensor) -> "Tile":
         """From coordinates whose rows ascend."""
         rows, lengths = rows.unique_consecutive(return_counts=True)
         arrays = rows.int(), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]), columns.int(), entries
-        return cls(tier, shape, *map(tier.stow, arrays))
+        return cls(offloader, shape, *map(offloader.stow, arrays))
 
     @cached_property
     def transposed(self) -> "Tile":
         rows = self.rows[row_indices(self.indptr, len(self.indices))]
         matrix, order = Csr.from_coo(self.indices, rows, self.shape[::-1])
-        tile = Tile.of(self.tier, matrix.shape, matrix.row_indices(), matrix.indices, self.entries[order])
-        self.tier.release(self.rows, self.indptr, self.indices, self.entries)
+        tile = Tile.of(self.offloader, matrix.shape, matrix.row_indices(), matrix.indices, self.entries[order])
+        self.offloader.release(self.rows, self.indptr, self.indices, self.entries)
         return tile
 
     def load(self, values: Tensor | None = None) -> tuple[Tensor, Csr]:
-        load = self.tier.load
+        load = self.offloader.load
         pattern = Pattern(load(self.indptr), load(self.indices), self.shape[1])
         return load(self.rows), pattern.matrix(None if values is None else load(values))
 
@@ -80,14 +80,19 @@ class Tiling:
     """
 
     def __init__(self, block: Block, row_bytes: int, entry_bytes: int) -> None:
-        assert block.grid.tier is not None
-        self.grid, self.tier, self.row_bytes, self.entry_bytes = block.grid, block.grid.tier, row_bytes, entry_bytes
+        assert block.grid.offloader is not None
+        self.grid, self.offloader, self.row_bytes, self.entry_bytes = (
+            block.grid,
+            block.grid.offloader,
+            row_bytes,
+            entry_bytes,
+        )
         self.num_targets, self.num_sources = (side.fibre[self.grid.z.rank] for side in (block.targets, block.sources))
         self._held = torch.empty(0, dtype=torch.long, device="cpu")
         self._values: WeakKeyDictionary[Csr, dict[Tile, Tensor]] = WeakKeyDictionary()
         targets, self._sources = self._limit(TARGETS, block.targets), self._limit(PIECE, block.sources)
-        self.tier.make_room()
-        with self.tier.streaming():
+        self.offloader.make_room()
+        with self.offloader.streaming():
             chunks = chunks_of_targets(block, targets)
             pairs = zip(chunks, deliveries(block, chunks, self._sources), strict=True)
             self.chunks = [self._chunk(block, *pair) for pair in pairs]
@@ -95,7 +100,7 @@ class Tiling:
 
     @staticmethod
     def of(block: Block, row_bytes: int, entry_bytes: int = 0) -> "Tiling":
-        """One made for somewhat wider rows serves too, which spares the slow tier a copy of the edges."""
+        """One made for somewhat wider rows serves too, which spares slow memory a copy of the edges."""
         known = block.tilings.setdefault(block.matrix.pattern, [])
         for tiling in known:
             if row_bytes <= tiling.row_bytes <= 2 * row_bytes and entry_bytes <= tiling.entry_bytes:
@@ -108,15 +113,15 @@ class Tiling:
         known = self._values.setdefault(matrix, {})
         for tile in (tile.transposed if transposed else tile for piece in self.pieces for tile in piece.tiles):
             if matrix.values is not None and tile not in known:
-                known[tile] = self.tier.stow(self.tier.gather(matrix.values.detach(), tile.entries).cpu())
-                self.tier.release(tile.entries)
-        self.tier.make_room()
+                known[tile] = self.offloader.stow(self.offloader.gather(matrix.values.detach(), tile.entries).cpu())
+                self.offloader.release(tile.entries)
+        self.offloader.make_room()
         return known
 
     def _limit(self, share: float, side: Side) -> int:
         """The rows of one rank that fit in this share, with their copies that leave and arrive."""
         copies = 1 + 1.5 * side.axis.size * (side.axis.size > 1) + (self.grid.z.size > 1)
-        return max(1, int(share * self.tier.budget / (copies * self.row_bytes)))
+        return max(1, int(share * self.offloader.budget / (copies * self.row_bytes)))
 
     def _chunk(self, block: Block, rows: Tensor, arriving: list[Delivery]) -> Chunk:
         targets, k = block.targets, self.grid.z.rank
@@ -131,7 +136,7 @@ class Tiling:
     def _piece(self, delivery: Delivery) -> Piece:
         own, side, _ = delivery
         if side.served is not None:
-            side = replace(side, served=(self.tier.stow(side.served[0].clone()), side.served[1]))
+            side = replace(side, served=(self.offloader.stow(side.served[0].clone()), side.served[1]))
         if len(own) and torch.equal(own, self._held):
             return Piece(None, side, [])
         self._held = own if len(own) else self._held
@@ -139,7 +144,7 @@ class Tiling:
 
     def _rows(self, rows: Tensor) -> Rows:
         first, last = (int(rows[0]), int(rows[-1])) if len(rows) else (0, -1)
-        return slice(first, last + 1) if last + 1 - first == len(rows) else self.tier.stow(rows.clone())
+        return slice(first, last + 1) if last + 1 - first == len(rows) else self.offloader.stow(rows.clone())
 
     def _tiles(self, matrix: Csr, rows: Tensor, columns: list[Tensor]) -> Iterator[tuple[int, Tile]]:
         piece_of, position = (torch.empty(matrix.num_cols, dtype=torch.int32, device="cpu") for _ in range(2))
@@ -153,13 +158,13 @@ class Tiling:
                 if start < end:
                     at, shape = order[start:end], (len(rows), len(columns[number]))
                     coordinates = local_rows.index_select(0, at), by_piece.indices[start:end].clone()
-                    yield number, Tile.of(self.tier, shape, *coordinates, entries.index_select(0, at))
+                    yield number, Tile.of(self.offloader, shape, *coordinates, entries.index_select(0, at))
 
     def _bands(self, matrix: Csr, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The entries of these rows, a bounded number at a time, each with its row's position in `rows`."""
         starts = matrix.indptr[rows]
         indptr = torch.cat([starts.new_zeros(1), (matrix.indptr[rows + 1] - starts).cumsum(0)])
-        limit = max(_LEAST_ENTRIES, int(2 * PIECE * self.tier.budget / (_SORTING_BYTES + self.entry_bytes)))
+        limit = max(_LEAST_ENTRIES, int(2 * PIECE * self.offloader.budget / (_SORTING_BYTES + self.entry_bytes)))
         start, total = 0, int(indptr[-1])
         while start < total:
             first = int(torch.searchsorted(indptr, start, right=True)) - 1

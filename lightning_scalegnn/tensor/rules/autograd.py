@@ -30,7 +30,7 @@ def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
 
 def _pieces(tensor: Any) -> list[Tensor]:
     """The tensors that autograd knows this one by: its rows, and selections that were computed without them."""
-    return [tensor.local, *(rows for _, rows in tensor.parts)] if isinstance(tensor, ShardedTensor) else [tensor]
+    return [tensor.local, *(rows for _, rows in tensor.selections)] if isinstance(tensor, ShardedTensor) else [tensor]
 
 
 def _assembled(tensor: Any, grads: list[Any]) -> Any:
@@ -38,9 +38,9 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
     if not isinstance(tensor, ShardedTensor):
         return grads[0]
     total = grads[0]
-    for (slots, _), grad in zip(tensor.parts, grads[1:], strict=True):
+    for (indices, _), grad in zip(tensor.selections, grads[1:], strict=True):
         if grad is not None:
-            total = (torch.zeros_like(tensor.local) if total is None else total).index_add(0, slots, grad)
+            total = (torch.zeros_like(tensor.local) if total is None else total).index_add(0, indices, grad)
     return tensor.like(total)
 
 
@@ -91,7 +91,7 @@ RULES.update({Tensor.requires_grad.__set__: _set, Tensor.grad.__set__: _set, Ten
 
 @rule("register_hook")
 def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]) -> Any:
-    if input.parts:
+    if input.selections:
         raise RuntimeError(
             "Some rows of this tensor were computed on their own, for a mask or index, so a hook would not see its "
             "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."

@@ -40,7 +40,7 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     offsets, weights = options["offsets"], options["per_sample_weights"]
     require(weights is None or weights.shape == input.shape)
     if input.ndim == 2 and offsets is None:
-        rows = input.rows if isinstance(input, ShardedTensor) else like.dealt(len(input))
+        rows = input.rows if isinstance(input, ShardedTensor) else like.block_distributed(len(input))
         ids = loaded(share(input, rows, 0)).reshape(-1)
         weights = None if weights is None else loaded(share(weights, rows, 0)).reshape(-1)
         return LocalBags(rows, ids, torch.arange(rows.size, device=ids.device) * input.size(1), weights)
@@ -53,7 +53,7 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))
     bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))
     require(len(bounds) and bounds[0] == 0 and bounds[-1] <= len(input) and (bounds.diff() >= 0).all())
-    rows = like.dealt(len(bounds) - 1)
+    rows = like.block_distributed(len(bounds) - 1)
     starts, entries = row_entries(bounds, rows.positions.to(bounds.device))
     return LocalBags(rows, input[entries], starts[:-1], None if weights is None else enter(weights, rows.grid)[entries])
 

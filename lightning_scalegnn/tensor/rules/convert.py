@@ -77,7 +77,7 @@ def new(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         for rows in (input.rows, input.rows.nodes, *input.rows.nodes.siblings):
             if size and size[dim] == rows.length:
                 size[dim] = rows.size
-                like = paged(_stand_in(input), rows.grid.tier if input.device == rows.grid.device else None)
+                like = paged(_stand_in(input), rows.grid.offloader if input.device == rows.grid.device else None)
                 return ShardedTensor(func(like, size, *args, **kwargs), rows, dim)
     return func(_stand_in(input), size, *args, **kwargs)
 

@@ -12,17 +12,17 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.tensor import deferred
-from lightning_scalegnn.tensor.deferred import Linear, Node, RowWise, Stage
+from lightning_scalegnn.tensor.deferred import Expr, Linear, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, Facts, ShardedTensor, writes_in_place
+from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, TensorCache, writes_in_place
 from lightning_scalegnn.utils.randomness import STREAM
 
 # A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
 _LARGEST_WEIGHT = 1 << 24
 
-Deferral = Callable[..., Node | None]
+Deferral = Callable[..., Expr | None]
 
 
 def can_defer(tensor: Any) -> bool:
@@ -37,17 +37,17 @@ def can_defer(tensor: Any) -> bool:
     )
 
 
-def source_of(tensor: ShardedTensor) -> Node | Tensor:
-    node = tensor.pending
-    return node if isinstance(node, Node) and node.depth < deferred.MAX_DEPTH else tensor.local
+def source_of(tensor: ShardedTensor) -> Expr | Tensor:
+    expr = tensor.pending
+    return expr if isinstance(expr, Expr) and expr.depth < deferred.MAX_DEPTH else tensor.local
 
 
-def result_of(node: Node, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
-    return _owning(ShardedTensor.deferred(node, rows, 0, (rows.length, width), dtype, device), node)
+def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
+    return _owning(ShardedTensor.deferred(expr, rows, 0, (rows.length, width), dtype, device), expr)
 
 
-def _owning(tensor: ShardedTensor, node: Node) -> ShardedTensor:
-    tensor.pending, tensor.parts, node.owner = node, node.parts, weakref.ref(tensor)
+def _owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
+    tensor.pending, tensor.selections, expr.owner = expr, expr.selections, weakref.ref(tensor)
     return tensor
 
 
@@ -65,7 +65,7 @@ def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float
     )
 
 
-def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Node | Tensor:
+def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
     return source_of(tensor) if tensor.dtype == dtype else RowWise(source_of(tensor), lambda rows: rows.to(dtype))
 
 
@@ -83,23 +83,23 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
             in_place = writes_in_place(func, kwargs)
             earlier = input.pending
             # Nothing shares the memory of a tensor that has none yet, so a write to it is just a new node.
-            if in_place and not (isinstance(earlier, Node) and earlier.is_untouched()):
+            if in_place and not (isinstance(earlier, Expr) and earlier.is_untouched()):
                 return None
             kwargs.pop("inplace", None)
             try:
-                node = build(func.__name__.removeprefix("special_").strip("_"), input, *args, **kwargs)
+                expr = build(func.__name__.removeprefix("special_").strip("_"), input, *args, **kwargs)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next is None:
                     return None  # An overload that `build` does not cover.
                 raise
-            if node is None or (in_place and node.dtype not in (None, input.dtype)):
+            if expr is None or (in_place and expr.dtype not in (None, input.dtype)):
                 return None
             if in_place:
                 earlier.owner = lambda: None
-                input.facts = Facts()
-                return _owning(input, node)
-            width = len(node.weight) if isinstance(node, Linear) else input.shape[1]
-            return result_of(node, input.rows, width, node.dtype or input.dtype, input.device)
+                input.cache = TensorCache()
+                return _owning(input, expr)
+            width = len(expr.weight) if isinstance(expr, Linear) else input.shape[1]
+            return result_of(expr, input.rows, width, expr.dtype or input.dtype, input.device)
 
         DEFERRING_RULES.update(dict.fromkeys(functions(names), deferring_rule))
         return build
@@ -108,7 +108,7 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
 
 
 @defers("F.linear")
-def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Node | None:
+def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Expr | None:
     outputs, kind = weight.shape[:1], input.device.type
     operands = [tensor for tensor in (input, weight, bias) if tensor is not None]
     is_cast = torch.is_autocast_enabled(kind) and all(tensor.dtype != torch.float64 for tensor in operands)
@@ -122,7 +122,7 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
 
 
 @defers("__add__ __iadd__ __radd__ add add_")
-def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
+def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
     is_bias = _fits(other, input, input.shape[1:], (1, input.shape[1]), any_float=True)
     is_residual = can_defer(other) and (other.rows, other.shape, other.device) == (
         input.rows,
@@ -133,11 +133,11 @@ def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
         return None
     dtype = torch.promote_types(input.dtype, other.dtype)
     if is_bias:
-        node = Stage(deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1))
+        expr = Stage(deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1))
     else:
-        node = Stage(deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
-    node.dtype = dtype
-    return node
+        expr = Stage(deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
+    expr.dtype = dtype
+    return expr
 
 
 @defers("F.layer_norm F.rms_norm")
@@ -148,7 +148,7 @@ def norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float | None = None,
-) -> Node | None:
+) -> Expr | None:
     shape = input.shape[1:]
     if tuple(normalized_shape) != shape or _autocast_would_widen(input):
         return None
@@ -160,7 +160,7 @@ def norm(
 
 
 @defers(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
-def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> Node | None:
+def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> Expr | None:
     settings = [*args, *options.values()]
     if name == "leaky_relu" and len(settings) <= 1:
         return Stage(
@@ -172,7 +172,7 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> N
 
 
 @defers("F.dropout")
-def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Node | None:
+def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Expr | None:
     if not (training and 0 < p <= 1):
         return None
     keys = input.rows.keys.to(input.device)
@@ -180,7 +180,7 @@ def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Node |
 
 
 @defers("log_softmax softmax")
-def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Node | None:
+def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Expr | None:
     if dim not in (1, -1) or dtype is not None or _autocast_would_widen(input):
         return None
     return RowWise(source_of(input), lambda rows: getattr(rows, name)(1))
@@ -189,5 +189,5 @@ def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None,
 def column_affine(input: ShardedTensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> ShardedTensor:
     """`(input - mean) * scale + shift` for local vectors that nothing else holds: the second half of a batch norm."""
     centred = Stage(deferred.BIAS, source_of(input), bias=-mean)
-    node = Stage(deferred.NORM, centred, weight=scale, shift=shift)
-    return result_of(node, input.rows, input.shape[1], input.dtype, input.device)
+    expr = Stage(deferred.NORM, centred, weight=scale, shift=shift)
+    return result_of(expr, input.rows, input.shape[1], input.dtype, input.device)

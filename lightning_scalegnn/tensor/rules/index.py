@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor.deferred import Node
+from lightning_scalegnn.tensor.deferred import Expr
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirror import Mirror
@@ -88,7 +88,7 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
         return input
     view = input.viewed(input.local[others], dim, input.twin()[others])
     # Each `edge_index[0]` is a new tensor, but the routes planned for the last one still hold.
-    view.facts = input.remember(("view", input.shape, repr(others)), lambda: view.facts)
+    view.cache = input.remember(("view", input.shape, repr(others)), lambda: view.cache)
     return view
 
 
@@ -103,8 +103,8 @@ def _row(input: ShardedTensor, position: int) -> Tensor:
 
 def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
     selection = input.rows.sliced(rows)
-    out, here = take(input, selection), (*[_ALL] * input.row_dim, selection.slots.to(input.device))
-    shard, copy = input.pending if isinstance(input.pending, Node) else input.local, out.local
+    out, here = take(input, selection), (*[_ALL] * input.row_dim, selection.indices.to(input.device))
+    shard, copy = input.pending if isinstance(input.pending, Expr) else input.local, out.local
     input.mirrors.append(Mirror(shard, copy, lambda local: local[here], lambda local: local.__setitem__(here, copy)))
     out.mirrors = input.mirrors
     return out
@@ -163,7 +163,9 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
         if isinstance(index, ShardedTensor) or index.numel() == 0:
             return rows_at(input, index.flatten(), wrap).unflatten(dim, index.shape)
         return rows_at(
-            input, shard(index, input.rows.dealt(max(index.shape)), index.shape.index(max(index.shape))), wrap
+            input,
+            shard(index, input.rows.block_distributed(max(index.shape)), index.shape.index(max(index.shape))),
+            wrap,
         )
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
         return ShardedTensor(on_rows(route_to(input.rows, index, wrap=wrap).fetch, input.local, dim), index.rows, dim)
@@ -234,8 +236,8 @@ def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
         shape = [*input.shape[:dim], len(index), *input.shape[dim + 1 :]]
         assign_rows(input, index, value.expand(shape), wrap=True)
         return
-    rows, slots = selection_by(input, index)
-    input.local[(*[_ALL] * dim, slots)] = share(value, rows, dim if value.size(dim) == rows.length else None)
+    rows, indices = selection_by(input, index)
+    input.local[(*[_ALL] * dim, indices)] = share(value, rows, dim if value.size(dim) == rows.length else None)
 
 
 @rule("index_select")

@@ -23,7 +23,7 @@ def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dim = wrap_dim(dim, lead.ndim)
     if dim != lead.row_dim:
         return lead.like(torch.cat([share(tensor, lead.rows, lead.row_dim) for tensor in tensors], dim))
-    parts = [t.rows if isinstance(t, ShardedTensor) else lead.rows.dealt(t.size(dim)) for t in tensors]
+    parts = [t.rows if isinstance(t, ShardedTensor) else lead.rows.block_distributed(t.size(dim)) for t in tensors]
     require(all(part.group.handle is lead.rows.group.handle for part in parts))
     local = torch.cat([share(tensor, part, dim) for tensor, part in zip(tensors, parts, strict=True)], dim)
     return ShardedTensor(local, joined(parts), dim)

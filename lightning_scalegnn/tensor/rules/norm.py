@@ -81,7 +81,7 @@ def _channel_statistics(local: Tensor, group: Group, count: int) -> tuple[Tensor
     values = local if local.ndim == 2 else local.movedim(1, -1).reshape(-1, local.size(1))
     if isinstance(values, Paged):
         mean = all_reduce(values.sum(0, dtype=sum_dtype(values.dtype)), group) / max(count, 1)
-        squares = map_rows(values.tier, _squares_about, [values], [mean], summed=True)
+        squares = map_rows(values.offloader, _squares_about, [values], [mean], summed=True)
         return mean, all_reduce(squares, group) / max(count, 1)
     own_mean, squares = kernels.column_moments(values)
     mean = all_reduce(own_mean * len(values), group) / max(count, 1)

@@ -26,7 +26,9 @@ def _uniform(like: ShardedTensor, generator: torch.Generator | None = None) -> T
     dim, keys = like.row_dim, like.rows.keys.to(like.device)
     others = (*like.shape[:dim], *like.shape[dim + 1 :])
     width = math.prod(others)
-    local = map_rows(like.rows.grid.tier, lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width)
+    local = map_rows(
+        like.rows.grid.offloader, lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width
+    )
     local = local.view(len(keys), *others)
     return like.like(local.movedim(0, dim).contiguous())
 
@@ -51,12 +53,12 @@ def dropout(
     seed, keys = STREAM.next_seed(), input.rows.keys.to(input.device)
 
     def drop(rows: Tensor) -> Tensor:
-        flat, tier = rows.reshape(len(rows), math.prod(rows.shape[1:])), input.rows.grid.tier
-        if tier is None:
+        flat, offloader = rows.reshape(len(rows), math.prod(rows.shape[1:])), input.rows.grid.offloader
+        if offloader is None:
             return kernels.dropout(flat, p, seed, keys).view(rows.shape)
 
         def in_chunks(flat: Tensor) -> Tensor:
-            return map_rows(tier, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
+            return map_rows(offloader, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
 
         return linear_map(flat, in_chunks, in_chunks).view(rows.shape)  # It is its own adjoint, and keeps no rows.
 

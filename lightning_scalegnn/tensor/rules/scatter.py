@@ -13,17 +13,17 @@ from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rul
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 
-def _broadcast(slots: Tensor, like: Tensor, dim: int) -> Tensor:
-    return slots.to(like.device).view([-1 if d == dim else 1 for d in range(like.ndim)]).expand_as(like)
+def _broadcast(indices: Tensor, like: Tensor, dim: int) -> Tensor:
+    return indices.to(like.device).view([-1 if d == dim else 1 for d in range(like.ndim)]).expand_as(like)
 
 
 def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: bool = False) -> None:
     """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid."""
     dim, route = out.row_dim, route_to(out.rows, index, merge=False, wrap=wrap)
     rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
-    latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.slots, keys, "amax")
-    winners = (keys == latest[route.slots]).nonzero().squeeze(1)
-    out.local.index_copy_(dim, route.slots[winners].to(out.device), rows.index_select(dim, winners.to(out.device)))
+    latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.indices, keys, "amax")
+    winners = (keys == latest[route.indices]).nonzero().squeeze(1)
+    out.local.index_copy_(dim, route.indices[winners].to(out.device), rows.index_select(dim, winners.to(out.device)))
 
 
 def _scatter_rows(
@@ -33,18 +33,18 @@ def _scatter_rows(
     require(all(d == dim or source.size(d) == out.size(d) for d in range(out.ndim)))
     lead = first_sharded(index, source, out)
     if not isinstance(index, ShardedTensor):
-        rows = source.rows if isinstance(source, ShardedTensor) else lead.rows.dealt(source.size(dim))
+        rows = source.rows if isinstance(source, ShardedTensor) else lead.rows.block_distributed(source.size(dim))
         index = shard(index if index.ndim == 1 else vector_of(index, dim), rows)
     is_sum = reduce == "sum" and include_self
     if not isinstance(out, ShardedTensor):
         if is_sum:
-            positions = checked_positions(lead.rows.dealt(out.size(dim)), vector_of(index.local, index.row_dim)).to(
-                out.device
-            )
+            positions = checked_positions(
+                lead.rows.block_distributed(out.size(dim)), vector_of(index.local, index.row_dim)
+            ).to(out.device)
             part = out.new_zeros(out.shape).index_add_(dim, positions, share(source, index.rows, dim))
             update, result = Tensor.add_, replicated_sum(part, index.rows.group)
         else:
-            dealt = shard(out, lead.rows.dealt(out.size(dim)), dim)
+            dealt = shard(out, lead.rows.block_distributed(out.size(dim)), dim)
             _scatter_rows(dealt, dim, index, source, reduce, include_self)
             update, result = Tensor.copy_, whole(dealt)  # type: ignore[assignment]
         with writable(out):
@@ -54,11 +54,11 @@ def _scatter_rows(
         return out
     route = route_to(out.rows, index, merge=is_sum)
     rows_here = on_rows(route.send, share(source, index.rows, dim), dim)
-    slots = _broadcast(route.slots, rows_here, dim)
+    indices = _broadcast(route.indices, rows_here, dim)
     if is_sum:
-        out.local.scatter_add_(dim, slots, rows_here)
+        out.local.scatter_add_(dim, indices, rows_here)
     else:
-        out.local.scatter_reduce_(dim, slots, rows_here, reduce, include_self=include_self)
+        out.local.scatter_reduce_(dim, indices, rows_here, reduce, include_self=include_self)
     return out
 
 

@@ -16,10 +16,10 @@ def _local_shape(shape: torch.Size, dim: int, size: int) -> list[int]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
-def _sharing_facts(source: ShardedTensor, view: ShardedTensor) -> ShardedTensor:
+def _sharing_cache(source: ShardedTensor, view: ShardedTensor) -> ShardedTensor:
     """PyG broadcasts an index anew for each scatter; its routes should be planned only once."""
     if view.rows is source.rows and is_vector(source, source.row_dim) and is_vector(view, view.row_dim):
-        view.facts = source.facts
+        view.cache = source.cache
     return view
 
 
@@ -51,7 +51,7 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     shape = _local_shape(twin.shape, dim, rows.size)
     if not shares_memory(twin, source):
         return ShardedTensor(input.local.clone(memory_format=torch.contiguous_format).view(shape), rows, dim)
-    return _sharing_facts(input, input.viewed(input.local.reshape(shape), dim, twin, rows))
+    return _sharing_cache(input, input.viewed(input.local.reshape(shape), dim, twin, rows))
 
 
 @rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
@@ -72,7 +72,7 @@ def expand(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor
     twin = func(input.twin(), *args, **kwargs)
     dim = input.row_dim + twin.ndim - input.ndim
     require(twin.size(dim) == input.rows.length)
-    return _sharing_facts(input, input.viewed(input.local.expand(_local_shape(twin.shape, dim, -1)), dim, twin))
+    return _sharing_cache(input, input.viewed(input.local.expand(_local_shape(twin.shape, dim, -1)), dim, twin))
 
 
 @rule("contiguous")

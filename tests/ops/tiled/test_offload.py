@@ -26,7 +26,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.tiled.spmm import multiply
 from lightning_scalegnn.paging import Paged, loaded, map_rows, paged
-from lightning_scalegnn.paging import offloader as tiers
+from lightning_scalegnn.paging import offloader as offloaders
 from lightning_scalegnn.strategy.batches import made_whole
 from support import graphs, ranks
 from support.shards import make_grid, on_ranks, sharded_batch
@@ -70,14 +70,14 @@ def fit(module=None, strategy=None, grid=(1, 1, 1), **options):
     module = module or Watching()
     trainer = trainer_on(grid, strategy, max_epochs=1, **options)
     trainer.fit(module, datamodule=ScaleGNNDataModule(graphs.directed()))
-    return module, trainer.strategy._mesh.tier
+    return module, trainer.strategy._pool.offloader
 
 
 def test_an_ample_budget_changes_nothing():
-    module, tier = fit(strategy={"memory_budget": "1GiB"})
-    assert not module.was_paged and not tier.moved
-    module, tier = fit(strategy={"memory_budget": 8000})
-    assert module.was_paged and tier.moved["bytes"] > 0
+    module, offloader = fit(strategy={"memory_budget": "1GiB"})
+    assert not module.was_paged and not offloader.moved
+    module, offloader = fit(strategy={"memory_budget": 8000})
+    assert module.was_paged and offloader.moved["bytes"] > 0
 
 
 def test_each_batch_is_judged_by_itself():
@@ -180,7 +180,7 @@ def test_scratch_files_have_no_name_and_end_with_the_run(tmp_path):
 
 
 def test_a_long_pass_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(tiers, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(offloaders, "_QUIET_SECONDS", -1)
     fit(strategy={"memory_budget": 8000}, enable_progress_bar=True)
     assert re.search(r"Product: .*chunk", capsys.readouterr().err)
 
@@ -214,8 +214,8 @@ def test_tiles_cover_any_graph(num_nodes, num_edges, width, rows_in_budget, seed
 def test_a_hub_is_split():
     spokes = torch.arange(1, 1000)
     tiling = product_on_tiles(make_grid((1, 1, 1), 16_000), torch.stack([spokes, spokes * 0]), 1000, 16)
-    assert max(sum(piece.side.counts) for piece in tiling.pieces) * 64 <= 16_000 * tiers.PIECE
-    assert tiling.tier.moved["source rows"] <= 1000
+    assert max(sum(piece.side.counts) for piece in tiling.pieces) * 64 <= 16_000 * offloaders.PIECE
+    assert tiling.offloader.moved["source rows"] <= 1000
 
 
 def communities(count=16, size=100, degree=8):
@@ -227,7 +227,7 @@ def communities(count=16, size=100, degree=8):
 def test_chunks_follow_communities_and_keep_shared_rows():
     """Slots are scattered, so chunks of consecutive ones would each name most of the 1,600 nodes."""
     tiling = product_on_tiles(make_grid((1, 1, 1), 64_000), communities(), 1600, 16)
-    assert len(tiling.chunks) >= 4 and tiling.tier.moved["source rows"] < 2 * 1600
+    assert len(tiling.chunks) >= 4 and tiling.offloader.moved["source rows"] < 2 * 1600
     assert any(piece.own is None for piece in tiling.pieces)
 
 
@@ -235,7 +235,7 @@ def test_a_row_leaves_the_slow_tier_once_for_all_ranks():
     def fetched(grid):
         everything = torch.cartesian_prod(torch.arange(90), torch.arange(90)).t()
         tiling = product_on_tiles(grid, everything, 90, 4)
-        return len(tiling.chunks), tiling.tier.moved["source rows"]
+        return len(tiling.chunks), tiling.offloader.moved["source rows"]
 
     for chunks, rows in on_ranks((3, 1, 1), fetched, budget=4000):
         assert 30 <= rows <= chunks * 30
@@ -269,14 +269,14 @@ def test_a_narrow_result_without_gradient_is_kept_and_others_are_made_again(monk
 
 
 def test_row_wise_maps_can_be_differentiated_twice():
-    tier = tiers.FileTier(512, tempfile.gettempdir())
+    offloader = offloaders.FileOffloader(512, tempfile.gettempdir())
     x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((9, 3), (3,)))
 
     def function(x, weight):
-        return loaded(map_rows(tier, lambda x, w: (x * w).sin(), [paged(x, tier)], [weight]))
+        return loaded(map_rows(offloader, lambda x, w: (x * w).sin(), [paged(x, offloader)], [weight]))
 
     assert torch.autograd.gradgradcheck(function, (x, weight), fast_mode=True)
-    assert tier.moved["bytes"] > 0
+    assert offloader.moved["bytes"] > 0
 
 
 def resident_growth(conv, budget):
