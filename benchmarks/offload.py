@@ -135,7 +135,7 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     grid = Grid(world, shape, offloader := Offloader.of(budget, world.device, tempfile.gettempdir()))
     batch = Shares(Prepared.of(Sample(graph), grid), grid).batch()
     block = Edges(batch.edge_index, None, batch.x.rows, batch.x.rows).pattern()
-    multiply(block, batch.x.new_zeros(graph.num_nodes, models.WIDTH).local)
+    multiply(block, batch.x.new_zeros(graph.num_nodes, models.WIDTH).to_local())
     own = torch.tensor([batch.x.rows.size, block.matrix.nnz, offloader.moved["source rows"]], dtype=torch.float64)
     figures = {"budget": budget, "moved": own[2], "share": (own * ranks / world.everyone.all_reduce(own)).max()}
     if ranks == 1:

@@ -115,12 +115,12 @@ class _Ranking:
         """Items, in ascending positions."""
         rows, count = self._item_rows, self._sizes[1]
         rounds = max(-(-count // _ITEMS), 1 if rows is None else rows.group.size)
-        positions = torch.arange(count, device=self._items.device) if rows is None else rows.positions
+        positions = torch.arange(count, device=self._items.device) if rows is None else rows.positions()
         for turn in range(rounds):
             run = slice(len(positions) * turn // rounds, len(positions) * (turn + 1) // rounds)
             where, block = positions[run], loaded(self._items[run])
             if rows is not None:
-                counts = [size * (turn + 1) // rounds - size * turn // rounds for size in rows.counts]
+                counts = [size * (turn + 1) // rounds - size * turn // rounds for size in rows.counts()]
                 where, block = (rows.group.all_gather(part, counts) for part in (where, block))
             if len(where):
                 where, order = where.sort()

@@ -145,7 +145,7 @@ class Part:
         return self.subgraph.graph.node_rows(nodes.all_slots[nodes.places(torch.arange(nodes.num_nodes))])
 
     def _all_edge_ids(self) -> Tensor:
-        return self.edges.group.all_gather(self.edges.keys, self.edges.counts).sort().values.cpu()
+        return self.edges.group.all_gather(self.edges.keys, self.edges.counts()).sort().values.cpu()
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
         if name in self._locals and self._locals[name][0]._version != self._locals[name][1]:
@@ -180,7 +180,7 @@ def _keys(nodes: Layout, bounds: Tensor, longest: int) -> Tensor:
 def _global_starts(nodes: Layout, bounds: Tensor) -> Tensor:
     """Where each of this rank's lists starts in the whole batch. Collective; pooling never asks."""
     in_order = nodes.block_distributed(nodes.length, like_nodes=False)
-    route = Route(in_order, nodes.positions)
+    route = Route(in_order, nodes.positions())
     arrived = route.send(bounds.diff().to(nodes.grid.device))
     lengths = torch.empty_like(arrived).index_copy_(0, route.indices, arrived)
     before = sum(nodes.group.all_gather_int(int(lengths.sum()))[: nodes.group.rank])

@@ -1,7 +1,5 @@
 """The layout of a batch's nodes."""
 
-from functools import cached_property
-
 import numpy as np
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.tensor.layout import Layout, Selection
+from lightning_scalegnn.utils.caching import cached_method
 
 
 class NodeLayout(Layout):
@@ -19,19 +18,16 @@ class NodeLayout(Layout):
         super().__init__(grid, sample.num_nodes, partition.span, keys, None)
         self.sample, self.partition, self.num_seeds = sample, partition, sample.num_nodes
 
-    @cached_property
     def counts(self) -> list[int]:
         return self.partition.counts
 
-    @property
     def target_counts(self) -> np.ndarray:
         return self.partition.target_counts
 
-    @property
     def source_counts(self) -> np.ndarray:
         return self.partition.source_counts
 
-    @cached_property
+    @cached_method
     def positions(self) -> Tensor:
         return self.partition.own_positions.to(self.grid.device, non_blocking=True)
 

@@ -111,7 +111,7 @@ class _Watcher(pl.Callback):
         if trainer.global_step == 0:
             own = origin(batch.edge_index)
             assert own is not None
-            held = len(batch.x.local), own.subgraph.block.nnz
+            held = len(batch.x.to_local()), own.subgraph.block.nnz
             self.share = _Share(own.subgraph.nodes.coordinates, *held, batch.num_nodes, batch.edge_index.size(1))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

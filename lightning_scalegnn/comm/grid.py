@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from lightning_scalegnn.comm.hosts import Hosts, host_name
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
 from lightning_scalegnn.paging import Offloader
+from lightning_scalegnn.utils.caching import cached_method
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class World:
             self.gradients = gradients if self.is_hierarchical else self.group("gradients", by_host)
         self.is_hierarchical = isinstance(self.gradients, TwoLevelGroup)
 
-    @cached_property
+    @cached_method
     def aside(self) -> Group:
         """All ranks, for a thread that runs beside the step. It shares no order, ledger or mailbox with the others."""
         everyone = np.arange(self.size).reshape(1, -1)

@@ -68,7 +68,7 @@ def sharded_bytes(checkpoint: dict[str, Any]) -> int:
 
 def on_rank_zero_whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The plain module's checkpoint, on rank 0. Collective."""
-    return _replaced(checkpoint, _is_table, lambda table: gathered(table.local, table.rows, everywhere=False))
+    return _replaced(checkpoint, _is_table, lambda table: gathered(table.to_local(), table.rows, everywhere=False))
 
 
 def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callable[[dict], dict]) -> None:
@@ -80,7 +80,7 @@ def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callabl
     runs: dict[str, Any] = {}
 
     def mark(table: Any) -> dict[str, Any]:
-        runs[key := f"table_{len(runs)}"] = _Run(backing(table.local), table.rows.own.start, table.rows.length)
+        runs[key := f"table_{len(runs)}"] = _Run(backing(table.to_local()), table.rows.own.start, table.rows.length)
         return {_MARK: key, "shape": list(table.shape), "dtype": str(table.dtype).removeprefix("torch.")}
 
     def start() -> None:

@@ -20,7 +20,9 @@ class TableLayout(Layout):
     def __init__(self, grid: Grid, length: int, nodes: Layout | None = None) -> None:
         self.own = own = range(*even_bounds(length, grid.replica.size)[grid.replica.rank : grid.replica.rank + 2])
         super().__init__(grid, length, length, lambda: ids_in(own, length).to(grid.device), nodes)
-        self.counts = even_counts(length, grid.replica.size)
+
+    def counts(self) -> list[int]:
+        return even_counts(self.length, self.group.size)
 
     @property
     def size(self) -> int:
@@ -45,7 +47,7 @@ def _rounds(rows: TableLayout, row_bytes: int) -> Iterator[_Round]:
     for turn in range(count):
         slots = [
             range(start + size * turn // count, start + size * (turn + 1) // count)
-            for start, size in zip(bounds, rows.counts, strict=False)
+            for start, size in zip(bounds, rows.counts(), strict=False)
         ]
         own = slots[rows.group.rank]
         yield _Round(slice(own.start - rows.own.start, own.stop - rows.own.start), list(map(len, slots)), slots)

@@ -65,7 +65,7 @@ class Table:
     def flush_writes(self) -> None:
         """Pass on what was written to single rows of an earlier view, as in `weight.data[0].zero_()`."""
         while self._views:
-            self._views.pop(0).local  # noqa: B018
+            self._views.pop(0).to_local()
 
     def on_replica(self) -> ShardedTensor:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable."""

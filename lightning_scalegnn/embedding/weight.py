@@ -148,7 +148,7 @@ def _look_up(
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
         index = shard(index.to(table.local.device), table.like().block_distributed(index.size(dim)), dim)
-    ids = index.local
+    ids = index.to_local()
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     return index.like(rows.index_select(0, places).view(*ids.shape, *table.shape[1:]))
 

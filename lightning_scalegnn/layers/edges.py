@@ -28,7 +28,7 @@ class _Pattern(NamedTuple):
 
 def origin(tensor: Tensor | None) -> Origin | None:
     """Which of the graph's attributes a tensor is, if it is one and needs no gradient."""
-    if not isinstance(tensor, ShardedTensor) or (tensor.pending is None and tensor.local.requires_grad):
+    if not isinstance(tensor, ShardedTensor) or (tensor.pending is None and tensor.to_local().requires_grad):
         return None
     return tensor.known().get("origin")
 
@@ -95,14 +95,14 @@ class Edges(NamedTuple):
     def pattern(self) -> Block:
         """The block without values."""
         if (subgraph := self.subgraph) is None:
-            return self._exchanged.block
+            return self._exchanged().block
         return self.edge_index.remember("own block", lambda: self._with_sides(subgraph.block, subgraph.graph.has_loops))
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
         assert self.weight is not None
         if (subgraph := self.subgraph) is None:
-            return self._exchanged.arrange(share(self.weight, self.edge_index.rows, 0))
+            return self._exchanged().arrange(share(self.weight, self.edge_index.rows, 0))
         return paged(subgraph.block_values(self.weight_name or ""), self.sources.grid.offloader).to(
             self.sources.grid.device, self.weight.dtype
         )
@@ -110,12 +110,12 @@ class Edges(NamedTuple):
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""
         if (subgraph := self.subgraph) is None:
-            return self._exchanged.arrange(self.edge_index.rows.keys)
+            return self._exchanged().arrange(self.edge_index.rows.keys)
         return paged(subgraph.block_edge_ids(), self.sources.grid.offloader).to(self.sources.grid.device)
 
     def on_edges(self, of_entries: Tensor) -> ShardedTensor:
         """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
-        return ShardedTensor(self._exchanged.restore(of_entries), self.edge_index.rows)
+        return ShardedTensor(self._exchanged().restore(of_entries), self.edge_index.rows)
 
     def _block(self) -> Block:
         block = self.pattern()
@@ -126,13 +126,12 @@ class Edges(NamedTuple):
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         return block.with_values((loaded(values) if values.requires_grad else backing(values)).to(block.matrix.device))
 
-    @property
     def _exchanged(self) -> _Pattern:
         return self.edge_index.remember(("pattern", self.sources, self.targets), self._exchange)
 
     def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
-        sides = Side.targets(grid, self.targets.target_counts), Side.sources(grid, self.sources.source_counts)
+        sides = Side.targets(grid, self.targets.target_counts()), Side.sources(grid, self.sources.source_counts())
         # An offloaded block is prepared on the host, and only its tiles visit the device.
         return Block(matrix.to(grid.device if grid.offloader is None else "cpu"), *sides, grid, may_have_loops)
 
@@ -141,7 +140,7 @@ class Edges(NamedTuple):
         grid, (x, y, z) = self.sources.grid, self.sources.grid.shape.axes
         (source_fibre, source), (target_fibre, target) = (
             _locate(rows, positions)
-            for rows, positions in zip((self.sources, self.targets), self.edge_index.local, strict=True)
+            for rows, positions in zip((self.sources, self.targets), self.edge_index.to_local(), strict=True)
         )
         sources, targets = (
             torch.from_numpy(_counts(rows).sum(2)).to(grid.device) for rows in (self.sources, self.targets)
@@ -199,7 +198,7 @@ def edges_of_call(
 
 
 def _counts(rows: Layout) -> np.ndarray:
-    return np.array(rows.counts).reshape(rows.grid.shape.axes)
+    return np.array(rows.counts()).reshape(rows.grid.shape.axes)
 
 
 def _locate(rows: Layout, positions: Tensor) -> tuple[Tensor, Tensor]:

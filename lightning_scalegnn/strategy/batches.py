@@ -81,7 +81,7 @@ class Batches:
     def of_walks(self, has_table: bool, loader: WalkLoader, batches: Iterator[Starts]) -> Iterator[Any]:
         """A thread walks for the next batch, and tells the table's other ranks which rows that will need."""
         grid, num_ids = self._pool.flat_grid(training=True), loader.schedule.num_ids
-        group = self._pool.world.aside if has_table else None
+        group = self._pool.world.aside() if has_table else None
 
         def prepare(starts: Starts) -> tuple[Starts, tuple[Tensor, Tensor], Request | None]:
             windows = starts.windows(grid.replica.rank, grid.replica.size)

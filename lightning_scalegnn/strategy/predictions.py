@@ -212,12 +212,12 @@ def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> 
     layout = sharded[0].rows
     local = {name: share(column, layout, 0).cpu() for name, column in columns.items()}
     nodes = _nodes_of(layout, n_id) if isinstance(n_id, ShardedTensor) else None
-    return _Rows(local, nodes, layout.positions.cpu() if nodes is None else nodes)
+    return _Rows(local, nodes, layout.positions().cpu() if nodes is None else nodes)
 
 
 def _nodes_of(layout: Layout, n_id: ShardedTensor) -> Tensor | None:
     if isinstance(layout, NodeLayout):
-        return n_id.local.cpu() if n_id.rows is layout else None
+        return n_id.to_local().cpu() if n_id.rows is layout else None
     nodes = None if layout.taken_from is None else _nodes_of(layout.taken_from.layout, n_id)
     return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.indices.cpu()]
 

@@ -61,7 +61,7 @@ class Expr:
         owner: The sharded tensor that the user may hold. While it lives, the node is not fused away.
     """
 
-    def __init__(self, *inputs: "Node | Tensor") -> None:
+    def __init__(self, *inputs: "Expr | Tensor") -> None:
         self.inputs = inputs
         self.value: Tensor | None = None
         self.selections: list[tuple[Tensor, Tensor]] = []

@@ -91,7 +91,7 @@ def on_whole_tensors(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, Mirror]:
-    local, rows, dim = tensor.local, tensor.rows, tensor.row_dim
+    local, rows, dim = tensor.to_local(), tensor.rows, tensor.row_dim
     copy = gather_rows(local, rows, dim)
     return copy, Mirror(local, copy, lambda s: gather_rows(s, rows, dim), lambda s: s.copy_(share(copy, rows, dim)))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.grid import Grid, even_counts
 from lightning_scalegnn.tensor.route import Route
+from lightning_scalegnn.utils.caching import cached_method
 
 
 class Selection(NamedTuple):
@@ -53,22 +54,20 @@ class Layout:
         """The number of local rows."""
         return len(self.keys)
 
-    @cached_property
+    @cached_method
     def counts(self) -> list[int]:
         """Each rank's number of rows. Collective."""
         return self.group.all_gather_int(self.size)
 
-    @property
     def target_counts(self) -> np.ndarray:
         """The rows of ranks (i, *, *). Collective."""
-        return np.reshape(self.counts, self.grid.shape.axes)[self.grid.x.rank]
+        return np.reshape(self.counts(), self.grid.shape.axes)[self.grid.x.rank]
 
-    @property
     def source_counts(self) -> np.ndarray:
         """The rows of ranks (*, j, *). Collective."""
-        return np.reshape(self.counts, self.grid.shape.axes)[:, self.grid.y.rank]
+        return np.reshape(self.counts(), self.grid.shape.axes)[:, self.grid.y.rank]
 
-    @cached_property
+    @cached_method
     def positions(self) -> Tensor:
         """Each local row's position. Collective where the keys have gaps: it sorts them across the ranks."""
         if self.span == self.length:
@@ -80,20 +79,20 @@ class Layout:
 
     def places(self, positions: Tensor) -> Tensor:
         """The places of the rows at these positions. Collective."""
-        return Route(self.block_distributed(self.length, like_nodes=False), positions).fetch(self._directory)
+        return Route(self.block_distributed(self.length, like_nodes=False), positions).fetch(self._directory())
 
-    @cached_property
+    @cached_method
     def _directory(self) -> Tensor:
         """Every row's place, dealt out by position."""
-        directory, start = self.block_distributed(self.length, like_nodes=False), sum(self.counts[: self.group.rank])
-        route = Route(directory, self.positions)
+        directory, start = self.block_distributed(self.length, like_nodes=False), sum(self.counts()[: self.group.rank])
+        route = Route(directory, self.positions())
         places = route.send(torch.arange(start, start + self.size, device=self.keys.device))
         return places.new_empty(directory.size).index_copy_(0, route.indices, places)
 
-    @cached_property
+    @cached_method
     def gather_order(self) -> Tensor:
         """The place of every row, by position. Collective, and as long as the whole tensor."""
-        return self.group.all_gather(self.keys, self.counts).argsort()
+        return self.group.all_gather(self.keys, self.counts()).argsort()
 
     def block_distributed(self, length: int, like_nodes: bool = True) -> "Layout":
         """A layout for an ordinary tensor of this batch that is to be sharded."""
@@ -112,8 +111,10 @@ class Layout:
 
     def sliced(self, rows: range) -> Selection:
         def build() -> Selection:
-            offsets = self.positions - rows.start
-            indices = ((offsets >= 0) & (self.positions < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
+            offsets = self.positions() - rows.start
+            indices = (
+                ((offsets >= 0) & (self.positions() < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
+            )
             return self._selection(indices, len(rows), len(rows), offsets[indices] // rows.step)
 
         return self.grid.memo.get(("slice", self, rows), build)
@@ -126,7 +127,7 @@ class Layout:
             if torch.equal(earlier, index):
                 return selection
         is_mask = index.dtype == torch.bool
-        selection = self.where(index[self.positions], int(index.sum())) if is_mask else self._listed(index.long())
+        selection = self.where(index[self.positions()], int(index.sum())) if is_mask else self._listed(index.long())
         known[:] = [*known[-3:], (index.clone(), selection)]
         return selection
 
@@ -135,7 +136,7 @@ class Layout:
         if len(outside):
             raise IndexError(f"Index {int(outside[0])} is out of bounds for a tensor with {self.length} rows.")
         index = torch.where(index < 0, index + self.length, index)
-        positions, order = self.positions.sort()
+        positions, order = self.positions().sort()
         found = torch.searchsorted(positions, index)
         keys = (torch.cat([positions, positions.new_full((1,), -1)])[found] == index).nonzero().squeeze(1)
         return self._selection(order[found[keys]], len(index), len(index), keys)
@@ -166,7 +167,10 @@ class Runs(Layout):
         rank, device, length = nodes.group.rank, nodes.grid.device, sum(counts)
         start, end = sum(counts[:rank]), sum(counts[: rank + 1])
         super().__init__(nodes.grid, length, length, lambda: torch.arange(start, end, device=device), nodes)
-        self.counts = list(counts)
+        self._counts = list(counts)
+
+    def counts(self) -> list[int]:
+        return self._counts
 
     def places(self, positions: Tensor) -> Tensor:
         return positions

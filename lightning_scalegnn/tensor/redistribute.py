@@ -37,21 +37,21 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
         if dim != tensor.row_dim or tensor.rows.length != rows.length:
             raise NoRule
         if tensor.rows is rows:
-            return tensor.local
+            return tensor.to_local()
         if tensor.rows.group.size < rows.group.size:
             raise RuntimeError(
                 f"At {callsite()}, a batch's tensor is lined up with a table's `.data`, `.grad` or `.detach()`, whose "
                 "rows lie on all replicas. Put the batch's tensor first, or read the weight itself under `no_grad`."
             )
-        route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions))
-        return on_rows(route.fetch, tensor.local, dim)
+        route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions()))
+        return on_rows(route.fetch, tensor.to_local(), dim)
     if not isinstance(tensor, Tensor):
         return tensor
     if dim is None:
         return enter(tensor, rows.grid)
     if tensor.size(dim) != rows.length or tensor.is_sparse:
         raise NoRule
-    return enter(tensor, rows.grid).index_select(dim, rows.positions.to(tensor.device))
+    return enter(tensor, rows.grid).index_select(dim, rows.positions().to(tensor.device))
 
 
 def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
@@ -67,19 +67,19 @@ def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
     # The rows that a loss leaves out need not be computed. Past a half, or twice, all of them are likely wanted.
     if isinstance(expr, Expr) and is_few and len(expr.selections) < 2 and may_defer():
         return ShardedTensor(expr(indices).clone(), selection.layout)
-    return ShardedTensor(tensor.local.index_select(tensor.row_dim, indices), selection.layout, tensor.row_dim)
+    return ShardedTensor(tensor.to_local().index_select(tensor.row_dim, indices), selection.layout, tensor.row_dim)
 
 
 def whole(tensor: ShardedTensor) -> Tensor:
     """The whole tensor, on every rank."""
-    return gather_rows(tensor.local, tensor.rows, tensor.row_dim)
+    return gather_rows(tensor.to_local(), tensor.rows, tensor.row_dim)
 
 
 def gather_rows(local: Tensor, rows: Layout, dim: int) -> Tensor:
     _require_room(local, rows, dim)
-    order = rows.gather_order.to(local.device)
+    order = rows.gather_order().to(local.device)
     return on_rows(
-        lambda r: collectives.replicated_gather(r, rows.group, rows.counts).index_select(0, order), local, dim
+        lambda r: collectives.replicated_gather(r, rows.group, rows.counts()).index_select(0, order), local, dim
     )
 
 
@@ -107,7 +107,7 @@ def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: boo
     """
 
     def plan() -> Route:
-        return Route(target, checked_positions(target, vector_of(index.local, index.row_dim), wrap), merge)
+        return Route(target, checked_positions(target, vector_of(index.to_local(), index.row_dim), wrap), merge)
 
     return index.remember(("route", target, merge, wrap), plan)
 

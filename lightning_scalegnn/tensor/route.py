@@ -39,7 +39,7 @@ class Route:
     def __init__(self, layout: "Layout", positions: Tensor, merge: bool = True) -> None:
         self._group = group = layout.group
         places = layout.places(positions)
-        bounds = list(accumulate(layout.counts, initial=0))
+        bounds = list(accumulate(layout.counts(), initial=0))
         start, end = bounds[group.rank : group.rank + 2]
         remote = group.size > 1 and bool(((places < start) | (places >= end)).any())
         self.is_local = not group.all_reduce_ints([remote])[0]

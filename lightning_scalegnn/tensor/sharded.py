@@ -109,9 +109,8 @@ class ShardedTensor(Tensor):
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
 
-    @property
-    def local(self) -> Tensor:
-        """This rank's rows."""
+    def to_local(self) -> Tensor:
+        """This rank's rows. Collective where a write to a gathered view has yet to reach them."""
         if self.pending is not None:
             self._local, self.pending = self.pending(), None
             self.cache.version = self._local._version
@@ -148,7 +147,7 @@ class ShardedTensor(Tensor):
 
     def known(self) -> dict[Hashable, Any]:
         """The facts that still hold."""
-        if self.pending is None and self.local._version != self.cache.version:
+        if self.pending is None and self.to_local()._version != self.cache.version:
             self.cache.known, self.cache.version = {}, self._local._version
         return self.cache.known
 
@@ -221,7 +220,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func in DEFERRING_RULES and (result := DEFERRING_RULES[func](func, *args, **kwargs)) is not None:
         return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
-        deferred.before_write(args[0].local)
+        deferred.before_write(args[0].to_local())
         if func is not Tensor.requires_grad_:
             args[0].selections = ()  # They belong to the values that are overwritten.
     try:

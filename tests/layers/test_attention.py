@@ -78,7 +78,7 @@ def kept_and_sent(grid, kind, nodes=400, width=32):
         out = layer(batch.x, batch.edge_index)
         out.square().sum().backward()
     sent = sum(grid.world.ledger.bytes_sent[axis] for axis in "xyz")
-    return sum(kept.values()) / batch.x.local.numel(), sent, made_whole(out.detach())
+    return sum(kept.values()) / batch.x.to_local().numel(), sent, made_whole(out.detach())
 
 
 @pytest.mark.parametrize("kind", LAYERS)

@@ -75,8 +75,8 @@ def share_of_rank(grid, data, ids):
     subgraph = origin(batch.edge_index).subgraph
     never_cut_own_edges = batch.edge_index.pending is not None
     return (
-        len(batch.x.local),
-        len(out.local),
+        len(batch.x.to_local()),
+        len(out.to_local()),
         subgraph.block.shape,
         subgraph.block.nnz,
         batch.num_edges,

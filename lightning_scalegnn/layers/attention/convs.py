@@ -39,7 +39,7 @@ def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> A
     dtype = operands.messages.dtype if kind is TransformerConv else _gat_dtype(operands)
     out = ShardedTensor((sums.flatten(1) if layer.concat else sums.mean(1)).to(dtype), edges.targets)
     out = _with_root(layer, out, pair[1]) if kind is TransformerConv else _with_residual(layer, out, pair[1])
-    if out.pending is None and shares_memory(out.local, sums):
+    if out.pending is None and shares_memory(out.to_local(), sums):
         out = out.clone()  # Backward reads the sums, and the user may write to the result.
     if weights is None:
         return out

@@ -20,7 +20,7 @@ class _OneGraph:
         self._x = x
 
     def sort(self, **_: Any) -> tuple[None, Tensor]:
-        return None, self._x.like(self._x.rows.positions.clone())
+        return None, self._x.like(self._x.rows.positions().clone())
 
 
 def forward(model: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -60,7 +60,7 @@ class Neighbours(NamedTuple):
             return out, None
         weights = softmax(edges.on_edges(scores), edges.edge_index[1], num_nodes=edges.targets.length)
         if settings.p and dropped:
-            rows = weights.local, weights.rows.keys
+            rows = weights.to_local(), weights.rows.keys
             weights = weights.like(
                 map_rows(offloader, lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
             )

@@ -20,17 +20,19 @@ from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
 
 @rule("grad_fn is_leaf output_nr requires_grad retains_grad")
 def of_local(func: Any, input: ShardedTensor) -> Any:
-    return func(input.local)
+    return func(input.to_local())
 
 
 @rule("detach_ requires_grad_")
 def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    return input.like(func(input.local, *args, **kwargs))
+    return input.like(func(input.to_local(), *args, **kwargs))
 
 
 def _pieces(tensor: Any) -> list[Tensor]:
     """The tensors that autograd knows this one by: its rows, and selections that were computed without them."""
-    return [tensor.local, *(rows for _, rows in tensor.selections)] if isinstance(tensor, ShardedTensor) else [tensor]
+    return (
+        [tensor.to_local(), *(rows for _, rows in tensor.selections)] if isinstance(tensor, ShardedTensor) else [tensor]
+    )
 
 
 def _assembled(tensor: Any, grads: list[Any]) -> Any:
@@ -40,7 +42,7 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
     total = grads[0]
     for (indices, _), grad in zip(tensor.selections, grads[1:], strict=True):
         if grad is not None:
-            total = (torch.zeros_like(tensor.local) if total is None else total).index_add(0, indices, grad)
+            total = (torch.zeros_like(tensor.to_local()) if total is None else total).index_add(0, indices, grad)
     return tensor.like(total)
 
 
@@ -61,7 +63,7 @@ def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
 @rule("data detach")
 def detach(func: Any, input: ShardedTensor) -> Tensor:
     # Also for `.data`: a write that no version counter sees would miss mirrors and cached routes.
-    return input.viewed(input.local.detach(), input.row_dim, input.twin())
+    return input.viewed(input.to_local().detach(), input.row_dim, input.twin())
 
 
 def _local_like(value: Any, tensor: Any) -> Any:
@@ -72,7 +74,7 @@ def _local_like(value: Any, tensor: Any) -> Any:
 
 
 def _local(value: Any) -> Any:
-    return value.local if isinstance(value, ShardedTensor) else value
+    return value.to_local() if isinstance(value, ShardedTensor) else value
 
 
 def _set(func: Any, input: Tensor, value: Any) -> None:
@@ -97,7 +99,7 @@ def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]
             "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."
         )
     rows, dim = input.rows, input.row_dim
-    return input.local.register_hook(lambda grad: share(hook(ShardedTensor(grad, rows, dim)), rows, dim))
+    return input.to_local().register_hook(lambda grad: share(hook(ShardedTensor(grad, rows, dim)), rows, dim))
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:

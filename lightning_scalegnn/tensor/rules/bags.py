@@ -54,7 +54,7 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))
     require(len(bounds) and bounds[0] == 0 and bounds[-1] <= len(input) and (bounds.diff() >= 0).all())
     rows = like.block_distributed(len(bounds) - 1)
-    starts, entries = row_entries(bounds, rows.positions.to(bounds.device))
+    starts, entries = row_entries(bounds, rows.positions().to(bounds.device))
     return LocalBags(rows, input[entries], starts[:-1], None if weights is None else enter(weights, rows.grid)[entries])
 
 

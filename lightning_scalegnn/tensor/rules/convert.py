@@ -26,7 +26,7 @@ def metadata(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @rule("_version data_ptr is_pinned is_shared record_stream")
 def of_local_memory(func: Any, input: ShardedTensor, *args: Any) -> Any:
-    return func(input.local, *args)
+    return func(input.to_local(), *args)
 
 
 @rule("__format__")
@@ -42,7 +42,7 @@ def export(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule("__deepcopy__")
 def deep_copy(func: Any, input: ShardedTensor, memo: dict) -> Tensor:
-    return input.like(func(input.local, memo))
+    return input.like(func(input.to_local(), memo))
 
 
 def _stand_in(value: Any) -> Any:
@@ -60,7 +60,7 @@ def cast(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     probe = _stand_in(input)
     if func(probe, *args, **kwargs) is probe:
         return input  # Moving a batch to the device that it is on leaves its edges uncut.
-    return input.like(func(input.local, *args, **kwargs))
+    return input.like(func(input.to_local(), *args, **kwargs))
 
 
 @rule("new_empty new_full new_ones new_zeros")

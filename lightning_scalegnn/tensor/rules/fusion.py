@@ -39,7 +39,7 @@ def can_defer(tensor: Any) -> bool:
 
 def source_of(tensor: ShardedTensor) -> Expr | Tensor:
     expr = tensor.pending
-    return expr if isinstance(expr, Expr) and expr.depth < deferred.MAX_DEPTH else tensor.local
+    return expr if isinstance(expr, Expr) and expr.depth < deferred.MAX_DEPTH else tensor.to_local()
 
 
 def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:

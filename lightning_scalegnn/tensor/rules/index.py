@@ -86,7 +86,7 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
         input = _sliced(input, wanted)
     if all(item == _ALL for item in others):
         return input
-    view = input.viewed(input.local[others], dim, input.twin()[others])
+    view = input.viewed(input.to_local()[others], dim, input.twin()[others])
     # Each `edge_index[0]` is a new tensor, but the routes planned for the last one still hold.
     view.cache = input.remember(("view", input.shape, repr(others)), lambda: view.cache)
     return view
@@ -104,7 +104,7 @@ def _row(input: ShardedTensor, position: int) -> Tensor:
 def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
     selection = input.rows.sliced(rows)
     out, here = take(input, selection), (*[_ALL] * input.row_dim, selection.indices.to(input.device))
-    shard, copy = input.pending if isinstance(input.pending, Expr) else input.local, out.local
+    shard, copy = input.pending if isinstance(input.pending, Expr) else input.to_local(), out.to_local()
     input.mirrors.append(Mirror(shard, copy, lambda local: local[here], lambda local: local.__setitem__(here, copy)))
     out.mirrors = input.mirrors
     return out
@@ -168,7 +168,9 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
             wrap,
         )
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
-        return ShardedTensor(on_rows(route_to(input.rows, index, wrap=wrap).fetch, input.local, dim), index.rows, dim)
+        return ShardedTensor(
+            on_rows(route_to(input.rows, index, wrap=wrap).fetch, input.to_local(), dim), index.rows, dim
+        )
     return take(input, selection_by(input, index))
 
 
@@ -183,7 +185,7 @@ def getitem(func: Any, input: Tensor, key: Any) -> Tensor:
     if _indexes_rows(view, index.tensors):
         return rows_at(*_row_index(view, index.tensors))
     dim = _row_dim_after(view, index.tensors)
-    return view.like(view.local[index.tensor_key(index.tensors)], dim)
+    return view.like(view.to_local()[index.tensor_key(index.tensors)], dim)
 
 
 def _ordinary_at(input: Tensor, index: _Index) -> Tensor:
@@ -216,8 +218,8 @@ def setitem(func: Any, input: Tensor, key: Any, value: Any) -> None:
         _assign(*_row_index(view, index.tensors), value)
     else:
         dim, local_key = _row_dim_after(view, index.tensors), index.tensor_key(index.tensors)
-        value = _fitted(value, view.local.detach()[local_key].ndim)
-        view.local[local_key] = share(value, view.rows, dim if value.size(dim) == view.rows.length else None)
+        value = _fitted(value, view.to_local().detach()[local_key].ndim)
+        view.to_local()[local_key] = share(value, view.rows, dim if value.size(dim) == view.rows.length else None)
 
 
 def _is_full_mask(input: Tensor, tensors: dict[int, Tensor]) -> bool:
@@ -237,7 +239,7 @@ def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
         assign_rows(input, index, value.expand(shape), wrap=True)
         return
     rows, indices = selection_by(input, index)
-    input.local[(*[_ALL] * dim, indices)] = share(value, rows, dim if value.size(dim) == rows.length else None)
+    input.to_local()[(*[_ALL] * dim, indices)] = share(value, rows, dim if value.size(dim) == rows.length else None)
 
 
 @rule("index_select")
@@ -246,9 +248,9 @@ def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
     require(index.ndim == 1 and index.dtype in (torch.long, torch.int))
     if not isinstance(input, ShardedTensor):
         index = sharded(index)
-        return index.like(share(input, index.rows, None).index_select(dim, index.local), dim)
+        return index.like(share(input, index.rows, None).index_select(dim, index.to_local()), dim)
     if dim != input.row_dim:
-        return input.like(input.local.index_select(dim, share(index, input.rows, None)))
+        return input.like(input.to_local().index_select(dim, share(index, input.rows, None)))
     require(isinstance(index, ShardedTensor) or not (index < 0).any())
     return rows_at(input, index, wrap=False)
 
@@ -282,8 +284,8 @@ def masked_select(func: Any, input: Tensor, mask: Tensor) -> Tensor:
 def nonzero(func: Any, input: ShardedTensor, *, as_tuple: bool = False) -> Any:
     require(input.row_dim == 0)
     flat = sharded(input.flatten().bool())
-    positions = take(flat.like(flat.rows.positions.to(flat.device)), selection_by(flat, flat))
-    columns = [positions.like(column) for column in torch.unravel_index(positions.local, input.shape)]
+    positions = take(flat.like(flat.rows.positions().to(flat.device)), selection_by(flat, flat))
+    columns = [positions.like(column) for column in torch.unravel_index(positions.to_local(), input.shape)]
     return tuple(columns) if as_tuple else torch.stack(columns, 1)
 
 
@@ -295,4 +297,4 @@ def embedding(func: Any, input: Tensor, weight: Tensor, **options: Any) -> Tenso
         require(options["padding_idx"] is None)
         return weight[input]
     input = sharded(input)
-    return input.like(func(input.local, share(weight, input.rows, None), **options))
+    return input.like(func(input.to_local(), share(weight, input.rows, None), **options))

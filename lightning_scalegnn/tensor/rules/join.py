@@ -60,7 +60,7 @@ def repeat(func: Any, input: ShardedTensor, *repeats: Any) -> Tensor:
     times, dim = [1] * (ndim - len(times)) + times, input.row_dim + ndim - input.ndim
     copies, times[dim] = times[dim], 1
     require(0 < copies <= 64 and (input.rows.length > 1 or copies == 1))
-    out = input.like(input.local.repeat(times), dim)
+    out = input.like(input.to_local().repeat(times), dim)
     return out if copies == 1 else torch.cat([out] * copies, dim)
 
 
@@ -69,13 +69,13 @@ def repeat_interleave(func: Any, input: Tensor, repeats: Any, dim: int | None = 
     input = sharded(input if dim is not None else input.flatten())
     dim = wrap_dim(dim or 0, input.ndim)
     if dim != input.row_dim:
-        return input.like(func(input.local, share(repeats, input.rows, None), dim, **options))
+        return input.like(func(input.to_local(), share(repeats, input.rows, None), dim, **options))
     require(isinstance(repeats, int) and repeats > 0)
-    return ShardedTensor(func(input.local, repeats, dim), input.rows.merged(repeats), dim)
+    return ShardedTensor(func(input.to_local(), repeats, dim), input.rows.merged(repeats), dim)
 
 
 @rule("F.pad")
 def pad(func: Any, input: ShardedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
     start = 2 * (input.ndim - 1 - input.row_dim)
     require(not any(pad[start : start + 2]) and (mode == "constant" or len(pad) <= start))
-    return input.like(func(input.local, pad, mode, value))
+    return input.like(func(input.to_local(), pad, mode, value))

@@ -81,7 +81,7 @@ def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
 @rule("F.linear")
 def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(input, ShardedTensor) and input.row_dim < input.ndim - 1:
-        return input.like(func(input.local, share(weight, input.rows, None), share(bias, input.rows, None)))
+        return input.like(func(input.to_local(), share(weight, input.rows, None), share(bias, input.rows, None)))
     out = input @ weight.t()
     return out if bias is None else out + bias
 
@@ -111,7 +111,7 @@ def recurrent(func: Any, input: Tensor, state: Any, weights: Any, *options: Any)
     input = sharded(input)
     require(input.row_dim == (0 if batch_first else 1) and not (dropout and training))
     state = tree_map(lambda tensor: share(tensor, input.rows, 1), state)
-    out, *states = func(input.local, state, [share(weight, input.rows, None) for weight in weights], *options)
+    out, *states = func(input.to_local(), state, [share(weight, input.rows, None) for weight in weights], *options)
     return input.like(out), *input.like(states, 1)
 
 

@@ -32,7 +32,7 @@ def row_norm(func: Any, input: Tensor, normalized_shape: Sequence[int], *args: A
     require(input.row_dim < input.ndim - len(normalized_shape))
     args = tuple(share(value, input.rows, None) for value in args)
     kwargs = {name: share(value, input.rows, None) for name, value in kwargs.items()}
-    return input.like(func(input.local, normalized_shape, *args, **kwargs))
+    return input.like(func(input.to_local(), normalized_shape, *args, **kwargs))
 
 
 @rule("F.batch_norm")
@@ -58,7 +58,7 @@ def batch_norm(
         raise RuntimeError(f"The batch norm has {len(vectors[0])} features, but its input has shape {input.shape}.")
     if not training:
         if not (is_matrix and running_mean is not None and running_var is not None):
-            return input.like(func(input.local, running_mean, running_var, weight, bias, training, momentum, eps))
+            return input.like(func(input.to_local(), running_mean, running_var, weight, bias, training, momentum, eps))
         mean, var = running_mean, running_var
     else:
         count = input.numel() // input.size(1)
@@ -66,14 +66,14 @@ def batch_norm(
             (count,) = grid.data.all_reduce_ints([count])
         if count == 1:
             raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
-        mean, var = _channel_statistics(input.local, group, count)
+        mean, var = _channel_statistics(input.to_local(), group, count)
         if count:
             _track(running_mean, running_var, mean, var * count / (count - 1), momentum)
     scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
     if is_matrix:
         shift = None if bias is None else bias.to(input.dtype, copy=True)
         return column_affine(input, mean.to(input.dtype), scale.to(input.dtype), shift)
-    return input.like(_affine(_affine(input.local, None, -mean), scale, bias).to(input.dtype))
+    return input.like(_affine(_affine(input.to_local(), None, -mean), scale, bias).to(input.dtype))
 
 
 def _channel_statistics(local: Tensor, group: Group, count: int) -> tuple[Tensor, Tensor]:
@@ -125,7 +125,7 @@ def _standardised(input: ShardedTensor, group: Any, dims: list[int], count: int,
         sums = values.sum(dims, keepdim=True)
         return (all_reduce(sums, group) if group else sums) / max(count, 1)
 
-    local = input.local.to(torch.promote_types(input.dtype, torch.float32))
+    local = input.to_local().to(torch.promote_types(input.dtype, torch.float32))
     mean = mean_of(local)
     centred = local - mean
     var = mean_of(centred.square())

@@ -107,18 +107,18 @@ def where(func: Any, *args: Any, **kwargs: Any) -> Any:
 def prelu(func: Any, input: Tensor, weight: Tensor) -> Tensor:
     input = sharded(input)
     require(input.row_dim != 1 or weight.numel() == 1)
-    return input.like(func(input.local, share(weight, input.rows, None)))
+    return input.like(func(input.to_local(), share(weight, input.rows, None)))
 
 
 @rule("bucketize isin")
 def look_up(func: Any, input: Tensor, table: Any, **options: Any) -> Tensor:
     input = sharded(input)
-    return input.like(func(input.local, share(table, input.rows, None), **options))
+    return input.like(func(input.to_local(), share(table, input.rows, None), **options))
 
 
 @rule("one_hot")
 def one_hot(func: Any, tensor: ShardedTensor, num_classes: int = -1) -> Tensor:
-    return tensor.like(func(tensor.local, int(tensor.max()) + 1 if num_classes == -1 else num_classes))
+    return tensor.like(func(tensor.to_local(), int(tensor.max()) + 1 if num_classes == -1 else num_classes))
 
 
 @rule("broadcast_tensors")

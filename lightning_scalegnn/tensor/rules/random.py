@@ -62,7 +62,7 @@ def dropout(
 
         return linear_map(flat, in_chunks, in_chunks).view(rows.shape)  # It is its own adjoint, and keeps no rows.
 
-    out = input.like(on_rows(drop, input.local, input.row_dim))
+    out = input.like(on_rows(drop, input.to_local(), input.row_dim))
     return input.copy_(out) if inplace or is_in_place(func) else out
 
 

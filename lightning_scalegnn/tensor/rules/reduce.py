@@ -40,11 +40,13 @@ def along(names: str, position: int = 1, default: int | None = None, name: str =
             require(not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())))
             dims = _dims(argument(args, kwargs, position - 1, name, default), input.ndim)
             if input.row_dim not in dims and "quantile" in func.__name__:  # It refuses a rank with no rows.
-                padded = torch.cat([input.local, input.local.sum(input.row_dim, keepdim=True).detach()], input.row_dim)
+                padded = torch.cat(
+                    [input.to_local(), input.to_local().sum(input.row_dim, keepdim=True).detach()], input.row_dim
+                )
                 out = _wrap_reduced(input, input.row_dim, input.ndim, dims, func(padded, *args, **kwargs))
-                return out.like(out.local.narrow(out.row_dim, 0, input.rows.size))
+                return out.like(out.to_local().narrow(out.row_dim, 0, input.rows.size))
             if input.row_dim not in dims:
-                return _wrap_reduced(input, input.row_dim, input.ndim, dims, func(input.local, *args, **kwargs))
+                return _wrap_reduced(input, input.row_dim, input.ndim, dims, func(input.to_local(), *args, **kwargs))
             try:
                 return over_rows(func, input, *args, **kwargs)
             except TypeError as error:
@@ -79,7 +81,7 @@ def _widened(input: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 @along("nansum sum")
 def total(func: Any, input: ShardedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    out = replicated_sum(func(_widened(input.local, dtype), _dims(dim, input.ndim), keepdim), input.rows.group)
+    out = replicated_sum(func(_widened(input.to_local(), dtype), _dims(dim, input.ndim), keepdim), input.rows.group)
     return out.to(dtype or (input.dtype if input.is_floating_point() else out.dtype))
 
 
@@ -155,7 +157,7 @@ def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
 def extreme(func: Any, input: ShardedTensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     require(input.numel())
     dims = _dims(dim, input.ndim)
-    out = _Extreme.apply(input.local, input.rows.group, func.__name__[-3:], dims)
+    out = _Extreme.apply(input.to_local(), input.rows.group, func.__name__[-3:], dims)
     return (out if keepdim else out.squeeze(dims)).clone()
 
 
@@ -173,7 +175,7 @@ def extreme_and_where(func: Any, input: ShardedTensor, dim: int | None = None, k
         return func(input.flatten(), 0) if name.startswith("arg") else extreme(func, input)
     best = extreme(func, sharded(input.detach()), dim, keepdim=True)
     shape = [-1 if d == input.row_dim else 1 for d in range(input.ndim)]
-    positions = input.like(input.rows.positions.to(input.device).view(shape))
+    positions = input.like(input.rows.positions().to(input.device).view(shape))
     indices = torch.where((input == best) | (input != input), positions, input.rows.length).amin(dim, keepdim=True)
     if name.startswith("arg"):
         return indices if keepdim else indices.squeeze(dim)
@@ -230,7 +232,7 @@ def normalize(func: Any, input: ShardedTensor, p: float = 2.0, dim: Any = 1, eps
 def flip(func: Any, input: ShardedTensor, *args: Any, dims: Any = None) -> Tensor:
     dims = dims if dims is not None else args[0] if isinstance(args[0], tuple | list) else args
     require(input.row_dim not in _dims(dims, input.ndim))
-    return input.like(input.local.flip(dims))
+    return input.like(input.to_local().flip(dims))
 
 
 def _across_pairs(names: str, position: int | None, default: int | None) -> None:
@@ -268,7 +270,7 @@ def contains(func: Any, input: Tensor, element: Any) -> bool:
 def unique(func: Any, input: ShardedTensor, *, dim: int | None = None, **options: Any) -> Any:
     require(dim is None)
     group = input.rows.group
-    own = input.local.detach().unique()
+    own = input.to_local().detach().unique()
     values = group.all_gather(own, group.all_gather_int(len(own))).unique()
     extras = []
     if options.get("return_inverse") or options.get("return_counts"):

@@ -23,7 +23,9 @@ def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: 
     rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
     latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.indices, keys, "amax")
     winners = (keys == latest[route.indices]).nonzero().squeeze(1)
-    out.local.index_copy_(dim, route.indices[winners].to(out.device), rows.index_select(dim, winners.to(out.device)))
+    out.to_local().index_copy_(
+        dim, route.indices[winners].to(out.device), rows.index_select(dim, winners.to(out.device))
+    )
 
 
 def _scatter_rows(
@@ -39,7 +41,7 @@ def _scatter_rows(
     if not isinstance(out, ShardedTensor):
         if is_sum:
             positions = checked_positions(
-                lead.rows.block_distributed(out.size(dim)), vector_of(index.local, index.row_dim)
+                lead.rows.block_distributed(out.size(dim)), vector_of(index.to_local(), index.row_dim)
             ).to(out.device)
             part = out.new_zeros(out.shape).index_add_(dim, positions, share(source, index.rows, dim))
             update, result = Tensor.add_, replicated_sum(part, index.rows.group)
@@ -56,9 +58,9 @@ def _scatter_rows(
     rows_here = on_rows(route.send, share(source, index.rows, dim), dim)
     indices = _broadcast(route.indices, rows_here, dim)
     if is_sum:
-        out.local.scatter_add_(dim, indices, rows_here)
+        out.to_local().scatter_add_(dim, indices, rows_here)
     else:
-        out.local.scatter_reduce_(dim, indices, rows_here, reduce, include_self=include_self)
+        out.to_local().scatter_reduce_(dim, indices, rows_here, reduce, include_self=include_self)
     return out
 
 

@@ -50,8 +50,8 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     rows, dim = _reshaped_rows(input, twin.shape)
     shape = _local_shape(twin.shape, dim, rows.size)
     if not shares_memory(twin, source):
-        return ShardedTensor(input.local.clone(memory_format=torch.contiguous_format).view(shape), rows, dim)
-    return _sharing_cache(input, input.viewed(input.local.reshape(shape), dim, twin, rows))
+        return ShardedTensor(input.to_local().clone(memory_format=torch.contiguous_format).view(shape), rows, dim)
+    return _sharing_cache(input, input.viewed(input.to_local().reshape(shape), dim, twin, rows))
 
 
 @rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
@@ -72,7 +72,7 @@ def expand(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor
     twin = func(input.twin(), *args, **kwargs)
     dim = input.row_dim + twin.ndim - input.ndim
     require(twin.size(dim) == input.rows.length)
-    return _sharing_cache(input, input.viewed(input.local.expand(_local_shape(twin.shape, dim, -1)), dim, twin))
+    return _sharing_cache(input, input.viewed(input.to_local().expand(_local_shape(twin.shape, dim, -1)), dim, twin))
 
 
 @rule("contiguous")
@@ -80,14 +80,14 @@ def contiguous(func: Any, input: ShardedTensor, memory_format: torch.memory_form
     # Ask the global strides: one local row is contiguous whatever they are.
     if input.is_contiguous(memory_format=memory_format):
         return input
-    return input.like(input.local.clone(memory_format=memory_format))
+    return input.like(input.to_local().clone(memory_format=memory_format))
 
 
 @rule("H T mH mT moveaxis movedim permute swapaxes swapdims t transpose")
 def permute(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     # Each dim's size is its number, so the result's shape spells the permutation.
     order = func(torch.empty(tuple(range(input.ndim)), device="meta"), *args, **kwargs).shape
-    return input.viewed(input.local.permute(order), order.index(input.row_dim), input.twin().permute(order))
+    return input.viewed(input.to_local().permute(order), order.index(input.row_dim), input.twin().permute(order))
 
 
 def _along(dim: int, index: int | slice) -> tuple[int | slice, ...]:

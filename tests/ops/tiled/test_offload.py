@@ -62,7 +62,7 @@ def test_results_equal_those_in_memory(name, grid, loading):
 
 class Watching(Classifier):
     def training_step(self, batch, index):
-        self.was_paged = isinstance(batch.x.local, Paged)
+        self.was_paged = isinstance(batch.x.to_local(), Paged)
         return super().training_step(batch, index)
 
 
@@ -83,7 +83,7 @@ def test_an_ample_budget_changes_nothing():
 def test_each_batch_is_judged_by_itself():
     class Looking(Classifier):
         def validation_step(self, batch, *_):
-            self.losses.append(isinstance(batch.x.local, Paged))
+            self.losses.append(isinstance(batch.x.to_local(), Paged))
 
     module = Looking()
     trainer_on((1, 1, 1), {"memory_budget": 100_000}).validate(
@@ -190,7 +190,7 @@ def product_on_tiles(grid, edge_index, num_nodes, width):
     x = torch.randn(num_nodes, width, generator=torch.Generator().manual_seed(0))
     batch = sharded_batch(Data(x=x, edge_index=edge_index), grid)
     block, rows = Edges(batch.edge_index, None, batch.x.rows, batch.x.rows).pattern(), batch.x.requires_grad_()
-    out = rows.like(multiply(block, rows.local))
+    out = rows.like(multiply(block, rows.to_local()))
     (gradient,) = torch.autograd.grad(out, rows, out.detach())
     expected = torch.zeros_like(x).index_add_(0, edge_index[1], x[edge_index[0]])
     assert_close(made_whole(out), expected, rtol=1e-4, atol=1e-3)
