@@ -160,7 +160,7 @@ def _fake_world(size: int) -> Iterator[World]:
     try:
         with mock.patch.multiple(Group, **supplied), mock.patch.dict("os.environ", SCALEGNN_SHARED_MEMORY="0"):
             world = World(torch.device("cpu"))
-            world.overlap = True
+            world.run.overlap = True
             yield world
     finally:
         dist.destroy_process_group()

@@ -4,9 +4,11 @@ import re
 import runpy
 import subprocess
 import sys
+import warnings
 
 import pytest
 
+from lightning_scalegnn.tensor.fallback import GatherWarning
 from support import ROOT, ranks
 
 EXAMPLES = ROOT / "examples"
@@ -18,10 +20,9 @@ USES_THE_GRAPH = 0.6
 @pytest.mark.parametrize(("script", "epochs"), list(zip(SCRIPTS, (4, 30, 10), strict=True)))
 def test_example_learns_from_the_graph_without_gathering(script, epochs):
     def run():
-        from lightning_scalegnn.tensor.fallback import POLICY
-
         main = runpy.run_path(str(EXAMPLES / script))["main"]
-        return main(["--devices", "2", "--epochs", str(epochs)])["test_acc"], list(POLICY.seen)
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            return main(["--devices", "2", "--epochs", str(epochs)])["test_acc"]
 
     first, second = ranks.run(2, run)
     assert first == second

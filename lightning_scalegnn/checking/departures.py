@@ -16,7 +16,7 @@ from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import random
 from lightning_scalegnn.tensor.rules.registry import first_sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
-from lightning_scalegnn.utils.randomness import STREAM
+from lightning_scalegnn.utils.randomness import RandomStream
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -24,18 +24,18 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 def watch() -> set[str]:
     """A set that gets the name of each departure as the run makes it."""
     seen: set[str] = set()
-    next_seed, iterate = STREAM.next_seed, SampleLoader.__iter__
+    next_seed, iterate = RandomStream.next_seed, SampleLoader.__iter__
 
-    def noted_seed() -> int:
+    def noted_seed(stream: RandomStream) -> int:
         seen.add("random operations")
-        return next_seed()
+        return next_seed(stream)
 
     def noted_iteration(loader: SampleLoader) -> Any:
         if loader.schedule.rescale:
             seen.add("rescale")
         return iterate(loader)
 
-    vars(STREAM)["next_seed"] = noted_seed
+    RandomStream.next_seed = noted_seed  # type: ignore[method-assign, assignment]
     SampleLoader.__iter__ = noted_iteration  # type: ignore[method-assign, assignment]
     return seen
 

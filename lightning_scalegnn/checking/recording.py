@@ -20,7 +20,6 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.checking.report import QUANTITIES, Gather, Values
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.fallback import POLICY
 
 
 @dataclass
@@ -87,8 +86,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):
-            assert trainer.strategy._pool is not None
-            world = trainer.strategy._pool.world
+            world = trainer.strategy._world
             world.ledger.checked_by = world.everyone if world.size > 1 else None
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -118,7 +116,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
                 self._keep(quantity, name, tensor)
         if isinstance(trainer.strategy, ScaleGNNStrategy):
             known = {(g.filename, g.lineno, g.operation) for g in self.recording.gathers}
-            for (site, operation), shape in POLICY.seen.items():
+            for (site, operation), shape in trainer.strategy._world.run.gathers.items():
                 if (*site, operation) not in known:
                     self.recording.gathers.append(Gather(site.filename, site.lineno, operation, tuple(shape)))
 

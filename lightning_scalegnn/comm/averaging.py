@@ -109,15 +109,15 @@ def deferred_mean(parameters: Sequence[Tensor], world: World) -> Iterator[None]:
     if world.size == 1:
         yield
         return
-    expected = [p for p in parameters if id(p) in world.last_averaged] if world.overlap else []
+    expected = [p for p in parameters if id(p) in world.run.last_averaged] if world.run.overlap else []
     mean = _Mean(expected, world.gradients)
     with ExitStack() as undo:
         for parameter in expected:
             undo.enter_context(parameter.register_post_accumulate_grad_hook(mean.ready))
-        undo.callback(partial(setattr, world, "deferred_parameters", frozenset()))
-        world.deferred_parameters = frozenset(map(id, parameters))
+        undo.callback(partial(setattr, world.run, "deferred_parameters", frozenset()))
+        world.run.deferred_parameters = frozenset(map(id, parameters))
         yield
-    world.last_averaged = {id(parameter): parameter for parameter in mean.finish(parameters)}
+    world.run.last_averaged = {id(parameter): parameter for parameter in mean.finish(parameters)}
 
 
 def _sparse_mean(parameter: Tensor, group: Group) -> Tensor:

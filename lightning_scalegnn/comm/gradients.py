@@ -20,7 +20,7 @@ class _Enter(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         replica, grad = ctx.grid.replica, loaded(grad)
         # A hook on the parameter, or a graph of this backward, must see the finished sum.
-        if id(ctx.leaf) in ctx.grid.world.deferred_parameters and not (
+        if id(ctx.leaf) in ctx.grid.run.deferred_parameters and not (
             ctx.leaf._backward_hooks or torch.is_grad_enabled()
         ):
             return grad * replica.size, None  # The mean in `averaging.py` will turn this into the sum.

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.comm import hierarchy
+from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.group import Group, Ledger
 from lightning_scalegnn.comm.hierarchy import TwoLevelGroup
 from lightning_scalegnn.comm.hosts import Hosts, host_name
@@ -71,10 +72,7 @@ class World:
         self.device, self.timeout = device, timeout
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if distributed else (1, 0)
         self.ledger = Ledger()
-        self.wire_dtype: torch.dtype | None = None  # what the product's activations travel as; `None`: as they are
-        self.overlap = False
-        self.deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
-        self.last_averaged: dict[int, torch.Tensor] = {}  # by id: the parameters that the last backward reached
+        self.run = RunContext()
         self.mailbox: Mailbox | None = None
         self.is_hierarchical = False  # whether groups that span hosts work in two levels
         # Not the default group: Lightning and users send on that one, in an order of their own.
@@ -95,6 +93,9 @@ class World:
             self.is_hierarchical = hierarchy.is_faster(gradients, device)
             self.gradients = gradients if self.is_hierarchical else self.group("gradients", by_host)
         self.is_hierarchical = isinstance(self.gradients, TwoLevelGroup)
+
+    def start_run(self, run: RunContext) -> None:
+        self.run, self.ledger.phases = run, run.phases
 
     @cached_method
     def aside(self) -> Group:
@@ -184,6 +185,10 @@ class Grid:
 
         self.data, self.x, self.y, self.z = along("data", 0), along("x", 1), along("y", 2), along("z", 3)
         self.replica = along("replica", 1, 2, 3)
+
+    @property
+    def run(self) -> RunContext:
+        return self.world.run
 
     @property
     def coordinates(self) -> tuple[int, int, int]:

@@ -17,7 +17,7 @@ from lightning_scalegnn.comm import mailbox as shm
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.paging import Offloader, loaded
 from lightning_scalegnn.utils.callsite import callsite
-from lightning_scalegnn.utils.profiling import PHASES
+from lightning_scalegnn.utils.profiling import Phases
 
 T = TypeVar("T")
 Finish = Callable[[], Tensor]  # waits for a collective that was started, and returns its result
@@ -48,6 +48,7 @@ class Ledger:
     calls: Counter[str] = field(default_factory=Counter)
     digest: int = 0  # of the collectives so far, in order; equal on ranks that are in step
     checked_by: "Group | None" = None  # if set, its ranks compare each collective's line before they run it
+    phases: Phases = field(default_factory=Phases)
     explain: Callable[[], str | None] = lambda: None  # another rank's error, if one is known
 
 
@@ -81,7 +82,7 @@ class Group:
         self.name, self.members, self.size, self.rank, self.handle = name, list(members), size, rank, handle
         self._in_handle: list[int] = np.argsort(members).argsort().tolist()  # torch numbers a group's ranks ascending.
         self.ledger = ledger or Ledger()
-        self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
+        self._is_gloo = handle is not None and dist.get_backend(handle) == "gloo"
         self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
         self._mailbox: Mailbox | None = None
         self.shares_memory = size == 1
@@ -213,6 +214,12 @@ class Group:
             return list(values)
         return self.all_reduce(torch.tensor(values, dtype=torch.int64, device="cpu"), op).tolist()
 
+    def agree(self, value: int | str) -> bool:
+        """Whether every rank has this value. A text is compared by its checksum."""
+        number = value if isinstance(value, int) else zlib.crc32(value.encode())
+        highest, lowest = self.all_reduce_ints([number, -number], "max")
+        return highest == -lowest
+
     def transpose_counts(self, send_counts: Sequence[int]) -> list[int]:
         """How many rows each rank will send here, given how many this one sends to each."""
         ones = [1] * self.size
@@ -269,7 +276,7 @@ class Group:
         if not left and not awaited:
             mailbox.collect_receipts()  # Every step ends with a small collective, so none outlives its step.
             return self._send(outgoing, incoming, what, tag)
-        with PHASES(f"axis {self.name}"):
+        with self.ledger.phases(f"axis {self.name}"):
             distinct = {tensor.data_ptr(): tensor for tensor in left.values()}  # An all-gather has one for all.
             offsets = {address: torch.tensor([mailbox.write(t)], device="cpu") for address, t in distinct.items()}
         notes = {peer: torch.empty(1, dtype=torch.long, device="cpu") for peer in awaited}
@@ -277,7 +284,7 @@ class Group:
 
         def finish() -> None:
             wait()
-            with PHASES(f"axis {self.name}"):
+            with self.ledger.phases(f"axis {self.name}"):
                 for peer, tensor in awaited.items():
                     mailbox.read(self.members[peer], int(notes[peer]), tensor)
             receipts = {peer: torch.empty(1, dtype=torch.long, device="cpu") for peer in left}
@@ -287,9 +294,9 @@ class Group:
 
     def _send(self, outgoing: Parcels, incoming: Parcels, what: str, tag: int) -> Callable[[], None]:
         staged = {}
-        if self._on_host:  # Gloo sends only from host memory.
-            staged = {peer: torch.empty_like(t, device="cpu") for peer, t in incoming.items() if not t.is_cpu}
-            outgoing = {peer: tensor.cpu() for peer, tensor in outgoing.items()}
+        if self._is_gloo:  # It cannot send from a CUDA device's memory.
+            staged = {peer: torch.empty_like(t, device="cpu") for peer, t in incoming.items() if t.is_cuda}
+            outgoing = {peer: tensor.cpu() if tensor.is_cuda else tensor for peer, tensor in outgoing.items()}
         operations = [
             dist.P2POp(direction, _packed(tensor), None, self.handle, tag, self._in_handle[peer])
             for direction, parcels in ((dist.irecv, incoming | staged), (dist.isend, outgoing))
@@ -308,14 +315,14 @@ class Group:
         return wait
 
     def _wait(self, works: Sequence[Any], what: str) -> None:
-        with PHASES("waiting"), self._explained(what):
+        with self.ledger.phases("waiting"), self._explained(what):
             for work in works:
                 work.wait()
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         try:
-            with PHASES(f"axis {self.name}"):
+            with self.ledger.phases(f"axis {self.name}"):
                 yield
         except RuntimeError as error:
             cause = self.ledger.explain() or (

@@ -13,7 +13,6 @@ from torch_geometric.nn.models.sgformer import SGModule
 
 from lightning_scalegnn.layers import message_passing
 from lightning_scalegnn.layers.attention import linear
-from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
@@ -21,11 +20,12 @@ def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], inpu
     """torch's own would take each rank for a replica."""
     if not isinstance(input, ShardedTensor):
         return plain(input)
-    earlier, BATCH_NORM.across_replicas = BATCH_NORM.across_replicas, True
+    run = input.rows.grid.run
+    earlier, run.sync_batchnorm = run.sync_batchnorm, True
     try:
         return _BatchNorm.forward(layer, input)
     finally:
-        BATCH_NORM.across_replicas = earlier
+        run.sync_batchnorm = earlier
 
 
 _REPLACEMENTS: dict[type, dict[str, Callable[..., Any]]] = {

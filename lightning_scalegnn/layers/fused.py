@@ -83,12 +83,12 @@ _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary(
 
 class _LocalProduct(Expr):
     def __init__(self, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(columns)
+        super().__init__(block.grid, columns)
         self.block, self.dtype = block, dtype
 
     def compute(self, indices: Tensor | None) -> Tensor:
         block, columns = self.block if indices is None else self._taken(indices), rows_of(self.inputs[0], None)
-        out = local_product(block.matrix, columns) if block.grid.offloader is None else multiply(block, columns)
+        out = local_product(block, columns) if block.grid.offloader is None else multiply(block, columns)
         return out.to(self.dtype)
 
     def _taken(self, indices: Tensor) -> Block:

@@ -17,7 +17,6 @@ from torch import Tensor
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
 from scalegnn_kernels.attention.reference import softmax_by_row
@@ -36,7 +35,7 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
 
     def own_heads(rows: Tensor, side: Side) -> Tensor:
         if grid.replica.size > 1 and rows.size(2) > 1:  # One number a head is a score, which bf16 would blur.
-            rows = rows.to(grid.world.wire_dtype or rows.dtype)
+            rows = rows.to(grid.run.wire_dtype or rows.dtype)
         return rows if grid.z.size == 1 else collectives.linear_map(rows, *_across_z(block, side, counts))
 
     tables = own_heads(query, block.targets), own_heads(key, block.sources)
@@ -82,11 +81,11 @@ class _Attend(torch.autograd.Function):
                 None,
                 *kernels.differentiate_again(lambda o: _attend(block, o, settings), Operands(*saved), grads),
             )
-        with PHASES("attention"):
+        with block.grid.run.phases("attention"):
             delta = kernels.row_deltas(grad, out)
         upstream = Upstream._make([*(block.targets.gather(rows) for rows in (grad, lse, delta)), grad_scores])
         operands = _on_tables(Side.gather, block, Operands(*saved))
-        with PHASES("attention"):
+        with block.grid.run.phases("attention"):
             gradients = kernels.attend_backward(block.matrix, operands, settings, upstream)
         del operands, upstream  # The sums below need as much room again.
         return None, None, *_on_tables(Side.reduce, block, gradients)
@@ -94,7 +93,7 @@ class _Attend(torch.autograd.Function):
 
 def _attend(block: Block, operands: Operands, settings: Settings) -> Attended:
     operands = _on_tables(Side.gather, block, operands)
-    with PHASES("attention"):
+    with block.grid.run.phases("attention"):
         partial = kernels.attend(block.matrix, operands, settings)
     return partial if block.targets.axis.size == 1 else merged(block.targets, partial)
 

@@ -22,7 +22,6 @@ from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.comm.grid import Grid, even_counts
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.tiled import spmm as offloaded
-from lightning_scalegnn.utils.profiling import PHASES
 
 # A chunk is worth its messages only above this size, and a narrower slice would slow the kernel.
 MIN_CHUNK_BYTES, MIN_CHUNK_WIDTH, MAX_CHUNKS = 1 << 19, 32, 4
@@ -38,7 +37,7 @@ def _pause(finish: Callable[[], Tensor]) -> Pipeline:
 
 def _spread(grid: Grid, side: Side, rows: Tensor) -> Pipeline:
     """From this rank's whole rows to its slice of the columns of all the nodes of `side`."""
-    wire = grid.world.wire_dtype if grid.z.size * side.axis.size > 1 else None
+    wire = grid.run.wire_dtype if grid.z.size * side.axis.size > 1 else None
     rows = rows.to(wire or rows.dtype)
     if grid.z.size > 1:
         rows = yield from _pause(grid.z.start_rows_to_columns(rows, side.fibre, even_counts(rows.size(1), grid.z.size)))
@@ -48,7 +47,7 @@ def _spread(grid: Grid, side: Side, rows: Tensor) -> Pipeline:
 
 
 def _collect(grid: Grid, side: Side, columns: Tensor, width: int, dtype: torch.dtype) -> Pipeline:
-    wire = grid.world.wire_dtype or dtype
+    wire = grid.run.wire_dtype or dtype
     if side.axis.size > 1:
         columns = yield from _pause(side.start_reduce(columns.to(wire), wire if grid.z.size > 1 else dtype))
     if grid.z.size > 1:
@@ -96,8 +95,8 @@ def _collected(block: Block, sums: Tensor, like: Tensor) -> Tensor:
     )
 
 
-def local_product(matrix: kernels.Csr, columns: Tensor) -> Tensor:
-    return PHASES.timed("product", kernels.spmm, matrix, columns)
+def local_product(block: Block, columns: Tensor) -> Tensor:
+    return block.grid.run.phases.timed("product", kernels.spmm, block.matrix, columns)
 
 
 def multiply(block: Block, h: Tensor) -> Tensor:
@@ -112,14 +111,14 @@ def multiply(block: Block, h: Tensor) -> Tensor:
     """
     if block.grid.offloader is not None:
         return offloaded.multiply(block, h)
-    return _collected(block, local_product(block.matrix, spread(block, h)), h)
+    return _collected(block, local_product(block, spread(block, h)), h)
 
 
 def chunk_widths(block: Block, num_sources: int, h: Tensor) -> list[int]:
     """How to cut the columns for `multiply_overlapped`. It rests on global sizes, so all ranks agree."""
     grid, width = block.grid, h.size(1)
     # Through shared memory a transfer is a copy by this very core, so there is nothing to hide.
-    if not grid.world.overlap or grid.replica.shares_memory or block.is_learnable or grid.offloader:
+    if not grid.run.overlap or grid.replica.shares_memory or block.is_learnable or grid.offloader:
         return [width]
     share = num_sources * width * h.element_size() // grid.replica.size
     return even_counts(
@@ -141,7 +140,7 @@ def multiply_overlapped(block: Block, h: Tensor, widths: list[int], weight: Tens
 def _product(block: Block, rows: Tensor) -> Pipeline:
     width, dtype = rows.size(1), rows.dtype
     rows = yield from _spread(block.grid, block.sources, rows)
-    rows = local_product(block.matrix, rows)
+    rows = local_product(block, rows)
     return (yield from _collect(block.grid, block.targets, rows, width, dtype))
 
 
@@ -162,7 +161,7 @@ class _ProductThenLinear(torch.autograd.Function):
 
         def there(index: int, rows: Tensor, columns: Tensor) -> Pipeline:
             sums = yield from _product(block, rows)
-            PHASES.timed("dense", kernels.matmul, sums, columns.t(), out, accumulate=index > 0)
+            block.grid.run.phases.timed("dense", kernels.matmul, sums, columns.t(), out, accumulate=index > 0)
             return sums
 
         chunks = zip(h.detach().split(widths, 1), weight.detach().split(widths, 1), strict=True)
@@ -183,10 +182,12 @@ class _ProductThenLinear(torch.autograd.Function):
         grad_weight: list[Tensor] = []
 
         def weight_gradient() -> None:
-            grad_weight.extend(PHASES.timed("dense", kernels.matmul, grad.t(), chunk) for chunk in sums if wants_weight)
+            grad_weight.extend(
+                block.grid.run.phases.timed("dense", kernels.matmul, grad.t(), chunk) for chunk in sums if wants_weight
+            )
 
         def back(columns: Tensor) -> Pipeline:
-            return (yield from _product(block.t(), PHASES.timed("dense", kernels.matmul, grad, columns)))
+            return (yield from _product(block.t(), block.grid.run.phases.timed("dense", kernels.matmul, grad, columns)))
 
         if wants_h:
             grad_h = _side_by_side(_interleave([back(part) for part in weight.split(ctx.widths, 1)], weight_gradient))

@@ -34,7 +34,6 @@ from lightning_scalegnn.tensor.redistribute import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 from lightning_scalegnn.utils.prefetch import one_ahead
-from lightning_scalegnn.utils.profiling import PHASES
 
 _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its graph would leave a copy for each epoch.
 
@@ -68,10 +67,10 @@ class Batches:
         if training:
             self._report.samples(loader)
         prepared: Iterator[Prepared] = (Prepared.of(sample, grid) for sample in samples)
-        if grid.world.overlap and len(loader) > 1:
+        if grid.run.overlap and len(loader) > 1:
             prepared = one_ahead(prepared, "sampler")
         while True:
-            with PHASES("sample"):
+            with grid.run.phases("sample"):
                 upcoming = next(prepared, None)
                 if upcoming is None:
                     return
@@ -90,9 +89,9 @@ class Batches:
             ids, _ = distinct(torch.cat([part.view(-1) for part in windows]), num_ids)
             return starts, windows, Request.of(ids, num_ids, group)
 
-        prepared = one_ahead(map(prepare, batches), "sampler") if grid.world.overlap else map(prepare, batches)
+        prepared = one_ahead(map(prepare, batches), "sampler") if grid.run.overlap else map(prepare, batches)
         while True:
-            with PHASES("sample"), torch.inference_mode(False):
+            with grid.run.phases("sample"), torch.inference_mode(False):
                 if (upcoming := next(prepared, None)) is None:
                     return
                 starts, windows, request = upcoming
@@ -176,11 +175,9 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
 
 def _leaders(batch: Any, replica: Group) -> Any:
     """The first rank's batch. Loaders with workers, or with generators of their own, give each rank another."""
-    if replica.size == 1:
+    if replica.size == 1 or replica.agree(_fingerprint(batch)):
         return batch
-    fingerprint = _fingerprint(batch)
-    highest, lowest = replica.all_reduce_ints([fingerprint, -fingerprint], "max")
-    return batch if highest == -lowest else replica.broadcast_object(batch)
+    return replica.broadcast_object(batch)
 
 
 def _fingerprint(value: Any, checksum: int = 0) -> int:

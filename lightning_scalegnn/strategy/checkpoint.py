@@ -16,13 +16,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.patches import replaced
-from lightning_scalegnn.utils.randomness import STREAM
 
 KEY, VERSION = "scalegnn", 1
 
 
-def entry(device: torch.device) -> dict[str, Any]:
-    return {"version": VERSION, "seed": STREAM.seed, "generators": Generators(device).state()}
+def entry(seed: int, device: torch.device) -> dict[str, Any]:
+    return {"version": VERSION, "seed": seed, "generators": Generators(device).state()}
 
 
 def read_entry(checkpoint: dict[str, Any], path: Any) -> dict[str, Any] | None:

@@ -79,7 +79,7 @@ class Tables:
         averages = any("WeightAveraging" in base.__name__ for c in trainer.callbacks for base in type(c).__mro__)
         chosen = {id(weight): (name, weight) for name, weight in self._chosen(module, node_counts, averages)}
         shapes = [(name, tuple(weight.shape)) for name, weight in chosen.values()]
-        if any(other != shapes for other in world.everyone.all_gather_object(shapes)):
+        if not world.everyone.agree(repr(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
         for name, weight in chosen.values():
             is_cold = offloader is not None and _COPIES * weight.nbytes / world.size > offloader.budget

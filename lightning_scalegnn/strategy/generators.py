@@ -48,8 +48,7 @@ class Generators:
         checksum = zlib.crc32(repr((hash(state["python"][1]), state["numpy"][1:])).encode())
         for tensor in (state["numpy"][0], *(state[name] for name in self._torch)):
             checksum = zlib.crc32(tensor.numpy().data, checksum)
-        highest, lowest = group.all_reduce_ints([checksum, -checksum], "max")
-        if highest != -lowest:
+        if not group.agree(checksum):
             self.restore(group.broadcast_object(state))
 
     @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_scalegnn import planner
+from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
@@ -22,10 +23,8 @@ from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.patches import replaced
 from lightning_scalegnn.strategy.sharing import share_on_host
-from lightning_scalegnn.tensor.fallback import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
-from lightning_scalegnn.tensor.rules.norm import BATCH_NORM
-from lightning_scalegnn.utils.randomness import STREAM
+from lightning_scalegnn.utils.randomness import RandomStream
 from scalegnn_kernels import mix
 
 _VALUE_BYTES = {"64-true": 8} | dict.fromkeys(("bf16-mixed", "16-mixed", "bf16-true", "16-true"), 2)
@@ -48,20 +47,20 @@ class Run:
         if resumed is not None:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
-        self.seed = STREAM.seed = torch.initial_seed() if resumed is None else resumed["seed"]
+        self.seed = torch.initial_seed() if resumed is None else resumed["seed"]
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
             if isinstance(trainer.datamodule, ScaleGNNDataModule):
                 trainer.datamodule._load(is_compared=everyone.size > 1)
 
-        POLICY.strict, POLICY.warns, POLICY.seen = strict, everyone.rank == 0, {}
-        BATCH_NORM.across_replicas = trainer.strategy._layer_sync is not None
+        self.context = RunContext(strict, trainer.strategy._layer_sync is not None, random=RandomStream(self.seed))
+        self._undo.enter_context(trainer.strategy._speed.applied(trainer, pool.world, self.context))
+        pool.world.start_run(self.context)
         intercept_autograd()
-        self._undo.enter_context(trainer.strategy._speed.applied(trainer, pool.world))
         size = _VALUE_BYTES.get(trainer.precision, 4)
-        wire = pool.world.wire_dtype.itemsize if pool.world.wire_dtype else size
+        wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
         pool.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(pool.end_run)
-        self._undo.callback(setattr, POLICY, "strict", False)  # A script may read what a run left sharded.
+        self._undo.callback(setattr, self.context, "strict", False)  # A script may read what a run left sharded.
         if pool.offloader is not None:
             pool.offloader.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
         self._undo.enter_context(adapted(module))
@@ -115,16 +114,17 @@ class Run:
         trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training)
         if training:
             replicas = self._pool.across_replicas(training)
-            STREAM.start_batch((trainer.current_epoch, trainer.fit_loop.batch_idx * replicas.size + replicas.rank))
+            self.context.random.start_batch(
+                (trainer.current_epoch, trainer.fit_loop.batch_idx * replicas.size + replicas.rank)
+            )
             self.split_generators()
         else:
-            STREAM.start_batch(None)
+            self.context.random.start_batch(None)
         self.generators.align(replica)
         world.ledger.digest = 0
         with _eager():
             yield
-        highest, lowest = replica.all_reduce_ints([world.ledger.digest, -world.ledger.digest], "max")
-        if highest != -lowest:
+        if not replica.agree(world.ledger.digest):
             raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
         if not training:
             self._decisions.after_evaluation_step()

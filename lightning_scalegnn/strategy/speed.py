@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import World
-from lightning_scalegnn.utils.profiling import PHASES
 
 _WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -21,15 +21,15 @@ class Speed:
     overlap: bool
 
     @contextmanager
-    def applied(self, trainer: Any, world: World) -> Iterator[None]:
+    def applied(self, trainer: Any, world: World, run: RunContext) -> Iterator[None]:
         follows_precision = torch.bfloat16 if trainer.precision.startswith("bf16") else None
-        world.wire_dtype, world.overlap = _WIRE_DTYPES.get(self.comm_dtype, follows_precision), self.overlap
+        run.wire_dtype, run.overlap = _WIRE_DTYPES.get(self.comm_dtype, follows_precision), self.overlap
         is_profiled = type(trainer.profiler).__name__ != "PassThroughProfiler"
-        PHASES.profiler, before = trainer.profiler if is_profiled else None, world.ledger.bytes_sent.copy()
+        run.phases.profiler, before = trainer.profiler if is_profiled else None, world.ledger.bytes_sent.copy()
         try:
             yield
         finally:
-            PHASES.profiler, world.last_averaged = None, {}
+            run.phases.profiler, run.last_averaged = None, {}
             kernels.release_buffers()
             if world.mailbox is not None:
                 world.mailbox.release()

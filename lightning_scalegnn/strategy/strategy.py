@@ -253,7 +253,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_own_loader(self._trainer)
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
-        return users_loaders.for_replica(dataloader, replicas.rank, replicas.size, self._trainer)
+        return users_loaders.for_replica(dataloader, replicas, self._pool.world, self._trainer)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._run is not None and batch is not None:
@@ -377,7 +377,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def _write_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         def finish(checkpoint: dict[str, Any]) -> dict[str, Any]:
-            return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(self.root_device)}
+            seed = self._pool.world.run.random.seed if self._pool else 0
+            return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(seed, self.root_device)}
 
         if (size := table_files.sharded_bytes(checkpoint)) and self._pool is not None:
             if self._is_cut_off:
@@ -412,6 +413,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def _trainer(self) -> Any:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
+
+    @property
+    def _world(self) -> World:
+        assert self._pool is not None
+        return self._pool.world
 
     @property
     def _active_run(self) -> Run:

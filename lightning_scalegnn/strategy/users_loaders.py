@@ -8,13 +8,15 @@ from typing import Any
 from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lightning_scalegnn.comm.grid import World
+from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels import mix
 
 
-def for_replica(loader: Any, replica: int, replicas: int, trainer: Any) -> Any:
-    """`loader` as one replica iterates it."""
+def for_replica(loader: Any, across_replicas: Group, world: World, trainer: Any) -> Any:
+    """`loader` as this rank's replica iterates it."""
+    replica, replicas = across_replicas.rank, across_replicas.size
     samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
     for sampler in samplers:
         if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) != (replicas, replica):
@@ -30,7 +32,7 @@ def for_replica(loader: Any, replica: int, replicas: int, trainer: Any) -> Any:
     if is_map_style and (loader.batch_sampler is None or _has_plain_batches(loader)):
         split: dict[str, Any] = {"num_replicas": replicas, "rank": replica}
         return _with_sampler(loader, _get_distributed_sampler(loader, True, trainer.overfit_batches, **split))
-    return (_SizedTurns if _has_length(loader) else _Turns)(loader, replica, replicas, trainer)
+    return (_SizedTurns if _has_length(loader) else _Turns)(loader, replica, replicas, world, trainer)
 
 
 def _has_plain_batches(loader: DataLoader) -> bool:
@@ -60,9 +62,9 @@ class _Turns:
     The last round is filled up from the first, since all ranks must take the same number of steps.
     """
 
-    def __init__(self, loader: Iterable, replica: int, replicas: int, trainer: Any) -> None:
+    def __init__(self, loader: Iterable, replica: int, replicas: int, world: World, trainer: Any) -> None:
         self._loader, self._replica, self._replicas = loader, replica, replicas
-        self._trainer, self._generators = trainer, Generators(trainer.strategy.root_device)
+        self._trainer, self._world, self._generators = trainer, world, Generators(world.device)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -75,7 +77,7 @@ class _Turns:
         first_round: list[Any] = []
         for step in itertools.count():
             # The replicas' generators differ, but a loader that shuffles must give them all one order.
-            with self._generators.borrowed(mix(STREAM.seed, epoch, step)):
+            with self._generators.borrowed(mix(self._world.run.random.seed, epoch, step)):
                 batches = batches or iter(self._loader)
                 this_round = list(itertools.islice(batches, self._replicas))
             if not this_round:

@@ -33,7 +33,7 @@ def broadcasting(tensors: Iterable[Tensor], group: Group) -> Iterator[None]:
         ):
             kinds.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
     sizes = [[tensor.numel() for tensor in kind] for kind in kinds.values()]
-    if any(other != sizes for other in group.all_gather_object(sizes)):
+    if not group.agree(repr(sizes)):
         raise ValueError(
             "The module's parameters or buffers differ in size between ranks. Build it alike on every rank."
         )

@@ -15,8 +15,9 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
+from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.paging import Offloader, Paged, map_rows
-from lightning_scalegnn.utils.profiling import PHASES
+from lightning_scalegnn.utils.profiling import Phases
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
@@ -61,8 +62,8 @@ class Expr:
         owner: The sharded tensor that the user may hold. While it lives, the node is not fused away.
     """
 
-    def __init__(self, *inputs: "Expr | Tensor") -> None:
-        self.inputs = inputs
+    def __init__(self, grid: Grid, *inputs: "Expr | Tensor") -> None:
+        self.grid, self.inputs = grid, inputs
         self.value: Tensor | None = None
         self.selections: list[tuple[Tensor, Tensor]] = []
         self.owner: Callable[[], Any] = lambda: None
@@ -207,37 +208,38 @@ def _chain(expr: Expr, indices: Tensor | None, offloader: Offloader) -> _Chain:
     return _Chain(Call(chained, all_rows, [*(weight for part in parts for weight in part.weights), *weights]), width)
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return PHASES.timed("dense", kernels.linear, rows.to(weight.dtype), weight, bias)  # They differ under autocast.
+def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return phases.timed("dense", kernels.linear, rows.to(weight.dtype), weight, bias)  # They differ under autocast.
 
 
 class Linear(Expr):
-    def __init__(self, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(source)
+    def __init__(self, grid: Grid, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(grid, source)
         self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
 
     def call(self) -> Call:
-        return Call(_linear, self.inputs, (self.weight, self.bias))
+        return Call(partial(_linear, self.grid.run.phases), self.inputs, (self.weight, self.bias))
 
 
 class RowWise(Expr):
-    def __init__(self, source: Expr | Tensor, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(source)
+    def __init__(self, grid: Grid, source: Expr | Tensor, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(grid, source)
         self.function = function
 
     def call(self) -> Call:
         return Call(self.function, self.inputs)
 
 
-def _row_pass(names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:
-    return PHASES.timed("fused pass", kernels.row_pass, **dict(zip(names, tensors, strict=True)), **settings)
+def _row_pass(phases: Phases, names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:
+    arguments = settings | dict(zip(names, tensors, strict=True))
+    return phases.timed("fused pass", kernels.row_pass, **arguments)
 
 
 class Stage(Expr):
     """One stage of `kernels.row_pass`. Stages that follow each other in its order run as one pass."""
 
-    def __init__(self, order: int, *inputs: Expr | Tensor, **options: Any) -> None:
-        super().__init__(*inputs)
+    def __init__(self, grid: Grid, order: int, *inputs: Expr | Tensor, **options: Any) -> None:
+        super().__init__(grid, *inputs)
         self.order, self.options = order, options
 
     def call(self) -> Call:
@@ -249,10 +251,12 @@ class Stage(Expr):
             first, source = source, source.inputs[0]
             options.update(first.options)
         if self.order == BIAS and isinstance(source, Linear) and source.is_private_to(self) and source.bias is None:
-            return Call(_linear, source.inputs, (source.weight, options["bias"]))
+            return Call(partial(_linear, self.grid.run.phases), source.inputs, (source.weight, options["bias"]))
         rows |= {"x": source} | ({"keys": options.pop("keys")} if "keys" in options else {})
         weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
-        return Call(partial(_row_pass, [*rows, *weights], options), [*rows.values()], [*weights.values()])
+        return Call(
+            partial(_row_pass, self.grid.run.phases, [*rows, *weights], options), [*rows.values()], [*weights.values()]
+        )
 
     def _follows(self, source: Expr | Tensor) -> bool:
         return isinstance(source, Stage) and source.order < self.order and source.is_private_to(self)

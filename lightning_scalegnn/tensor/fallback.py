@@ -1,17 +1,17 @@
 """The gather tier: an operation without a rule runs on whole tensors, so it is exact but not shared."""
 
 import warnings
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.redistribute import gather_rows, share, shares_memory
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor
-from lightning_scalegnn.utils.callsite import Callsite, callsite, frames
+from lightning_scalegnn.utils.callsite import callsite, frames
 
 
 class GatherWarning(UserWarning):
@@ -22,31 +22,24 @@ class GatherError(RuntimeError):
     """The same, under `strict=True`."""
 
 
-@dataclass
-class GatherPolicy:
-    strict: bool = False
-    warns: bool = True  # one rank speaks for all
-    seen: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # line and operation: the shape
-
-    def report(self, operation: str, tensor: Tensor) -> None:
-        # A metric that ranks or sorts all scores needs them in one place, on any strategy.
-        if any(package == "torchmetrics" and "compute" in frame.f_code.co_name for package, frame in frames()):
-            return
-        site = callsite()
-        message = (
-            f"`{operation}` at {site} has no sharded form for these arguments, so every rank gathers the whole "
-            f"tensor of shape {list(tensor.shape)}."
-        )
-        if self.strict:
-            raise GatherError(f"{message} Rewrite that line row by row, or pass `strict=False` to allow it.")
-        is_new = all(site != earlier for earlier, _ in self.seen)
-        self.seen.setdefault((site, operation), list(tensor.shape))
-        if is_new and self.warns:
-            message += " The result is exact, but this costs time and memory."
-            warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno)
-
-
-POLICY = GatherPolicy()
+def report_gather(operation: str, tensor: ShardedTensor) -> None:
+    """Warn, once for each line and on one rank; or raise under `strict=True`."""
+    # A metric that ranks or sorts all scores needs them in one place, on any strategy.
+    if any(package == "torchmetrics" and "compute" in frame.f_code.co_name for package, frame in frames()):
+        return
+    site, run = callsite(), tensor.rows.grid.run
+    message = (
+        f"`{operation}` at {site} has no sharded form for these arguments, so every rank gathers the whole "
+        f"tensor of shape {list(tensor.shape)}."
+    )
+    if run.strict:
+        raise GatherError(f"{message} Rewrite that line row by row, or pass `strict=False` to allow it.")
+    is_new = all(site != earlier for earlier, _ in run.gathers)
+    run.gathers.setdefault((site, operation), list(tensor.shape))
+    run.tiers_taken.add(Tier.GATHER)
+    if is_new and tensor.rows.grid.world.rank == 0:
+        message += " The result is exact, but this costs time and memory."
+        warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno)
 
 
 def operation_name(func: Any) -> str:
@@ -59,7 +52,7 @@ def gather_tier(func: Any, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"`{operation_name(func)}` got a sharded tensor inside an object that cannot be opened.")
     largest = max(sharded, key=lambda tensor: tensor.shape.numel())
     if largest.rows.length > 1:
-        POLICY.report(operation_name(func), largest)
+        report_gather(operation_name(func), largest)
     return on_whole_tensors(func, *args, **kwargs)
 
 

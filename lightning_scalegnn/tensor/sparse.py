@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.sampling.sample import sparse_adjacency
-from lightning_scalegnn.tensor.fallback import POLICY, on_whole_tensors, operation_name
+from lightning_scalegnn.tensor.fallback import on_whole_tensors, operation_name, report_gather
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
@@ -54,7 +54,7 @@ class ShardedAdjacency(Tensor):
                 pass
 
         def gathered(adj_t: ShardedAdjacency) -> Tensor:
-            POLICY.report(operation_name(func), adj_t.edge_index)
+            report_gather(operation_name(func), adj_t.edge_index)
             return adj_t.whole()
 
         if func.__name__.endswith("_") and not func.__name__.endswith("__") and isinstance(args[0], cls):

@@ -4,24 +4,27 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import ParamSpec
 
+from lightning.pytorch.profilers import Profiler
 from torch import Tensor
+
+P = ParamSpec("P")
 
 _NOTHING = nullcontext()
 
 
 @dataclass
 class Phases:
-    profiler: Any = None  # with Lightning's `start`, `stop` and `profile`
+    profiler: Profiler | None = None
 
-    def __call__(self, name: str) -> AbstractContextManager[Any]:
+    def __call__(self, name: str) -> AbstractContextManager[object]:
         # A profiler keeps one clock for each name, and this package's threads run beside the step.
         if self.profiler is None or threading.current_thread().name.startswith("scalegnn"):
             return _NOTHING
         return self.profiler.profile(f"[ScaleGNN]{name}")
 
-    def timed(self, name: str, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def timed(self, name: str, kernel: Callable[P, Tensor], *args: P.args, **kwargs: P.kwargs) -> Tensor:
         """Call `kernel`. Its backward counts under the same name."""
         if (profiler := self.profiler) is None:
             return kernel(*args, **kwargs)
@@ -31,6 +34,3 @@ class Phases:
             out.grad_fn.register_prehook(lambda *_: profiler.start(f"[ScaleGNN]{name}"))
             out.grad_fn.register_hook(lambda *_: profiler.stop(f"[ScaleGNN]{name}"))
         return out
-
-
-PHASES = Phases()

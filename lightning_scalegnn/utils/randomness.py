@@ -25,6 +25,3 @@ class RandomStream:
         if self.batch is None:
             return mix(self.seed, ticket)
         return mix(self.seed, *self.batch, self._calls.setdefault(ticket, len(self._calls)))
-
-
-STREAM = RandomStream()

@@ -7,7 +7,6 @@ from torch_geometric.data import Data
 
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.utils.randomness import STREAM
 from support import graphs
 from support.cases.attention import CASES, DOT, FUSED, LAYERS
 from support.graphs import EDGE_FEATURES as D
@@ -43,7 +42,7 @@ def with_dropout(grid, kind):
         if tier == "general":
             layer.register_message_forward_hook(lambda *_: None)
         batch = sharded_batch(graphs.sample_of(graphs.directed(), torch.arange(50)), grid)
-        STREAM.start_batch((0,))
+        grid.run.random.start_batch((0,))
         with adapted(layer):
             result = layer(
                 batch.x.requires_grad_(), batch.edge_index, batch.edge_attr, return_attention_weights=weights

@@ -17,7 +17,7 @@ from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.tensor.fallback import POLICY, GatherError, GatherWarning
+from lightning_scalegnn.tensor.fallback import GatherError, GatherWarning
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
@@ -54,7 +54,7 @@ def test_cached_never_reuses_another_batchs_edges(conv):
 
 def test_dropout_edge_gives_the_layer_the_kept_edges():
     (batch, plain), layer = one_rank_batch(), gnn.GCNConv(F, 4)
-    POLICY.strict = True
+    batch.x.rows.grid.run.strict = True
     edge_index, kept = dropout_edge(batch.edge_index, 0.5)
     with adapted(layer):
         out = layer(batch.x, edge_index, batch.edge_weight[kept])
@@ -91,12 +91,11 @@ def test_tiers():
 
 def test_a_gather_warns_once_with_the_users_line_and_strict_refuses_it():
     batch, _ = one_rank_batch()
-    POLICY.warns = True
     with pytest.warns(GatherWarning, match=r"`cumsum` at .*test_layers\.py:\d+ .*\[67, 11\]") as caught:
         results = [batch.x.cumsum(0) for _ in range(3)]
     assert [warning.filename for warning in caught] == [__file__]
     assert type(results[0]) is torch.Tensor
-    POLICY.strict = True
+    batch.x.rows.grid.run.strict = True
     with pytest.raises(GatherError, match="strict=False"):
         batch.x.cumsum(0)
     assert batch.x.numpy().shape == (67, 11)

@@ -12,12 +12,12 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.fallback import POLICY
 from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
 from support import graphs, ranks
 
@@ -31,9 +31,8 @@ class CopyingOffloader(FileOffloader):
 
 def make_grid(axes, budget=None, offloader=FileOffloader, **options):
     intercept_autograd()
-    POLICY.strict, POLICY.warns, POLICY.seen = False, False, {}
     world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
-    vars(world).update(options)
+    world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))
 
 
@@ -43,7 +42,7 @@ def sharded_batch(sample, grid):
 
 
 def on_ranks(axes, function, *args, **options):
-    """Each rank's `function(grid, *args)`. `options` are set on the world."""
+    """Each rank's `function(grid, *args)`. `options` are those of the run."""
     return ranks.run(math.prod(axes), lambda: function(make_grid(axes, **options), *args))
 
 
@@ -68,7 +67,7 @@ def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=
     """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
     plain, module = (build and (torch.manual_seed(0), build())[1] for _ in range(2))
     expected = _values_and_gradients(function, plain, sample.as_ordinary_batch(), differentiate)
-    POLICY.strict, POLICY.seen = False, {}
+    grid.run.gathers.clear()
     grid.memo.next_batch()
     with adapted(module or torch.nn.Module()):
         got = _values_and_gradients(function, module, sharded_batch(sample, grid), differentiate)
@@ -79,7 +78,7 @@ def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=
             # Rounding is relative to a tensor's largest terms, not to each element.
             scale = max(1.0, float(theirs.detach().nan_to_num(0, 0, 0).abs().max())) if is_float else 1.0
             assert_close(mine, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-    return {operation: shape for (_, operation), shape in POLICY.seen.items()}
+    return {operation: shape for (_, operation), shape in grid.run.gathers.items()}
 
 
 class Cases(dict):

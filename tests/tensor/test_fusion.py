@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import scalegnn_kernels as kernels
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.tensor.redistribute import whole
-from lightning_scalegnn.utils.randomness import STREAM
 from support import graphs
 from support.cases.fusion import CASES
 from support.shards import make_grid, on_ranks, sharded_batch
@@ -107,10 +106,10 @@ def test_a_hook_that_would_miss_rows_is_refused():
 def random_results(grid):
     batch = sharded_batch(graphs.sample_of(graphs.directed(300, 3000), torch.arange(0, 300, 2)), grid)
     ones, edges = torch.ones_like(batch.x), torch.ones_like(batch.edge_weight)
-    STREAM.seed = 5
+    grid.run.random.seed = 5
 
     def first_draw(function):
-        STREAM.start_batch((0, 0))
+        grid.run.random.start_batch((0, 0))
         return function()
 
     def through_checkpoint(use_reentrant):

@@ -16,7 +16,6 @@ from lightning_scalegnn.ops.tiled import attention as offloaded
 from lightning_scalegnn.paging import map_rows, streaming
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.utils.randomness import STREAM
 from scalegnn_kernels.attention import Operands, Settings
 
 
@@ -51,7 +50,9 @@ class Neighbours(NamedTuple):
             share(projection, edges.targets, None),
         )
         if settings.p:
-            settings = settings._replace(seed=STREAM.next_seed(), keys=self._remember("keys", self._keys))
+            settings = settings._replace(
+                seed=edges.targets.grid.run.random.next_seed(), keys=self._remember("keys", self._keys)
+            )
         offloader = edges.targets.grid.offloader
         out, scores = (on_grid if offloader is None else offloaded).attend(
             self._remember("block", self._block), local, settings

@@ -20,7 +20,6 @@ from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled.rows import Table, passing_by
 from lightning_scalegnn.ops.tiled.tiling import Piece, Tile, Tiling
 from lightning_scalegnn.paging import Paged, backing, loaded, paged
-from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import Csr
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
@@ -37,7 +36,7 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
 @contextmanager
 def _working(block: Block) -> Iterator[None]:
     assert block.grid.offloader is not None
-    with PHASES("attention"):
+    with block.grid.run.phases("attention"):
         yield
     block.grid.offloader.make_room()
 
@@ -185,7 +184,7 @@ class _Pass:
             offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries)
 
     def _table(self, rows: Tensor) -> Table:
-        wire = self.block.grid.world.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
+        wire = self.block.grid.run.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
         return Table(self.tiling, backing(rows).flatten(1), [count * rows.size(2) for count in self.counts], wire)
 
     def _new(self, count: int, channels: int, dtype: torch.dtype | None = None, zero: bool = False) -> Table:

@@ -17,7 +17,6 @@ from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled.rows import Table, passing_by
 from lightning_scalegnn.ops.tiled.tiling import Tile, Tiling
 from lightning_scalegnn.paging import Paged
-from lightning_scalegnn.utils.profiling import PHASES
 from scalegnn_kernels import Csr
 
 
@@ -35,7 +34,7 @@ class _Derivative(torch.autograd.Function):
         ctx.save_for_backward(*(o if any(needed[:i] + needed[i + 1 :]) else None for i, o in enumerate(operands)))
         g, values, h = operands
         matrix = matrix if values is matrix.values or by == 1 else matrix.with_values(values)
-        with PHASES("product"):
+        with tiling.grid.run.phases("product"):
             if by == 1:
                 return _entry_dots(tiling, matrix, g, h)
             return _product(tiling, matrix, h) if by == 0 else _transposed_product(tiling, matrix, g)
@@ -53,7 +52,7 @@ class _Derivative(torch.autograd.Function):
 
 
 def _table(tiling: Tiling, rows: Tensor) -> Table:
-    return Table(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.world.wire_dtype)
+    return Table(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.run.wire_dtype)
 
 
 def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:

@@ -17,7 +17,6 @@ from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, TensorCache, writes_in_place
-from lightning_scalegnn.utils.randomness import STREAM
 
 # A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
 _LARGEST_WEIGHT = 1 << 24
@@ -66,7 +65,11 @@ def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float
 
 
 def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
-    return source_of(tensor) if tensor.dtype == dtype else RowWise(source_of(tensor), lambda rows: rows.to(dtype))
+    return (
+        source_of(tensor)
+        if tensor.dtype == dtype
+        else RowWise(tensor.rows.grid, source_of(tensor), lambda rows: rows.to(dtype))
+    )
 
 
 def _autocast_would_widen(input: ShardedTensor) -> bool:
@@ -118,7 +121,7 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
         return None
     dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
     bias = None if bias is None else snapshot(bias, input).to(dtype)
-    return Linear(source_of(input), snapshot(weight, input).to(dtype), bias)
+    return Linear(input.rows.grid, source_of(input), snapshot(weight, input).to(dtype), bias)
 
 
 @defers("__add__ __iadd__ __radd__ add add_")
@@ -133,9 +136,11 @@ def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
         return None
     dtype = torch.promote_types(input.dtype, other.dtype)
     if is_bias:
-        expr = Stage(deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1))
+        expr = Stage(
+            input.rows.grid, deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1)
+        )
     else:
-        expr = Stage(deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
+        expr = Stage(input.rows.grid, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
     expr.dtype = dtype
     return expr
 
@@ -156,7 +161,7 @@ def norm(
         return None
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
     options = {"weight": snapshot(weight, input), "shift": snapshot(bias, input), "eps": eps}
-    return Stage(deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
+    return Stage(input.rows.grid, deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
 
 
 @defers(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
@@ -164,11 +169,15 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> E
     settings = [*args, *options.values()]
     if name == "leaky_relu" and len(settings) <= 1:
         return Stage(
-            deferred.ACTIVATION, source_of(input), activation=name, slope=float(settings[0]) if settings else 0.01
+            input.rows.grid,
+            deferred.ACTIVATION,
+            source_of(input),
+            activation=name,
+            slope=float(settings[0]) if settings else 0.01,
         )
     if settings not in ([], {"elu": [1.0], "gelu": ["none"]}.get(name)):
         return None
-    return Stage(deferred.ACTIVATION, source_of(input), activation=name)
+    return Stage(input.rows.grid, deferred.ACTIVATION, source_of(input), activation=name)
 
 
 @defers("F.dropout")
@@ -176,18 +185,20 @@ def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Expr |
     if not (training and 0 < p <= 1):
         return None
     keys = input.rows.keys.to(input.device)
-    return Stage(deferred.DROPOUT, source_of(input), p=p, seed=STREAM.next_seed(), keys=keys)
+    return Stage(
+        input.rows.grid, deferred.DROPOUT, source_of(input), p=p, seed=input.rows.grid.run.random.next_seed(), keys=keys
+    )
 
 
 @defers("log_softmax softmax")
 def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Expr | None:
     if dim not in (1, -1) or dtype is not None or _autocast_would_widen(input):
         return None
-    return RowWise(source_of(input), lambda rows: getattr(rows, name)(1))
+    return RowWise(input.rows.grid, source_of(input), lambda rows: getattr(rows, name)(1))
 
 
 def column_affine(input: ShardedTensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> ShardedTensor:
     """`(input - mean) * scale + shift` for local vectors that nothing else holds: the second half of a batch norm."""
-    centred = Stage(deferred.BIAS, source_of(input), bias=-mean)
-    expr = Stage(deferred.NORM, centred, weight=scale, shift=shift)
+    centred = Stage(input.rows.grid, deferred.BIAS, source_of(input), bias=-mean)
+    expr = Stage(input.rows.grid, deferred.NORM, centred, weight=scale, shift=shift)
     return result_of(expr, input.rows, input.shape[1], input.dtype, input.device)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,14 +15,6 @@ from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
-
-
-@dataclass
-class BatchNormPolicy:
-    across_replicas: bool = False  # the Trainer's `sync_batchnorm`
-
-
-BATCH_NORM = BatchNormPolicy()
 
 
 @rule("F.layer_norm F.rms_norm torch.layer_norm torch.rms_norm")
@@ -51,7 +42,7 @@ def batch_norm(
     require(input.row_dim != 1 and input.ndim > 1)
     rows, grid = input.rows, input.rows.grid
     weight, bias = share(weight, rows, None), share(bias, rows, None)
-    group = grid.world.everyone if BATCH_NORM.across_replicas and grid.data.size > 1 else rows.group
+    group = grid.world.everyone if grid.run.sync_batchnorm and grid.data.size > 1 else rows.group
     is_matrix = can_defer(input) and input.dtype.itemsize >= 4
     vectors = [vector for vector in (running_mean, running_var, weight, bias) if vector is not None]
     if any(vector.shape != input.shape[1:2] for vector in vectors):

@@ -12,7 +12,6 @@ from lightning_scalegnn.paging import map_rows
 from lightning_scalegnn.tensor.redistribute import on_rows
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
-from lightning_scalegnn.utils.randomness import STREAM
 
 _SELU_LIMIT = -1.7580993408473766  # what SELU tends to, and so what a dropped unit becomes
 
@@ -20,7 +19,7 @@ _SELU_LIMIT = -1.7580993408473766  # what SELU tends to, and so what a dropped u
 def _uniform(like: ShardedTensor, generator: torch.Generator | None = None) -> Tensor:
     """float32 values in [0, 1), sharded as `like` is."""
     if generator is None:
-        seed = STREAM.next_seed()
+        seed = like.rows.grid.run.random.next_seed()
     else:
         seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
     dim, keys = like.row_dim, like.rows.keys.to(like.device)
@@ -50,7 +49,7 @@ def dropout(
     _check_probability(p)
     if p == 0 or not (training and train):
         return input
-    seed, keys = STREAM.next_seed(), input.rows.keys.to(input.device)
+    seed, keys = input.rows.grid.run.random.next_seed(), input.rows.keys.to(input.device)
 
     def drop(rows: Tensor) -> Tensor:
         flat, offloader = rows.reshape(len(rows), math.prod(rows.shape[1:])), input.rows.grid.offloader

@@ -1,0 +1,36 @@
+"""What one `fit`, `validate`, `test` or `predict` has settled. A tensor reaches it through its grid, as `grid.run`."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from lightning_scalegnn.utils.callsite import Callsite
+from lightning_scalegnn.utils.profiling import Phases
+from lightning_scalegnn.utils.randomness import RandomStream
+
+
+class Tier(IntEnum):
+    """How a layer runs, from the least memory to the most."""
+
+    FUSED = 1  # as a sparse product or attention, with nothing of size edges x features
+    GENERAL = 2  # its own code, on sharded tensors
+    GATHER = 3  # some of it on whole tensors
+
+
+@dataclass
+class RunContext:
+    strict: bool = False  # whether an operation that would gather raises
+    sync_batchnorm: bool = False  # whether batch statistics span the replicas
+    wire_dtype: torch.dtype | None = None  # what activations travel as; `None`: as they are
+    overlap: bool = False
+    random: RandomStream = field(default_factory=RandomStream)
+    phases: Phases = field(default_factory=Phases)
+
+    gathers: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # by line and operation: the shape
+    tiers_taken: set[Tier] = field(default_factory=set)  # since the current layer was called
+    layer_tiers: WeakKeyDictionary[nn.Module, Tier] = field(default_factory=WeakKeyDictionary)  # each one's costliest
+    deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
+    last_averaged: dict[int, Tensor] = field(default_factory=dict)  # by id: those that the last backward reached
