@@ -15,7 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.strategy.patches import replaced
+from lightning_scalegnn.utils.patching import replaced
 
 KEY, VERSION = "scalegnn", 1
 

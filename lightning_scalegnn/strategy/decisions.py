@@ -9,7 +9,7 @@ import torch
 
 from lightning_scalegnn.strategy import metrics
 from lightning_scalegnn.strategy.grids import GridPool
-from lightning_scalegnn.strategy.patches import replaced
+from lightning_scalegnn.utils.patching import replaced
 
 
 class Decisions:

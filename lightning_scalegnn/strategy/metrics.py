@@ -18,8 +18,8 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.patches import replaced
 from lightning_scalegnn.utils.callsite import frames
+from lightning_scalegnn.utils.patching import replaced
 
 _gather_from_world = torchmetrics.metric.gather_all_tensors
 
@@ -47,7 +47,7 @@ def _gather(state: Tensor, training: bool | None, group: Any) -> list[Tensor]:
     return [part.to(state.device) for part in [part for part in parts if part.numel()] or parts[:1]]
 
 
-def _gather_by_stage(state: Tensor, group: Any = None) -> list[Tensor]:
+def gather_by_stage(state: Tensor, group: Any = None) -> list[Tensor]:
     return _gather(state, None, group)
 
 
@@ -62,7 +62,6 @@ def _gather_evaluation(state: Tensor, group: Any = None) -> list[Tensor]:
 @contextmanager
 def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
     """From now on torchmetrics combine only these ranks, except inside a later run of another strategy."""
-    torchmetrics.metric.gather_all_tensors = _gather_by_stage  # type: ignore[assignment]
     _LATEST.replicas, _LATEST.is_running = replicas, True
     try:
         yield

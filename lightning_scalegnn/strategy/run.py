@@ -17,13 +17,12 @@ from lightning_scalegnn.embedding import optimizer
 from lightning_scalegnn.graph.typed import edge_sets, node_sets
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, SampleLoader
-from lightning_scalegnn.strategy import agreement, checkpoint, metrics, weights
+from lightning_scalegnn.strategy import agreement, checkpoint, metrics, patches, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.grids import GridPool
-from lightning_scalegnn.strategy.patches import replaced
 from lightning_scalegnn.strategy.sharing import share_on_host
-from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
+from lightning_scalegnn.utils.patching import replaced
 from lightning_scalegnn.utils.randomness import RandomStream
 from scalegnn_kernels import mix
 
@@ -55,7 +54,8 @@ class Run:
         self.context = RunContext(strict, trainer.strategy._layer_sync is not None, random=RandomStream(self.seed))
         self._undo.enter_context(trainer.strategy._speed.applied(trainer, pool.world, self.context))
         pool.world.start_run(self.context)
-        intercept_autograd()
+        patches.patch_autograd()
+        patches.patch_torchmetrics()
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
         pool.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))

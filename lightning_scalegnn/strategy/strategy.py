@@ -20,7 +20,7 @@ from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.embedding.table import Home
 from lightning_scalegnn.loader import Loader, WalkLoader
-from lightning_scalegnn.strategy import agreement, metrics, packages, refusals, users_loaders
+from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.budget import Budget
@@ -439,5 +439,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return self._pool.across_replicas(training) if self._pool and not self._is_cut_off else Group("data")
 
 
-environments.guard_lightnings_detection()
+patches.patch_cluster_detection()
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

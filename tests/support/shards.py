@@ -18,7 +18,7 @@ from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.tensor.rules.autograd import intercept_autograd
+from lightning_scalegnn.strategy.patches import patch_autograd
 from support import graphs, ranks
 
 
@@ -30,7 +30,7 @@ class CopyingOffloader(FileOffloader):
 
 
 def make_grid(axes, budget=None, offloader=FileOffloader, **options):
-    intercept_autograd()
+    patch_autograd()
     world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
-import lightning_fabric.plugins.environments as standalone
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
@@ -86,20 +85,3 @@ def device_of(local_rank: int, devices: list[torch.device]) -> torch.device:
             "the number of ranks on each host."
         )
     return devices[0]
-
-
-def guard_lightnings_detection() -> None:
-    """Every Trainer starts MPI to look for it, which opens ports, and fails where mpi4py has no library."""
-    for environment in (fabric.MPIEnvironment, standalone.MPIEnvironment):
-
-        def detect(lightnings: Any = environment.detect) -> bool:
-            try:
-                return library.may_be_launched() and lightnings()
-            except RuntimeError:
-                return False
-
-        environment.detect = staticmethod(detect)  # type: ignore[method-assign]
-
-    # Inside an allocation, it would take the ranks of `mpiexec` for tasks of `srun`, and refuse `--ntasks`.
-    for slurm in (fabric.SLURMEnvironment, standalone.SLURMEnvironment) if library.under_mpiexec() else ():
-        slurm.detect = staticmethod(lambda: False)  # type: ignore[method-assign]

@@ -137,7 +137,7 @@ _torch_backward = torch.autograd.backward
 
 
 @wraps(_torch_backward)
-def _backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **options: Any) -> None:
+def run_backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **options: Any) -> None:
     if any(isinstance(leaf, ShardedTensor) for leaf in tree_leaves((tensors, grad_tensors, inputs))):
         outputs = _as_tuple(tensors)
         tensors, grad_tensors = [*map(_local, outputs)], _seeds(outputs, grad_tensors)
@@ -147,7 +147,7 @@ def _backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = 
 
 @rule("Tensor.backward")
 def backward(func: Any, input: Tensor, gradient: Any = None, **options: Any) -> None:
-    _backward(input, gradient, **options)
+    run_backward(input, gradient, **options)
 
 
 @cache
@@ -194,7 +194,7 @@ def _on_shards(function: Any) -> Any:
     return apply
 
 
-def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(arg, ShardedTensor) for arg in (*args, *kwargs.values())):
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)
     if kwargs:
@@ -208,9 +208,3 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def module_backward_hook(*tensors: Tensor) -> Any:
     return BackwardHookFunction.apply(*tensors)
-
-
-def intercept_autograd() -> None:
-    """These two skip `__torch_function__`, and would silently drop a shard's gradient."""
-    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
-    torch.autograd.backward = _backward
