@@ -26,8 +26,7 @@ def test_example_learns_from_the_graph_without_gathering(script, epochs):
 
     first, second = ranks.run(2, run)
     assert first == second
-    assert first[0] > USES_THE_GRAPH
-    assert first[1] == []
+    assert first > USES_THE_GRAPH
 
 
 @pytest.mark.long

@@ -1,7 +1,6 @@
 """Makes a sample's sharded tensors."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +10,12 @@ from lightning_scalegnn.batch.attributes import Part
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.typed import edge_sets, ends, node_sets
+from lightning_scalegnn.graph.typed import ends, stores
 from lightning_scalegnn.sampling.links import Pairs, Place
 from lightning_scalegnn.sampling.sample import AnySample, Values
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils import device
 
 
 class Prepared(NamedTuple):
@@ -32,8 +32,8 @@ class Prepared(NamedTuple):
         is_eager = not sample.is_whole and grid.offloader is None
         prepared = cls(sample, {}, {})
         # A new thread starts on GPU 0, whichever its rank uses.
-        with torch.cuda.device(grid.device) if grid.device.type == "cuda" else nullcontext():
-            for kind, graph in {**node_sets(sample.graph), **edge_sets(sample.graph)}.items():
+        with device.using(grid.device):
+            for kind, graph in stores(sample.graph).items():
                 source, target = (placed[end] for end in (ends(kind) if isinstance(kind, tuple) else (kind, kind)))
                 adjacency = graph.adjacency_for(grid.device) if is_eager else None
                 subgraph = prepared.subgraphs[kind] = LocalSubgraph(graph, target, source, adjacency, grid.offloader)
@@ -47,7 +47,7 @@ def _ahead(subgraph: LocalSubgraph, grid: Grid, has_edges: bool) -> dict[str, Te
     if "x" not in subgraph.graph.attributes or subgraph.graph.attributes["x"].kind is not Kind.NODE:
         return {}
     x = subgraph.own_values("x")
-    return {"x": x.pin_memory() if grid.device.type == "cuda" else x}
+    return {"x": device.pinned(x, grid.device)}
 
 
 class Shares:

@@ -10,13 +10,13 @@ from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.store.format import as_bytes, manifest_checksum, spans
 from lightning_scalegnn.graph.stored import StoredGraph
-from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, node_sets
+from lightning_scalegnn.graph.typed import TypedGraph, stores
 
 _KNOWN: "WeakKeyDictionary[Graph, dict[str, str]]" = WeakKeyDictionary()
 
 
 def fingerprint(graph: Graph | TypedGraph) -> dict[str, str]:
-    parts = {**node_sets(graph), **edge_sets(graph)}
+    parts = stores(graph)
     return {
         f"{name}{f' of {kind}' if kind else ''}": text
         for kind, part in parts.items()

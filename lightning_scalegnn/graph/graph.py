@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute
 from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.utils.device import own_memory
 from scalegnn_kernels import Csr, empty
 from scalegnn_kernels.selecting import row_entries
 
@@ -89,8 +90,10 @@ class Graph(ABC):
 
     def adjacency_for(self, device: torch.device) -> Csr:
         """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-        if self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes >= memory // 8:
+        if device.type == "cpu":
+            return self.adjacency
+        memory = own_memory(device)
+        if memory is not None and self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes >= memory // 8:
             return self.adjacency
         if device not in self._adjacencies:
             self._adjacencies[device] = self.adjacency.to(device)

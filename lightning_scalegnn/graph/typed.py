@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from torch_geometric.data import Data, HeteroData
 
@@ -11,7 +11,12 @@ from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 
-EdgeType = tuple[str, str, str]
+EdgeType: TypeAlias = tuple[str, str, str]
+# A graph without types is the case of one node type and one edge type, both `None`.
+NodeKey: TypeAlias = str | None
+EdgeKey: TypeAlias = EdgeType | None
+StoreKey: TypeAlias = NodeKey | EdgeKey  # of a PyG batch's attributes
+T = TypeVar("T", bound=StoreKey)
 
 
 @dataclass(eq=False)
@@ -39,20 +44,28 @@ class TypedGraph:
         return sum(graph.num_edges for graph in self.relations.values())
 
 
-def node_sets(graph: Graph | TypedGraph) -> Mapping[Any, Graph]:
-    """By type, which is `None` in a graph without types."""
-    return graph.nodes if isinstance(graph, TypedGraph) else {None: graph}
+AnyGraph: TypeAlias = Graph | TypedGraph
 
 
-def edge_sets(graph: Graph | TypedGraph) -> Mapping[Any, Graph]:
-    return graph.relations if isinstance(graph, TypedGraph) else {None: graph}
+def node_sets(graph: AnyGraph) -> dict[NodeKey, Graph]:
+    return dict(graph.nodes.items()) if isinstance(graph, TypedGraph) else {None: graph}
 
 
-def ends(edge_type: EdgeType | None) -> tuple[str | None, str | None]:
-    return (None, None) if edge_type is None else (edge_type[0], edge_type[2])
+def edge_sets(graph: AnyGraph) -> dict[EdgeKey, Graph]:
+    return dict(graph.relations.items()) if isinstance(graph, TypedGraph) else {None: graph}
 
 
-def known_type(option: str, name: Any, types: Collection[Any]) -> Any:
+def stores(graph: AnyGraph) -> dict[StoreKey, Graph]:
+    """The node types and then the edge types. A graph without types holds both under `None`."""
+    return dict([*node_sets(graph).items(), *edge_sets(graph).items()])
+
+
+def ends(key: StoreKey) -> tuple[NodeKey, NodeKey]:
+    """The types of an edge type's sources and targets. A node type is both."""
+    return (key[0], key[2]) if isinstance(key, tuple) else (key, key)
+
+
+def known_type(option: str, name: object, types: Collection[T]) -> T:
     """`name` as one of `types`. An edge type may also be a list, or just a middle name that no other has."""
     name = tuple(name) if isinstance(name, list) else name
     matches = [kind for kind in types if kind == name or (isinstance(kind, tuple) and kind[1] == name)]

@@ -93,7 +93,7 @@ class Stages:
                 _warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
 
     def _sampler(self, graph: Graph | TypedGraph, size: Any = None, replicas: int = 1) -> Sampler:
-        sizes = None
+        sizes: Any = None
         if isinstance(size, Mapping):
             sizes, size = (
                 {known_type("batch_size", kind, node_sets(graph)): count for kind, count in size.items()},

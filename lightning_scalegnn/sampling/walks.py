@@ -127,7 +127,7 @@ def _metapath(graph: Graph | TypedGraph, walks: Walks) -> list[Any]:
         if isinstance(graph, TypedGraph):
             raise ValueError(f"Walks on a typed graph need a `metapath`, a list of some of {list(graph.relations)}.")
         return [None]
-    steps = [known_type("metapath", step, edge_sets(graph)) for step in walks.metapath]
+    steps: list[Any] = [known_type("metapath", step, edge_sets(graph)) for step in walks.metapath]
     for before, after in pairwise([*steps, steps[0]] if walks.walk_length > len(steps) else steps):
         if before[2] != after[0]:
             raise ValueError(

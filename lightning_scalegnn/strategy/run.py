@@ -14,7 +14,7 @@ from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
-from lightning_scalegnn.graph.typed import edge_sets, node_sets
+from lightning_scalegnn.graph.typed import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, SampleLoader
 from lightning_scalegnn.strategy import agreement, checkpoint, metrics, patches, weights
@@ -94,7 +94,7 @@ class Run:
         option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
         self._pool.require_fit(loader.workload(training), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
-            for part in {**node_sets(loader.graph), **edge_sets(loader.graph)}.values():
+            for part in stores(loader.graph).values():
                 share_on_host(part, self.world.everyone, self.world.hosts.neighbours)
 
     def split_generators(self, *moment: Any) -> None:

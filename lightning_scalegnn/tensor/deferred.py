@@ -231,7 +231,7 @@ class RowWise(Expr):
 
 
 def _row_pass(phases: Phases, names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:
-    arguments = settings | dict(zip(names, tensors, strict=True))
+    arguments: dict[str, Any] = settings | dict(zip(names, tensors, strict=True))
     return phases.timed("fused pass", kernels.row_pass, **arguments)
 
 
