@@ -83,14 +83,17 @@ def _pyg(name: str, x: Tensor, grad: Tensor, edge_index: Tensor, device: str) ->
 def _scalegnn(name: str, x: Tensor, grad: Tensor, edge_index: Tensor, device: str) -> _Work:
     from torch_geometric.data import Data
 
-    from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+    from lightning_scalegnn.batch.sharded_batch import ShardedBatch
     from lightning_scalegnn.comm.grid import Grid, GridShape, World
     from lightning_scalegnn.graph.in_memory import MemoryGraph
     from lightning_scalegnn.layers.adapt import adapted
+    from lightning_scalegnn.sampling.local_batch import GridRank
     from lightning_scalegnn.sampling.sample import Sample
 
     layer, grid = _pyg_layer(name).to(device), Grid(World(torch.device(device), distributed=False), GridShape())
-    batch = Shares(Prepared.of(Sample(MemoryGraph(Data(x, edge_index, grad=grad))), grid), grid).batch()
+    batch = ShardedBatch(
+        Sample(MemoryGraph(Data(x, edge_index, grad=grad))).local_batch(GridRank.of(grid)), grid
+    ).data()
     inputs = batch.x.requires_grad_(), batch["grad"].clone()
     return _Work(lambda x: layer(x, batch.edge_index), list(layer.parameters()), *inputs, lambda: adapted(layer))
 

@@ -16,6 +16,7 @@ from benchmarks.measure import Measurement, now
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.hosts import Hosts
+from lightning_scalegnn.loader import workload_of
 
 RATE, RANKS, SUMMED = 25_000_000, 8, 64_000_000
 TIME, SENT, PREDICTED = "ms", "MB over the link", "predicted"
@@ -92,7 +93,7 @@ def placing(path: str, axes: list[int], is_placed: bool) -> dict[str, Measuremen
         Hosts.survey = lambda *args: replace(survey(*args), of_rank=[0] * RANKS, ranks_per_host=RANKS)
     module = lightning_runs.Classifier(step.net())
     _, sent = _per_step(module, lightning_runs.stored_datamodule(path, step.SHARE), {"grid": tuple(axes)})
-    pool, workload = module.trainer.strategy._pool, module.trainer.train_dataloader.workload(True)
+    pool, workload = module.trainer.strategy._pool, workload_of(module.trainer.train_dataloader.source, True)
     estimate = planner.estimate(pool.shapes[True], workload, planner.Model.of(module), pool._cluster)
     return {SENT: Measurement(sent), PREDICTED: Measurement(estimate.bytes_between_hosts / 1e6)}
 

@@ -119,12 +119,13 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     from torch_geometric.nn import GCNConv
 
     from lightning_scalegnn import planner
-    from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+    from lightning_scalegnn.batch.sharded_batch import ShardedBatch
     from lightning_scalegnn.comm.grid import Grid, GridShape, World
     from lightning_scalegnn.graph.in_memory import MemoryGraph
     from lightning_scalegnn.layers.edges import Edges
     from lightning_scalegnn.ops.tiled.spmm import multiply
     from lightning_scalegnn.paging import Offloader
+    from lightning_scalegnn.sampling.local_batch import GridRank
     from lightning_scalegnn.sampling.sample import Sample
 
     data, ranks, shape = graphs.load(path), math.prod(axes), GridShape(*axes)
@@ -133,7 +134,7 @@ def count_rows(path: str, axes: tuple[int, int, int] = (1, 1, 1)) -> dict[str, M
     budget = int(planner.estimate(shape, planner.Workload.of(graph), model, cluster).memory / 10)
     world = World(torch.device("cpu"), distributed=ranks > 1)
     grid = Grid(world, shape, offloader := Offloader.of(budget, world.device, tempfile.gettempdir()))
-    batch = Shares(Prepared.of(Sample(graph), grid), grid).batch()
+    batch = ShardedBatch(Sample(graph).local_batch(GridRank.of(grid)), grid).data()
     block = Edges(batch.edge_index, None, batch.x.rows, batch.x.rows).pattern()
     multiply(block, batch.x.new_zeros(graph.num_nodes, models.WIDTH).to_local())
     own = torch.tensor([batch.x.rows.size, block.matrix.nnz, offloader.moved["source rows"]], dtype=torch.float64)

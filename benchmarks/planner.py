@@ -11,6 +11,7 @@ from benchmarks.measure import peak_memory, reset_peak_memory
 from benchmarks.ranks import run as on_ranks
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.loader import workload_of
 
 # A grid, replicas, and the share of the nodes in a batch.
 CASES = [
@@ -59,6 +60,6 @@ def measure(path: str, tiny: str, axes: tuple[int, int, int], replicas: int, sha
     shape = GridShape(*axes, replicas)
     cluster = planner.Cluster.of("cpu", *[shape.replica_size * replicas] * 2, math.inf)
     estimate = planner.estimate(
-        shape, module.trainer.train_dataloader.workload(True), planner.Model.of(module), cluster
+        shape, workload_of(module.trainer.train_dataloader.source, True), planner.Model.of(module), cluster
     )
     return [(sent / 1e6, estimate.bytes_sent / 1e6), (memory, estimate.memory / 1e6)]

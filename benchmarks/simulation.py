@@ -20,15 +20,16 @@ from benchmarks import models
 from benchmarks.harness import Options, Side, print_table, run_side
 from benchmarks.measure import Measurement, now, peak_memory, reset_peak_memory
 from lightning_scalegnn import planner
-from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.averaging import deferred_mean
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
-from lightning_scalegnn.sampling.uniform import Sampler
+from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels import Csr, release_buffers
 
 NODES, EDGES, FEATURES, CLASSES, LABELLED = 111_059_956, 1_615_685_872, 128, 172, 0.011
@@ -79,12 +80,15 @@ def _net() -> torch.nn.Module:
 def _steps(graph: Graph, grid: Grid) -> dict[str, float]:
     """What the second of two steps did."""
     net, ledger = _net(), grid.world.ledger
-    optimizer, sampler = torch.optim.Adam(net.parameters()), Sampler(graph.num_nodes, int(graph.num_nodes * SHARE) + 1)
+    optimizer, schedule = (
+        torch.optim.Adam(net.parameters()),
+        Schedule(graph.num_nodes, int(graph.num_nodes * SHARE) + 1),
+    )
     for step in range(2):
         grid.memo.clear()
         start, sent, calls = now(), ledger.bytes_sent.total(), ledger.calls.total()
-        prepared = Prepared.of(Sample(graph, sampler.nodes(0, step)), grid)
-        sampled, batch = now(), Shares(prepared, grid).batch()
+        local = Sample(graph, schedule.subsets(0, step, 0)).local_batch(GridRank.of(grid))
+        sampled, batch = now(), ShardedBatch(local, grid).data()
         with adapted(net):
             loss = models.masked_loss(net(batch.x, batch.edge_index), batch)
         with deferred_mean(list(net.parameters()), grid.world):
@@ -92,14 +96,14 @@ def _steps(graph: Graph, grid: Grid) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         counts = {
-            "rows": len(prepared.cuts[None].nodes.own_ids),
-            "block edges": prepared.cuts[None].block.nnz,
+            "rows": len(local.nodes[None].partition.own_ids),
+            "block edges": local.edges[None].block().nnz,
             "collectives": ledger.calls.total() - calls,
             "ms sampling, one CPU core": 1000 * (sampled - start),
             "ms computing, one CPU core": 1000 * (now() - sampled),
             "MB sent": (ledger.bytes_sent.total() - sent) / 1e6,
         }
-        del prepared, batch, loss
+        del local, batch, loss
     return counts
 
 

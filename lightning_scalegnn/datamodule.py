@@ -10,10 +10,11 @@ from torch_geometric.data import Data, Dataset, HeteroData
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
-from lightning_scalegnn.loader import Loader, SampleLoader, WalkLoader
+from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.sampling import options
 from lightning_scalegnn.sampling.links import SPLITS
-from lightning_scalegnn.sampling.options import Stages, sample_size, whole_number
-from lightning_scalegnn.sampling.walks import Walker, Walks
+from lightning_scalegnn.sampling.options import Samplers, at_least, whole_number
+from lightning_scalegnn.sampling.walks import Walks, WalkSampler
 
 _Source: TypeAlias = str | Path | Data | HeteroData | Dataset
 
@@ -65,14 +66,12 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         input_test_nodes: Any = None,
     ) -> None:
         super().__init__()
-        self.batch_size = sample_size("batch_size", batch_size, 2 if walks is None else 1)
-        self.eval_batch_size = sample_size("eval_batch_size", eval_batch_size)
-        self.rescale, self.seeds_first, self.seed = rescale, seeds_first, whole_number("seed", seed)
-        self.train_fraction, self.edge_batch_size = train_fraction, sample_size("edge_batch_size", edge_batch_size, 1)
-        self.neg_sampling, self.neg_amount = (
-            neg_sampling,
-            sample_size("neg_amount", whole_number("neg_amount", neg_amount), 1),
-        )
+        self.batch_size = options.batch_size(batch_size, 2 if walks is None else 1)
+        self.eval_batch_size = None if eval_batch_size is None else at_least("eval_batch_size", eval_batch_size, 2)
+        self.seed = whole_number("seed", seed)
+        self.edge_batch_size = None if edge_batch_size is None else at_least("edge_batch_size", edge_batch_size, 1)
+        self.neg_sampling, self.neg_amount = neg_sampling, at_least("neg_amount", neg_amount, 1)
+        self.train_fraction, self.rescale, self.seeds_first = train_fraction, rescale, seeds_first
         self.edge_label_type, self.walks = edge_label_type, walks
         nodes = dict(zip(SPLITS, (input_train_nodes, input_val_nodes, input_test_nodes), strict=True))
         if isinstance(data, tuple | list) and len(data) == len(SPLITS):
@@ -82,25 +81,25 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._graph, self._nodes, self._stage_dir = self._graphs["train"], nodes, stage_dir
         if stage_dir is not None and not all(map(store_path, self._graphs.values())):
             raise ValueError("`stage_dir` copies a store, but `data` is none. Write one with `scalegnn convert`.")
-        Stages(self._graphs, self).check()
+        Samplers(self._graphs, self).check()
         self._walker = None if walks is None else self._walks(walks)
-        self._trained_classes: list[Any] | None = None  # what a checkpoint's outputs stand for
+        self._trained_classes: list[object] | None = None  # what a checkpoint's outputs stand for
 
     def train_dataloader(self) -> Loader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         repeats = bool(getattr(self.trainer, "overfit_batches", 0))
         if self._walker is not None:
-            return WalkLoader(self._walker.among(world_size), rank, repeats)
-        return SampleLoader(self._stages.training(world_size), rank, repeats)
+            return Loader(self._walker.among(world_size), rank, repeats)
+        return Loader(self._samplers.training(world_size), rank, repeats)
 
-    def val_dataloader(self) -> SampleLoader:
-        return SampleLoader(self._stages.evaluation("val"), repeats=True)
+    def val_dataloader(self) -> Loader:
+        return Loader(self._samplers.evaluation("val"), repeats=True)
 
-    def test_dataloader(self) -> SampleLoader:
-        return SampleLoader(self._stages.evaluation("test"), repeats=True)
+    def test_dataloader(self) -> Loader:
+        return Loader(self._samplers.evaluation("test"), repeats=True)
 
-    def predict_dataloader(self) -> SampleLoader:
-        return SampleLoader(self._stages.prediction())
+    def predict_dataloader(self) -> Loader:
+        return Loader(self._samplers.prediction())
 
     def setup(self, stage: str) -> None:
         if stage == "fit":  # A checkpoint, if there is one, is loaded after this.
@@ -123,9 +122,9 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._trained_classes = trained if is_predicting or len(trained) > len(own) else None
 
     @property
-    def _stages(self) -> Stages:
+    def _samplers(self) -> Samplers:
         self._load()
-        return Stages(self._graphs, self)
+        return Samplers(self._graphs, self)
 
     def _load(self, is_compared: bool = False) -> None:
         """The slow part of opening the graph, which the strategy does while the weights travel."""
@@ -141,14 +140,13 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         for graph in self._graphs.values() if is_compared else ():
             fingerprint(graph)
 
-    def _walks(self, walks: Walks) -> Walker:
+    def _walks(self, walks: Walks) -> WalkSampler:
         if not isinstance(walks, Walks):
             raise TypeError(f"`walks` is {walks!r}, but must be a `lightning_scalegnn.Walks`.")
-        others = ("train_fraction", "rescale", "edge_batch_size", "neg_sampling")
-        if given := [name for name in others if getattr(self, name)] + ["batch_size"] * isinstance(
-            self.batch_size, dict
-        ):
-            raise ValueError(
-                f"`{given[0]}` describes samples of the graph, but with `walks` training gets none. Drop it."
-            )
-        return Walker.of(self._graph, walks, self.batch_size, self.seed, 1)
+        given = [
+            name for name in ("train_fraction", "rescale", "edge_batch_size", "neg_sampling") if getattr(self, name)
+        ]
+        if given or isinstance(self.batch_size, dict):
+            name = given[0] if given else "batch_size"
+            raise ValueError(f"`{name}` describes samples of the graph, but with `walks` training gets none. Drop it.")
+        return WalkSampler.of(self._graph, walks, self.batch_size, self.seed)

@@ -1,23 +1,22 @@
-"""The iterables behind the DataModule's loaders."""
+"""The iterable behind each of the DataModule's loaders."""
 
 import copy
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph
+from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling.schedule import Schedule
-from lightning_scalegnn.sampling.uniform import FractionSampler, Sampler
-from lightning_scalegnn.sampling.walks import Walker
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, Sampler
+from lightning_scalegnn.sampling.schedule import FractionSchedule
+from lightning_scalegnn.sampling.uniform import UniformSampler
 
-Batcher = Callable[[Any, Iterator[Any]], Iterator[Any]]
+# From a loader and the first step to the batches of the rest of the epoch.
+Batcher = Callable[["Loader", int], Iterator[Batch]]
 
 
-class Loader(ABC):
+class Loader:
     """Yields ordinary batches until the strategy takes it over.
 
     It is no `DataLoader`, since Lightning would give each rank of a replica different batches of one.
@@ -28,20 +27,16 @@ class Loader(ABC):
 
     batch_sampler = None
 
-    def __init__(self, schedule: Any, replica: int = 0, repeats: bool = False) -> None:
-        self.schedule, self.replica = schedule, replica
-        self._batcher: Batcher | None = None
+    def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
+        self.source, self.replica = source, replica
+        self._batcher: Batcher = _ordinary_batches
         self._epoch, self._repeats = 0, repeats
         self._position: dict[str, int] = {"epoch": 0, "step": 0}
         self._resume_from: dict[str, int] | None = None
 
-    @property
-    def graph(self) -> Graph | TypedGraph:
-        return self.schedule.graph
-
     def taken_over(self, batcher: Batcher, replica: int, replicas: int) -> Self:
         loader = copy.copy(self)
-        loader._batcher, loader.replica, loader.schedule = batcher, replica, self.schedule.among(replicas)
+        loader._batcher, loader.replica, loader.source = batcher, replica, self.source.among(replicas)
         return loader
 
     @property
@@ -53,67 +48,55 @@ class Loader(ABC):
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return self.schedule.epoch.steps
+        return self.source.schedule.steps
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         # A generator: Lightning calls `iter` before `set_epoch`, so the epoch must be read at the first `next`.
         epoch, first = self._epoch, self._first_step()
-        samples = (
-            self.schedule.sample(epoch * (not self._repeats), step, self.replica) for step in range(first, len(self))
-        )
-        batches = self._ordinary(samples) if self._batcher is None else self._batcher(self, samples)
-        for step, batch in enumerate(batches, first):
+        for step, batch in enumerate(self._batcher(self, first), first):
             self._position = {"epoch": epoch, "step": step + 1}
             yield batch
 
-    def state_dict(self) -> dict[str, int]:
-        return self._position | {"samples": self.schedule.epoch.num_samples, "replicas": self.schedule.epoch.replicas}
+    def local_batches(self, first: int, rank: GridRank) -> Iterator[LocalBatch]:
+        epoch = 0 if self._repeats else self._epoch
+        return (self.source.local_batch(epoch, step, self.replica, rank) for step in range(first, len(self)))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def state_dict(self) -> dict[str, int]:
+        schedule = self.source.schedule
+        return self._position | {"samples": schedule.num_samples, "replicas": schedule.replicas}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
         self._resume_from, self._position = state, {"epoch": state["epoch"], "step": state["step"]}
 
     def _first_step(self) -> int:
-        state, self._resume_from, plan = self._resume_from, None, self.schedule.epoch
+        state, schedule = self._resume_from, self.source.schedule
+        self._resume_from = None
         if state is None or state["epoch"] != self._epoch:
             return 0
-        if (state["samples"], state["replicas"]) != (plan.num_samples, plan.replicas):
+        if (state["samples"], state["replicas"]) != (schedule.num_samples, schedule.replicas):
             warnings.warn(
                 f"The checkpoint's epoch was cut into {state['samples']} samples for {state['replicas']} replicas, "
-                f"and this run's into {plan.num_samples} for {plan.replicas}, so the rest of this epoch "
+                f"and this run's into {schedule.num_samples} for {schedule.replicas}, so the rest of this epoch "
                 "will repeat or skip some nodes. Keep `batch_size` and `data_parallel` to resume exactly.",
                 stacklevel=2,
             )
         return state["step"]
 
-    @abstractmethod
-    def _ordinary(self, samples: Iterator[Any]) -> Iterator[Any]: ...
+
+def workload_of(sampler: UniformSampler, training: bool) -> Workload:
+    graph, by_node = sampler.graph, sampler.by_node
+    ends = 0 if sampler.by_pair is None else 2 * sampler.by_pair.sample_size
+    workload = Workload.of(graph, min(by_node.sample_size + ends, graph.num_nodes), training)
+    if isinstance(by_node, FractionSchedule):
+        return replace(workload, loss_share=by_node.from_split / by_node.sample_size)
+    return workload
 
 
-class SampleLoader(Loader):
-    schedule: Schedule
-
-    @property
-    def plan(self) -> Sampler:
-        return self.schedule.nodes
-
-    def workload(self, training: bool) -> Workload:
-        ends = 0 if self.schedule.by_pair is None else 2 * self.schedule.by_pair.sample_size
-        workload = Workload.of(self.graph, min(self.plan.sample_size + ends, self.graph.num_nodes), training)
-        if isinstance(self.plan, FractionSampler):
-            return replace(workload, loss_share=self.plan.from_split / self.plan.sample_size)
-        return workload
-
-    def _ordinary(self, samples: Iterator[Any]) -> Iterator[Any]:
-        if self.schedule.rescale:
+def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
+    for local in loader.local_batches(first, GridRank()):
+        if local.rescale:
             raise ValueError(
                 '`rescale=True` changes how layers sum, which only `strategy="scalegnn"` can do. Use that strategy, '
                 "or pass `rescale=False`."
             )
-        return (sample.as_ordinary_batch() for sample in samples)
-
-
-class WalkLoader(Loader):
-    schedule: Walker
-
-    def _ordinary(self, samples: Iterator[Any]) -> Iterator[Any]:
-        return (starts.windows(0, 1) for starts in samples)
+        yield ordinary_batch(local)

@@ -1,31 +1,33 @@
-"""The sharded tensors of one cut: a graph's, a node type's, an edge type's, or a set of pairs'."""
+"""The sharded tensors of a batch's nodes of one type, and of its edges or pairs of one type."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.paging import paged
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.sampling.local_batch import LocalNodes
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.redistribute import SELECTION
 from lightning_scalegnn.tensor.route import Route
-from lightning_scalegnn.tensor.rules.bags import Bags
-from lightning_scalegnn.tensor.sharded import ShardedTensor, TensorCache
+from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
+from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 from scalegnn_kernels.rows import row_indices
 
-_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
-_NO_ROWS = torch.empty(0, dtype=torch.long, device="cpu")
-_EDGES = "edge_index"  # among the names of the counts
+_NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
 
 
 class Origin(NamedTuple):
-    """A fact about an edge tensor: it is the graph's own attribute `name`, unchanged."""
+    """Says that an edge tensor is the graph's own attribute `name`, unchanged."""
 
     subgraph: LocalSubgraph
     name: str
@@ -33,119 +35,44 @@ class Origin(NamedTuple):
     targets: NodeLayout
 
 
-class Part:
-    """Its tensors are read when they are first needed, and kept for later batches while nobody writes to them.
+ORIGIN = CacheKey[Origin]()
+
+
+class Attributes(ABC):
+    """A tensor is read when it is first needed, and kept for later batches while nobody writes to it.
 
     Args:
-        features: Attributes that were read ahead.
-        is_of_pairs: Its edges are to be scored, so their block is not cut.
+        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
     """
 
-    edges: Layout
+    rows: Layout
 
-    def __init__(
-        self,
-        subgraph: LocalSubgraph,
-        sources: NodeLayout,
-        targets: NodeLayout,
-        features: dict[str, Tensor],
-        dtype: torch.dtype | None,
-        is_of_pairs: bool,
-    ) -> None:
-        self.subgraph, self.sources, self.targets, self._grid = subgraph, sources, targets, targets.grid
-        self._features, self._dtype, self._is_of_pairs = features, dtype, is_of_pairs
+    def __init__(self, graph: Graph, nodes: NodeLayout, dtype: torch.dtype | None) -> None:
+        self._graph, self._grid, self._executor, self._dtype = graph, nodes.grid, nodes.executor, dtype
         self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
         self._caches: dict[str, TensorCache] = {}
-        self._masks: dict[str, Tensor] = {}
-        self._lists: dict[str, tuple[Tensor, Tensor]] = {}
-        self._items: dict[str, Layout] = {}
-        for name, (kind, value, _) in () if is_of_pairs else subgraph.graph.attributes.items():
-            if name in _SPLIT_MASKS and kind is Kind.NODE and value.dtype == torch.bool and value.ndim == 1:
-                self._masks[name] = subgraph.own_values(name)
-            elif kind is Kind.LISTS:
-                self._lists[name] = subgraph.own_lists(name)
 
-    @property
+    @abstractmethod
+    def own_counts(self) -> list[int]:
+        """This rank's terms of the sizes that only all ranks together know."""
+
+    @abstractmethod
+    def set_totals(self, totals: Sequence[int]) -> None: ...
+
     def layouts(self) -> list[Layout]:
-        return [self.targets, self.edges, *self._items.values()]
-
-    def own_counts(self) -> dict[str, int]:
-        """This rank's terms of the sizes that `settle` needs."""
-        subgraph, counts = self.subgraph, {name: int(mask.sum()) for name, mask in self._masks.items()}
-        if subgraph.num_edges is None:
-            counts[_EDGES] = (
-                len(subgraph.own_edges.ids) if self._is_of_pairs else subgraph.block.nnz * (self._grid.z.rank == 0)
-            )
-        return counts | {name: len(values) for name, (values, _) in self._lists.items()}
-
-    def settle(self, totals: dict[str, int]) -> None:
-        subgraph, grid, nodes = self.subgraph, self._grid, self.targets
-        count = totals.get(_EDGES, subgraph.num_edges or 0)
-        self.edges = Layout(
-            grid, count, subgraph.graph.num_edges, lambda: subgraph.own_edges.ids.to(grid.device), nodes
-        )
-        for name, mask in self._masks.items():
-            self._caches[name] = TensorCache()
-            self._caches[name].known["selection", nodes] = nodes.where(mask, totals[name])
-            nodes.num_seeds = totals[name] if name == nodes.sample.seeds else nodes.num_seeds
-        for name, (_, bounds) in self._lists.items():
-            longest = subgraph.graph.attributes[name].value.longest
-            self._items[name] = Layout(
-                grid, totals[name], nodes.span * longest, partial(_keys, nodes, bounds, longest), nodes
-            )
+        return [self.rows]
 
     def forget_all_but(self, layouts: Sequence[Layout]) -> None:
         for cache in self._caches.values():
             cache.keep_only_for(layouts)
 
-    def n_id(self) -> ShardedTensor:
-        own_ids = self.subgraph.nodes.own_ids
-        return self._tensor("n_id", own_ids, self.targets, 0, own_ids.clone)
+    def whole_value(self, name: str) -> object:
+        value = self._graph.attributes[name].value
+        return self._cast(value.clone()) if isinstance(value, Tensor) else copy.copy(value)
 
-    def edge_index(self) -> ShardedTensor:
-        example = torch.empty(2, 0, dtype=torch.long)
-        return self._tensor(
-            "edge_index", example, self.edges, 1, lambda: self._paged(self.subgraph.own_edges.edge_index).clone()
-        )
-
-    def values(self) -> dict[str, Any]:
-        values = {}
-        for name, (kind, *_) in self.subgraph.graph.attributes.items():
-            if kind is Kind.LISTS:
-                values[name], values[offsets_name(name)] = self._bags(name)
-            elif kind is not Kind.PAIRS:
-                values[name] = self.value(name)
-        return values
-
-    def value(self, name: str) -> Any:
-        subgraph, graph = self.subgraph, self.subgraph.graph
-        kind, value, dim = graph.attributes[name]
-        if kind is Kind.EDGE_INDEX:
-            return self.edge_index()
-        is_as_given = subgraph.drawn is None and subgraph.nodes.is_in_id_order and subgraph.sources.is_in_id_order
-        if kind is Kind.OTHER or (is_as_given and not isinstance(value, Tensor)):
-            return self._cast(value.clone()) if isinstance(value, Tensor) else copy.copy(value)
-        if not isinstance(value, Tensor):  # Lists and arrays have no sharded form, and are held in id order.
-            return graph.take(name, self._all_node_ids() if kind is Kind.NODE else self._all_edge_ids())
-        rows, example = self.targets if kind is Kind.NODE else self.edges, graph.take(name, _NO_ROWS)
-        tensor = self._tensor(name, example, rows, dim, partial(subgraph.own_values, name))
-        if kind is not Kind.ADJACENCY:
-            return tensor
-        shape = self.targets.length, self.sources.length
-        return ShardedAdjacency(self.edge_index(), tensor, shape, graph.sparse_layout)
-
-    def _bags(self, name: str) -> tuple[ShardedTensor, ShardedTensor]:
-        (values, bounds), items, nodes = self._lists[name], self._items[name], self.targets
-        offsets = self._tensor(offsets_name(name), _NO_ROWS, nodes, 0, partial(_global_starts, nodes, bounds))
-        offsets.cache.known["bags"] = Bags(items, bounds[:-1].to(self._grid.device))
-        return self._tensor(name, _NO_ROWS, items, 0, lambda: self._paged(values).clone()), offsets
-
-    def _all_node_ids(self) -> Tensor:
-        nodes = self.subgraph.nodes
-        return self.subgraph.graph.node_rows(nodes.all_slots[nodes.places(torch.arange(nodes.num_nodes))])
-
-    def _all_edge_ids(self) -> Tensor:
-        return self.edges.group.all_gather(self.edges.keys, self.edges.counts()).sort().values.cpu()
+    def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
+        example, dim = self._graph.take(name, _NO_IDS), self._graph.attributes[name].dim
+        return self._tensor(name, example, self.rows, dim, partial(read, name))
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
         if name in self._locals and self._locals[name][0]._version != self._locals[name][1]:
@@ -154,25 +81,129 @@ class Part:
         dtype = self._dtype if self._dtype and example.is_floating_point() else example.dtype
         tensor = ShardedTensor.deferred(partial(self._local, name, read), rows, dim, shape, dtype, self._grid.device)
         tensor.cache = self._caches.setdefault(name, tensor.cache)
-        if rows is self.edges and not self._is_of_pairs:
-            tensor.cache.known["origin"] = Origin(self.subgraph, name, self.sources, self.targets)
         return tensor
 
     def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
         if name not in self._locals:
             with torch.inference_mode(False):
-                local = self._cast(self._paged(self._features.pop(name) if name in self._features else read()))
+                local = self._cast(self._executor.place(read()))
             self._locals[name] = local, local._version
         return self._locals[name][0].detach()  # A new tensor, so that `requires_grad_` ends with the step.
 
-    def _paged(self, value: Tensor) -> Tensor:
-        return paged(value, self._grid.offloader)
+    def _copied(self, kept: Tensor) -> Tensor:
+        """Of a tensor that must survive a write to the batch."""
+        return self._executor.place(kept).clone()
 
     def _cast(self, value: Tensor) -> Tensor:
         return value.to(self._grid.device, self._dtype if value.is_floating_point() else None, non_blocking=True)
 
 
-def _keys(nodes: Layout, bounds: Tensor, longest: int) -> Tensor:
+class NodeAttributes(Attributes):
+    rows: NodeLayout
+
+    def __init__(self, nodes: LocalNodes, rows: NodeLayout, seeds: str | None, dtype: torch.dtype | None) -> None:
+        super().__init__(nodes.graph, rows, dtype)
+        self.rows, self._nodes, self._seeds = rows, nodes, seeds
+        self._masks = {name: nodes.values(name) for name in nodes.split_masks}
+        self._lists = {name: nodes.lists(name) for name, a in nodes.graph.attributes.items() if a.kind is Kind.LISTS}
+        self._items: dict[str, Layout] = {}  # of each attribute of lists
+
+    def own_counts(self) -> list[int]:
+        return [*(int(mask.sum()) for mask in self._masks.values()), *(len(ids) for ids, _ in self._lists.values())]
+
+    def set_totals(self, totals: Sequence[int]) -> None:
+        nodes, total_of = self.rows, dict(zip([*self._masks, *self._lists], totals, strict=True))
+        for name, mask in self._masks.items():
+            self._caches[name] = TensorCache()
+            self._caches[name].put(SELECTION, nodes.where(mask, total_of[name]), nodes)
+            if name == self._seeds:
+                nodes.num_seeds = total_of[name]
+        for name, (_, bounds) in self._lists.items():
+            longest = self._graph.attributes[name].value.longest
+            keys = partial(_keys_of_items, nodes, bounds, longest)
+            self._items[name] = Layout(self._grid, total_of[name], nodes.span * longest, keys, nodes)
+
+    def layouts(self) -> list[Layout]:
+        return [self.rows, *self._items.values()]
+
+    def n_id(self) -> ShardedTensor:
+        return self._tensor("n_id", _NO_IDS, self.rows, 0, self._nodes.partition.own_ids.clone)
+
+    def value(self, name: str) -> object:
+        if self._graph.tensor(name) is not None:
+            return self._attribute(name, self._nodes.values)
+        # Lists and arrays have no sharded form, and are held in id order.
+        partition = self._nodes.partition
+        if partition.is_in_id_order:
+            return self.whole_value(name)
+        slots = partition.all_slots[partition.places(torch.arange(partition.num_nodes))]
+        return self._graph.take(name, self._graph.node_rows(slots))
+
+    def lists(self, name: str) -> tuple[ShardedTensor, ShardedTensor]:
+        """The ids and their offsets, as `EmbeddingBag` takes them."""
+        (ids, bounds), items = self._lists[name], self._items[name]
+        offsets = self._tensor(offsets_name(name), _NO_IDS, self.rows, 0, partial(_global_starts, self.rows, bounds))
+        offsets.cache.put(BAGS, Bags(items, bounds[:-1].to(self._grid.device)))
+        return self._tensor(name, _NO_IDS, items, 0, partial(self._copied, ids)), offsets
+
+
+class EdgeAttributes(Attributes):
+    """With `is_of_pairs`, the edges are to be scored and carry no messages, so their block is not cut."""
+
+    def __init__(
+        self,
+        subgraph: LocalSubgraph,
+        sources: NodeLayout,
+        targets: NodeLayout,
+        dtype: torch.dtype | None,
+        is_of_pairs: bool = False,
+    ) -> None:
+        super().__init__(subgraph.graph, targets, dtype)
+        self._subgraph, self._sources, self.targets, self._is_of_pairs = subgraph, sources, targets, is_of_pairs
+
+    def own_counts(self) -> list[int]:
+        if self._subgraph.num_edges is not None:
+            return []
+        if self._is_of_pairs:
+            return [len(self._subgraph.own_edges.ids)]
+        return [self._subgraph.block().nnz if self._grid.z.rank == 0 else 0]  # The ranks along z hold one block.
+
+    def set_totals(self, totals: Sequence[int]) -> None:
+        subgraph, grid = self._subgraph, self._grid
+        length, span = totals[0] if totals else subgraph.num_edges or 0, self._graph.num_edges
+        self.rows = Layout(grid, length, span, lambda: subgraph.own_edges.ids.to(grid.device), self.targets)
+
+    def edge_index(self) -> ShardedTensor:
+        def read() -> Tensor:
+            return self._copied(self._subgraph.own_edges.edge_index)
+
+        return self._with_origin("edge_index", self._tensor("edge_index", _NO_IDS.view(2, 0), self.rows, 1, read))
+
+    def tensor(self, name: str) -> ShardedTensor:
+        return self._with_origin(name, self._attribute(name, self._subgraph.own_values))
+
+    def value(self, name: str) -> object:
+        kind, value, _ = self._graph.attributes[name]
+        if kind is Kind.EDGE_INDEX:
+            return self.edge_index()
+        if kind is Kind.ADJACENCY:
+            shape = self.targets.length, self._sources.length
+            return ShardedAdjacency(self.edge_index(), self.tensor(name), shape, self._graph.sparse_layout)
+        if isinstance(value, Tensor):
+            return self.tensor(name)
+        if self._subgraph.is_as_given:
+            return self.whole_value(name)
+        return self._graph.take(
+            name, self.rows.group.all_gather(self.rows.keys, self.rows.counts()).sort().values.cpu()
+        )
+
+    def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
+        if not self._is_of_pairs:
+            tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets))
+        return tensor
+
+
+def _keys_of_items(nodes: Layout, bounds: Tensor, longest: int) -> Tensor:
     bounds, count = bounds.to(nodes.grid.device), int(bounds[-1])
     return (nodes.keys * longest - bounds[:-1])[row_indices(bounds, count)] + torch.arange(count, device=bounds.device)
 

@@ -4,19 +4,19 @@ import numpy as np
 from torch import Tensor
 
 from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.sampling.partition import NodePartition
-from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.local_batch import LocalNodes
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.utils.caching import cached_method
 
 
 class NodeLayout(Layout):
-    """Those of one type. Every rank can work out where each of them is."""
+    """Those of one type. Every rank can work out where each of them is, so nothing here communicates."""
 
-    def __init__(self, sample: Sample, partition: NodePartition, grid: Grid) -> None:
-        keys = partition.own_keys.to(grid.device, non_blocking=True)
-        super().__init__(grid, sample.num_nodes, partition.span, keys, None)
-        self.sample, self.partition, self.num_seeds = sample, partition, sample.num_nodes
+    def __init__(self, nodes: LocalNodes, grid: Grid, rescale: bool) -> None:
+        self.graph, self.partition, self.rescale = nodes.graph, nodes.partition, rescale
+        keys = self.partition.own_keys().to(grid.device, non_blocking=True)
+        super().__init__(grid, self.partition.num_nodes, self.partition.hop_bounds[-1], keys, None)
+        self.num_seeds = self.length
 
     def counts(self) -> list[int]:
         return self.partition.counts
@@ -35,8 +35,9 @@ class NodeLayout(Layout):
         return self.partition.places(positions)
 
     def sliced(self, rows: range) -> Selection:
-        """`out[:batch.batch_size]` is the seeds, which a rank can tell without the positions."""
-        if not self.sample.is_reordered or rows != range(self.num_seeds):
+        """`out[:batch.batch_size]` is the first hop, which a rank can tell without the positions."""
+        first_hop, *later_hops = self.partition.hop_bounds
+        if not later_hops or rows != range(self.num_seeds):
             return super().sliced(rows)
-        are_seeds = self.partition.own_keys < self.sample.graph.num_nodes
+        are_seeds = self.partition.own_keys() < first_hop
         return self.grid.memo.get(("seeds", self), lambda: self.where(are_seeds, self.num_seeds))

@@ -48,7 +48,7 @@ class Examination(lightning.pytorch.LightningModule):
 
     def on_train_end(self) -> None:
         strategy: Any = self.trainer.strategy
-        grid = strategy._batches.current_grid(training=True)
+        grid = strategy._pool.current_batch(training=True).grid
         self.finish(survey(grid) | {"difference": max(grid.world.everyone.all_gather_object(self._difference()))})
 
     def _difference(self) -> float:

@@ -3,14 +3,14 @@
 These functions patch the process for good, so they are only for forked ranks.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_scalegnn.layers.adapt import layers_of
-from lightning_scalegnn.loader import SampleLoader
-from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.sampling.uniform import UniformSampler
 from lightning_scalegnn.tensor.fallback import on_whole_tensors
 from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import random
@@ -24,19 +24,19 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 def watch() -> set[str]:
     """A set that gets the name of each departure as the run makes it."""
     seen: set[str] = set()
-    next_seed, iterate = RandomStream.next_seed, SampleLoader.__iter__
+    next_seed, iterate = RandomStream.next_seed, Loader.__iter__
 
     def noted_seed(stream: RandomStream) -> int:
         seen.add("random operations")
         return next_seed(stream)
 
-    def noted_iteration(loader: SampleLoader) -> Any:
-        if loader.schedule.rescale:
+    def noted_iteration(loader: Loader) -> Iterator[object]:
+        if isinstance(loader.source, UniformSampler) and loader.source.rescale:
             seen.add("rescale")
         return iterate(loader)
 
     RandomStream.next_seed = noted_seed  # type: ignore[method-assign, assignment]
-    SampleLoader.__iter__ = noted_iteration  # type: ignore[method-assign, assignment]
+    Loader.__iter__ = noted_iteration  # type: ignore[method-assign]
     return seen
 
 
@@ -50,14 +50,14 @@ def switch_off(module: nn.Module) -> None:
     for function, rule in RULES.items():
         if getattr(rule, "__module__", None) == random.__name__:
             RULES[function] = _drawn_whole
-    # A property reaches schedules that exist already, and those inside a user's own DataModule.
-    Schedule.rescale = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+    # A property reaches samplers that exist already, and those inside a user's own DataModule.
+    UniformSampler.rescale = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
 
 
 def _no_dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     return input
 
 
-def _drawn_whole(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _drawn_whole(func: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     like, out = first_sharded(*args, *kwargs.values()), on_whole_tensors(func, *args, **kwargs)
     return out if isinstance(out, ShardedTensor) or out.shape != like.shape else shard(out, like.rows, like.row_dim)

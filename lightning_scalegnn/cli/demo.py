@@ -111,8 +111,8 @@ class _Watcher(pl.Callback):
         if trainer.global_step == 0:
             own = origin(batch.edge_index)
             assert own is not None
-            held = len(batch.x.to_local()), own.subgraph.block.nnz
-            self.share = _Share(own.subgraph.nodes.coordinates, *held, batch.num_nodes, batch.edge_index.size(1))
+            held = len(batch.x.to_local()), own.subgraph.block().nnz
+            self.share = _Share(own.subgraph.targets.coordinates, *held, batch.num_nodes, batch.edge_index.size(1))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._bar.set_postfix(loss=f"{float(outputs['loss']):.3f}", refresh=False)

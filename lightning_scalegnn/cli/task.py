@@ -10,7 +10,7 @@ from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import TypedGraph, node_sets
-from lightning_scalegnn.sampling.walks import Walker
+from lightning_scalegnn.sampling.walks import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
 
@@ -27,9 +27,9 @@ def sizes(graph: Graph) -> dict[str, Any]:
     return found
 
 
-def structure(graph: Graph | TypedGraph, walker: Walker | None) -> dict[str, Any]:
+def structure(graph: Graph | TypedGraph, walker: WalkSampler | None) -> dict[str, Any]:
     """`num_nodes`, `slots` and, for a typed graph, `edge_types` and `in_channels`. With walks, of their types alone."""
-    walked = None if walker is None else walker.kinds
+    walked = None if walker is None else walker.node_types
     nodes = {kind: part for kind, part in node_sets(graph).items() if walked is None or kind in walked}
     slots = {
         kind: [name for name, (of, *_) in part.attributes.items() if of is Kind.LISTS] for kind, part in nodes.items()

@@ -2,10 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 import torch
@@ -142,10 +141,10 @@ def _connected_mailbox(everyone: Group) -> Mailbox | None:
     return mailbox if everyone.all_reduce_ints([works], "min")[0] else None
 
 
-_process_groups: dict[Any, Any] = {}
+_process_groups: dict[Hashable, dist.ProcessGroup] = {}
 
 
-def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, device: torch.device) -> Any:
+def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, device: torch.device) -> dist.ProcessGroup:
     """Groups hold sockets or device buffers for good, so every Trainer of a process shares them."""
     teams = np.array(sorted(np.sort(teams).tolist()))
     key = (dist.group.WORLD, name, teams.shape, teams.tobytes(), timeout)
@@ -157,7 +156,7 @@ def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, devi
     return _process_groups[key]
 
 
-def forget_process_groups() -> list[Any]:
+def forget_process_groups() -> list[dist.ProcessGroup]:
     """Return the shared groups, which no later Trainer will use."""
     handles = list(_process_groups.values())
     _process_groups.clear()
@@ -174,7 +173,6 @@ class Grid:
     def __init__(self, world: World, shape: GridShape, offloader: Offloader | None = None) -> None:
         self.world, self.shape, self.device, self.offloader = world, shape, world.device, offloader
         self.memo = Memo()
-        self.batch_nodes: list[Any] = []  # the latest batch's layouts of nodes, one for each type
         ranks = shape.placed(world.hosts.by_host)
 
         def along(name: str, *dims: int) -> Group:

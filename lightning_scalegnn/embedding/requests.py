@@ -1,7 +1,6 @@
 """Which of a table's rows each rank wants of each other."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +48,7 @@ class Request:
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
         return cls(num_rows, ids, places, asked, served, group.all_to_all(slots, asked, served) - bounds[group.rank])
 
-    def to(self, device: Any) -> "Request":
+    def to(self, device: torch.device) -> "Request":
         ids, places, rows = (tensor.to(device, non_blocking=True) for tensor in (self.ids, self.places, self.rows))
         return Request(self.num_rows, ids, places, self.asked, self.served, rows)
 

@@ -63,12 +63,12 @@ def gathered(local: Tensor, rows: TableLayout, everywhere: bool) -> Tensor | Non
     group, wants = rows.group, everywhere or rows.group.rank == 0
     out = torch.empty((rows.length, *local.shape[1:]), dtype=local.dtype, device="cpu") if wants else None
     for own, counts, slots in _rounds(rows, _row_bytes(local)):
-        part, to_first = loaded(local[own]), [counts[group.rank], *[0] * (group.size - 1)]
-        arrived = (
-            group.all_gather(part, counts)
-            if everywhere
-            else group.all_to_all(part, to_first, [c * wants for c in counts])
-        )
+        part = loaded(local[own])
+        if everywhere:
+            arrived = group.all_gather(part, counts)
+        else:
+            to_first = [counts[group.rank]] + [0] * (group.size - 1)
+            arrived = group.all_to_all(part, to_first, counts if wants else [0] * group.size)
         if out is not None:
             out.index_copy_(0, torch.cat([ids_in(run, rows.length) for run in slots]), arrived.cpu())
     return out
@@ -80,10 +80,8 @@ def scatter(whole: Tensor, rows: TableLayout, local: Tensor) -> None:
     group = rows.group
     for own, counts, slots in _rounds(rows, _row_bytes(local)):
         ids = torch.cat([ids_in(run if group.rank == 0 else range(0), rows.length) for run in slots])
-        sent, from_first = (
-            [count * (group.rank == 0) for count in counts],
-            [counts[group.rank], *[0] * (group.size - 1)],
-        )
+        sent = counts if group.rank == 0 else [0] * group.size
+        from_first = [counts[group.rank]] + [0] * (group.size - 1)
         local[own] = group.all_to_all(whole[ids.to(whole.device)].to(local.device), sent, from_first)
 
 

@@ -1,36 +1,31 @@
 """One table: this rank's rows, and the ways in which a step reads all of them. Reading is collective over all ranks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout
-from lightning_scalegnn.paging import Paged, loaded, paged
+from lightning_scalegnn.ops.executor import executor_of
+from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 _FILLED_AT_ONCE = 1 << 20  # values
 
 
-@dataclass
-class Home:
-    """What the tables of a run share.
+class CurrentBatch(NamedTuple):
+    """What a table needs to know of the latest batch. Before the first, it is only a grid."""
 
-    Attributes:
-        grid: Returns that of the current batch, or a stand-in.
-        ahead: Returns the ids that were exchanged while the step before ran, if any were.
-    """
-
-    grid: Callable[[], Grid]
-    ahead: Callable[[], Request | None] = lambda: None
-    seed: int = 0
+    grid: Grid
+    nodes: Sequence[NodeLayout] = ()  # one for each type
+    ahead: Request | None = None  # its ids, if they were exchanged while the step before ran
 
 
 class Fetched(NamedTuple):
@@ -42,11 +37,11 @@ class Fetched(NamedTuple):
 class Table:
     """`local` is this rank's rows, as the optimizer sees them, and `rows` their layout on a grid of all ranks."""
 
-    def __init__(self, name: str, local: Tensor, rows: TableLayout, home: Home) -> None:
-        self.name, self.local, self.rows, self.home = name, local, rows, home
+    def __init__(self, name: str, local: Tensor, rows: TableLayout, batch: Callable[[], CurrentBatch]) -> None:
+        self.name, self.local, self.rows, self.batch = name, local, rows, batch
         self._fills = 0
         self._views: list[ShardedTensor] = []
-        self._fetched_ahead: tuple[Any, Tensor, Tensor] | None = None
+        self._fetched_ahead: tuple[object, Tensor, Tensor] | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -70,26 +65,24 @@ class Table:
     def on_replica(self) -> ShardedTensor:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable."""
         self.flush_writes()
-        grid, length = self.home.grid(), self.rows.length
-        layout = next(
-            (nodes for nodes in grid.batch_nodes if nodes.length == length and nodes.partition.is_in_id_order), None
-        )
-        layout = layout or grid.memo.get(("table", length, self.like()), lambda: TableLayout(grid, length, self.like()))
-        if grid.replica.members == self.rows.group.members:
-            return ShardedTensor(self._for(grid, self.local), layout)
-        return ShardedTensor(
-            self._for(grid, self._fetch(grid.memo.get(("own rows", self), self._share_of_replica), None, None)), layout
-        )
+        (grid, nodes, _), length, like = self.batch(), self.rows.length, self.like()
+        layout: Layout | None = next((n for n in nodes if n.length == length and n.partition.is_in_id_order), None)
+        if layout is None:
+            layout = grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
+        rows = self.local
+        if grid.replica.members != self.rows.group.members:
+            rows = self._fetch(grid.memo.get(("own rows", self), self._share_of_replica), None, None)
+        return ShardedTensor(layout.executor.place(rows), layout)
 
     def like(self) -> Layout:
         """A layout from which to derive others on the batch's grid."""
-        grid = self.home.grid()
-        return next(iter(grid.batch_nodes), None) or grid.memo.get("no nodes", lambda: TableLayout(grid, 0))
+        grid, nodes, _ = self.batch()
+        return nodes[0] if nodes else grid.memo.get("no nodes", lambda: TableLayout(grid, 0))
 
     def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
         """The rows that this rank's flat `ids` name. Each travels once."""
         self.flush_writes()
-        grid, length, ahead = self.home.grid(), self.rows.length, self.home.ahead()
+        (grid, _, ahead), length = self.batch(), self.rows.length
         ids = loaded(ids).to(grid.device, torch.long)
         lowest, highest = torch.stack(ids.aminmax()).tolist() if len(ids) else (0, -1)
         is_valid = highest < length and lowest >= (-length if wrap else 0)
@@ -106,27 +99,23 @@ class Table:
         rows, used = self._rows_for(request, request is ahead, sparse, padding)
         if torch.is_grad_enabled():
             used[places] = True
-        is_padding = (named == padding).nonzero()[:, 0] if padding is not None else ()
-        return Fetched(
-            self._for(grid, rows), places.index_select(0, where), int(places[is_padding]) if len(is_padding) else None
-        )
+        padding_place = None
+        if padding is not None and len(found := (named == padding).nonzero()[:, 0]):
+            padding_place = int(places[found])
+        return Fetched(executor_of(grid).place(rows), places.index_select(0, where), padding_place)
 
     @torch.no_grad()
-    def fill(self, draw: Callable[[Tensor], Any]) -> None:
+    def fill(self, draw: Callable[[Tensor], object]) -> None:
         """`draw` fills fixed runs of slots, each from its own seed, so the values do not depend on the ranks."""
         self.flush_writes()
         self._fills += 1
         own, step = self.rows.own, max(1, _FILLED_AT_ONCE // max(1, self.shape[1:].numel()))
+        seed = self.rows.grid.run.random.seed
         with torch.random.fork_rng([]):
             for start in range(own.start // step * step, own.stop, step):
-                torch.default_generator.manual_seed(
-                    kernels.mix(self.home.seed, *self.name.encode(), self._fills, start) >> 1
-                )
-                draw(
-                    run := torch.empty(
-                        (min(step, len(self) - start), *self.shape[1:]), dtype=self.local.dtype, device="cpu"
-                    )
-                )
+                torch.default_generator.manual_seed(kernels.mix(seed, *self.name.encode(), self._fills, start) >> 1)
+                run = torch.empty((min(step, len(self) - start), *self.shape[1:]), dtype=self.local.dtype, device="cpu")
+                draw(run)
                 first, end = max(start, own.start), min(start + step, own.stop)
                 self.local[first - own.start : end - own.start] = run[first - start : end - start].to(self.local.device)
 
@@ -137,10 +126,7 @@ class Table:
         self._fetched_ahead = None
 
     def _share_of_replica(self) -> Request:
-        return Request.of(TableLayout(self.home.grid(), len(self)).keys.sort().values, len(self), self.rows.group)
-
-    def _for(self, grid: Grid, rows: Tensor) -> Tensor:
-        return loaded(rows) if grid.offloader is None else paged(rows, grid.offloader)
+        return Request.of(TableLayout(self.batch().grid, len(self)).keys.sort().values, len(self), self.rows.group)
 
     def _rows_for(self, request: Request, is_ahead: bool, sparse: bool, padding: int | None) -> tuple[Tensor, Tensor]:
         """The rows, and the mask in which lookups note those that they use. A step's lookups share those of `ahead`."""
@@ -154,8 +140,8 @@ class Table:
 
     def _fetch(self, request: Request, used: Tensor | None, padding: int | None) -> Tensor:
         """With `used`, the gradient is sparse, and lists just those rows: an optimizer moves each that it lists."""
-        group, shape, replicas = self.rows.group, self.local.shape, self.home.grid().shape.data
-        is_paged, offloader = isinstance(self.local, Paged), self.rows.grid.offloader
+        group, shape, replicas = self.rows.group, self.local.shape, self.batch().grid.shape.data
+        is_paged = isinstance(self.local, Paged)
         padded = None if padding is None else int(self.rows.places(torch.tensor([padding]))) - self.rows.own.start
 
         def take(local: Tensor) -> Tensor:
@@ -169,12 +155,14 @@ class Table:
                 kept = (kept if padded is None else kept & (rows != padded)).nonzero()[:, 0]
                 values = loaded(grad) if len(kept) == len(rows) else loaded(grad).index_select(0, kept)
                 return torch.sparse_coo_tensor(rows[kept][None], values, shape, check_invariants=False)
-            out = paged(grad, offloader).new_empty(shape) if is_paged else kernels.empty(shape, grad.dtype, grad.device)
+            if is_paged:
+                out = self.rows.executor.place(grad).new_empty(shape)
+            else:
+                out = kernels.empty(shape, grad.dtype, grad.device)
             out.zero_().index_add_(0, rows, grad if is_paged else loaded(grad))
             if padded is not None and 0 <= padded < len(out):
                 out[padded] = 0
             return out
 
-        return collectives.all_to_all(
-            collectives.linear_map(self.local, take, spread), group, request.served, request.asked
-        )
+        served = collectives.linear_map(self.local, take, spread)
+        return collectives.all_to_all(served, group, request.served, request.asked)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.embedding.rows import gathered
 from lightning_scalegnn.embedding.table import Table
-from lightning_scalegnn.paging import loaded, paged
+from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
@@ -53,7 +53,7 @@ class TableWeight(Tensor):
     def __deepcopy__(self, memo: dict) -> "TableWeight":
         table = self.table
         local = table.local.detach().clone().requires_grad_(table.local.requires_grad)
-        return TableWeight(Table(table.name, local, table.rows, table.home))
+        return TableWeight(Table(table.name, local, table.rows, table.batch))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         whole = gathered(self.table.local, self.table.rows, everywhere=True)
@@ -119,8 +119,7 @@ def _method(func: Any, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
 
 
 def _own(table: Table, value: Tensor) -> Tensor:
-    rows = share(value, table.rows, 0)
-    return loaded(rows) if table.rows.grid.offloader is None else paged(rows, table.rows.grid.offloader)
+    return table.rows.executor.place(share(value, table.rows, 0))
 
 
 def _gradient(table: Table, grad: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What is known of PyG's layers: which of them aggregate by a weighted sum, and which normalise first."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch_geometric.nn as gnn
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
 # `message` functions that return `x_j`, times the named argument if it is given. A subclass that keeps the
 # function is covered; one that overrides it is not.
-_WEIGHT_OF_MESSAGE: dict[Any, str | None] = (
+_WEIGHT_OF_MESSAGE: dict[object, str | None] = (
     {layer.message: None for layer in (MessagePassing, gnn.GINConv, gnn.MFConv, gnn.SAGEConv, gnn.SignedConv)}
     | {
         layer.message: "edge_weight"
@@ -36,7 +35,7 @@ _WEIGHT_OF_MESSAGE: dict[Any, str | None] = (
 
 # `forward` functions that pass `edge_index` to `gcn_norm`, if it is a tensor, and otherwise only to `propagate`.
 # Each gives the number of hops.
-NORMALISING_FORWARDS: dict[Any, Callable[[Any], int]] = {
+_NORMALISING_FORWARDS: dict[object, Callable[[MessagePassing], int]] = {
     gnn.APPNP.forward: lambda layer: layer.K,
     gnn.ARMAConv.forward: lambda layer: layer.num_layers,
     gnn.GCN2Conv.forward: lambda layer: 1,
@@ -64,7 +63,7 @@ _STAGES = ("propagate", "message", "aggregate", "edge_update")
 _HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
 
 
-def method(layer: MessagePassing, name: str) -> Any:
+def method(layer: MessagePassing, name: str) -> Callable[..., object]:
     """The function that the layer runs under this name, ignoring this package's override."""
     own = vars(layer).get(name)
     own = getattr(own, "previous", own)
@@ -82,16 +81,36 @@ def is_fusable(layer: MessagePassing) -> bool:
     return sends_rows(layer) and type(layer.aggr_module) in (SumAggregation, MeanAggregation) and _is_unwatched(layer)
 
 
-def attention_kind(layer: MessagePassing) -> Any:
+def has_neighbours_and_root(layer: MessagePassing) -> bool:
+    is_known = method(layer, "forward") in (gnn.SAGEConv.forward, gnn.GraphConv.forward)
+    return is_known and not getattr(layer, "project", False) and is_fusable(layer)
+
+
+def normalises(layer: MessagePassing) -> bool:
+    is_known = method(layer, "forward") in _NORMALISING_FORWARDS and getattr(layer, "normalize", True)
+    return is_known and is_fusable(layer) and not is_mean(layer)
+
+
+def hops(layer: MessagePassing) -> int:
+    """As far as is known."""
+    count = _NORMALISING_FORWARDS.get(method(layer, "forward"))
+    return 1 if count is None else count(layer)
+
+
+def is_stock_attention(layer: MessagePassing) -> bool:
+    return attention_class(layer) is not None
+
+
+def attention_class(layer: MessagePassing) -> type | None:
     """The attention layer of PyG's whose very code this one runs, or `None`."""
-    kind = next((kind for kind in _ATTENTION_LAYERS if isinstance(layer, kind)), None)
-    is_stock = kind is not None and (
-        all(method(layer, name) is getattr(kind, name) for name in ("forward", "edge_update", "message"))
+    stock = next((stock for stock in _ATTENTION_LAYERS if isinstance(layer, stock)), None)
+    is_stock = stock is not None and (
+        all(method(layer, name) is getattr(stock, name) for name in ("forward", "edge_update", "message"))
         and has_stock(layer, "edge_updater")
         and type(layer.aggr_module) is SumAggregation
         and layer.flow == "source_to_target"  # In the other, PyG's compiled and plain code read pairs differently.
     )
-    return kind if is_stock and _is_unwatched(layer) else None
+    return stock if is_stock and _is_unwatched(layer) else None
 
 
 def _is_unwatched(layer: MessagePassing) -> bool:
@@ -103,7 +122,7 @@ def _is_unwatched(layer: MessagePassing) -> bool:
     )
 
 
-def is_plain_linear(linear: Any, x: Any) -> bool:
+def is_plain_linear(linear: gnn.Linear, x: object) -> bool:
     """Whether the weight may be applied to `x` in another way than by a call, with nobody watching."""
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return (
@@ -132,7 +151,3 @@ def sums_plainly(layer: MessagePassing) -> bool:
     """Whether the layer adds up its messages, alone or beside other aggregations."""
     aggregations = layer.aggr_module.modules() if layer.aggr_module is not None else ()
     return any(isinstance(a, SumAggregation) for a in aggregations) and not isinstance(layer, _SOFTMAX_LAYERS)
-
-
-def tier(layer: MessagePassing) -> str:
-    return "fused" if is_fusable(layer) or attention_kind(layer) else "general"

@@ -1,18 +1,18 @@
 """From an `edge_index` and its weights to this rank's adjacency block."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
-from lightning_scalegnn.batch.attributes import Origin
+from lightning_scalegnn.batch.attributes import ORIGIN, Origin
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.paging import backing, loaded, paged, streaming
+from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.route import checked_positions
@@ -26,26 +26,34 @@ class _Pattern(NamedTuple):
     restore: Callable[[Tensor], Tensor]  # its adjoint, which sums along z
 
 
+Pair: TypeAlias = Sequence[Tensor | None]  # the sources' and the targets' features
+Size: TypeAlias = Sequence[int | None] | None
+
+_BLOCK = CacheKey[Block]()
+_OWN_PATTERN = CacheKey[Block]()
+_EXCHANGED = CacheKey[_Pattern]()
+
+
 def origin(tensor: Tensor | None) -> Origin | None:
     """Which of the graph's attributes a tensor is, if it is one and needs no gradient."""
     if not isinstance(tensor, ShardedTensor) or (tensor.pending is None and tensor.to_local().requires_grad):
         return None
-    return tensor.known().get("origin")
+    return tensor.recall(ORIGIN)
 
 
 def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
-    """Edges that are an ordinary tensor, say one kept on the module, are dealt out once."""
+    """Edges that are an ordinary tensor, say one kept on the module, are block-distributed once."""
     if isinstance(edge_index, ShardedTensor):
         return edge_index
 
-    def deal() -> tuple[ShardedTensor, Tensor]:
+    def distribute() -> tuple[ShardedTensor, Tensor]:
         return shard(
             edge_index, like.block_distributed(edge_index.size(1), like_nodes=False), 1
         ), edge_index  # It pins the id.
 
     if edge_index.is_inference():
-        return deal()[0]
-    return like.grid.memo.get(("edges", id(edge_index), edge_index._version, like.nodes), deal)[0]
+        return distribute()[0]
+    return like.grid.memo.get(("edges", id(edge_index), edge_index._version, like.nodes), distribute)[0]
 
 
 class Edges(NamedTuple):
@@ -74,17 +82,18 @@ class Edges(NamedTuple):
         own = origin(self.weight)
         return own and own.name
 
-    def block(self, recipe: object, finish: Callable[[Block], Block]) -> Block:
+    def block(self, recipe: Hashable, finish: Callable[[Block], Block]) -> Block:
         """`finish` of the block. It is cached under `recipe` unless the weights were computed."""
+        executor = self.sources.executor
 
         def build() -> Block:
-            with streaming(self.sources.grid.offloader):
+            with executor.preparing():
                 return finish(self._block())
 
         if self.weight is not None and self.weight_name is None:
             return build()
-        key = "block", self.sources, self.targets, origin(self.weight), recipe
-        return self.edge_index.remember(key, lambda: build().compacted())
+        given = self.sources, self.targets, origin(self.weight), recipe
+        return self.edge_index.remember(_BLOCK, lambda: executor.compact(build()), *given)
 
     @property
     def subgraph(self) -> LocalSubgraph | None:
@@ -96,22 +105,23 @@ class Edges(NamedTuple):
         """The block without values."""
         if (subgraph := self.subgraph) is None:
             return self._exchanged().block
-        return self.edge_index.remember("own block", lambda: self._with_sides(subgraph.block, subgraph.graph.has_loops))
+        return self.edge_index.remember(
+            _OWN_PATTERN, lambda: self._with_sides(subgraph.block(), subgraph.graph.has_loops)
+        )
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
         assert self.weight is not None
         if (subgraph := self.subgraph) is None:
             return self._exchanged().arrange(share(self.weight, self.edge_index.rows, 0))
-        return paged(subgraph.block_values(self.weight_name or ""), self.sources.grid.offloader).to(
-            self.sources.grid.device, self.weight.dtype
-        )
+        values = self.sources.executor.place(subgraph.block_values(self.weight_name or ""))
+        return values.to(self.sources.grid.device, self.weight.dtype)
 
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""
         if (subgraph := self.subgraph) is None:
             return self._exchanged().arrange(self.edge_index.rows.keys)
-        return paged(subgraph.block_edge_ids(), self.sources.grid.offloader).to(self.sources.grid.device)
+        return self.sources.executor.place(subgraph.block_edge_ids()).to(self.sources.grid.device)
 
     def on_edges(self, of_entries: Tensor) -> ShardedTensor:
         """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
@@ -127,24 +137,20 @@ class Edges(NamedTuple):
         return block.with_values((loaded(values) if values.requires_grad else backing(values)).to(block.matrix.device))
 
     def _exchanged(self) -> _Pattern:
-        return self.edge_index.remember(("pattern", self.sources, self.targets), self._exchange)
+        return self.edge_index.remember(_EXCHANGED, self._exchange, self.sources, self.targets)
 
     def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
         grid = self.sources.grid
         sides = Side.targets(grid, self.targets.target_counts()), Side.sources(grid, self.sources.source_counts())
-        # An offloaded block is prepared on the host, and only its tiles visit the device.
-        return Block(matrix.to(grid.device if grid.offloader is None else "cpu"), *sides, grid, may_have_loops)
+        return Block(matrix.to(self.sources.executor.block_device), *sides, grid, may_have_loops)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""
         grid, (x, y, z) = self.sources.grid, self.sources.grid.shape.axes
-        (source_fibre, source), (target_fibre, target) = (
-            _locate(rows, positions)
-            for rows, positions in zip((self.sources, self.targets), self.edge_index.to_local(), strict=True)
-        )
-        sources, targets = (
-            torch.from_numpy(_counts(rows).sum(2)).to(grid.device) for rows in (self.sources, self.targets)
-        )
+        source_positions, target_positions = self.edge_index.to_local()
+        source_fibre, source = _locate(self.sources, source_positions)
+        target_fibre, target = _locate(self.targets, target_positions)
+        sources, targets = _fibre_sizes(self.sources, grid.device), _fibre_sizes(self.targets, grid.device)
         column = source + (sources.cumsum(0) - sources).view(-1)[source_fibre]
         row = target + (targets.cumsum(1) - targets).view(-1)[target_fibre]
         holder, order = ((target_fibre // y * y + source_fibre % y) * z + grid.z.rank).sort(stable=True)
@@ -173,7 +179,7 @@ class Edges(NamedTuple):
 
 
 def edges_of_call(
-    layer: MessagePassing, like: Layout, edge_index: Tensor, weight: Tensor | None, pair: Any, size: Any
+    layer: MessagePassing, like: Layout, edge_index: Tensor, weight: Tensor | None, pair: Pair, size: Size
 ) -> Edges | None:
     """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
     stated = layer._check_input(edge_index, size)
@@ -197,14 +203,15 @@ def edges_of_call(
     return Edges(as_sharded(edge_index, like), weight, sources, targets)
 
 
-def _counts(rows: Layout) -> np.ndarray:
-    return np.array(rows.counts()).reshape(rows.grid.shape.axes)
+def _fibre_sizes(rows: Layout, device: torch.device) -> Tensor:
+    """As `[x, y]`."""
+    return torch.tensor(rows.counts(), device="cpu").view(rows.grid.shape.axes).sum(2).to(device)
 
 
 def _locate(rows: Layout, positions: Tensor) -> tuple[Tensor, Tensor]:
     """For each position, its fibre i·Y + j and its index in that fibre."""
     places = rows.places(checked_positions(rows, positions))
-    sizes = torch.from_numpy(_counts(rows).sum(2)).to(places.device).view(-1)
+    sizes = _fibre_sizes(rows, places.device).view(-1)
     ends = sizes.cumsum(0)
     fibre = torch.searchsorted(ends, places, right=True)
     return fibre, places - (ends - sizes)[fibre]

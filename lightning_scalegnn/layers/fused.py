@@ -1,6 +1,7 @@
-"""Tier 1: a weighted sum or mean over neighbours, as one 3D product with nothing of size edges x features."""
+"""The fused tier's weighted sum or mean over neighbours, as one 3D product with nothing of size edges x features."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.ops.spmm import chunk_widths, local_product, multiply, multiply_overlapped, spread
-from lightning_scalegnn.paging import streaming
+from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
 from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import on_rows, share
@@ -46,8 +48,9 @@ class Operator(NamedTuple):
         dtype = torch.promote_types(local.dtype, self.dtype or local.dtype)
         if dtype == torch.float64:
             local = local.double()
-        if local.ndim == 2 and self._defers(local):
-            expr = _LocalProduct(self.block, spread(self.block, local), dtype)
+        finish = self._executor.local_spmm(self.block)
+        if finish is not None and local.ndim == 2 and self._defers(local):
+            expr = _LocalProduct(self._executor, finish, self.block, spread(self.block, local), dtype)
             return result_of(expr, self.targets, local.size(1), dtype, local.device)
         return ShardedTensor(on_rows(self._multiply, local, node_dim).to(dtype), self.targets, node_dim)
 
@@ -61,19 +64,19 @@ class Operator(NamedTuple):
             return ShardedTensor(multiply_overlapped(self.block, local, widths, weight), self.targets)
         return F.linear(self(x), weight)
 
+    @property
+    def _executor(self) -> Executor:
+        return self.targets.executor
+
     def _chunks(self, h: Tensor) -> list[int]:
-        return chunk_widths(self.block, self.sources.length, h)
+        return self._executor.chunk_widths(self.block, self.sources.length, h)
 
     def _defers(self, h: Tensor) -> bool:
-        """Only where no transfer follows the local product, since deferred work must not communicate."""
-        grid = self.block.grid  # Offloaded sources travel piece by piece, during the product.
-        ends_here = (self.block.targets.axis.size * grid.z.size if grid.offloader is None else grid.replica.size) == 1
-        return ends_here and not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
+        return not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
 
     def _multiply(self, rows: Tensor) -> Tensor:
         h = rows.reshape(len(rows), math.prod(rows.shape[1:])) if rows.ndim > 2 else rows
-        widths = self._chunks(h)
-        out = multiply_overlapped(self.block, h, widths) if len(widths) > 1 else multiply(self.block, h)
+        out = self._executor.spmm(self.block, h, self._chunks(h))
         return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
 
 
@@ -82,19 +85,27 @@ _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary(
 
 
 class _LocalProduct(Expr):
-    def __init__(self, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(block.grid, columns)
-        self.block, self.dtype = block, dtype
+    """Only for a product that no transfer follows, since deferred work must not communicate."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        finish: Callable[[Block, Tensor], Tensor],
+        block: Block,
+        columns: Tensor,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(executor, columns)
+        self.finish, self.block, self.dtype = finish, block, dtype
 
     def compute(self, indices: Tensor | None) -> Tensor:
-        block, columns = self.block if indices is None else self._taken(indices), rows_of(self.inputs[0], None)
-        out = local_product(block, columns) if block.grid.offloader is None else multiply(block, columns)
-        return out.to(self.dtype)
+        block = self.block if indices is None else self._taken(indices)
+        return self.finish(block, rows_of(self.inputs[0], None)).to(self.dtype)
 
     def _taken(self, indices: Tensor) -> Block:
         block, matrix = self.block, self.block.matrix
         if _LAST_TAKEN.get(matrix, (None,))[0] is not indices:
-            with streaming(block.grid.offloader):
+            with self.executor.preparing():
                 taken = matrix.take_rows(indices.to(matrix.device))
             targets = Side(block.targets.axis, [len(indices)], [len(indices)])
             _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, tilings={})
@@ -127,32 +138,31 @@ def operator(
         raise rescale.refuse(layer, "its sources and targets are different sets of rows")
     if factor is None and not (mean or normalisation) and (edges.weight is None or edges.weight_name):
         rescale.warn_of_plain_sums(layer, edges.targets)
-    exact = dtype == torch.float64
+    edges.targets.grid.run.tiers_taken.add(Tier.FUSED)
+    is_double = dtype == torch.float64
 
     def finish(block: Block) -> Block:
         block = block.t() if backwards else block
-        if exact:
-            values = block.matrix.values
-            block = block.with_values(
-                torch.ones(block.matrix.nnz, dtype=dtype, device=block.matrix.device)
-                if values is None
-                else values.double()
-            )
+        matrix = block.matrix
+        if is_double and matrix.values is None:
+            block = block.with_values(torch.ones(matrix.nnz, dtype=dtype, device=matrix.device))
+        elif is_double and matrix.values is not None:
+            block = block.with_values(matrix.values.double())
         if normalisation is not None:
             if normalisation.loop_weight is not None:
                 block = block.with_loops(normalisation.loop_weight, normalisation.keeps_loops)
-            whole = factor is not None
-            block = block.normalised(
-                rescale.whole_graph_degrees(edges, backwards).to(block.matrix.device, non_blocking=True)
-                + block.loop_weights()
-                if whole
-                else block.degrees()
-            )
+            if factor is None:
+                degrees = block.degrees()
+            else:
+                degrees = rescale.whole_graph_degrees(edges, backwards).to(matrix.device, non_blocking=True)
+                degrees = degrees + block.loop_weights()
+            block = block.normalised(degrees)
         if factor is not None:
             block = block.rescaled(factor)
         return block.averaging() if mean else block
 
-    block = edges.block((mean, backwards, normalisation, exact), finish)
+    block = edges.block((mean, backwards, normalisation, is_double), finish)
     ends = (edges.targets, edges.sources) if backwards else (edges.sources, edges.targets)
-    weights = edges.weight.dtype if edges.weight is not None else dtype if normalisation else None
-    return Operator(block, *ends, weights, is_last)
+    if edges.weight is not None:
+        return Operator(block, *ends, edges.weight.dtype, is_last)
+    return Operator(block, *ends, dtype if normalisation else None, is_last)

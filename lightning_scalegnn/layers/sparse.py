@@ -19,15 +19,15 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     if isinstance(adj_t, ShardedAdjacency):
         return adj_t
 
-    def deal() -> tuple[ShardedAdjacency, Tensor]:
+    def distribute() -> tuple[ShardedAdjacency, Tensor]:
         coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
         entries, values = coo.indices(), coo.values()
         rows = like.block_distributed(len(values), like_nodes=False)
         return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout), adj_t
 
     if adj_t.requires_grad or adj_t.is_inference():
-        return deal()[0]
-    return like.grid.memo.get(("adjacency", id(adj_t), adj_t._version, like.nodes), deal)[0]
+        return distribute()[0]
+    return like.grid.memo.get(("adjacency", id(adj_t), adj_t._version, like.nodes), distribute)[0]
 
 
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:

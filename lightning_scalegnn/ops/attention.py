@@ -8,7 +8,7 @@ Backward gathers again, so between the two passes a rank keeps no more than its 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,10 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.grid import even_counts
+from lightning_scalegnn.comm.group import Finish
 from lightning_scalegnn.ops.block import Block, Side
 from scalegnn_kernels import attention as kernels
-from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
+from scalegnn_kernels.attention import Attended, Grads, Operands, Settings, Upstream
 from scalegnn_kernels.attention.reference import softmax_by_row
 
 
@@ -38,10 +39,11 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
             rows = rows.to(grid.run.wire_dtype or rows.dtype)
         return rows if grid.z.size == 1 else collectives.linear_map(rows, *_across_z(block, side, counts))
 
-    tables = own_heads(query, block.targets), own_heads(key, block.sources)
+    queries, keys = own_heads(query, block.targets), own_heads(key, block.sources)
     values = None if value is None else own_heads(value, block.sources)
     att, projection = (None if weights is None else weights[first:last] for weights in (att, projection))
-    out, scores = _Attend.apply(block, settings._replace(first_head=first), *tables, values, att, edge, projection)
+    own = Operands(queries, keys, values, att, edge, projection)
+    out, _, scores = kernels.attend_by(_OnGrid(block, settings._replace(first_head=first)), own)
     if grid.z.size > 1:
         out = collectives.linear_map(out, *reversed(_across_z(block, block.targets, counts)))
     return out, None if scores is None else F.pad(scores, (first, query.size(1) - last))
@@ -50,9 +52,9 @@ def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor
 def _across_z(block: Block, side: Side, counts: list[int]) -> tuple[collectives.Map, collectives.Map]:
     """From all heads of this rank's rows to its heads of the fibre's rows; and the way back, which is the adjoint."""
 
-    def move(start: Callable[..., Any], heads: int, table: Tensor) -> Tensor:
-        moved = start(table.flatten(1), side.fibre, [count * table.size(2) for count in counts])()
-        return moved.view(len(moved), heads, table.size(2))
+    def move(start: Callable[[Tensor, list[int], list[int]], Finish], heads: int, operand: Tensor) -> Tensor:
+        moved = start(operand.flatten(1), side.fibre, [count * operand.size(2) for count in counts])()
+        return moved.view(len(moved), heads, operand.size(2))
 
     z = block.grid.z
     return (
@@ -61,50 +63,42 @@ def _across_z(block: Block, side: Side, counts: list[int]) -> tuple[collectives.
     )
 
 
-class _Attend(torch.autograd.Function):
+class _OnGrid(NamedTuple):
     """The operands and the result have the rows of the fibres."""
 
-    @staticmethod
-    def forward(ctx: Any, block: Block, settings: Settings, *operands: Any) -> tuple[Tensor, Tensor | None]:
-        out, lse, scores = _attend(block, Operands(*operands), settings)
-        ctx.block, ctx.settings = block, settings
-        ctx.save_for_backward(out, lse, *operands)
-        return out, scores
+    block: Block
+    settings: Settings
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
-        (out, lse, *saved), block, settings = ctx.saved_tensors, ctx.block, ctx.settings
-        if torch.is_grad_enabled():
-            grads = grad, None, grad_scores
-            return (
-                None,
-                None,
-                *kernels.differentiate_again(lambda o: _attend(block, o, settings), Operands(*saved), grads),
-            )
+    def forward(self, operands: Operands) -> Attended:
+        block = self.block
+        operands = _moved(Side.gather, block, operands)
         with block.grid.run.phases("attention"):
-            delta = kernels.row_deltas(grad, out)
-        upstream = Upstream._make([*(block.targets.gather(rows) for rows in (grad, lse, delta)), grad_scores])
-        operands = _on_tables(Side.gather, block, Operands(*saved))
-        with block.grid.run.phases("attention"):
-            gradients = kernels.attend_backward(block.matrix, operands, settings, upstream)
+            partial = kernels.attend(block.matrix, operands, self.settings)
+        return partial if block.targets.axis.size == 1 else merged(block.targets, partial)
+
+    def backward(self, operands: Operands, out: Tensor, lse: Tensor, grads: Grads) -> Operands:
+        block, phases = self.block, self.block.grid.run.phases
+        with phases("attention"):
+            delta = kernels.row_deltas(grads.out, out)
+        gather = block.targets.gather
+        upstream = Upstream(gather(grads.out), gather(lse), gather(delta), grads.scores)
+        operands = _moved(Side.gather, block, operands)
+        with phases("attention"):
+            gradients = kernels.attend_backward(block.matrix, operands, self.settings, upstream)
         del operands, upstream  # The sums below need as much room again.
-        return None, None, *_on_tables(Side.reduce, block, gradients)
+        return _moved(Side.reduce, block, gradients)
 
-
-def _attend(block: Block, operands: Operands, settings: Settings) -> Attended:
-    operands = _on_tables(Side.gather, block, operands)
-    with block.grid.run.phases("attention"):
-        partial = kernels.attend(block.matrix, operands, settings)
-    return partial if block.targets.axis.size == 1 else merged(block.targets, partial)
+    def differentiable(self, operands: Operands) -> Attended:
+        return self.forward(operands)
 
 
 def merged(targets: Side, partial: Attended) -> Attended:
     """A target's owner works out which share of the softmax each rank holds, and sums their results in those shares."""
     axis, size = targets.axis, sum(targets.fibre)
-    rows, counts = targets.served or (
-        torch.arange(size, device=partial.lse.device).repeat(axis.size),
-        [size] * axis.size,
-    )
+    if targets.served is None:
+        rows, counts = torch.arange(size, device=partial.lse.device).repeat(axis.size), [size] * axis.size
+    else:
+        rows, counts = targets.served
     parts = collectives.all_to_all(partial.lse, axis, targets.counts, counts)
     shares, lse = softmax_by_row(parts, rows, size)
     shares = collectives.all_to_all(shares, axis, counts, targets.counts)[..., None]
@@ -112,7 +106,7 @@ def merged(targets: Side, partial: Attended) -> Attended:
     return Attended(targets.reduce(out), lse, partial.scores)
 
 
-def _on_tables(move: Callable[[Side, Tensor], Tensor], block: Block, operands: Operands) -> Operands:
+def _moved(move: Callable[[Side, Tensor], Tensor], block: Block, operands: Operands) -> Operands:
     query, key = move(block.targets, operands.query), move(block.sources, operands.key)
     value = None if operands.value is None else move(block.sources, operands.value)
     return operands._replace(query=query, key=key, value=value)

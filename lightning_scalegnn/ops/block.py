@@ -12,6 +12,7 @@ from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
 from scalegnn_kernels import Csr
 from scalegnn_kernels.buffers import per_entry
+from scalegnn_kernels.csr import Pattern
 
 COMPACT_BELOW = 0.75
 
@@ -26,7 +27,7 @@ class Side:
     axis: Group
     counts: list[int]  # nodes in each run
     fibre: list[int]  # nodes in each part of this rank's run
-    # On a thinned side, a run has only the nodes that the block refers to. Then these are the fibre's rows that
+    # On a compacted side, a run has only the nodes that the block refers to. Then these are the fibre's rows that
     # the ranks of `axis` refer to, and how many of them each does.
     served: tuple[Tensor, list[int]] | None = None
 
@@ -89,7 +90,7 @@ class Block:
     sources: Side
     grid: Grid
     may_have_loops: bool = True
-    tilings: dict[Any, list[Any]] = field(default_factory=dict)  # by pattern; shared with the blocks derived from this
+    tilings: dict[Pattern, list[Any]] = field(default_factory=dict)  # shared with the blocks derived from this one
 
     @property
     def is_learnable(self) -> bool:
@@ -100,11 +101,11 @@ class Block:
 
     def compacted(self) -> "Block":
         """A block for the product alone, for which only the rows that it refers to travel."""
-        if self.grid.offloader is not None:  # Each chunk names its own rows.
-            return self
         matrix, targets, sources, replica = self.matrix, self.targets, self.sources, self.grid.replica
-        if sources.axis.size > 1 and (sources := sources.compacted(used := matrix.used_columns(), replica)).served:
-            matrix = matrix.keep_columns(used)
+        if sources.axis.size > 1:
+            used = matrix.used_columns()
+            if (sources := sources.compacted(used, replica)).served:
+                matrix = matrix.keep_columns(used)
         if targets.axis.size > 1:
             used = matrix.indptr.diff().nonzero().squeeze(1)
             if (targets := targets.compacted(used, replica)).served:

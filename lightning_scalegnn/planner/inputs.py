@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph
+from lightning_scalegnn.graph.typed import AnyGraph, TypedGraph
 from lightning_scalegnn.layers import catalogue
+from lightning_scalegnn.layers.lowering import expected_op
 
 _PROBED_NODES = 4096  # Slots are in pseudo-random order, so the first ones are a fair sample.
 _UNKNOWN_WIDTH = 64
@@ -42,7 +42,7 @@ class Workload:
 
     @classmethod
     def of(
-        cls, graph: Graph | TypedGraph, num_nodes: int | None = None, training: bool = True, is_new: bool = False
+        cls, graph: AnyGraph, num_nodes: int | None = None, training: bool = True, is_new: bool = False
     ) -> "Workload":
         if isinstance(graph, TypedGraph):
             # Each layer works on one edge type, so the planner is shown an average one.
@@ -143,7 +143,7 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
         inputs = _size(module, "in_channels", "channels") or next((layer.inputs for layer in inner), 0)
         outputs = _size(module, "out_channels", "channels") * (_size(module, "heads") or 1)
         outputs = outputs or next((layer.outputs for layer in reversed(inner)), 0)
-        hops, is_fused = _size(module, "K") or 1, catalogue.tier(module) == "fused"
+        hops, is_fused = _size(module, "K") or 1, expected_op(module) is not None
         yield Layer(inputs, outputs, hops, len(inner), is_fused, catalogue.sends_rows(module), _attention(module))
     elif isinstance(module, nn.Linear | gnn.Linear):
         yield Layer(_size(module, "in_features", "in_channels"), _size(module, "out_features", "out_channels"))
@@ -153,7 +153,7 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
 
 
 def _attention(layer: gnn.MessagePassing) -> Attention | None:
-    if (kind := catalogue.attention_kind(layer)) is None:
+    if (stock := catalogue.attention_class(layer)) is None:
         return None
     heads, width = layer.heads, layer.heads * layer.out_channels
     widths = {
@@ -161,7 +161,7 @@ def _attention(layer: gnn.MessagePassing) -> Attention | None:
         gnn.GATv2Conv: (width, width),
         gnn.TransformerConv: (width, 2 * width),
     }
-    return Attention(heads, *widths[kind], _size(layer, "edge_dim"))
+    return Attention(heads, *widths[stock], _size(layer, "edge_dim"))
 
 
 def _size(layer: nn.Module, *names: str) -> int:

@@ -1,7 +1,6 @@
 """The pairs of nodes that a batch is to score, and their negatives. Every rank derives them alone."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.graph.attributes import Kind, labels_name
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import EdgeType, TypedGraph, edge_sets
+from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, edge_sets
 from lightning_scalegnn.sampling.subset import Subset
 
 PAIRS = "edge_label_index"
 SPLITS = ("train", "val", "test")
 
-Place = tuple[EdgeType | None, str]  # where a batch has a set of pairs
+PairsKey = tuple[EdgeKey, str]  # the edge type and the attribute under which a batch has a set of pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +44,9 @@ class Pairs:
         high, low = kernels.uniform(self.key, ids, 2 * self.amount).double().split(self.amount, 1)
         return ((high + low * 2.0**-24) * num_targets).long()
 
-    def as_attributes(self, name: str, index: Tensor, labels: Any, negatives: Tensor | None) -> dict[str, Any]:
+    def as_attributes(
+        self, name: str, index: Tensor, labels: Tensor | None, negatives: Tensor | None
+    ) -> dict[str, Tensor]:
         """Named and ordered as by PyG's `LinkNeighborLoader`. The tensors may be sharded."""
         values = {name: index} | ({} if labels is None else {labels_name(name): labels})
         if negatives is None:
@@ -58,9 +59,6 @@ class Pairs:
         zeros = [torch.zeros_like(labels)] * self.amount
         return {name: torch.cat([index, *wrong], 1), labels_name(name): torch.cat([labels, *zeros])}
 
-    def drawing(self, drawn: Subset | None, key: int) -> "Pairs":
-        return replace(self, drawn=drawn, key=key)
-
     def end_slots(self) -> tuple[np.ndarray, np.ndarray]:
         """The sources and the targets of the drawn pairs."""
         assert self.drawn is not None
@@ -68,13 +66,13 @@ class Pairs:
         return adjacency.indices.numpy()[entries], adjacency.indptr.numpy().searchsorted(entries, "right") - 1
 
 
-def stage_pairs(graph: Graph | TypedGraph, split: str | None) -> dict[Place, Pairs]:
+def stage_pairs(graph: AnyGraph, split: str | None) -> dict[PairsKey, Pairs]:
     """For a split, `<split>_edge_label_index` becomes `edge_label_index`, and those of other splits are left out."""
-    found: dict[Place, Pairs] = {}
-    for kind, edges in edge_sets(graph).items():
-        named = {name: value for name, (of, value, _) in edges.attributes.items() if of is Kind.PAIRS}
+    found: dict[PairsKey, Pairs] = {}
+    for edge_type, edges in edge_sets(graph).items():
+        named = {name: value for name, (kind, value, _) in edges.attributes.items() if kind is Kind.PAIRS}
         if split is not None:
             own = {PAIRS: named[f"{split}_{PAIRS}"]} if f"{split}_{PAIRS}" in named else {}
             named = {name: value for name, value in named.items() if name.removesuffix(f"_{PAIRS}") not in SPLITS} | own
-        found |= {(kind, name): Pairs(value) for name, value in named.items()}
+        found |= {(edge_type, name): Pairs(value) for name, value in named.items()}
     return found

@@ -1,67 +1,83 @@
-"""From the DataModule's options to each stage's schedule. An option that cannot work is refused by name."""
+"""From the DataModule's options to each stage's sampler. An option that cannot work is refused by name."""
 
 import numbers
 import operator
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, Protocol, SupportsIndex, TypeAlias
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, known_type, node_sets
-from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, Place, stage_pairs
+from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, TypedGraph, edge_sets, known_type, node_sets
+from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.sample import EVERY_NODE
-from lightning_scalegnn.sampling.schedule import Schedule, TypedSampler
-from lightning_scalegnn.sampling.uniform import EvaluationSampler, FractionSampler, Sampler, Split
+from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
+from lightning_scalegnn.sampling.uniform import UniformSampler
 
 _NODE_OPTIONS = ("train_fraction", "eval_batch_size", "rescale", "seeds_first")
 _CHECKED_PAIRS = 10_000
 
 
+BatchSize: TypeAlias = int | dict[str, int] | None
+
+
+class Options(Protocol):
+    """The DataModule's attributes, which the user may change between runs."""
+
+    batch_size: BatchSize
+    eval_batch_size: int | None
+    edge_batch_size: int | None
+    train_fraction: float | None
+    rescale: bool
+    seeds_first: bool
+    neg_sampling: Literal["binary", "triplet"] | None
+    neg_amount: int
+    edge_label_type: str | tuple[str, str, str] | None
+    seed: int
+
+
 @dataclass(frozen=True)
-class Stages:
-    """`options` is the DataModule, whose attributes may change between runs."""
+class Samplers:
+    graphs: Mapping[str, AnyGraph]  # by split
+    options: Options
 
-    graphs: Mapping[str, Graph | TypedGraph]  # by split
-    options: Any
-
-    def training(self, replicas: int) -> Schedule:
+    def training(self, replicas: int) -> UniformSampler:
         graph, options = self.graphs["train"], self.options
-        plan = self._sampler(graph, options.batch_size, replicas)
+        schedule = self._schedule(graph, options.batch_size, replicas)
         if options.train_fraction is not None:
             split = self._split("train", "train_fraction")
-            plan = FractionSampler(**vars(plan), split=split, fraction=options.train_fraction)
-        schedule = Schedule(graph, plan, self._seeds("train"), options.rescale, stage_pairs(graph, "train"))
+            schedule = FractionSchedule(**vars(schedule), split=split, fraction=options.train_fraction)
+        sampler = UniformSampler(graph, schedule, self._seeds("train"), options.rescale, stage_pairs(graph, "train"))
         if options.edge_batch_size is None and options.neg_sampling is None:
-            return schedule
-        place, pairs = self._pairs_to_train_on(schedule.pairs)
+            return sampler
+        key, pairs = self._pairs_to_train_on(sampler.pairs)
         size = options.edge_batch_size
-        by_pair = None if size is None else Sampler(pairs.graph.num_edges, size, options.seed, replicas)
+        by_pair = None if size is None else Schedule(pairs.graph.num_edges, size, options.seed, replicas)
         pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
-        return replace(schedule, pairs={**schedule.pairs, place: pairs}, target=place, by_pair=by_pair)
+        return replace(sampler, pairs={**sampler.pairs, key: pairs}, target=key, by_pair=by_pair)
 
-    def evaluation(self, split: str) -> Schedule:
+    def evaluation(self, split: str) -> UniformSampler:
         graph, options = self.graphs[split], self.options
-        whole = Schedule(graph, self._sampler(graph), self._seeds(split), pairs=stage_pairs(graph, split))
+        whole = UniformSampler(graph, self._schedule(graph), self._seeds(split), pairs=stage_pairs(graph, split))
         if options.eval_batch_size is None or options.eval_batch_size >= graph.num_nodes:
             return whole
-        plan = Sampler(graph.num_nodes, options.eval_batch_size, options.seed)
+        schedule = Schedule(graph.num_nodes, options.eval_batch_size, options.seed)
         if f"{split}_mask" in self._untyped(split).attributes:
-            plan = EvaluationSampler(**vars(plan), split=self._split(split, "eval_batch_size"))
+            schedule = EvaluationSchedule(**vars(schedule), split=self._split(split, "eval_batch_size"))
         rank_zero_info(
-            f"The {split} metrics are approximate: they are taken on {plan.steps:,} samples of about "
-            f"{plan.sample_size:,} nodes, where a node keeps about {plan.sample_size / graph.num_nodes:.1%} of its "
-            "neighbours. `eval_batch_size=None` is exact."
+            f"The {split} metrics are approximate: they are taken on {schedule.steps:,} samples of about "
+            f"{schedule.sample_size:,} nodes, where a node keeps about {schedule.sample_size / graph.num_nodes:.1%} "
+            "of its neighbours. `eval_batch_size=None` is exact."
         )
-        return replace(whole, nodes=plan, rescale=options.rescale)
+        return replace(whole, by_node=schedule, rescale=options.rescale)
 
-    def prediction(self) -> Schedule:
+    def prediction(self) -> UniformSampler:
         graph, seeds = self.graphs["test"], EVERY_NODE if self.options.seeds_first else None
-        return Schedule(graph, self._sampler(graph), seeds, pairs=stage_pairs(graph, "test"))
+        return UniformSampler(graph, self._schedule(graph), seeds, pairs=stage_pairs(graph, "test"))
 
     def check(self) -> None:
         graph, options = self.graphs["train"], self.options
@@ -83,7 +99,7 @@ class Stages:
                 "The graph has no training nodes: `train_mask` selects none. Pass `input_train_nodes`, or delete "
                 "the mask if you only evaluate."
             )
-        sizes = (self._sampler(graph, options.batch_size).sample_size, options.eval_batch_size or graph.num_nodes)
+        sizes = (self._schedule(graph, options.batch_size).sample_size, options.eval_batch_size or graph.num_nodes)
         if options.seeds_first or min(sizes) < graph.num_nodes:
             _refuse_other_indices(graph)
         if options.edge_batch_size is not None or options.neg_sampling is not None:
@@ -92,28 +108,29 @@ class Stages:
             if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
                 _warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
 
-    def _sampler(self, graph: Graph | TypedGraph, size: Any = None, replicas: int = 1) -> Sampler:
-        sizes: Any = None
+    def _schedule(self, graph: AnyGraph, size: BatchSize = None, replicas: int = 1) -> Schedule:
+        sizes = None
         if isinstance(size, Mapping):
-            sizes, size = (
-                {known_type("batch_size", kind, node_sets(graph)): count for kind, count in size.items()},
-                None,
-            )
+            sizes = {known_type("batch_size", name, node_sets(graph)): count for name, count in size.items()}
+            size = None
+        # A graph without types has its own keys for the permutations, on which resumed runs depend.
         if isinstance(graph, Graph):
-            return Sampler(graph.num_nodes, size, self.options.seed, replicas)
-        counts = {kind: nodes.num_nodes for kind, nodes in graph.nodes.items()}
-        return TypedSampler(graph.num_nodes, size, self.options.seed, replicas, counts=counts, sizes=sizes)
+            return Schedule(graph.num_nodes, size, self.options.seed, replicas)
+        counts = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
+        return TypedSchedule(graph.num_nodes, size, self.options.seed, replicas, counts=counts, sizes=sizes)
 
-    def _pairs_to_train_on(self, own: Mapping[Place, Pairs]) -> tuple[Place, Pairs]:
+    def _pairs_to_train_on(self, own: Mapping[PairsKey, Pairs]) -> tuple[PairsKey, Pairs]:
         """The graph's `edge_label_index`, or else the edges themselves."""
         edges, named = edge_sets(self.graphs["train"]), self.options.edge_label_type
-        labelled = {kind for split in SPLITS for kind, name in stage_pairs(self.graphs[split], split) if name == PAIRS}
-        kinds = [known_type("edge_label_type", named, edges)] if named is not None else list(labelled or edges)
-        if len(kinds) != 1:
+        labelled = {
+            edge_type for split in SPLITS for edge_type, name in stage_pairs(self.graphs[split], split) if name == PAIRS
+        }
+        edge_types = [known_type("edge_label_type", named, edges)] if named is not None else list(labelled or edges)
+        if len(edge_types) != 1:
             raise ValueError(
-                f"Set `edge_label_type` to the edge type that is to be predicted, one of {sorted(kinds, key=str)}."
+                f"Set `edge_label_type` to the edge type that is to be predicted, one of {sorted(edge_types, key=str)}."
             )
-        pairs = own.get((kinds[0], PAIRS)) or Pairs(edges[kinds[0]])
+        pairs = own.get((edge_types[0], PAIRS)) or Pairs(edges[edge_types[0]])
         if pairs.graph.num_edges == 0:
             raise ValueError("The graph has no pairs to train on. Give it edges, or an `edge_label_index`.")
         if self.options.neg_sampling and pairs.has_labels and not pairs.graph.attributes["edge_label"].value.all():
@@ -121,7 +138,7 @@ class Stages:
                 "`neg_sampling` draws negatives for positive pairs, but some of `edge_label` is 0. Drop those pairs: "
                 "for `RandomLinkSplit`, pass `add_negative_train_samples=False`."
             )
-        return (kinds[0], PAIRS), pairs
+        return (edge_types[0], PAIRS), pairs
 
     def _untyped(self, split: str) -> Graph:
         graph = self.graphs[split]
@@ -165,9 +182,9 @@ class Stages:
         self._mask("train", "train_fraction")
 
 
-def _refuse_other_indices(graph: Graph | TypedGraph) -> None:
-    for part in edge_sets(graph).values():
-        for name, (kind, value, _) in part.attributes.items():
+def _refuse_other_indices(graph: AnyGraph) -> None:
+    for edges in edge_sets(graph).values():
+        for name, (kind, value, _) in edges.attributes.items():
             if kind is not Kind.EDGE_INDEX and "index" in name and getattr(value, "ndim", 0) == 2:
                 raise ValueError(
                     f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index` "
@@ -176,20 +193,19 @@ def _refuse_other_indices(graph: Graph | TypedGraph) -> None:
                 )
 
 
-def _warn_of_leaks(graph: Graph | TypedGraph, split: str, held_out: Mapping[Place, Pairs]) -> None:
+def _warn_of_leaks(graph: AnyGraph, split: str, held_out: Mapping[PairsKey, Pairs]) -> None:
     """Looks up some positive pairs among the training edges of their type, and reversed in any type that leads back."""
-    for (kind, name), pairs in held_out.items():
+    for (edge_type, name), pairs in held_out.items():
         entries = torch.arange(0 if name.startswith("neg_") else min(pairs.graph.num_edges, _CHECKED_PAIRS))
         if pairs.has_labels and (labels := pairs.graph.take("edge_label", pairs.graph.edge_rows(entries))).ndim == 1:
             entries = entries[labels > 0]
         adjacency = pairs.graph.adjacency
-        sources, targets = (
-            adjacency.indices[entries].long(),
-            torch.searchsorted(adjacency.indptr, entries, right=True) - 1,
-        )
+        sources = adjacency.indices[entries].long()
+        targets = torch.searchsorted(adjacency.indptr, entries, right=True) - 1
         for other, edges in edge_sets(graph).items():
-            leads_back = kind is None or other == (kind[2], f"rev_{kind[1]}", kind[0]) or (other == kind == kind[::-1])
-            ways = [(sources, targets)] * (other == kind) + [(targets, sources)] * leads_back
+            ways = [(sources, targets)] if other == edge_type else []
+            if _leads_back(other, edge_type):
+                ways.append((targets, sources))
             if len(entries) and any(_share_found(edges, *way) > 0.5 for way in ways):
                 warnings.warn(
                     f"Most {split} pairs are among the training graph's edges{f' of type {other}' if other else ''}, "
@@ -197,6 +213,13 @@ def _warn_of_leaks(graph: Graph | TypedGraph, split: str, held_out: Mapping[Plac
                     "or `rev_edge_types`.",
                     stacklevel=4,
                 )
+
+
+def _leads_back(other: EdgeKey, edge_type: EdgeKey) -> bool:
+    if edge_type is None:
+        return True
+    source, name, target = edge_type
+    return other == (target, f"rev_{name}", source) or (other == edge_type and source == target)
 
 
 def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> float:
@@ -208,21 +231,27 @@ def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> 
     return float(torch.isin(where * edges.num_sources + sources, keys).float().mean())
 
 
-def sample_size(name: str, value: Any, least: int = 2) -> Any:
+def batch_size(value: BatchSize, least: int) -> BatchSize:
     if isinstance(value, Mapping):
-        return {kind: sample_size(f"{name}[{kind!r}]", whole_number(name, size), 1) for kind, size in value.items()}
-    size = None if value is None else whole_number(name, value)
-    if size is not None and size < least:
-        if least == 1:
-            raise ValueError(f"`{name}` is {size}, but must be 1 or more.")
-        raise ValueError(
-            f"`{name}` is {size}, but a sample needs at least 2 nodes to hold an edge. Pass the number of nodes in a "
-            "sample, or `None` for the whole graph."
-        )
-    return size
+        return {
+            key: at_least(f"batch_size[{key!r}]", whole_number("batch_size", size), 1) for key, size in value.items()
+        }
+    return None if value is None else at_least("batch_size", value, least)
 
 
-def whole_number(name: str, value: Any) -> int:
+def at_least(name: str, value: SupportsIndex, least: int) -> int:
+    size = whole_number(name, value)
+    if size >= least:
+        return size
+    if least == 1:
+        raise ValueError(f"`{name}` is {size}, but must be 1 or more.")
+    raise ValueError(
+        f"`{name}` is {size}, but a sample needs at least 2 nodes to hold an edge. Pass the number of nodes in a "
+        "sample, or `None` for the whole graph."
+    )
+
+
+def whole_number(name: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except TypeError:

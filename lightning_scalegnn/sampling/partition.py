@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
 from lightning_scalegnn.sampling.subset import Subset
+from lightning_scalegnn.utils.caching import cached_method
 
 
 class NodePartition:
@@ -25,6 +26,7 @@ class NodePartition:
         is_seed: Tells, of slots, whether those nodes come before the others.
 
     Attributes:
+        hop_bounds: The key at which each hop's nodes end. Seeds are the first hop, and all other nodes the second.
         target_counts: The nodes in each part (i, *, *), as a `[y, z]` array.
         source_counts: The nodes in each part (*, j, *), as an `[x, z]` array.
     """
@@ -40,7 +42,7 @@ class NodePartition:
         self.subset, self.coordinates = subset, coordinates
         self._graph_nodes, self._axes, self._is_seed = graph_nodes, axes, is_seed
         self.num_nodes = graph_nodes if subset is None else subset.size
-        self.span = graph_nodes * (1 if is_seed is None else 2)
+        self.hop_bounds = [graph_nodes] if is_seed is None else [graph_nodes, 2 * graph_nodes]
         (x, y, z), (i, j, _) = axes, coordinates
         fibres = [*range(i * y, (i + 1) * y), *range(j, x * y, y)]
         bounds = np.array([self._bounds(range(fibre * z, (fibre + 1) * z + 1)) for fibre in fibres])
@@ -49,6 +51,19 @@ class NodePartition:
             self._runs = subset.within(self._ranges)
             bounds = np.array([run.searchsorted(edges) for run, edges in zip(self._runs, bounds, strict=True)])
         self.target_counts, self.source_counts = np.split(np.diff(bounds), [y])
+
+    @cached_property
+    def own_slots(self) -> Tensor:
+        _, j, k = self.coordinates
+        return self.fibre.split(self.target_counts[j].tolist())[k].clone()
+
+    @cached_property
+    def own_ids(self) -> Tensor:
+        return ids_of(self.own_slots, self._graph_nodes)
+
+    @cached_method
+    def own_keys(self) -> Tensor:
+        return self.own_ids if self._is_seed is None else self._keys(self.own_slots)
 
     @property
     def targets(self) -> Tensor:
@@ -64,19 +79,6 @@ class NodePartition:
     def fibre(self) -> Tensor:
         """The slots in parts (i, j, *)."""
         return self._slots(slice(self.coordinates[1], self.coordinates[1] + 1))
-
-    @cached_property
-    def own_slots(self) -> Tensor:
-        _, j, k = self.coordinates
-        return self.fibre.split(self.target_counts[j].tolist())[k].clone()
-
-    @cached_property
-    def own_ids(self) -> Tensor:
-        return ids_of(self.own_slots, self._graph_nodes)
-
-    @cached_property
-    def own_keys(self) -> Tensor:
-        return self.own_ids if self._is_seed is None else self._keys(self.own_slots)
 
     @cached_property
     def own_positions(self) -> Tensor:

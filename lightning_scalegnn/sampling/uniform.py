@@ -1,114 +1,76 @@
-"""Node samples that every rank derives alone."""
+"""The paper's sampler: a batch is the subgraph that a uniform sample of the nodes induces."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
-from lightning_scalegnn.sampling.subset import Draw, Members, Others, Population, Subset
+from lightning_scalegnn.graph.typed import AnyGraph, NodeKey, ends, node_sets
+from lightning_scalegnn.sampling.links import Pairs, PairsKey
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.sampling.subset import Listed, Subset
 from scalegnn_kernels import mix
 
 
-class Split:
-    """A split's nodes, given as ascending slots, and all the others."""
+@dataclass(frozen=True, eq=False)
+class UniformSampler:
+    """A `Sampler`.
 
-    def __init__(self, slots: np.ndarray, num_nodes: int) -> None:
-        self.inside, self.outside = Members(slots), Others(slots, num_nodes)
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """An epoch is one pseudo-random permutation of the nodes, cut into samples of near-equal size."""
-
-    num_nodes: int
-    batch_size: int | None = None  # `None`: each replica takes the whole graph
-    seed: int = 0
-    replicas: int = 1
-
-    @property
-    def steps(self) -> int:
-        return 1 if self.batch_size is None else -(-self.num_nodes // (self.batch_size * self.replicas))
-
-    @property
-    def num_samples(self) -> int:
-        """How many samples an epoch is cut into."""
-        return 1 if self.batch_size is None else self.steps * self.replicas
-
-    @property
-    def sample_size(self) -> int:
-        """The nodes in the largest sample."""
-        return -(-self.num_nodes // self.num_samples)
-
-    def nodes(self, epoch: int, step: int, replica: int = 0) -> Subset | None:
-        """`None` stands for all nodes."""
-        if self.sample_size == self.num_nodes:
-            return None
-        return Subset(*self._draws(mix(self.seed, epoch), step * self.replicas + replica))
-
-    def subsets(self, epoch: int, step: int, replica: int) -> dict[Any, Subset | None]:
-        """By node type."""
-        return {None: self.nodes(epoch, step, replica)}
-
-    def _draws(self, key: int, index: int) -> list[Draw]:
-        return [piece(Population(self.num_nodes), key, index, self.num_samples)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FractionSampler(Sampler):
-    """Each sample has `batch_size` nodes, a `fraction` of them from the split. An epoch covers the split."""
-
-    batch_size: int
-    split: Split
-    fraction: float
-
-    @property
-    def from_split(self) -> int:
-        """Where the split or the rest has too few nodes, the other makes up for it."""
-        wanted = max(round(self.fraction * self.sample_size), 1, self.sample_size - self.split.outside.size)
-        return min(wanted, self.split.inside.size)
-
-    @property
-    def steps(self) -> int:
-        return -(-self.split.inside.size // (self.from_split * self.replicas))
-
-    @property
-    def sample_size(self) -> int:
-        return min(self.batch_size, self.num_nodes)
-
-    def _draws(self, key: int, index: int) -> list[Draw]:
-        counts = (self.split.inside, self.from_split), (self.split.outside, self.sample_size - self.from_split)
-        return [Draw(population, key, index * count % population.size, count) for population, count in counts if count]
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationSampler(Sampler):
-    """Each of the split's nodes is in one sample, and each sample has as many of them as the next, give or take one.
-
-    So no sample is without a node to score, and a plain mean over the samples is close to the mean over the nodes.
+    Attributes:
+        seeds: With `seeds_first`, the name of the mask whose nodes come first.
+        target: The pairs that get negatives, and that `by_pair` draws.
+        by_pair: If given, an epoch covers those pairs instead of the nodes, and a sample also holds their ends.
     """
 
-    split: Split
+    graph: AnyGraph
+    by_node: Schedule
+    seeds: str | None = None
+    rescale: bool = False
+    pairs: Mapping[PairsKey, Pairs] = field(default_factory=dict)
+    target: PairsKey | None = None
+    by_pair: Schedule | None = None
 
     @property
-    def steps(self) -> int:
-        return max(min(self._pieces, self.split.inside.size), 1)
+    def schedule(self) -> Schedule:
+        return self.by_pair or self.by_node
 
-    @property
-    def sample_size(self) -> int:
-        return -(-self.split.inside.size // self.steps) + -(-self.split.outside.size // self._pieces)
+    def among(self, replicas: int) -> Self:
+        by_pair = None if self.by_pair is None else replace(self.by_pair, replicas=replicas)
+        return replace(self, by_node=replace(self.by_node, replicas=replicas), by_pair=by_pair)
 
-    def nodes(self, epoch: int, step: int, replica: int = 0) -> Subset | None:
-        """Every epoch, and every replica, scores the same samples."""
-        if self._pieces == 1:
+    def options(self) -> dict[str, object]:
+        options = self.by_node.options()
+        if self.by_pair is not None:
+            options |= {f"edge_{name}": value for name, value in self.by_pair.options().items()}
+        negatives = [(pairs.mode, pairs.amount) for pairs in self.pairs.values()]
+        return options | {"seeds_first": self.seeds, "rescale": self.rescale, "neg_sampling": negatives}
+
+    def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
+        return self.sample(epoch, step, replica).local_batch(rank)
+
+    def sample(self, epoch: int, step: int, replica: int) -> Sample:
+        # An epoch over the pairs may outlast several over the nodes.
+        turns = -(-self.schedule.steps // self.by_node.steps)
+        turn, node_step = divmod(step, self.by_node.steps)
+        subsets = self.by_node.subsets(epoch * turns + turn, node_step, replica)
+        pairs = dict(self.pairs)
+        if self.target is not None:
+            drawn = None
+            if self.by_pair is not None:
+                drawn = self.by_pair.nodes(epoch, step, replica) or Listed.everything(self.by_pair.num_nodes)
+            key = mix(self.by_node.seed, epoch, step * self.by_node.replicas + replica)
+            pairs[self.target] = target = replace(pairs[self.target], drawn=drawn, key=key)
+            node_types = ends(self.target[0])
+            if drawn is not None and any(subsets[node_type] is not None for node_type in node_types):
+                for node_type, slots in zip(node_types, target.end_slots(), strict=True):
+                    subsets[node_type] = self._union(node_type, subsets[node_type], slots)
+        return Sample(self.graph, subsets, self.seeds, self.rescale, pairs)
+
+    def _union(self, node_type: NodeKey, subset: Subset | None, slots: np.ndarray) -> Subset | None:
+        if subset is None:
             return None
-        key, (inside, outside) = mix(self.seed), (self.split.inside, self.split.outside)
-        return Subset(piece(inside, key, step, self.steps), piece(outside, key, step, self._pieces))
-
-    @property
-    def _pieces(self) -> int:
-        return -(-self.num_nodes // (self.batch_size or self.num_nodes))
-
-
-def piece(population: Population, key: int, index: int, pieces: int) -> Draw:
-    start, end = (population.size * edge // pieces for edge in (index, index + 1))
-    return Draw(population, key, start, end - start)
+        (drawn,) = subset.within([(0, node_sets(self.graph)[node_type].num_nodes)])
+        return Listed(np.union1d(drawn, slots))

@@ -1,17 +1,33 @@
 """Batches of random walks along a metapath, as skip-gram windows. Every rank derives its share alone."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, cycle, islice, pairwise
-from typing import Any, NamedTuple
+from typing import Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.comm.grid import even_bounds
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph, edge_sets, ends, known_type, node_sets
-from lightning_scalegnn.sampling.uniform import Sampler
+from lightning_scalegnn.graph.typed import (
+    AnyGraph,
+    EdgeKey,
+    NodeKey,
+    TypedGraph,
+    edge_sets,
+    ends,
+    known_type,
+    node_sets,
+)
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalWindows
+from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels import Csr, mix, permute, walking
+
+T = TypeVar("T", bound=NodeKey)
 
 
 @dataclass(frozen=True)
@@ -33,12 +49,8 @@ class Walks:
     num_negative_samples: int = 1
 
     def __post_init__(self) -> None:
-        for name, least in (
-            ("walk_length", 1),
-            ("context_size", 2),
-            ("walks_per_node", 1),
-            ("num_negative_samples", 1),
-        ):
+        minimums = {"walk_length": 1, "context_size": 2, "walks_per_node": 1, "num_negative_samples": 1}
+        for name, least in minimums.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise ValueError(f"`{name}` is {value!r}, but must be a whole number of {least} or more.")
         if self.context_size > self.walk_length + 1:
@@ -48,91 +60,79 @@ class Walks:
             )
 
 
-def first_ids(counts: dict[Any, int]) -> dict[Any, int]:
+def first_ids(counts: Mapping[T, int]) -> dict[T, int]:
     """One table holds all types, in the order of their names, and then a row for where a walk is after a dead end."""
-    kinds = sorted(counts, key=str)
-    return dict(zip(kinds, accumulate((counts[kind] for kind in kinds), initial=0), strict=False))
+    node_types = sorted(counts, key=str)
+    return dict(zip(node_types, accumulate((counts[key] for key in node_types), initial=0), strict=False))
 
 
 @dataclass(frozen=True, eq=False)
-class Walker:
-    """An epoch starts from each node of the first type, in a new order."""
+class WalkSampler:
+    """A `Sampler`. An epoch starts from each node of the first type, in a new order."""
 
-    graph: Graph | TypedGraph
+    graph: AnyGraph
     walks: Walks
-    epoch: Sampler
+    schedule: Schedule
     path: list[Csr]  # by source, and in ids
-    offsets: Tensor  # of the type at each place in a walk
-    kinds: list[Any]
+    offsets: Tensor  # of the type at each step of a walk
+    node_types: list[NodeKey]
     num_ids: int
 
     @classmethod
-    def of(cls, graph: Graph | TypedGraph, walks: Walks, batch_size: int | None, seed: int, replicas: int) -> "Walker":
+    def of(cls, graph: AnyGraph, walks: Walks, batch_size: int | None, seed: int) -> Self:
         steps = _metapath(graph, walks)
         counts = {end: node_sets(graph)[end].num_nodes for step in steps for end in ends(step)}
-        kinds = [ends(steps[0])[0], *(ends(step)[1] for step in islice(cycle(steps), walks.walk_length))]
-        offsets = torch.tensor([first_ids(counts)[kind] for kind in kinds], device="cpu")
+        start = ends(steps[0])[0]
+        if counts[start] == 0:
+            raise ValueError(f"The walks start at the type {start!r}, which has no nodes. Start at another.")
+        visited = [start, *(ends(step)[1] for step in islice(cycle(steps), walks.walk_length))]
+        offsets = torch.tensor([first_ids(counts)[node_type] for node_type in visited], device="cpu")
         by_source = {step: _by_source(edge_sets(graph)[step]) for step in dict.fromkeys(steps)}
-        if counts[kinds[0]] == 0:
-            raise ValueError(f"The walks start at the type {kinds[0]!r}, which has no nodes. Start at another.")
-        epoch = Sampler(counts[kinds[0]], batch_size, seed, replicas)
-        return cls(
-            graph, walks, epoch, [by_source[step] for step in steps], offsets, list(counts), sum(counts.values()) + 1
-        )
+        path, schedule = [by_source[step] for step in steps], Schedule(counts[start], batch_size, seed)
+        return cls(graph, walks, schedule, path, offsets, list(counts), sum(counts.values()) + 1)
 
-    def among(self, replicas: int) -> "Walker":
-        return replace(self, epoch=replace(self.epoch, replicas=replicas))
+    def among(self, replicas: int) -> Self:
+        return replace(self, schedule=replace(self.schedule, replicas=replicas))
 
-    def sample(self, epoch: int, step: int, replica: int) -> "Starts":
-        plan, index = self.epoch, step * self.epoch.replicas + replica
-        first, end = (plan.num_nodes * (index % plan.num_samples + edge) // plan.num_samples for edge in (0, 1))
-        return Starts(self, range(first, end), mix(plan.seed, epoch), mix(plan.seed, epoch, index))
+    def options(self) -> dict[str, object]:
+        return self.schedule.options() | {"walks": self.walks}
 
+    def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
+        schedule, walks = self.schedule, self.walks
+        index = step * schedule.replicas + replica
+        # The batch's walks start at a run of the epoch's permutation, and each rank takes a run of that.
+        sample = index % schedule.num_samples
+        batch_start, batch_end = (schedule.num_nodes * edge // schedule.num_samples for edge in (sample, sample + 1))
+        bounds = even_bounds(batch_end - batch_start, math.prod(rank.axes))
+        first, end = bounds[rank.index : rank.index + 2]
+        turns = torch.arange(batch_start + first, batch_start + end, device="cpu")
+        starts, key = permute(turns, schedule.num_nodes, mix(schedule.seed, epoch)), mix(schedule.seed, epoch, index)
 
-class Starts(NamedTuple):
-    """A batch's walks start at these places of the permutation that `order` names."""
-
-    walker: Walker
-    turns: range
-    order: int
-    key: int
-
-    def windows(self, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-        """The `rank`-th run of the positive windows and of the negative ones, `[windows, context_size]` each."""
-        walker, walks = self.walker, self.walker.walks
-        first, end = self.bounds(ranks)[rank : rank + 2]
-        starts = permute(torch.arange(first, end, device="cpu") + self.turns.start, walker.epoch.num_nodes, self.order)
-
-        def made(make: Any, through: Any, repeats: int, key: int) -> Tensor:
+        def windows(walk: Callable[[Tensor, Tensor, int, int], Tensor], repeats: int, key: int) -> LocalWindows:
             numbers = torch.arange(first * repeats, end * repeats, device="cpu")
-            nodes = make(through, starts.repeat_interleave(repeats), numbers, walks.walk_length, key)
-            return walking.windows(nodes, walker.offsets, walker.num_ids - 1, walks.context_size)
+            nodes = walk(starts.repeat_interleave(repeats), numbers, walks.walk_length, key)
+            per_start = repeats * (walks.walk_length + 2 - walks.context_size)
+            ids = walking.windows(nodes, self.offsets, self.num_ids - 1, walks.context_size)
+            return LocalWindows(ids, (np.diff(bounds) * per_start).tolist())
 
-        sizes, repeats = [matrix.num_cols for matrix in walker.path], walks.walks_per_node
-        positives = made(walking.walk, walker.path, repeats, mix(self.key, 0))
-        return positives, made(walking.wander, sizes, repeats * walks.num_negative_samples, mix(self.key, 1))
-
-    def bounds(self, ranks: int) -> list[int]:
-        """Where each rank's starts begin."""
-        return [len(self.turns) * rank // ranks for rank in range(ranks + 1)]
-
-    def windows_per_start(self) -> tuple[int, int]:
-        walks = self.walker.walks
-        positives = walks.walks_per_node * (walks.walk_length + 2 - walks.context_size)
-        return positives, positives * walks.num_negative_samples
+        sizes, repeats = [matrix.num_cols for matrix in self.path], walks.walks_per_node
+        positives = windows(partial(walking.walk, self.path), repeats, mix(key, 0))
+        negatives = windows(partial(walking.wander, sizes), repeats * walks.num_negative_samples, mix(key, 1))
+        return LocalBatch(self.graph, windows=(positives, negatives))
 
 
-def _metapath(graph: Graph | TypedGraph, walks: Walks) -> list[Any]:
+def _metapath(graph: AnyGraph, walks: Walks) -> list[EdgeKey]:
     if not walks.metapath:
         if isinstance(graph, TypedGraph):
             raise ValueError(f"Walks on a typed graph need a `metapath`, a list of some of {list(graph.relations)}.")
         return [None]
-    steps: list[Any] = [known_type("metapath", step, edge_sets(graph)) for step in walks.metapath]
+    steps = [known_type("metapath", step, edge_sets(graph)) for step in walks.metapath]
     for before, after in pairwise([*steps, steps[0]] if walks.walk_length > len(steps) else steps):
-        if before[2] != after[0]:
+        end, start = ends(before)[1], ends(after)[0]
+        if end != start:
             raise ValueError(
-                f"The metapath does not join: {before} ends at {before[2]!r}, but {after}, which follows it in a walk "
-                f"of {walks.walk_length} steps, starts at {after[0]!r}. Put an edge type between them."
+                f"The metapath does not join: {before} ends at {end!r}, but {after}, which follows it in a walk "
+                f"of {walks.walk_length} steps, starts at {start!r}. Put an edge type between them."
             )
     return steps
 

@@ -2,15 +2,14 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import fields
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.fingerprint import fingerprint
-from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.sampling.local_batch import Sampler
 
 _PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
 _OF_TRAINER = (
@@ -20,7 +19,7 @@ _OF_TRAINER = (
 _GRAPH_ADVICE = " If the script draws any of it at random, such as a split, seed that; or give all ranks one store."
 
 
-def require_alike(everyone: Group, values: Mapping[str, Any], advice: str = "") -> None:
+def require_alike(everyone: Group, values: Mapping[str, object], advice: str = "") -> None:
     """Collective. Every rank raises."""
     reports = everyone.all_gather_object({name: str(value) for name, value in values.items()})
     for name in dict.fromkeys(name for report in reports for name in report):
@@ -45,31 +44,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def trainer_options(trainer: Any) -> dict[str, Any]:
-    return {f"the Trainer's `{name}`": getattr(trainer, name, None) for name in _OF_TRAINER.split()} | {
-        "the stage": trainer.state.fn
-    }
+def trainer_options(trainer: Trainer) -> dict[str, object]:
+    options = {f"the Trainer's `{name}`": getattr(trainer, name, None) for name in _OF_TRAINER.split()}
+    return {**options, "the stage": trainer.state.fn}
 
 
-def require_same_samples(everyone: Group, loader: Loader) -> None:
-    if everyone.size == 1:
-        return
-    schedule = loader.schedule
-    require_alike(
-        everyone, {f"the graph's {name}": value for name, value in fingerprint(loader.graph).items()}, _GRAPH_ADVICE
-    )
-    plans = (
-        {"`": schedule.nodes, "`edge_": schedule.by_pair} if isinstance(schedule, Schedule) else {"`": schedule.epoch}
-    )
-    options = {
-        f"the DataModule's {prefix}{field.name}`": getattr(plan, field.name)
-        for prefix, plan in plans.items()
-        for field in (fields(plan) if plan else ())
-        if field.name != "split"
-    }
-    if isinstance(schedule, Schedule):
-        negatives = [(pairs.mode, pairs.amount) for pairs in schedule.pairs.values()]
-        rest = {"seeds_first": schedule.seeds, "rescale": schedule.rescale, "neg_sampling": negatives}
-    else:
-        rest = {"walks": schedule.walks}
-    require_alike(everyone, options | {f"the DataModule's `{name}`": value for name, value in rest.items()})
+def require_same_samples(everyone: Group, sampler: Sampler) -> None:
+    if everyone.size > 1:
+        contents = {f"the graph's {name}": value for name, value in fingerprint(sampler.graph).items()}
+        require_alike(everyone, contents, _GRAPH_ADVICE)
+        require_alike(everyone, {f"the DataModule's `{name}`": value for name, value in sampler.options().items()})

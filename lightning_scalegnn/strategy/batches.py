@@ -3,11 +3,10 @@
 import copy
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -15,109 +14,76 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
-from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch, sharded_windows
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding.requests import Request, distinct
-from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
-from lightning_scalegnn.graph.typed import in_memory
-from lightning_scalegnn.loader import SampleLoader, WalkLoader
+from lightning_scalegnn.graph.typed import AnyGraph, in_memory
+from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling.sample import AnySample, whole_sample
-from lightning_scalegnn.sampling.walks import Starts
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch
+from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.uniform import UniformSampler
+from lightning_scalegnn.sampling.walks import WalkSampler
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.redistribute import shard, whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 from lightning_scalegnn.utils.prefetch import one_ahead
 
+T = TypeVar("T")
+
 _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its graph would leave a copy for each epoch.
 
 
 class Batches:
-    def __init__(self, pool: GridPool) -> None:
-        self._pool = pool
-        self._whole_graphs: dict[Any, Shares] = {}
-        self._grids: dict[bool, Grid] = {}
-        self.ahead: Request | None = None  # the current walks' ids, already exchanged
+    """Lasts for one run.
 
-    def start_run(self, dtype: torch.dtype | None, report: Report) -> None:
-        self._dtype, self._report, self._grids = dtype, report, {}
+    Args:
+        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
+    """
 
-    def end_run(self) -> None:
+    def __init__(self, pool: GridPool, dtype: torch.dtype | None, report: Report) -> None:
+        self._pool, self._dtype, self._report = pool, dtype, report
+        self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None], ShardedBatch] = {}
+
+    def forget_graphs(self) -> None:
         self._whole_graphs.clear()
-        self._grids, self.ahead = {}, None
 
-    def current_grid(self, training: bool) -> Grid:
-        return self._grids.get(training) or self._pool.flat_grid(training)
+    def of_loader(self, training: bool, table_sizes: Collection[int], loader: Loader, first: int) -> Iterator[Batch]:
+        """A thread makes the next `LocalBatch` while the step runs on this one."""
+        pool, source = self._pool, loader.source
+        if isinstance(source, UniformSampler):
+            grid = self._grid(training, partial(workload_of, source, training))
+            if training:
+                self._report.samples(source)
+        else:
+            grid = pool.flat_grid(training)
+        # That thread also tells the other ranks of the walks' table which rows the batch will need.
+        num_ids = source.num_ids if isinstance(source, WalkSampler) and source.num_ids in table_sizes else None
+        aside = None if num_ids is None else pool.world.aside()
 
-    def grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
-        """The first workload of a run settles the shape. Under a budget, each settles whether it is offloaded."""
-        if training not in self._grids or self._pool.offloader is not None:
-            self._grids[training] = self._pool.grid(work := workload())
-            self._report.grid(self._grids[training], work, partial(self._pool.reason, work))
-        return self._grids[training]
+        def with_request(local: LocalBatch) -> tuple[LocalBatch, Request | None]:
+            if num_ids is None or aside is None:
+                return local, None
+            ids, _ = distinct(torch.cat([windows.ids.view(-1) for windows in local.windows]), num_ids)
+            return local, Request.of(ids, num_ids, aside)
 
-    def of_samples(self, training: bool, loader: SampleLoader, samples: Iterator[AnySample]) -> Iterator[Any]:
-        grid = self.grid(training, partial(loader.workload, training))
-        if training:
-            self._report.samples(loader)
-        prepared: Iterator[Prepared] = (Prepared.of(sample, grid) for sample in samples)
-        if grid.run.overlap and len(loader) > 1:
-            prepared = one_ahead(prepared, "sampler")
-        while True:
-            with grid.run.phases("sample"):
-                upcoming = next(prepared, None)
-                if upcoming is None:
-                    return
-                batch = self._batch(upcoming, grid)
+        upcoming = map(with_request, loader.local_batches(first, GridRank.of(grid)))
+        ready = one_ahead(upcoming, "sampler") if grid.run.overlap and len(loader) > 1 else upcoming
+        for _ in range(first, len(loader)):
+            with grid.run.phases("sample"), torch.inference_mode(False):
+                batch = self._batch(*next(ready), grid, training)
             yield batch
 
-    def of_walks(self, has_table: bool, loader: WalkLoader, batches: Iterator[Starts]) -> Iterator[Any]:
-        """A thread walks for the next batch, and tells the table's other ranks which rows that will need."""
-        grid, num_ids = self._pool.flat_grid(training=True), loader.schedule.num_ids
-        group = self._pool.world.aside() if has_table else None
-
-        def prepare(starts: Starts) -> tuple[Starts, tuple[Tensor, Tensor], Request | None]:
-            windows = starts.windows(grid.replica.rank, grid.replica.size)
-            if group is None:
-                return starts, windows, None
-            ids, _ = distinct(torch.cat([part.view(-1) for part in windows]), num_ids)
-            return starts, windows, Request.of(ids, num_ids, group)
-
-        prepared = one_ahead(map(prepare, batches), "sampler") if grid.run.overlap else map(prepare, batches)
-        while True:
-            with grid.run.phases("sample"), torch.inference_mode(False):
-                if (upcoming := next(prepared, None)) is None:
-                    return
-                starts, windows, request = upcoming
-                grid.memo.next_batch()
-                grid.batch_nodes, self.ahead, root = [], request and request.to(grid.device), TableLayout(grid, 0)
-                counts = np.diff(starts.bounds(grid.replica.size))
-                layouts = (Runs((counts * each).tolist(), root) for each in starts.windows_per_start())
-                batch = [ShardedTensor(part.to(grid.device), rows) for part, rows in zip(windows, layouts, strict=True)]
-            yield tuple(batch)
-
     @torch.inference_mode(False)
-    def _batch(self, prepared: Prepared, grid: Grid) -> Any:
-        sample = prepared.sample
-        grid.memo.next_batch()
-        self.ahead = None
-        # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, sample.graph, *(nodes.seeds for nodes in sample.node_sets.values())
-        shares = self._whole_graphs.pop(key, None) if sample.is_whole else None
-        shares = shares or Shares(prepared, grid, self._dtype)
-        if sample.is_whole:
-            self._whole_graphs = dict([*self._whole_graphs.items(), (key, shares)][-_WHOLE_GRAPHS:])
-        return shares.batch(sample.pairs)
-
-    @torch.inference_mode(False)
-    def of_users_loader(self, batch: Any, training: bool) -> Any:
-        """Each graph in the batch is sharded. Anything else stays whole, which is exact but not shared."""
+    def of_users_loader(self, batch: object, training: bool) -> object:
+        """Each graph in the batch is sharded. objectthing else stays whole, which is exact but not shared."""
         if _contains_shards(batch):
             return batch
         replica = self._pool.replica(training)
@@ -128,29 +94,60 @@ class Batches:
             if not _is_one_graph(data):
                 return data
             graph = in_memory(data, check=False)
-            grids.append(grid := self.grid(training, partial(Workload.of, graph, None, training, is_new=True)))
+            grids.append(grid := self._grid(training, partial(Workload.of, graph, None, training, is_new=True)))
             if len(grids) == 1:
                 grid.memo.next_batch()
             if training:
                 self._report.users_batch(graph.num_nodes, grid.shape)
-            out = copy.copy(data)
-            for kind, values in Shares(Prepared.of(whole_sample(graph), grid), grid, self._dtype).values().items():
-                store = out if kind is None else out[kind]
-                for name, value in values.items():
-                    if isinstance(given := store[name], Tensor) and given.requires_grad:
-                        is_sharded = isinstance(value, ShardedTensor)
-                        value = shard(given.to(grid.device), value.rows, value.row_dim) if is_sharded else given
-                    store[name] = value
-            return out
+            batch = ShardedBatch(Sample(graph).local_batch(GridRank.of(grid)), grid, self._dtype)
+            self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
+            return _with_values(data, batch.values(), grid)
 
         batch = apply_to_collection(batch, (Data, HeteroData), sharded)
         if not grids and replica.size > 1:
             self._report.whole_batch(batch)
         return batch
 
+    def _grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
+        """The first workload of a run settles the shape. Under a budget, each settles whether it is offloaded."""
+        pool = self._pool
+        if training in pool.shapes and pool.offloader is None:
+            return pool.grid(pool.shapes[training])
+        grid = pool.planned_grid(work := workload())
+        self._report.grid(grid, work, partial(pool.reason, work))
+        return grid
 
-def _contains_shards(batch: Any) -> bool:
-    found: list[Any] = []
+    def _batch(self, local: LocalBatch, ahead: Request | None, grid: Grid, training: bool) -> Batch:
+        grid.memo.next_batch()
+        if local.windows:
+            self._pool.current[training] = CurrentBatch(grid, ahead=ahead and ahead.to(grid.device))
+            return sharded_windows(local, grid)
+        # The whole graph is cut once, and in id order it serves training and evaluation alike.
+        key = grid, local.graph, local.seeds
+        batch = self._whole_graphs.pop(key, None) if local.is_whole else None
+        batch = batch or ShardedBatch(local, grid, self._dtype)
+        if local.is_whole:
+            self._whole_graphs = dict([*self._whole_graphs.items(), (key, batch)][-_WHOLE_GRAPHS:])
+        self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
+        return batch.data(local.pairs)
+
+
+def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | HeteroData:
+    """A copy. An attribute that needs a gradient is sharded from the user's own tensor, so that it gets one."""
+    out = copy.copy(data)
+    for key, attributes in values.items():
+        store = store_of(out, key)
+        for name, value in attributes.items():
+            given = store[name]
+            if not (isinstance(given, Tensor) and given.requires_grad):
+                store[name] = value
+            elif isinstance(value, ShardedTensor):
+                store[name] = shard(given.to(grid.device), value.rows, value.row_dim)
+    return out
+
+
+def _contains_shards(batch: object) -> bool:
+    found: list[BaseData | Tensor] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
     values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
     return any(isinstance(value, ShardedTensor | ShardedAdjacency | TableWeight) for value in values)
@@ -173,14 +170,14 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
     return "edge_index" not in data or data.edge_index.numel() == 0 or int(data.edge_index.max()) < data.num_nodes
 
 
-def _leaders(batch: Any, replica: Group) -> Any:
+def _leaders(batch: object, replica: Group) -> object:
     """The first rank's batch. Loaders with workers, or with generators of their own, give each rank another."""
     if replica.size == 1 or replica.agree(_fingerprint(batch)):
         return batch
     return replica.broadcast_object(batch)
 
 
-def _fingerprint(value: Any, checksum: int = 0) -> int:
+def _fingerprint(value: object, checksum: int = 0) -> int:
     if isinstance(value, BaseData):
         value = value.to_dict()
     if isinstance(value, Tensor):
@@ -197,10 +194,10 @@ def _fingerprint(value: Any, checksum: int = 0) -> int:
     return zlib.crc32(pickle.dumps(value), checksum)
 
 
-def made_whole(value: Any) -> Any:
+def made_whole(value: T) -> T:
     """A step's output, with every sharded tensor in it gathered."""
 
-    def convert(item: Any) -> Any:
+    def convert(item: object) -> object:
         if isinstance(item, BaseData):
             return copy.copy(item).apply(convert)
         if isinstance(item, TableWeight):

@@ -2,26 +2,28 @@
 
 import copy
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import rows as split
 from lightning_scalegnn.embedding.checkpoint import StoredRows
 from lightning_scalegnn.embedding.optimizer import empty_rows, fill
 from lightning_scalegnn.embedding.rows import TableLayout
-from lightning_scalegnn.embedding.table import Home, Table
+from lightning_scalegnn.embedding.table import CurrentBatch, Table
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph, node_sets
-from lightning_scalegnn.loader import Loader, WalkLoader
+from lightning_scalegnn.graph.typed import node_sets
+from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.paging import Offloader, Paged
-from lightning_scalegnn.sampling.walks import Walker
+from lightning_scalegnn.sampling.walks import WalkSampler
 from lightning_scalegnn.tensor.deferred import before_write
 
 LARGE = 64 << 20
@@ -43,9 +45,9 @@ class Tables:
     def __init__(self, is_enabled: bool) -> None:
         self.is_enabled = is_enabled
         self._sharded: list[_Sharded] = []
-        self._restored: dict[int, Any] = {}  # by the parameter's id: values from a checkpoint that it cannot take yet
+        self._restored: dict[int, Tensor | StoredRows] = {}  # by the id of a parameter that cannot take them yet
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Tables, (self.is_enabled,)
 
     def __iter__(self) -> Iterator[Table]:
@@ -61,9 +63,9 @@ class Tables:
         state, self._restored = copy.copy(state), {}  # A copy keeps its `_metadata`.
         for name, parameter in module.named_parameters(remove_duplicate=False):
             value = state.get(name)
-            if isinstance(value, StoredRows) or (
-                value is not None and (parameter.is_meta or isinstance(parameter, TableWeight))
-            ):
+            if value is None:
+                continue
+            if isinstance(value, StoredRows) or parameter.is_meta or isinstance(parameter, TableWeight):
                 if tuple(value.shape) != tuple(parameter.shape):
                     raise ValueError(
                         f"`{name}` has shape {list(parameter.shape)}, but {list(value.shape)} in the checkpoint."
@@ -72,12 +74,13 @@ class Tables:
         return state
 
     def shard(
-        self, trainer: Any, node_counts: Collection[int], world: World, offloader: Offloader | None, home: Home
+        self, trainer: Trainer, world: World, offloader: Offloader | None, batch: Callable[[], CurrentBatch]
     ) -> None:
         """Collective."""
         module, self._sharded, grids = trainer.lightning_module, [], {}
-        averages = any("WeightAveraging" in base.__name__ for c in trainer.callbacks for base in type(c).__mro__)
-        chosen = {id(weight): (name, weight) for name, weight in self._chosen(module, node_counts, averages)}
+        callbacks = vars(trainer)["callbacks"]
+        averages = any("WeightAveraging" in base.__name__ for c in callbacks for base in type(c).__mro__)
+        chosen = {id(weight): (name, weight) for name, weight in self._chosen(module, _node_counts(trainer), averages)}
         shapes = [(name, tuple(weight.shape)) for name, weight in chosen.values()]
         if not world.everyone.agree(repr(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
@@ -86,7 +89,7 @@ class Tables:
             if is_cold not in grids:
                 grids[is_cold] = Grid(world, GridShape(world.size), offloader if is_cold else None)
             places = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
-            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), places, home))
+            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), places, batch))
         self._restored = {}
         self._show(TableWeight)
 
@@ -107,7 +110,7 @@ class Tables:
         finally:
             self._show(TableWeight)
 
-    def check_optimizers(self, optimizers: list[Any]) -> None:
+    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         for optimizer, (table, original, *_) in ((o, sharded) for o in optimizers for sharded in self._sharded):
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             reason = None
@@ -131,11 +134,11 @@ class Tables:
         for sharded in list(self._sharded):
             table, original, places, _ = sharded
             table.forget_rows()
-            table.local.grad, alone = None, table.rows.group.size == 1
+            table.local.grad = None
+            is_alone = table.rows.group.size == 1
             fits = handover is not None and 2 * original.nbytes <= handover
-            if (not original.is_meta or fits or (alone and not isinstance(table.local, Paged))) and (
-                is_in_step or alone
-            ):
+            has_room = not original.is_meta or fits or (is_alone and not isinstance(table.local, Paged))
+            if has_room and (is_in_step or is_alone):
                 table.flush_writes()
                 whole = split.gathered(table.local, table.rows, everywhere=not (fits and original.is_meta))
                 if whole is not None and original.is_meta:
@@ -160,7 +163,7 @@ class Tables:
             table.forget_rows()
             before_write(table.local)
 
-    def _chosen(self, module: nn.Module, node_counts: Collection[int], averages: bool) -> Iterator[tuple[str, Any]]:
+    def _chosen(self, module: nn.Module, node_counts: Collection[int], averages: bool) -> Iterator[tuple[str, Tensor]]:
         for name, layer in module.named_modules():
             weight = layer._parameters.get("weight") if isinstance(layer, nn.Embedding | nn.EmbeddingBag) else None
             if weight is None or is_lazy(weight):
@@ -180,7 +183,14 @@ class Tables:
             elif weight.nbytes > LARGE and self.is_enabled:
                 warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
 
-    def _split(self, name: str, weight: Any, rows: TableLayout, places: list[Any], home: Home) -> _Sharded:
+    def _split(
+        self,
+        name: str,
+        weight: Tensor,
+        rows: TableLayout,
+        places: list[tuple[nn.Module, str]],
+        batch: Callable[[], CurrentBatch],
+    ) -> _Sharded:
         local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.get(id(weight))
         if stored is not None:
             fill(local, rows, stored)
@@ -190,7 +200,7 @@ class Tables:
             local.copy_(weight.table.local.detach())
         elif not weight.is_meta:
             split.scatter(weight, rows, local)
-        table = Table(name, nn.Parameter(local, weight.requires_grad), rows, home)
+        table = Table(name, nn.Parameter(local, weight.requires_grad), rows, batch)
         table.local.table_rows = rows  # type: ignore[attr-defined]
         is_blank = weight.is_meta and stored is None
         if not isinstance(weight, TableWeight):
@@ -204,11 +214,11 @@ class Tables:
             weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:], device="cpu"), None
         return _Sharded(table, weight, places, is_blank)
 
-    def _show(self, form: Any) -> None:
+    def _show(self, form: Callable[[Table], Tensor]) -> None:
         for table, _, places, _ in self._sharded:
             shown = form(table)
             for layer, key in places:
-                layer._parameters[key] = shown
+                layer._parameters[key] = shown  # type: ignore[assignment]
 
 
 @contextmanager
@@ -225,14 +235,19 @@ def meta_hidden(module: nn.Module | None) -> Iterator[None]:
             layer._parameters[key] = parameter
 
 
-def node_counts(trainer: Any) -> set[int]:
+def _node_counts(trainer: Trainer) -> set[int]:
     """The numbers of rows that mean "one for each node", as far as the Trainer's data tells before it is loaded."""
     loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
     counts = set()
-    for source in (trainer.datamodule, *(loop._data_source.instance for loop in loops)):
-        graph = source.graph if isinstance(source, Loader) else getattr(source, "_graph", None)
-        if isinstance(graph, Graph | TypedGraph):
-            counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
-        walker = source.schedule if isinstance(source, WalkLoader) else getattr(source, "_walker", None)
-        counts |= {walker.num_ids} if isinstance(walker, Walker) else set()
+    sampler: object
+    for data in (vars(trainer).get("datamodule"), *(loop._data_source.instance for loop in loops)):
+        if isinstance(data, Loader):
+            graph, sampler = data.source.graph, data.source
+        elif isinstance(data, ScaleGNNDataModule):
+            graph, sampler = data._graph, data._walker
+        else:
+            continue
+        counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
+        if isinstance(sampler, WalkSampler):
+            counts.add(sampler.num_ids)
     return counts - {0}

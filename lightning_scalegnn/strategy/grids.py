@@ -1,17 +1,24 @@
 """The job's grids: one with replicas for training, and one of all ranks for evaluation."""
 
+import math
+import numbers
 import os
+import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import Grid, GridShape, World, factorisations
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.paging import Offloader
-from lightning_scalegnn.strategy.budget import Budget
+from lightning_scalegnn.embedding.table import CurrentBatch
+from lightning_scalegnn.paging import Offloader, scratch
+from lightning_scalegnn.utils.units import parse_bytes
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Request:
     replicas: int | None
 
     @classmethod
-    def parse(cls, grid: Any, data_parallel: int | None) -> "Request":
+    def parse(cls, grid: str | Sequence[int], data_parallel: int | None) -> "Request":
         is_auto = isinstance(grid, str) and grid == "auto"
         if not is_auto and (isinstance(grid, str) or not isinstance(grid, Sequence) or len(grid) != 3):
             raise ValueError(
@@ -33,7 +40,7 @@ class Request:
             raise ValueError(
                 f"`data_parallel` is {data_parallel!r}, but must be a whole number of replicas, 1 or more."
             )
-        return cls(None if is_auto else GridShape(*grid).axes, data_parallel)
+        return cls(None if isinstance(grid, str) else GridShape(grid[0], grid[1], grid[2]).axes, data_parallel)
 
     def replicas_among(self, world_size: int) -> int:
         if self.replicas and world_size % self.replicas:
@@ -56,6 +63,53 @@ class Request:
         return replicas
 
 
+@dataclass(frozen=True)
+class Budget:
+    """The user's `memory_budget` and `offload_dir`."""
+
+    nbytes: float = math.inf
+    folder: str | None = None
+
+    @classmethod
+    def parse(cls, budget: float | str | None, folder: str | os.PathLike[str] | None) -> "Budget":
+        if not isinstance(folder, str | os.PathLike | None):
+            raise TypeError(f"`offload_dir` is {folder!r}, but must be the path of a folder.")
+        if isinstance(budget, str):
+            budget = parse_bytes("`memory_budget`", budget)
+        if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget >= 1):
+            raise ValueError(
+                f'`memory_budget` is {budget!r}, but must be a number of bytes or a size such as "8GiB", or `None`.'
+            )
+        path = None if folder is None else os.path.abspath(Path(folder).expanduser())
+        return cls(math.inf if budget is None else float(budget), path)
+
+    def offloader(self, world: World) -> Offloader | None:
+        """Collective: if one rank cannot write to its scratch folder, all raise."""
+        if math.isinf(self.nbytes):
+            return None
+        folder, failure = self.folder or tempfile.gettempdir(), None
+        if world.device.type == "cpu":
+            try:
+                scratch.check_folder(folder)
+            except OSError as error:
+                failure = error.errno, f"On rank {world.rank}, {error.strerror}"
+        if failures := [failure for failure in world.everyone.all_gather_object(failure) if failure]:
+            raise OSError(*failures[0])
+        if world.device.type == "cpu" and world.rank == 0 and _is_in_memory(folder):
+            warnings.warn(
+                f"The scratch folder {folder} is itself in memory, so `memory_budget` saves none. Set `offload_dir` to "
+                "a folder on a disk.",
+                stacklevel=2,
+            )
+        return Offloader.of(int(self.nbytes), world.device, folder)
+
+
+def _is_in_memory(folder: str) -> bool:
+    path = Path(folder).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
 class GridPool:
     """Grids are made when the first batch tells the planner its size, which is collective."""
 
@@ -66,19 +120,12 @@ class GridPool:
         self.replicas = request.replicas_among(world.size)
         ranks = np.reshape(world.hosts.by_host, (self.replicas, -1))
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
-        hosts = world.hosts
-        self._cluster = planner.Cluster.of(
-            world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores
-        )
-        stated = world.everyone.broadcast_object(os.environ.get("SCALEGNN_CLUSTER"))
-        rates: Any = planner.read_rates(stated) if stated else {}
-        self._cluster = replace(self._cluster, budget=budget.nbytes, is_hierarchical=world.is_hierarchical, **rates)
-        if request.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
-            self._cluster = replace(self._cluster, bandwidth=hosts.measure_bandwidth(world.everyone, world.device))
+        self._cluster = self._survey()
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
         self._grids: dict[tuple[GridShape, bool], Grid] = {}
         self.offloader: Offloader | None = None
+        self.current: dict[bool, CurrentBatch] = {}  # by whether it is for training
 
     def replica(self, training: bool) -> Group:
         """The ranks that share this rank's batch."""
@@ -88,7 +135,15 @@ class GridPool:
         """One rank for each batch of the current step."""
         return self._data if training else Group("data", ledger=self.world.ledger)
 
-    def grid(self, workload: planner.Workload) -> Grid:
+    def current_batch(self, training: bool) -> CurrentBatch:
+        return self.current.get(training) or CurrentBatch(self.flat_grid(training))
+
+    def grid(self, shape: GridShape, offloads: bool = False) -> Grid:
+        if (shape, offloads) not in self._grids:
+            self._grids[shape, offloads] = Grid(self.world, shape, self.offloader if offloads else None)
+        return self._grids[shape, offloads]
+
+    def planned_grid(self, workload: planner.Workload) -> Grid:
         training, model, cluster = workload.training, self._model, self._cluster
         if training not in self.shapes:
             # Replicas with their own loaders see different batches.
@@ -96,20 +151,13 @@ class GridPool:
             planner.require_budget(first, model, cluster)
             self.shapes[training] = self.world.everyone.broadcast_object(self._shape(first))
         shape = self.shapes[training]
-        key = shape, offloads = (
-            shape,
-            self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads,
+        return self.grid(
+            shape, self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads
         )
-        if key not in self._grids:
-            self._grids[key] = Grid(self.world, shape, self.offloader if offloads else None)
-        return self._grids[key]
 
     def flat_grid(self, training: bool) -> Grid:
         """For rows that belong to no graph."""
-        key = GridShape(self.replica(training).size, data=self.replicas if training else 1), False
-        if key not in self._grids:
-            self._grids[key] = Grid(self.world, key[0])
-        return self._grids[key]
+        return self.grid(GridShape(self.replica(training).size, data=self.replicas if training else 1))
 
     def reason(self, workload: planner.Workload) -> str:
         """Why the planner took its grid for this workload, if it had a choice."""
@@ -128,6 +176,15 @@ class GridPool:
             return planner.estimate(shape, workload, self._model, self._cluster).shape
         return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
 
+    def _survey(self) -> planner.Cluster:
+        world, hosts = self.world, self.world.hosts
+        cluster = planner.Cluster.of(world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores)
+        stated = world.everyone.broadcast_object(os.environ.get("SCALEGNN_CLUSTER"))
+        rates: dict[str, Any] = planner.read_rates(stated) if stated else {}
+        if self._request.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
+            rates["bandwidth"] = hosts.measure_bandwidth(world.everyone, world.device)
+        return replace(cluster, budget=self.budget.nbytes, is_hierarchical=world.is_hierarchical, **rates)
+
     def start_run(self) -> None:
         self.end_run()  # A run that failed was not torn down.
         self.shapes, self.offloader = {}, self.budget.offloader(self.world)
@@ -138,7 +195,7 @@ class GridPool:
     def end_run(self) -> None:
         for grid in self._grids.values():
             grid.memo.clear()
-            grid.batch_nodes = []
+        self.current = {}
         self._grids = {key: grid for key, grid in self._grids.items() if grid.offloader is None}
         if self.offloader is not None:
             self.offloader.close()

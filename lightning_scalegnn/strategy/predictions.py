@@ -23,7 +23,7 @@ from lightning_scalegnn.comm.grid import even_bounds
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.typed import node_sets
-from lightning_scalegnn.loader import SampleLoader
+from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -69,7 +69,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     ) -> None:
         loaders = trainer.predict_dataloaders
         loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
-        whole = loader.graph if isinstance(loader, SampleLoader) else None
+        whole = loader.source.graph if isinstance(loader, Loader) else None
         # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
         is_common = whole is not None or hasattr(trainer.strategy, "data_parallel")
         for kind, result in _by_node_type(prediction, batch).items():

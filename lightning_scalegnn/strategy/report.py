@@ -3,19 +3,18 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from torch import nn
 
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.comm.grid import Grid, GridShape
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.graph.typed import TypedGraph
-from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
-from lightning_scalegnn.loader import SampleLoader
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling.uniform import FractionSampler
+from lightning_scalegnn.sampling.schedule import FractionSchedule
+from lightning_scalegnn.sampling.uniform import UniformSampler
 from lightning_scalegnn.utils.units import format_bytes
 
 _FEW_NEIGHBOURS = 2
@@ -23,9 +22,9 @@ _FEW_ROWS = 1024  # Below about this many rows a rank, a collective's latency ou
 
 
 class Report:
-    def __init__(self, say: Callable[[str], None], is_first_rank: bool) -> None:
-        self._say, self._is_first_rank = say, is_first_rank
-        self._said: set[Any] = set()
+    def __init__(self, say: Callable[[str], None], is_first_rank: bool, module: nn.Module) -> None:
+        self._say, self._is_first_rank, self._layers = say, is_first_rank, layers_of(module)
+        self._said: set[Hashable] = set()
 
     def grid(self, grid: Grid, workload: Workload, reason: Callable[[], str]) -> None:
         shape = grid.shape
@@ -42,44 +41,43 @@ class Report:
             where = "scratch files" if grid.device.type == "cpu" else "the host's memory"
             self._say(f"ScaleGNN keeps what exceeds {format_bytes(grid.offloader.budget)} a rank in {where}.")
 
-    def layers(self, module: nn.Module) -> None:
-        kinds = [
-            (name, f"{type(layer).__name__}, {catalogue.tier(layer)}") for name, layer in layers_of(module).items()
+    def layers(self, tiers: Mapping[nn.Module, Tier]) -> None:
+        """After each step: the layers that have run for the first time, or on a costlier tier than before."""
+        news = [
+            (name, f"{type(layer).__name__}, {tiers[layer].name.lower()}")
+            for name, layer in self._layers.items()
+            if layer in tiers and self._is_new((name, tiers[layer]))
         ]
-        for kind, run in itertools.groupby(kinds, key=lambda pair: pair[1]):
-            self._say(f"ScaleGNN layers {', '.join(name for name, _ in run)}: {kind} tier.")
+        for text, alike in itertools.groupby(news, key=lambda pair: pair[1]):
+            self._say(f"ScaleGNN layers {', '.join(name for name, _ in alike)}: {text} tier.")
 
     def tables(self, tables: Iterable[Table]) -> None:
         for table in tables:
-            where = "" if table.rows.grid.offloader is None else ", in the slow tier"
+            where = "" if table.rows.grid.offloader is None else ", in slow memory"
             self._say(
                 f"ScaleGNN shards the table {table.name}: {table.rows.size:,} of {len(table):,} rows on rank 0{where}."
             )
 
-    def samples(self, loader: SampleLoader) -> None:
-        graph, size = loader.graph, loader.plan.sample_size
-        if (
-            size >= graph.num_nodes
-            or loader.schedule.by_pair
-            or isinstance(graph, TypedGraph)
-            or not self._is_new("samples")
-        ):
+    def samples(self, sampler: UniformSampler) -> None:
+        graph, schedule = sampler.graph, sampler.by_node
+        size = schedule.sample_size
+        if size >= graph.num_nodes or sampler.by_pair or isinstance(graph, TypedGraph) or not self._is_new("samples"):
             return
         degree = graph.num_edges / graph.num_nodes
         neighbours = degree * (size - 1) / (graph.num_nodes - 1)
         self._say(
             f"ScaleGNN samples {size:,} nodes: a node keeps about {neighbours:.1f} of its {degree:.1f} neighbours."
         )
-        if isinstance(plan := loader.plan, FractionSampler):
+        if isinstance(schedule, FractionSchedule):
             self._say(
-                f"ScaleGNN draws {plan.from_split:,} of them ({plan.from_split / size:.1%}) from the "
-                f"{plan.split.inside.size:,} training nodes, which {plan.steps:,} steps cover."
+                f"ScaleGNN draws {schedule.from_split:,} of them ({schedule.from_split / size:.1%}) from the "
+                f"{schedule.split.inside.size:,} training nodes, which {schedule.steps:,} steps cover."
             )
         if 0 < neighbours < _FEW_NEIGHBOURS:
             # An epoch is cut into equal samples, so name a size that the sampler can really use.
             needed = math.ceil(_FEW_NEIGHBOURS * (graph.num_nodes - 1) / degree) + 1
-            steps = graph.num_nodes // (needed * loader.plan.replicas)
-            enough = -(-graph.num_nodes // (steps * loader.plan.replicas)) if steps else graph.num_nodes
+            steps = graph.num_nodes // (needed * schedule.replicas)
+            enough = -(-graph.num_nodes // (steps * schedule.replicas)) if steps else graph.num_nodes
             self._warn(
                 f"A node keeps only about {neighbours:.1f} neighbours in a sample of {size:,} nodes, so the model "
                 f"learns little from the graph. Use `batch_size={enough if enough < graph.num_nodes else None}`."
@@ -95,7 +93,7 @@ class Report:
                 f"ranks. `ScaleGNNStrategy(data_parallel={world_size // best})` would be faster."
             )
 
-    def whole_batch(self, batch: Any) -> None:
+    def whole_batch(self, batch: object) -> None:
         if self._is_new("whole"):
             self._warn(
                 f"The batch, a {type(batch).__name__}, holds no PyG graph that can be sharded, so every rank "
@@ -103,7 +101,7 @@ class Report:
                 "number of devices."
             )
 
-    def _is_new(self, topic: Any) -> bool:
+    def _is_new(self, topic: Hashable) -> bool:
         is_new = topic not in self._said
         self._said.add(topic)
         return is_new

@@ -1,43 +1,65 @@
 """What surrounds each step of one `fit`, `validate`, `test` or `predict`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.context import RunContext
-from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError
+from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError, Group
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
 from lightning_scalegnn.graph.typed import stores
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.loader import Loader, SampleLoader
+from lightning_scalegnn.loader import Loader, workload_of
+from lightning_scalegnn.sampling.uniform import UniformSampler
 from lightning_scalegnn.strategy import agreement, checkpoint, metrics, patches, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.grids import GridPool
+from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.sharing import share_on_host
 from lightning_scalegnn.utils.patching import replaced
+from lightning_scalegnn.utils.profiling import Phases, add_traffic_to_summary
 from lightning_scalegnn.utils.randomness import RandomStream
-from scalegnn_kernels import mix
+from scalegnn_kernels import mix, release_buffers
 
 _VALUE_BYTES = {"64-true": 8} | dict.fromkeys(("bf16-mixed", "16-mixed", "bf16-true", "16-true"), 2)
+_WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class RunOptions(NamedTuple):
+    """The strategy's arguments of these names."""
+
+    strict: bool
+    comm_dtype: str
+    overlap: bool
 
 
 class Run:
     """Sets the process up for sharded batches; `close` undoes what was done to the module and the Trainer.
 
     Args:
+        lightning: The package that the Trainer is from.
+        replicas: Returns one rank for each batch, in training or not; or for `None`, in the current stage.
         resumed: This package's entry in the checkpoint that the run resumes from.
     """
 
     def __init__(
-        self, trainer: Any, lightning: Any, pool: GridPool, strict: bool, resumed: dict[str, Any] | None
+        self,
+        trainer: Trainer,
+        lightning: ModuleType,
+        pool: GridPool,
+        options: RunOptions,
+        replicas: Callable[[bool | None], Group],
+        resumed: Mapping[str, Any] | None,
     ) -> None:
         self._trainer, self._pool, self._undo = trainer, pool, ExitStack()
         self.world, self._decisions = pool.world, Decisions(trainer, pool)
@@ -48,23 +70,21 @@ class Run:
         self.generators.align(everyone)  # The state holds the initial seed too.
         self.seed = torch.initial_seed() if resumed is None else resumed["seed"]
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
-            if isinstance(trainer.datamodule, ScaleGNNDataModule):
-                trainer.datamodule._load(is_compared=everyone.size > 1)
+            if isinstance(datamodule := vars(trainer).get("datamodule"), ScaleGNNDataModule):
+                datamodule._load(is_compared=everyone.size > 1)
 
-        self.context = RunContext(strict, trainer.strategy._layer_sync is not None, random=RandomStream(self.seed))
-        self._undo.enter_context(trainer.strategy._speed.applied(trainer, pool.world, self.context))
-        pool.world.start_run(self.context)
         patches.patch_autograd()
         patches.patch_torchmetrics()
+        self.context = self._undo.enter_context(self._context(options))
+        self.report = Report(lightning.utilities.rank_zero_info, everyone.rank == 0, module)
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
         pool.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
         self._undo.callback(pool.end_run)
-        self._undo.callback(setattr, self.context, "strict", False)  # A script may read what a run left sharded.
         if pool.offloader is not None:
             pool.offloader.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
         self._undo.enter_context(adapted(module))
-        self._undo.enter_context(metrics.synced_over(trainer.strategy._replicas))
+        self._undo.enter_context(metrics.synced_over(replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.
@@ -74,9 +94,34 @@ class Run:
         if pool.replicas > 1:
             self._undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
             self._undo.enter_context(metrics.stages_remembered(module, lambda: trainer.training))
-            combine = lightning.callbacks.LambdaCallback(on_train_epoch_end=self._combine_logs)
-            trainer.callbacks.insert(0, combine)
-            self._undo.callback(trainer.callbacks.remove, combine)
+            callbacks = vars(trainer)["callbacks"]
+            callbacks.insert(0, combine := lightning.callbacks.LambdaCallback(on_train_epoch_end=self._combine_logs))
+            self._undo.callback(callbacks.remove, combine)
+
+    @contextmanager
+    def _context(self, options: RunOptions) -> Iterator[RunContext]:
+        trainer, world, profiler = self._trainer, self.world, self._trainer.profiler  # type: ignore[attr-defined]
+        by_precision = torch.bfloat16 if trainer.precision.startswith("bf16") else None
+        context = RunContext(
+            strict=options.strict,
+            sync_batchnorm=vars(trainer.strategy)["_layer_sync"] is not None,
+            wire_dtype=_WIRE_DTYPES.get(options.comm_dtype, by_precision),
+            overlap=options.overlap,
+            random=RandomStream(self.seed),
+            phases=Phases(None if type(profiler).__name__ == "PassThroughProfiler" else profiler),
+        )
+        world.start_run(context)
+        sent_before = world.ledger.bytes_sent.copy()
+        try:
+            yield context
+        finally:
+            # A script may still read what the run left sharded.
+            world.start_run(RunContext(wire_dtype=context.wire_dtype, random=context.random, gathers=context.gathers))
+            release_buffers()
+            if world.mailbox is not None:
+                world.mailbox.release()
+            if context.phases.profiler is not None and world.size > 1:
+                add_traffic_to_summary(profiler, world.ledger.bytes_sent - sent_before, world.rank)
 
     def close(self) -> None:
         self._undo.close()
@@ -88,16 +133,16 @@ class Run:
 
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""
-        agreement.require_same_samples(self.world.everyone, loader)
-        if not isinstance(loader, SampleLoader):
+        agreement.require_same_samples(self.world.everyone, loader.source)
+        if not isinstance(loader.source, UniformSampler):
             return
-        option = "batch_size" if training else None if self._trainer.predicting else "eval_batch_size"
-        self._pool.require_fit(loader.workload(training), option)
+        smaller_by = None if self._trainer.predicting else "eval_batch_size"
+        self._pool.require_fit(workload_of(loader.source, training), "batch_size" if training else smaller_by)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
-            for part in stores(loader.graph).values():
-                share_on_host(part, self.world.everyone, self.world.hosts.neighbours)
+            for graph in stores(loader.source.graph).values():
+                share_on_host(graph, self.world.everyone, self.world.hosts.neighbours)
 
-    def split_generators(self, *moment: Any) -> None:
+    def split_generators(self, *moment: int) -> None:
         """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""
         if replica := self._pool.across_replicas(training=True).rank:
             progress = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx
@@ -126,13 +171,14 @@ class Run:
             yield
         if not replica.agree(world.ledger.digest):
             raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
+        self.report.layers(self.context.layer_tiers)
         if not training:
             self._decisions.after_evaluation_step()
 
-    def _combine_logs(self, trainer: Any, _: Any) -> None:
-        metrics.combine_epoch_logs(trainer._results, self._pool.across_replicas(training=True))
+    def _combine_logs(self, trainer: Trainer, _: object) -> None:
+        metrics.combine_epoch_logs(trainer._results or {}, self._pool.across_replicas(training=True))
 
 
-def _eager() -> Any:
+def _eager() -> AbstractContextManager[object]:
     """A part of the module under `torch.compile` runs as written: a traced graph would miss the collectives."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else ExitStack()

@@ -12,27 +12,24 @@ from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 
+from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
-from lightning_scalegnn.embedding.table import Home
-from lightning_scalegnn.loader import Loader, WalkLoader
+from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
-from lightning_scalegnn.strategy.budget import Budget
-from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden, node_counts
-from lightning_scalegnn.strategy.grids import GridPool, Request
+from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
+from lightning_scalegnn.strategy.grids import Budget, GridPool, Request
 from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
-from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.strategy.run import Run
-from lightning_scalegnn.strategy.speed import Speed
+from lightning_scalegnn.strategy.run import Run, RunOptions
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -85,7 +82,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         refusals.check_timeout(timeout)
         self._request, self._budget = Request.parse(grid, data_parallel), Budget.parse(memory_budget, offload_dir)
-        self._strict, self._speed = strict, Speed(comm_dtype, overlap)
+        self._run_options = RunOptions(strict, comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
         self.num_nodes = 1
@@ -166,16 +163,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
             watch.stop()
 
     def _options(self) -> dict[str, Any]:
-        options = {"grid": self._request.axes, "data_parallel": self._request.replicas, "strict": self._strict}
-        options |= vars(self._speed) | {
-            "shard_tables": self._tables.is_enabled,
-            "sharded_checkpoints": self._sharded_checkpoints,
-        }
+        options = {"grid": self._request.axes, "data_parallel": self._request.replicas, **self._run_options._asdict()}
+        options |= {"shard_tables": self._tables.is_enabled, "sharded_checkpoints": self._sharded_checkpoints}
         return {f"the strategy's `{name}`": value for name, value in options.items()}
 
     def _use(self, world: World) -> None:
         self._pool, self._is_cut_off = GridPool(world, self._request, self._budget), False
-        self._batches = Batches(self._pool)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -190,23 +183,20 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def setup(self, trainer: Any) -> None:
         assert self._pool is not None and self.lightning_module is not None
-        pool, batches, tables = self._pool, self._batches, self._tables
+        pool, tables = self._pool, self._tables
         pool.start_run()
-        home = Home(lambda: batches.current_grid(self._training), lambda: batches.ahead)
         self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
-        tables.shard(trainer, node_counts(trainer), pool.world, pool.offloader, home)
+        tables.shard(trainer, pool.world, pool.offloader, lambda: pool.current_batch(self._training))
         with tables.as_local():
             super().setup(trainer)
         tables.check_optimizers(self.optimizers if trainer.training else [])
-        self._run = Run(trainer, self._lightning, pool, self._strict, self._resumed if trainer.training else None)
-        home.seed = self._run.seed
+        resumed = self._resumed if trainer.training else None
+        self._run = Run(trainer, self._lightning, pool, self._run_options, self._replicas, resumed)
+        self._batches = Batches(pool, _TRUE_DTYPES.get(self.precision_plugin.precision), self._run.report)
         if tables:
             tables.initialise()
             self._run.clip_tables()
-        self._report = Report(self._lightning.utilities.rank_zero_info, self.is_global_zero)
-        self._batches.start_run(_TRUE_DTYPES.get(self.precision_plugin.precision), self._report)
-        self._report.layers(self.lightning_module)
-        self._report.tables(tables)
+        self._run.report.tables(tables)
 
     def model_to_device(self) -> None:
         assert self.model is not None
@@ -220,7 +210,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
             self._run.close()
-            self._batches.end_run()
+            self._batches.forget_graphs()
             self._run = None
         with self._tables.as_local(), meta_hidden(self.lightning_module):
             super().teardown()
@@ -233,7 +223,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_batches", "_report", "_watch"))
+        return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_batches", "_watch"))
 
     # Batches
 
@@ -241,12 +231,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         assert self._pool is not None
         training, replicas = self._training, self._replicas()
         if isinstance(dataloader, Loader):
-            batcher: Any = partial(self._batches.of_samples, training)
-            if isinstance(dataloader, WalkLoader):
-                batcher = partial(
-                    self._batches.of_walks, any(len(t) == dataloader.schedule.num_ids for t in self._tables)
-                )
-            loader = dataloader.taken_over(batcher, replicas.rank, replicas.size)
+            loader = dataloader.taken_over(partial(self._batches_of, training), replicas.rank, replicas.size)
             if self._run is not None:
                 self._run.admit(loader, training, is_inherited=isinstance(self._launcher, launchers.ChildLauncher))
             return loader
@@ -254,6 +239,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
         return users_loaders.for_replica(dataloader, replicas, self._pool.world, self._trainer)
+
+    def _batches_of(self, training: bool, loader: Loader, first: int) -> Iterator[Batch]:
+        return self._batches.of_loader(training, [len(table) for table in self._tables], loader, first)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._run is not None and batch is not None:

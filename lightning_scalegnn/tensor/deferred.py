@@ -1,6 +1,6 @@
 """Row-wise work that waits until its values are needed, so that it can be fused, or done for some rows only.
 
-Nothing here communicates. So it does not matter when, or on which ranks, a node is evaluated.
+Nothing here communicates. So it does not matter when, or on which ranks, an expression is evaluated.
 """
 
 import weakref
@@ -15,8 +15,8 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.paging import Offloader, Paged, map_rows
+from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.utils.profiling import Phases
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     """`function(*rows, *weights)` works on each row by itself."""
 
     function: Callable[..., Tensor]
-    rows: Sequence[Any]  # nodes or tensors
+    rows: Sequence[Any]  # expressions or tensors
     weights: Sequence[Tensor | None] = ()
 
 
@@ -59,19 +59,18 @@ class Expr:
 
     Attributes:
         selections: The selections that were computed on their own, as `(indices, rows)`.
-        owner: The sharded tensor that the user may hold. While it lives, the node is not fused away.
+        owner: The sharded tensor that the user may hold. While it lives, the expression is not fused away.
     """
 
-    def __init__(self, grid: Grid, *inputs: "Expr | Tensor") -> None:
-        self.grid, self.inputs = grid, inputs
+    def __init__(self, executor: Executor, *inputs: "Expr | Tensor") -> None:
+        self.executor, self.inputs = executor, inputs
         self.value: Tensor | None = None
         self.selections: list[tuple[Tensor, Tensor]] = []
-        self.owner: Callable[[], Any] = lambda: None
+        self.owner: Callable[[], object] = lambda: None
         self.records_grad, self.uses = torch.is_grad_enabled(), 0
         self.depth, self.first_version = 1, 0
         self.dtype: torch.dtype | None = None  # where it differs from the input's
         self.width: int = inputs[0].width if isinstance(inputs[0], Expr) else inputs[0].size(1)
-        self.offloader: Offloader | None = getattr(inputs[0], "tier", None)
         for expr in inputs:
             if isinstance(expr, Expr):
                 expr.uses += 1
@@ -95,10 +94,7 @@ class Expr:
         return rows
 
     def compute(self, indices: Tensor | None) -> Tensor:
-        if self.offloader is not None:
-            return _chain(self, indices, self.offloader).run(self.offloader)
-        function, rows, weights = self.call()
-        return function(*(rows_of(source, indices) for source in rows), *weights)
+        return _chain(self, indices).run(self.executor)
 
     def call(self) -> Call:
         raise NotImplementedError
@@ -166,11 +162,11 @@ class _Chain(NamedTuple):
     call: Call
     width: int  # of all that it makes of a row
 
-    def run(self, offloader: Offloader) -> Tensor:
+    def run(self, executor: Executor) -> Tensor:
         itemsize = max(4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point()))
-        return map_rows(offloader, *self.call, row_bytes=self.width * itemsize)
+        return executor.map_rows(*self.call, row_bytes=self.width * itemsize)
 
-    def is_worth_keeping(self, width: int, offloader: Offloader) -> bool:
+    def is_worth_keeping(self, width: int, executor: Executor) -> bool:
         """Backward reads a kept result, or else the inputs from which to compute it again.
 
         A kept result is also written, and read by the next call; and with gradients, the inputs are read either way.
@@ -178,34 +174,42 @@ class _Chain(NamedTuple):
         _, rows, weights = self.call
         has_gradient = any(tensor is not None and tensor.requires_grad for tensor in (*rows, *weights))
         moves_less = torch.is_grad_enabled() and not has_gradient and 3 * width < sum(r.shape[1:].numel() for r in rows)
-        return moves_less or offloader.has_room(4 * width * len(rows[0]))
+        return moves_less or executor.has_room(4 * width * len(rows[0]))
 
 
-def _chain(expr: Expr, indices: Tensor | None, offloader: Offloader) -> _Chain:
-    function, sources, weights = expr.call()
-    parts, width = [], expr.width
+def _chain(expr: Expr, indices: Tensor | None) -> _Chain:
+    (function, sources, weights), executor = expr.call(), expr.executor
+    inputs: list[Call | Tensor] = []
+    width = expr.width
     for source in sources:
-        if isinstance(source, Linear | RowWise | Stage) and source.is_private_to(expr):
-            inner = _chain(source, indices, offloader)
-            if not inner.is_worth_keeping(source.width, offloader):
-                parts.append(inner.call)
-                width += inner.width
-                continue
-            source, at = inner.run(offloader), None
+        if not (executor.recomputes and isinstance(source, Linear | RowWise | Stage) and source.is_private_to(expr)):
+            inputs.append(rows_of(source, indices))
+        elif (inner := _chain(source, indices)).is_worth_keeping(source.width, executor):
+            inputs.append(inner.run(executor))
         else:
-            at = indices
-        parts.append(Call(lambda rows: rows, [rows_of(source, at)]))
+            inputs.append(inner.call)
+            width += inner.width
+    return _Chain(_composed(function, inputs, weights), width)
+
+
+def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weights: Sequence[Tensor | None]) -> Call:
+    """`function` of the results of `inputs`, as one call on all their rows and weights."""
+    if not any(isinstance(source, Call) for source in inputs):
+        return Call(function, inputs, weights)
+    calls = [source if isinstance(source, Call) else Call(lambda rows: rows, [source]) for source in inputs]
     # The closure must not hold the tensors, which autograd frees after backward.
-    shapes = [(part.function, len(part.rows), len(part.weights)) for part in parts]
-    all_rows = [rows for part in parts for rows in part.rows]
+    shapes = [(call.function, len(call.rows), len(call.weights)) for call in calls]
+    all_rows = [rows for call in calls for rows in call.rows]
     count = len(all_rows)
 
-    def chained(*operands: Any) -> Tensor:
+    def composed(*operands: Tensor | None) -> Tensor:
         rows, rest = iter(operands[:count]), iter(operands[count:])
-        inputs = [inner(*islice(rows, num_rows), *islice(rest, num_weights)) for inner, num_rows, num_weights in shapes]
-        return function(*inputs, *rest)
+        results = [
+            inner(*islice(rows, num_rows), *islice(rest, num_weights)) for inner, num_rows, num_weights in shapes
+        ]
+        return function(*results, *rest)
 
-    return _Chain(Call(chained, all_rows, [*(weight for part in parts for weight in part.weights), *weights]), width)
+    return Call(composed, all_rows, [*(weight for call in calls for weight in call.weights), *weights])
 
 
 def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -213,17 +217,17 @@ def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -
 
 
 class Linear(Expr):
-    def __init__(self, grid: Grid, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(grid, source)
+    def __init__(self, executor: Executor, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(executor, source)
         self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
 
     def call(self) -> Call:
-        return Call(partial(_linear, self.grid.run.phases), self.inputs, (self.weight, self.bias))
+        return Call(partial(_linear, self.executor.grid.run.phases), self.inputs, (self.weight, self.bias))
 
 
 class RowWise(Expr):
-    def __init__(self, grid: Grid, source: Expr | Tensor, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(grid, source)
+    def __init__(self, executor: Executor, source: Expr | Tensor, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(executor, source)
         self.function = function
 
     def call(self) -> Call:
@@ -238,24 +242,29 @@ def _row_pass(phases: Phases, names: Sequence[str], settings: dict[str, Any], *t
 class Stage(Expr):
     """One stage of `kernels.row_pass`. Stages that follow each other in its order run as one pass."""
 
-    def __init__(self, grid: Grid, order: int, *inputs: Expr | Tensor, **options: Any) -> None:
-        super().__init__(grid, *inputs)
+    def __init__(self, executor: Executor, order: int, *inputs: Expr | Tensor, **options: Any) -> None:
+        super().__init__(executor, *inputs)
         self.order, self.options = order, options
 
     def call(self) -> Call:
         source, options, first, rows = self.inputs[0], dict(self.options), self, {}
         if self.order == RESIDUAL:
+            # A sum commutes, so the pass continues whichever operand it can.
             source, rows["residual"] = self.inputs[::-1] if self._follows(self.inputs[1]) else self.inputs
         while first._follows(source):
             assert isinstance(source, Stage)
             first, source = source, source.inputs[0]
             options.update(first.options)
         if self.order == BIAS and isinstance(source, Linear) and source.is_private_to(self) and source.bias is None:
-            return Call(partial(_linear, self.grid.run.phases), source.inputs, (source.weight, options["bias"]))
+            return Call(
+                partial(_linear, self.executor.grid.run.phases), source.inputs, (source.weight, options["bias"])
+            )
         rows |= {"x": source} | ({"keys": options.pop("keys")} if "keys" in options else {})
         weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
         return Call(
-            partial(_row_pass, self.grid.run.phases, [*rows, *weights], options), [*rows.values()], [*weights.values()]
+            partial(_row_pass, self.executor.grid.run.phases, [*rows, *weights], options),
+            [*rows.values()],
+            [*weights.values()],
         )
 
     def _follows(self, source: Expr | Tensor) -> bool:

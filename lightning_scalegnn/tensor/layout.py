@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.grid import Grid, even_counts
+from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.tensor.route import Route
 from lightning_scalegnn.utils.caching import cached_method
 
@@ -37,6 +38,7 @@ class Layout:
     ) -> None:
         self.grid, self.group, self.length, self.span = grid, grid.replica, length, span
         self._keys, self._nodes = keys, nodes
+        self.executor = executor_of(grid)
         self.siblings: Sequence[Layout] = ()  # of a batch's nodes: those of all its types
         self.merged_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
@@ -83,7 +85,7 @@ class Layout:
 
     @cached_method
     def _directory(self) -> Tensor:
-        """Every row's place, dealt out by position."""
+        """Every row's place, block-distributed by position."""
         directory, start = self.block_distributed(self.length, like_nodes=False), sum(self.counts()[: self.group.rank])
         route = Route(directory, self.positions())
         places = route.send(torch.arange(start, start + self.size, device=self.keys.device))
@@ -100,7 +102,8 @@ class Layout:
         for rows in (nodes, *nodes.siblings) if like_nodes else ():
             if rows.length == length:
                 return rows
-        return self.grid.memo.get(("even", nodes, length), lambda: Runs(even_counts(length, self.group.size), nodes))
+        grid = self.grid
+        return grid.memo.get(("even", nodes, length), lambda: Runs(grid, even_counts(length, self.group.size), nodes))
 
     def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
         """The rows where the mask is set. Collective unless their global number is given."""
@@ -163,10 +166,10 @@ class Layout:
 class Runs(Layout):
     """Consecutive positions, with `counts` of them on each rank, so a row's place is its position."""
 
-    def __init__(self, counts: Sequence[int], nodes: Layout) -> None:
-        rank, device, length = nodes.group.rank, nodes.grid.device, sum(counts)
+    def __init__(self, grid: Grid, counts: Sequence[int], nodes: Layout | None = None) -> None:
+        rank, length = grid.replica.rank, sum(counts)
         start, end = sum(counts[:rank]), sum(counts[: rank + 1])
-        super().__init__(nodes.grid, length, length, lambda: torch.arange(start, end, device=device), nodes)
+        super().__init__(grid, length, length, lambda: torch.arange(start, end, device=grid.device), nodes)
         self._counts = list(counts)
 
     def counts(self) -> list[int]:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
+from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.deferred import Expr, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
@@ -16,6 +17,8 @@ from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.units import format_bytes
 
+SELECTION = CacheKey[Selection]()  # of a mask, given the rows that it selects from
+_ROUTE = CacheKey[Route]()
 _ORDER_BYTES = 16  # a row's key, and its place
 
 
@@ -109,7 +112,7 @@ def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: boo
     def plan() -> Route:
         return Route(target, checked_positions(target, vector_of(index.to_local(), index.row_dim), wrap), merge)
 
-    return index.remember(("route", target, merge, wrap), plan)
+    return index.remember(_ROUTE, plan, target, merge, wrap)
 
 
 def vector_of(index: Tensor, dim: int) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.ops.executor import Executor, InMemory
 from lightning_scalegnn.paging import Paged, paged
 from lightning_scalegnn.tensor import deferred, mirror
+from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import frames
 
@@ -31,24 +33,6 @@ _NO_TRANSFORMS = (
 
 class NoRule(Exception):
     """Raised by a rule, before it changes anything, to pass these arguments on to the gather tier."""
-
-
-class TensorCache:
-    """What was worked out from a tensor's values, until they change."""
-
-    __slots__ = ("known", "version")
-
-    def __init__(self) -> None:
-        self.known: dict[Hashable, Any] = {}
-        self.version = 0
-
-    def keep_only_for(self, layouts: Sequence[Layout]) -> None:
-        """Forget what involves any other layout. A step's own layouts never come again, so they would pile up."""
-        for key, entry in list(self.known.items()):
-            if isinstance(key, tuple) and any(isinstance(part, Layout) and part not in layouts for part in key):
-                del self.known[key]
-            elif isinstance(entry, TensorCache):
-                entry.keep_only_for(layouts)
 
 
 class ShardedTensor(Tensor):
@@ -74,11 +58,8 @@ class ShardedTensor(Tensor):
         if strides is None and not local.is_contiguous():  # Views are planned on the global strides, so match them.
             is_leaf = local.is_leaf and local.requires_grad
             local = local.detach().contiguous().requires_grad_() if is_leaf else local.contiguous()
-        if (
-            (offloader := rows.grid.offloader) is not None
-            and not isinstance(local, Paged)
-            and local.device == offloader.device
-        ):
+        offloader = rows.grid.offloader
+        if offloader is not None and not isinstance(local, Paged) and local.device == offloader.device:
             is_leaf = local.is_leaf and local.requires_grad
             local = paged(local.detach(), offloader).requires_grad_() if is_leaf else paged(local, offloader)
         shape = list(local.shape)
@@ -145,17 +126,24 @@ class ShardedTensor(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return torch.empty_strided(self._shape, self.stride(), dtype=self._dtype, device="meta")
 
-    def known(self) -> dict[Hashable, Any]:
-        """The facts that still hold."""
-        if self.pending is None and self.to_local()._version != self.cache.version:
-            self.cache.known, self.cache.version = {}, self._local._version
-        return self.cache.known
+    def recall(self, key: CacheKey[T], *given: Hashable) -> T | None:
+        return self._current_cache().get(key, *given)
 
-    def remember(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        if key not in self.known():
+    def remember(self, key: CacheKey[T], work_out: Callable[[], T], *given: Hashable) -> T:
+        if (entry := self.recall(key, *given)) is None:
             entry = work_out()
-            self.known()[key] = entry
-        return self.cache.known[key]
+            self._current_cache().put(key, entry, *given)
+        return entry
+
+    def _current_cache(self) -> TensorCache:
+        if self.pending is None:
+            self.cache.require_version(self.to_local()._version)
+        return self.cache
+
+    @property
+    def executor(self) -> Executor:
+        """A tensor that the user moved off the grid's device is not offloaded."""
+        return self.rows.executor if self.device == self.rows.grid.device else InMemory(self.rows.grid)
 
     # These are read in every layer, so they skip `__torch_function__`.
     shape = property(lambda self: self._shape)

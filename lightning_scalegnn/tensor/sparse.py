@@ -1,12 +1,12 @@
 """A sparse `adj_t` whose entries are spread over the ranks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_scalegnn.sampling.sample import sparse_adjacency
 from lightning_scalegnn.tensor.fallback import on_whole_tensors, operation_name, report_gather
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import functions
@@ -24,7 +24,9 @@ class ShardedAdjacency(Tensor):
     sparse_layout: torch.layout
 
     @staticmethod
-    def __new__(cls, edge_index: ShardedTensor, entries: ShardedTensor, shape: Any, layout: torch.layout) -> Any:
+    def __new__(
+        cls, edge_index: ShardedTensor, entries: ShardedTensor, shape: Sequence[int], layout: torch.layout
+    ) -> Any:
         self: Any = Tensor._make_wrapper_subclass(
             cls, (*shape[:2], *entries.shape[1:]), dtype=entries.dtype, device=entries.device
         )
@@ -65,6 +67,13 @@ class ShardedAdjacency(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"`{func}` got a sharded `adj_t` from TorchScript or C++. Call torch functions on it.")
+
+
+def sparse_adjacency(edge_index: Tensor, values: Tensor, shape: Sequence[int], layout: torch.layout) -> Tensor:
+    """An ordinary `adj_t`: one row for each target."""
+    shape = (*shape[:2], *values.shape[1:])
+    adj_t = torch.sparse_coo_tensor(edge_index.flip(0), values, shape, check_invariants=False).coalesce()
+    return adj_t if layout == torch.sparse_coo else adj_t.to_sparse(layout=layout)
 
 
 def _metadata(func: Any, *args: Any, **kwargs: Any) -> Any:

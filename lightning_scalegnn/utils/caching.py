@@ -1,4 +1,4 @@
-"""`cached_property` for work that communicates, and so must look like the call that it is."""
+"""`cached_property` for work that must look like the call that it is: it communicates, or is done ahead of time."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,6 +1,7 @@
 """Reports where a step's time goes to a profiler, if there is one."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -34,3 +35,14 @@ class Phases:
             out.grad_fn.register_prehook(lambda *_: profiler.start(f"[ScaleGNN]{name}"))
             out.grad_fn.register_hook(lambda *_: profiler.stop(f"[ScaleGNN]{name}"))
         return out
+
+
+def add_traffic_to_summary(profiler: Profiler, sent: Counter[str], rank: int) -> None:
+    """Lightning's profilers hold only times, and print their summary after the run has ended."""
+    rows = [f"  [ScaleGNN]axis {name:<12}{count:>18,}" for name, count in sorted(sent.items())]
+
+    def summary() -> str:
+        del profiler.summary
+        return profiler.summary() + "\n".join([f"\nBytes sent by rank {rank}", *rows, ""])
+
+    profiler.summary = summary  # type: ignore[method-assign]

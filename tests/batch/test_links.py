@@ -13,12 +13,13 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from lightning_scalegnn import ScaleGNNDataModule, rank_links, ranking, top_k
-from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.models import HashedEmbeddingBag
+from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.strategy.batches import made_whole
 from support import graphs, ranks
 from support.graphs import BUYS, CLASSES
-from support.shards import make_grid, on_ranks, sharded_batch
+from support.shards import make_grid, on_ranks, plain_batch, sharded_batch
 from support.trainers import trainer_on
 from support.training import Classifier, assert_same, on_grid, on_plain_lightning
 
@@ -58,10 +59,13 @@ LOADINGS = {
 def test_sharded_batches_equal_ordinary_ones(axes):
     def check(grid):
         for make, options in LOADINGS.values():
-            schedule = ScaleGNNDataModule(make(), **options).train_dataloader().schedule
-            for step in (0, schedule.epoch.steps - 1):
-                sample = schedule.sample(1, step, 0)
-                got, expected = made_whole(Shares(Prepared.of(sample, grid), grid).batch()), sample.as_ordinary_batch()
+            sampler = ScaleGNNDataModule(make(), **options).train_dataloader().source
+            for step in (0, sampler.schedule.steps - 1):
+                sample = sampler.sample(1, step, 0)
+                got, expected = (
+                    made_whole(ShardedBatch(sample.local_batch(GridRank.of(grid)), grid).data()),
+                    plain_batch(sample),
+                )
                 assert_close(got.to_dict(), expected.to_dict(), rtol=0, atol=0)
 
     on_ranks(axes, check)

@@ -13,17 +13,19 @@ from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import dropout_edge
 
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.graph.in_memory import MemoryGraph
-from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.layers.lowering import expected_op
+from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.tensor.fallback import GatherError, GatherWarning
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.cases.layers import CASES, GATHERING, Doubled, Squared
 from support.graphs import FEATURES as F
-from support.shards import make_grid, sharded_batch
+from support.shards import make_grid, plain_batch, sharded_batch
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,7 +37,7 @@ def test_module_equals_pyg(name, axes):
 
 def one_rank_batch(ids=None):
     sample = graphs.sample_of(graphs.directed(), ids)
-    return sharded_batch(sample, make_grid((1, 1, 1))), sample.as_ordinary_batch()
+    return sharded_batch(sample, make_grid((1, 1, 1))), plain_batch(sample)
 
 
 @pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.SGConv, Squared])
@@ -84,9 +86,22 @@ def test_adapting_leaves_no_trace_on_classes_instances_or_pickles():
         assert_close(other(data.x, data.edge_index), expected)
 
 
-def test_tiers():
+def test_the_registry_tells_the_planner_each_layers_op():
     layers = [gnn.GCNConv(F, 4), Doubled(F, 4), Squared(F, 4), gnn.SAGEConv(F, 4, aggr="max"), gnn.GATConv(F, 4)]
-    assert [catalogue.tier(layer) for layer in layers] == ["fused", "fused", "general", "general", "fused"]
+    assert [expected_op(layer) for layer in layers] == ["spmm", "spmm", None, None, "attend"]
+
+
+def test_a_layers_tier_is_the_one_that_its_arguments_led_to():
+    batch, _ = one_rank_batch()
+    layers = nn.ModuleList([gnn.GCNConv(F, 4), gnn.GCNConv(F, 4), gnn.GCNConv(F, 4), gnn.GCNConv(F, 4)])
+    layers[2].lin.register_forward_hook(lambda _, __, out: out.cumsum(0))
+    with adapted(layers), pytest.warns(GatherWarning):
+        layers[0](batch.x, batch.edge_index)
+        layers[1].register_message_forward_hook(lambda *_: None)
+        layers[1](batch.x, batch.edge_index)
+        layers[2](batch.x, batch.edge_index)
+    tiers = batch.x.rows.grid.run.layer_tiers
+    assert [tiers.get(layer) for layer in layers] == [Tier.FUSED, Tier.GENERAL, Tier.GATHER, None]
 
 
 def test_a_gather_warns_once_with_the_users_line_and_strict_refuses_it():
@@ -129,13 +144,13 @@ def test_an_index_out_of_range_is_named(index):
 def test_writes_to_a_batch_reach_neither_the_graph_nor_the_next_batch():
 
     data, grid, layer = graphs.directed(), make_grid((1, 1, 1)), gnn.GCNConv(F, 4)
-    shares, expected = (
-        Shares(Prepared.of(graphs.sample_of(data), grid), grid),
+    sharded, expected = (
+        ShardedBatch(graphs.sample_of(data).local_batch(GridRank.of(grid)), grid),
         layer(data.x, data.edge_index, data.edge_weight),
     )
     with adapted(layer):
         for _ in range(2):
-            batch = shares.batch()
+            batch = sharded.data()
             assert_close(whole(layer(batch.x, batch.edge_index, batch.edge_weight)), expected)
             batch.x.zero_(), batch.edge_weight.add_(1), batch.edge_index[0].zero_()
             assert_close(
@@ -165,11 +180,11 @@ def test_a_second_edge_index_is_not_taken_for_the_first():
 @pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.GATConv])
 def test_steps_on_the_whole_graph_leave_nothing_behind(conv):
     grid, layer, counts = make_grid((1, 1, 1)), conv(F, 4), []
-    shares = Shares(Prepared.of(graphs.sample_of(graphs.directed()), grid), grid)
+    sharded = ShardedBatch(graphs.sample_of(graphs.directed()).local_batch(GridRank.of(grid)), grid)
     with adapted(layer):
         for step in range(12):
             grid.memo.next_batch()
-            batch = shares.batch()
+            batch = sharded.data()
             layer(batch.x[torch.randperm(67)], batch.edge_index)[:5].sum().backward()
             if step in (7, 11):
                 counts.append(sum(type(item) is Layout for item in gc.get_objects()))

@@ -77,8 +77,8 @@ def share_of_rank(grid, data, ids):
     return (
         len(batch.x.to_local()),
         len(out.to_local()),
-        subgraph.block.shape,
-        subgraph.block.nnz,
+        subgraph.block().shape,
+        subgraph.block().nnz,
         batch.num_edges,
         never_cut_own_edges,
     )

@@ -17,6 +17,7 @@ from lightning_scalegnn.cli import main
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.io.memory import source_of_data
 from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.loader import workload_of
 from lightning_scalegnn.models import NodeClassifier
 from lightning_scalegnn.planner import Cluster, Layer, Model, Workload, choose, estimate, explain, require_fit
 from lightning_scalegnn.utils.units import parse_bytes
@@ -116,7 +117,7 @@ def predicted_and_counted(grid, build, batch_size):
     module.on_train_batch_end = lambda *_: readings.append(trainer.strategy._pool.world.ledger.bytes_sent.total())
     trainer.fit(module, datamodule=datamodule)
     shape = GridShape(*grid, trainer.strategy.data_parallel)
-    predicted = estimate(shape, trainer.train_dataloader.workload(True), Model.of(module), cluster())
+    predicted = estimate(shape, workload_of(trainer.train_dataloader.source, True), Model.of(module), cluster())
     return predicted.bytes_sent, (readings[-1] - readings[0]) / 2
 
 

@@ -12,15 +12,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.batch.sharded_batch import Prepared
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
-from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split
 from lightning_scalegnn.sampling.subset import Draw, Population, Subset
-from lightning_scalegnn.sampling.uniform import EvaluationSampler, FractionSampler, Sampler, Split
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.shards import make_grid, on_ranks, sharded_batch
@@ -48,7 +47,7 @@ def splits(draw):
 @quick
 @given(st.integers(2, 400), st.integers(2, 500), st.integers(1, 5), st.integers(-(2**70), 2**70), st.integers(0, 9))
 def test_an_epoch_holds_each_node_once_in_samples_of_near_equal_size(num_nodes, batch_size, replicas, seed, epoch):
-    sampler = Sampler(num_nodes, batch_size, seed, replicas)
+    sampler = Schedule(num_nodes, batch_size, seed, replicas)
     samples = epoch_of(sampler, epoch)
     sizes = [len(ids) for ids in samples]
     assert len(samples) == math.ceil(math.ceil(num_nodes / batch_size) / replicas) * replicas
@@ -61,7 +60,7 @@ def test_an_epoch_holds_each_node_once_in_samples_of_near_equal_size(num_nodes, 
 def test_train_fraction_fills_its_share_and_an_epoch_covers_the_split(split, batch_size, fraction, replicas):
     num_nodes, members, split = split
     samples = epoch_of(
-        FractionSampler(num_nodes, replicas=replicas, batch_size=batch_size, split=split, fraction=fraction)
+        FractionSchedule(num_nodes, replicas=replicas, batch_size=batch_size, split=split, fraction=fraction)
     )
     size = min(batch_size, num_nodes)
     expected = min(max(round(fraction * size), 1, size - (num_nodes - len(members))), len(members))
@@ -74,7 +73,7 @@ def test_train_fraction_fills_its_share_and_an_epoch_covers_the_split(split, bat
 @given(splits(), st.integers(2, 220))
 def test_evaluation_samples_hold_each_node_of_the_split_once_and_none_is_without_one(split, batch_size):
     num_nodes, members, split = split
-    sampler = EvaluationSampler(num_nodes, batch_size, split=split)
+    sampler = EvaluationSchedule(num_nodes, batch_size, split=split)
     scored = [members.intersection(ids) for ids in epoch_of(sampler)]
     assert sorted(itertools.chain(*scored)) == sorted(members)
     assert 1 <= min(map(len, scored)) >= max(map(len, scored)) - 1
@@ -98,14 +97,14 @@ def test_a_few_slots_tested_one_by_one_are_those_of_the_whole_draw(split, draw):
 
 
 def test_a_sample_depends_on_the_seed_and_the_epoch():
-    samples = [epoch_of(Sampler(1000, 100, seed), epoch)[0] for seed in (0, 1) for epoch in (0, 1)]
+    samples = [epoch_of(Schedule(1000, 100, seed), epoch)[0] for seed in (0, 1) for epoch in (0, 1)]
     assert len(set(map(tuple, samples))) == 4
-    assert samples[0] == epoch_of(Sampler(1000, 100, 0))[0]
+    assert samples[0] == epoch_of(Schedule(1000, 100, 0))[0]
 
 
 def test_a_huge_graph_is_sampled_without_an_array_of_its_size():
     num_nodes = 2**40 + 3
-    ids = ids_in(Sampler(num_nodes, 1000).nodes(7, 10**8), num_nodes)
+    ids = ids_in(Schedule(num_nodes, 1000).nodes(7, 10**8), num_nodes)
     assert len(ids.unique()) in (999, 1000)
     assert 2**39 < ids.max() < num_nodes
     assert torch.equal(ids_of(slots_of(ids, num_nodes), num_nodes), ids)
@@ -114,8 +113,8 @@ def test_a_huge_graph_is_sampled_without_an_array_of_its_size():
 def test_a_rank_of_a_huge_grid_never_lists_the_whole_sample():
     num_nodes = 2**38  # A list of a quarter of them would take half a terabyte. The parts are cut short.
     with mock.patch.object(NodePartition, "_bounds", lambda _, parts: [part * 1000 for part in parts]):
-        nodes = NodePartition(num_nodes, Sampler(num_nodes, num_nodes // 4).nodes(0, 1), (8, 8, 2), (3, 5, 1))
-    assert len(nodes.own_keys) == pytest.approx(250, rel=0.2)
+        nodes = NodePartition(num_nodes, Schedule(num_nodes, num_nodes // 4).nodes(0, 1), (8, 8, 2), (3, 5, 1))
+    assert len(nodes.own_keys()) == pytest.approx(250, rel=0.2)
     assert len(nodes.sources) == pytest.approx(4000, rel=0.05)
 
 
@@ -130,14 +129,18 @@ def test_the_ranks_cuts_add_up_to_the_induced_subgraph(num_nodes, axes, seeds, d
     position = torch.zeros(num_nodes, dtype=torch.long).index_copy(0, slots_of(ids, num_nodes), torch.arange(len(ids)))
     rows, edges, matrix = [], [], torch.zeros(len(ids), len(ids))
     for i, j, k in itertools.product(*map(range, axes)):
-        subgraph = LocalSubgraph(sample.graph, nodes := sample.placed(axes, (i, j, k)))
+        local = sample.local_batch(GridRank(axes, (i, j, k)))
+        nodes, subgraph = local.nodes[None].partition, local.edges[None]
         assert nodes.places(nodes.own_positions).tolist() == list(range(len(rows), len(rows) + len(nodes.own_ids)))
         assert torch.equal(ids[nodes.own_positions], nodes.own_ids)
-        assert torch.equal(nodes.own_keys.argsort(), nodes.own_positions.argsort())
+        assert torch.equal(nodes.own_keys().argsort(), nodes.own_positions.argsort())
         assert torch.isin(subgraph.own_edges.edge_index[1], nodes.own_positions).all()
         rows += nodes.own_positions.tolist()
         edges += zip(subgraph.own_edges.ids.tolist(), subgraph.own_edges.edge_index.t().tolist(), strict=True)
-        entries = position[nodes.targets][subgraph.block.row_indices()], position[nodes.sources][subgraph.block.indices]
+        entries = (
+            position[nodes.targets][subgraph.block().row_indices()],
+            position[nodes.sources][subgraph.block().indices],
+        )
         matrix.index_put_(entries, subgraph.block_values("edge_weight") / axes[2], accumulate=True)
     assert sorted(rows) == list(range(len(ids)))
     assert [edge for _, edge in sorted(edges)] == expected.edge_index.t().tolist()
@@ -166,7 +169,7 @@ def sample_and_cut(grid, plan):
     if grid.replica.rank % 2:
         return None
     subset = plan(graph).nodes(1, 2)
-    entries = Prepared.of(Sample(graph, subset), grid).subgraphs[None].block.nnz
+    entries = Sample(graph, {None: subset}).local_batch(GridRank.of(grid)).edges[None].block().nnz
     assert grid.world.ledger.calls == before
     assert torch.equal(torch.get_rng_state(), state)
     return ids_in(subset, graph.num_nodes), entries
@@ -174,10 +177,10 @@ def sample_and_cut(grid, plan):
 
 def with_fraction(graph):
     split = Split(graph.slots_where(graph.tensor("train_mask")).numpy(), graph.num_nodes)
-    return FractionSampler(graph.num_nodes, batch_size=30, split=split, fraction=0.2)
+    return FractionSchedule(graph.num_nodes, batch_size=30, split=split, fraction=0.2)
 
 
-@pytest.mark.parametrize("plan", [lambda graph: Sampler(graph.num_nodes, 30, seed=3), with_fraction])
+@pytest.mark.parametrize("plan", [lambda graph: Schedule(graph.num_nodes, 30, seed=3), with_fraction])
 def test_the_sampler_sends_nothing_and_leaves_the_global_generator_alone(plan):
     results = on_ranks((2, 2, 2), sample_and_cut, plan)[::2]
     assert all(torch.equal(ids, results[0][0]) for ids, _ in results)
@@ -195,10 +198,10 @@ SUMMING_LAYERS = {
 def mean_over_samples(grid, build, epochs, rescale=True):
     torch.manual_seed(0)
     data, layer = graphs.directed(24, 200), build()
-    graph, sampler, total = MemoryGraph(data), Sampler(24, 12), torch.zeros(24, 4)
+    graph, sampler, total = MemoryGraph(data), Schedule(24, 12), torch.zeros(24, 4)
     with adapted(layer):
         for epoch, step in itertools.product(range(epochs), range(sampler.steps)):
-            batch = sharded_batch(Sample(graph, sampler.nodes(epoch, step), rescale=rescale), grid)
+            batch = sharded_batch(Sample(graph, sampler.subsets(epoch, step, 0), rescale=rescale), grid)
             total[whole(batch.n_id)] += whole(layer(batch.x, batch.edge_index, batch.edge_weight)) / epochs
     return total, layer(data.x, data.edge_index, data.edge_weight)
 

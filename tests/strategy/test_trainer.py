@@ -270,7 +270,7 @@ def test_what_cannot_work_is_refused_by_name(name):
     ranks.run(2, run)
 
 
-def report(build, datamodule):
+def report(build, datamodule, **strategy):
     """What a rank prints and warns of."""
     lines, logger = [], rank_zero.log
     handler = logging.Handler()
@@ -279,7 +279,7 @@ def report(build, datamodule):
         warnings.simplefilter("always")
         patch.setattr(logger, "handlers", [handler])
         logger.setLevel(logging.INFO)
-        trainer_on(GRID).fit(build(), datamodule=datamodule)
+        trainer_on(GRID, strategy).fit(build(), datamodule=datamodule)
         logger.setLevel(logging.NOTSET)
     lines += [str(warning.message) for warning in caught]
     return [line for line in lines if "ScaleGNN" in line or "neighbours" in line]
@@ -295,3 +295,15 @@ def test_rank_zero_reports_grid_tiers_and_neighbours_once():
     expected += ["GCNConv, fused", "FeaStConv, general", "keeps about 1.6", "`batch_size=23`"]
     assert [sum(text in line for line in first) for text in expected] == [1] * 6, first
     assert second == []
+
+
+def test_the_report_names_the_tier_that_a_layer_took():
+    class Typed(Classifier):
+        def rows(self, batch, split):
+            return self.net(batch.x_dict, batch.edge_index_dict)["user"], batch["user"].y
+
+    def build():
+        return Typed(gnn.HGTConv(-1, graphs.CLASSES, graphs.shop().metadata()))
+
+    first, _ = ranks.run(2, report, build, ScaleGNNDataModule(graphs.shop()), strict=False)
+    assert [line for line in first if "layers" in line] == ["ScaleGNN layers net: HGTConv, gather tier."]

@@ -37,7 +37,7 @@ def sample_of(data, ids=None, **options):
     if ids is None:
         return Sample(MemoryGraph(data), **options)
     population = Members(slots_of(ids, data.num_nodes).sort().values.numpy())
-    return Sample(MemoryGraph(data), Subset(Draw(population, 0, 0, population.size)), **options)
+    return Sample(MemoryGraph(data), {None: Subset(Draw(population, 0, 0, population.size))}, **options)
 
 
 def tiny():

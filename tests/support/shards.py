@@ -11,11 +11,13 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from lightning_scalegnn.batch.sharded_batch import Prepared, Shares
+from lightning_scalegnn.batch.ordinary import ordinary_batch
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.paging.offloader import FileOffloader
+from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.patches import patch_autograd
@@ -38,7 +40,11 @@ def make_grid(axes, budget=None, offloader=FileOffloader, **options):
 
 def sharded_batch(sample, grid):
     sample = sample if isinstance(sample, Sample) else graphs.sample_of(sample)
-    return Shares(Prepared.of(sample, grid), grid).batch()
+    return ShardedBatch(sample.local_batch(GridRank.of(grid)), grid).data()
+
+
+def plain_batch(sample):
+    return ordinary_batch(sample.local_batch(GridRank()))
 
 
 def on_ranks(axes, function, *args, **options):
@@ -66,7 +72,7 @@ def _values_and_gradients(function, module, batch, differentiate):
 def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=2e-4):
     """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
     plain, module = (build and (torch.manual_seed(0), build())[1] for _ in range(2))
-    expected = _values_and_gradients(function, plain, sample.as_ordinary_batch(), differentiate)
+    expected = _values_and_gradients(function, plain, plain_batch(sample), differentiate)
     grid.run.gathers.clear()
     grid.memo.next_batch()
     with adapted(module or torch.nn.Module()):

@@ -1,7 +1,7 @@
 """Checks the operands, picks the kernel for their device, and ties forward to backward."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,14 @@ _triton_forward = guard.Guard("attention.forward", forward_in_torch, examples.at
 _triton_backward = guard.Guard("attention.backward", backward_in_torch, examples.attention_backward)
 
 
+class Grads(NamedTuple):
+    """Of the three results."""
+
+    out: Tensor
+    lse: Tensor | None
+    scores: Tensor | None
+
+
 def attend(matrix: Csr, operands: Operands, settings: Settings = Settings()) -> Attended:  # noqa: B008
     """For each row and head, the sum of its entries' messages, weighted by the softmax of their scores.
 
@@ -33,9 +41,7 @@ def attend(matrix: Csr, operands: Operands, settings: Settings = Settings()) -> 
     from `lse`, so nothing of size entries x channels is kept. The matrix's values are not used.
     """
     _check(matrix, operands, settings)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands):
-        return Attended(*_Attend.apply(matrix, settings, *operands))
-    return _forward(matrix, operands, settings)
+    return attend_by(_OnMatrix(matrix, settings), operands)
 
 
 def attend_backward(matrix: Csr, operands: Operands, settings: Settings, upstream: Upstream) -> Operands:
@@ -54,14 +60,47 @@ def row_deltas(grad: Tensor, out: Tensor) -> Tensor:
     return (grad.to(sum_dtype(out.dtype)) * out).sum(2)
 
 
-def differentiate_again(
-    forward: Callable[[Operands], Sequence[Tensor | None]], operands: Operands, grads: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """Gradients that are differentiable themselves, by running a differentiable `forward` once more."""
+class Passes(Protocol):
+    """One way to attend, such as on one matrix, on a grid of ranks, or tile by tile."""
+
+    def forward(self, operands: Operands) -> Attended: ...
+
+    def backward(self, operands: Operands, out: Tensor, lse: Tensor, grads: Grads) -> Operands: ...
+
+    def differentiable(self, operands: Operands) -> Sequence[Tensor | None]:
+        """`forward` by operations that autograd records, for a gradient that is differentiated again."""
+
+
+def attend_by(passes: Passes, operands: Operands) -> Attended:
+    """Ties `passes.forward` to `passes.backward`. In between, only the operands, `out` and `lse` are kept."""
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands):
+        return Attended(*_Attend.apply(passes, *operands))
+    return passes.forward(operands)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, *operands: Any) -> tuple[Tensor | None, ...]:
+        out, lse, scores = passes.forward(Operands(*operands))
+        ctx.passes = passes
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(out, lse, *operands)
+        return out, lse, scores
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *saved = ctx.saved_tensors
+        grads = Grads(torch.zeros_like(out) if grad is None else grad, *others)
+        if torch.is_grad_enabled():
+            return None, *_differentiable_gradients(ctx.passes, Operands(*saved), grads)
+        return None, *ctx.passes.backward(Operands(*saved), out, lse, grads)
+
+
+def _differentiable_gradients(passes: Passes, operands: Operands, grads: Grads) -> list[Tensor | None]:
     # Nodes of their own, so that a gradient leaves out the paths by which one operand depends on another.
     inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
     wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    pairs: list[Any] = list(zip(forward(Operands(*inputs)), grads, strict=True))
+    pairs: list[Any] = list(zip(passes.differentiable(Operands(*inputs)), grads, strict=True))
     outputs, upstream = zip(
         *((out, grad) for out, grad in pairs if grad is not None and out.requires_grad), strict=True
     )
@@ -69,31 +108,23 @@ def differentiate_again(
     return [next(found) if tensor is not None and tensor.requires_grad else None for tensor in inputs]
 
 
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, matrix: Csr, settings: Settings, *operands: Any) -> tuple[Tensor | None, ...]:
-        out, lse, scores = _forward(matrix, Operands(*operands), settings)
-        ctx.matrix, ctx.settings = matrix, settings
-        ctx.save_for_backward(out, lse, *operands)
-        return out, lse, scores
+class _OnMatrix(NamedTuple):
+    matrix: Csr
+    settings: Settings
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_lse: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
-        (out, lse, *saved), matrix, settings = ctx.saved_tensors, ctx.matrix, ctx.settings
-        if torch.is_grad_enabled():
+    def forward(self, operands: Operands) -> Attended:
+        matrix = self.matrix
+        kernel = cpu.forward if _suits_numba(operands) else _triton_forward if _suits_triton(matrix, operands) else None
+        with torch.autocast(matrix.device.type, enabled=False):
+            return (kernel or forward_in_torch)(matrix.indptr, matrix.indices, operands, self.settings)
 
-            def forward(operands: Operands) -> Attended:
-                return forward_in_torch(matrix.indptr, matrix.indices, operands, settings)
+    def backward(self, operands: Operands, out: Tensor, lse: Tensor, grads: Grads) -> Operands:
+        delta = row_deltas(grads.out, out)
+        upstream = Upstream(grads.out, lse, delta if grads.lse is None else delta - grads.lse, grads.scores)
+        return attend_backward(self.matrix, operands, self.settings, upstream)
 
-            return None, None, *differentiate_again(forward, Operands(*saved), (grad, grad_lse, grad_scores))
-        upstream = Upstream(grad, lse, row_deltas(grad, out) - grad_lse, grad_scores)
-        return None, None, *attend_backward(matrix, Operands(*saved), settings, upstream)
-
-
-def _forward(matrix: Csr, operands: Operands, settings: Settings) -> Attended:
-    kernel = cpu.forward if _suits_numba(operands) else _triton_forward if _suits_triton(matrix, operands) else None
-    with torch.autocast(matrix.device.type, enabled=False):
-        return (kernel or forward_in_torch)(matrix.indptr, matrix.indices, operands, settings)
+    def differentiable(self, operands: Operands) -> Attended:
+        return forward_in_torch(self.matrix.indptr, self.matrix.indices, operands, self.settings)
 
 
 def _suits_numba(operands: Operands) -> bool:

@@ -1,7 +1,7 @@
 """What `GATConv`, `GATv2Conv` and `TransformerConv` run on the fused tier, in place of their own `forward`."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,35 +11,37 @@ from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.attention.neighbours import Neighbours
+from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
-from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import shares_memory
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels.attention import Operands, Settings
 
 
-def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> Any:
+def attention(call: LayerCall) -> object:
     """`None` where the arguments are unusual or wrong, so that PyG's own code deals with them."""
+    layer, _, arguments, _ = call
     x, asked = arguments["x"], arguments.get("return_attention_weights")
-    kind = catalogue.attention_kind(layer)
-    with_weights = asked is not None and _returns_weights(kind, asked)
+    stock = catalogue.attention_class(layer)
+    assert stock is not None
+    with_weights = asked is not None and _returns_weights(stock, asked)
     pair = (x, x) if isinstance(x, Tensor) else tuple(x)
-    edges = _edges(layer, like, pair, arguments, with_weights)
+    edges = _edges(call, pair, with_weights)
     if edges is None:
         return None
-    loops = kind is not TransformerConv and layer.add_self_loops
+    loops = stock is not TransformerConv and layer.add_self_loops
     neighbours = Neighbours(edges, loops, layer.fill_value if loops else None)
     if with_weights or edges.sources is not edges.targets:
         neighbours = neighbours.listed()
 
-    operands = _OPERANDS[kind](layer, *pair, edges)
+    operands = _OPERANDS[stock](layer, *pair, edges)
     settings = Settings(getattr(layer, "negative_slope", 0), layer.dropout * layer.training, with_scores=with_weights)
-    sums, weights = neighbours.attend(operands, settings, dropped=kind is not TransformerConv)
-    dtype = operands.messages.dtype if kind is TransformerConv else _gat_dtype(operands)
-    out = ShardedTensor((sums.flatten(1) if layer.concat else sums.mean(1)).to(dtype), edges.targets)
-    out = _with_root(layer, out, pair[1]) if kind is TransformerConv else _with_residual(layer, out, pair[1])
-    if out.pending is None and shares_memory(out.to_local(), sums):
+    sums, weights = neighbours.attend(operands, settings, dropped=stock is not TransformerConv)
+    dtype = operands.messages.dtype if stock is TransformerConv else _gat_dtype(operands)
+    out: Tensor = ShardedTensor((sums.flatten(1) if layer.concat else sums.mean(1)).to(dtype), edges.targets)
+    out = _with_root(layer, out, pair[1]) if stock is TransformerConv else _with_residual(layer, out, pair[1])
+    if isinstance(out, ShardedTensor) and out.pending is None and shares_memory(out.to_local(), sums):
         out = out.clone()  # Backward reads the sums, and the user may write to the result.
     if weights is None:
         return out
@@ -47,17 +49,18 @@ def forward(layer: MessagePassing, like: Layout, arguments: dict[str, Any]) -> A
 
 
 @cache
-def _returns_weights(kind: type, asked: Any) -> bool:
+def _returns_weights(stock: type, asked: object) -> bool:
     """For `False`, that depends on the layer and on PyG's version."""
     with torch.random.fork_rng([]), torch.device("cpu"):
-        out = kind(1, 1)(torch.zeros(1, 1), torch.zeros(2, 1, dtype=torch.long), return_attention_weights=asked)
+        out = stock(1, 1)(torch.zeros(1, 1), torch.zeros(2, 1, dtype=torch.long), return_attention_weights=asked)
     return isinstance(out, tuple)
 
 
-def _edges(layer: MessagePassing, like: Layout, pair: Any, arguments: dict, with_weights: bool) -> Edges | None:
+def _edges(call: LayerCall, pair: Sequence[Tensor], with_weights: bool) -> Edges | None:
+    layer, _, arguments, like = call
     edge_index, features, size = arguments["edge_index"], arguments.get("edge_attr"), arguments.get("size")
     is_gat = isinstance(layer, GATConv)
-    if len(pair) != 2 or not _is_table(pair[0]) or not (_is_table(pair[1]) or (is_gat and pair[1] is None)):
+    if len(pair) != 2 or not _is_matrix(pair[0]) or not (_is_matrix(pair[1]) or (is_gat and pair[1] is None)):
         return None
     if not isinstance(edge_index, Tensor):
         return None
@@ -76,24 +79,25 @@ def _edges(layer: MessagePassing, like: Layout, pair: Any, arguments: dict, with
     return edges._replace(weight=features, may_be_cut=not with_weights)
 
 
-def _is_table(x: Any) -> bool:
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
-    return is_dense and x.ndim == 2 and x.is_floating_point() and getattr(x, "row_dim", 0) == 0
+def _is_matrix(x: object) -> bool:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return False
+    return x.ndim == 2 and x.is_floating_point() and getattr(x, "row_dim", 0) == 0
 
 
 def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bool:
     is_flat = features.ndim == 1 and not isinstance(layer, TransformerConv)
-    table = features[:, None] if is_flat else features
-    fits = _is_table(table) and len(table) == num_edges and catalogue.is_plain_linear(layer.lin_edge, table)
+    matrix = features[:, None] if is_flat else features
+    fits = _is_matrix(matrix) and len(matrix) == num_edges and catalogue.is_plain_linear(layer.lin_edge, matrix)
     fits = fits and layer.lin_edge.bias is None  # PyG's own has none, and the kernels take none.
-    return fits and (table.dtype == layer.lin_edge.weight.dtype or torch.is_autocast_enabled(table.device.type))
+    return fits and (matrix.dtype == layer.lin_edge.weight.dtype or torch.is_autocast_enabled(matrix.device.type))
 
 
-def _heads(layer: MessagePassing, table: Tensor) -> Tensor:
-    return table.view(len(table), layer.heads, layer.out_channels)
+def _heads(layer: MessagePassing, matrix: Tensor) -> Tensor:
+    return matrix.view(len(matrix), layer.heads, layer.out_channels)
 
 
-def _projection(layer: MessagePassing, edges: Edges) -> Any:
+def _projection(layer: MessagePassing, edges: Edges) -> Tensor | None:
     return None if edges.weight is None else layer.lin_edge.weight.view(layer.heads, layer.out_channels, -1)
 
 
@@ -134,7 +138,7 @@ def _transformer(layer: TransformerConv, sources: Tensor, targets: Tensor, edges
     return Operands(query, key, value, projection=_projection(layer, edges))
 
 
-_OPERANDS: dict[Any, Any] = {GATConv: _gat, GATv2Conv: _gatv2, TransformerConv: _transformer}
+_OPERANDS: dict[object, Callable[..., Operands]] = {GATConv: _gat, GATv2Conv: _gatv2, TransformerConv: _transformer}
 
 
 def _gat_dtype(operands: Operands) -> torch.dtype:
@@ -143,13 +147,13 @@ def _gat_dtype(operands: Operands) -> torch.dtype:
     return torch.promote_types(operands.messages.dtype, operands.att.dtype)
 
 
-def _with_residual(layer: MessagePassing, out: Any, targets: Tensor | None) -> Any:
+def _with_residual(layer: MessagePassing, out: Tensor, targets: Tensor | None) -> Tensor:
     if layer.res is not None and targets is not None:
         out = out + layer.res(targets)
     return out if layer.bias is None else out + layer.bias
 
 
-def _with_root(layer: TransformerConv, out: Any, targets: Tensor) -> Any:
+def _with_root(layer: TransformerConv, out: Tensor, targets: Tensor) -> Tensor:
     if not layer.root_weight:
         return out
     root = layer.lin_skip(targets)

@@ -1,6 +1,7 @@
 """Attention over a layer's edges: their block, its self-loops, features and dropout keys, and the weights."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,14 +10,19 @@ from torch_geometric.utils.loop import compute_loop_attr
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.layers.edges import Edges, as_sharded
-from lightning_scalegnn.ops import attention as on_grid
 from lightning_scalegnn.ops.block import Block
-from lightning_scalegnn.ops.tiled import attention as offloaded
-from lightning_scalegnn.paging import map_rows, streaming
+from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels.attention import Operands, Settings
+
+T = TypeVar("T")
+
+_BLOCK = CacheKey[Block]()
+_KEYS = CacheKey[Tensor]()
+_ORDER = CacheKey[Tensor]()
 
 
 class Neighbours(NamedTuple):
@@ -24,7 +30,7 @@ class Neighbours(NamedTuple):
 
     edges: Edges
     loops: bool = False
-    fill: Any = None
+    fill: float | Tensor | str | None = None
 
     def listed(self) -> "Neighbours":
         """With the loops among the edges, where PyG puts them."""
@@ -41,6 +47,7 @@ class Neighbours(NamedTuple):
             dropped: Whether those weights are the ones after dropout.
         """
         edges, (query, key, value, att, _, projection) = self.edges, operands
+        executor, run = edges.targets.executor, edges.targets.grid.run
         local = Operands(
             share(query, edges.targets, 0),
             share(key, edges.sources, 0),
@@ -50,36 +57,31 @@ class Neighbours(NamedTuple):
             share(projection, edges.targets, None),
         )
         if settings.p:
-            settings = settings._replace(
-                seed=edges.targets.grid.run.random.next_seed(), keys=self._remember("keys", self._keys)
-            )
-        offloader = edges.targets.grid.offloader
-        out, scores = (on_grid if offloader is None else offloaded).attend(
-            self._remember("block", self._block), local, settings
-        )
+            keys = self._remember(_KEYS, self._keys)
+            settings = settings._replace(seed=run.random.next_seed(), keys=keys)
+        run.tiers_taken.add(Tier.FUSED)
+        out, scores = executor.attend(self._remember(_BLOCK, self._block), local, settings)
         if scores is None:
             return out, None
         weights = softmax(edges.on_edges(scores), edges.edge_index[1], num_nodes=edges.targets.length)
         if settings.p and dropped:
             rows = weights.to_local(), weights.rows.keys
-            weights = weights.like(
-                map_rows(offloader, lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
-            )
+            kept = executor.map_rows(lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
+            weights = weights.like(kept)
         return out, weights
 
-    def _remember(self, what: str, work_out: Any) -> Any:
+    def _remember(self, key: CacheKey[T], work_out: Callable[[], T]) -> T:
         edges = self.edges
-        key = "attention", what, edges.sources, edges.targets, edges.subgraph is None, self.loops
 
-        def streamed() -> Any:
-            with streaming(edges.targets.grid.offloader):
+        def prepare() -> T:
+            with edges.targets.executor.preparing():
                 return work_out()
 
-        return edges.edge_index.remember(key, streamed)
+        return edges.edge_index.remember(key, prepare, edges.sources, edges.targets, edges.subgraph is None, self.loops)
 
     def _block(self) -> Block:
         block = self.edges.pattern()
-        return (block.with_new_loops() if self.loops else block).compacted()
+        return self.edges.targets.executor.compact(block.with_new_loops() if self.loops else block)
 
     def _keys(self) -> Tensor:
         """Those of the general tier, which lists the loops after the edges. So both tiers drop the same weights."""
@@ -100,4 +102,4 @@ class Neighbours(NamedTuple):
     def _with_loops(self, of_entries: Tensor, of_own_nodes: Tensor) -> Tensor:
         block = self.edges.pattern()
         of_fibre = collectives.all_gather(of_own_nodes, block.grid.z, block.targets.fibre)
-        return torch.cat([of_entries, of_fibre]).index_select(0, self._remember("order", block.order_with_new_loops))
+        return torch.cat([of_entries, of_fibre]).index_select(0, self._remember(_ORDER, block.order_with_new_loops))

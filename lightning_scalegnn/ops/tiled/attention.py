@@ -7,7 +7,7 @@ would move a number for each edge and head.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,55 +15,54 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.comm.group import sum_dtype
-from lightning_scalegnn.ops import attention as on_grid
+from lightning_scalegnn.ops import attention as in_memory
 from lightning_scalegnn.ops.block import Block
-from lightning_scalegnn.ops.tiled.rows import Table, passing_by
+from lightning_scalegnn.ops.tiled.rows import TiledRows, passing_by
 from lightning_scalegnn.ops.tiled.tiling import Piece, Tile, Tiling
 from lightning_scalegnn.paging import Paged, backing, loaded, paged
 from scalegnn_kernels import Csr
 from scalegnn_kernels import attention as kernels
-from scalegnn_kernels.attention import Attended, Operands, Settings, Upstream
+from scalegnn_kernels.attention import Attended, Grads, Operands, Settings, Upstream
 from scalegnn_kernels.attention.reference import LOWEST
 
 
 def attend(block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
-    """As `on_grid.attend`."""
+    """As in memory."""
     query, key, value, att, edge, projection = operands
-    tables = (None if table is None else table.contiguous() for table in (query, key, value))
-    return _Attend.apply(block, settings, *tables, loaded(att), edge, loaded(projection))
+    value = None if value is None else value.contiguous()
+    operands = Operands(query.contiguous(), key.contiguous(), value, loaded(att), edge, loaded(projection))
+    out, _, scores = kernels.attend_by(_InTiles(block, settings), operands)
+    return out, scores
 
 
-@contextmanager
-def _working(block: Block) -> Iterator[None]:
-    assert block.grid.offloader is not None
-    with block.grid.run.phases("attention"):
-        yield
-    block.grid.offloader.make_room()
+class _InTiles(NamedTuple):
+    block: Block
+    settings: Settings
 
+    def forward(self, operands: Operands) -> Attended:
+        with self._working():
+            return _Pass(self.block, operands, self.settings).forward()
 
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, block: Block, settings: Settings, *operands: Any) -> tuple[Tensor, Tensor | None]:
-        with _working(block):
-            out, lse, scores = _Pass(block, Operands(*operands), settings).forward()
-        ctx.block, ctx.settings = block, settings
-        ctx.save_for_backward(out, lse, *operands)
-        return out, scores
+    def backward(self, operands: Operands, out: Tensor, lse: Tensor, grads: Grads) -> Operands:
+        with self._working():
+            return _Pass(self.block, operands, self.settings).backward(out, lse, grads.out, grads.scores)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
-        (out, lse, *saved), block, settings = ctx.saved_tensors, ctx.block, ctx.settings
-        if torch.is_grad_enabled():  # A gradient that is differentiated again is made in memory.
+    def differentiable(self, operands: Operands) -> list[Tensor | None]:
+        """It runs in memory."""
+        grid, settings = self.block.grid, self.settings
+        block = replace(self.block, matrix=self.block.matrix.to(grid.device))
+        if settings.keys is not None:
+            settings = settings._replace(keys=loaded(settings.keys).to(grid.device))
+        out, scores = in_memory.attend(block, Operands._make(map(loaded, operands)), settings)
+        return [paged(out, grid.offloader), None, None if scores is None else paged(scores, grid.offloader)]
 
-            def in_memory(operands: Operands) -> list[Tensor | None]:
-                whole = replace(block, matrix=block.matrix.to(block.grid.device))
-                keys = None if settings.keys is None else loaded(settings.keys).to(block.grid.device)
-                results = on_grid.attend(whole, Operands._make(map(loaded, operands)), settings._replace(keys=keys))
-                return [None if result is None else paged(result, block.grid.offloader) for result in results]
-
-            return None, None, *kernels.differentiate_again(in_memory, Operands(*saved), (grad, grad_scores))
-        with _working(block):
-            return None, None, *_Pass(block, Operands(*saved), settings).backward(out, lse, grad, grad_scores)
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        grid = self.block.grid
+        assert grid.offloader is not None
+        with grid.run.phases("attention"):
+            yield
+        grid.offloader.make_room()
 
 
 class _Pass:
@@ -76,7 +75,7 @@ class _Pass:
         self.att, self.projection = (None if weights is None else weights[self.own] for weights in (att, projection))
         self.sources = [key] if value is None else [key, value]
         # Backward holds a row, its gradient, and a tile's part of that.
-        widest = max(query.size(2) + operands.messages.size(2), sum(table.size(2) for table in self.sources))
+        widest = max(query.size(2) + operands.messages.size(2), sum(operand.size(2) for operand in self.sources))
         per_entry = 8 * (self.heads + (0 if edge is None else edge.size(1)))
         self.tiling = Tiling.of(block, 3 * self.heads * widest * self.dtype.itemsize, per_entry)
         self.offloader = self.tiling.offloader
@@ -84,10 +83,10 @@ class _Pass:
 
     def forward(self) -> Attended:
         tiling, offloader, messages = self.tiling, self.offloader, self.operands.messages
-        query = self._table(self.operands.query)
+        query = self._tiled(self.operands.query)
         out, lse = self._new(tiling.num_targets, messages.size(2), messages.dtype), self._new(tiling.num_targets, 1)
         scores = self._per_entry(self.own.stop - self.own.start) if self.settings.with_scores else None
-        sources = passing_by(tiling, "Attention", [self._table(table) for table in self.sources])
+        sources = passing_by(tiling, "Attention", [self._tiled(operand) for operand in self.sources])
         for chunk in tiling.chunks:
             queries = self._by_head(query.of_targets(chunk), self.operands.query)
             sums = queries.new_zeros((*queries.shape[:2], messages.size(2)), dtype=self.dtype)
@@ -103,46 +102,46 @@ class _Pass:
                     if scores is not None and part.scores is not None:
                         offloader.put(scores, tile.entries, part.scores)
             if chunk.side.axis.size > 1:
-                sums, totals, _ = on_grid.merged(chunk.side, Attended(sums, totals, None))
+                sums, totals, _ = in_memory.merged(chunk.side, Attended(sums, totals, None))
             out.write(chunk, sums.flatten(1), is_summed=True)
             lse.write(chunk, totals, is_summed=True)
             offloader.release(query.values)
         next(sources, None)
-        padded = (
-            None
-            if scores is None
-            else F.pad(loaded(Paged(scores, offloader)), (self.own.start, self.heads - self.own.stop))
-        )
-        return Attended(self._shaped(out, messages), lse.result(), None if padded is None else paged(padded, offloader))
+        if scores is not None:  # They are zero for the heads of other ranks.
+            others = self.own.start, self.heads - self.own.stop
+            scores = paged(F.pad(loaded(Paged(scores, offloader)), others), offloader)
+        return Attended(self._shaped(out, messages), lse.result(), scores)
 
     def backward(self, out: Tensor, lse: Tensor, grad: Tensor, grad_scores: Tensor | None) -> Operands:
         tiling, offloader, (query, _, _, att, edge, projection) = self.tiling, self.offloader, self.operands
-        targets = [self._table(table) for table in (query, grad.contiguous(), out, lse[..., None])]
+        targets = [self._tiled(operand) for operand in (query, grad.contiguous(), out, lse[..., None])]
         grad_query = self._new(tiling.num_targets, query.size(2), query.dtype)
-        grad_sources = [self._new(tiling.num_sources, table.size(2), table.dtype, zero=True) for table in self.sources]
+        grad_sources = [
+            self._new(tiling.num_sources, operand.size(2), operand.dtype, zero=True) for operand in self.sources
+        ]
         grad_att, grad_projection = (
             None if w is None else torch.zeros_like(w, dtype=self.dtype) for w in (att, projection)
         )
         grad_edge = None if edge is None else self._per_entry(edge.size(1), edge.dtype)
-        sources = passing_by(tiling, "Attention", [self._table(table) for table in self.sources])
+        sources = passing_by(tiling, "Attention", [self._tiled(operand) for operand in self.sources])
         for chunk in tiling.chunks:
             queries, grads, outs, totals = (
-                self._by_head(table.of_targets(chunk), like)
-                for table, like in zip(targets, (query, out, out, lse[..., None]), strict=True)
+                self._by_head(operand.of_targets(chunk), like)
+                for operand, like in zip(targets, (query, out, out, lse[..., None]), strict=True)
             )
             of_rows = grads, totals[..., 0], kernels.row_deltas(grads, outs) if grads.numel() else totals[..., 0]
             del outs
             offloader.release(targets[2].values)
             for_queries = torch.zeros_like(queries, dtype=self.dtype)
             for piece, columns in zip(chunk.pieces, sources, strict=False):
-                for_sources = [torch.zeros_like(table, dtype=self.dtype) for table in columns]
+                for_sources = [torch.zeros_like(operand, dtype=self.dtype) for operand in columns]
                 for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
                     of_scores = (
                         None
                         if grad_scores is None
                         else offloader.gather(backing(grad_scores), tile.entries)[:, self.own]
                     )
-                    upstream = Upstream._make([*(table.index_select(0, rows) for table in of_rows), of_scores])
+                    upstream = Upstream._make([*(operand.index_select(0, rows) for operand in of_rows), of_scores])
                     found: Any = kernels.attend_backward(matrix, operands, settings, upstream)
                     for_queries.index_add_(0, rows, found.query.to(self.dtype))
                     for total, part in zip(for_sources, (found.key, found.value), strict=False):
@@ -152,10 +151,10 @@ class _Pass:
                             weights[self.own] += part
                     if grad_edge is not None:
                         offloader.put(grad_edge, tile.entries, found.edge)
-                for table, total in zip(grad_sources, for_sources, strict=True):
-                    table.add(piece, total)
+                for operand, total in zip(grad_sources, for_sources, strict=True):
+                    operand.add(piece, total)
             grad_query.write(chunk, for_queries.flatten(1))
-            offloader.release(*(table.values for table in targets))
+            offloader.release(*(operand.values for operand in targets))
         next(sources, None)
         key, *value = map(self._shaped, grad_sources, self.sources)
         of_edges = None if grad_edge is None else Paged(grad_edge, offloader)
@@ -165,7 +164,7 @@ class _Pass:
 
     def _tiles(
         self, piece: Piece, queries: Tensor, columns: list[Tensor]
-    ) -> Iterator[tuple[Tile, Tensor, Csr, Any, Any]]:
+    ) -> Iterator[tuple[Tile, Tensor, Csr, Operands, Settings]]:
         offloader, per_entry = self.offloader, (self.operands.edge, backing(self.settings.keys))
         key, *values = map(self._by_head, columns, self.sources)
 
@@ -173,7 +172,7 @@ class _Pass:
             return (
                 tile,
                 *tile.load(),
-                *(None if table is None else offloader.gather(table, tile.entries) for table in per_entry),
+                *(None if operand is None else offloader.gather(operand, tile.entries) for operand in per_entry),
             )
 
         for tile, rows, matrix, edge, keys in offloader.visits("Edges", piece.tiles if queries.size(1) else [], load):
@@ -183,13 +182,13 @@ class _Pass:
             yield tile, rows.long(), matrix, operands, self.settings._replace(keys=keys)
             offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries)
 
-    def _table(self, rows: Tensor) -> Table:
+    def _tiled(self, rows: Tensor) -> TiledRows:
         wire = self.block.grid.run.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
-        return Table(self.tiling, backing(rows).flatten(1), [count * rows.size(2) for count in self.counts], wire)
+        return TiledRows(self.tiling, backing(rows).flatten(1), [count * rows.size(2) for count in self.counts], wire)
 
-    def _new(self, count: int, channels: int, dtype: torch.dtype | None = None, zero: bool = False) -> Table:
+    def _new(self, count: int, channels: int, dtype: torch.dtype | None = None, zero: bool = False) -> TiledRows:
         rows = Paged(self.offloader.empty((count, self.heads, channels), dtype or self.dtype), self.offloader)
-        return self._table(rows.zero_() if zero else rows)
+        return self._tiled(rows.zero_() if zero else rows)
 
     def _per_entry(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return backing(
@@ -199,5 +198,5 @@ class _Pass:
     def _by_head(self, columns: Tensor, like: Tensor) -> Tensor:
         return columns.view(len(columns), self.own.stop - self.own.start, like.size(2))
 
-    def _shaped(self, table: Table, like: Tensor) -> Tensor:
-        return Paged(backing(table.result()).view(len(table.values), *like.shape[1:]), self.offloader)
+    def _shaped(self, operand: TiledRows, like: Tensor) -> Tensor:
+        return Paged(backing(operand.result()).view(len(operand.values), *like.shape[1:]), self.offloader)

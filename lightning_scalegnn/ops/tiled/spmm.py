@@ -14,7 +14,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.comm.group import sum_dtype
 from lightning_scalegnn.ops.block import Block
-from lightning_scalegnn.ops.tiled.rows import Table, passing_by
+from lightning_scalegnn.ops.tiled.rows import TiledRows, passing_by
 from lightning_scalegnn.ops.tiled.tiling import Tile, Tiling
 from lightning_scalegnn.paging import Paged
 from scalegnn_kernels import Csr
@@ -30,7 +30,7 @@ class _Derivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tiling: Tiling, matrix: Csr, by: int, *operands: Any) -> Tensor:
         ctx.tiling, ctx.matrix, ctx.by = tiling, matrix, by
-        needed = ctx.needs_input_grad[3:]
+        needed = ctx.needs_input_grad[3:]  # An operand is kept if another one needs a gradient.
         ctx.save_for_backward(*(o if any(needed[:i] + needed[i + 1 :]) else None for i, o in enumerate(operands)))
         g, values, h = operands
         matrix = matrix if values is matrix.values or by == 1 else matrix.with_values(values)
@@ -40,7 +40,7 @@ class _Derivative(torch.autograd.Function):
             return _product(tiling, matrix, h) if by == 0 else _transposed_product(tiling, matrix, g)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands = [grad if index == ctx.by else tensor for index, tensor in enumerate(ctx.saved_tensors)]
         if ctx.by != 1 and operands[1] is not None and not operands[1].requires_grad:
             operands[1] = ctx.matrix.values if ctx.matrix.values.data_ptr() == operands[1].data_ptr() else operands[1]
@@ -51,8 +51,8 @@ class _Derivative(torch.autograd.Function):
         return None, None, None, *grads
 
 
-def _table(tiling: Tiling, rows: Tensor) -> Table:
-    return Table(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.run.wire_dtype)
+def _tiled(tiling: Tiling, rows: Tensor) -> TiledRows:
+    return TiledRows(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.run.wire_dtype)
 
 
 def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:
@@ -64,8 +64,8 @@ def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Ite
 
 
 def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
-    out = _table(tiling, tiling.offloader.empty((tiling.num_targets, h.size(1)), h.dtype))
-    values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_table(tiling, h)])
+    out = _tiled(tiling, tiling.offloader.empty((tiling.num_targets, h.size(1)), h.dtype))
+    values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_tiled(tiling, h)])
     for chunk in tiling.chunks:
         sums = out.sums_for(chunk)
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
@@ -80,8 +80,8 @@ def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
 
 def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
     """On the same tiles, so that the edges are never sorted by source as a whole."""
-    offloader, values, grads = tiling.offloader, tiling.values(matrix, transposed=True), _table(tiling, g)
-    out = _table(tiling, Paged(offloader.empty((tiling.num_sources, g.size(1)), g.dtype), offloader).zero_())
+    offloader, values, grads = tiling.offloader, tiling.values(matrix, transposed=True), _tiled(tiling, g)
+    out = _tiled(tiling, Paged(offloader.empty((tiling.num_sources, g.size(1)), g.dtype), offloader).zero_())
     for chunk in offloader.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
         columns = grads.of_targets(chunk).to(sum_dtype(g.dtype))
         for piece in chunk.pieces:
@@ -97,8 +97,8 @@ def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
 
 def _entry_dots(tiling: Tiling, matrix: Csr, g: Tensor, h: Tensor) -> Tensor:
     assert matrix.values is not None
-    out, grads = torch.empty_like(matrix.values), _table(tiling, g)
-    sources = passing_by(tiling, "Product", [_table(tiling, h)])
+    out, grads = torch.empty_like(matrix.values), _tiled(tiling, g)
+    sources = passing_by(tiling, "Product", [_tiled(tiling, h)])
     for chunk in tiling.chunks:
         targets = grads.of_targets(chunk)
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):

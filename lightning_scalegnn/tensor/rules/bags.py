@@ -8,18 +8,22 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
 from scalegnn_kernels.selecting import row_entries
 
 
 class Bags(NamedTuple):
-    """A fact about a batch's offsets: which rows they cut into lists, and where among this rank's each starts."""
+    """Says which rows a batch's offsets cut into lists, and where among this rank's each starts."""
 
     items: Layout
     starts: Tensor
+
+
+BAGS = CacheKey[Bags]()
 
 
 class LocalBags(NamedTuple):
@@ -46,8 +50,9 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
         return LocalBags(rows, ids, torch.arange(rows.size, device=ids.device) * input.size(1), weights)
     require(input.ndim == 1 and offsets is not None and offsets.ndim == 1)
     if isinstance(offsets, ShardedTensor):
-        bags: Any = offsets.known().get("bags")
-        require(bags is not None and len(input) == bags.items.length and not options["include_last_offset"])
+        bags = offsets.recall(BAGS)
+        if bags is None or len(input) != bags.items.length or options["include_last_offset"]:
+            raise NoRule
         ids, weights = (loaded(share(tensor, bags.items, 0)) for tensor in (input, weights))
         return LocalBags(offsets.rows, ids, bags.starts, weights)
     require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))

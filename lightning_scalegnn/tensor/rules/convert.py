@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.paging import paged
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -77,7 +76,7 @@ def new(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         for rows in (input.rows, input.rows.nodes, *input.rows.nodes.siblings):
             if size and size[dim] == rows.length:
                 size[dim] = rows.size
-                like = paged(_stand_in(input), rows.grid.offloader if input.device == rows.grid.device else None)
+                like = input.executor.place(_stand_in(input))
                 return ShardedTensor(func(like, size, *args, **kwargs), rows, dim)
     return func(_stand_in(input), size, *args, **kwargs)
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, Linear, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, TensorCache, writes_in_place
+from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, writes_in_place
 
 # A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
 _LARGEST_WEIGHT = 1 << 24
@@ -68,7 +69,7 @@ def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
     return (
         source_of(tensor)
         if tensor.dtype == dtype
-        else RowWise(tensor.rows.grid, source_of(tensor), lambda rows: rows.to(dtype))
+        else RowWise(tensor.executor, source_of(tensor), lambda rows: rows.to(dtype))
     )
 
 
@@ -77,7 +78,7 @@ def _autocast_would_widen(input: ShardedTensor) -> bool:
 
 
 def defers(names: str) -> Callable[[Deferral], Deferral]:
-    """The decorated `build(name, input, ...)` returns the node for a call, or `None` to run it at once."""
+    """The decorated `build(name, input, ...)` returns the expression for a call, or `None` to run it at once."""
 
     def register(build: Deferral) -> Deferral:
         def deferring_rule(func: Any, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -85,7 +86,7 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
                 return None
             in_place = writes_in_place(func, kwargs)
             earlier = input.pending
-            # Nothing shares the memory of a tensor that has none yet, so a write to it is just a new node.
+            # Nothing shares the memory of a tensor that has none yet, so a write to it is just a new expression.
             if in_place and not (isinstance(earlier, Expr) and earlier.is_untouched()):
                 return None
             kwargs.pop("inplace", None)
@@ -121,7 +122,7 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
         return None
     dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
     bias = None if bias is None else snapshot(bias, input).to(dtype)
-    return Linear(input.rows.grid, source_of(input), snapshot(weight, input).to(dtype), bias)
+    return Linear(input.executor, source_of(input), snapshot(weight, input).to(dtype), bias)
 
 
 @defers("__add__ __iadd__ __radd__ add add_")
@@ -137,10 +138,10 @@ def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
     dtype = torch.promote_types(input.dtype, other.dtype)
     if is_bias:
         expr = Stage(
-            input.rows.grid, deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1)
+            input.executor, deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1)
         )
     else:
-        expr = Stage(input.rows.grid, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
+        expr = Stage(input.executor, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
     expr.dtype = dtype
     return expr
 
@@ -161,7 +162,7 @@ def norm(
         return None
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
     options = {"weight": snapshot(weight, input), "shift": snapshot(bias, input), "eps": eps}
-    return Stage(input.rows.grid, deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
+    return Stage(input.executor, deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
 
 
 @defers(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
@@ -169,7 +170,7 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> E
     settings = [*args, *options.values()]
     if name == "leaky_relu" and len(settings) <= 1:
         return Stage(
-            input.rows.grid,
+            input.executor,
             deferred.ACTIVATION,
             source_of(input),
             activation=name,
@@ -177,7 +178,7 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> E
         )
     if settings not in ([], {"elu": [1.0], "gelu": ["none"]}.get(name)):
         return None
-    return Stage(input.rows.grid, deferred.ACTIVATION, source_of(input), activation=name)
+    return Stage(input.executor, deferred.ACTIVATION, source_of(input), activation=name)
 
 
 @defers("F.dropout")
@@ -186,7 +187,7 @@ def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Expr |
         return None
     keys = input.rows.keys.to(input.device)
     return Stage(
-        input.rows.grid, deferred.DROPOUT, source_of(input), p=p, seed=input.rows.grid.run.random.next_seed(), keys=keys
+        input.executor, deferred.DROPOUT, source_of(input), p=p, seed=input.rows.grid.run.random.next_seed(), keys=keys
     )
 
 
@@ -194,11 +195,11 @@ def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Expr |
 def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Expr | None:
     if dim not in (1, -1) or dtype is not None or _autocast_would_widen(input):
         return None
-    return RowWise(input.rows.grid, source_of(input), lambda rows: getattr(rows, name)(1))
+    return RowWise(input.executor, source_of(input), lambda rows: getattr(rows, name)(1))
 
 
 def column_affine(input: ShardedTensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> ShardedTensor:
     """`(input - mean) * scale + shift` for local vectors that nothing else holds: the second half of a batch norm."""
-    centred = Stage(input.rows.grid, deferred.BIAS, source_of(input), bias=-mean)
-    expr = Stage(input.rows.grid, deferred.NORM, centred, weight=scale, shift=shift)
+    centred = Stage(input.executor, deferred.BIAS, source_of(input), bias=-mean)
+    expr = Stage(input.executor, deferred.NORM, centred, weight=scale, shift=shift)
     return result_of(expr, input.rows, input.shape[1], input.dtype, input.device)

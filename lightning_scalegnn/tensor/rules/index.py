@@ -6,17 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.deferred import Expr
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirror import Mirror
-from lightning_scalegnn.tensor.redistribute import is_vector, on_rows, route_to, shard, share, take, vector_of
+from lightning_scalegnn.tensor.redistribute import (
+    SELECTION,
+    is_vector,
+    on_rows,
+    route_to,
+    shard,
+    share,
+    take,
+    vector_of,
+)
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.rules.scatter import assign_rows
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, is_in_place
 
 _ALL: Any = slice(None)
+_OF_VIEW = CacheKey[TensorCache]()
 
 
 class _Index(NamedTuple):
@@ -88,7 +99,7 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
         return input
     view = input.viewed(input.to_local()[others], dim, input.twin()[others])
     # Each `edge_index[0]` is a new tensor, but the routes planned for the last one still hold.
-    view.cache = input.remember(("view", input.shape, repr(others)), lambda: view.cache)
+    view.cache = input.remember(_OF_VIEW, lambda: view.cache, input.shape, repr(others))
     return view
 
 
@@ -116,7 +127,7 @@ def selection_by(input: ShardedTensor, index: Tensor) -> Selection:
     if index.dtype == torch.bool and len(index) != rows.length:
         raise IndexError(f"The mask has length {len(index)}, but the indexed tensor has {rows.length} rows.")
     if isinstance(index, ShardedTensor):
-        return index.remember(("selection", rows), lambda: rows.where(share(index, rows, 0)))
+        return index.remember(SELECTION, lambda: rows.where(share(index, rows, 0)), rows)
     return rows.picked(index)
 
 

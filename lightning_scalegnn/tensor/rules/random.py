@@ -8,7 +8,6 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.paging import map_rows
 from lightning_scalegnn.tensor.redistribute import on_rows
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
@@ -25,9 +24,7 @@ def _uniform(like: ShardedTensor, generator: torch.Generator | None = None) -> T
     dim, keys = like.row_dim, like.rows.keys.to(like.device)
     others = (*like.shape[:dim], *like.shape[dim + 1 :])
     width = math.prod(others)
-    local = map_rows(
-        like.rows.grid.offloader, lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width
-    )
+    local = like.executor.map_rows(lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width)
     local = local.view(len(keys), *others)
     return like.like(local.movedim(0, dim).contiguous())
 
@@ -51,15 +48,14 @@ def dropout(
         return input
     seed, keys = input.rows.grid.run.random.next_seed(), input.rows.keys.to(input.device)
 
+    executor = input.executor
+
+    def masked(flat: Tensor) -> Tensor:
+        return executor.map_rows(lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
+
     def drop(rows: Tensor) -> Tensor:
-        flat, offloader = rows.reshape(len(rows), math.prod(rows.shape[1:])), input.rows.grid.offloader
-        if offloader is None:
-            return kernels.dropout(flat, p, seed, keys).view(rows.shape)
-
-        def in_chunks(flat: Tensor) -> Tensor:
-            return map_rows(offloader, lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
-
-        return linear_map(flat, in_chunks, in_chunks).view(rows.shape)  # It is its own adjoint, and keeps no rows.
+        flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+        return linear_map(flat, masked, masked).view(rows.shape)  # It is its own adjoint, and keeps no rows.
 
     out = input.like(on_rows(drop, input.to_local(), input.row_dim))
     return input.copy_(out) if inplace or is_in_place(func) else out

@@ -12,7 +12,7 @@ from lightning_scalegnn.ops import attention
 from support import graphs
 from support.graphs import EDGE_FEATURES as D
 from support.graphs import FEATURES as F
-from support.shards import Cases, compare
+from support.shards import Cases, compare, plain_batch
 
 GAT, V2, DOT = LAYERS = gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv
 WEIGHTS = "return_attention_weights=True"
@@ -87,7 +87,7 @@ def check(grid, case, graph):
         if graph == "directed"
         else graphs.sample_of(data)
     )
-    fixed = sample.as_ordinary_batch().edge_index
+    fixed = plain_batch(sample).edge_index
 
     def apply(module, batch):
         names = {"m": module, "b": batch, "x": batch.x, "e": batch.edge_index, "a": batch.edge_attr, "fixed": fixed}

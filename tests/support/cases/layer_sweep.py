@@ -9,6 +9,7 @@ import torch
 import torch_geometric.nn as gnn
 from torch import nn
 
+from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.ops import attention as on_grid
 from support import ROOT, graphs
@@ -106,7 +107,10 @@ def check(grid, case):
     """Compare the layer with plain PyG, and return how it ran."""
     name, (arguments, call) = case
 
+    layers = []
+
     def apply(layer, batch):
+        layers.append(layer)
         names = {"x": batch.x, "e": batch.edge_index, "w": batch.edge_weight, "a": batch.edge_attr, "y": batch.y}
         names |= {"t": batch.edge_type, "n": batch.num_nodes, "torch": torch, "RELATION": RELATION}
         return layer(*eval(f"({call})", names))
@@ -119,7 +123,10 @@ def check(grid, case):
     ):
         build = lambda: getattr(gnn, name)(*arguments())  # noqa: E731
         gathered = compare(grid, graphs.sample_of(data), apply, build, ("x", "edge_weight", "edge_attr"))
-    return "gathers" if gathered else "fused" if product.called or attention.called else "general", sorted(gathered)
+    tier = Tier.GATHER if gathered else Tier.FUSED if product.called or attention.called else Tier.GENERAL
+    if isinstance(layers[-1], gnn.MessagePassing):
+        assert grid.run.layer_tiers[layers[-1]] == tier, "The run's report would name another tier."
+    return "gathers" if gathered else tier.name.lower(), sorted(gathered)
 
 
 CASES = Cases({name: (name, case) for name, case in LAYERS.items()}, check)

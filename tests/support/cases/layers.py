@@ -9,7 +9,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from support import graphs
 from support.graphs import FEATURES as F
-from support.shards import Cases, compare
+from support.shards import Cases, compare, plain_batch
 
 
 class Doubled(gnn.GCNConv):
@@ -138,7 +138,7 @@ def check(grid, case):
         del data.edge_attr
         data = T.ToSparseTensor(layout=torch.sparse_csr)(T.RemoveDuplicatedEdges()(data))
     sample = graphs.sample_of(data, torch.arange(10, 67) % 64, seeds="val_mask")
-    fixed = sample.as_ordinary_batch().edge_index
+    fixed = plain_batch(sample).edge_index
 
     def apply(module, batch):
         names = {"m": module, "b": batch, "x": batch.x, "e": batch.edge_index, "w": batch.edge_weight, "fixed": fixed}

@@ -1,0 +1,101 @@
+"""The ordinary PyG batch that a `LocalBatch` of one rank stands for, and the form that sharded batches share."""
+
+import copy
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from lightning_scalegnn.graph.attributes import Kind, offsets_name
+from lightning_scalegnn.graph.typed import NodeKey, StoreKey, TypedGraph, ends, stores
+from lightning_scalegnn.sampling.local_batch import LocalBatch
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.tensor.sparse import sparse_adjacency
+
+Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
+Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, in the graph's order
+
+
+class SampleData(Data):
+    def __getattr__(self, key: str) -> object:
+        if key == "batch_size" and key not in vars(self)["_store"]:
+            raise AttributeError(
+                "This batch has no `batch_size`, as its rows are in id order. For a module written for "
+                "`NeighborLoader`, pass `seeds_first=True` to ScaleGNNDataModule: it puts the split's nodes first."
+            )
+        return super().__getattr__(key)
+
+
+def as_data(local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: int) -> Data | HeteroData:
+    graph = local.graph
+    batch = HeteroData(copy.deepcopy(graph.others)) if isinstance(graph, TypedGraph) else SampleData()
+    for key, attributes in values.items():
+        store = store_of(batch, key)
+        for name, value in attributes.items():
+            store[name] = value
+    for node_type, nodes in local.nodes.items():
+        store = store_of(batch, node_type)
+        if "num_nodes" in values[node_type]:
+            store["num_nodes"] = nodes.partition.num_nodes
+        if "n_id" not in store:
+            store.n_id = n_ids[node_type]
+    if local.seeds is not None:
+        batch.batch_size = num_seeds
+    return batch
+
+
+def store_of(batch: Data | HeteroData, key: StoreKey) -> Data:
+    return batch if key is None else batch[key]
+
+
+def ordinary_batch(local: LocalBatch) -> Batch:
+    """What `Data.subgraph` gives. It shares no memory with the graph."""
+    if local.windows:
+        return tuple(windows.ids for windows in local.windows)
+    n_ids, node_rows = {}, {}
+    for node_type, nodes in local.nodes.items():
+        places = nodes.partition.places(torch.arange(nodes.partition.num_nodes))
+        n_ids[node_type] = nodes.partition.own_ids[places]
+        node_rows[node_type] = nodes.graph.node_rows(nodes.partition.own_slots[places])
+    values = {key: _values(local, key, node_rows) for key in stores(local.graph)}
+    for (edge_type, name), pairs in local.pairs.items():
+        subgraph = local.subgraph_of(edge_type, pairs)
+        rows, ids, index = _edges(subgraph)
+        labels = pairs.graph.take("edge_label", rows) if pairs.has_labels else None
+        values[edge_type] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, subgraph.targets.num_nodes))
+    seeds = values.get(None, {}).get(local.seeds or "")
+    num_seeds = int(seeds.sum()) if isinstance(seeds, Tensor) else sum(map(len, n_ids.values()))
+    return as_data(local, values, n_ids, num_seeds)
+
+
+def _edges(subgraph: LocalSubgraph) -> tuple[Tensor, Tensor, Tensor]:
+    """In the user's order: their `edge_rows`, their ids, and the `edge_index`."""
+    if subgraph.is_as_given:
+        rows, edge_index = subgraph.graph.listed_edges
+        return rows, torch.arange(len(rows)), edge_index.to(torch.long, copy=True)
+    edges = subgraph.own_edges
+    ids, order = edges.ids.sort()
+    return subgraph.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
+
+
+def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor]) -> dict[str, object]:
+    graph, rows = stores(local.graph)[key], node_rows[ends(key)[1]]
+    if key in local.edges:
+        edge_rows, _, edge_index = _edges(local.edges[key])
+    values: dict[str, object] = {}
+    for name, (kind, value, _) in graph.attributes.items():
+        if kind is Kind.EDGE_INDEX:
+            values[name] = edge_index
+        elif kind is Kind.ADJACENCY:
+            shape = local.edges[key].targets.num_nodes, local.edges[key].sources.num_nodes
+            values[name] = sparse_adjacency(edge_index, graph.take(name, edge_rows), shape, graph.sparse_layout)
+        elif kind is Kind.LISTS:
+            values[name], bounds = graph.take_lists(name, rows)
+            values[offsets_name(name)] = bounds[:-1]
+        elif kind is Kind.OTHER:
+            values[name] = copy.deepcopy(value)
+        elif kind is not Kind.PAIRS:
+            values[name] = graph.take(name, rows if kind is Kind.NODE else edge_rows)
+    return values

@@ -1,0 +1,42 @@
+"""The registry of the calls that run as a fused op. The adapted layers ask it, and so does the planner."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from torch_geometric.nn import MessagePassing
+
+from lightning_scalegnn.layers import catalogue, products
+from lightning_scalegnn.layers.attention import convs
+from lightning_scalegnn.layers.call import LayerCall
+
+Method = Literal["forward", "propagate"]
+Op = Literal["spmm", "attend"]
+
+
+class Lowering(NamedTuple):
+    """Runs `method` of the layers that it `suits` as `op`.
+
+    `lower` returns the method's result; or `None` for arguments that it does not cover, before it has done anything.
+    """
+
+    method: Method
+    op: Op
+    suits: Callable[[MessagePassing], bool]
+    lower: Callable[[LayerCall], object]
+
+
+LOWERINGS = [
+    Lowering("forward", "attend", catalogue.is_stock_attention, convs.attention),
+    Lowering("forward", "spmm", catalogue.has_neighbours_and_root, products.neighbours_and_root),
+    Lowering("forward", "spmm", catalogue.normalises, products.normalised),
+    Lowering("propagate", "spmm", catalogue.is_fusable, products.weighted_sum),
+]
+
+
+def lowerings(layer: MessagePassing, method: Method) -> Iterator[Lowering]:
+    return (lowering for lowering in LOWERINGS if lowering.method == method and lowering.suits(layer))
+
+
+def expected_op(layer: MessagePassing) -> Op | None:
+    """What the layer runs as if it is called in the usual way; `None` for its own code."""
+    return next((lowering.op for lowering in LOWERINGS if lowering.suits(layer)), None)

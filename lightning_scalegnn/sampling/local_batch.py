@@ -1,0 +1,128 @@
+"""One rank's share of one batch, as a value, and what makes it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, NodeKey, StoreKey, ends
+from lightning_scalegnn.paging import Offloader
+from lightning_scalegnn.sampling.links import Pairs, PairsKey
+from lightning_scalegnn.sampling.partition import NodePartition
+from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph, take_in_runs
+
+_HOST = torch.device("cpu")
+_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
+
+
+@dataclass(frozen=True)
+class GridRank:
+    """The rank that a `LocalBatch` is for. By default it holds the whole batch, on the host."""
+
+    axes: tuple[int, int, int] = (1, 1, 1)
+    coordinates: tuple[int, int, int] = (0, 0, 0)
+    device: torch.device = _HOST
+    offloader: Offloader | None = None
+    reads_ahead: bool = False  # whether a sample's block and features are made at once, rather than when needed
+
+    @classmethod
+    def of(cls, grid: Grid) -> Self:
+        """A budget has no room for a second batch."""
+        return cls(grid.shape.axes, grid.coordinates, grid.device, grid.offloader, reads_ahead=grid.offloader is None)
+
+    @property
+    def index(self) -> int:
+        return int(np.ravel_multi_index(self.coordinates, self.axes))
+
+
+@dataclass(frozen=True, eq=False)
+class LocalNodes:
+    """This rank's nodes of one type. `partition` has their ids, keys and counts, and the bounds of the hops."""
+
+    graph: Graph
+    partition: NodePartition
+    offloader: Offloader | None = None
+    read_ahead: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def split_masks(self) -> list[str]:
+        """Of `train_mask` and its kin, those that are plain masks of these nodes."""
+        attributes = self.graph.attributes
+        names = [name for name in _SPLIT_MASKS if name in attributes and attributes[name].kind is Kind.NODE]
+        return [
+            name for name in names if attributes[name].value.dtype == torch.bool and attributes[name].value.ndim == 1
+        ]
+
+    def values(self, name: str) -> Tensor:
+        if name in self.read_ahead:
+            return self.read_ahead[name]
+        return take_in_runs(self.graph, name, self.partition.own_slots, self.graph.node_rows, self.offloader)
+
+    def lists(self, name: str) -> tuple[Tensor, Tensor]:
+        """The nodes' lists of ids, joined, and their bounds."""
+        return self.graph.take_lists(name, self.graph.node_rows(self.partition.own_slots))
+
+
+class LocalWindows(NamedTuple):
+    """This rank's run of a batch's skip-gram windows."""
+
+    ids: Tensor  # `[windows, context_size]`
+    counts: list[int]  # the windows of each rank
+
+
+@dataclass(frozen=True, eq=False)
+class LocalBatch:
+    """Making it needs no other rank, so a thread can make the next one while a step runs.
+
+    A graph without types has one node type and one edge type, both `None`.
+
+    Attributes:
+        pairs: The pairs of nodes to score. They may differ between steps that have the same nodes.
+        windows: In place of nodes and edges, the positive and the negative windows of random walks.
+        seeds: With `seeds_first`, the name of the mask whose nodes come first.
+        rescale: Whether sums over neighbours are to estimate those of the whole graph.
+    """
+
+    graph: AnyGraph
+    nodes: Mapping[NodeKey, LocalNodes] = field(default_factory=dict)
+    edges: Mapping[StoreKey, LocalSubgraph] = field(default_factory=dict)
+    pairs: Mapping[PairsKey, Pairs] = field(default_factory=dict)
+    windows: Sequence[LocalWindows] = ()
+    seeds: str | None = None
+    rescale: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return all(nodes.partition.subset is None for nodes in self.nodes.values())
+
+    def subgraph_of(self, edge_type: EdgeKey, pairs: Pairs) -> LocalSubgraph:
+        """Pairs are cut out as edges are."""
+        sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
+        return LocalSubgraph(pairs.graph, targets.partition, sources.partition, None, targets.offloader, pairs.drawn)
+
+
+class Sampler(Protocol):
+    """Makes a stage's batches. A batch depends on `(epoch, step, replica)` and the options, and on nothing else."""
+
+    @property
+    def graph(self) -> AnyGraph: ...
+
+    @property
+    def schedule(self) -> Schedule:
+        """It sets an epoch's length."""
+
+    def among(self, replicas: int) -> Self:
+        """The same, with each epoch shared among so many replicas."""
+
+    def options(self) -> dict[str, object]:
+        """What all ranks must have been given alike, under the DataModule's names."""
+
+    def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
+        """It may run in a thread, so it must not communicate or draw from a global generator."""
