@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
+
 
 class Kind(Enum):
     NODE = "node"  # one row a node

@@ -1,11 +1,12 @@
 """A graph of several node types and edge types."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
@@ -17,6 +18,7 @@ NodeKey: TypeAlias = str | None
 EdgeKey: TypeAlias = EdgeType | None
 StoreKey: TypeAlias = NodeKey | EdgeKey  # of a PyG batch's attributes
 T = TypeVar("T", bound=StoreKey)
+Built = TypeVar("Built")
 
 
 @dataclass(eq=False)
@@ -31,7 +33,7 @@ class TypedGraph:
 
     nodes: dict[str, Graph]
     relations: dict[EdgeType, Graph]
-    others: dict[str, Any] = field(default_factory=dict)
+    others: dict[str, object] = field(default_factory=dict)
 
     class_names = None  # Each node type has its own.
 
@@ -68,18 +70,17 @@ def ends(key: StoreKey) -> tuple[NodeKey, NodeKey]:
 def known_type(option: str, name: object, types: Collection[T]) -> T:
     """`name` as one of `types`. An edge type may also be a list, or just a middle name that no other has."""
     name = tuple(name) if isinstance(name, list) else name
-    matches = [kind for kind in types if kind == name or (isinstance(kind, tuple) and kind[1] == name)]
+    matches = [key for key in types if key == name or (isinstance(key, tuple) and key[1] == name)]
     if len(matches) != 1:
         has = "has no types" if None in types else f"has {', '.join(map(repr, types)) or 'none'}"
-        raise ValueError(
-            f"`{option}` names the {'ambiguous' if matches else 'unknown'} type {name!r}. The graph {has}."
-        )
+        fault = "ambiguous" if matches else "unknown"
+        raise ValueError(f"`{option}` names the {fault} type {name!r}. The graph {has}.")
     return matches[0]
 
 
-def splits_by_type(splits: Mapping[str, Any] | None, types: Collection[str]) -> dict[str, dict[str, Any]]:
+def splits_by_type(splits: Mapping[str, object] | None, types: Collection[str]) -> dict[str, dict[str, object]]:
     """From `(type, nodes)` for each split."""
-    by_type: dict[str, dict[str, Any]] = {kind: {} for kind in types}
+    by_type: dict[str, dict[str, object]] = {node_type: {} for node_type in types}
     for split, given in (splits or {}).items():
         if given is not None:
             if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)):
@@ -88,33 +89,45 @@ def splits_by_type(splits: Mapping[str, Any] | None, types: Collection[str]) -> 
     return by_type
 
 
-def in_memory(
-    data: Data | HeteroData, splits: Mapping[str, Any] | None = None, check: bool = True
-) -> Graph | TypedGraph:
+def map_types(
+    data: HeteroData, build: Callable[[BaseStorage, tuple[int, int], Kind], Built]
+) -> tuple[dict[str, Built], dict[EdgeType, Built]]:
+    """`build` each node type and each edge type, from its store and `MemoryGraph`'s `sizes` and `only`."""
+    counts, nodes, relations = {}, {}, {}
+    for node_type, store in data.node_items():
+        if (count := store.num_nodes) is None:
+            raise ValueError(
+                f"The size of the node type {node_type!r} is unknown. Set `data[{node_type!r}].num_nodes`."
+            )
+        count = counts[node_type] = int(count)
+        with blamed_on(node_type):
+            nodes[node_type] = build(store, (count, count), Kind.NODE)
+    for edge_type, store in data.edge_items():
+        for end in ends(edge_type):
+            if end not in counts:
+                raise ValueError(f"{edge_type} joins the unknown node type {end!r}. Set `data[{end!r}].num_nodes`.")
+        with blamed_on(edge_type):
+            relations[edge_type] = build(store, (counts[edge_type[0]], counts[edge_type[2]]), Kind.EDGE)
+    return nodes, relations
+
+
+def in_memory(data: Data | HeteroData, splits: Mapping[str, object] | None = None, check: bool = True) -> AnyGraph:
     if not isinstance(data, HeteroData):
         return MemoryGraph(data, splits, check)
-    graph, by_type = TypedGraph({}, {}, data._global_store.to_dict()), splits_by_type(splits, data.node_types)
-    for kind, store in data.node_items():
-        if (count := store.num_nodes) is None:
-            raise ValueError(f"The size of the node type {kind!r} is unknown. Set `data[{kind!r}].num_nodes`.")
-        with blamed_on(kind):
-            graph.nodes[kind] = MemoryGraph(store, by_type[kind], check, (count, count), Kind.NODE)
-    for kind, store in data.edge_items():
-        if missing := [end for end in ends(kind) if end not in graph.nodes]:
-            raise ValueError(
-                f"{kind} joins the unknown node type {missing[0]!r}. Set `data[{missing[0]!r}].num_nodes`."
-            )
-        with blamed_on(kind):
-            sizes = graph.nodes[kind[0]].num_nodes, graph.nodes[kind[2]].num_nodes
-            graph.relations[kind] = MemoryGraph(store, None, check, sizes, Kind.EDGE)
+    by_type = splits_by_type(splits, data.node_types)
+
+    def build(store: BaseStorage, sizes: tuple[int, int], only: Kind) -> Graph:
+        return MemoryGraph(store, by_type.get(store._key), check, sizes, only)
+
+    graph = TypedGraph(*map_types(data, build), data._global_store.to_dict())
     if graph.num_nodes == 0:
         raise ValueError("The graph has no nodes. Give a node type features `x`, or set its `num_nodes`.")
     return graph
 
 
 @contextmanager
-def blamed_on(kind: Any) -> Iterator[None]:
+def blamed_on(key: StoreKey) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise type(error)(f"In the type {kind!r}: {error}") from None
+        raise type(error)(f"In the type {key!r}: {error}") from None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.attributes import Lists, offsets_name
+from lightning_scalegnn.graph.attributes import offsets_name
 
 _CHUNK = 1 << 22
 
@@ -31,20 +31,13 @@ def check_ends(name: str, edge_index: Tensor, sizes: tuple[int, int]) -> None:
         check_node_ids(f"{name}[{end}]", edge_index[end], count)
 
 
-def as_lists(name: str, values: object, offsets: object, num_nodes: int) -> Lists | None:
-    """`None` unless both are flat tensors of integers."""
-    if not (isinstance(values, Tensor) and isinstance(offsets, Tensor)):
-        return None
-    if any(tensor.ndim != 1 or tensor.dtype not in (torch.int32, torch.int64) for tensor in (values, offsets)):
-        return None
-    check_length(offsets_name(name), len(offsets), num_nodes, "node")
-    bounds = torch.cat([offsets.long(), torch.tensor([len(values)])])
-    if bounds[0] != 0 or (bounds.diff() < 0).any():
+def check_list_bounds(name: str, bounds: Tensor, total: int, is_first: bool = True) -> None:
+    """`bounds` are those of consecutive nodes' lists, which are among `total` ids."""
+    if (is_first and bounds[0] != 0) or bounds[-1] > total or (bounds.diff() < 0).any():
         raise ValueError(
             f"`{offsets_name(name)}` must say where each node's list starts in `{name}`, as for `EmbeddingBag`: "
-            f"from 0, never falling, and at most {len(values)}. From lengths, that is `lengths.cumsum(0) - lengths`."
+            f"from 0, never falling, and at most {total}. From lengths, that is `lengths.cumsum(0) - lengths`."
         )
-    return Lists(values.long(), bounds, int(bounds.diff().max()) if num_nodes else 0)
 
 
 def check_node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
@@ -59,25 +52,31 @@ def check_node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
         )
 
 
-def check_length(name: str, length: int | None, expected: int, kind: str) -> None:
+def check_length(name: str, length: int | None, expected: int, unit: str) -> None:
     if length != expected:
         found = "is a single value" if length is None else f"has length {length}"
         raise ValueError(
-            f"`{name}` {found}, but the graph has {expected} {kind}s. Give it one row for each {kind}, or remove it."
+            f"`{name}` {found}, but the graph has {expected} {unit}s. Give it one row for each {unit}, or remove it."
         )
 
 
-def check_finite(name: str, values: Tensor, kind: str) -> None:
+def check_finite(name: str, values: Tensor, unit: str, first_row: int = 0) -> None:
+    if at := first_not_finite(values):
+        raise ValueError(
+            f"`{name}` holds {float(values[at])} at {unit} {first_row + at[0]}, but features must be finite, not NaN "
+            f"or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
+        )
+
+
+def first_not_finite(values: Tensor) -> tuple[int, ...] | None:
     if not values.is_floating_point() or values.numel() == 0:
-        return
+        return None
     rows = max(1, _CHUNK // values[0].numel())
     for index, chunk in enumerate(values.split(rows)):
         if not all(bound.isfinite() for bound in chunk.aminmax()):
-            first = tuple((~chunk.isfinite()).nonzero()[0].tolist())
-            raise ValueError(
-                f"`{name}` holds {float(chunk[first])} at {kind} {index * rows + first[0]}, but features must be "
-                f"finite, not NaN or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
-            )
+            row, *others = (~chunk.isfinite()).nonzero()[0].tolist()
+            return index * rows + row, *others
+    return None
 
 
 def split_masks(splits: Mapping[str, object] | None, num_nodes: int) -> dict[str, Tensor]:

@@ -12,13 +12,13 @@ from torch import Tensor
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Kind, is_pairs_name
 from lightning_scalegnn.io.archives import map_npz
-from lightning_scalegnn.io.arrays import ArraySource, Lazy, lazy, parts, ranges
+from lightning_scalegnn.io.arrays import Lazy, lazy, parts, ranges
 from lightning_scalegnn.io.memory import constant, source_of_arrays
 from lightning_scalegnn.io.readers import _CSR_KEYS, _FEATURES, _attribute, _check_dtype, _user_item_parts, _with_ids
-from lightning_scalegnn.io.source import TypedSource
+from lightning_scalegnn.io.source import Source, TypedSource
 
 
-def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource | TypedSource:
+def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> Source | TypedSource:
     path = Path(path).expanduser()
     arrays = _with_ids(path, map_npz(path, scratch))
     for name, array in arrays.items():

@@ -20,8 +20,8 @@ from lightning_scalegnn.graph.store.format import PLAIN_VERSION
 from lightning_scalegnn.graph.typed import blamed_on
 from lightning_scalegnn.io import ogb_files, ogb_links
 from lightning_scalegnn.io.archives import spooled
-from lightning_scalegnn.io.arrays import ArraySource, Lazy, lazy, parts, ranges, runs
-from lightning_scalegnn.io.source import TypedSource
+from lightning_scalegnn.io.arrays import Lazy, lazy, parts, ranges, runs
+from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer import write_store
 
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
@@ -50,7 +50,7 @@ def is_ogb_folder(path: str | os.PathLike) -> bool:
     return any(os.path.isfile(raw / name) for name in (*_HOMOGENEOUS, *_HETEROGENEOUS, "data.npz"))
 
 
-def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySource | TypedSource:
+def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> Source | TypedSource:
     """The graph that OGB's own loader gives, with its split as masks or pairs. Files are unpacked into `scratch`."""
     folder = _checked_folder(path)
     name = _name(path)
@@ -60,7 +60,7 @@ def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySourc
     is_typed = any((folder / "raw" / file).exists() for file in _HETEROGENEOUS)
     source = (_read_typed if is_typed else _read_plain)(folder, split_folder, has_labels, scratch)
     source.notes.append(f"The split is {split_folder.name!r}.")
-    if add_reverses and isinstance(source, ArraySource):
+    if add_reverses and isinstance(source, Source):
         source.edges, source.added_edges = map(_with_reverses, source.edges), source.num_edges or 0
         source.num_edges = 2 * source.added_edges
         title = f"ogb{'n' if has_labels else 'l'}-{name}"
@@ -73,12 +73,12 @@ def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> ArraySourc
     return source
 
 
-def _read_plain(folder: Path, split_folder: Path, has_labels: bool, scratch: Path | None) -> ArraySource:
+def _read_plain(folder: Path, split_folder: Path, has_labels: bool, scratch: Path | None) -> Source:
     arrays = ogb_files.raw_arrays(folder / "raw", scratch, has_labels)
     num_nodes = _only_count(folder, arrays.pop("num_nodes_list"))
     num_edges, edges = _edges(folder, arrays)
     nodes = _nodes(arrays, num_nodes, ogb_files.split_ids(split_folder, scratch) if has_labels else {}, scratch)
-    source = ArraySource(num_nodes, runs(nodes), runs(edges), num_edges=num_edges)
+    source = Source(num_nodes, runs(nodes), runs(edges), num_edges=num_edges)
     if not has_labels:
         ogb_links.add_pairs(source, split_folder)
     return source
@@ -91,14 +91,14 @@ def _read_typed(folder: Path, split_folder: Path, has_labels: bool, scratch: Pat
     for name, arrays in nodes.items():
         count = _only_count(folder, arrays.pop("num_nodes_list"))
         with blamed_on(name):
-            source.nodes[name] = ArraySource(count, runs(_nodes(arrays, count, splits.get(name, {}), scratch)), ())
+            source.nodes[name] = Source(count, runs(_nodes(arrays, count, splits.get(name, {}), scratch)), ())
     for kind, arrays in relations.items():
         if len(arrays.get("edge_reltype", ())):
             numbers[kind] = int(arrays["edge_reltype"].flat[0])
         with blamed_on(kind):
             count, edges = _edges(folder, arrays)
         sources, targets = (source.nodes[end].num_nodes for end in kind[::2])
-        source.relations[kind] = ArraySource(targets, (), runs(edges), num_edges=count, num_sources=sources)
+        source.relations[kind] = Source(targets, (), runs(edges), num_edges=count, num_sources=sources)
     if not has_labels:
         ogb_links.add_typed_pairs(source.relations, numbers, split_folder)
     return source

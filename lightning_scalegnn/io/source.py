@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 from torch import Tensor
@@ -23,18 +22,20 @@ class Source:
         num_edges: If it is known ahead, for the progress bar.
         notes: Sentences that tell the user how the files were read.
         num_sources: If there are only edges, which lead from so many nodes to `num_nodes` others.
-        list_names: The slot features.
-        lists: Runs of a slot feature's name, some of its int64 values, and the node of each value. A list's values
-            come in their order.
+        list_names: The attributes that give each node a list of ids.
+        lists: Runs of such a name, some of its int64 ids, and the node of each. A list's ids come in their order.
         pairs: By name, pairs to predict as sources that have only edges.
         holds_out: Whether to leave out the edges that are validation or test pairs.
+        constants: Attributes of the whole graph: small tensors, or values that JSON holds.
+        order: The attributes' order in a batch, if it is known.
+        added_edges: How many of the edges are reverses that the files did not list.
     """
 
     num_nodes: int
     nodes: Iterable[dict[str, Tensor]]
     edges: Iterable[dict[str, Tensor]]
     original_ids: Iterable[pa.Array] | None = None
-    class_names: list[Any] | None = None
+    class_names: list[str] | None = None
     num_edges: int | None = None
     notes: list[str] = field(default_factory=list)
     num_sources: int | None = None
@@ -42,6 +43,9 @@ class Source:
     lists: Iterable[tuple[str, Tensor, Tensor]] = ()
     pairs: dict[str, "Source"] = field(default_factory=dict)
     holds_out: bool = False
+    constants: dict[str, object] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
+    added_edges: int = 0
 
 
 @dataclass
@@ -50,5 +54,5 @@ class TypedSource:
 
     nodes: dict[str, Source]
     relations: dict[EdgeType, Source]
-    constants: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -21,7 +21,6 @@ PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases 
 MANIFEST = "scalegnn-store.json"
 ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+(_bounds)?)\.bin")
 PART_NAMES = re.compile(r"part_\d+")
-FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)

@@ -16,7 +16,6 @@ from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest, summarise
-from lightning_scalegnn.io.arrays import ArraySource
 from lightning_scalegnn.io.source import Source
 from lightning_scalegnn.io.writer.held_out import PairSet
 from lightning_scalegnn.io.writer.lists import write_lists
@@ -50,7 +49,7 @@ class PartWriter:
         self.attributes: dict[str, dict[str, Any]] = {"edge_index": {"kind": "edge_index"}} if edges else {}
         self.parts: list[PartWriter] = []
         self.pairs: dict[str, Store] = {}
-        self.added_edges = source.added_edges if isinstance(source, ArraySource) else 0
+        self.added_edges = source.added_edges
         self.num_edges = self.loops = self.left_out = 0
         self._is_doubled = self.added_edges > 0  # by the source
         self._edges, self._by_target = Columns("edge"), Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
@@ -147,7 +146,7 @@ class PartWriter:
         source = self.source
         if "indptr" not in self.arrays:
             self._write_rows(())
-        constants = dict(source.constants) if isinstance(source, ArraySource) else {}
+        constants = dict(source.constants)
         if "x" not in self.attributes and source.num_sources is None and not types:
             constants["num_nodes"] = self.num_nodes
         shapes = {}
@@ -217,9 +216,8 @@ class PartWriter:
         extend_bounds(indptr, self.num_nodes, np.empty(0, np.int64), indices.rows)
 
     def _order(self) -> list[str]:
-        given = self.source.order if isinstance(self.source, ArraySource) else []
         edges = [name for name, entry in self.attributes.items() if entry["kind"] == "edge"]
-        names = dict.fromkeys([*given, "x", "edge_index", *edges, "y", *self.attributes])
+        names = dict.fromkeys([*self.source.order, "x", "edge_index", *edges, "y", *self.attributes])
         return [name for name in names if name in self.attributes]
 
     def _array(self, name: str, dtype: torch.dtype, row_shape: tuple[int, ...] = ()) -> ArrayWriter:

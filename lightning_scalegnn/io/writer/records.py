@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.store.format import DTYPES, FEATURES, ArrayWriter, as_bytes, dtype_name
+from lightning_scalegnn.graph.attributes import FEATURES
+from lightning_scalegnn.graph.store.format import DTYPES, ArrayWriter, as_bytes, dtype_name
+from lightning_scalegnn.graph.validation import check_finite, first_not_finite
 
 
 class Columns:
@@ -52,7 +54,8 @@ class Columns:
     def _places(self) -> tuple[dict[str, slice], int]:
         places, width = {}, 0
         for name, (dtype, shape) in self.layout.items():
-            places[name] = slice(width, width := width + math.prod(shape) * dtype.itemsize)
+            places[name] = slice(width, width + math.prod(shape) * dtype.itemsize)
+            width = places[name].stop
         return places, width
 
     def _checked(self, name: str, value: Tensor, length: int) -> Tensor:
@@ -62,11 +65,8 @@ class Columns:
                 f"{self.kind}."
             )
         check_dtype(name, value)
-        if name in FEATURES and (at := first_not_finite(value)):
-            raise ValueError(
-                f"`{name}` holds {float(value[at])} at {self.kind} {self.count + at[0]}, but features must be finite, "
-                f"not NaN or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
-            )
+        if name in FEATURES:
+            check_finite(name, value, self.kind, self.count)
         if name != "x" or self._feature_dtype in (None, value.dtype):
             return value
         cast = value.to(self._feature_dtype)
@@ -81,9 +81,3 @@ class Columns:
 def check_dtype(name: str, value: Tensor) -> None:
     if value.dtype not in DTYPES.values():
         raise TypeError(f"`{name}` has dtype {value.dtype}, which a store cannot hold. Use one of {list(DTYPES)}.")
-
-
-def first_not_finite(values: Tensor) -> tuple[int, ...] | None:
-    if not values.is_floating_point() or values.numel() == 0 or all(end.isfinite() for end in values.aminmax()):
-        return None
-    return tuple((~values.isfinite()).nonzero()[0].tolist())

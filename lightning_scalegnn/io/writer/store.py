@@ -8,7 +8,6 @@ import torch
 
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.typed import EdgeType, blamed_on
-from lightning_scalegnn.io.arrays import ArraySource
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer.held_out import held_out_pairs
 from lightning_scalegnn.io.writer.part import Job, PartWriter
@@ -63,7 +62,7 @@ def _write_plain(source: Source, folder: Path, job: Job, undirected: bool) -> No
 
 
 def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) -> None:
-    root = PartWriter(ArraySource(0, (), (), constants=source.constants, notes=source.notes), folder, job, edges=False)
+    root = PartWriter(Source(0, (), (), constants=source.constants, notes=source.notes), folder, job, edges=False)
     nodes = {kind: root.part(part, edges=False) for kind, part in source.nodes.items()}
     for name, writer in nodes.items():
         with blamed_on(name):
