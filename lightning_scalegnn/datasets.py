@@ -3,7 +3,7 @@
 import torch
 from torch_geometric.data import Data
 
-from lightning_scalegnn.io.readers import read_npz
+from lightning_scalegnn.io.npz import read_npz
 
 __all__ = ["read_npz", "synthetic"]
 

@@ -1,4 +1,4 @@
-"""Users' files as mapped arrays, so that they take no private memory. Nothing here runs a pickle's code."""
+"""Users' files as arrays, mapped where they must take no private memory. Nothing here runs a pickle's code."""
 
 import contextlib
 import math
@@ -19,9 +19,10 @@ from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from tqdm import tqdm
 
 BLOCK = 8 << 20
+Arrays = dict[str, np.ndarray]
 
 
-def spooled(blocks: Iterable[Any], scratch: Path | None, title: str) -> np.ndarray:
+def spooled(blocks: Iterable[bytes | memoryview], scratch: Path | None, title: str) -> np.ndarray:
     """These bytes, mapped from a file that has no name, and so ends with the array or the process."""
     bar = tqdm(desc=f"Unpacking {title}", unit="B", unit_scale=True, leave=False, delay=2, disable=None)
     with bar, tempfile.TemporaryFile(dir=scratch) as file:
@@ -31,24 +32,35 @@ def spooled(blocks: Iterable[Any], scratch: Path | None, title: str) -> np.ndarr
         return np.frombuffer(mmap.mmap(file.fileno(), 0) if file.tell() else bytearray(), np.uint8)
 
 
-def map_npz(path: Path, scratch: Path | None) -> dict[str, np.ndarray]:
+def load_npz(path: Path) -> Arrays:
+    """A `.npz` file's arrays, in memory."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file at {path}. Pass the path of a `.npz` file, or a PyG `Data`.")
+    with _opened_npz(path, blames_disk=False), np.load(path, allow_pickle=False) as file:
+        # Other members, such as those that an archiver adds, come back as bytes.
+        return {name: array for name, array in file.items() if isinstance(array, np.ndarray)}
+
+
+def map_npz(path: Path, scratch: Path | None) -> Arrays:
     """A `.npz` file's arrays. Compressed ones are unpacked into `scratch`, and the others are mapped in place."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Check the path.")
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        # No checksum covers the table of contents, where a wrong length hides later entries in a comment.
-        if any(b"PK\x01\x02" in member.comment for member in archive.infolist()):
-            raise zipfile.BadZipFile("its table of contents is damaged")
+    with _opened_npz(path, blames_disk=True) as archive:
         arrays = {info.filename: _member(path, archive, info, scratch) for info in archive.infolist()}
     return {name.removesuffix(".npy"): array for name, array in arrays.items() if array is not None}
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _opened_npz(path: Path, blames_disk: bool) -> Iterator[zipfile.ZipFile]:
+    """With `blames_disk`, an `OSError` is let through, since it may come from a full scratch folder."""
     try:
-        yield
+        with zipfile.ZipFile(path) as archive:
+            # No checksum covers the table of contents, where a wrong length hides later entries in a comment.
+            if any(b"PK\x01\x02" in member.comment for member in archive.infolist()):
+                raise zipfile.BadZipFile("its table of contents is damaged")
+            yield archive
     except Exception as error:  # A damaged archive fails in zipfile, zlib or NumPy, each in its own way.
-        if isinstance(error, OSError) and error.errno not in (None, 22):  # the disk's fault; 22 is a wild seek
+        if blames_disk and isinstance(error, OSError) and error.errno not in (None, 22):  # 22 is a wild seek
             raise
         raise ValueError(
             f"{path} cannot be read as a `.npz` file of plain arrays ({error}). Write it again with `numpy.savez`."

@@ -39,7 +39,7 @@ def ranges(*shapes: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, length)) for start in range(0, max(length, 1), step))
 
 
-def parts(array: np.ndarray) -> Iterator[np.ndarray]:
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     return (array[start:stop] for start, stop in ranges(array.shape))
 
 

@@ -19,8 +19,8 @@ from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.store.format import PLAIN_VERSION
 from lightning_scalegnn.graph.typed import blamed_on
 from lightning_scalegnn.io import ogb_files, ogb_links
-from lightning_scalegnn.io.archives import spooled
-from lightning_scalegnn.io.arrays import Lazy, lazy, parts, ranges, runs
+from lightning_scalegnn.io.archives import Arrays, spooled
+from lightning_scalegnn.io.arrays import Lazy, chunks, lazy, ranges, runs
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer import write_store
 
@@ -104,7 +104,7 @@ def _read_typed(folder: Path, split_folder: Path, has_labels: bool, scratch: Pat
     return source
 
 
-def _edges(folder: Path, arrays: ogb_files.Arrays) -> tuple[int, dict[str, Lazy]]:
+def _edges(folder: Path, arrays: Arrays) -> tuple[int, dict[str, Lazy]]:
     """Takes the edges' arrays out of `arrays`."""
     count, edge_index = _only_count(folder, arrays.pop("num_edges_list")), arrays.pop("edge_index")
     if edge_index.size == 0:
@@ -118,20 +118,20 @@ def _edges(folder: Path, arrays: ogb_files.Arrays) -> tuple[int, dict[str, Lazy]
     return count, {"edge_index": lazy(edge_index, np.int64), **_attributes(own, count, "edge")}
 
 
-def _nodes(arrays: ogb_files.Arrays, count: int, splits: ogb_files.Arrays, scratch: Path | None) -> dict[str, Lazy]:
+def _nodes(arrays: Arrays, count: int, splits: Arrays, scratch: Path | None) -> dict[str, Lazy]:
     nodes = {}
     if (labels := arrays.pop("node_label", None)) is not None:
         validation.check_length("node-label", len(labels), count, "node")
         nodes["y"] = _labels(labels)
     nodes |= _attributes(arrays, count, "node")
-    for part, ids in splits.items():
+    for split, ids in splits.items():
         # On disk and written out in full, so that it takes no private memory and a full disk is an error.
-        mask = spooled((bytes(stop - start) for start, stop in ranges((count,))), scratch, part).view(np.bool_)
-        nodes[f"{part}_mask"] = lazy(_select(mask, part, ids, labels))
+        mask = spooled((bytes(stop - start) for start, stop in ranges((count,))), scratch, split).view(np.bool_)
+        nodes[f"{split}_mask"] = lazy(_select(mask, split, ids, labels))
     return nodes
 
 
-def _attributes(arrays: ogb_files.Arrays, count: int, kind: str) -> dict[str, Lazy]:
+def _attributes(arrays: Arrays, count: int, kind: str) -> dict[str, Lazy]:
     attributes = {}
     for key, array in arrays.items():
         validation.check_length(key, len(array) if array.ndim else None, count, kind)
@@ -143,7 +143,7 @@ def _attributes(arrays: ogb_files.Arrays, count: int, kind: str) -> dict[str, La
 def store_of_ogb(path: str | os.PathLike) -> Store:
     """The folder's store, converted on first use and when its files change. Of many callers, one converts."""
     folder = _checked_folder(path)
-    files = sorted(file for part in ("raw", "split") for file in (folder / part).rglob("*") if file.is_file())
+    files = sorted(file for inner in ("raw", "split") for file in (folder / inner).rglob("*") if file.is_file())
     stamps = [(str(file.relative_to(folder)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     name = f"store-{_digest((PLAIN_VERSION, _name(path), stamps))}"
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -218,7 +218,9 @@ def _only_count(folder: Path, counts: np.ndarray) -> int:
 def _are_whole(array: np.ndarray, or_nan: bool = False) -> bool:
     if array.dtype.kind != "f":
         return True
-    return all((((part == part.round()) & ~np.isinf(part)) | (or_nan & np.isnan(part))).all() for part in parts(array))
+    return all(
+        (((chunk == chunk.round()) & ~np.isinf(chunk)) | (or_nan & np.isnan(chunk))).all() for chunk in chunks(array)
+    )
 
 
 def _labels(labels: np.ndarray) -> Lazy:
@@ -231,8 +233,8 @@ def _labels(labels: np.ndarray) -> Lazy:
 
 def _select(mask: np.ndarray, split: str, ids: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
     single = labels if labels is not None and labels.size == len(labels) else None
-    for part in parts(ids):
-        nodes = part.astype(np.int64)
+    for chunk in chunks(ids):
+        nodes = chunk.astype(np.int64)
         validation.check_node_ids(f"{split} split", torch.from_numpy(nodes), len(mask))
         if single is not None and (unlabelled := nodes[np.isnan(single[nodes]).ravel()]).size:
             raise ValueError(

@@ -14,10 +14,10 @@ from pyarrow import csv
 
 from lightning_scalegnn.graph.typed import EdgeType
 from lightning_scalegnn.io import archives
+from lightning_scalegnn.io.archives import Arrays
 
 REPAIR = "Download the data set again."
 SPLITS = {"train": "train", "val": "valid", "test": "test"}
-Arrays = dict[str, np.ndarray]
 
 
 def raw_arrays(raw: Path, scratch: Path | None, has_labels: bool) -> Arrays:

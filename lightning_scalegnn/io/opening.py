@@ -13,7 +13,7 @@ from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
 from lightning_scalegnn.graph.typed import TypedGraph, in_memory, node_sets
 from lightning_scalegnn.io import ogb
-from lightning_scalegnn.io.readers import read_npz
+from lightning_scalegnn.io.npz import read_npz
 
 
 def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:

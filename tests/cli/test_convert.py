@@ -12,7 +12,7 @@ from lightning_scalegnn.cli import convert, info
 from lightning_scalegnn.cli.mistakes import told_once
 from lightning_scalegnn.graph.store import Store
 from lightning_scalegnn.io import arrays
-from lightning_scalegnn.io.readers import read_npz
+from lightning_scalegnn.io.npz import read_npz
 from support.stores import assert_holds
 
 EDGES = np.array([[0, 1, 2, 3, 4], [1, 0, 3, 3, 2]])

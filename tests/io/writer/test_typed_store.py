@@ -20,8 +20,8 @@ from lightning_scalegnn.cli import convert, info
 from lightning_scalegnn.graph.store import Store, format, verify
 from lightning_scalegnn.io import arrays
 from lightning_scalegnn.io.memory import source_of_data, source_of_hetero_data
+from lightning_scalegnn.io.npz import read_npz
 from lightning_scalegnn.io.opening import open_graph
-from lightning_scalegnn.io.readers import read_npz
 from lightning_scalegnn.io.writer import sorter, write_store
 from support import DATA
 from support.stores import assert_opens_as
