@@ -6,7 +6,6 @@ import typing
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning_scalegnn.cli import info
 from lightning_scalegnn.cli.mistakes import Mistake
@@ -38,7 +37,8 @@ def main(args: list[str]) -> None:
     elif stray := [*tables, *(f"{split}_pairs" for split in pairs)]:
         raise Mistake(f"`{flag_of(stray[0])}` describes tables, so it needs `--edges` and `--nodes`.")
     else:
-        source, out = partial(_open, Path(options.paths[0]).expanduser()), options.paths[1]
+        out = options.paths[1]
+        source = partial(_open, Path(options.paths[0]).expanduser())
     store = write_store(
         source, out, undirected=options.undirected, dtype=options.dtype, force=options.force, progress=not options.quiet
     )
@@ -62,17 +62,13 @@ def _parser() -> argparse.ArgumentParser:
         tables.add_argument(f"--{name}", nargs="+", action="extend", metavar="FILE", help=f"the table of {rows}")
     hints = typing.get_type_hints(TableOptions)
     for field in dataclasses.fields(TableOptions):
-        tables.add_argument(
-            flag_of(field.name), help=field.metadata["help"].replace("%", "%%"), **_how(hints[field.name])
-        )
+        flag, text = flag_of(field.name), field.metadata["help"].replace("%", "%%")
+        types = typing.get_args(hints[field.name])
+        if bool in types:
+            tables.add_argument(flag, help=text, action=argparse.BooleanOptionalAction)
+        else:
+            tables.add_argument(flag, help=text, action="append", metavar="A,B" if list[str] in types else "VALUE")
     return parser
-
-
-def _how(hint: Any) -> dict[str, Any]:
-    kinds = (hint, *typing.get_args(hint))
-    if bool in kinds:
-        return {"action": argparse.BooleanOptionalAction}
-    return {"action": "append", "metavar": "A,B" if list[str] in kinds else "VALUE"}
 
 
 def _out_of_tables(options: argparse.Namespace, pairs: list[list[str]], args: list[str]) -> str:

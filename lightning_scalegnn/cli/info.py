@@ -12,6 +12,7 @@ from tqdm import tqdm
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.store import Store, verify
 from lightning_scalegnn.graph.store.format import dtype_name
+from lightning_scalegnn.graph.typed import EdgeType
 
 _SHOWN_CLASSES = 10
 _OF_NODES = ("num_nodes", "classes", "class_names", "splits", "original_ids")
@@ -30,7 +31,9 @@ def main(args: list[str]) -> None:
     if options.json:
         print(json.dumps(facts(store) | {"verified": options.verify}, indent=2))
     else:
-        print(describe(store) + "\nVerified: the checksums and the structure are right." * options.verify)
+        print(describe(store))
+        if options.verify:
+            print("Verified: the checksums and the structure are right.")
 
 
 def facts(store: Store) -> dict[str, Any]:
@@ -41,17 +44,19 @@ def facts(store: Store) -> dict[str, Any]:
     return found | {
         "num_nodes": sum(part.num_nodes for part in store.nodes.values()),
         "num_edges": sum(part.num_edges for part in store.relations.values()),
-        "node_types": {kind: _contents(part, without=_OF_EDGES) for kind, part in store.nodes.items()},
-        "edge_types": [
-            {"type": kind, **_contents(part, without=_OF_NODES + ("loops",) * (kind[0] != kind[2]))}
-            for kind, part in store.relations.items()
-        ],
+        "node_types": {node_type: _contents(part, without=_OF_EDGES) for node_type, part in store.nodes.items()},
+        "edge_types": [_relation(edge_type, part) for edge_type, part in store.relations.items()],
         "attributes": _contents(store)["attributes"],
         "notes": store.notes,
     }
 
 
-def _contents(store: Store, without: tuple[str, ...] = ()) -> dict[str, Any]:
+def _relation(edge_type: EdgeType, store: Store) -> dict[str, object]:
+    without = _OF_NODES if edge_type[0] == edge_type[2] else (*_OF_NODES, "loops")
+    return {"type": edge_type, **_contents(store, without)}
+
+
+def _contents(store: Store, without: tuple[str, ...] = ()) -> dict[str, object]:
     ids = store.manifest["arrays"].get("ids")
     found = {
         "num_nodes": store.num_nodes,
@@ -69,8 +74,8 @@ def describe(store: Store) -> str:
     found = facts(store)
     size = tqdm.format_sizeof(found["bytes"], "B")
     blocks = [[_row("Store", f"{store.path} ({size}, format {found['version']})"), *_lines(store, found)]]
-    for kind, about in found.get("node_types", {}).items():
-        blocks.append([_row("Node type", kind), *_lines(store.nodes[kind], about)])
+    for node_type, about in found.get("node_types", {}).items():
+        blocks.append([_row("Node type", node_type), *_lines(store.nodes[node_type], about)])
     for about in found.get("edge_types", ()):
         blocks.append([_row("Edge type", ",".join(about["type"])), *_lines(store.relations[about["type"]], about)])
     return "\n\n".join("\n".join(lines) for lines in blocks)
@@ -97,15 +102,15 @@ def _row(title: str, text: str) -> str:
     return f"{title:<12}{text}"
 
 
-def _in_words(about: dict[str, Any]) -> str:
+def _in_words(about: dict[str, object]) -> str:
     if about["kind"] == "pairs":
-        return f"{about['count']:,} pairs" + ", with labels" * about["has_labels"]
+        return f"{about['count']:,} pairs" + (", with labels" if about["has_labels"] else "")
     if about["kind"] == "lists":
         return f"lists of up to {about['longest']:,} ids, {about['count']:,} in all"
     return f"{about['dtype']} {about['shape']}" if "shape" in about else f"{about['value']!r:.60}"
 
 
-def _attribute(store: Store, attribute: Attribute) -> dict[str, Any]:
+def _attribute(store: Store, attribute: Attribute) -> dict[str, object]:
     kind, value, _ = attribute
     if kind is Kind.EDGE_INDEX:
         return {"kind": kind.value, "dtype": "int64", "shape": [2, store.num_edges]}
@@ -123,5 +128,6 @@ def _classes(store: Store) -> str:
         return "none: `y` is not one class for each node" if "y" in store.attributes else "none"
     names = store.class_names or range(classes["count"])
     sizes = [f"{name}: {size:,}" for name, size in zip(names[:_SHOWN_CLASSES], classes["sizes"], strict=False)]
-    shown = ", ".join(sizes + ["..."] * (classes["count"] > _SHOWN_CLASSES))
-    return f"{classes['count']:,} ({shown}); {classes['unlabelled']:,} nodes have no label"
+    if classes["count"] > _SHOWN_CLASSES:
+        sizes.append("...")
+    return f"{classes['count']:,} ({', '.join(sizes)}); {classes['unlabelled']:,} nodes have no label"

@@ -1,26 +1,25 @@
 """A few short strings that tell whether two ranks have the same graph."""
 
 import zlib
-from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.store.format import as_bytes, manifest_checksum, spans
 from lightning_scalegnn.graph.stored import StoredGraph
-from lightning_scalegnn.graph.typed import TypedGraph, stores
+from lightning_scalegnn.graph.typed import AnyGraph, stores
 
 _KNOWN: "WeakKeyDictionary[Graph, dict[str, str]]" = WeakKeyDictionary()
 
 
-def fingerprint(graph: Graph | TypedGraph) -> dict[str, str]:
-    parts = stores(graph)
+def fingerprint(graph: AnyGraph) -> dict[str, str]:
     return {
-        f"{name}{f' of {kind}' if kind else ''}": text
-        for kind, part in parts.items()
-        for name, text in _of(part).items()
+        f"{name} of {key}" if key else name: text
+        for key, own in stores(graph).items()
+        for name, text in _of(own).items()
     }
 
 
@@ -44,14 +43,16 @@ def _contents(graph: Graph) -> dict[str, str]:
     for name, (kind, value, _) in graph.attributes.items():
         if kind is Kind.PAIRS:
             found[f"`{name}`"] = ", ".join(_of(value).values())
-        elif kind is Kind.LISTS or isinstance(value, Tensor):
-            found[f"`{name}`"] = _checksum(*(value[:2] if kind is Kind.LISTS else [value]))
+        elif kind is Kind.LISTS:
+            found[f"`{name}`"] = _checksum(value.values, value.bounds)
+        elif isinstance(value, Tensor):
+            found[f"`{name}`"] = _checksum(value)
     return found
 
 
-def _checksum(*tensors: Any) -> str:
+def _checksum(*tensors: Tensor) -> str:
     total = 0
-    for tensor in (tensor.reshape(1) if tensor.ndim == 0 else tensor for tensor in tensors):
-        for start, end in spans(len(tensor), tensor[:1].nbytes) if tensor.numel() else ():
+    for tensor in map(torch.atleast_1d, filter(Tensor.numel, tensors)):
+        for start, end in spans(len(tensor), tensor[:1].nbytes):
             total = zlib.crc32(as_bytes(tensor[start:end]).data, total)
     return f"{list(tensors[0].shape)} with checksum {total:08x}"

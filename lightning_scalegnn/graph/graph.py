@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ _SCANNED_ENTRIES = 1 << 22
 class Graph(ABC):
     """Nodes are named by their slots, and edges by their entries in `adjacency`.
 
-    It may also be a part of a larger graph: one node type, without edges; or a *relation*, which has only edges, from
+    It may also be one type of a typed graph: a node type, without edges; or a *relation*, which has only edges, from
     `num_sources` nodes to `num_nodes` others.
 
     Attributes:
@@ -32,11 +33,12 @@ class Graph(ABC):
     attributes: dict[str, Attribute]
     has_loops: bool
     sparse_layout = torch.strided
-    class_names: list[Any] | None = None
+    class_names: list[str] | None = None
 
     def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
         self.adjacency, self.edge_ids = adjacency, edge_ids
-        (self.num_nodes, self.num_sources), self.num_edges = adjacency.shape, adjacency.nnz
+        self.num_nodes, self.num_sources = adjacency.shape
+        self.num_edges = adjacency.nnz
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
         self._adjacencies: dict[torch.device, Csr] = {}
         self._degrees: dict[tuple[str | None, bool], Tensor] = {}
@@ -53,8 +55,8 @@ class Graph(ABC):
     def slots_where(self, mask: Tensor) -> Tensor:
         """The nodes that one of the graph's masks selects, ascending."""
 
-    def original_ids(self, slots: Tensor) -> Any:
-        """What the user's files call these nodes, as something that PyArrow takes for a column."""
+    def original_ids(self, slots: Tensor) -> np.ndarray | pa.Array:
+        """What the user's files call these nodes."""
         return ids_of(slots, self.num_nodes).numpy()
 
     def take(self, name: str, rows: Tensor) -> Any:

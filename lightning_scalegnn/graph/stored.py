@@ -1,8 +1,9 @@
 """A graph that stays in its store: a rank reads the pages of its own rows and blocks, and no others."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -11,17 +12,18 @@ from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.store import Store
-from lightning_scalegnn.graph.typed import TypedGraph, splits_by_type
+from lightning_scalegnn.graph.typed import AnyGraph, TypedGraph, splits_by_type
 from scalegnn_kernels import Csr
 
 
 class StoredGraph(Graph):
     """`splits` are masks or index lists that replace the store's own masks."""
 
-    def __init__(self, store: Store, splits: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, store: Store, splits: Mapping[str, object] | None = None) -> None:
         super().__init__(Csr(store.indptr, store.indices, store.num_sources), store.edge_ids)
         self.store, self._splits = store, splits
-        self.attributes, self.has_loops, self.class_names = dict(store.attributes), store.has_loops, store.class_names
+        self.has_loops, self.class_names = store.has_loops, store.class_names
+        self.attributes = dict(store.attributes)
         for name, (kind, value, _) in store.attributes.items():
             if kind is Kind.PAIRS:
                 self.attributes[name] = Attribute(kind, StoredGraph(value))
@@ -31,7 +33,7 @@ class StoredGraph(Graph):
             by_slot[slots_of(ids.contiguous(), self.num_nodes), *columns] = True
             self.attributes[name] = Attribute(Kind.NODE, by_slot)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A spawned rank maps the files again, rather than receive a copy of them."""
         return StoredGraph, (self.store, self._splits)
 
@@ -44,7 +46,7 @@ class StoredGraph(Graph):
     def slots_where(self, mask: Tensor) -> Tensor:
         return mask.nonzero()[:, 0]
 
-    def original_ids(self, slots: Tensor) -> Any:
+    def original_ids(self, slots: Tensor) -> np.ndarray | pa.Array:
         ids = self.store.original_ids(slots)
         return super().original_ids(slots) if ids is None else ids
 
@@ -54,12 +56,12 @@ class StoredGraph(Graph):
         return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 
-def in_store(store: Store, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:
+def in_store(store: Store, splits: Mapping[str, object] | None = None) -> AnyGraph:
     if not store.nodes:
         return StoredGraph(store, splits)
     by_type = splits_by_type(splits, store.nodes)
     return TypedGraph(
-        {kind: StoredGraph(part, by_type[kind]) for kind, part in store.nodes.items()},
-        {kind: StoredGraph(part) for kind, part in store.relations.items()},
+        {node_type: StoredGraph(part, by_type[node_type]) for node_type, part in store.nodes.items()},
+        {edge_type: StoredGraph(part) for edge_type, part in store.relations.items()},
         {name: attribute.value for name, attribute in store.attributes.items()},
     )

@@ -8,11 +8,10 @@ import re
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, Dataset
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.store import Store, is_store
@@ -61,7 +60,8 @@ def read_ogb(path: str | os.PathLike, scratch: Path | None = None) -> Source | T
     source = (_read_typed if is_typed else _read_plain)(folder, split_folder, has_labels, scratch)
     source.notes.append(f"The split is {split_folder.name!r}.")
     if add_reverses and isinstance(source, Source):
-        source.edges, source.added_edges = map(_with_reverses, source.edges), source.num_edges or 0
+        source.edges = map(_with_reverses, source.edges)
+        source.added_edges = source.num_edges or 0
         source.num_edges = 2 * source.added_edges
         title = f"ogb{'n' if has_labels else 'l'}-{name}"
         source.notes.append(f"{title} lists each edge one way, so each is followed by its reverse, as in OGB.")
@@ -88,17 +88,17 @@ def _read_typed(folder: Path, split_folder: Path, has_labels: bool, scratch: Pat
     nodes, relations = ogb_files.typed_arrays(folder / "raw", scratch, has_labels)
     splits = ogb_files.typed_split_ids(split_folder, nodes, scratch) if has_labels else {}
     source, numbers = TypedSource({}, {}), {}
-    for name, arrays in nodes.items():
+    for node_type, arrays in nodes.items():
         count = _only_count(folder, arrays.pop("num_nodes_list"))
-        with blamed_on(name):
-            source.nodes[name] = Source(count, runs(_nodes(arrays, count, splits.get(name, {}), scratch)), ())
-    for kind, arrays in relations.items():
+        with blamed_on(node_type):
+            source.nodes[node_type] = Source(count, runs(_nodes(arrays, count, splits.get(node_type, {}), scratch)), ())
+    for edge_type, arrays in relations.items():
         if len(arrays.get("edge_reltype", ())):
-            numbers[kind] = int(arrays["edge_reltype"].flat[0])
-        with blamed_on(kind):
+            numbers[edge_type] = int(arrays["edge_reltype"].flat[0])
+        with blamed_on(edge_type):
             count, edges = _edges(folder, arrays)
-        sources, targets = (source.nodes[end].num_nodes for end in kind[::2])
-        source.relations[kind] = Source(targets, (), runs(edges), num_edges=count, num_sources=sources)
+        sources, targets = (source.nodes[end].num_nodes for end in edge_type[::2])
+        source.relations[edge_type] = Source(targets, (), runs(edges), num_edges=count, num_sources=sources)
     if not has_labels:
         ogb_links.add_typed_pairs(source.relations, numbers, split_folder)
     return source
@@ -131,10 +131,10 @@ def _nodes(arrays: Arrays, count: int, splits: Arrays, scratch: Path | None) -> 
     return nodes
 
 
-def _attributes(arrays: Arrays, count: int, kind: str) -> dict[str, Lazy]:
+def _attributes(arrays: Arrays, count: int, unit: str) -> dict[str, Lazy]:
     attributes = {}
     for key, array in arrays.items():
-        validation.check_length(key, len(array) if array.ndim else None, count, kind)
+        validation.check_length(key, len(array) if array.ndim else None, count, unit)
         dtype = np.int64 if key not in _FEATURES and _are_whole(array) else np.float32
         attributes[_FEATURES.get(key, key)] = lazy(array, dtype)
     return attributes
@@ -160,7 +160,7 @@ def store_of_ogb(path: str | os.PathLike) -> Store:
     return Store(cache / name)
 
 
-def data_of_ogb_dataset(dataset: Any) -> Data:
+def data_of_ogb_dataset(dataset: Dataset) -> Data:
     """The graph of a `PygNodePropPredDataset`, with its split as masks. It shares the data set's tensors."""
     data = dataset[0]
     if not isinstance(data, Data) or "edge_index_dict" in data:
@@ -251,5 +251,5 @@ def _with_reverses(run: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {"edge_index": torch.stack([ends, ends.flip(0)], dim=2).flatten(1), **doubled}
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -5,7 +5,6 @@ import io
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +23,11 @@ def raw_arrays(raw: Path, scratch: Path | None, has_labels: bool) -> Arrays:
     """The arrays under the names of the binary layout. `edge_index` has a row for each edge."""
     if (raw / "data.npz").exists():
         arrays = archives.map_npz(raw / "data.npz", scratch)
-        arrays |= archives.map_npz(raw / "node-label.npz", scratch) if has_labels else {}
-        if missing := {"edge_index", "num_nodes_list", "num_edges_list", *["node_label"] * has_labels} - set(arrays):
+        needed = {"edge_index", "num_nodes_list", "num_edges_list"}
+        if has_labels:
+            arrays |= archives.map_npz(raw / "node-label.npz", scratch)
+            needed.add("node_label")
+        if missing := needed - set(arrays):
             raise ValueError(f"The `.npz` files in {raw} lack the arrays {sorted(missing)}. {REPAIR}")
         return arrays | {"edge_index": arrays["edge_index"].T}
     arrays = {"num_nodes_list": _table(raw / "num-node-list.csv.gz", np.int64, scratch), **_edges(raw, scratch)}
@@ -40,25 +42,26 @@ def typed_arrays(raw: Path, scratch: Path | None, has_labels: bool) -> tuple[dic
     if wrong := [row for row in triplets if len(row) != 3]:
         raise ValueError(f"{raw}/triplet-type-list.csv.gz has the row {wrong[0]}, but should list edge types. {REPAIR}")
     nodes = {}
-    for kind, count in _by_type(raw / "num-node-dict.csv.gz").items():
+    for name, count in _by_type(raw / "num-node-dict.csv.gz").items():
         if not count.isdecimal():
-            raise ValueError(f"{raw}/num-node-dict.csv.gz has {count!r} for {kind!r}, but needs a count. {REPAIR}")
-        nodes[kind] = {"num_nodes_list": np.array([int(count)]), **_optional(raw / "node-feat" / kind, scratch)}
-    for kind in _chosen(raw / "nodetype-has-label.csv.gz") if has_labels else ():
-        _check_known(kind, nodes, raw / "nodetype-has-label.csv.gz")
-        nodes[kind]["node_label"] = _table(raw / "node-label" / kind / "node-label.csv.gz", np.float64, scratch)
+            raise ValueError(f"{raw}/num-node-dict.csv.gz has {count!r} for {name!r}, but needs a count. {REPAIR}")
+        nodes[name] = {"num_nodes_list": np.array([int(count)]), **_optional(raw / "node-feat" / name, scratch)}
+    if has_labels:
+        for name in _chosen(raw / "nodetype-has-label.csv.gz"):
+            _check_known(name, nodes, raw / "nodetype-has-label.csv.gz")
+            nodes[name]["node_label"] = _table(raw / "node-label" / name / "node-label.csv.gz", np.float64, scratch)
     relations = {}
     for source, name, target in sorted(triplets):
-        for kind in (source, target):
-            _check_known(kind, nodes, raw / "triplet-type-list.csv.gz")
+        for node_type in (source, target):
+            _check_known(node_type, nodes, raw / "triplet-type-list.csv.gz")
         folder = raw / "relations" / f"{source}___{name}___{target}"
         relations[source, name, target] = _edges(folder, scratch) | _optional(folder, scratch)
     return nodes, relations
 
 
-def _check_known(kind: str, kinds: Collection[str], path: Path) -> None:
-    if kind not in kinds:
-        raise ValueError(f"{path} names the unknown node type {kind!r}. The graph has {list(kinds)}. {REPAIR}")
+def _check_known(node_type: str, known: Collection[str], path: Path) -> None:
+    if node_type not in known:
+        raise ValueError(f"{path} names the unknown node type {node_type!r}. The graph has {list(known)}. {REPAIR}")
 
 
 def _edges(folder: Path, scratch: Path | None) -> Arrays:
@@ -83,23 +86,23 @@ def split_ids(folder: Path, scratch: Path | None) -> Arrays:
     return ids_of_split_dict(archives.load_weights_only(path), str(path))
 
 
-def typed_split_ids(folder: Path, kinds: Collection[str], scratch: Path | None) -> dict[str, Arrays]:
+def typed_split_ids(folder: Path, node_types: Collection[str], scratch: Path | None) -> dict[str, Arrays]:
     """`split_ids` for each node type that is split."""
     if not (path := folder / "split_dict.pt").exists():
         path = folder / "nodetype-has-split.csv.gz"
-        ids = {kind: split_ids(folder / kind, scratch) for kind in _chosen(path)}
+        ids = {node_type: split_ids(folder / node_type, scratch) for node_type in _chosen(path)}
     else:
         splits = split_dicts(folder)
-        ids = {
-            kind: ids_of_split_dict({SPLITS[split]: given.get(kind) for split, given in splits.items()}, str(path))
-            for kind in splits["train"]
-        }
-    for kind in ids:
-        _check_known(kind, kinds, path)
+        ids = {}
+        for node_type in splits["train"]:
+            own = {SPLITS[split]: given.get(node_type) for split, given in splits.items()}
+            ids[node_type] = ids_of_split_dict(own, str(path))
+    for node_type in ids:
+        _check_known(node_type, node_types, path)
     return ids
 
 
-def split_dicts(folder: Path) -> dict[str, dict[str, Any]]:
+def split_dicts(folder: Path) -> dict[str, dict[str, object]]:
     """The dicts that `torch.save` wrote for "train", "val" and "test", in one file or in three."""
     whole = archives.load_weights_only(path) if (path := folder / "split_dict.pt").exists() else None
     splits = {}
@@ -114,7 +117,7 @@ def split_dicts(folder: Path) -> dict[str, dict[str, Any]]:
     return splits
 
 
-def ids_of_split_dict(splits: Any, origin: str) -> dict[str, np.ndarray]:
+def ids_of_split_dict(splits: object, origin: str) -> Arrays:
     ids = {}
     for split, name in SPLITS.items():
         value = splits.get(name) if isinstance(splits, dict) else None
@@ -145,10 +148,10 @@ def _by_type(path: Path) -> dict[str, str]:
 
 
 def _chosen(path: Path) -> list[str]:
-    return [kind for kind, value in _by_type(path).items() if value.lower() in ("true", "1")]
+    return [node_type for node_type, value in _by_type(path).items() if value.lower() in ("true", "1")]
 
 
-def _table(path: Path, dtype: Any, scratch: Path | None) -> np.ndarray:
+def _table(path: Path, dtype: type[np.number], scratch: Path | None) -> np.ndarray:
     try:
         with gzip.open(_existing(path)) as file:
             width = file.readline(archives.BLOCK).count(b",") + 1
@@ -164,7 +167,7 @@ def _lines(path: Path) -> Iterator[bytes]:
             yield block + file.readline(archives.BLOCK)
 
 
-def _parsed(lines: bytes, width: int, dtype: Any) -> np.ndarray:
+def _parsed(lines: bytes, width: int, dtype: type[np.number]) -> np.ndarray:
     """Among floats, an empty line or cell is NaN: that is how a missing label is written."""
     names, is_float = [str(column) for column in range(width)], np.dtype(dtype).kind == "f"
     table = csv.read_csv(

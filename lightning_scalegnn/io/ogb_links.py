@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,9 +42,9 @@ def add_typed_pairs(relations: Mapping[EdgeType, Source], numbers: Mapping[EdgeT
         if any(array.shape != (count,) for array in keys.values()) or any(len(b.sources) != count for b in blocks):
             raise ValueError(f"{place} needs `head_type`, `relation` and `tail_type` for each of its pairs. {REPAIR}")
         matches = np.zeros(count, np.int64)
-        for kind, source in relations.items():
-            is_own = (keys["head_type"] == kind[0]) & (keys["tail_type"] == kind[2])
-            is_own &= keys["relation"] == numbers.get(kind, -1)
+        for edge_type, source in relations.items():
+            is_own = (keys["head_type"] == edge_type[0]) & (keys["tail_type"] == edge_type[2])
+            is_own &= keys["relation"] == numbers.get(edge_type, -1)
             matches += is_own
             if is_own.any():
                 _attach(source, split, blocks, is_own.nonzero()[0])
@@ -60,7 +60,7 @@ def _place(folder: Path, split: str) -> str:
     return f"The split {SPLITS[split]!r} in {folder}"
 
 
-def _blocks(given: Mapping[str, Any], place: str) -> list[Block]:
+def _blocks(given: Mapping[str, object], place: str) -> list[Block]:
     """The positive pairs, and then the negative ones."""
 
     def ids(key: str, rows: int | None = None, width: int | None = None) -> np.ndarray:
@@ -82,7 +82,8 @@ def _blocks(given: Mapping[str, Any], place: str) -> list[Block]:
     for source, target in (("source_node", "target_node"), ("head", "tail")):
         if source in given and target in given:
             sources = ids(source, width=1)
-            blocks = [Block(sources, targets := ids(target, len(sources), 1), 1)]
+            targets = ids(target, len(sources), 1)
+            blocks = [Block(sources, targets, 1)]
             if f"{target}_neg" in given:
                 blocks.append(Block(sources, ids(f"{target}_neg", len(sources)), 0))
             if f"{source}_neg" in given:
@@ -96,8 +97,10 @@ def _blocks(given: Mapping[str, Any], place: str) -> list[Block]:
 
 def _attach(source: Source, split: str, blocks: list[Block], rows: np.ndarray | None) -> None:
     num_sources = source.num_nodes if source.num_sources is None else source.num_sources
-    pairs = Source(source.num_nodes, (), _runs(blocks, rows), num_sources=num_sources)
-    source.pairs[f"{split}_edge_label_index"], source.holds_out = pairs, True
+    source.pairs[f"{split}_edge_label_index"] = Source(
+        source.num_nodes, (), _runs(blocks, rows), num_sources=num_sources
+    )
+    source.holds_out = True
 
 
 def _runs(blocks: list[Block], rows: np.ndarray | None) -> Iterator[dict[str, Tensor]]:

@@ -3,20 +3,18 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
-from lightning_scalegnn.graph.typed import TypedGraph, in_memory, node_sets
+from lightning_scalegnn.graph.typed import AnyGraph, in_memory, node_sets
 from lightning_scalegnn.io import ogb
 from lightning_scalegnn.io.npz import read_npz
 
 
-def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | TypedGraph:
+def open_graph(source: object, splits: Mapping[str, object] | None = None) -> AnyGraph:
     """`splits` are masks or index lists that replace the graph's own masks; in a typed graph, each after its type."""
     if not isinstance(source, str | os.PathLike):
         return in_memory(_one_graph(source), splits)
@@ -27,18 +25,19 @@ def open_graph(source: Any, splits: Mapping[str, Any] | None = None) -> Graph | 
         )
     if not path.is_dir():
         return in_memory(read_npz(path), splits)
-    return in_store(ogb.store_of_ogb(path) if not is_store(path) and ogb.is_ogb_folder(path) else Store(path), splits)
+    is_ogb = not is_store(path) and ogb.is_ogb_folder(path)
+    return in_store(ogb.store_of_ogb(path) if is_ogb else Store(path), splits)
 
 
-def store_path(graph: Graph | TypedGraph) -> Path | None:
+def store_path(graph: AnyGraph) -> Path | None:
     """The folder that the graph is mapped from, if any. A typed store has a folder inside it for each type."""
-    part = next(iter(node_sets(graph).values()))
-    if not isinstance(part, StoredGraph):
+    first = next(iter(node_sets(graph).values()))
+    if not isinstance(first, StoredGraph):
         return None
-    return part.store.path if part is graph else part.store.path.parent
+    return first.store.path if first is graph else first.store.path.parent
 
 
-def _one_graph(source: Any) -> Data | HeteroData:
+def _one_graph(source: object) -> Data | HeteroData:
     """A `Data` as it is, or the one graph of a dataset, which applies its `transform`."""
     if isinstance(source, torch.utils.data.Dataset) and hasattr(source, "__len__"):
         if len(source) != 1:

@@ -55,11 +55,11 @@ def write_typed_raw(folder: Path, data) -> None:
     """A `HeteroData`'s nodes, features and edges. Its edge types are numbered in `edge_reltype`, as in OGB."""
     raw, counts = folder / "raw", [str(store.num_nodes) for store in data.node_stores]
     write_text(raw / "num-node-dict.csv.gz", f"{','.join(data.node_types)}\n{','.join(counts)}\n")
-    write_text(raw / "triplet-type-list.csv.gz", "".join(f"{','.join(kind)}\n" for kind in data.edge_types))
-    for kind, x in data.collect("x", allow_empty=True).items():
-        write_table(raw / "node-feat" / kind / "node-feat.csv.gz", x)
-    for number, (kind, store) in enumerate(data.edge_items()):
+    write_text(raw / "triplet-type-list.csv.gz", "".join(f"{','.join(edge_type)}\n" for edge_type in data.edge_types))
+    for node_type, x in data.collect("x", allow_empty=True).items():
+        write_table(raw / "node-feat" / node_type / "node-feat.csv.gz", x)
+    for number, (edge_type, store) in enumerate(data.edge_items()):
         store.edge_reltype = torch.full((store.num_edges, 1), number)
         tables = {"edge": store.edge_index.t(), "num-edge-list": [store.num_edges], "edge_reltype": store.edge_reltype}
         for stem, values in tables.items():
-            write_table(raw / "relations" / "___".join(kind) / f"{stem}.csv.gz", values)
+            write_table(raw / "relations" / "___".join(edge_type) / f"{stem}.csv.gz", values)

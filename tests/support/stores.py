@@ -39,8 +39,8 @@ def assert_opens_as(path, data: Data | HeteroData, splits=None) -> None:
     got, expected = open_graph(path, splits), open_graph(data, splits)
     for sets in (node_sets, edge_sets):
         assert list(sets(got)) == list(sets(expected))
-        for kind, graph in sets(expected).items():
-            _assert_same(sets(got)[kind], graph)
+        for key, graph in sets(expected).items():
+            _assert_same(sets(got)[key], graph)
 
 
 def _assert_same(got: Graph, expected: Graph) -> None:

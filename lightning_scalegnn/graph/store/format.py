@@ -8,9 +8,9 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -29,6 +29,12 @@ DTYPES: dict[str, torch.dtype] = {
 REPAIR = "Copy the store again, or delete it and convert the graph again."
 _OPEN_FILES = 1 << 16
 RUN_BYTES = 32 << 20  # what a pass over an array holds at once
+
+
+class ArrayEntry(TypedDict):
+    dtype: str
+    shape: list[int]
+    crc32: int
 
 
 def is_store(path: str | os.PathLike) -> bool:
@@ -69,7 +75,7 @@ class ArrayWriter:
         self._checksum = zlib.crc32(data, self._checksum)
         self.rows += len(rows)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> ArrayEntry:
         """The array's entry in the manifest."""
         sync(self._path)
         return {"dtype": dtype_name(self.dtype), "shape": [self.rows, *self.row_shape], "crc32": self._checksum}
@@ -82,7 +88,7 @@ def extend_bounds(bounds: ArrayWriter, last: int, rows: np.ndarray, before: int)
         bounds.append(before + rows.searchsorted(np.arange(first + start, first + stop)))
 
 
-def map_array(folder: Path, name: str, entry: dict[str, Any]) -> Tensor:
+def map_array(folder: Path, name: str, entry: ArrayEntry) -> Tensor:
     """A tensor on read-only pages, which all of a host's processes share."""
     path, dtype, shape = folder / f"{name}.bin", DTYPES[entry["dtype"]], entry["shape"]
     if not path.is_file():
@@ -110,7 +116,7 @@ def allow_many_maps() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+def write_manifest(folder: Path, manifest: Mapping[str, object]) -> None:
     (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": manifest_checksum(manifest)}, indent=1) + "\n")
     sync(folder / MANIFEST)
 
@@ -147,5 +153,5 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def manifest_checksum(manifest: dict[str, Any]) -> int:
+def manifest_checksum(manifest: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())

@@ -11,14 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.store import format
-from lightning_scalegnn.graph.store.format import (
-    MANIFEST,
-    REPAIR,
-    is_store,
-    manifest_checksum,
-    map_array,
-    read_manifest,
-)
+from lightning_scalegnn.graph.store.format import MANIFEST, REPAIR
 from lightning_scalegnn.graph.typed import EdgeType
 
 
@@ -43,26 +36,26 @@ class Store:
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.manifest = manifest = read_manifest(self.path)
+        self.manifest = manifest = format.read_manifest(self.path)
         self.num_nodes: int = manifest["num_nodes"]
         self.num_sources: int = manifest.get("num_sources", self.num_nodes)
         self.num_edges: int = manifest["num_edges"]
-        self.class_names: list[Any] | None = manifest["class_names"]
+        self.class_names: list[str] | None = manifest["class_names"]
         self.summary: dict[str, Any] = manifest["summary"]
         self.notes: list[str] = manifest["notes"]
         self.has_loops: bool = self.summary["loops"] > 0
         if manifest["version"] > format.PLAIN_VERSION:
             format.allow_many_maps()
-        self.arrays = {name: map_array(self.path, name, entry) for name, entry in manifest["arrays"].items()}
+        self.arrays = {name: format.map_array(self.path, name, entry) for name, entry in manifest["arrays"].items()}
         self.indptr, self.indices, self.edge_ids = (self.arrays[name] for name in ("indptr", "indices", "edge_ids"))
         self.parts = {name: self._part(name, checksum) for name, checksum in manifest.get("parts", {}).items()}
-        self.nodes: dict[str, Store] = {kind: self.parts[part] for kind, part in manifest.get("node_types", ())}
+        self.nodes: dict[str, Store] = {name: self.parts[part] for name, part in manifest.get("node_types", ())}
         self.relations: dict[EdgeType, Store] = {
-            tuple(kind): self.parts[part] for kind, part in manifest.get("edge_types", ())
+            tuple(edge_type): self.parts[part] for edge_type, part in manifest.get("edge_types", ())
         }
         self.attributes = {entry["name"]: self._attribute(entry) for entry in manifest["attributes"]}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.path,)
 
     def __repr__(self) -> str:
@@ -84,10 +77,10 @@ class Store:
         return pa.LargeStringArray.from_buffers(self.num_nodes, offsets, pa.py_buffer(ids)).take(positions)
 
     def _part(self, name: str, checksum: int) -> "Store":
-        if not is_store(self.path / name):
+        if not format.is_store(self.path / name):
             raise ValueError(f"The store {self.path} is incomplete: it lacks {name}/{MANIFEST}. {REPAIR}")
         part = Store(self.path / name)
-        if manifest_checksum(part.manifest) != checksum:
+        if format.manifest_checksum(part.manifest) != checksum:
             raise ValueError(f"The store {self.path} is damaged: {name} is a part of another store. {REPAIR}")
         return part
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from lightning_scalegnn.graph.store.format import spans
 _MAX_CLASSES = 1 << 16
 
 
-def summarise(indptr: Tensor, nodes: Mapping[str, Tensor], num_class_names: int) -> dict[str, Any]:
+def summarise(indptr: Tensor, nodes: Mapping[str, Tensor], num_class_names: int) -> dict[str, object]:
     masks = {split: nodes.get(f"{split}_mask") for split in ("train", "val", "test")}
     return {
         "degrees": _degrees(indptr),
@@ -21,7 +20,7 @@ def summarise(indptr: Tensor, nodes: Mapping[str, Tensor], num_class_names: int)
     }
 
 
-def _degrees(indptr: Tensor) -> dict[str, Any]:
+def _degrees(indptr: Tensor) -> dict[str, float]:
     num_nodes, num_edges = len(indptr) - 1, int(indptr[-1])
     lowest, highest, zero = num_edges, 0, 0
     for start, stop in spans(num_nodes):
@@ -32,10 +31,10 @@ def _degrees(indptr: Tensor) -> dict[str, Any]:
 
 
 def longest(bounds: Tensor) -> int:
-    return _degrees(bounds)["max"]
+    return int(_degrees(bounds)["max"])
 
 
-def _classes(y: Tensor, at_least: int) -> dict[str, Any] | None:
+def _classes(y: Tensor, at_least: int) -> dict[str, object] | None:
     """`None` unless a node has one label, a whole number. NaN and negative numbers mean that it has none."""
     if y.numel() != len(y) or y.is_complex():
         return None

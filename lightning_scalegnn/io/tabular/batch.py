@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ class Batch:
         """Raise an error in which `problem` follows the cell's place and value."""
         raise ValueError(f"{self.place(row, column)}: {shown(self.columns[column][row].as_py())} {problem}")
 
-    def refuse_any(self, is_bad: Any, column: int, problem: str) -> None:
+    def refuse_any(self, is_bad: np.ndarray | pa.Array, column: int, problem: str) -> None:
         if (is_bad := np.asarray(is_bad)).any():
             self.refuse(int(is_bad.argmax()), column, problem)
 
@@ -43,21 +43,20 @@ def shown(value: object) -> str:
 
 
 def listed(names: list[str]) -> str:
-    quoted = [shown(name) if name else "''" for name in (names if len(names) <= 12 else [*names[:8], names[-1]])]
     if len(names) > 12:
-        quoted.insert(8, f"{len(names) - 9:,} more")
-    return ", ".join(quoted)
+        return f"{listed(names[:8])}, {len(names) - 9:,} more, {listed(names[-1:])}"
+    return ", ".join(shown(name) if name else "''" for name in names)
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+def is_text(dtype: pa.DataType) -> bool:
+    return dtype in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def is_list(dtype: pa.DataType) -> bool:
+    return pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype)
 
 
-def is_numeric(kind: pa.DataType) -> bool:
+def is_numeric(dtype: pa.DataType) -> bool:
     """Whether it holds numbers, or lists of them."""
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
-    return any(test(kind.value_type if is_list(kind) else kind) for test in tests)
+    return any(test(dtype.value_type if is_list(dtype) else dtype) for test in tests)

@@ -13,12 +13,12 @@ from lightning_scalegnn.io.tabular.batch import Batch
 from lightning_scalegnn.io.tabular.cells import Numbers
 from lightning_scalegnn.io.tabular.ids import id_text
 from lightning_scalegnn.io.tabular.layout import SOURCE, TARGET, Head, Layout, edges_layout, repeated_header
-from lightning_scalegnn.io.tabular.nodes import Nodes
+from lightning_scalegnn.io.tabular.nodes import NodeTable
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.table import Table
 
 
-class Edges:
+class EdgeTable:
     """`ends` are the sources' and the targets' tables. With a `split`, the rows are pairs, and may have a label."""
 
     def __init__(
@@ -26,17 +26,17 @@ class Edges:
         entries: list[str],
         options: TableOptions,
         scratch: Path,
-        ends: tuple[Nodes, Nodes],
+        ends: tuple[NodeTable, NodeTable],
         split: str | None = None,
     ) -> None:
         if split:
             options = dataclasses.replace(options, weight_column=None, edge_feature_columns=None)
         self._options, self._nodes, self._split = options, ends, split
-        self._has_header = True  # as a first part in Parquet has
+        self._has_header = True  # as a first file in Parquet has
         self._table = table = Table(entries, options, scratch, self._layout)
-        sizes = [part.num_rows for part in table.parts]
+        sizes = [file.num_rows for file in table.files]
         self.size = None if None in sizes else sum(size or 0 for size in sizes)
-        if not table.parts:
+        if not table.files:
             raise ValueError(
                 f"There is no table in {', '.join(entries)}. For a graph without edges, write only `source,target`."
             )
@@ -70,8 +70,9 @@ class Edges:
         source = table.column(options.source_column, "source-column") if options.source_column else None
         target = table.column(options.target_column, "target-column") if options.target_column else None
         if self._nodes[0] is not self._nodes[1]:  # By position, integer ids of two types could be swapped unnoticed.
-            own = [next((c for c in map(table.find, n.own_names) if c is not None), None) for n in self._nodes]
-            source, target = own[0] if source is None else source, own[1] if target is None else target
+            own = [table.find_first(nodes.own_names) for nodes in self._nodes]
+            source = own[0] if source is None else source
+            target = own[1] if target is None else target
         taken = {source, target, *self._weight, *self._features, *self._label}
         free = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
 
@@ -87,14 +88,14 @@ class Edges:
         found = [next(rest, -1) if end is None else end for end in ends]
         if -1 in found or found[0] == found[1]:
             raise ValueError(
-                f"{table.parts[0].path}: edges need a column of sources and another of targets, but the columns are "
+                f"{table.files[0].path}: edges need a column of sources and another of targets, but the columns are "
                 f"{table.listed(range(len(table.names)))}. Pass `--separator`, `--source-column` or `--target-column`."
             )
         return found
 
     def _describe(self) -> Iterator[str]:
         table, title = self._table, f"Pairs ({self._split})" if self._split else "Edges"
-        if table.parts[0].header is None:
+        if table.files[0].header is None:
             row = "a pair" if self._split else "an edge"
             yield f"{title}: there is no header, so the first row is {row} and the columns are numbered."
         yield f"{title}: from {table.listed(self._ends[:1])} to {table.listed(self._ends[1:])}."
@@ -110,7 +111,7 @@ class Edges:
         return [*self._ends, *self._weight, *self._features, *self._label]
 
     def runs(self) -> Iterator[dict[str, Tensor]]:
-        numbers = Numbers(self._options.decimal, self._table.parts[0].separator)
+        numbers = Numbers(self._options.decimal, self._table.files[0].separator)
         for batch in self._table.batches(self._used):
             run = {"edge_index": self._edge_index(batch)}
             if self._features:
@@ -133,7 +134,7 @@ class Edges:
         )
         if edge_index.min(initial=0) < 0:
             row, end = np.argwhere(edge_index.T < 0)[0]
-            of_type = f" of the type {kind!r}" if (kind := self._nodes[end].kind) else ""
+            of_type = f" of the type {node_type!r}" if (node_type := self._nodes[end].node_type) else ""
             problem = (
                 f"is not the id of a node{of_type}. Add that node, remove the {'pair' if self._split else 'edge'}, or "
                 "spell the id exactly as it does."

@@ -1,4 +1,4 @@
-"""Finding a table's parts, and opening them whatever they are called."""
+"""Finding a table's files, and opening them whatever they are called."""
 
 import codecs
 import glob
@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 MAX_LINE = 2**24
 CHUNK = 2**22
@@ -34,26 +33,26 @@ _ENCODINGS = {  # by a byte-order mark, or else by the zeros in ASCII characters
 }
 
 
-def find_parts(entries: list[str]) -> list[Path]:
+def find_files(entries: list[str]) -> list[Path]:
     """The files that each file, folder or glob stands for."""
-    parts: dict[Path, Path] = {}
+    files: dict[Path, Path] = {}
     for path in (path for entry in entries for path in _expand(Path(entry).expanduser())):
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file. Pass files, or the folder that directly holds the parts.")
-        if path.resolve() in parts:
+        if path.resolve() in files:
             raise ValueError(f"{path} is given twice. Pass each part once.")
-        parts[path.resolve()] = path
-    return list(parts.values())
+        files[path.resolve()] = path
+    return list(files.values())
 
 
 def _expand(entry: Path) -> list[Path]:
     if entry.exists() and not entry.is_dir():
         return [entry]
     found = entry.iterdir() if entry.is_dir() else map(Path, glob.glob(str(entry), recursive=True))
-    parts = [path for path in found if not path.name.startswith(("_", ".")) and path.suffix != ".crc"]
-    if not parts:
+    files = [path for path in found if not path.name.startswith(("_", ".")) and path.suffix != ".crc"]
+    if not files:
         raise ValueError(f"There is no file at {entry}. Pass a file, a folder of parts or a glob.")
-    return sorted(parts, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(32), str(path)), path))
+    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(32), str(path)), path))
 
 
 def is_gzipped(path: Path) -> bool:
@@ -62,7 +61,7 @@ def is_gzipped(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     """The file's bytes, unpacked if it is gzipped."""
     try:
         with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:

@@ -52,25 +52,25 @@ class IdIndex:
         with (self._folder / "content").open("ab") as file:
             self._bytes += file.write(content[offsets[0] : offsets[-1]].data)
         self.size += len(ids)
-        self._integers = [kind for kind in self._integers if _holds(kind, ids)]
+        self._integers = [dtype for dtype in self._integers if _holds(dtype, ids)]
 
     def seal(self) -> tuple[int, int] | None:
         """Returns a node that repeats an id and the node it repeats, if there is one."""
         size = 8 << (2 * self.size - 1).bit_length()
-        with (self._folder / "slots").open("wb") as file:
+        with (self._folder / "buckets").open("wb") as file:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):  # a full disk is an error here, but a signal in a mapped page
                 os.posix_fallocate(file.fileno(), 0, size)
-        self._slots = np.asarray(np.memmap(self._folder / "slots", np.int64, "r+"))
+        self._buckets = np.asarray(np.memmap(self._folder / "buckets", np.int64, "r+"))
         self._offsets = np.asarray(np.memmap(self._folder / "offsets", np.int64, "r"))
         self._content = np.asarray(np.memmap(self._folder / "content", np.uint8, "r"))
-        node, other = insert_all(self._slots, self._offsets, self._content)
+        node, other = insert_all(self._buckets, self._offsets, self._content)
         return None if node < 0 else (node, other)
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """Each id's node, or -1."""
         nodes = np.empty(len(ids), np.int64)
-        find_all(self._slots, self._offsets, self._content, *_buffers(ids), nodes)
+        find_all(self._buckets, self._offsets, self._content, *_buffers(ids), nodes)
         return nodes
 
     def known(self, cells: set[str]) -> set[str]:
@@ -95,9 +95,9 @@ def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return arrays
 
 
-def _holds(kind: pa.DataType, ids: pa.Array) -> bool:
+def _holds(dtype: pa.DataType, ids: pa.Array) -> bool:
     """Whether the ids are integers of that type, spelled as integers are: "007" and "+7" are text."""
     try:
-        return ids.cast(kind).cast(pa.string()).equals(ids)
+        return ids.cast(dtype).cast(pa.string()).equals(ids)
     except pa.ArrowInvalid:
         return False

@@ -40,7 +40,7 @@ class Labels:
 
     def __init__(self, columns: list[int], options: TableOptions, numbers: Numbers) -> None:
         self.columns, self._options, self._numbers = columns, options, numbers
-        self.kind = options.label_type
+        self.label_type = options.label_type
         self.class_names: list[str] | None = None
         self._values: set[str] = set()
         self._counts = np.zeros(2, np.int64)
@@ -63,22 +63,22 @@ class Labels:
     def decide(self, where: str) -> str:
         """Returns what the labels are, in words."""
         numbers, words = self._counts
-        if self.kind == "text" or (self.kind is None and words > numbers):
+        if self.label_type == "text" or (self.label_type is None and words > numbers):
             if len(self._values) > MAX_CLASSES:
                 raise ValueError(f"{where} has more than {MAX_CLASSES:,} classes. Pass other `--label-columns`.")
-            self.kind, self.class_names = "text", sorted(self._values)
+            self.label_type, self.class_names = "text", sorted(self._values)
             usual: dict[str, str] = {}
             self._twins = {name: usual.setdefault(_plainly(name), name) for name in self.class_names}
             self._twins = {name: twin for name, twin in self._twins.items() if name != twin}
             self._classes = pa.array(self.class_names, pa.string())
             return f"{len(self.class_names):,} classes: {listed(self.class_names)}"
         values = {_roughly(value) for value in self._values} - {None}
-        if self.kind == "number" or any(value and value % 1 > 0 for value in values):
-            self.kind = "number"
+        if self.label_type == "number" or any(value and value % 1 > 0 for value in values):
+            self.label_type = "number"
             return "float targets, NaN where missing"
         if values == {-1, 1}:
             raise ValueError(f"{where} has only -1 and 1. Pass `--missing-labels` if -1 is no label, or {_AS_TEXT}.")
-        self.kind = "class"
+        self.label_type = "class"
         classes = [value for value in values if value is not None and 0 <= value < MAX_CLASSES]
         top = int(max(classes, default=-1))
         unused = f", of which {top + 1 - len(classes):,} have no node" if len(classes) <= top else ""
@@ -87,8 +87,8 @@ class Labels:
     def read(self, batch: Batch, is_in_split: np.ndarray) -> np.ndarray:
         columns = []
         for column in self.columns:
-            y = self._text(batch, column) if self.kind == "text" else self._numeric(batch, column)
-            is_missing = np.isnan(y) if self.kind == "number" else y < 0
+            y = self._text(batch, column) if self.label_type == "text" else self._numeric(batch, column)
+            is_missing = np.isnan(y) if self.label_type == "number" else y < 0
             problem = "is no label, but the node is in a split. Give it a label, or empty its split."
             batch.refuse_any(is_missing & is_in_split, column, problem)
             columns.append(y)
@@ -115,7 +115,7 @@ class Labels:
         is_typed = batch.columns[column].type != pa.string()
         y = (Numbers(".", None) if is_typed else self._numbers).parse(cells, refuse)
         batch.refuse_any(np.abs(y) > np.finfo(np.float32).max, column, "is not a finite number in float32. Correct it.")
-        if self.kind == "number":
+        if self.label_type == "number":
             return y.astype(np.float32)
         y = np.nan_to_num(y, nan=-1)
         batch.refuse_any(

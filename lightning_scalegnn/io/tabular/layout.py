@@ -110,7 +110,7 @@ def _is_inside_table(row: Row, rows: list[Row], separator: str) -> bool:
 
 
 def repeated_header(head: Head, names: list[str]) -> Layout | None:
-    """A later part's layout, if it has a header with most of the first part's names."""
+    """A later file's layout, if it has a header with most of the first file's names."""
     known = set(folded(names)) - {""}
     return find_header(head, lambda cells: 2 * len(known.intersection(folded(cells))) > len(known))
 
@@ -176,13 +176,13 @@ def edges_layout(
     for row in above:
         if not row.is_comment and is_named(row) and (len(row.cells) == width or separator != BLANKS):
             return head.below(separator, row)
-    for row in reversed(above if first is edge else []):
-        if row.is_comment and len(row.uncommented().cells) == width and is_named(row.uncommented()):
-            return Layout(separator, row.uncommented(), first)
+    if first is edge:
+        for row in reversed(above):
+            if row.is_comment and len(row.uncommented().cells) == width and is_named(row.uncommented()):
+                return Layout(separator, row.uncommented(), first)
     if first is None:
-        if prose := next((row for row in rows if not row.is_comment), None):
-            return Layout(separator, None, prose)  # to be refused: nothing here is an edge
-        return Layout(separator, None, None)
+        prose = next((row for row in rows if not row.is_comment), None)
+        return Layout(separator, None, prose)  # to be refused, if there is any: nothing here is an edge
     if has_header or (first.cells[0] == "" and width > 2):  # pandas leaves its index unnamed
         return head.below(separator, first)
     is_header = _is_header(first, rows, ids, is_named(first))

@@ -21,22 +21,22 @@ from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.table import Table
 
 
-class Nodes:
-    def __init__(self, entries: list[str], options: TableOptions, scratch: Path, kind: str | None = None) -> None:
-        self._options, self.kind = options, kind
+class NodeTable:
+    def __init__(self, entries: list[str], options: TableOptions, scratch: Path, node_type: str | None = None) -> None:
+        self._options, self.node_type = options, node_type
         self._id_names = [options.id_column] if options.id_column else ["id", *self.own_names]
         self._table = table = Table(entries, options, scratch, self._layout)
-        if not table.parts:
+        if not table.files:
             raise ValueError(f"There are no nodes in {', '.join(entries)}. Pass a table with a row for each node.")
         ignored = table.columns(options.ignore_columns, "ignore-columns")
         named = next((name for name in self._id_names if table.find(name) is not None), self._id_names[0])
-        default_id = "1" if table.parts[0].header is None else named
+        default_id = "1" if table.files[0].header is None else named
         self._id = table.column(options.id_column or default_id, "id-column")
-        self.slots = dict(map(self._slot, options.slot_columns or []))
+        self.list_columns = dict(map(self._list_column, options.slot_columns or []))
         self._features = table.columns(options.feature_columns, "feature-columns")
         labels = table.columns(options.label_columns, "label-columns")
         self._split = table.columns([options.split_column] if options.split_column else None, "split-column")
-        taken = {self._id, *ignored, *self._features, *labels, *self._split, *self.slots.values()}
+        taken = {self._id, *ignored, *self._features, *labels, *self._split, *self.list_columns.values()}
         if options.label_columns is None:
             labels = self._by_default("label", taken)
         self._split = self._split or self._by_default("split", taken)
@@ -44,9 +44,9 @@ class Nodes:
             raise ValueError(f"{table.listed(leaked)} is both a label and a feature. Remove it from one of the flags.")
         taken |= {*labels, *self._split, *self._by_default("label", set()), *self._by_default("split", set())}
 
-        self._numbers = Numbers(options.decimal, table.parts[0].separator)
+        self._numbers = Numbers(options.decimal, table.files[0].separator)
         self.labels = Labels(labels, options, self._numbers)
-        declares_text = all(part.separator is None for part in table.parts) and any(map(is_text, table.types(self._id)))
+        declares_text = all(file.separator is None for file in table.files) and any(map(is_text, table.types(self._id)))
         self.ids = IdIndex(scratch, declares_text)
         others = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
         self._features += self._survey(others if options.feature_columns is None else [])
@@ -56,15 +56,15 @@ class Nodes:
     @property
     def own_names(self) -> list[str]:
         """What a column of this type's ids is likely to be called."""
-        return [f"{self.kind}{suffix}" for suffix in ("_id", "id", " id", "")] if self.kind else []
+        return [f"{self.node_type}{suffix}" for suffix in ("_id", "id", " id", "")] if self.node_type else []
 
-    def _slot(self, given: str) -> tuple[str, int]:
+    def _list_column(self, given: str) -> tuple[str, int]:
         """The name is spelled as in the flag, so that a module does not depend on the header's letter case."""
         column = self._table.column(given, "slot-columns")
         name = (self._table.names[column] if given.isdecimal() else given).strip()
         if re.fullmatch(r"|x|y|pos|num_nodes|adj_t|edge_.*|.*_(mask|offsets|edge_label_index)", name):
             raise ValueError(
-                f"{self._table.parts[0].top}: {name!r} means something else in a batch. Rename the column."
+                f"{self._table.files[0].top}: {name!r} means something else in a batch. Rename the column."
             )
         return f"slot_{name}" if name.isdecimal() else name, column
 
@@ -84,10 +84,9 @@ class Nodes:
 
     def _survey(self, candidates: list[int]) -> list[int]:
         """The first pass. Returns the candidates that hold numbers, judged on all their cells."""
-        typed = {column for column in candidates if any(map(is_numeric, self._table.types(column)))}
-        texts = [
-            column for column in candidates if column not in typed and any(map(is_text, self._table.types(column)))
-        ]
+        types = self._table.types
+        typed = {column for column in candidates if any(map(is_numeric, types(column)))}
+        texts = [column for column in candidates if column not in typed and any(map(is_text, types(column)))]
         counts = {column: np.zeros(2, np.int64) for column in texts}
         for batch in self._table.batches([self._id, *self.labels.columns, *texts]):
             ids = id_text(batch, self._id)
@@ -104,14 +103,14 @@ class Nodes:
         """Files that were joined with `cat` repeat their header."""
         names = self._table.names
         row = pc.index(ids, names[self._id]).as_py()
-        if row < 0 or len(batch.columns) == 1 or self._table.parts[0].header is None:
+        if row < 0 or len(batch.columns) == 1 or self._table.files[0].header is None:
             return
         if all(cells[row].as_py() == names[column] for column, cells in batch.columns.items()):
             batch.refuse(row, self._id, "repeats the header. Remove the row, or pass the parts as separate files.")
 
     def _index_ids(self) -> None:
         if not self.ids.size:
-            raise ValueError(f"There are no nodes in {self._table.parts[0].path}. Add a row for each node.")
+            raise ValueError(f"There are no nodes in {self._table.files[0].path}. Add a row for each node.")
         if repeat := self.ids.seal():
             second, first = (self._table.place(node, self._id) for node in repeat)
             value = shown(str(self.ids.slice(repeat[0], 1)[0].as_py()))
@@ -119,13 +118,13 @@ class Nodes:
 
     def _describe(self) -> Iterator[str]:
         table, labels, features = self._table, self.labels.columns, self._features
-        kind = "text" if is_text(self.ids.type) else self.ids.type
-        yield f"Nodes: the ids are {table.listed([self._id])} ({kind})."
+        dtype = "text" if is_text(self.ids.type) else self.ids.type
+        yield f"Nodes: the ids are {table.listed([self._id])} ({dtype})."
         yield f"Nodes: `x` is {table.listed(features)}." if features else "Nodes: there are no features."
-        if self.slots:
-            yield f"Nodes: the lists of ids are {table.listed(self.slots.values())}."
+        if self.list_columns:
+            yield f"Nodes: the lists of ids are {table.listed(self.list_columns.values())}."
         if labels:
-            meaning = self.labels.decide(f"{table.parts[0].path}, column {table.listed(labels)}")
+            meaning = self.labels.decide(f"{table.files[0].path}, column {table.listed(labels)}")
             yield f"Nodes: `y` is {table.listed(labels)} ({meaning})."
         else:
             yield "Nodes: there are no labels. `--label-columns` names them."
@@ -133,7 +132,7 @@ class Nodes:
             yield f"Nodes: the masks come from {table.listed(self._split)}."
         else:
             yield "Nodes: there is no split. `--split-column` names it."
-        used = {self._id, *features, *labels, *self._split, *self.slots.values()}
+        used = {self._id, *features, *labels, *self._split, *self.list_columns.values()}
         if left_out := sorted(set(range(len(table.names))) - used):
             yield f"Nodes: left out {table.listed(left_out)}."
 
@@ -147,12 +146,10 @@ class Nodes:
         last_id = str(self.ids.slice(self.ids.size - 1, 1)[0].as_py())
         may_have_totals = self._features and re.fullmatch(r"(grand )?(totals?|sum):?", last_id, re.IGNORECASE)
         sums = last = np.zeros(1)
+        fix = "leave the column out with `--ignore-columns` or `--feature-columns`; for ids see `--slot-columns`"
         for batch in self._table.batches([*self._features, *self.labels.columns, *self._split] or [self._id]):
             run = {}
             if self._features:
-                fix = (
-                    "leave the column out with `--ignore-columns` or `--feature-columns`; for ids see `--slot-columns`"
-                )
                 run["x"] = self._numbers.matrix(batch, self._features, fix)
                 if may_have_totals:
                     sums, last = sums + run["x"].sum(0, np.float64), run["x"][-1]
@@ -165,9 +162,11 @@ class Nodes:
             self._refuse_totals(sums, last)
 
     def lists(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        if not self.list_columns:
+            return
         start = 0
-        for batch in self._table.batches(self.slots.values()) if self.slots else ():
-            for name, column in self.slots.items():
+        for batch in self._table.batches(self.list_columns.values()):
+            for name, column in self.list_columns.items():
                 ids, rows = id_lists(batch, column)
                 yield name, torch.from_numpy(ids), torch.from_numpy(start + rows)
             start += batch.size

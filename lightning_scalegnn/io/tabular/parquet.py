@@ -17,7 +17,7 @@ BATCH_BYTES = 2**25
 BATCH_ROWS = 2**18
 
 
-class ParquetPart:
+class ParquetFile:
     separator = None
 
     def __init__(self, path: Path, scratch: Path) -> None:
@@ -29,7 +29,7 @@ class ParquetPart:
         with self._opened() as file:
             self.num_rows: int = file.metadata.num_rows
             self.names: list[str] = file.schema_arrow.names
-            self.types = [_plain(kind) for kind in file.schema_arrow.types]
+            self.types = [_plain(dtype) for dtype in file.schema_arrow.types]
         self.header = self.names
 
     @contextmanager
@@ -58,9 +58,11 @@ class ParquetPart:
         return f"{self.path}, row {start + row + 1}, column {column + 1} ({self.names[column]!r})"
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.string() if is_text(kind) else pa.float32() if kind == pa.float16() else kind
+def _plain(dtype: pa.DataType) -> pa.DataType:
+    dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+    if is_text(dtype):
+        return pa.string()
+    return pa.float32() if dtype == pa.float16() else dtype
 
 
 def _batch_rows(metadata: pq.FileMetaData) -> int:

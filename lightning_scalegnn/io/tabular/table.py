@@ -1,4 +1,4 @@
-"""Parts of any format as one table."""
+"""Files of any format as one table."""
 
 import re
 from collections import Counter
@@ -9,73 +9,73 @@ from pathlib import Path
 import pyarrow as pa
 
 from lightning_scalegnn.io.tabular.batch import Batch, listed
-from lightning_scalegnn.io.tabular.files import find_parts, is_parquet, text_chunks
+from lightning_scalegnn.io.tabular.files import find_files, is_parquet, text_chunks
 from lightning_scalegnn.io.tabular.layout import Head, Layout, folded
 from lightning_scalegnn.io.tabular.options import TableOptions
-from lightning_scalegnn.io.tabular.parquet import ParquetPart
-from lightning_scalegnn.io.tabular.text import TextPart
+from lightning_scalegnn.io.tabular.parquet import ParquetFile
+from lightning_scalegnn.io.tabular.text import TextFile
 
-Part = TextPart | ParquetPart
-FindLayout = Callable[[Head, list[str] | None], Layout]  # from a file's start and the first part's names
+File = TextFile | ParquetFile
+FindLayout = Callable[[Head, list[str] | None], Layout]  # from a file's start and the first file's names
 
 
 class Table:
-    """Columns are known by their position in the first part. Other parts are matched to it by name."""
+    """Columns are known by their position in the first file. Other files are matched to it by name."""
 
     def __init__(self, entries: list[str], options: TableOptions, scratch: Path, find_layout: FindLayout) -> None:
-        self.parts: list[Part] = []
+        self.files: list[File] = []
         self.notes: list[str] = []
-        for path in find_parts(entries):
+        for path in find_files(entries):
             if is_parquet(path):
-                self.parts.append(ParquetPart(path, scratch))
-            elif part := self._text_part(path, options, find_layout):
-                self.parts.append(part)
-        self.names = self.parts[0].names if self.parts else []
-        self._orders = [self._order(part) for part in self.parts]
+                self.files.append(ParquetFile(path, scratch))
+            elif file := self._text_file(path, options, find_layout):
+                self.files.append(file)
+        self.names = self.files[0].names if self.files else []
+        self._orders = [self._order(file) for file in self.files]
 
-    def _text_part(self, path: Path, options: TableOptions, find_layout: FindLayout) -> TextPart | None:
+    def _text_file(self, path: Path, options: TableOptions, find_layout: FindLayout) -> TextFile | None:
         text = ""
         with closing(text_chunks(path, options.encoding)) as chunks:
             while len(text) < 2**22 and (chunk := next(chunks, None)):
                 text += chunk
             has_more = next(chunks, None) is not None
         head = Head.of(path, text, options.delimiter)
-        names = self.parts[0].names if self.parts else None
-        part = TextPart(head, find_layout(head, names), options.encoding)
-        if not part.width:
+        names = self.files[0].names if self.files else None
+        file = TextFile(head, find_layout(head, names), options.encoding)
+        if not file.width:
             if has_more:
                 raise ValueError(f"{path} has no row in its first {len(text):,} characters. Remove what is above it.")
             return None
-        if part.has_title and not self.notes:
-            self.notes.append(f"Skipped the title or comments above {part.top}.")
-        return part
+        if file.has_title and not self.notes:
+            self.notes.append(f"Skipped the title or comments above {file.top}.")
+        return file
 
-    def _order(self, part: Part) -> list[int]:
-        """Where each of the table's columns is in `part`."""
-        if repeated := [name for name, count in Counter(part.names).items() if name and count > 1]:
-            raise ValueError(f"{part.top}: more than one column is named {listed(repeated)}. Rename or remove one.")
-        own, names = folded(part.names), folded(self.names)
-        if part.header is None and len(own) == len(names):
-            if self._is_reordered(part):
-                raise ValueError(f"{part.top}: this part has no header, and those before it differ in order. Add one.")
-            part.names = self.names
+    def _order(self, file: File) -> list[int]:
+        """Where each of the table's columns is in `file`."""
+        if repeated := [name for name, count in Counter(file.names).items() if name and count > 1]:
+            raise ValueError(f"{file.top}: more than one column is named {listed(repeated)}. Rename or remove one.")
+        own, names = folded(file.names), folded(self.names)
+        if file.header is None and len(own) == len(names):
+            if self._is_reordered(file):
+                raise ValueError(f"{file.top}: this part has no header, and those before it differ in order. Add one.")
+            file.names = self.names
             return list(range(len(names)))
         if own == names:
             return list(range(len(names)))
         if sorted(own) == sorted(names) and len(set(own)) == len(own):
             return [own.index(name) for name in names]
         raise ValueError(
-            f"{part.top}: the columns are {listed(part.names)}, but in {self.parts[0].path} they are "
+            f"{file.top}: the columns are {listed(file.names)}, but in {self.files[0].path} they are "
             f"{listed(self.names)}. Give all parts the same columns."
         )
 
-    def _is_reordered(self, part: Part) -> bool:
-        before = self.parts[: self.parts.index(part)]
+    def _is_reordered(self, file: File) -> bool:
+        before = self.files[: self.files.index(file)]
         return any(other.header and folded(other.header) != folded(self.names) for other in before)
 
     def types(self, column: int) -> list[pa.DataType]:
-        """The column's type in each part."""
-        return [part.types[order[column]] for part, order in zip(self.parts, self._orders, strict=True)]
+        """The column's type in each file."""
+        return [file.types[order[column]] for file, order in zip(self.files, self._orders, strict=True)]
 
     def is_index(self, column: int) -> bool:
         """Whether pandas, R or Dask wrote it to number the rows."""
@@ -87,15 +87,18 @@ class Table:
             return self.names.index(name)
         matches = [column for column, own in enumerate(folded(self.names)) if [own] == folded([name])]
         if len(matches) > 1:
-            raise ValueError(f"{self.parts[0].path}: {name!r} may be any of {self.listed(matches)}. Rename one.")
+            raise ValueError(f"{self.files[0].path}: {name!r} may be any of {self.listed(matches)}. Rename one.")
         if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
             return int(name) - 1
         return matches[0] if matches else None
 
+    def find_first(self, names: list[str]) -> int | None:
+        return next((column for column in map(self.find, names) if column is not None), None)
+
     def column(self, name: str, flag: str) -> int:
         if (column := self.find(name)) is None:
             raise ValueError(
-                f"{self.parts[0].top}: there is no column {name!r} among {listed(self.names)}. "
+                f"{self.files[0].top}: there is no column {name!r} among {listed(self.names)}. "
                 f"Pass `--{flag}` with a column's name, or its position from 1."
             )
         return column
@@ -108,8 +111,8 @@ class Table:
 
     def batches(self, columns: Iterable[int]) -> Iterator[Batch]:
         wanted = list(columns)
-        for part, order in zip(self.parts, self._orders, strict=True):
-            yield from part.batches({column: order[column] for column in wanted})
+        for file, order in zip(self.files, self._orders, strict=True):
+            yield from file.batches({column: order[column] for column in wanted})
 
     def place(self, row: int, column: int) -> str:
         """Where a row of the whole table is. It reads the table again."""

@@ -14,7 +14,7 @@ from lightning_scalegnn.io.tabular.layout import Head, Layout
 from lightning_scalegnn.io.tabular.records import MAX_COLUMNS, MAX_FIELD, BadQuote, parse_regular, split_record
 
 
-class TextPart:
+class TextFile:
     """A file, and what its first rows showed.
 
     Attributes:
@@ -35,7 +35,8 @@ class TextPart:
         self.width = len(self.header) if self.header else max(widths, key=widths.__getitem__, default=0)
         if header and first and len(first.cells) > self.width and not any(first.cells[self.width :]):
             self.width = len(first.cells)
-        self.start = first.start if first else header.end if header else len(head.text)
+        below_header = header.end if header else len(head.text)
+        self.start = first.start if first else below_header
         top = header or first
         self.top = f"{self.path}, line {head.line(top) if top else 1}"
         self.has_title = any(top and row.start < top.start for row in head.rows[self.separator])

@@ -18,7 +18,9 @@ _PAIR = np.dtype([("source", np.int64), ("target", np.int64)])
 
 def held_out_pairs(pairs: Mapping[str, Store]) -> Iterator[Tensor]:
     """Runs of the ids of validation and test pairs, `[2, pairs]`, except those that a label of 0 calls negative."""
-    for store in (store for name, store in pairs.items() if name.startswith(("val_", "test_"))):
+    for name, store in pairs.items():
+        if not name.startswith(("val_", "test_")):
+            continue
         for start, stop in spans(store.num_edges, 32):
             targets = torch.searchsorted(store.indptr, torch.arange(start, stop), right=True) - 1
             sources, labels = store.indices[start:stop], store.attributes.get("edge_label")
@@ -30,7 +32,8 @@ class PairSet:
     """`add` runs of pairs, then ask what it `contains`. The pairs lie sorted in a mapped file."""
 
     def __init__(self, scratch: Path, num_sources: int) -> None:
-        self._scratch, self._sorter = scratch, Sorter(scratch, ("source", "target"), (0, num_sources - 1))
+        self._scratch = scratch
+        self._sorter = Sorter(scratch, ("source", "target"), (0, num_sources - 1))
         self._keys: np.ndarray | None = None
 
     def add(self, ends: Tensor) -> None:

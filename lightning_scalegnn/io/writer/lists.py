@@ -1,4 +1,4 @@
-"""Puts slot features into slot order."""
+"""Puts lists of ids into slot order."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ def write_lists(
     num_nodes: int,
     scratch: Path,
 ) -> None:
-    """Fill each feature's values and bounds. All share one sort, so that memory does not grow with their number."""
+    """Fill each attribute's values and bounds. All share one sort, so that memory does not grow with their number."""
     firsts = {name: position * num_nodes for position, name in enumerate(arrays)}
     sorter = Sorter(scratch, ("row",), (0, len(arrays) * num_nodes - 1))
     for name, ids, nodes in runs:

@@ -1,6 +1,6 @@
 """Writes one folder of a store: a graph without types, a node type, an edge type, or pairs to predict."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, ma
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest, summarise
 from lightning_scalegnn.io.source import Source
-from lightning_scalegnn.io.writer.held_out import PairSet
+from lightning_scalegnn.io.writer.held_out import PairSet, held_out_pairs
 from lightning_scalegnn.io.writer.lists import write_lists
 from lightning_scalegnn.io.writer.records import Columns, check_dtype
 from lightning_scalegnn.io.writer.reverses import Reverses
@@ -52,7 +52,8 @@ class PartWriter:
         self.added_edges = source.added_edges
         self.num_edges = self.loops = self.left_out = 0
         self._is_doubled = self.added_edges > 0  # by the source
-        self._edges, self._by_target = Columns("edge"), Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
+        self._edges = Columns("edge")
+        self._by_target = Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
         self._held_out = PairSet(job.scratch, self.num_sources)
 
     def part(self, source: Source, edges: bool = True, undirected: bool = False) -> "PartWriter":
@@ -63,7 +64,8 @@ class PartWriter:
         return self.parts[-1]
 
     def write_nodes(self) -> None:
-        columns, sorter = Columns("node", self.job.dtype), Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
+        columns = Columns("node", self.job.dtype)
+        sorter = Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
         with self._bar("Reading nodes", self.num_nodes) as bar:
             for run in filter(None, self.source.nodes):
                 name, first = next(iter(run.items()))
@@ -113,6 +115,9 @@ class PartWriter:
             self.attributes[name] = {"kind": "pairs", "part": part.folder.name}
             self.pairs[name] = Store(part.folder)
 
+    def held_out_pairs(self) -> Iterator[Tensor]:
+        return held_out_pairs(self.pairs if self.source.holds_out else {})
+
     def hold_out(self, ends: Tensor) -> None:
         """Leave out the edges between these ids, and those whose reverses would be such edges."""
         self._held_out.add(ends)
@@ -132,7 +137,8 @@ class PartWriter:
                     reverse._add_edges(run | {"edge_index": run["edge_index"].flip(0)})
                 bar.update(len(records))
         self.num_edges = self._edges.count
-        self.added_edges -= self.left_out // 2 if self._is_doubled else 0
+        if self._is_doubled:
+            self.added_edges -= self.left_out // 2
         if self.undirected:
             with self._bar("Adding reverse edges", None) as bar:
                 for records in reverses.missing(self._edges.count):
@@ -142,23 +148,25 @@ class PartWriter:
                     bar.update(len(records))
         self._write_rows(self._by_target.runs())
 
-    def finish(self, notes: Sequence[str] = (), **types: Any) -> None:
+    def finish(self, notes: Sequence[str] = (), **types: object) -> None:
         source = self.source
         if "indptr" not in self.arrays:
             self._write_rows(())
         constants = dict(source.constants)
         if "x" not in self.attributes and source.num_sources is None and not types:
             constants["num_nodes"] = self.num_nodes
-        shapes = {}
+        shapes = {}  # A constant is written as one row, but keeps its own shape.
         for name, value in constants.items():
             if isinstance(value, Tensor):
                 check_dtype(name, value)
                 array = self._attribute_array(name, "other", value.dtype, value.shape)
                 array.append(value[None])
-                shapes[array.name] = {"shape": list(value.shape)}
+                shapes[array.name] = list(value.shape)
             else:
                 self.attributes[name] = {"kind": "other", "value": value}
-        arrays = {name: array.finish() | shapes.get(name, {}) for name, array in self.arrays.items()}
+        arrays = {name: array.finish() for name, array in self.arrays.items()}
+        for name, shape in shapes.items():
+            arrays[name]["shape"] = shape
         mapped = {name: map_array(self.folder, name, entry) for name, entry in arrays.items()}
         nodes = {name: mapped[entry["array"]] for name, entry in self.attributes.items() if entry["kind"] == "node"}
         for name in source.list_names:
@@ -203,8 +211,10 @@ class PartWriter:
         return records
 
     def _write_rows(self, runs: Iterable[np.ndarray]) -> None:
-        indptr, indices = self._array("indptr", torch.int64), self._array("indices", index_dtype(self.num_sources))
-        edge_ids, writers = self._array("edge_ids", index_dtype(self.num_edges)), self._attribute_arrays(self._edges)
+        indptr = self._array("indptr", torch.int64)
+        indices = self._array("indices", index_dtype(self.num_sources))
+        edge_ids = self._array("edge_ids", index_dtype(self.num_edges))
+        writers = self._attribute_arrays(self._edges)
         with self._bar("Writing edges", self.num_edges) as bar:
             for edges in runs:
                 extend_bounds(indptr, int(edges["target"][-1]), edges["target"].astype(np.int64), indices.rows)

@@ -38,5 +38,6 @@ class Reverses:
             edges = np.empty(len(wishes), self._dtype)
             for field in ("source", "target", "values"):
                 edges[field] = wishes[field]
-            edges["id"] = np.arange(num_edges, num_edges := num_edges + len(edges))
+            edges["id"] = num_edges + np.arange(len(edges))
+            num_edges += len(edges)
             yield edges

@@ -59,10 +59,10 @@ class Sorter:
         records = self._take_held()
         buckets = ((records[self._keys[0]].astype(np.int64) - self._lowest) // self._width).astype(np.uint8)
         dealt = _opaque(records).take(buckets.argsort(kind="stable"))
-        for bucket, part in enumerate(np.split(dealt, np.bincount(buckets).cumsum()[:-1])):
-            if len(part):
+        for bucket, own in enumerate(np.split(dealt, np.bincount(buckets).cumsum()[:-1])):
+            if len(own):
                 with (self._folder / f"{bucket:03}").open("ab") as file:
-                    file.write(part.view(np.uint8).data)
+                    file.write(own.view(np.uint8).data)
 
     def _runs_of_large(self, path: Path) -> Iterator[np.ndarray]:
         for position, key in enumerate(self._keys):

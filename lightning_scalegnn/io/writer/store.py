@@ -9,7 +9,6 @@ import torch
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.typed import EdgeType, blamed_on
 from lightning_scalegnn.io.source import Source, TypedSource
-from lightning_scalegnn.io.writer.held_out import held_out_pairs
 from lightning_scalegnn.io.writer.part import Job, PartWriter
 from lightning_scalegnn.io.writer.staging import staged
 
@@ -40,9 +39,8 @@ def write_store(
     with staged(out, force) as (folder, scratch):
         job = Job(scratch, FEATURE_DTYPES[dtype] if isinstance(dtype, str) else dtype, progress)
         graph = source if isinstance(source, Source | TypedSource) else source(scratch)
-        if not any(
-            part.num_nodes > 0 for part in (graph.nodes.values() if isinstance(graph, TypedSource) else [graph])
-        ):
+        node_sets = graph.nodes.values() if isinstance(graph, TypedSource) else [graph]
+        if not any(nodes.num_nodes > 0 for nodes in node_sets):
             raise ValueError("The graph has no nodes. Give it features `x`, or set `num_nodes`.")
         if isinstance(graph, TypedSource):
             _write_typed(graph, folder, job, undirected)
@@ -55,7 +53,7 @@ def _write_plain(source: Source, folder: Path, job: Job, undirected: bool) -> No
     writer = PartWriter(source, folder, job, undirected=undirected)
     writer.write_nodes()
     writer.write_pairs()
-    for ends in held_out_pairs(writer.pairs) if source.holds_out else ():
+    for ends in writer.held_out_pairs():
         writer.hold_out(ends)
     writer.write_edges()
     writer.finish([_reverses_note(writer.added_edges, undirected)])
@@ -63,29 +61,29 @@ def _write_plain(source: Source, folder: Path, job: Job, undirected: bool) -> No
 
 def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) -> None:
     root = PartWriter(Source(0, (), (), constants=source.constants, notes=source.notes), folder, job, edges=False)
-    nodes = {kind: root.part(part, edges=False) for kind, part in source.nodes.items()}
-    for name, writer in nodes.items():
-        with blamed_on(name):
+    nodes = {node_type: root.part(own, edges=False) for node_type, own in source.nodes.items()}
+    for node_type, writer in nodes.items():
+        with blamed_on(node_type):
             writer.write_nodes()
             writer.finish()
 
-    given = {
-        kind: root.part(part, undirected=undirected and kind[0] == kind[2]) for kind, part in source.relations.items()
-    }
-    for kind, writer in given.items():
-        with blamed_on(kind):
+    given = {}
+    for edge_type, relation in source.relations.items():
+        given[edge_type] = root.part(relation, undirected=undirected and edge_type[0] == edge_type[2])
+    for edge_type, writer in given.items():
+        with blamed_on(edge_type):
             writer.write_pairs()
-        for ends in held_out_pairs(writer.pairs) if writer.source.holds_out else ():
+        for ends in writer.held_out_pairs():
             writer.hold_out(ends)
-            if mirror := _mirror(kind, given):
+            if mirror := _mirror(edge_type, given):
                 given[mirror].hold_out(ends.flip(0))
     added = {}
-    for kind, writer in given.items():
+    for edge_type, writer in given.items():
         reverse = None
-        if undirected and kind[0] != kind[2] and not _mirror(kind, given):
+        if undirected and edge_type[0] != edge_type[2] and not _mirror(edge_type, given):
             flipped = Source(writer.num_sources, (), (), num_sources=writer.num_nodes)
-            reverse = added[_reversed(kind)] = root.part(flipped)
-        with blamed_on(kind):
+            reverse = added[_reversed(edge_type)] = root.part(flipped)
+        with blamed_on(edge_type):
             writer.write_edges(reverse)
             writer.finish()
             if reverse:
@@ -95,23 +93,23 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) 
     count = sum(writer.added_edges for writer in given.values()) + sum(writer.num_edges for writer in added.values())
     root.finish(
         [_reverses_note(count, undirected)],
-        node_types=[[kind, writer.folder.name] for kind, writer in nodes.items()],
-        edge_types=[[kind, writer.folder.name] for kind, writer in (given | added).items()],
+        node_types=[[node_type, writer.folder.name] for node_type, writer in nodes.items()],
+        edge_types=[[edge_type, writer.folder.name] for edge_type, writer in (given | added).items()],
     )
 
 
-def _reversed(kind: EdgeType) -> EdgeType:
-    return kind[2], f"rev_{kind[1]}", kind[0]
+def _reversed(edge_type: EdgeType) -> EdgeType:
+    return edge_type[2], f"rev_{edge_type[1]}", edge_type[0]
 
 
-def _mirror(kind: EdgeType, kinds: Iterable[EdgeType]) -> EdgeType | None:
+def _mirror(edge_type: EdgeType, others: Iterable[EdgeType]) -> EdgeType | None:
     """The edge type that holds the reverses of this one, going by PyG's names."""
-    return next((other for other in kinds if other == _reversed(kind) or kind == _reversed(other)), None)
+    return next((other for other in others if other == _reversed(edge_type) or edge_type == _reversed(other)), None)
 
 
 def _reverses_note(added: int, undirected: bool) -> str:
     if added:
-        return f"Added {added:,} reverse edge{'s' * (added > 1)}."
+        return f"Added {added:,} reverse edge{'s' if added > 1 else ''}."
     if undirected:
         return "Added no reverse edges: every edge has its reverse already."
     return "Added no reverse edges: the edges are stored as given. `--undirected` adds those that are missing."

@@ -43,15 +43,15 @@ def read(nodes=NODES, edges=NO_EDGES, notes=None, **options):
     """A table is text, bytes, Parquet's columns, or a list of such parts."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for kind, table in ("nodes", nodes), ("edges", edges):
+        for role, table in ("nodes", nodes), ("edges", edges):
             if isinstance(table, list):
-                (folder / kind).mkdir()
+                (folder / role).mkdir()
                 for litter in "_SUCCESS", ".part-9.crc":
-                    (folder / kind / litter).write_bytes(b"\0")
+                    (folder / role / litter).write_bytes(b"\0")
                 for number, part in enumerate(table, 9):
-                    (folder / kind / f"part-{number}").write_bytes(as_bytes(part))
+                    (folder / role / f"part-{number}").write_bytes(as_bytes(part))
             else:
-                (folder / kind).write_bytes(as_bytes(table))
+                (folder / role).write_bytes(as_bytes(table))
         source = read_tables([f"{name}/edges"], [f"{name}/nodes"], TableOptions(**options), folder)
         runs = [*source.nodes, *source.edges]
         keys = {key for run in runs for key in run}
@@ -175,12 +175,12 @@ def test_headers_can_be_declared():
     assert (graph["x"], graph["edge_index"]) == ([[1.5], [2.5]], [[1], [0]])
 
 
-def test_a_glob_lists_parts_in_natural_order(tmp_path):
+def test_a_glob_lists_files_in_natural_order(tmp_path):
     for name in "e10.csv", "e9.csv", "other":
         (tmp_path / name).touch()
-    assert [path.name for path in files.find_parts([f"{tmp_path}/e*"])] == ["e9.csv", "e10.csv"]
+    assert [path.name for path in files.find_files([f"{tmp_path}/e*"])] == ["e9.csv", "e10.csv"]
     with pytest.raises(ValueError, match="There is no file at"):
-        files.find_parts([f"{tmp_path}/n*"])
+        files.find_files([f"{tmp_path}/n*"])
 
 
 @pytest.mark.parametrize(
@@ -204,11 +204,11 @@ def test_ids_are_kept_exactly(ids):
 
 
 def test_ids_with_the_same_hash_are_told_apart_by_their_bytes():
-    offsets, content, slots = np.array([0, 1, 2]), np.frombuffer(b"ab", np.uint8), np.zeros(4, np.int64)
+    offsets, content, buckets = np.array([0, 1, 2]), np.frombuffer(b"ab", np.uint8), np.zeros(4, np.int64)
     offsets.flags.writeable = False
-    assert probe.insert_all(slots, offsets, content) == (-1, -1)
+    assert probe.insert_all(buckets, offsets, content) == (-1, -1)
     key_offsets, nodes = np.frombuffer(offsets.astype(np.int32).tobytes(), np.int32), np.empty(2, np.int64)
-    probe.find_all(slots, offsets, np.frombuffer(b"ac", np.uint8), key_offsets, content, nodes)
+    probe.find_all(buckets, offsets, np.frombuffer(b"ac", np.uint8), key_offsets, content, nodes)
     assert nodes.tolist() == [0, -1]
 
 

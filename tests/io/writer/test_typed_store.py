@@ -175,7 +175,7 @@ def test_a_bad_npz_of_users_and_items_is_refused(change, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "change", "message"),
+    ("key", "change", "message"),
     [
         (BUYS, {"edge_index": torch.tensor([[0, 3, 0], [0, 0, 0]])}, r"'buys'.*`edge_index\[0\]` holds the node id 3"),
         (BUYS, {"val_edge_label": torch.ones(3)}, "`val_edge_label` has length 3.* 2 pairs"),
@@ -187,9 +187,9 @@ def test_a_bad_npz_of_users_and_items_is_refused(change, message, tmp_path):
         ("user", {"y": torch.ones(4)}, "'user'.*`y` has length 4"),
     ],
 )
-def test_a_bad_typed_graph_is_refused_by_name_and_leaves_nothing(kind, change, message, tmp_path):
+def test_a_bad_typed_graph_is_refused_by_name_and_leaves_nothing(key, change, message, tmp_path):
     data = shop()
-    data[kind].update(change)
+    data[key].update(change)
     with pytest.raises(ValueError, match=message):
         write(data, tmp_path / "store")
     assert not os.listdir(tmp_path)
