@@ -19,14 +19,15 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+from lightning_scalegnn.comm.checkpoint import MAIN, AtomicCheckpointIO, on_rank_zero
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
 from lightning_scalegnn.paging import backing
-from lightning_scalegnn.strategy.checkpoint import AtomicCheckpointIO, on_rank_zero
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils import atomic
 
 VERSION = 1
-MAIN, _KEY, _MARK = "checkpoint.pt", "scalegnn_tables", "scalegnn_table"
+_KEY, _MARK = "scalegnn_tables", "scalegnn_table"
 _CHUNK_BYTES = 64 << 20  # A reader holds one chunk at a time.
 
 
@@ -76,7 +77,7 @@ def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callabl
     if "://" in str(path):
         raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
     target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")
-    staging = target.with_name(f".{target.name}.partial")
+    staging = atomic.unfinished(target)
     runs: dict[str, Any] = {}
 
     def mark(table: Any) -> dict[str, Any]:
@@ -86,17 +87,16 @@ def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callabl
     def start() -> None:
         if target.is_dir() and any(target.iterdir()) and not (target / MAIN).exists():
             raise FileExistsError(f"{target} is a folder that holds no checkpoint")
-        shutil.rmtree(staging, ignore_errors=True)
-        (staging / name).mkdir(parents=True)
+        (atomic.start_folder(target) / name).mkdir()
 
     def publish() -> None:
         AtomicCheckpointIO().save_checkpoint(main, staging / MAIN)
         if not target.is_dir():
             target.unlink(missing_ok=True)
-            staging.rename(target)
+            atomic.publish(staging, target)
             return
-        (staging / name).rename(target / name)
-        os.replace(staging / MAIN, target / MAIN)
+        atomic.publish(staging / name, target / name)
+        atomic.publish(staging / MAIN, target / MAIN)
         for earlier in {staging, *target.glob("tables-*")} - {target / name}:
             shutil.rmtree(earlier, ignore_errors=True)
 

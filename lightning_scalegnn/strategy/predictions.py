@@ -3,7 +3,7 @@
 import os
 import shutil
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -27,6 +27,7 @@ from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils import atomic
 
 _PARTS = "part-*.parquet"
 _MARK = b"scalegnn.predictions"  # in each part's metadata
@@ -53,7 +54,6 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     def __init__(self, output_dir: str | Path) -> None:
         super().__init__("batch")
         self.output_dir = Path(output_dir).expanduser().resolve()
-        self._partial = self.output_dir.with_name(f".{self.output_dir.name}.partial")
         self._files: dict[str | None, Any] = {}  # by node type
         self._check_folder()
 
@@ -62,7 +62,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
             trainer.predict_loop._return_predictions = False
             # The rows carry their ids, so this writer has no use for the indices that Lightning looks for.
             warnings.filterwarnings("ignore", "Couldn't infer the batch indices")
-        self._on_rank_zero(trainer, self._start)
+        self._on_rank_zero(trainer, atomic.start_folder)
 
     def write_on_batch_end(
         self, trainer: Any, pl_module: Any, prediction: Any, _: Any, batch: Any, batch_idx: int, dataloader_idx: int
@@ -88,7 +88,9 @@ class ShardedPredictionWriter(  # type: ignore[misc]
 
     def _write(self, kind: str | None, table: pa.Table, rank: int) -> None:
         if kind not in self._files:
-            folder = self._partial / ("" if kind is None else quote(kind, safe="").replace(".", "%2E"))
+            folder = atomic.unfinished(self.output_dir) / (
+                "" if kind is None else quote(kind, safe="").replace(".", "%2E")
+            )
             folder.mkdir(exist_ok=True)
             path = folder / _PARTS.replace("*", f"{rank:05d}")
             self._files[kind] = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
@@ -97,7 +99,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         self._close()
         trainer.strategy.barrier()
-        self._on_rank_zero(trainer, self._publish)
+        self._on_rank_zero(trainer, _publish)
         if trainer.is_global_zero:
             print(f"Wrote the predictions to {self.output_dir}.")
 
@@ -117,24 +119,13 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
             raise ValueError(f"{folder} cannot be written. Name a folder in one that you may write to.")
 
-    def _start(self) -> None:
-        self._check_folder()
-        shutil.rmtree(self._partial, ignore_errors=True)
-        self._partial.mkdir(parents=True)
-
-    def _publish(self) -> None:
-        self._check_folder()
-        if self.output_dir.exists():
-            shutil.rmtree(self.output_dir)
-        self._partial.rename(self.output_dir)
-
-    @staticmethod
-    def _on_rank_zero(trainer: Any, action: Any) -> None:
-        """The other ranks wait for it, and fail with it."""
+    def _on_rank_zero(self, trainer: Any, action: Callable[[Path], object]) -> None:
+        """Check the folder again, and act on it. The other ranks wait for that, and fail with it."""
         failure = None
         if trainer.is_global_zero:
             try:
-                action()
+                self._check_folder()
+                action(self.output_dir)
             except (OSError, ValueError) as error:
                 failure = error
         if failure := trainer.strategy.broadcast(failure):
@@ -146,6 +137,12 @@ def needs_whole_predictions(trainer: Any) -> bool:
     bases = lightning.pytorch.callbacks.BasePredictionWriter, pytorch_lightning.callbacks.BasePredictionWriter
     writers = [callback for callback in trainer.callbacks if isinstance(callback, bases)]
     return not writers or not all(isinstance(writer, ShardedPredictionWriter) for writer in writers)
+
+
+def _publish(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+    atomic.publish(atomic.unfinished(folder), folder)
 
 
 def _holds_only_predictions(folder: Path) -> bool:

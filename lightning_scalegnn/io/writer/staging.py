@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_scalegnn.graph.store.format import ARRAY_NAMES, MANIFEST, PART_NAMES, is_store, sync
+from lightning_scalegnn.graph.store.format import ARRAY_NAMES, MANIFEST, PART_NAMES, is_store
+from lightning_scalegnn.utils import atomic
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
@@ -17,25 +18,25 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 @contextlib.contextmanager
 def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
     """A folder that becomes `out` if the block succeeds, and one for scratch files. Writers of `out` take turns."""
-    prefix = f".{out.name}.partial-"
     try:
         _check_place(out, force)
         out.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f"{atomic.unfinished(out).name}-"
         with _locked(out.parent / f".{out.name}.lock") as is_alone:
-            for leftover in out.parent.glob(f"{glob.escape(prefix)}*") if is_alone else ():
-                _clear(leftover, out)
+            if is_alone:
+                for leftover in out.parent.glob(f"{glob.escape(prefix)}*"):
+                    _clear(leftover, out)
             _check_place(out, force)
             work = Path(tempfile.mkdtemp(prefix=prefix, dir=out.parent))
             try:
                 (work / "new").mkdir()
                 (work / "scratch").mkdir()
                 yield work / "new", work / "scratch"
-                sync(work / "new")
+                atomic.sync(work / "new")  # now, so that `out` is missing only for a moment
                 _check_place(out, force)
                 if is_store(out):
                     out.rename(work / "old")
-                (work / "new").rename(out)
-                sync(out.parent)
+                atomic.publish(work / "new", out)
             finally:
                 _clear(work, out)
     except OSError as error:

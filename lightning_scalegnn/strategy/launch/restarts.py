@@ -15,6 +15,7 @@ from typing import Any
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.strategy.launch import rendezvous
+from lightning_scalegnn.utils import atomic
 
 _NOTED = 8  # The newest checkpoint may have been a temporary one, or never finished.
 _strategies = itertools.count()
@@ -29,32 +30,30 @@ class Restarts:
 
     def begin(self, trainer: Any, everyone: Group) -> str | None:
         """Collective. Returns the checkpoint from which this call of the Trainer will resume, if any."""
-        self._note, job, root = None, _job(), str(trainer.default_root_dir)
+        self._note = None
         if trainer.state.fn != "fit":
             return None
         self._fits += 1
-        if job and "://" not in root:
-            self._note = Path(root, ".scalegnn", f"{job}-{self._number}-{self._fits}")
+        connector, job = trainer._checkpoint_connector, _job()
+        if job and "://" not in str(trainer.default_root_dir):
+            self._note = Path(trainer.default_root_dir, ".scalegnn", f"{job}-{self._number}-{self._fits}")
             # Under its own name, Lightning would load the requeue's checkpoint in every later `test` and job too.
-            trainer._checkpoint_connector.hpc_save_path = self._requeue_checkpoint
+            connector.hpc_save_path = self._requeue_checkpoint
         attempt = max(rendezvous.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
         (is_restart,) = everyone.all_reduce_ints([attempt], "max")
         path = everyone.broadcast_object(self._last_checkpoint(bool(is_restart)) if everyone.rank == 0 else None)
         if path is not None:
-            connector = trainer._checkpoint_connector
             connector._restore_modules_and_callbacks = partial(_restore, connector, path)
         return path
 
-    def note(self, checkpoint: dict[str, Any], path: Any) -> None:
+    def note(self, checkpoint: dict[str, object], path: str | Path) -> None:
         """On rank 0, once `path` is whole."""
         if self._note is not None and "optimizer_states" in checkpoint:
             paths = [str(path) if "://" in str(path) else os.path.abspath(path), *self._noted()]
-            self._note.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = self._note.with_suffix(".partial")
-            unfinished.write_text("\n".join(paths[:_NOTED]))
-            unfinished.replace(self._note)
+            with atomic.writing(self._note) as file:
+                file.write_text("\n".join(paths[:_NOTED]))
 
-    def _requeue_checkpoint(self, _: Any) -> str:
+    def _requeue_checkpoint(self, _: object) -> str:
         return f"{self._note}.ckpt"
 
     def _noted(self) -> list[str]:
@@ -82,7 +81,7 @@ def _job() -> str | None:
     return re.sub(r"[^\w-]", "_", f"{name}-{command:08x}")
 
 
-def _restore(connector: Any, path: str, _: Any = None, *args: Any, **kwargs: Any) -> None:
+def _restore(connector: Any, path: str, _: object = None, *args: object, **kwargs: object) -> None:
     """Lightning has chosen its checkpoint before the ranks can talk, so its next restore is given this one."""
     del connector._restore_modules_and_callbacks
     connector._restore_modules_and_callbacks(path, *args, **kwargs)
