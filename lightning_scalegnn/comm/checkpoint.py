@@ -12,13 +12,14 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.utils import atomic
 
+Checkpoint = dict[str, object]
 MAIN = "checkpoint.pt"  # in the folder of a sharded checkpoint
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own copies across file systems and hides a refused write."""
 
-    def save_checkpoint(self, checkpoint: dict[str, object], path: str | Path, storage_options: object = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         filesystem, local_path = url_to_fs(str(path))
         if storage_options is not None or not isinstance(filesystem, LocalFileSystem):
             return super().save_checkpoint(checkpoint, path, storage_options)

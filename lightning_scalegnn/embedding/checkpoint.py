@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,9 +19,10 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from lightning_scalegnn.comm.checkpoint import MAIN, AtomicCheckpointIO, on_rank_zero
+from lightning_scalegnn.comm.checkpoint import MAIN, AtomicCheckpointIO, Checkpoint, on_rank_zero
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
+from lightning_scalegnn.graph.store.format import dtype_name
 from lightning_scalegnn.paging import backing
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.utils import atomic
@@ -61,28 +62,29 @@ class StoredRows:
         return local
 
 
-def sharded_bytes(checkpoint: dict[str, Any]) -> int:
+def sharded_bytes(checkpoint: Checkpoint) -> int:
     sizes: list[int] = []
     _replaced(checkpoint, _is_table, lambda table: sizes.append(table.nbytes))
     return sum(sizes)
 
 
-def on_rank_zero_whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def on_rank_zero_whole(checkpoint: Checkpoint) -> Checkpoint:
     """The plain module's checkpoint, on rank 0. Collective."""
     return _replaced(checkpoint, _is_table, lambda table: gathered(table.to_local(), table.rows, everywhere=False))
 
 
-def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callable[[dict], dict]) -> None:
+def save(checkpoint: Checkpoint, path: str | Path, everyone: Group, finish: Callable[[Checkpoint], Checkpoint]) -> None:
     """Collective. The folder is whole at every moment: its main file is replaced last, and names its tables."""
     if "://" in str(path):
         raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
     target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")
     staging = atomic.unfinished(target)
-    runs: dict[str, Any] = {}
+    runs: dict[str, _Run] = {}
 
-    def mark(table: Any) -> dict[str, Any]:
-        runs[key := f"table_{len(runs)}"] = _Run(backing(table.to_local()), table.rows.own.start, table.rows.length)
-        return {_MARK: key, "shape": list(table.shape), "dtype": str(table.dtype).removeprefix("torch.")}
+    def mark(table: ShardedTensor) -> dict[str, object]:
+        key, rows = f"table_{len(runs)}", cast(TableLayout, table.rows)
+        runs[key] = _Run(backing(table.to_local()), rows.own.start, rows.length)
+        return {_MARK: key, "shape": list(table.shape), "dtype": dtype_name(table.dtype)}
 
     def start() -> None:
         if target.is_dir() and any(target.iterdir()) and not (target / MAIN).exists():
@@ -112,11 +114,11 @@ def save(checkpoint: dict[str, Any], path: Any, everyone: Group, finish: Callabl
     on_rank_zero(publish, path, everyone)
 
 
-def is_sharded(path: Any) -> bool:
+def is_sharded(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and Path(path, MAIN).is_file()
 
 
-def opened(checkpoint: dict[str, Any], path: Any) -> dict[str, Any]:
+def opened(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> dict[str, Any]:
     """From the main file's contents to a checkpoint with `StoredRows` for the tables."""
     entry = checkpoint.pop(_KEY)
     if entry["version"] > VERSION:
@@ -133,7 +135,7 @@ def opened(checkpoint: dict[str, Any], path: Any) -> dict[str, Any]:
     )
 
 
-def export_checkpoint(folder: str | os.PathLike, out: str | os.PathLike, weights_only: bool = False) -> None:
+def export_checkpoint(folder: str | os.PathLike[str], out: str | os.PathLike[str], weights_only: bool = False) -> None:
     """Write a sharded checkpoint as the plain module's. This process needs the memory for all of it.
 
     Args:
@@ -142,23 +144,20 @@ def export_checkpoint(folder: str | os.PathLike, out: str | os.PathLike, weights
     if not is_sharded(folder):
         raise ValueError(f"{folder} is not a sharded checkpoint, which is a folder with a file {MAIN}.")
     checkpoint = opened(torch.load(Path(folder, MAIN), "cpu", weights_only=True), folder)
-    for key in ("optimizer_states", "lr_schedulers") if weights_only else ():
-        checkpoint.pop(key, None)
-    AtomicCheckpointIO().save_checkpoint(
-        _replaced(checkpoint, lambda v: isinstance(v, StoredRows), StoredRows.whole), out
-    )
+    if weights_only:
+        checkpoint.pop("optimizer_states", None)
+        checkpoint.pop("lr_schedulers", None)
+    plain = _replaced(checkpoint, lambda value: isinstance(value, StoredRows), StoredRows.whole)
+    AtomicCheckpointIO().save_checkpoint(plain, os.fspath(out))
 
 
-def _is_table(value: Any) -> bool:
-    return (
-        isinstance(value, ShardedTensor)
-        and isinstance(value.rows, TableLayout)
-        and value.row_dim == 0
-        and value.rows.grid.shape.data == 1
-    )
+def _is_table(value: object) -> bool:
+    if not isinstance(value, ShardedTensor):
+        return False
+    return isinstance(value.rows, TableLayout) and value.row_dim == 0 and value.rows.grid.shape.data == 1
 
 
-def _replaced(value: Any, matches: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+def _replaced(value: Any, matches: Callable[[object], bool], convert: Callable[[Any], object]) -> Any:
     """Within dicts and lists, which are copied only where something in them changes."""
     if matches(value):
         return convert(value)
@@ -172,7 +171,7 @@ def _replaced(value: Any, matches: Callable[[Any], bool], convert: Callable[[Any
     return changed
 
 
-def _chunk_rows(shape: Any, dtype: torch.dtype) -> int:
+def _chunk_rows(shape: tuple[int, ...], dtype: torch.dtype) -> int:
     return max(1, _CHUNK_BYTES // max(1, torch.Size(shape[1:]).numel() * dtype.itemsize))
 
 
@@ -182,32 +181,24 @@ class _Run(Tensor):
     chunks: dict[int, Tensor]  # by first row
 
     @staticmethod
-    def __new__(cls, local: Tensor, start: int, length: int) -> Any:
-        self: Any = Tensor._make_wrapper_subclass(
-            cls, (length, *local.shape[1:]), dtype=local.dtype, device=local.device
-        )
+    def __new__(cls, local: Tensor, start: int, length: int) -> Self:
+        self = cls._make_wrapper_subclass(cls, (length, *local.shape[1:]), dtype=local.dtype, device=local.device)
         step = _chunk_rows(local.shape, local.dtype)
         self.chunks = {start + first: local[first : first + step] for first in range(0, len(local), step)}
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: object, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
         raise TypeError(f"`{func}` was called on a description of rows.")
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         zeros = [0] * (self.ndim - 1)
         return [ChunkStorageMetadata(torch.Size([first, *zeros]), rows.shape) for first, rows in self.chunks.items()]
 
-    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
         properties = TensorProperties(dtype=self.dtype)
-        return [
-            WriteItem(
-                MetadataIndex(name, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
+        writes = [TensorWriteData(chunk, properties, self.shape) for chunk in self.__create_chunk_list__()]
+        return [WriteItem(MetadataIndex(name, w.chunk.offsets), WriteItemType.SHARD, tensor_data=w) for w in writes]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         assert index.offset is not None
