@@ -35,7 +35,7 @@ class _Latest:
 _LATEST = _Latest()
 
 
-def _gather(state: Tensor, training: bool | None, group: Any) -> list[Tensor]:
+def gather_by_stage(state: Tensor, group: object = None, training: bool | None = None) -> list[Tensor]:
     under_another_strategy = not _LATEST.is_running and any(f.f_code.co_name == "_run_stage" for _, f in frames())
     if _LATEST.replicas is None or under_another_strategy:
         return _gather_from_world(state, group)
@@ -44,19 +44,16 @@ def _gather(state: Tensor, training: bool | None, group: Any) -> list[Tensor]:
         return [state]
     parts = replicas.all_gather_object(made_whole(state).detach().cpu())
     # A replica that never updated a list state sends a placeholder of another dtype and shape.
-    return [part.to(state.device) for part in [part for part in parts if part.numel()] or parts[:1]]
+    parts = [part for part in parts if part.numel()] or parts[:1]
+    return [part.to(state.device) for part in parts]
 
 
-def gather_by_stage(state: Tensor, group: Any = None) -> list[Tensor]:
-    return _gather(state, None, group)
+def _gather_training(state: Tensor, group: object = None) -> list[Tensor]:
+    return gather_by_stage(state, group, training=True)
 
 
-def _gather_training(state: Tensor, group: Any = None) -> list[Tensor]:
-    return _gather(state, True, group)
-
-
-def _gather_evaluation(state: Tensor, group: Any = None) -> list[Tensor]:
-    return _gather(state, False, group)
+def _gather_evaluation(state: Tensor, group: object = None) -> list[Tensor]:
+    return gather_by_stage(state, group, training=False)
 
 
 @contextmanager
@@ -78,9 +75,9 @@ def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Ite
         members = list(collection.values(copy_state=False))  # Those that share a state are updated through one.
         families.update(dict.fromkeys(map(id, members), members))
 
-    def remembering(original: Callable[..., None], family: list[Metric]) -> Any:
+    def remembering(original: Callable[..., None], family: list[Metric]) -> Callable[..., None]:
         @wraps(original)
-        def update(*args: Any, **kwargs: Any) -> None:
+        def update(*args: object, **kwargs: object) -> None:
             for member in family:
                 if member.dist_sync_fn in (None, _gather_training, _gather_evaluation):
                     member.dist_sync_fn = _gather_training if is_training() else _gather_evaluation
@@ -105,7 +102,7 @@ def sync_dist_not_advised() -> Iterator[None]:
         warnings.filters = [entry for entry in warnings.filters if entry is not ours]
 
 
-def reduce(value: Tensor, replicas: Group, op: Any) -> Tensor:
+def reduce(value: Tensor, replicas: Group, op: object) -> Tensor:
     """A mean is taken in floating point: Lightning's own truncates that of the batch sizes."""
     name = "sum" if op is None else str(getattr(op, "name", op)).lower()
     if name not in ("sum", "mean", "avg", "max", "min"):
@@ -132,7 +129,9 @@ def combine_epoch_logs(results: dict[str, Any], replicas: Group) -> None:
     everyones = replicas.all_gather_object(states)
     for key, result in own.items():
         values, weights = zip(*(states[key] for states in everyones if key in states), strict=True)
-        combine: Any = max if result.meta.is_max_reduction else min if result.meta.is_min_reduction else sum
-        result.value, result._computed = torch.full_like(result.value, combine(values)), None
+        combined = max(values) if result.meta.is_max_reduction else sum(values)
+        if result.meta.is_min_reduction:
+            combined = min(values)
+        result.value, result._computed = torch.full_like(result.value, combined), None
         if result.meta.is_mean_reduction:
             result.cumulated_batch_size = result.value.new_tensor(sum(weights))

@@ -1,17 +1,21 @@
 """Lets one strategy class serve both Lightning packages, which reject each other's strategies."""
 
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch.strategies import ParallelStrategy
 
+Trainer: TypeAlias = lightning.pytorch.Trainer | pytorch_lightning.Trainer
+LightningModule: TypeAlias = lightning.pytorch.LightningModule | pytorch_lightning.LightningModule
+
 
 class EitherLightning(ParallelStrategy):
     """Becomes a `pytorch_lightning` strategy when a Trainer of that package takes it."""
 
-    _lightning: Any = lightning.pytorch
+    _lightning: ModuleType = lightning.pytorch
 
     @property
     def accelerator(self) -> Any:
@@ -36,13 +40,13 @@ class _StandaloneBase(pytorch_lightning.strategies.ParallelStrategy, ParallelStr
 
 
 @cache
-def _for_pytorch_lightning(strategy: type) -> Any:
-    def reduce(self: Any) -> tuple[Any, ...]:
+def _for_pytorch_lightning(strategy: type) -> type[EitherLightning]:
+    def reduce(self: EitherLightning) -> tuple[object, ...]:
         return _blank_for_pytorch_lightning, (strategy,), self.__getstate__()
 
     members = {"_lightning": pytorch_lightning, "__reduce__": reduce, "__module__": strategy.__module__}
     return type(strategy.__name__, (strategy, _StandaloneBase), members)
 
 
-def _blank_for_pytorch_lightning(strategy: type) -> Any:
+def _blank_for_pytorch_lightning(strategy: type) -> EitherLightning:
     return object.__new__(_for_pytorch_lightning(strategy))

@@ -22,8 +22,9 @@ from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm.grid import even_bounds
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.typed import node_sets
+from lightning_scalegnn.graph.typed import NodeKey, node_sets
 from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.strategy.packages import Trainer
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -54,10 +55,10 @@ class ShardedPredictionWriter(  # type: ignore[misc]
     def __init__(self, output_dir: str | Path) -> None:
         super().__init__("batch")
         self.output_dir = Path(output_dir).expanduser().resolve()
-        self._files: dict[str | None, Any] = {}  # by node type
+        self._files: dict[NodeKey, pq.ParquetWriter] = {}
         self._check_folder()
 
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, pl_module: object) -> None:
         if not needs_whole_predictions(trainer):
             trainer.predict_loop._return_predictions = False
             # The rows carry their ids, so this writer has no use for the indices that Lightning looks for.
@@ -72,38 +73,38 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         whole = loader.source.graph if isinstance(loader, Loader) else None
         # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
         is_common = whole is not None or hasattr(trainer.strategy, "data_parallel")
-        for kind, result in _by_node_type(prediction, batch).items():
+        rank, ranks = (trainer.global_rank, trainer.world_size) if is_common else (0, 1)
+        for node_type, result in _by_node_type(prediction, batch).items():
             if not (columns := dict(_columns("prediction", result))):
                 continue
-            store, graph = batch if kind is None else batch[kind], node_sets(whole).get(kind) if whole else None
-            rows = _own_rows(columns, store, *(trainer.global_rank, trainer.world_size) if is_common else (0, 1))
+            rows = _own_rows(columns, batch if node_type is None else batch[node_type], rank, ranks)
+            graph = node_sets(whole).get(node_type) if whole else None
             if graph is not None and "n_id" in graph.attributes:
                 graph = None  # The batch's `n_id` is then the user's own numbering, which names no rows of the graph.
             where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
-            where |= {"batch": batch_idx} if rows.nodes is None or graph is None else {}
+            if rows.nodes is None or graph is None:
+                where["batch"] = batch_idx
             names = getattr(trainer.datamodule, "_trained_classes", None) or (graph.class_names if graph else None)
             row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
             for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
-                self._write(kind, _table(rows, run, graph, where, names), trainer.global_rank)
+                self._write(node_type, _table(rows, run, graph, where, names), trainer.global_rank)
 
-    def _write(self, kind: str | None, table: pa.Table, rank: int) -> None:
-        if kind not in self._files:
-            folder = atomic.unfinished(self.output_dir) / (
-                "" if kind is None else quote(kind, safe="").replace(".", "%2E")
-            )
+    def _write(self, node_type: NodeKey, table: pa.Table, rank: int) -> None:
+        if node_type not in self._files:
+            folder = atomic.unfinished(self.output_dir) / quote(node_type or "", safe="").replace(".", "%2E")
             folder.mkdir(exist_ok=True)
             path = folder / _PARTS.replace("*", f"{rank:05d}")
-            self._files[kind] = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
-        self._files[kind].write_table(table)
+            self._files[node_type] = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
+        self._files[node_type].write_table(table)
 
-    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_predict_end(self, trainer: Trainer, pl_module: object) -> None:
         self._close()
         trainer.strategy.barrier()
         self._on_rank_zero(trainer, _publish)
         if trainer.is_global_zero:
             print(f"Wrote the predictions to {self.output_dir}.")
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: object, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -119,7 +120,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
             raise ValueError(f"{folder} cannot be written. Name a folder in one that you may write to.")
 
-    def _on_rank_zero(self, trainer: Any, action: Callable[[Path], object]) -> None:
+    def _on_rank_zero(self, trainer: Trainer, action: Callable[[Path], object]) -> None:
         """Check the folder again, and act on it. The other ranks wait for that, and fail with it."""
         failure = None
         if trainer.is_global_zero:
@@ -156,7 +157,7 @@ def _holds_only_predictions(folder: Path) -> bool:
         return False
 
 
-def _by_node_type(prediction: Any, batch: Any) -> Mapping[Any, Any]:
+def _by_node_type(prediction: object, batch: object) -> Mapping[NodeKey, object]:
     """On a typed graph: a dict with node types for keys, or rows that belong to one type's nodes."""
     if not isinstance(batch, HeteroData):
         return {None: prediction}
@@ -165,16 +166,18 @@ def _by_node_type(prediction: Any, batch: Any) -> Mapping[Any, Any]:
     rows = next((column.rows for _, column in _columns("", prediction) if isinstance(column, ShardedTensor)), None)
     while rows is not None and rows.taken_from is not None:
         rows = rows.taken_from.layout
-    owners = [kind for kind, store in batch.node_items() if rows and getattr(store.get("n_id"), "rows", None) is rows]
-    return {next(iter(owners), None): prediction}
+    owners = (name for name, store in batch.node_items() if rows and getattr(store.get("n_id"), "rows", None) is rows)
+    return {next(owners, None): prediction}
 
 
-def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def _columns(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
     """A dict's keys name its columns, and a tuple's items are numbered."""
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value)
-    if isinstance(value, Data) or hasattr(value, "_asdict"):
-        value = value.to_dict() if isinstance(value, Data) else value._asdict()
+    elif isinstance(value, Data):
+        value = value.to_dict()
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _columns(str(key) if name == "prediction" else f"{name}_{key}", item)
@@ -190,7 +193,7 @@ def _columns(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         )
 
 
-def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> _Rows:
+def _own_rows(columns: dict[str, Tensor], batch: object, rank: int, ranks: int) -> _Rows:
     """Collective. A scalar is repeated on each row."""
     columns = {name: c.movedim(dim, 0) if (dim := getattr(c, "row_dim", 0)) else c for name, c in columns.items()}
     lengths = {name: len(column) for name, column in columns.items() if column.ndim}
@@ -200,11 +203,11 @@ def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> 
     columns = {name: column if column.ndim else column.expand(length) for name, column in columns.items()}
     n_id = batch.get("n_id") if isinstance(batch, Data | NodeStorage) else None
     n_id = n_id if isinstance(n_id, Tensor) and n_id.ndim == 1 else None
-    is_of_nodes = n_id is not None and len(n_id) == length
-    sharded = [c for c in (*columns.values(), *[n_id] * is_of_nodes) if isinstance(c, ShardedTensor)]
+    row_ids = n_id if n_id is not None and len(n_id) == length else None
+    sharded = [column for column in (*columns.values(), row_ids) if isinstance(column, ShardedTensor)]
     if not sharded:
         numbers = torch.arange(*even_bounds(length, ranks)[rank : rank + 2])
-        nodes = n_id.cpu()[numbers] if n_id is not None and is_of_nodes else None
+        nodes = None if row_ids is None else row_ids.cpu()[numbers]
         return _Rows({name: column.cpu()[numbers] for name, column in columns.items()}, nodes, numbers)
     layout = sharded[0].rows
     local = {name: share(column, layout, 0).cpu() for name, column in columns.items()}
@@ -215,13 +218,14 @@ def _own_rows(columns: dict[str, Tensor], batch: Any, rank: int, ranks: int) -> 
 def _nodes_of(layout: Layout, n_id: ShardedTensor) -> Tensor | None:
     if isinstance(layout, NodeLayout):
         return n_id.to_local().cpu() if n_id.rows is layout else None
-    nodes = None if layout.taken_from is None else _nodes_of(layout.taken_from.layout, n_id)
-    return None if nodes is None or layout.taken_from is None else nodes[layout.taken_from.indices.cpu()]
+    if layout.taken_from is None or (nodes := _nodes_of(layout.taken_from.layout, n_id)) is None:
+        return None
+    return nodes[layout.taken_from.indices.cpu()]
 
 
-def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int], names: list[Any] | None) -> pa.Table:
+def _table(rows: _Rows, run: Tensor, graph: Graph | None, where: dict[str, int], names: list[str] | None) -> pa.Table:
     """`names` are the classes of the module's outputs."""
-    table: dict[str, Any] = {name: np.full(len(run), value) for name, value in where.items()}
+    table: dict[str, object] = {name: np.full(len(run), value) for name, value in where.items()}
     if rows.nodes is None:
         table["row"] = rows.numbers[run].numpy()
     elif graph is None:
@@ -250,7 +254,7 @@ def _classes(values: Tensor, count: int) -> Tensor | None:
     return values if values.shape[1:] in ((), (1,)) and values.dtype != torch.bool else None
 
 
-def _labels(y: Tensor, names: list[Any] | None) -> pa.Array:
+def _labels(y: Tensor, names: list[str] | None) -> pa.Array:
     """Null where a node has none."""
     y = y.squeeze(1) if y.shape[1:] == (1,) else y
     if y.ndim > 1 or y.dtype == torch.bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.graph.store.format import as_bytes
 
 MIN_BYTES = 1 << 20
 
@@ -29,12 +30,13 @@ def share_on_host(graph: Graph, everyone: Group, neighbours: list[int]) -> None:
         return
     graph.is_shared, leader = True, neighbours[0]
     tensors = {name: tensor for name, tensor in _tensors(graph) if len(neighbours) > 1 and _is_private(tensor)}
+    offered = tensors if everyone.rank == leader else {}
     with ExitStack() as files:
         paths = {}
-        for name, tensor in tensors.items() if everyone.rank == leader else ():
+        for name, tensor in offered.items():
             with suppress(OSError, AttributeError):
                 file = files.enter_context(open(os.memfd_create("scalegnn-graph"), "wb"))
-                file.write(_bytes(tensor).numpy().data)
+                file.write(as_bytes(tensor).data)
                 file.flush()
                 _adopt(tensor, path := f"/proc/{os.getpid()}/fd/{file.fileno()}")
                 paths[name] = path
@@ -66,15 +68,10 @@ def _is_mapped(tensor: Tensor) -> bool:
     return False
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
-
-
 def _adopt(tensor: Tensor, path: str) -> None:
     """The file is compared by reading it, so that this rank maps only the pages that it will use."""
     with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):  # A graph is never written to.
-        if all(
-            file.read(len(run)) == run.numpy().tobytes() for run in _bytes(tensor).split(MIN_BYTES)
-        ) and not file.read(1):
+        runs = torch.from_numpy(as_bytes(tensor)).split(MIN_BYTES)
+        if all(file.read(len(run)) == run.numpy().tobytes() for run in runs) and not file.read(1):
             shared = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             tensor.data = torch.frombuffer(shared, dtype=tensor.dtype).view(tensor.shape)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
@@ -14,7 +14,7 @@ from lightning_scalegnn.strategy.generators import Generators
 from scalegnn_kernels import mix
 
 
-def for_replica(loader: Any, across_replicas: Group, world: World, trainer: Any) -> Any:
+def for_replica(loader: Iterable[object], across_replicas: Group, world: World, trainer: Any) -> Iterable[object]:
     """`loader` as this rank's replica iterates it."""
     replica, replicas = across_replicas.rank, across_replicas.size
     samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
@@ -28,15 +28,16 @@ def for_replica(loader: Any, across_replicas: Group, world: World, trainer: Any)
     is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
     if replicas == 1 or is_split or not trainer._accelerator_connector.use_distributed_sampler:
         return loader
-    is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    if is_map_style and (loader.batch_sampler is None or _has_plain_batches(loader)):
-        split: dict[str, Any] = {"num_replicas": replicas, "rank": replica}
-        return _with_sampler(loader, _get_distributed_sampler(loader, True, trainer.overfit_batches, **split))
-    return (_SizedTurns if _has_length(loader) else _Turns)(loader, replica, replicas, world, trainer)
+    if isinstance(loader, DataLoader) and _is_plain(loader):
+        sampler = _get_distributed_sampler(loader, True, trainer.overfit_batches, num_replicas=replicas, rank=replica)
+        return _with_sampler(loader, sampler)
+    return (_SizedTurns if _has_length(loader) else _Turns)(loader, across_replicas, world, trainer)
 
 
-def _has_plain_batches(loader: DataLoader) -> bool:
-    return type(loader.batch_sampler) is BatchSampler and loader.batch_sampler.sampler is loader.sampler
+def _is_plain(loader: DataLoader) -> bool:
+    batches = loader.batch_sampler
+    has_plain_batches = batches is None or (type(batches) is BatchSampler and batches.sampler is loader.sampler)
+    return has_plain_batches and not isinstance(loader.dataset, IterableDataset)
 
 
 def _has_length(loader: Any) -> bool:
@@ -46,7 +47,7 @@ def _has_length(loader: Any) -> bool:
         return False
 
 
-def _with_sampler(loader: DataLoader, sampler: Any) -> DataLoader:
+def _with_sampler(loader: DataLoader, sampler: Sampler[int]) -> DataLoader:
     """A copy. Lightning would call the constructor again, with arguments that it guesses wrong for PyG's loaders."""
     loader = copy.copy(loader)
     vars(loader).update(sampler=sampler, _iterator=None)
@@ -62,19 +63,19 @@ class _Turns:
     The last round is filled up from the first, since all ranks must take the same number of steps.
     """
 
-    def __init__(self, loader: Iterable, replica: int, replicas: int, world: World, trainer: Any) -> None:
-        self._loader, self._replica, self._replicas = loader, replica, replicas
+    def __init__(self, loader: Iterable[object], across_replicas: Group, world: World, trainer: Any) -> None:
+        self._loader, self._replica, self._replicas = loader, across_replicas.rank, across_replicas.size
         self._trainer, self._world, self._generators = trainer, world, Generators(world.device)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __iter__(self) -> Iterator[Any]:
-        epoch, batches = self._trainer.fit_loop.epoch_progress.current.processed, None
-        epoch *= not self._trainer.overfit_batches
-        first_round: list[Any] = []
+    def __iter__(self) -> Iterator[object]:
+        epoch = 0 if self._trainer.overfit_batches else self._trainer.fit_loop.epoch_progress.current.processed
+        batches = None
+        first_round: list[object] = []
         for step in itertools.count():
             # The replicas' generators differ, but a loader that shuffles must give them all one order.
             with self._generators.borrowed(mix(self._world.run.random.seed, epoch, step)):

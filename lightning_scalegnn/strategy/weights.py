@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding.weight import TableWeight
@@ -24,25 +24,22 @@ def broadcasting(tensors: Iterable[Tensor], group: Group) -> Iterator[None]:
     if group.size == 1:
         yield
         return
-    kinds: dict[Any, list[Tensor]] = {}
+    buckets: dict[tuple[torch.dtype, str], list[Tensor]] = {}
     for tensor in tensors:
-        if (
-            not is_lazy(tensor)
-            and not isinstance(tensor, ShardedTensor | TableWeight)
-            and tensor.layout == torch.strided
-        ):
-            kinds.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
-    sizes = [[tensor.numel() for tensor in kind] for kind in kinds.values()]
+        is_replicated = not is_lazy(tensor) and not isinstance(tensor, ShardedTensor | TableWeight)
+        if is_replicated and tensor.layout == torch.strided:
+            buckets.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
+    sizes = [[tensor.numel() for tensor in bucket] for bucket in buckets.values()]
     if not group.agree(repr(sizes)):
         raise ValueError(
             "The module's parameters or buffers differ in size between ranks. Build it alike on every rank."
         )
-    flats = [torch.cat([tensor.detach().reshape(-1) for tensor in kind]) for kind in kinds.values()]
+    flats = [torch.cat([tensor.detach().reshape(-1) for tensor in bucket]) for bucket in buckets.values()]
     waits = [group.start_broadcast(flat) for flat in flats]
     yield
-    for kind, lengths, flat, wait in zip(kinds.values(), sizes, flats, waits, strict=True):
+    for bucket, lengths, flat, wait in zip(buckets.values(), sizes, flats, waits, strict=True):
         wait()
-        for tensor, values in zip(kind, flat.split(lengths), strict=True):
+        for tensor, values in zip(bucket, flat.split(lengths), strict=True):
             if not torch.equal(tensor, values.view_as(tensor)):  # A buffer may be a read-only or expanded view.
                 tensor.detach().copy_(values.view_as(tensor))
 
@@ -51,8 +48,8 @@ def broadcasting(tensors: Iterable[Tensor], group: Group) -> Iterator[None]:
 def lazy_layers_broadcast(module: nn.Module, group: Group) -> Iterator[None]:
     """Replicas have different generators, so a lazy layer takes rank 0's weights once it has them."""
 
-    def watch(layer: nn.Module) -> Any:
-        def after_initialisation(*_: Any) -> None:
+    def watch(layer: nn.Module) -> RemovableHandle:
+        def after_initialisation(*_: object) -> None:
             handle.remove()
             broadcast(layer.parameters(recurse=False), group)  # PyG draws a bias again, although it is not lazy.
 

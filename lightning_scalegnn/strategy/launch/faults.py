@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from lightning_scalegnn.comm.group import CollectiveError
 from lightning_scalegnn.comm.mpi import library, progress
 from lightning_scalegnn.strategy.launch import rendezvous
 
+T = TypeVar("T")
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0  # for the store
 _GRACE_SECONDS = 5.0  # for the other ranks to meet the same error
@@ -135,17 +136,15 @@ class MpiWatch(Watch):
         if not hasattr(self, "_ranks"):
             return False
         if not isinstance(error, CollectiveError):
-            own, everyones = np.array([zlib.crc32(f"{type(error)} {error}".encode())]), np.zeros(self._ranks.size, int)
+            own = np.array([zlib.crc32(f"{type(error)} {error}".encode())])
+            everyones = np.zeros(self._ranks.size, int)
             with suppress(dist.DistError):
                 with progress.LOCK:
                     compared = progress.Work([self._ranks.Iallgather(own, everyones)], int, None)
                 if compared.wait(timedelta(seconds=_GRACE_SECONDS)) and (everyones == own).all():
                     return True
-        print(
-            f"Rank {self._ranks.rank} aborts the job.\n{''.join(traceback.format_exception(error))}",
-            file=sys.stderr,
-            flush=True,
-        )
+        details = "".join(traceback.format_exception(error))
+        print(f"Rank {self._ranks.rank} aborts the job.\n{details}", file=sys.stderr, flush=True)
         time.sleep(0.2)  # The launcher must pass that on first.
         with progress.LOCK:
             library.load().COMM_WORLD.Abort(1)
@@ -157,9 +156,9 @@ def _own_communicator() -> Any:
     return library.load().COMM_WORLD.Dup()
 
 
-def _unless_stuck(call: Callable[[], Any], seconds: float) -> Any:
+def _unless_stuck(call: Callable[[], T], seconds: float) -> T | None:
     """`None` if the store has ended with rank 0, or does not answer, as behind a link that was cut."""
-    results: list[Any] = []
+    results: list[T] = []
 
     def attempt() -> None:
         with suppress(dist.DistError):
@@ -172,7 +171,7 @@ def _unless_stuck(call: Callable[[], Any], seconds: float) -> Any:
 
 
 @cache
-def _own_connection(_: Any) -> Any:
+def _own_connection(_: object) -> dist.Store:
     """A client serves one call at a time, and the main thread may be waiting on its own."""
     return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 

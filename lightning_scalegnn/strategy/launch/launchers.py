@@ -8,20 +8,22 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.strategies.launchers.multiprocessing import _disable_module_memory_sharing
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import launchers
-from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot
+from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot, _WorkerOutput
 from pytorch_lightning.strategies import launchers as standalone
 
 from lightning_scalegnn.strategy.launch.environments import MpiexecEnvironment
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
+T = TypeVar("T")
 START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 _PARENT = "SCALEGNN_PARENT_PID"
@@ -34,7 +36,7 @@ _scripts: list[subprocess.Popen] = []  # They outlast the Trainer that started t
 _parents = {os.getpid(): int(os.environ.pop(_PARENT))} if _PARENT in os.environ else {}
 
 
-def choose(strategy: Any, start_method: str | None) -> Any:
+def choose(strategy: Any, start_method: str | None) -> "ScriptLauncher | ChildLauncher | None":
     """`None` for one device. A notebook cannot run itself again, so there the ranks are forked."""
     if strategy.world_size == 1:
         return None
@@ -44,9 +46,8 @@ def choose(strategy: Any, start_method: str | None) -> Any:
         start_method = "fork" if is_notebook else "popen"
     if start_method == "popen" or environment.creates_processes_externally:
         is_mpi = isinstance(environment, MpiexecEnvironment)  # Its ranks need not be stated as `devices`.
-        return ScriptLauncher(
-            environment, environment.local_size if is_mpi else strategy.num_processes, strategy.num_nodes
-        )
+        local_size = environment.local_size if is_mpi else strategy.num_processes
+        return ScriptLauncher(environment, local_size, strategy.num_nodes)
     return ChildLauncher(strategy, start_method)  # type: ignore[arg-type]
 
 
@@ -54,8 +55,8 @@ def choose(strategy: Any, start_method: str | None) -> Any:
 class ScriptLauncher(launchers._SubprocessScriptLauncher):
     """Every rank runs the whole script, started by rank 0 or by a tool such as torchrun."""
 
-    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        def as_rank() -> Any:
+    def launch(self, function: Callable[..., T], *args: object, trainer: Any = None, **kwargs: object) -> T:
+        def as_rank() -> T:
             with trainer.strategy._connected(_parents.get(os.getpid())):
                 return function(*args, **kwargs)
 
@@ -89,7 +90,7 @@ def _end_scripts() -> None:
 class ChildLauncher(launchers._MultiProcessingLauncher):
     """The ranks are children of a process that only waits, and last for one call of the Trainer."""
 
-    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., T], *args: object, trainer: Any = None, **kwargs: object) -> T:
         check_callbacks(trainer, trainer.strategy._lightning, in_children=True)
         stopped = trainer.strategy._lightning.utilities.exceptions.SIGTERMException
         if self._start_method == "fork":
@@ -97,17 +98,19 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
         else:
             prepare = partial(_after_spawn, _GlobalStateSnapshot.capture(), args)
 
-        def pass_on(number: int, _: Any) -> None:
+        def pass_on(number: int, _: object) -> None:
             if not self.procs:
                 raise stopped
             self.kill(number)
 
+        as_child = partial(_as_child, prepare, trainer, function)
         self.procs, others = [], set(multiprocessing.active_children())
         try:
-            with _on_sigterm(pass_on):
-                result = super().launch(
-                    partial(_as_child, prepare, trainer, function), *args, trainer=trainer, **kwargs
-                )
+            with ExitStack() as undo:
+                if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+                    earlier = signal.signal(signal.SIGTERM, pass_on)
+                    undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+                result = super().launch(as_child, *args, trainer=trainer, **kwargs)
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
@@ -116,7 +119,7 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
             raise stopped
         return result
 
-    def _recover_results_in_main_process(self, worker_output: Any, trainer: Any) -> None:
+    def _recover_results_in_main_process(self, worker_output: _WorkerOutput, trainer: Trainer) -> None:
         """Tables that were built on the `meta` device get their memory now."""
         module = trainer.lightning_module
         blank = [(name, p) for name, p in module.named_parameters(remove_duplicate=False) if p.is_meta]
@@ -129,7 +132,9 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
         super()._recover_results_in_main_process(worker_output, trainer)
 
 
-def _as_child(prepare: Callable[[], None], trainer: Any, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _as_child(
+    prepare: Callable[[], None], trainer: Any, function: Callable[..., T], /, *args: object, **kwargs: object
+) -> T | str:
     """The parent waits for rank 0's result unless a rank fails, so no rank may exit quietly."""
     prepare()
     try:
@@ -155,25 +160,13 @@ def _release_openmp_threads() -> bool:
     return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
 
 
-def _after_fork(may_use_threads: bool, sigterm_handler: Any) -> None:
+def _after_fork(may_use_threads: bool, sigterm_handler: Callable[..., object] | int | None) -> None:
     signal.signal(signal.SIGTERM, sigterm_handler or signal.SIG_DFL)
     if not may_use_threads:
         torch.set_num_threads(1)
 
 
-def _after_spawn(state: _GlobalStateSnapshot, args: Any) -> None:
+def _after_spawn(state: _GlobalStateSnapshot, args: object) -> None:
     """Lightning leaves both out for some start methods. With shared weights, every rank would update the same."""
     state.restore()
     _disable_module_memory_sharing(args)
-
-
-@contextmanager
-def _on_sigterm(handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
