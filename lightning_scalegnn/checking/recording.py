@@ -7,7 +7,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import lightning.pytorch
 import numpy as np
@@ -17,9 +16,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch_geometric.data.data import BaseData
 
-from lightning_scalegnn.checking.report import QUANTITIES, Gather, Values
+from lightning_scalegnn.checking.report import QUANTITIES, Axes, Gather, Values
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.strategy.packages import LightningModule, Trainer
+
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Recording:
 
 
 def record(
-    module: Any, datamodule: Any, grid: tuple[int, int, int] | None, steps: int, leader: Recording | None
+    module: LightningModule, datamodule: object, grid: Axes | None, steps: int, leader: Recording | None
 ) -> Recording:
     """Fit, validate, test and predict, as far as the module can. This changes its arguments and the process.
 
@@ -39,7 +41,7 @@ def record(
         leader: The run whose gradients the optimizer gets, once this run's own are recorded. Otherwise Adam would
             blow rounding noise up into different weights.
     """
-    package: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+    package = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
     warnings.simplefilter("ignore")
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_shared():
@@ -76,28 +78,25 @@ def record(
     return recorder.recording
 
 
-_LIGHTNING = ("lightning.", "pytorch_lightning.")
-
-
 class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     def __init__(self, steps: int, leader: Recording | None) -> None:
         self.recording, self._steps, self._leader = Recording(), steps, leader
         self._step = 0
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):
             world = trainer.strategy._world
             world.ledger.checked_by = world.everyone if world.size > 1 else None
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._step += 1
         trainer.should_stop |= self._step >= self._steps
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if not getattr(trainer.strategy, "_skipped", False):  # The strategy's stand-in for `None`.
             self._keep("losses", f"step {self._step}", loss)
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: object) -> None:
         for name, parameter in pl_module.named_parameters():
             if not is_lazy(parameter) and parameter.grad is not None:
                 key = self._keep("gradients", f"{name}, step {self._step}", parameter.grad)
@@ -105,13 +104,11 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
                 if leaders is not None and leaders.shape == parameter.grad.shape:
                     parameter.grad = leaders.clone()
 
-    def after(self, stage: str, trainer: Any, result: Any) -> None:
-        found = {"metrics": (trainer.callback_metrics, "")}
+    def after(self, stage: str, trainer: Trainer, result: object) -> None:
+        found = [("predictions", result, "batch") if stage == "predict" else ("metrics", trainer.callback_metrics, "")]
         if stage == "fit":
-            found["weights"] = trainer.lightning_module.state_dict(), ""
-        elif stage == "predict":
-            found = {"predictions": (result, "batch")}
-        for quantity, (value, prefix) in found.items():
+            found.append(("weights", trainer.lightning_module.state_dict(), ""))
+        for quantity, value, prefix in found:
             for name, tensor in _tensors(value, prefix):
                 self._keep(quantity, name, tensor)
         if isinstance(trainer.strategy, ScaleGNNStrategy):
@@ -128,7 +125,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         return name
 
 
-def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def _tensors(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
     """The numbers in a nested result, each with its path."""
     if isinstance(value, BaseData):
         value = value.to_dict()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+Axes = tuple[int, int, int]
 Values = dict[str, dict[str, Tensor]]  # by quantity, then by name
 QUANTITIES = ("losses", "gradients", "weights", "metrics", "predictions")
 
@@ -44,7 +45,7 @@ class CheckReport:
         traceback: That of the rank that raised.
     """
 
-    grid: tuple[int, int, int]
+    grid: Axes
     tolerance: float
     differences: dict[str, dict[str, Difference]] = field(default_factory=dict)
     gathers: list[Gather] = field(default_factory=list)

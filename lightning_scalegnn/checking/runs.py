@@ -3,23 +3,18 @@
 import itertools
 import math
 from datetime import timedelta
-from typing import Any
-
-import lightning.pytorch
-import pytorch_lightning
 
 from lightning_scalegnn.checking import departures
 from lightning_scalegnn.checking.forks import RankError, on_ranks
 from lightning_scalegnn.checking.recording import Recording, record
-from lightning_scalegnn.checking.report import CheckReport, largest_differences
+from lightning_scalegnn.checking.report import Axes, CheckReport, largest_differences
 from lightning_scalegnn.strategy.grids import Request
-
-Axes = tuple[int, int, int]
+from lightning_scalegnn.strategy.packages import LightningModule
 
 
 def check(
-    module: Any,
-    datamodule: Any = None,
+    module: LightningModule,
+    datamodule: object = None,
     grid: Axes = (2, 2, 2),
     *,
     steps: int = 3,
@@ -77,8 +72,8 @@ def check(
     return report
 
 
-def _checked_arguments(module: Any, grid: Any, steps: int, timeout: timedelta) -> Axes:
-    if not isinstance(module, lightning.pytorch.LightningModule | pytorch_lightning.LightningModule):
+def _checked_arguments(module: object, grid: object, steps: int, timeout: timedelta) -> Axes:
+    if not isinstance(module, LightningModule):
         raise TypeError(f"`module` is a {type(module).__name__}, but must be a LightningModule.")
     if any(tensor.device.type != "cpu" for tensor in itertools.chain(module.parameters(), module.buffers())):
         raise ValueError(

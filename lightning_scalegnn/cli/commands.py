@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import lightning.pytorch.cli
 import pytorch_lightning.cli
 import torch
-from jsonargparse import Namespace
+from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import register_type
 
 from lightning_scalegnn import checking
+from lightning_scalegnn.checking.report import Axes
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake, condensed
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
@@ -49,7 +50,7 @@ def check(options: list[str]) -> None:
         raise SystemExit(1)
 
 
-def _in_the_models_package(args: list[str], run: bool) -> Any:
+def _in_the_models_package(args: list[str], run: bool) -> lightning.pytorch.cli.LightningCLI:
     """Each Lightning package refuses the other's classes, and only parsing tells which one the model uses."""
     register_type(timedelta, lambda span: span.total_seconds(), _duration, fail_already_registered=False)
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -73,7 +74,7 @@ def _with_class_path(previous: str, arg: str) -> str:
     return arg.removesuffix("scalegnn") + _STRATEGY if is_short_name else arg
 
 
-def _duration(value: Any) -> timedelta:
+def _duration(value: object) -> timedelta:
     """Seconds, or h:mm:ss. YAML turns some of the latter into the former."""
     parts = reversed(str(value).split(":"))
     return timedelta(seconds=sum(float(part) * 60**place for place, part in enumerate(parts)))
@@ -85,7 +86,7 @@ def _command_line(package: Any, has_default: bool) -> Any:
             raise _ParseError(message) from ex  # without the pages of usage that would bury it
 
     class CommandLine(package.cli.LightningCLI):
-        config: Any
+        config: Namespace
 
         def __init__(self, args: list[str], run: bool) -> None:
             self._stage = args[0] if run else "check"
@@ -107,26 +108,20 @@ def _command_line(package: Any, has_default: bool) -> Any:
             # Each command's parser takes a while to build.
             return {stage: skipped for stage, skipped in super().subcommands().items() if stage == self._stage}
 
-        def add_arguments_to_parser(self, parser: Any) -> None:
+        def add_arguments_to_parser(self, parser: ArgumentParser) -> None:
             parser.set_defaults({"data": {"class_path": "lightning_scalegnn.ScaleGNNDataModule"}})
             if has_default:
                 parser.set_defaults({"model": {"class_path": _CLASSIFIER}})
             if self._stage == "predict":
                 parser.add_argument("--output", default="predictions", help="A folder for the Parquet files.")
             if self._stage == "check":
-                parser.add_argument(
-                    "--grid", type=tuple[int, int, int] | None, help="By default the strategy's, or else [2,2,2]."
-                )
+                parser.add_argument("--grid", type=Axes | None, help="By default the strategy's, or else [2,2,2].")
                 parser.add_function_arguments(checking.check, skip={"module", "datamodule", "grid"}, as_group=False)
 
         def _parse_ckpt_path(self) -> None:
             path = self.config.get(f"{self._stage}.ckpt_path")
-            if (
-                path
-                and "://" not in str(path)
-                and path not in ("best", "last", "hpc")
-                and (model := _saved_model(path))
-            ):
+            is_local = path and "://" not in str(path) and path not in ("best", "last", "hpc")
+            if is_local and (model := _saved_model(path)):
                 self.config = self.parser.parse_object({self._stage: {"model": model}}, self.config)
             model = self.config.get(f"{self._stage}.model" if self.config.get("subcommand") else "model")
             if has_default and model is not None and model.class_path != _CLASSIFIER:
@@ -142,7 +137,7 @@ def _command_line(package: Any, has_default: bool) -> Any:
             self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
             super().instantiate_classes()
 
-        def instantiate_trainer(self, **kwargs: Any) -> Any:
+        def instantiate_trainer(self, **kwargs: object) -> lightning.pytorch.Trainer | None:
             if self._stage == "check":
                 return None
             if self._get(self.config, "trainer.logger") is False:
@@ -157,7 +152,7 @@ def _command_line(package: Any, has_default: bool) -> Any:
     return CommandLine
 
 
-def _saved_model(path: Any) -> dict[str, Any]:
+def _saved_model(path: str) -> dict[str, object]:
     """A checkpoint's hyperparameters, as the parser takes them."""
     file = os.path.join(path, table_files.MAIN) if table_files.is_sharded(path) else path
     if not os.path.isfile(file):
@@ -186,5 +181,6 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) 
                 "NodeClassifier takes a graph of one node type, but this one is typed. Name another `--model`."
             )
         splits = STAGES.get(stage, ["train", "test"])
-        validates = "train" in splits and task.has_nodes(graph, "val")
-        task.require(graph, splits + ["val"] * validates, options)
+        if "train" in splits and (val_mask := graph.tensor("val_mask")) is not None and val_mask.any():
+            splits = [*splits, "val"]
+        task.require(graph, splits, options)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
+from torch_geometric.data import Data
 from tqdm import tqdm
 
 from lightning_scalegnn.checking.forks import RankError, on_ranks
@@ -54,11 +55,12 @@ def main(args: list[str]) -> None:
     task.require(datamodule._graph, ["train", "test"], sizes)
     if (samples := min(data.num_edges // (_NEIGHBOURS * data.num_nodes), 4)) > 1:
         datamodule = ScaleGNNDataModule(data, max(math.ceil(data.num_nodes / samples), 2))
+    plural = "s" if options.devices > 1 else ""
     outputs = "labels" if sizes["multilabel"] else "classes"
     print(
         f"Graph: {options.data or 'synthetic'}, with {data.num_nodes:,} nodes, {data.num_edges:,} edges, "
         f"{sizes['in_channels']:,} features and {sizes['out_channels']} {outputs}.\n"
-        f"Training on {options.devices} CPU rank{'s' * (options.devices > 1)}. The first run also compiles kernels.",
+        f"Training on {options.devices} CPU rank{plural}. The first run also compiles kernels.",
         flush=True,
     )
     try:
@@ -104,21 +106,21 @@ class _Watcher(pl.Callback):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: object) -> None:
         self._bar = tqdm(total=_STEPS, desc=self._name, unit="step", disable=not trainer.is_global_zero)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: object, batch: Data, batch_idx: int) -> None:
         if trainer.global_step == 0:
             own = origin(batch.edge_index)
             assert own is not None
             held = len(batch.x.to_local()), own.subgraph.block().nnz
             self.share = _Share(own.subgraph.targets.coordinates, *held, batch.num_nodes, batch.edge_index.size(1))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: object, outputs: Any, *_: object) -> None:
         self._bar.set_postfix(loss=f"{float(outputs['loss']):.3f}", refresh=False)
         self._bar.update()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: pl.Trainer, pl_module: object) -> None:
         self._bar.close()
 
 

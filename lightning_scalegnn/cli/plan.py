@@ -1,9 +1,9 @@
-"""`scalegnn plan`: the planner's table, for a graph and a cluster that need not be at hand."""
+"""`scalegnn plan`: the planner's estimates, for a graph and a cluster that need not be at hand."""
 
 import argparse
 import json
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -34,7 +34,7 @@ def main(args: list[str]) -> None:
     else:
         _describe(options, workload, cluster)
         shown = estimates[: options.top]
-        _print_table(shown + [chosen] * (chosen not in shown), chosen, cluster)
+        _print_estimates(shown if chosen in shown else [*shown, chosen], chosen, cluster)
         if reason := planner.explain(chosen, workload, model, cluster):
             print(f"\n{reason}")
         needs = f"{format_seconds(evaluation.seconds)} and {format_bytes(evaluation.memory)} a rank"
@@ -129,16 +129,9 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
 
 
 def _model(options: argparse.Namespace, features: int, classes: int) -> planner.Model:
+    layers = {name: getattr(options, name) for name in ("architecture", "hidden_channels", "num_layers", "heads")}
     with torch.device("meta"):
-        module = NodeClassifier(
-            features,
-            max(classes, 2),
-            False,
-            options.architecture,
-            options.hidden_channels,
-            options.num_layers,
-            options.heads,
-        )
+        module = NodeClassifier(features, max(classes, 2), multilabel=False, **layers)
     return replace(planner.Model.of(module), wire_bytes=2 if options.comm_dtype == "bf16" else 4)
 
 
@@ -164,15 +157,16 @@ def _describe(options: argparse.Namespace, workload: planner.Workload, cluster: 
     )
 
 
-def _print_table(estimates: list[planner.Estimate], chosen: planner.Estimate, cluster: planner.Cluster) -> None:
+def _print_estimates(estimates: list[planner.Estimate], chosen: planner.Estimate, cluster: planner.Cluster) -> None:
     print(f"{'grid':<18}" + "".join(f"{name:>14}" for name in ("time", "computing", "communicating", "sent", "memory")))
     for estimate in estimates:
         times = map(format_seconds, (estimate.seconds, estimate.computing, estimate.communicating))
         cells = (*times, format_bytes(estimate.bytes_sent), format_bytes(estimate.memory))
-        note = "  does not fit" if estimate.memory > cluster.memory else '  <- grid="auto"' * (estimate == chosen)
+        mark = '  <- grid="auto"' if estimate == chosen else ""
+        note = "  does not fit" if estimate.memory > cluster.memory else mark
         print(f"{estimate.shape.axes!s:<18}" + "".join(f"{cell:>14}" for cell in cells) + note)
 
 
-def _as_json(estimate: planner.Estimate, cluster: planner.Cluster) -> dict[str, Any]:
+def _as_json(estimate: planner.Estimate, cluster: planner.Cluster) -> dict[str, object]:
     figures = {name: getattr(estimate, name) for name in ("seconds", "bytes_sent", "bytes_between_hosts", "memory")}
     return {"grid": estimate.shape.axes, **figures, "fits": estimate.memory <= cluster.memory}

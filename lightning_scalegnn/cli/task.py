@@ -1,15 +1,16 @@
 """What a graph asks of a model, found before any rank starts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from torch import Tensor
 
 from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import TypedGraph, node_sets
+from lightning_scalegnn.graph.typed import AnyGraph, node_sets
 from lightning_scalegnn.sampling.walks import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
@@ -18,7 +19,7 @@ _RUN = 1 << 20  # The labels of a store are read in runs.
 def sizes(graph: Graph) -> dict[str, Any]:
     """`in_channels`, `out_channels` and `multilabel`, as far as the graph tells."""
     x, y = _features(graph), graph.tensor("y")
-    found: dict[str, Any] = {} if x is None or x.ndim != 2 else {"in_channels": x.size(1)}
+    found = {} if x is None or x.ndim != 2 else {"in_channels": x.size(1)}
     if y is not None and y.ndim == 2 and y.size(1) > 1:
         found |= {"out_channels": y.size(1), "multilabel": True}
     elif y is not None:
@@ -27,26 +28,23 @@ def sizes(graph: Graph) -> dict[str, Any]:
     return found
 
 
-def structure(graph: Graph | TypedGraph, walker: WalkSampler | None) -> dict[str, Any]:
+def structure(graph: AnyGraph, walker: WalkSampler | None) -> dict[str, object]:
     """`num_nodes`, `slots` and, for a typed graph, `edge_types` and `in_channels`. With walks, of their types alone."""
     walked = None if walker is None else walker.node_types
-    nodes = {kind: part for kind, part in node_sets(graph).items() if walked is None or kind in walked}
-    slots = {
-        kind: [name for name, (of, *_) in part.attributes.items() if of is Kind.LISTS] for kind, part in nodes.items()
-    }
+    num_nodes, lists, in_channels = {}, {}, {}
+    for node_type, nodes in node_sets(graph).items():
+        if walked is None or node_type in walked:
+            num_nodes[node_type] = nodes.num_nodes
+            lists[node_type] = [name for name, (kind, *_) in nodes.attributes.items() if kind is Kind.LISTS]
+            if (x := nodes.tensor("x")) is not None and x.ndim == 2:
+                in_channels[node_type] = x.size(1)
     if isinstance(graph, Graph):
-        return {"num_nodes": graph.num_nodes, "slots": slots[None]}
-    return {
-        "num_nodes": {kind: part.num_nodes for kind, part in nodes.items()},
-        "slots": slots,
-        "edge_types": [list(kind) for kind in graph.relations],
-        "in_channels": {
-            kind: x.size(1) for kind, part in nodes.items() if (x := part.tensor("x")) is not None and x.ndim == 2
-        },
-    }
+        return {"num_nodes": graph.num_nodes, "slots": lists[None]}
+    edge_types = [list(edge_type) for edge_type in graph.relations]
+    return {"num_nodes": num_nodes, "slots": lists, "edge_types": edge_types, "in_channels": in_channels}
 
 
-def require(graph: Graph, splits: Iterable[str], options: Any) -> None:
+def require(graph: Graph, splits: Iterable[str], options: Mapping[str, int] | Namespace) -> None:
     """Refuse a graph on whose `splits` a NodeClassifier with these options cannot be scored."""
     x = _features(graph)
     if x is None or x.ndim != 2:
@@ -65,11 +63,6 @@ def require(graph: Graph, splits: Iterable[str], options: Any) -> None:
             )
         for run, selected in zip(y.split(_RUN), mask.split(_RUN), strict=True):
             _check_labels(run[selected].double(), split, options["out_channels"], bool(options["multilabel"]))
-
-
-def has_nodes(graph: Graph, split: str) -> bool:
-    mask = graph.tensor(f"{split}_mask")
-    return mask is not None and bool(mask.any())
 
 
 def _features(graph: Graph) -> Tensor | None:
