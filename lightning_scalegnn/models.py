@@ -68,19 +68,15 @@ class NodeClassifier(lightning.pytorch.LightningModule):
         _check_options(architecture, sizes, rates)
         self.save_hyperparameters({"architecture": str(architecture), "multilabel": bool(multilabel)} | sizes | rates)
         self.multilabel = bool(multilabel)
-        widths = [sizes["in_channels"], *[sizes["hidden_channels"]] * (num_layers - 1), sizes["out_channels"]]
+        in_channels, out_channels, width, num_layers, heads = sizes.values()
         self.net: nn.Module
         if architecture == "residual_gcn":
-            self.net = _ResidualGCN(widths[0], sizes["hidden_channels"], widths[-1], num_layers, dropout)
+            self.net = _ResidualGCN(in_channels, width, out_channels, num_layers, dropout)
         elif architecture == "transformer":
-            self.net = _Transformer(
-                (widths[0], sizes["hidden_channels"], widths[-1]), num_layers, sizes["heads"], dropout
-            )
+            self.net = _Transformer(in_channels, width, out_channels, num_layers, heads, dropout)
         else:
-            self.net = _Stack(architecture, widths, sizes["heads"], dropout)
-        self.metrics = nn.ModuleDict(
-            {split: nn.ModuleDict(_metrics(widths[-1], self.multilabel)) for split in ("val", "test")}
-        )
+            self.net = _Stack(architecture, [in_channels, *[width] * (num_layers - 1), out_channels], heads, dropout)
+        self.metrics = nn.ModuleDict({split: _metrics(out_channels, self.multilabel) for split in ("val", "test")})
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """The logits, `[num_nodes, out_channels]`."""
@@ -135,8 +131,8 @@ class NodeClassifier(lightning.pytorch.LightningModule):
         self.log(f"{split}_loss", self._loss(logits, y), batch_size=len(y))
         probabilities = self._probabilities(logits)
         is_binary = not self.multilabel and logits.size(1) == 2
-        metrics: Any = self.metrics[split]
-        for name, metric in metrics.items():
+        for name, metric in self.metrics[split].named_children():
+            assert isinstance(metric, Metric)
             metric.update(probabilities[:, 1] if is_binary else probabilities, y)
             self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=len(y))
 
@@ -181,12 +177,11 @@ class _ResidualGCN(nn.Module):
 
 
 class _Transformer(nn.Module):
-    def __init__(self, widths: tuple[int, int, int], num_layers: int, heads: int, dropout: float) -> None:
+    def __init__(self, inputs: int, width: int, outputs: int, num_layers: int, heads: int, dropout: float) -> None:
         super().__init__()
-        in_channels, width, out_channels = widths
-        self.first = nn.Linear(in_channels, width)
+        self.first = nn.Linear(inputs, width)
         self.blocks = nn.ModuleList(_TransformerBlock(width, heads, dropout) for _ in range(num_layers))
-        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, out_channels))
+        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         x = self.first(x)
@@ -220,15 +215,15 @@ class _MeanAUROC(scores.MultilabelAUROC):
         return super().compute()[lowest != highest].mean()
 
 
-def _metrics(outputs: int, multilabel: bool) -> dict[str, Metric]:
+def _metrics(outputs: int, multilabel: bool) -> nn.ModuleDict:
     # Validating its arguments makes a metric look at all labels at once.
     options: dict[str, Any] = {"validate_args": False}
     if multilabel:
         accuracy = scores.MultilabelAccuracy(outputs, average="micro", **options)
-        return {"acc": accuracy, "auroc": _MeanAUROC(outputs, average=None, **options)}
+        return nn.ModuleDict({"acc": accuracy, "auroc": _MeanAUROC(outputs, average=None, **options)})
     if outputs == 2:
-        return {"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)}
-    return {"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)}
+        return nn.ModuleDict({"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)})
+    return nn.ModuleDict({"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)})
 
 
 def _check_options(architecture: str, sizes: dict[str, int], rates: dict[str, float]) -> None:

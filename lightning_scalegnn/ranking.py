@@ -1,7 +1,6 @@
 """Each query's best items by dot product, a block of scores at a time, on sharded or ordinary tensors."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -127,7 +126,7 @@ class _Ranking:
                 yield where, block.index_select(0, order)
 
 
-def _rows(tensor: Any, like: Layout, dim: int) -> Layout:
+def _rows(tensor: Tensor, like: Layout, dim: int) -> Layout:
     return tensor.rows if isinstance(tensor, ShardedTensor) else like.block_distributed(tensor.size(dim))
 
 
@@ -138,7 +137,6 @@ def _candidates(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return scores, torch.arange(scores.size(1), device=device).expand_as(scores)
     leading = scores[:, : groups * _GROUP].view(-1, _GROUP, groups).amax(1).topk(k, sorted=False).indices
     members = (leading[:, :, None] + groups * torch.arange(_GROUP, device=device)).flatten(1)
-    columns = torch.cat(
-        [members, torch.arange(groups * _GROUP, scores.size(1), device=device).expand(len(scores), -1)], 1
-    )
+    ungrouped = torch.arange(groups * _GROUP, scores.size(1), device=device).expand(len(scores), -1)
+    columns = torch.cat([members, ungrouped], 1)
     return scores.gather(1, columns), columns
