@@ -105,7 +105,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         if stage == "fit":  # A checkpoint, if there is one, is loaded after this.
             self._trained_classes = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         names = self._trained_classes or self._graph.class_names
         return {"class_names": names} if names else {}
 
@@ -130,10 +130,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         """The slow part of opening the graph, which the strategy does while the weights travel."""
         graphs = dict.fromkeys(self._graphs.values())
         if self._stage_dir is not None:
-            stores = {graph: store for graph in graphs if (store := store_path(graph))}
-            copies = {
-                graph: open_graph(local_copy(store, self._stage_dir), self._nodes) for graph, store in stores.items()
-            }
+            paths = {graph: local_copy(path, self._stage_dir) for graph in graphs if (path := store_path(graph))}
+            copies = {graph: open_graph(path, self._nodes) for graph, path in paths.items()}
             self._graphs = {split: copies[graph] for split, graph in self._graphs.items()}
             self._graph, self._stage_dir = self._graphs["train"], None
             self._walker = None if self.walks is None else self._walks(self.walks)
@@ -143,9 +141,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     def _walks(self, walks: Walks) -> WalkSampler:
         if not isinstance(walks, Walks):
             raise TypeError(f"`walks` is {walks!r}, but must be a `lightning_scalegnn.Walks`.")
-        given = [
-            name for name in ("train_fraction", "rescale", "edge_batch_size", "neg_sampling") if getattr(self, name)
-        ]
+        others = ("train_fraction", "rescale", "edge_batch_size", "neg_sampling")
+        given = [name for name in others if getattr(self, name)]
         if given or isinstance(self.batch_size, dict):
             name = given[0] if given else "batch_size"
             raise ValueError(f"`{name}` describes samples of the graph, but with `walks` training gets none. Drop it.")

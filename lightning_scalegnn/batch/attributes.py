@@ -23,6 +23,7 @@ from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 from scalegnn_kernels.rows import row_indices
 
+Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it
 _NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
 
 
@@ -39,15 +40,11 @@ ORIGIN = CacheKey[Origin]()
 
 
 class Attributes(ABC):
-    """A tensor is read when it is first needed, and kept for later batches while nobody writes to it.
-
-    Args:
-        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
-    """
+    """A tensor is read when it is first needed, and kept for later batches while nobody writes to it."""
 
     rows: Layout
 
-    def __init__(self, graph: Graph, nodes: NodeLayout, dtype: torch.dtype | None) -> None:
+    def __init__(self, graph: Graph, nodes: NodeLayout, dtype: Dtype) -> None:
         self._graph, self._grid, self._executor, self._dtype = graph, nodes.grid, nodes.executor, dtype
         self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
         self._caches: dict[str, TensorCache] = {}
@@ -101,7 +98,7 @@ class Attributes(ABC):
 class NodeAttributes(Attributes):
     rows: NodeLayout
 
-    def __init__(self, nodes: LocalNodes, rows: NodeLayout, seeds: str | None, dtype: torch.dtype | None) -> None:
+    def __init__(self, nodes: LocalNodes, rows: NodeLayout, seeds: str | None, dtype: Dtype) -> None:
         super().__init__(nodes.graph, rows, dtype)
         self.rows, self._nodes, self._seeds = rows, nodes, seeds
         self._masks = {name: nodes.values(name) for name in nodes.split_masks}
@@ -148,24 +145,13 @@ class NodeAttributes(Attributes):
 
 
 class EdgeAttributes(Attributes):
-    """With `is_of_pairs`, the edges are to be scored and carry no messages, so their block is not cut."""
-
-    def __init__(
-        self,
-        subgraph: LocalSubgraph,
-        sources: NodeLayout,
-        targets: NodeLayout,
-        dtype: torch.dtype | None,
-        is_of_pairs: bool = False,
-    ) -> None:
-        super().__init__(subgraph.graph, targets, dtype)
-        self._subgraph, self._sources, self.targets, self._is_of_pairs = subgraph, sources, targets, is_of_pairs
+    def __init__(self, edges: LocalSubgraph, sources: NodeLayout, targets: NodeLayout, dtype: Dtype) -> None:
+        super().__init__(edges.graph, targets, dtype)
+        self._subgraph, self._sources, self.targets = edges, sources, targets
 
     def own_counts(self) -> list[int]:
         if self._subgraph.num_edges is not None:
             return []
-        if self._is_of_pairs:
-            return [len(self._subgraph.own_edges.ids)]
         return [self._subgraph.block().nnz if self._grid.z.rank == 0 else 0]  # The ranks along z hold one block.
 
     def set_totals(self, totals: Sequence[int]) -> None:
@@ -193,13 +179,21 @@ class EdgeAttributes(Attributes):
             return self.tensor(name)
         if self._subgraph.is_as_given:
             return self.whole_value(name)
-        return self._graph.take(
-            name, self.rows.group.all_gather(self.rows.keys, self.rows.counts()).sort().values.cpu()
-        )
+        ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
+        return self._graph.take(name, ids.sort().values.cpu())
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
-        if not self._is_of_pairs:
-            tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets))
+        tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets))
+        return tensor
+
+
+class PairAttributes(EdgeAttributes):
+    """Pairs are to be scored and carry no messages, so their block is not cut."""
+
+    def own_counts(self) -> list[int]:
+        return [len(self._subgraph.own_edges.ids)] if self._subgraph.num_edges is None else []
+
+    def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
         return tensor
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-import torch
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.batch.attributes import Attributes, EdgeAttributes, NodeAttributes
+from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttributes, NodeAttributes, PairAttributes
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
 from lightning_scalegnn.comm.grid import Grid
@@ -15,19 +14,14 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.typed import EdgeKey, StoreKey, ends, stores
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.local_batch import LocalBatch
-from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.tensor.layout import Runs
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
 class ShardedBatch:
-    """Building it is collective: one all-reduce settles the batch's global sizes.
+    """Building it is collective: one all-reduce settles the batch's global sizes."""
 
-    Args:
-        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
-    """
-
-    def __init__(self, local: LocalBatch, grid: Grid, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, local: LocalBatch, grid: Grid, dtype: Dtype = None) -> None:
         self._local, self._grid, self._dtype = local, grid, dtype
         self._nodes = {
             node_type: NodeAttributes(nodes, NodeLayout(nodes, grid, local.rescale), local.seeds, dtype)
@@ -36,7 +30,7 @@ class ShardedBatch:
         self.node_layouts = [nodes.rows for nodes in self._nodes.values()]
         for layout in self.node_layouts:
             layout.siblings = self.node_layouts
-        self._edges = {key: self._edge_attributes(key, subgraph) for key, subgraph in local.edges.items()}
+        self._edges = {key: EdgeAttributes(edges, *self._ends(key), dtype) for key, edges in local.edges.items()}
         self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {}  # those that every step on these nodes has
         self._all_reduce_sizes([*self._nodes.values(), *self._edges.values()])
 
@@ -80,15 +74,15 @@ class ShardedBatch:
     def _pair_attributes(self, edge_type: EdgeKey, pairs: Pairs) -> EdgeAttributes:
         if pairs.drawn is None and (edge_type, pairs.graph) in self._pairs:
             return self._pairs[edge_type, pairs.graph]
-        edges = self._edge_attributes(edge_type, self._local.subgraph_of(edge_type, pairs), is_of_pairs=True)
+        edges = PairAttributes(self._local.subgraph_of(edge_type, pairs), *self._ends(edge_type), self._dtype)
         self._all_reduce_sizes([edges])
         if pairs.drawn is None:
             self._pairs[edge_type, pairs.graph] = edges
         return edges
 
-    def _edge_attributes(self, key: StoreKey, subgraph: LocalSubgraph, is_of_pairs: bool = False) -> EdgeAttributes:
-        sources, targets = (self._nodes[node_type].rows for node_type in ends(key))
-        return EdgeAttributes(subgraph, sources, targets, self._dtype, is_of_pairs)
+    def _ends(self, key: StoreKey) -> tuple[NodeLayout, NodeLayout]:
+        source, target = ends(key)
+        return self._nodes[source].rows, self._nodes[target].rows
 
     def _all_reduce_sizes(self, everything: Sequence[Attributes]) -> None:
         counts = [attributes.own_counts() for attributes in everything]

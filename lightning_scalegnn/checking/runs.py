@@ -8,7 +8,7 @@ from lightning_scalegnn.checking import departures
 from lightning_scalegnn.checking.forks import RankError, on_ranks
 from lightning_scalegnn.checking.recording import Recording, record
 from lightning_scalegnn.checking.report import Axes, CheckReport, largest_differences
-from lightning_scalegnn.strategy.grids import Request
+from lightning_scalegnn.strategy.grids import GridOptions
 from lightning_scalegnn.strategy.packages import LightningModule
 
 
@@ -72,7 +72,7 @@ def check(
     return report
 
 
-def _checked_arguments(module: object, grid: object, steps: int, timeout: timedelta) -> Axes:
+def _checked_arguments(module: object, grid: Axes, steps: int, timeout: timedelta) -> Axes:
     if not isinstance(module, LightningModule):
         raise TypeError(f"`module` is a {type(module).__name__}, but must be a LightningModule.")
     if any(tensor.device.type != "cpu" for tensor in itertools.chain(module.parameters(), module.buffers())):
@@ -84,7 +84,7 @@ def _checked_arguments(module: object, grid: object, steps: int, timeout: timede
         raise ValueError(f"`steps` is {steps!r}, but must be a whole number of 1 or more.")
     if not isinstance(timeout, timedelta):
         raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
-    axes = Request.parse(grid, None).axes
+    axes = GridOptions.parse(grid, None).axes
     if axes is None:
         raise ValueError('`grid` is "auto", but the check has no devices to choose from. Pass sizes such as (2, 2, 2).')
     return axes

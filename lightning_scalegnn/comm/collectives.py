@@ -38,11 +38,8 @@ def all_to_all(rows: Tensor, group: Group, send_counts: Sequence[int], receive_c
     if group.size == 1:
         return rows
     exchange = Group.all_to_all if group.offloader is None else _all_to_all_in_rounds
-    return linear_map(
-        rows,
-        lambda rows: exchange(group, rows, send_counts, receive_counts),
-        lambda grad: exchange(group, grad, receive_counts, send_counts),
-    )
+    there, back = (send_counts, receive_counts), (receive_counts, send_counts)
+    return linear_map(rows, lambda rows: exchange(group, rows, *there), lambda grad: exchange(group, grad, *back))
 
 
 def _all_to_all_in_rounds(
@@ -98,9 +95,5 @@ def replicated_gather(rows: Tensor, group: Group, counts: Sequence[int]) -> Tens
     rows = loaded(rows)
     if group.size == 1:
         return rows
-    start = sum(counts[: group.rank])
-    return linear_map(
-        rows,
-        lambda rows: group.all_gather(rows, counts),
-        lambda grad: grad.narrow(0, start, counts[group.rank]).clone(),
-    )
+    own = slice(sum(counts[: group.rank]), sum(counts[: group.rank + 1]))
+    return linear_map(rows, lambda rows: group.all_gather(rows, counts), lambda grad: grad[own].clone())

@@ -81,12 +81,11 @@ class World:
             self.mailbox = _connected_mailbox(self.everyone)
         if self.mailbox is not None:
             self.everyone.use(self.mailbox)
-        # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
-        # NCCL has levels of its own.
         stated, by_host = os.environ.get("SCALEGNN_HIERARCHY", "auto"), np.reshape(self.hosts.by_host, (1, -1))
-        self.is_hierarchical = (
-            self.everyone.broadcast_object(stated != "0") and self.size > 1 and "nccl" not in dist.get_backend()
-        )
+        is_allowed = self.everyone.broadcast_object(stated != "0")
+        # NCCL has levels of its own.
+        self.is_hierarchical = is_allowed and self.size > 1 and "nccl" not in dist.get_backend()
+        # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
         self.gradients = gradients = self.group("gradients", by_host, is_threaded=True)
         if isinstance(gradients, TwoLevelGroup) and self.everyone.broadcast_object(stated != "1"):
             self.is_hierarchical = hierarchy.is_faster(gradients, device)

@@ -192,9 +192,7 @@ class Group:
         self._announce("broadcast")
         box = [value]
         with self._explained("broadcast"):
-            dist.broadcast_object_list(
-                box, group=self.handle, group_src=self._in_handle[source], device=torch.device("cpu")
-            )
+            dist.broadcast_object_list(box, self.members[source], self.handle, torch.device("cpu"))
         return box[0]
 
     def all_gather_object(self, value: T) -> list[T]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,18 +16,12 @@ from lightning_scalegnn.tensor.redistribute import shard, share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, is_in_place
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, TorchFunction, is_in_place
 
 _METADATA = {*functions(METADATA), torch._has_compatible_shallow_copy_type}
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
-_FILLS = {
-    Tensor.normal_,
-    Tensor.uniform_,
-    nn.init.normal_,
-    nn.init.uniform_,
-    nn.init.kaiming_uniform_,
-    nn.init.constant_,
-}
+_FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
+_FILLS |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.constant_}
 _OF_LOCAL = {*functions("_version grad_fn is_leaf requires_grad"), Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 
@@ -39,7 +33,7 @@ class TableWeight(Tensor):
     table: Table
 
     @staticmethod
-    def __new__(cls, table: Table) -> Any:
+    def __new__(cls, table: Table) -> Self:
         self: Any = Tensor._make_wrapper_subclass(cls, table.shape, dtype=table.local.dtype, device=table.local.device)
         self.table = table
         return self
@@ -55,12 +49,14 @@ class TableWeight(Tensor):
         local = table.local.detach().clone().requires_grad_(table.local.requires_grad)
         return TableWeight(Table(table.name, local, table.rows, table.batch))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         whole = gathered(self.table.local, self.table.rows, everywhere=True)
         return nn.Parameter, (whole, self.table.local.requires_grad)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
@@ -79,11 +75,11 @@ class TableWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"`{func}` got a sharded table from TorchScript or C++. Pass `shard_tables=False`.")
 
 
-def _method(func: Any, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
+def _method(func: TorchFunction, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
     table, local = weight.table, weight.table.local
     if func in _OF_LOCAL or func is Tensor.requires_grad_:
         result = func(local, *args, **kwargs)

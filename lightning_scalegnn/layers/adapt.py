@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -13,6 +12,7 @@ from torch_geometric.nn.models.sgformer import SGModule
 
 from lightning_scalegnn.layers import message_passing
 from lightning_scalegnn.layers.attention import linear
+from lightning_scalegnn.layers.message_passing import Method
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
@@ -28,7 +28,7 @@ def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], inpu
         run.sync_batchnorm = earlier
 
 
-_REPLACEMENTS: dict[type, dict[str, Callable[..., Any]]] = {
+_REPLACEMENTS: dict[type, dict[str, Method]] = {
     MessagePassing: {name: getattr(message_passing, name) for name in ("forward", "propagate", "edge_updater")},
     nn.SyncBatchNorm: {"forward": _sync_batch_norm},
     SGModule: {"forward": linear.forward},
@@ -39,15 +39,15 @@ _REPLACEMENTS: dict[type, dict[str, Callable[..., Any]]] = {
 class _Override:
     """An instance attribute that hides one of the layer's methods."""
 
-    def __init__(self, layer: nn.Module, name: str, replacement: Callable[..., Any], previous: Any) -> None:
+    def __init__(self, layer: nn.Module, name: str, replacement: Method, previous: Method | None) -> None:
         self.layer, self.name, self.replacement, self.previous = layer, name, replacement, previous
         self.is_last = False
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Method:
         return self.previous or getattr(type(self.layer), self.name).__get__(self.layer)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.replacement(self.layer, self.__wrapped__, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict) -> "_Override":
@@ -55,7 +55,7 @@ class _Override:
         layer, previous = copy.deepcopy((self.layer, self.previous), memo)
         return _Override(layer, self.name, self.replacement, previous)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickled layer gets its own method back, so it loads without this package."""
         return getattr, (self.layer, self.name)
 
@@ -64,10 +64,10 @@ def layers_of(module: nn.Module) -> dict[str, MessagePassing]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, MessagePassing)}
 
 
-def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Callable[..., Any]]]:
+def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Method]]:
     for layer in module.modules():
-        for kind, replacements in _REPLACEMENTS.items():
-            if isinstance(layer, kind):
+        for layer_class, replacements in _REPLACEMENTS.items():
+            if isinstance(layer, layer_class):
                 yield from ((layer, name, replacement) for name, replacement in replacements.items())
 
 

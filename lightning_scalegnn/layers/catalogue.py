@@ -7,31 +7,17 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
 
+_WEIGHTED = """
+    APPNP ARMAConv ClusterGCNConv GatedGraphConv GCN2Conv GCNConv GraphConv LGConv MixHopConv SGConv SimpleConv SSGConv
+    TAGConv WLConvContinuous
+"""
 # `message` functions that return `x_j`, times the named argument if it is given. A subclass that keeps the
 # function is covered; one that overrides it is not.
-_WEIGHT_OF_MESSAGE: dict[object, str | None] = (
-    {layer.message: None for layer in (MessagePassing, gnn.GINConv, gnn.MFConv, gnn.SAGEConv, gnn.SignedConv)}
-    | {
-        layer.message: "edge_weight"
-        for layer in (
-            gnn.APPNP,
-            gnn.ARMAConv,
-            gnn.ClusterGCNConv,
-            gnn.GatedGraphConv,
-            gnn.GCN2Conv,
-            gnn.GCNConv,
-            gnn.GraphConv,
-            gnn.LGConv,
-            gnn.MixHopConv,
-            gnn.SGConv,
-            gnn.SimpleConv,
-            gnn.SSGConv,
-            gnn.TAGConv,
-            gnn.WLConvContinuous,
-        )
-    }
-    | {gnn.ChebConv.message: "norm"}
-)
+_WEIGHT_OF_MESSAGE: dict[object, str | None] = {
+    **{getattr(gnn, name).message: None for name in ("MessagePassing", "GINConv", "MFConv", "SAGEConv", "SignedConv")},
+    **{getattr(gnn, name).message: "edge_weight" for name in _WEIGHTED.split()},
+    gnn.ChebConv.message: "norm",
+}
 
 # `forward` functions that pass `edge_index` to `gcn_norm`, if it is a tensor, and otherwise only to `propagate`.
 # Each gives the number of hops.
@@ -47,17 +33,9 @@ _NORMALISING_FORWARDS: dict[object, Callable[[MessagePassing], int]] = {
     gnn.TAGConv.forward: lambda layer: layer.K,
 }
 
-# Their sums are over softmax weights, which a sample does not bias.
-_SOFTMAX_LAYERS = (
-    gnn.AGNNConv,
-    gnn.GATConv,
-    gnn.GATv2Conv,
-    gnn.PointTransformerConv,
-    gnn.SuperGATConv,
-    gnn.TransformerConv,
-)
-
 _ATTENTION_LAYERS = (gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv)
+# Their sums are over softmax weights, which a sample does not bias.
+_SOFTMAX_LAYERS = (*_ATTENTION_LAYERS, gnn.AGNNConv, gnn.PointTransformerConv, gnn.SuperGATConv)
 
 _STAGES = ("propagate", "message", "aggregate", "edge_update")
 _HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
@@ -115,23 +93,16 @@ def attention_class(layer: MessagePassing) -> type | None:
 
 def _is_unwatched(layer: MessagePassing) -> bool:
     """Whether none of the user's code sees the messages."""
-    return (
-        all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
-        and not any(getattr(layer, hooks) for hooks in _HOOKS)
-        and not layer.explain
-    )
+    is_stock = all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
+    return is_stock and not any(getattr(layer, hooks) for hooks in _HOOKS) and not layer.explain
 
 
 def is_plain_linear(linear: gnn.Linear, x: object) -> bool:
     """Whether the weight may be applied to `x` in another way than by a call, with nobody watching."""
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return (
-        type(linear) is gnn.Linear
-        and not any(getattr(linear, name) for name in hooks)
-        and "forward" not in vars(linear)
-        and isinstance(x, Tensor)
-        and x.shape[1:] == linear.weight.shape[1:]
-    )
+    if type(linear) is not gnn.Linear or "forward" in vars(linear) or any(getattr(linear, name) for name in hooks):
+        return False
+    return isinstance(x, Tensor) and x.shape[1:] == linear.weight.shape[1:]
 
 
 def sends_rows(layer: MessagePassing) -> bool:

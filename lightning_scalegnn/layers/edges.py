@@ -47,9 +47,8 @@ def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
         return edge_index
 
     def distribute() -> tuple[ShardedTensor, Tensor]:
-        return shard(
-            edge_index, like.block_distributed(edge_index.size(1), like_nodes=False), 1
-        ), edge_index  # It pins the id.
+        rows = like.block_distributed(edge_index.size(1), like_nodes=False)
+        return shard(edge_index, rows, 1), edge_index  # Holding it keeps its id from being reused.
 
     if edge_index.is_inference():
         return distribute()[0]
@@ -69,13 +68,9 @@ class Edges(NamedTuple):
     def are_the_graphs(self) -> bool:
         """Whether these are the batch's own edges, with no weight or one of their own attributes."""
         own, weight = origin(self.edge_index), origin(self.weight)
-        return (
-            own is not None
-            and own.name == "edge_index"
-            and self.sources is own.sources
-            and self.targets is own.targets
-            and (self.weight is None or (weight is not None and weight.subgraph is own.subgraph))
-        )
+        if own is None or (own.name, own.sources, own.targets) != ("edge_index", self.sources, self.targets):
+            return False
+        return self.weight is None or (weight is not None and weight.subgraph is own.subgraph)
 
     @property
     def weight_name(self) -> str | None:
@@ -105,9 +100,8 @@ class Edges(NamedTuple):
         """The block without values."""
         if (subgraph := self.subgraph) is None:
             return self._exchanged().block
-        return self.edge_index.remember(
-            _OWN_PATTERN, lambda: self._with_sides(subgraph.block(), subgraph.graph.has_loops)
-        )
+        has_loops = subgraph.graph.has_loops
+        return self.edge_index.remember(_OWN_PATTERN, lambda: self._with_sides(subgraph.block(), has_loops))
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
@@ -169,9 +163,8 @@ class Edges(NamedTuple):
         entries = by_key[entries]
 
         def restore(values: Tensor) -> Tensor:
-            values = collectives.reduce_scatter(
-                values.new_empty(values.shape).index_copy(0, entries, values), grid.z, along_z
-            )
+            as_delivered = values.new_empty(values.shape).index_copy(0, entries, values)
+            values = collectives.reduce_scatter(as_delivered, grid.z, along_z)
             values = collectives.all_to_all(values, grid.replica, received, sent)
             return values.new_empty(values.shape).index_copy(0, order, values)
 

@@ -1,7 +1,6 @@
 """The fused tier's weighted sum or mean over neighbours, as one 3D product with nothing of size edges x features."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +13,7 @@ from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.ops.executor import Executor, Product
 from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
 from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
 from lightning_scalegnn.tensor.layout import Layout
@@ -87,14 +86,7 @@ _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary(
 class _LocalProduct(Expr):
     """Only for a product that no transfer follows, since deferred work must not communicate."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        finish: Callable[[Block, Tensor], Tensor],
-        block: Block,
-        columns: Tensor,
-        dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, executor: Executor, finish: Product, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
         super().__init__(executor, columns)
         self.finish, self.block, self.dtype = finish, block, dtype
 

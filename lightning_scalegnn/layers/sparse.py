@@ -11,7 +11,7 @@ from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules.registry import functions, require
-from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor
+from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor, TorchFunction
 from lightning_scalegnn.tensor.sparse import SPARSE_RULES, ShardedAdjacency
 
 
@@ -33,15 +33,14 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
     """The entries as edges from the rows of `x`."""
     like = adj_t.edge_index.rows
-    sources = (
-        x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else like.block_distributed(x.size(node_dim))
-    )
+    own = x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else None
+    sources = own or like.block_distributed(x.size(node_dim))
     is_square = adj_t.size(0) == sources.length and not like.nodes.siblings[1:]
     targets = sources if is_square else like.block_distributed(adj_t.size(0))
     return Edges(adj_t.edge_index, adj_t.entries, sources, targets)
 
 
-def _product(func: Any, adj_t: Any = None, x: Any = None, reduce: str = "sum", **others: Any) -> Tensor:
+def _product(func: TorchFunction, adj_t: Any = None, x: Any = None, reduce: str = "sum", **others: object) -> Tensor:
     require(is_torch_sparse_tensor(adj_t) and isinstance(x, Tensor) and x.layout == torch.strided and not others)
     require(adj_t.ndim == x.ndim == 2 and adj_t.size(1) == len(x) and getattr(x, "row_dim", 0) == 0)
     adj_t = adj_t if isinstance(adj_t, ShardedAdjacency) else as_sharded_adjacency(adj_t, x.rows)
@@ -52,7 +51,7 @@ def _product(func: Any, adj_t: Any = None, x: Any = None, reduce: str = "sum", *
 
 
 def _sparse_or(dense: Rule | None) -> Rule:
-    def either(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def either(func: TorchFunction, *args: Any, **kwargs: Any) -> Tensor:
         if args and is_torch_sparse_tensor(args[0]):
             return _product(func, *args, **kwargs)
         if dense is None:

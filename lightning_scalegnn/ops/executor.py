@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,85 +15,61 @@ from lightning_scalegnn.ops.tiled import spmm as tiled_spmm
 from scalegnn_kernels.attention import Operands, Settings
 
 RowFunction = Callable[..., Tensor]
+Product = Callable[[Block, Tensor], Tensor]
+Weights = Sequence[Tensor | None]
 
 
-class Executor(Protocol):
-    grid: Grid
-    block_device: torch.device  # where blocks are prepared and kept
-    recomputes: bool  # whether `map_rows` may keep only its inputs for backward, so that calls are best joined
+class Executor:
+    """In memory."""
+
+    recomputes = False  # whether `map_rows` may keep only its inputs for backward, so that calls are best joined
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.block_device = grid, grid.device
 
     def spmm(self, block: Block, h: Tensor, widths: list[int]) -> Tensor:
         """A·H for this rank's rows, in the chunks of columns that `chunk_widths` gave. Collective."""
-
-    def attend(self, block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
-        """The result for this rank's targets, and if asked for, the entries' scores. Collective."""
-
-    def map_rows(
-        self, function: RowFunction, rows: Sequence[Tensor], weights: Sequence[Tensor | None] = (), row_bytes: int = 0
-    ) -> Tensor:
-        """`function(*rows, *weights)`, which treats each row by itself and makes `row_bytes` of each."""
-
-    def chunk_widths(self, block: Block, num_sources: int, h: Tensor) -> list[int]:
-        """Several, where a product's transfers can hide behind its work."""
-
-    def local_spmm(self, block: Block) -> Callable[[Block, Tensor], Tensor] | None:
-        """What finishes a product on `spmm.spread`'s columns without communication, if anything can."""
-
-    def compact(self, block: Block) -> Block:
-        """The block as products want it. Collective."""
-
-    def preparing(self) -> AbstractContextManager[None]:
-        """Around passes over a whole block's arrays."""
-
-    def place(self, tensor: Tensor) -> Tensor:
-        """The same values, held as this grid holds a batch's data. Differentiable."""
-
-    def has_room(self, nbytes: int) -> bool: ...
-
-
-def executor_of(grid: Grid) -> Executor:
-    return InMemory(grid) if grid.offloader is None else Tiled(grid, grid.offloader)
-
-
-class InMemory(Executor):
-    def __init__(self, grid: Grid) -> None:
-        self.grid, self.block_device, self.recomputes = grid, grid.device, False
-
-    def spmm(self, block: Block, h: Tensor, widths: list[int]) -> Tensor:
         return spmm.multiply_overlapped(block, h, widths) if len(widths) > 1 else spmm.multiply(block, h)
 
     def attend(self, block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
+        """The result for this rank's targets, and if asked for, the entries' scores. Collective."""
         return attention.attend(block, operands, settings)
 
-    def map_rows(
-        self, function: RowFunction, rows: Sequence[Tensor], weights: Sequence[Tensor | None] = (), row_bytes: int = 0
-    ) -> Tensor:
+    def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
+        """`function` treats each row by itself, and makes `row_bytes` of each."""
         return function(*rows, *weights)
 
     def chunk_widths(self, block: Block, num_sources: int, h: Tensor) -> list[int]:
+        """Several, where a product's transfers can hide behind its work."""
         return spmm.chunk_widths(block, num_sources, h)
 
-    def local_spmm(self, block: Block) -> Callable[[Block, Tensor], Tensor] | None:
+    def local_spmm(self, block: Block) -> Product | None:
+        """What finishes a product on `spmm.spread`'s columns without communication, if anything can."""
         return spmm.local_product if block.targets.axis.size * self.grid.z.size == 1 else None
 
     def compact(self, block: Block) -> Block:
+        """The block as products want it. Collective."""
         return block.compacted()
 
     def preparing(self) -> AbstractContextManager[None]:
+        """Around passes over a whole block's arrays."""
         return nullcontext()
 
     def place(self, tensor: Tensor) -> Tensor:
+        """The same values, held as this grid holds a batch's data. Differentiable."""
         return paging.loaded(tensor)
 
     def has_room(self, nbytes: int) -> bool:
         return True
 
 
-class Tiled(Executor):
+class TiledExecutor(Executor):
     """A block stays on the host, and only its tiles visit the device."""
 
+    recomputes = True
+
     def __init__(self, grid: Grid, offloader: paging.Offloader) -> None:
-        self.grid, self.block_device, self.recomputes, self._offloader = grid, torch.device("cpu"), True, offloader
+        self.grid, self.block_device, self._offloader = grid, torch.device("cpu"), offloader
 
     def spmm(self, block: Block, h: Tensor, widths: list[int]) -> Tensor:
         return tiled_spmm.multiply(block, h)
@@ -102,21 +77,17 @@ class Tiled(Executor):
     def attend(self, block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
         return tiled_attention.attend(block, operands, settings)
 
-    def map_rows(
-        self, function: RowFunction, rows: Sequence[Tensor], weights: Sequence[Tensor | None] = (), row_bytes: int = 0
-    ) -> Tensor:
+    def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
         return paging.map_rows(self._offloader, function, rows, weights, row_bytes)
 
     def chunk_widths(self, block: Block, num_sources: int, h: Tensor) -> list[int]:
         return [h.size(1)]
 
-    def local_spmm(self, block: Block) -> Callable[[Block, Tensor], Tensor] | None:
-        """The sources travel piece by piece, during the product."""
-        return tiled_spmm.multiply if self.grid.replica.size == 1 else None
+    def local_spmm(self, block: Block) -> Product | None:
+        return tiled_spmm.multiply if self.grid.replica.size == 1 else None  # Sources travel during the product.
 
     def compact(self, block: Block) -> Block:
-        """Each chunk of targets names its own sources."""
-        return block
+        return block  # Each chunk of targets names its own sources.
 
     def preparing(self) -> AbstractContextManager[None]:
         return self._offloader.streaming()
@@ -126,3 +97,7 @@ class Tiled(Executor):
 
     def has_room(self, nbytes: int) -> bool:
         return self._offloader.has_room(nbytes)
+
+
+def executor_of(grid: Grid) -> Executor:
+    return Executor(grid) if grid.offloader is None else TiledExecutor(grid, grid.offloader)

@@ -11,6 +11,7 @@ All of it is collective over the replica: every rank calls it, even with no rows
 So backward is the same five steps with the block transposed, which exchanges x and y.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,9 +40,8 @@ def _collected(block: Block, sums: Tensor, width: int, dtype: torch.dtype) -> Te
     if block.grid.z.size * block.targets.axis.size == 1:
         return sums.to(dtype)
     exchange = Exchange.of(block.grid, block.targets, width)
-    return linear_map(
-        sums, lambda sums: finish(exchange.collect(sums, dtype)), lambda grad: finish(exchange.spread(grad))
-    )
+    collect = partial(exchange.collect, dtype=dtype)
+    return linear_map(sums, lambda sums: finish(collect(sums)), lambda grad: finish(exchange.spread(grad)))
 
 
 def local_product(block: Block, columns: Tensor) -> Tensor:

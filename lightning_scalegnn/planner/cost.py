@@ -47,16 +47,9 @@ def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluste
     memory, beside = step.memory(), step.weights() + step.bookkeeping()
     offloads = _MARGIN * max(memory - step.weights(), step.least_data()) > cluster.budget
     memory = min(memory, cluster.budget + beside)
-    return Estimate(
-        shape,
-        step.computing(),
-        step.communicating(traffic),
-        sum(traffic.values()),
-        memory,
-        offloads,
-        beside,
-        step.leaving(traffic, shape.nesting),
-    )
+    seconds = step.computing(), step.communicating(traffic)
+    leaving = step.leaving(traffic, shape.nesting)
+    return Estimate(shape, *seconds, sum(traffic.values()), memory, offloads, beside, leaving)
 
 
 def least_budget(workload: Workload, model: Model) -> int:
@@ -130,9 +123,7 @@ class _Step:
         """The bytes that leave a host."""
         cluster, sizes = self.cluster, dict(zip("xyz", self.shape.axes, strict=True))
         hosts = cluster.ranks / cluster.ranks_per_host
-        strides = {
-            axis: math.prod(sizes[inner] for inner in nesting[place + 1 :]) for place, axis in enumerate(nesting)
-        }
+        strides = {axis: math.prod(sizes[inner] for inner in nesting.partition(axis)[2]) for axis in nesting}
         # Two levels need the same rows on each rank of a host, which picked rows are not.
         is_whole = {"x": self.sources == 1, "y": self.targets == 1}
         total = 0.0
@@ -177,9 +168,8 @@ class _Step:
 
     def live_share(self, layer: Layer) -> float:
         """From the last graph layer on, only the rows that the loss reads are computed."""
-        is_last = (
-            any(layer is last for last in self.sparse[-1:]) and layer in self.products and layer.inputs <= layer.outputs
-        )
+        is_last = bool(self.sparse) and layer is self.sparse[-1] and layer in self.products
+        is_last = is_last and layer.inputs <= layer.outputs
         is_narrowest = all(layer.outputs <= other.outputs for other in self.model.layers)
         is_after = not layer.hops and layer is not self.first and layer.outputs < layer.inputs and is_narrowest
         return self.workload.loss_share if (is_last or is_after) and self.workload.loss_share <= 0.5 else 1
@@ -196,9 +186,8 @@ class _Step:
         """The operands along the block's sides, and in training their gradients."""
         (x, y, z), training = self.shape.axes, self.workload.training
         sources = attention.sources * (x * self.sources * (1 + training) if x > 1 else 1)
-        targets = (
-            (attention.queries * (1 + training) + layer.outputs) * y * self.targets if y > 1 else attention.queries
-        )
+        gathered = (attention.queries * (1 + training) + layer.outputs) * y * self.targets
+        targets = gathered if y > 1 else attention.queries
         return self.rows * z * self.head_share(attention) * (sources + targets)
 
     def memory(self) -> float:
@@ -234,9 +223,8 @@ class _Step:
 
     def weights(self) -> float:
         tables = self.model.in_tables / self.cluster.ranks * (_TABLE_COPIES if self.workload.training else 1)
-        return 4 * (
-            tables + self.model.frozen + self.model.parameters * (_WEIGHT_COPIES if self.workload.training else 1)
-        )
+        copies = _WEIGHT_COPIES if self.workload.training else 1
+        return 4 * (tables + self.model.frozen + self.model.parameters * copies)
 
     def bookkeeping(self) -> float:
         """What an offloaded step holds for each node along its block."""
@@ -245,6 +233,5 @@ class _Step:
 
     def least_data(self) -> float:
         """Of a module that works on the features and edges without any layer that the planner knows."""
-        return (
-            _ROW_PASSES * self.rows * self.workload.features * self.model.value_bytes + self.own_edges() * _BLOCK_BYTES
-        )
+        features = self.rows * self.workload.features * self.model.value_bytes
+        return _ROW_PASSES * features + self.own_edges() * _BLOCK_BYTES

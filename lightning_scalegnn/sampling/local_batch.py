@@ -55,10 +55,8 @@ class LocalNodes:
     def split_masks(self) -> list[str]:
         """Of `train_mask` and its kin, those that are plain masks of these nodes."""
         attributes = self.graph.attributes
-        names = [name for name in _SPLIT_MASKS if name in attributes and attributes[name].kind is Kind.NODE]
-        return [
-            name for name in names if attributes[name].value.dtype == torch.bool and attributes[name].value.ndim == 1
-        ]
+        masks = {name: a.value for name, a in attributes.items() if name in _SPLIT_MASKS and a.kind is Kind.NODE}
+        return [name for name, mask in masks.items() if mask.dtype == torch.bool and mask.ndim == 1]
 
     def values(self, name: str) -> Tensor:
         if name in self.read_ahead:

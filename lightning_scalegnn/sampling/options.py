@@ -122,9 +122,8 @@ class Samplers:
     def _pairs_to_train_on(self, own: Mapping[PairsKey, Pairs]) -> tuple[PairsKey, Pairs]:
         """The graph's `edge_label_index`, or else the edges themselves."""
         edges, named = edge_sets(self.graphs["train"]), self.options.edge_label_type
-        labelled = {
-            edge_type for split in SPLITS for edge_type, name in stage_pairs(self.graphs[split], split) if name == PAIRS
-        }
+        keys = [key for split in SPLITS for key in stage_pairs(self.graphs[split], split)]
+        labelled = {edge_type for edge_type, name in keys if name == PAIRS}
         edge_types = [known_type("edge_label_type", named, edges)] if named is not None else list(labelled or edges)
         if len(edge_types) != 1:
             raise ValueError(
@@ -233,9 +232,8 @@ def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> 
 
 def batch_size(value: BatchSize, least: int) -> BatchSize:
     if isinstance(value, Mapping):
-        return {
-            key: at_least(f"batch_size[{key!r}]", whole_number("batch_size", size), 1) for key, size in value.items()
-        }
+        sizes = {key: whole_number("batch_size", size) for key, size in value.items()}
+        return {key: at_least(f"batch_size[{key!r}]", size, 1) for key, size in sizes.items()}
     return None if value is None else at_least("batch_size", value, least)
 
 

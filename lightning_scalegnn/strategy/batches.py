@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
+from lightning_scalegnn.batch.attributes import Dtype
 from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch, sharded_windows
 from lightning_scalegnn.comm.grid import Grid
@@ -42,13 +43,9 @@ _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its grap
 
 
 class Batches:
-    """Lasts for one run.
+    """Lasts for one run."""
 
-    Args:
-        dtype: What floating-point attributes become, if the Trainer's precision asks for it.
-    """
-
-    def __init__(self, pool: GridPool, dtype: torch.dtype | None, report: Report) -> None:
+    def __init__(self, pool: GridPool, dtype: Dtype, report: Report) -> None:
         self._pool, self._dtype, self._report = pool, dtype, report
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None], ShardedBatch] = {}
 

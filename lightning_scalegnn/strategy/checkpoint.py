@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, on_rank_zero  # noqa: F401
+from lightning_scalegnn.comm.checkpoint import Checkpoint
+from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.utils.patching import replaced
 
 KEY, VERSION = "scalegnn", 1
 
 
-def entry(seed: int, device: torch.device) -> dict[str, object]:
-    return {"version": VERSION, "seed": seed, "generators": Generators(device).state()}
+def finished(checkpoint: Checkpoint, seed: int, device: torch.device) -> Checkpoint:
+    return {**made_whole(checkpoint), KEY: {"version": VERSION, "seed": seed, "generators": Generators(device).state()}}
 
 
 def read_entry(checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any] | None:

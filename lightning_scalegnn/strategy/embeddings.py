@@ -29,15 +29,15 @@ from lightning_scalegnn.tensor.deferred import before_write
 LARGE = 64 << 20
 _COPIES = 12  # A table, its gradient and Adam's moments stay in fast memory only within a third of the budget.
 # Their step for one weight depends on the others.
-_WHOLE_OPTIMIZERS = tuple(
-    getattr(torch.optim, name) for name in ("LBFGS", "Adafactor", "Muon") if hasattr(torch.optim, name)
-)
+_WHOLE_OPTIMIZERS = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
+_Holders = list[tuple[nn.Module, str]]  # where the module holds a weight, more than once if it is tied
+_Batch = Callable[[], CurrentBatch]
 
 
 class _Sharded(NamedTuple):
     table: Table
     original: Tensor  # the module's own parameter, emptied; or one on the `meta` device
-    places: list[tuple[nn.Module, str]]  # where the module holds it, more than once if it is tied
+    holders: _Holders
     is_blank: bool
 
 
@@ -73,9 +73,7 @@ class Tables:
                 self._restored[id(parameter)], state[name] = value, parameter.detach()
         return state
 
-    def shard(
-        self, trainer: Trainer, world: World, offloader: Offloader | None, batch: Callable[[], CurrentBatch]
-    ) -> None:
+    def shard(self, trainer: Trainer, world: World, offloader: Offloader | None, batch: _Batch) -> None:
         """Collective."""
         module, self._sharded, grids = trainer.lightning_module, [], {}
         callbacks = vars(trainer)["callbacks"]
@@ -88,16 +86,16 @@ class Tables:
             is_cold = offloader is not None and _COPIES * weight.nbytes / world.size > offloader.budget
             if is_cold not in grids:
                 grids[is_cold] = Grid(world, GridShape(world.size), offloader if is_cold else None)
-            places = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
-            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), places, batch))
+            holders = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
+            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), holders, batch))
         self._restored = {}
         self._show(TableWeight)
 
     def initialise(self) -> None:
         """Those that were built on the `meta` device, as their layer would."""
-        for table, _, places, is_blank in self._sharded:
+        for table, _, holders, is_blank in self._sharded:
             if is_blank:
-                layer = next(layer for layer, _ in places if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+                layer = next(layer for layer, _ in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
                 layer.reset_parameters()
                 table.flush_writes()
 
@@ -132,7 +130,7 @@ class Tables:
             handover: If they are about to end, the memory in which rank 0 may hand a table over.
         """
         for sharded in list(self._sharded):
-            table, original, places, _ = sharded
+            table, original, holders, _ = sharded
             table.forget_rows()
             table.local.grad = None
             is_alone = table.rows.group.size == 1
@@ -152,7 +150,7 @@ class Tables:
                     f"The table `{table.name}` ends with the ranks. Only a checkpoint keeps it.", stacklevel=1
                 )
             self._sharded = [other for other in self._sharded if other is not sharded]
-            for layer, key in places:
+            for layer, key in holders:
                 layer._parameters[key] = original  # type: ignore[assignment]
 
     # Steps
@@ -183,14 +181,7 @@ class Tables:
             elif weight.nbytes > LARGE and self.is_enabled:
                 warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
 
-    def _split(
-        self,
-        name: str,
-        weight: Tensor,
-        rows: TableLayout,
-        places: list[tuple[nn.Module, str]],
-        batch: Callable[[], CurrentBatch],
-    ) -> _Sharded:
+    def _split(self, name: str, weight: Tensor, rows: TableLayout, holders: _Holders, batch: _Batch) -> _Sharded:
         local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.get(id(weight))
         if stored is not None:
             fill(local, rows, stored)
@@ -212,12 +203,12 @@ class Tables:
             weight = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)
         elif not weight.is_meta:
             weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:], device="cpu"), None
-        return _Sharded(table, weight, places, is_blank)
+        return _Sharded(table, weight, holders, is_blank)
 
     def _show(self, form: Callable[[Table], Tensor]) -> None:
-        for table, _, places, _ in self._sharded:
+        for table, _, holders, _ in self._sharded:
             shown = form(table)
-            for layer, key in places:
+            for layer, key in holders:
                 layer._parameters[key] = shown  # type: ignore[assignment]
 
 

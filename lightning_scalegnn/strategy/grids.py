@@ -22,14 +22,14 @@ from lightning_scalegnn.utils.units import parse_bytes
 
 
 @dataclass(frozen=True)
-class Request:
+class GridOptions:
     """The user's `grid` and `data_parallel`."""
 
     axes: tuple[int, int, int] | None
     replicas: int | None
 
     @classmethod
-    def parse(cls, grid: str | Sequence[int], data_parallel: int | None) -> "Request":
+    def parse(cls, grid: str | Sequence[int], data_parallel: int | None) -> "GridOptions":
         is_auto = isinstance(grid, str) and grid == "auto"
         if not is_auto and (isinstance(grid, str) or not isinstance(grid, Sequence) or len(grid) != 3):
             raise ValueError(
@@ -113,11 +113,11 @@ def _is_in_memory(folder: str) -> bool:
 class GridPool:
     """Grids are made when the first batch tells the planner its size, which is collective."""
 
-    def __init__(self, world: World, request: Request, budget: Budget) -> None:
+    def __init__(self, world: World, options: GridOptions, budget: Budget) -> None:
         # Chunks are cut alike on all ranks, so the smallest budget holds.
         budget = replace(budget, nbytes=min(world.everyone.all_gather_object(budget.nbytes)))
-        self.world, self._request, self.budget = world, request, budget
-        self.replicas = request.replicas_among(world.size)
+        self.world, self._options, self.budget = world, options, budget
+        self.replicas = options.replicas_among(world.size)
         ranks = np.reshape(world.hosts.by_host, (self.replicas, -1))
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
         self._cluster = self._survey()
@@ -151,9 +151,8 @@ class GridPool:
             planner.require_budget(first, model, cluster)
             self.shapes[training] = self.world.everyone.broadcast_object(self._shape(first))
         shape = self.shapes[training]
-        return self.grid(
-            shape, self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads
-        )
+        offloads = self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads
+        return self.grid(shape, offloads)
 
     def flat_grid(self, training: bool) -> Grid:
         """For rows that belong to no graph."""
@@ -161,7 +160,7 @@ class GridPool:
 
     def reason(self, workload: planner.Workload) -> str:
         """Why the planner took its grid for this workload, if it had a choice."""
-        if self._request.axes is not None:
+        if self._options.axes is not None:
             return ""
         chosen = planner.estimate(self.shapes[workload.training], workload, self._model, self._cluster)
         return planner.explain(chosen, workload, self._model, self._cluster)
@@ -170,8 +169,8 @@ class GridPool:
         planner.require_fit(self._shape(workload), workload, self._model, self._cluster, option)
 
     def _shape(self, workload: planner.Workload) -> GridShape:
-        if self._request.axes is not None:
-            shape = GridShape(*self._request.axes, self.replicas)
+        if self._options.axes is not None:
+            shape = GridShape(*self._options.axes, self.replicas)
             shape = shape if workload.training else shape.as_one_replica()
             return planner.estimate(shape, workload, self._model, self._cluster).shape
         return planner.choose(self.replicas if workload.training else 1, workload, self._model, self._cluster).shape
@@ -181,7 +180,7 @@ class GridPool:
         cluster = planner.Cluster.of(world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores)
         stated = world.everyone.broadcast_object(os.environ.get("SCALEGNN_CLUSTER"))
         rates: dict[str, Any] = planner.read_rates(stated) if stated else {}
-        if self._request.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
+        if self._options.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
             rates["bandwidth"] = hosts.measure_bandwidth(world.everyone, world.device)
         return replace(cluster, budget=self.budget.nbytes, is_hierarchical=world.is_hierarchical, **rates)
 

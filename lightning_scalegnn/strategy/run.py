@@ -159,9 +159,8 @@ class Run:
         trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training)
         if training:
             replicas = self._pool.across_replicas(training)
-            self.context.random.start_batch(
-                (trainer.current_epoch, trainer.fit_loop.batch_idx * replicas.size + replicas.rank)
-            )
+            sample = trainer.fit_loop.batch_idx * replicas.size + replicas.rank
+            self.context.random.start_batch((trainer.current_epoch, sample))
             self.split_generators()
         else:
             self.context.random.start_batch(None)

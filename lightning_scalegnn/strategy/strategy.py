@@ -1,20 +1,27 @@
 """The Lightning strategy."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
+from torch.distributed import ReduceOp
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
+from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint, on_rank_zero
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding import checkpoint as table_files
@@ -24,12 +31,14 @@ from lightning_scalegnn.strategy import agreement, metrics, packages, patches, r
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import Batches, made_whole
 from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
-from lightning_scalegnn.strategy.grids import Budget, GridPool, Request
+from lightning_scalegnn.strategy.grids import Budget, GridOptions, GridPool
 from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.run import Run, RunOptions
+
+T = TypeVar("T")
 
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -81,7 +90,10 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         refusals.check_timeout(timeout)
-        self._request, self._budget = Request.parse(grid, data_parallel), Budget.parse(memory_budget, offload_dir)
+        self._grid_options, self._budget = (
+            GridOptions.parse(grid, data_parallel),
+            Budget.parse(memory_budget, offload_dir),
+        )
         self._run_options = RunOptions(strict, comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
@@ -107,16 +119,16 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def data_parallel(self) -> int:
         """The number of replicas."""
-        return self._request.replicas_among(self.world_size)
+        return self._grid_options.replicas_among(self.world_size)
 
     @property
     def grid(self) -> tuple[int, int, int] | None:
         """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
         shapes = self._pool.shapes if self._pool else {}
-        return self._request.axes or (shapes[max(shapes)].axes if shapes else None)
+        return self._grid_options.axes or (shapes[max(shapes)].axes if shapes else None)
 
     @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
         place = self._pool.world.hosts.by_host.index(self.global_rank) if self._pool else self.global_rank
         return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
 
@@ -128,7 +140,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         rendezvous.announce_rank(self.global_rank)
 
     def _configure_launcher(self) -> None:
-        self._request.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
+        self._grid_options.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
         refusals.check_device(self.parallel_devices[0] if self.parallel_devices else None, self._backend)
         if self._backend == "mpi":
             refusals.check_mpi(self.cluster_environment)
@@ -162,13 +174,17 @@ class ScaleGNNStrategy(packages.EitherLightning):
         finally:
             watch.stop()
 
-    def _options(self) -> dict[str, Any]:
-        options = {"grid": self._request.axes, "data_parallel": self._request.replicas, **self._run_options._asdict()}
+    def _options(self) -> dict[str, object]:
+        options = {
+            "grid": self._grid_options.axes,
+            "data_parallel": self._grid_options.replicas,
+            **self._run_options._asdict(),
+        }
         options |= {"shard_tables": self._tables.is_enabled, "sharded_checkpoints": self._sharded_checkpoints}
         return {f"the strategy's `{name}`": value for name, value in options.items()}
 
     def _use(self, world: World) -> None:
-        self._pool, self._is_cut_off = GridPool(world, self._request, self._budget), False
+        self._pool, self._is_cut_off = GridPool(world, self._grid_options, self._budget), False
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -181,7 +197,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if path := self._restarts.begin(trainer, self._everyone):
             self._lightning.utilities.rank_zero_info(f"ScaleGNN: this job was restarted, and resumes from {path}.")
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         assert self._pool is not None and self.lightning_module is not None
         pool, tables = self._pool, self._tables
         pool.start_run()
@@ -222,12 +238,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
             trainer.save_checkpoint(path := os.path.join(folder, "sigterm.ckpt"))
             self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_batches", "_watch"))
 
     # Batches
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: Any) -> object:
         assert self._pool is not None
         training, replicas = self._training, self._replicas()
         if isinstance(dataloader, Loader):
@@ -243,7 +259,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def _batches_of(self, training: bool, loader: Loader, first: int) -> Iterator[Batch]:
         return self._batches.of_loader(training, [len(table) for table in self._tables], loader, first)
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
         if self._run is not None and batch is not None:
             batch = self._batches.of_users_loader(batch, self._training)
         return super().batch_to_device(batch, device, dataloader_idx)
@@ -259,27 +275,27 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def on_validation_end(self) -> None:
         self._active_run.split_generators(2)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._active_run.step(training=True):
             out = super().training_step(*args, **kwargs)
         # Lightning refuses `None` on several ranks. This loss reaches no parameter, yet keeps the ranks in step.
         self._skipped = out is None and self.world_size > 1 and self._trainer.lightning_module.automatic_optimization
         return torch.zeros((), device=self.root_device, requires_grad=True) if self._skipped else out
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._active_run.step(training=False):
             return super().validation_step(*args, **kwargs)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+    def test_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._active_run.step(training=False):
             return super().test_step(*args, **kwargs)
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, *args: object, **kwargs: object) -> object:
         with self._active_run.step(training=False):
             out = super().predict_step(*args, **kwargs)
             return made_whole(out) if needs_whole_predictions(self._trainer) else out
 
-    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object) -> Tensor:
         """As Lightning's, but the gradients are averaged before `on_after_backward`, as under DDP."""
         module, precision = self._trainer.lightning_module, self.precision_plugin
         self.pre_backward(closure_loss)
@@ -291,8 +307,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self.post_backward(closure_loss)
         return closure_loss
 
-    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        def averaged_closure() -> Any:
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], T], model: Any = None, **kwargs: Any) -> T:
+        def averaged_closure() -> T | None:
             loss = closure()
             if not self._averaged or not self._trainer.lightning_module.automatic_optimization:
                 # A bare `loss.backward()` gives each replica its own gradient. Averaging twice changes nothing.
@@ -302,12 +318,10 @@ class ScaleGNNStrategy(packages.EitherLightning):
             if self._tables and getattr(self.precision_plugin, "scaler", None) is not None:
                 table_state.share_overflow(self._everyone, optimizer)
             # A gradient scaler must be told when there is nothing to unscale.
-            return None if self._skipped and not self._has_gradients(optimizer) else loss
+            has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+            return None if self._skipped and not has_gradients else loss
 
         return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
-
-    def _has_gradients(self, optimizer: Any) -> bool:
-        return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
     def _parameters(self) -> list[Tensor]:
         """Those that every rank holds: the module's, and any others that its optimizers train."""
@@ -317,19 +331,18 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     # Collectives that Lightning and users call
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: T, group: object = None, reduce_op: ReduceOp | str | None = "mean") -> T | Tensor:
         """Combines the replicas. The ranks of one replica already hold the same value."""
         return metrics.reduce(tensor, self._replicas(), reduce_op) if isinstance(tensor, Tensor) else tensor
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         """One entry for each replica, along a new first dim unless there is only one device."""
         replicas = self._replicas()
         if self.world_size == 1:
             return tensor
         with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-            return collectives.all_gather(
-                (made_whole(tensor) if replicas.size > 1 else tensor)[None], replicas, [1] * replicas.size
-            )
+            own = made_whole(tensor) if replicas.size > 1 else tensor
+            return collectives.all_gather(own[None], replicas, [1] * replicas.size)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return bool(self._everyone.all_reduce_ints([bool(decision)], "min" if all else "max")[0])
@@ -338,48 +351,48 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if self._everyone.size > 1:
             self._everyone.start_all_reduce(torch.zeros(1, device="cpu"))()
 
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
+    def broadcast(self, obj: T, src: int = 0) -> T:
         return self._everyone.broadcast_object(made_whole(obj), src)
 
     # Checkpoints
 
     @property
-    def checkpoint_io(self) -> Any:
+    def checkpoint_io(self) -> CheckpointIO:
         if self._checkpoint_io is None:
-            self._checkpoint_io = checkpoints.AtomicCheckpointIO()
+            self._checkpoint_io = AtomicCheckpointIO()
         elif getattr(self._checkpoint_io, "checkpoint_io", ...) is None:  # a wrapper, such as AsyncCheckpointIO
-            self._checkpoint_io.checkpoint_io = checkpoints.AtomicCheckpointIO()  # type: ignore[attr-defined]
+            self._checkpoint_io.checkpoint_io = AtomicCheckpointIO()  # type: ignore[attr-defined]
         return self._checkpoint_io
 
     @checkpoint_io.setter
-    def checkpoint_io(self, io: Any) -> None:
+    def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self._write_checkpoint(checkpoint, filepath, storage_options)
+    def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
+        seed = self._pool.world.run.random.seed if self._pool else 0
+        finish = partial(checkpoints.finished, seed=seed, device=self.root_device)
+        if self._writes_shards(table_files.sharded_bytes(checkpoint)):
+            table_files.save(checkpoint, filepath, self._everyone, finish)
+        elif self.is_global_zero or not self._is_cut_off:
+            whole = finish(table_files.on_rank_zero_whole(checkpoint))
+            write = partial(self.checkpoint_io.save_checkpoint, whole, filepath, storage_options=storage_options)
+            on_rank_zero(write, filepath, self._everyone)
         if self.is_global_zero:
             self._restarts.note(checkpoint, filepath)
 
-    def _write_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
-        def finish(checkpoint: dict[str, Any]) -> dict[str, Any]:
-            seed = self._pool.world.run.random.seed if self._pool else 0
-            return {**made_whole(checkpoint), checkpoints.KEY: checkpoints.entry(seed, self.root_device)}
+    def _writes_shards(self, table_bytes: int) -> bool:
+        if table_bytes == 0 or self._pool is None:
+            return False
+        if self._is_cut_off:
+            raise RuntimeError("A rank has failed, and its rows of the tables with it. Use an earlier checkpoint.")
+        if self._sharded_checkpoints is not None:
+            return self._sharded_checkpoints
+        return table_bytes > max(min(self._pool.world.hosts.memory / 2, self._pool.budget.nbytes), LARGE)
 
-        if (size := table_files.sharded_bytes(checkpoint)) and self._pool is not None:
-            if self._is_cut_off:
-                raise RuntimeError("A rank has failed, and its rows of the tables with it. Use an earlier checkpoint.")
-            room = min(self._pool.world.hosts.memory / 2, self._pool.budget.nbytes)
-            if size > max(room, LARGE) if self._sharded_checkpoints is None else self._sharded_checkpoints:
-                return table_files.save(checkpoint, filepath, self._everyone, finish)
-        checkpoint = finish(table_files.on_rank_zero_whole(checkpoint))
-        if self.is_global_zero or not self._is_cut_off:
-            write = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
-            checkpoints.on_rank_zero(write, filepath, self._everyone)
-
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if table_files.is_sharded(checkpoint_path):
             main = super().load_checkpoint(os.path.join(checkpoint_path, table_files.MAIN), *args, **kwargs)
             checkpoint = table_files.opened(main, checkpoint_path)
@@ -388,17 +401,17 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._resumed = checkpoints.read_entry(checkpoint, checkpoint_path)
         return checkpoint
 
-    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         state = self._tables.loadable(self.lightning_module, checkpoint["state_dict"])
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
 
-    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = [*map(table_state.with_own_state, self.optimizers, checkpoint["optimizer_states"])]
         super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
 
     @property
-    def _trainer(self) -> Any:
+    def _trainer(self) -> Trainer:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 

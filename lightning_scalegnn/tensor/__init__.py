@@ -1,3 +1,3 @@
-"""The sharded tensor and its table of rules."""
+"""The sharded tensor and its rules."""
 
-from lightning_scalegnn.tensor import rules as rules  # The import fills the table.
+from lightning_scalegnn.tensor import rules as rules  # The import registers them.

@@ -63,7 +63,7 @@ class Expr:
     """
 
     def __init__(self, executor: Executor, *inputs: "Expr | Tensor") -> None:
-        self.executor, self.inputs = executor, inputs
+        self.executor, self.phases, self.inputs = executor, executor.grid.run.phases, inputs
         self.value: Tensor | None = None
         self.selections: list[tuple[Tensor, Tensor]] = []
         self.owner: Callable[[], object] = lambda: None
@@ -204,9 +204,7 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
 
     def composed(*operands: Tensor | None) -> Tensor:
         rows, rest = iter(operands[:count]), iter(operands[count:])
-        results = [
-            inner(*islice(rows, num_rows), *islice(rest, num_weights)) for inner, num_rows, num_weights in shapes
-        ]
+        results = [inner(*islice(rows, taken), *islice(rest, others)) for inner, taken, others in shapes]
         return function(*results, *rest)
 
     return Call(composed, all_rows, [*(weight for call in calls for weight in call.weights), *weights])
@@ -222,7 +220,7 @@ class Linear(Expr):
         self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
 
     def call(self) -> Call:
-        return Call(partial(_linear, self.executor.grid.run.phases), self.inputs, (self.weight, self.bias))
+        return Call(partial(_linear, self.phases), self.inputs, (self.weight, self.bias))
 
 
 class RowWise(Expr):
@@ -256,16 +254,11 @@ class Stage(Expr):
             first, source = source, source.inputs[0]
             options.update(first.options)
         if self.order == BIAS and isinstance(source, Linear) and source.is_private_to(self) and source.bias is None:
-            return Call(
-                partial(_linear, self.executor.grid.run.phases), source.inputs, (source.weight, options["bias"])
-            )
+            return Call(partial(_linear, self.phases), source.inputs, (source.weight, options["bias"]))
         rows |= {"x": source} | ({"keys": options.pop("keys")} if "keys" in options else {})
         weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
-        return Call(
-            partial(_row_pass, self.executor.grid.run.phases, [*rows, *weights], options),
-            [*rows.values()],
-            [*weights.values()],
-        )
+        function = partial(_row_pass, self.phases, [*rows, *weights], options)
+        return Call(function, [*rows.values()], [*weights.values()])
 
     def _follows(self, source: Expr | Tensor) -> bool:
         return isinstance(source, Stage) and source.order < self.order and source.is_private_to(self)

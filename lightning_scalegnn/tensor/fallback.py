@@ -1,6 +1,7 @@
 """The gather tier: an operation without a rule runs on whole tensors, so it is exact but not shared."""
 
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.redistribute import gather_rows, share, shares_memory
-from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor
+from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction
 from lightning_scalegnn.utils.callsite import callsite, frames
 
 
@@ -42,11 +43,11 @@ def report_gather(operation: str, tensor: ShardedTensor) -> None:
         warnings.warn_explicit(message, GatherWarning, site.filename, site.lineno)
 
 
-def operation_name(func: Any) -> str:
+def operation_name(func: TorchFunction) -> str:
     return getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", str(func))
 
 
-def gather_tier(func: Any, *args: Any, **kwargs: Any) -> Any:
+def gather_tier(func: TorchFunction, *args: object, **kwargs: object) -> Any:
     sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
     if not sharded:
         raise TypeError(f"`{operation_name(func)}` got a sharded tensor inside an object that cannot be opened.")
@@ -56,7 +57,7 @@ def gather_tier(func: Any, *args: Any, **kwargs: Any) -> Any:
     return on_whole_tensors(func, *args, **kwargs)
 
 
-def on_whole_tensors(func: Any, *args: Any, **kwargs: Any) -> Any:
+def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> Any:
     """Run `func` on gathered copies. Writes to them, now or later through a view, reach the shards."""
     copies: dict[int, tuple[ShardedTensor, Tensor, Mirror]] = {}
 
@@ -89,14 +90,14 @@ def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, Mirror]:
     return copy, Mirror(local, copy, lambda s: gather_rows(s, rows, dim), lambda s: s.copy_(share(copy, rows, dim)))
 
 
-def writable(tensor: Any) -> Any:
+def writable(tensor: object) -> AbstractContextManager[None]:
     """Rules run outside inference mode, where an ordinary tensor that was made inside it is read-only."""
     if isinstance(tensor, Tensor) and tensor.is_inference():
         return torch.inference_mode()
     return torch.set_grad_enabled(torch.is_grad_enabled())
 
 
-def _bypassed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _bypassed(operator: TorchFunction, *args: object, **kwargs: object) -> Any:
     """Code that calls torch's C++ directly, such as `torch.tensor(x)`, arrives below autograd."""
     with torch.overrides.enable_reentrant_dispatch():
         return gather_tier(operator, *args, **kwargs)

@@ -115,9 +115,8 @@ class Layout:
     def sliced(self, rows: range) -> Selection:
         def build() -> Selection:
             offsets = self.positions() - rows.start
-            indices = (
-                ((offsets >= 0) & (self.positions() < rows.stop) & (offsets % rows.step == 0)).nonzero().squeeze(1)
-            )
+            is_inside = (offsets >= 0) & (self.positions() < rows.stop) & (offsets % rows.step == 0)
+            indices = is_inside.nonzero().squeeze(1)
             return self._selection(indices, len(rows), len(rows), offsets[indices] // rows.step)
 
         return self.grid.memo.get(("slice", self, rows), build)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
@@ -81,9 +81,8 @@ def whole(tensor: ShardedTensor) -> Tensor:
 def gather_rows(local: Tensor, rows: Layout, dim: int) -> Tensor:
     _require_room(local, rows, dim)
     order = rows.gather_order().to(local.device)
-    return on_rows(
-        lambda r: collectives.replicated_gather(r, rows.group, rows.counts()).index_select(0, order), local, dim
-    )
+    gather = partial(collectives.replicated_gather, group=rows.group, counts=rows.counts())
+    return on_rows(lambda own: gather(own).index_select(0, order), local, dim)
 
 
 def _require_room(local: Tensor, rows: Layout, dim: int) -> None:
@@ -96,11 +95,6 @@ def _require_room(local: Tensor, rows: Layout, dim: int) -> None:
             f"rank has {format_bytes(memory)}. Keep it sharded: to save predictions, return them from `predict_step` "
             "as they are, and give the Trainer the callback `lightning_scalegnn.ShardedPredictionWriter`."
         )
-
-
-def all_whole(values: Any) -> Any:
-    """A nested collection with each sharded tensor made whole."""
-    return tree_map_only(ShardedTensor, whole, values)
 
 
 def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: bool = False) -> Route:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.ops.executor import Executor, InMemory
+from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged, paged
 from lightning_scalegnn.tensor import deferred, mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
@@ -15,12 +15,14 @@ from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import frames
 
 T = TypeVar("T")
+Shape = Sequence[int]
 Rule = Callable[..., Any]
+TorchFunction = Callable[..., Any]  # what `__torch_function__` is given
 
 # From a torch function to `rule(func, *args, **kwargs)`. `rules/` fills it.
-RULES: dict[Any, Rule] = {}
+RULES: dict[TorchFunction, Rule] = {}
 # Tried first. Each returns a tensor whose values are computed later, or `None`.
-DEFERRING_RULES: dict[Any, Rule] = {}
+DEFERRING_RULES: dict[TorchFunction, Rule] = {}
 # What runs where there is no rule, and where torch bypassed `__torch_function__`.
 FALLBACKS: dict[str, Rule] = {}
 
@@ -54,7 +56,7 @@ class ShardedTensor(Tensor):
     _local: Tensor
 
     @staticmethod
-    def __new__(cls, local: Tensor, rows: Layout, row_dim: int = 0, strides: Sequence[int] | None = None) -> Any:
+    def __new__(cls, local: Tensor, rows: Layout, row_dim: int = 0, strides: Shape | None = None) -> Self:
         if strides is None and not local.is_contiguous():  # Views are planned on the global strides, so match them.
             is_leaf = local.is_leaf and local.requires_grad
             local = local.detach().contiguous().requires_grad_() if is_leaf else local.contiguous()
@@ -74,7 +76,7 @@ class ShardedTensor(Tensor):
         compute: Callable[[], Tensor],
         rows: Layout,
         row_dim: int,
-        shape: Sequence[int],
+        shape: Shape,
         dtype: torch.dtype,
         device: torch.device,
     ) -> "ShardedTensor":
@@ -84,9 +86,11 @@ class ShardedTensor(Tensor):
         return self
 
     @classmethod
-    def _empty(cls, shape: Any, strides: Any, dtype: torch.dtype, device: Any, rows: Layout, row_dim: int) -> Any:
+    def _empty(
+        cls, shape: Shape, strides: Shape | None, dtype: torch.dtype, device: torch.device, rows: Layout, dim: int
+    ) -> Self:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        self.__dict__.update(rows=rows, row_dim=row_dim, cache=TensorCache(), mirrors=[], single_rows={}, pending=None)
+        self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], single_rows={}, pending=None)
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
 
@@ -143,7 +147,7 @@ class ShardedTensor(Tensor):
     @property
     def executor(self) -> Executor:
         """A tensor that the user moved off the grid's device is not offloaded."""
-        return self.rows.executor if self.device == self.rows.grid.device else InMemory(self.rows.grid)
+        return self.rows.executor if self.device == self.rows.grid.device else Executor(self.rows.grid)
 
     # These are read in every layer, so they skip `__torch_function__`.
     shape = property(lambda self: self._shape)
@@ -163,7 +167,9 @@ class ShardedTensor(Tensor):
         return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, sharded_dim={self.row_dim})"
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: TorchFunction, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         if any(getattr(kind, "outranks_sharded", False) for kind in types):
             return NotImplemented
         if torch._C._functorch.maybe_current_level() is not None:
@@ -175,7 +181,7 @@ class ShardedTensor(Tensor):
         return _dispatch(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # A transform has set its level aside by the time that it gets here.
         if any(frame.f_globals.get("__name__", "").startswith("torch._functorch") for _, frame in frames()):
             raise RuntimeError(_NO_TRANSFORMS)
@@ -183,18 +189,18 @@ class ShardedTensor(Tensor):
 
 
 @cache
-def is_in_place(func: Any) -> bool:
+def is_in_place(func: TorchFunction) -> bool:
     name = getattr(func, "__name__", "")
     if name.endswith("__"):
         return name == "__setitem__" or (name.startswith("__i") and name not in ("__index__", "__int__", "__invert__"))
     return name.endswith("_")
 
 
-def writes_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+def writes_in_place(func: TorchFunction, kwargs: dict[str, Any]) -> bool:
     return is_in_place(func) or bool(kwargs.get("inplace"))
 
 
-def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not args and (first := kwargs.keys() & {"input", "condition"}):

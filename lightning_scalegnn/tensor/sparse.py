@@ -1,7 +1,7 @@
 """A sparse `adj_t` whose entries are spread over the ranks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 from lightning_scalegnn.tensor.fallback import on_whole_tensors, operation_name, report_gather
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
+from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor, TorchFunction
 
-SPARSE_RULES: dict[Any, Rule] = {}
+SPARSE_RULES: dict[TorchFunction, Rule] = {}
 
 
 class ShardedAdjacency(Tensor):
@@ -26,10 +26,9 @@ class ShardedAdjacency(Tensor):
     @staticmethod
     def __new__(
         cls, edge_index: ShardedTensor, entries: ShardedTensor, shape: Sequence[int], layout: torch.layout
-    ) -> Any:
-        self: Any = Tensor._make_wrapper_subclass(
-            cls, (*shape[:2], *entries.shape[1:]), dtype=entries.dtype, device=entries.device
-        )
+    ) -> Self:
+        shape = *shape[:2], *entries.shape[1:]
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=entries.dtype, device=entries.device)
         self.edge_index, self.entries, self.sparse_layout = edge_index, entries, layout
         return self
 
@@ -47,7 +46,7 @@ class ShardedAdjacency(Tensor):
         return f"ShardedAdjacency(shape={list(self.shape)}, nnz={self._nnz()}, layout={self.layout})"
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in SPARSE_RULES:
             try:
@@ -65,7 +64,7 @@ class ShardedAdjacency(Tensor):
         return func(*args, **kwargs) if ShardedTensor in types else on_whole_tensors(func, *args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"`{func}` got a sharded `adj_t` from TorchScript or C++. Call torch functions on it.")
 
 
@@ -76,12 +75,12 @@ def sparse_adjacency(edge_index: Tensor, values: Tensor, shape: Sequence[int], l
     return adj_t if layout == torch.sparse_coo else adj_t.to_sparse(layout=layout)
 
 
-def _metadata(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _metadata(func: TorchFunction, *args: object, **kwargs: object) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
 
 
-def _on_entries(func: Any, adj_t: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_entries(func: TorchFunction, adj_t: Any, *args: object, **kwargs: object) -> Any:
     if not isinstance(adj_t, ShardedAdjacency):
         raise NoRule
     entries = func(adj_t.entries, *args, **kwargs)
@@ -90,11 +89,8 @@ def _on_entries(func: Any, adj_t: Any, *args: Any, **kwargs: Any) -> Any:
     return ShardedAdjacency(adj_t.edge_index, entries, adj_t.shape, adj_t.layout)
 
 
-SPARSE_RULES.update(
-    dict.fromkeys(
-        functions("__len__ device dim dtype is_cpu is_cuda is_floating_point ndim numel shape size"), _metadata
-    )
-    | dict.fromkeys(functions("bfloat16 clone cpu cuda detach double float half to"), _on_entries)
-    | dict.fromkeys(functions("requires_grad"), lambda func, adj_t: adj_t.entries.requires_grad)
-    | dict.fromkeys(functions("__format__"), lambda func, adj_t, spec: repr(adj_t))
-)
+_METADATA = "__len__ device dim dtype is_cpu is_cuda is_floating_point ndim numel shape size"
+SPARSE_RULES.update(dict.fromkeys(functions(_METADATA), _metadata))
+SPARSE_RULES.update(dict.fromkeys(functions("bfloat16 clone cpu cuda detach double float half to"), _on_entries))
+SPARSE_RULES.update(dict.fromkeys(functions("requires_grad"), lambda func, adj_t: adj_t.entries.requires_grad))
+SPARSE_RULES.update(dict.fromkeys(functions("__format__"), lambda func, adj_t, spec: repr(adj_t)))

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.utils.atomic import sync
+
 VERSION = 2
 PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases read it
 MANIFEST = "scalegnn-store.json"
@@ -143,14 +145,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.pop("crc32", None) != manifest_checksum(manifest):
         raise ValueError(f"The store {folder} is damaged: {MANIFEST} does not match its checksum. {REPAIR}")
     return manifest
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def manifest_checksum(manifest: Mapping[str, object]) -> int:

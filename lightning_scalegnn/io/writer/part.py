@@ -22,6 +22,7 @@ from lightning_scalegnn.io.writer.lists import write_lists
 from lightning_scalegnn.io.writer.records import Columns, check_dtype
 from lightning_scalegnn.io.writer.reverses import Reverses
 from lightning_scalegnn.io.writer.sorter import Sorter
+from lightning_scalegnn.utils import atomic
 from scalegnn_kernels.jit import index_dtype
 
 
@@ -189,7 +190,7 @@ class PartWriter:
             **newer,
         }
         format.write_manifest(self.folder, manifest)
-        format.sync(self.folder)
+        atomic.sync(self.folder)
         self.checksum: int = format.manifest_checksum(manifest)
 
     def _kept(self, run: dict[str, Tensor], name: str) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ graph needs neither.
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,11 +18,11 @@ class _OneGraph:
     def __init__(self, x: ShardedTensor) -> None:
         self._x = x
 
-    def sort(self, **_: Any) -> tuple[None, Tensor]:
+    def sort(self, **_: object) -> tuple[None, Tensor]:
         return None, self._x.like(self._x.rows.positions().clone())
 
 
-def forward(model: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def forward(model: nn.Module, plain: Callable[..., object], *args: object, **kwargs: object) -> object:
     """In place of the `forward` of `SGFormer`'s attention module, and of `Polynormer`."""
     function = getattr(plain, "__func__", plain)
     if not getattr(function, "__module__", "").startswith("torch_geometric."):  # A subclass may use `batch` itself.

@@ -66,7 +66,7 @@ class Neighbours(NamedTuple):
         weights = softmax(edges.on_edges(scores), edges.edge_index[1], num_nodes=edges.targets.length)
         if settings.p and dropped:
             rows = weights.to_local(), weights.rows.keys
-            kept = executor.map_rows(lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows)
+            kept = executor.map_rows(lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows, ())
             weights = weights.like(kept)
         return out, weights
 

@@ -95,10 +95,9 @@ class _Pass:
                 for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
                     part, before = kernels.attend(matrix, operands, settings), totals.index_select(0, rows)
                     after = torch.logaddexp(before, part.lse)
-                    merged = sums.index_select(0, rows).lerp_(
-                        part.out.to(self.dtype), (part.lse - after).exp_()[..., None]
-                    )
-                    sums.index_copy_(0, rows, merged), totals.index_copy_(0, rows, after)
+                    share = (part.lse - after).exp_()[..., None]
+                    sums.index_copy_(0, rows, sums.index_select(0, rows).lerp_(part.out.to(self.dtype), share))
+                    totals.index_copy_(0, rows, after)
                     if scores is not None and part.scores is not None:
                         offloader.put(scores, tile.entries, part.scores)
             if chunk.side.axis.size > 1:
@@ -116,12 +115,9 @@ class _Pass:
         tiling, offloader, (query, _, _, att, edge, projection) = self.tiling, self.offloader, self.operands
         targets = [self._tiled(operand) for operand in (query, grad.contiguous(), out, lse[..., None])]
         grad_query = self._new(tiling.num_targets, query.size(2), query.dtype)
-        grad_sources = [
-            self._new(tiling.num_sources, operand.size(2), operand.dtype, zero=True) for operand in self.sources
-        ]
-        grad_att, grad_projection = (
-            None if w is None else torch.zeros_like(w, dtype=self.dtype) for w in (att, projection)
-        )
+        grad_sources = [self._new(tiling.num_sources, rows.size(2), rows.dtype, zero=True) for rows in self.sources]
+        grad_att = None if att is None else torch.zeros_like(att, dtype=self.dtype)
+        grad_projection = None if projection is None else torch.zeros_like(projection, dtype=self.dtype)
         grad_edge = None if edge is None else self._per_entry(edge.size(1), edge.dtype)
         sources = passing_by(tiling, "Attention", [self._tiled(operand) for operand in self.sources])
         for chunk in tiling.chunks:
@@ -136,11 +132,8 @@ class _Pass:
             for piece, columns in zip(chunk.pieces, sources, strict=False):
                 for_sources = [torch.zeros_like(operand, dtype=self.dtype) for operand in columns]
                 for tile, rows, matrix, operands, settings in self._tiles(piece, queries, columns):
-                    of_scores = (
-                        None
-                        if grad_scores is None
-                        else offloader.gather(backing(grad_scores), tile.entries)[:, self.own]
-                    )
+                    of_scores = self._of_entries(grad_scores, tile)
+                    of_scores = None if of_scores is None else of_scores[:, self.own]
                     upstream = Upstream._make([*(operand.index_select(0, rows) for operand in of_rows), of_scores])
                     found: Any = kernels.attend_backward(matrix, operands, settings, upstream)
                     for_queries.index_add_(0, rows, found.query.to(self.dtype))
@@ -156,31 +149,26 @@ class _Pass:
             grad_query.write(chunk, for_queries.flatten(1))
             offloader.release(*(operand.values for operand in targets))
         next(sources, None)
-        key, *value = map(self._shaped, grad_sources, self.sources)
+        key, value = _key_and_value([*map(self._shaped, grad_sources, self.sources)])
         of_edges = None if grad_edge is None else Paged(grad_edge, offloader)
-        return Operands(
-            self._shaped(grad_query, query), key, next(iter(value), None), grad_att, of_edges, grad_projection
-        )
+        return Operands(self._shaped(grad_query, query), key, value, grad_att, of_edges, grad_projection)
 
     def _tiles(
         self, piece: Piece, queries: Tensor, columns: list[Tensor]
     ) -> Iterator[tuple[Tile, Tensor, Csr, Operands, Settings]]:
-        offloader, per_entry = self.offloader, (self.operands.edge, backing(self.settings.keys))
-        key, *values = map(self._by_head, columns, self.sources)
+        offloader, (key, value) = self.offloader, _key_and_value([*map(self._by_head, columns, self.sources)])
 
-        def load(tile: Tile) -> tuple[Any, ...]:
-            return (
-                tile,
-                *tile.load(),
-                *(None if operand is None else offloader.gather(operand, tile.entries) for operand in per_entry),
-            )
+        def load(tile: Tile) -> tuple[Tile, Tensor, Csr, Tensor | None, Tensor | None]:
+            edge, keys = self._of_entries(self.operands.edge, tile), self._of_entries(self.settings.keys, tile)
+            return tile, *tile.load(), edge, keys
 
         for tile, rows, matrix, edge, keys in offloader.visits("Edges", piece.tiles if queries.size(1) else [], load):
-            operands = Operands(
-                queries.index_select(0, rows), key, next(iter(values), None), self.att, edge, self.projection
-            )
+            operands = Operands(queries.index_select(0, rows), key, value, self.att, edge, self.projection)
             yield tile, rows.long(), matrix, operands, self.settings._replace(keys=keys)
             offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries)
+
+    def _of_entries(self, values: Tensor | None, tile: Tile) -> Tensor | None:
+        return None if values is None else self.offloader.gather(backing(values), tile.entries)
 
     def _tiled(self, rows: Tensor) -> TiledRows:
         wire = self.block.grid.run.wire_dtype if rows.size(2) > 1 else None  # bf16 would blur a score.
@@ -191,12 +179,15 @@ class _Pass:
         return self._tiled(rows.zero_() if zero else rows)
 
     def _per_entry(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return backing(
-            Paged(self.offloader.empty((self.block.matrix.nnz, width), dtype or self.dtype), self.offloader).zero_()
-        )
+        values = self.offloader.empty((self.block.matrix.nnz, width), dtype or self.dtype)
+        return backing(Paged(values, self.offloader).zero_())
 
     def _by_head(self, columns: Tensor, like: Tensor) -> Tensor:
         return columns.view(len(columns), self.own.stop - self.own.start, like.size(2))
 
     def _shaped(self, operand: TiledRows, like: Tensor) -> Tensor:
         return Paged(backing(operand.result()).view(len(operand.values), *like.shape[1:]), self.offloader)
+
+
+def _key_and_value(sources: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return sources[0], sources[1] if len(sources) > 1 else None

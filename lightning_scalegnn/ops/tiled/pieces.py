@@ -81,12 +81,9 @@ def _deliver(block: Block, demand: _Demand, pieces: list[tuple[Tensor, ...]]) ->
             piece_of[rows], position[rows] = number, torch.arange(len(rows), device="cpu")
         of_asked = piece_of[demand.asked]
         served = _by_piece(position[demand.asked], of_asked, demand.askers, len(pieces))
-        named = _by_piece(
-            demand.named, axis.all_to_all(of_asked, demand.askers, demand.counts), demand.counts, len(pieces)
-        )
-        sides = [
-            Side(axis, counts, fibre, rows) for (_, counts), fibre, rows in zip(named, fibres, served, strict=True)
-        ]
+        of_named = axis.all_to_all(of_asked, demand.askers, demand.counts)
+        named = _by_piece(demand.named, of_named, demand.counts, len(pieces))
+        sides = [Side(axis, named[piece][1], fibre, served[piece]) for piece, fibre in enumerate(fibres)]
         columns = [rows for rows, _ in named]
     return [Delivery(*fields) for fields in zip((parts[grid.z.rank] for parts in pieces), sides, columns, strict=True)]
 

@@ -99,6 +99,5 @@ def passing_by(tiling: Tiling, what: str, operands: Sequence[TiledRows]) -> Iter
             held = rows
             offloader.moved["source rows"] += len(rows[0])
         yield [operand.spread(piece.side, part) for operand, part in zip(operands, rows, strict=True)]
-        offloader.release(
-            piece.own if isinstance(piece.own, Tensor) else None, *(operand.values for operand in operands)
-        )
+        own = piece.own if isinstance(piece.own, Tensor) else None
+        offloader.release(own, *(operand.values for operand in operands))

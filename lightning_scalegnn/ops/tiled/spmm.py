@@ -56,11 +56,10 @@ def _tiled(tiling: Tiling, rows: Tensor) -> TiledRows:
 
 
 def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:
-    for tile, rows, matrix in tiling.offloader.visits(
-        "Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))
-    ):
+    offloader = tiling.offloader
+    for tile, rows, matrix in offloader.visits("Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))):
         yield tile, rows, matrix
-        tiling.offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
+        offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
 
 
 def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:

@@ -81,12 +81,8 @@ class Tiling:
 
     def __init__(self, block: Block, row_bytes: int, entry_bytes: int) -> None:
         assert block.grid.offloader is not None
-        self.grid, self.offloader, self.row_bytes, self.entry_bytes = (
-            block.grid,
-            block.grid.offloader,
-            row_bytes,
-            entry_bytes,
-        )
+        self.grid, self.offloader = block.grid, block.grid.offloader
+        self.row_bytes, self.entry_bytes = row_bytes, entry_bytes
         self.num_targets, self.num_sources = (side.fibre[self.grid.z.rank] for side in (block.targets, block.sources))
         self._held = torch.empty(0, dtype=torch.long, device="cpu")
         self._values: WeakKeyDictionary[Csr, dict[Tile, Tensor]] = WeakKeyDictionary()
@@ -171,8 +167,7 @@ class Tiling:
             last = min(first + self._sources * self.grid.z.size, len(rows))
             end = min(start + limit, int(indptr[last]))
             local = row_indices(indptr[first : last + 1].clamp(start, end) - start, end - start)
-            entries = (
-                (starts - indptr[:-1])[first:last].index_select(0, local).add_(torch.arange(start, end, device="cpu"))
-            )
+            entries = (starts - indptr[:-1])[first:last].index_select(0, local)
+            entries += torch.arange(start, end, device="cpu")
             yield local.add_(first).int(), entries.to(index_dtype(matrix.nnz))
             start = end

@@ -1,4 +1,4 @@
-"""What each torch function does with sharded arguments. Importing a module adds its rows to the table."""
+"""What each torch function does with sharded arguments. Importing a module registers its rules."""
 
 from lightning_scalegnn.tensor.rules import (  # noqa: F401
     autograd,

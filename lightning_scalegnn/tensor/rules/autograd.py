@@ -30,9 +30,9 @@ def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
 
 def _pieces(tensor: Any) -> list[Tensor]:
     """The tensors that autograd knows this one by: its rows, and selections that were computed without them."""
-    return (
-        [tensor.to_local(), *(rows for _, rows in tensor.selections)] if isinstance(tensor, ShardedTensor) else [tensor]
-    )
+    if not isinstance(tensor, ShardedTensor):
+        return [tensor]
+    return [tensor.to_local(), *(rows for _, rows in tensor.selections)]
 
 
 def _assembled(tensor: Any, grads: list[Any]) -> Any:
@@ -108,9 +108,8 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
 
 def _seeds(outputs: tuple[Any, ...], gradients: Any) -> list[Any]:
     seeds = []
-    for output, gradient in zip(
-        outputs, [None] * len(outputs) if gradients is None else _as_tuple(gradients), strict=True
-    ):
+    given = [None] * len(outputs) if gradients is None else _as_tuple(gradients)
+    for output, gradient in zip(outputs, given, strict=True):
         if gradient is None and isinstance(output, ShardedTensor):
             if output.numel() != 1:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")

@@ -26,15 +26,8 @@ Deferral = Callable[..., Expr | None]
 
 
 def can_defer(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, ShardedTensor)
-        and tensor.ndim == 2
-        and tensor.row_dim == 0
-        and tensor.dtype.is_floating_point
-        and tensor.shape[1] > 0
-        and not tensor.is_gradient
-        and deferred.may_defer()
-    )
+    is_matrix = isinstance(tensor, ShardedTensor) and tensor.ndim == 2 and tensor.row_dim == 0 and tensor.shape[1] > 0
+    return is_matrix and tensor.dtype.is_floating_point and not tensor.is_gradient and deferred.may_defer()
 
 
 def source_of(tensor: ShardedTensor) -> Expr | Tensor:
@@ -66,11 +59,8 @@ def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float
 
 
 def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
-    return (
-        source_of(tensor)
-        if tensor.dtype == dtype
-        else RowWise(tensor.executor, source_of(tensor), lambda rows: rows.to(dtype))
-    )
+    source = source_of(tensor)
+    return source if tensor.dtype == dtype else RowWise(tensor.executor, source, lambda rows: rows.to(dtype))
 
 
 def _autocast_would_widen(input: ShardedTensor) -> bool:
@@ -113,14 +103,14 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
 
 @defers("F.linear")
 def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Expr | None:
-    outputs, kind = weight.shape[:1], input.device.type
+    outputs, device_type = weight.shape[:1], input.device.type
     operands = [tensor for tensor in (input, weight, bias) if tensor is not None]
-    is_cast = torch.is_autocast_enabled(kind) and all(tensor.dtype != torch.float64 for tensor in operands)
+    is_cast = torch.is_autocast_enabled(device_type) and all(tensor.dtype != torch.float64 for tensor in operands)
     if not _fits(weight, input, (*outputs, input.shape[1]), any_float=is_cast) or weight.numel() > _LARGEST_WEIGHT:
         return None
     if bias is not None and not _fits(bias, input, outputs, any_float=is_cast):
         return None
-    dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
+    dtype = torch.get_autocast_dtype(device_type) if is_cast else input.dtype
     bias = None if bias is None else snapshot(bias, input).to(dtype)
     return Linear(input.executor, source_of(input), snapshot(weight, input).to(dtype), bias)
 
@@ -128,18 +118,14 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
 @defers("__add__ __iadd__ __radd__ add add_")
 def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
     is_bias = _fits(other, input, input.shape[1:], (1, input.shape[1]), any_float=True)
-    is_residual = can_defer(other) and (other.rows, other.shape, other.device) == (
-        input.rows,
-        input.shape,
-        input.device,
-    )
+    is_residual = can_defer(other) and other.rows is input.rows
+    is_residual = is_residual and (other.shape, other.device) == (input.shape, input.device)
     if not (is_bias or is_residual):
         return None
     dtype = torch.promote_types(input.dtype, other.dtype)
     if is_bias:
-        expr = Stage(
-            input.executor, deferred.BIAS, _source_as(input, dtype), bias=snapshot(other, input).to(dtype).view(-1)
-        )
+        bias = snapshot(other, input).to(dtype).view(-1)
+        expr = Stage(input.executor, deferred.BIAS, _source_as(input, dtype), bias=bias)
     else:
         expr = Stage(input.executor, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
     expr.dtype = dtype
@@ -169,13 +155,8 @@ def norm(
 def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> Expr | None:
     settings = [*args, *options.values()]
     if name == "leaky_relu" and len(settings) <= 1:
-        return Stage(
-            input.executor,
-            deferred.ACTIVATION,
-            source_of(input),
-            activation=name,
-            slope=float(settings[0]) if settings else 0.01,
-        )
+        slope = float(settings[0]) if settings else 0.01
+        return Stage(input.executor, deferred.ACTIVATION, source_of(input), activation=name, slope=slope)
     if settings not in ([], {"elu": [1.0], "gelu": ["none"]}.get(name)):
         return None
     return Stage(input.executor, deferred.ACTIVATION, source_of(input), activation=name)
@@ -185,10 +166,8 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> E
 def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Expr | None:
     if not (training and 0 < p <= 1):
         return None
-    keys = input.rows.keys.to(input.device)
-    return Stage(
-        input.executor, deferred.DROPOUT, source_of(input), p=p, seed=input.rows.grid.run.random.next_seed(), keys=keys
-    )
+    seed, keys = input.rows.grid.run.random.next_seed(), input.rows.keys.to(input.device)
+    return Stage(input.executor, deferred.DROPOUT, source_of(input), p=p, seed=seed, keys=keys)
 
 
 @defers("log_softmax softmax")

@@ -58,11 +58,8 @@ def _item(item: Any) -> Any:
     if isinstance(item, Tensor):
         require(item.dtype in (torch.long, torch.int) or (item.dtype == torch.bool and item.ndim))
         return item if item.ndim else int(item)
-    require(
-        item is None
-        or item is Ellipsis
-        or (isinstance(item, int | np.integer | slice) and item is not True and item is not False)
-    )
+    is_basic = isinstance(item, int | np.integer | slice) and not isinstance(item, bool)
+    require(is_basic or item is None or item is Ellipsis)
     return int(item) if isinstance(item, np.integer) else item
 
 
@@ -74,9 +71,8 @@ def _parse(key: Any, ndim: int) -> _Index:
     for item in items if any(item is Ellipsis for item in items) else [*items, Ellipsis]:
         if isinstance(item, Tensor):
             index.tensors[dim] = item
-        basic = (
-            [_ALL] * spare if item is Ellipsis else [_ALL] * _dims_used(item) if isinstance(item, Tensor) else [item]
-        )
+        whole_dims = spare if item is Ellipsis else _dims_used(item)
+        basic = [_ALL] * whole_dims if item is Ellipsis or isinstance(item, Tensor) else [item]
         index.basic.extend(basic)
         dim += 0 if isinstance(item, int) else len(basic)
     return index
@@ -173,15 +169,11 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
             return rows_at(input, index.movedim(index.row_dim, 0), wrap).movedim(dim, dim + index.row_dim)
         if isinstance(index, ShardedTensor) or index.numel() == 0:
             return rows_at(input, index.flatten(), wrap).unflatten(dim, index.shape)
-        return rows_at(
-            input,
-            shard(index, input.rows.block_distributed(max(index.shape)), index.shape.index(max(index.shape))),
-            wrap,
-        )
+        longest = max(index.shape)
+        return rows_at(input, shard(index, input.rows.block_distributed(longest), index.shape.index(longest)), wrap)
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
-        return ShardedTensor(
-            on_rows(route_to(input.rows, index, wrap=wrap).fetch, input.to_local(), dim), index.rows, dim
-        )
+        route = route_to(input.rows, index, wrap=wrap)
+        return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
     return take(input, selection_by(input, index))
 
 

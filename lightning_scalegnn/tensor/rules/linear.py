@@ -71,9 +71,8 @@ def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
 
     spares = [operand.ndim - len(term.replace("...", "")) for term, operand in zip(terms, operands, strict=True)]
     if not arrow:
-        output = "..." + "".join(
-            sorted(letter for letter in set(inputs) if letter.isalpha() and inputs.count(letter) == 1)
-        )
+        once = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
+        output = "..." + "".join(sorted(once))
     own = [labels(term, spare) for term, spare in zip(terms, spares, strict=True)]
     return contract(lambda *local: func(equation, *local), operands, own, labels(output, max(spares)))
 

@@ -28,28 +28,9 @@ _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
     softplus softshrink softsign tanh tanhshrink threshold
 """
-_OPERATORS = [
-    *(
-        f"__{form}{name}__"
-        for name in [
-            "add",
-            "and",
-            "div",
-            "floordiv",
-            "lshift",
-            "mod",
-            "mul",
-            "or",
-            "pow",
-            "rshift",
-            "sub",
-            "truediv",
-            "xor",
-        ]
-        for form in ("", "r", "i")
-    ),
-    *(f"__{name}__" for name in ["abs", "eq", "ge", "gt", "invert", "le", "lt", "ne", "neg", "pos"]),
-]
+_BINARY = "add and div floordiv lshift mod mul or pow rshift sub truediv xor"
+_OPERATORS = [f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")]
+_OPERATORS += [f"__{name}__" for name in ("abs", "eq", "ge", "gt", "invert", "le", "lt", "ne", "neg", "pos")]
 _COPIES = "clone copy_ empty_like fill fill_ full_like ones_like zero_ zeros_like"
 
 

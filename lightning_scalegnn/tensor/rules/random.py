@@ -24,7 +24,7 @@ def _uniform(like: ShardedTensor, generator: torch.Generator | None = None) -> T
     dim, keys = like.row_dim, like.rows.keys.to(like.device)
     others = (*like.shape[:dim], *like.shape[dim + 1 :])
     width = math.prod(others)
-    local = like.executor.map_rows(lambda keys: kernels.uniform(seed, keys, width), [keys], row_bytes=4 * width)
+    local = like.executor.map_rows(lambda keys: kernels.uniform(seed, keys, width), [keys], (), 4 * width)
     local = local.view(len(keys), *others)
     return like.like(local.movedim(0, dim).contiguous())
 
@@ -51,7 +51,7 @@ def dropout(
     executor = input.executor
 
     def masked(flat: Tensor) -> Tensor:
-        return executor.map_rows(lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys])
+        return executor.map_rows(lambda x, keys: kernels.dropout(x, p, seed, keys), [flat.detach(), keys], ())
 
     def drop(rows: Tensor) -> Tensor:
         flat = rows.reshape(len(rows), math.prod(rows.shape[1:]))

@@ -40,9 +40,8 @@ def along(names: str, position: int = 1, default: int | None = None, name: str =
             require(not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())))
             dims = _dims(argument(args, kwargs, position - 1, name, default), input.ndim)
             if input.row_dim not in dims and "quantile" in func.__name__:  # It refuses a rank with no rows.
-                padded = torch.cat(
-                    [input.to_local(), input.to_local().sum(input.row_dim, keepdim=True).detach()], input.row_dim
-                )
+                local = input.to_local()
+                padded = torch.cat([local, local.sum(input.row_dim, keepdim=True).detach()], input.row_dim)
                 out = _wrap_reduced(input, input.row_dim, input.ndim, dims, func(padded, *args, **kwargs))
                 return out.like(out.to_local().narrow(out.row_dim, 0, input.rows.size))
             if input.row_dim not in dims:

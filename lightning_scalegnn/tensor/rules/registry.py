@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor
+from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor, TorchFunction
 
 _NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special, "linalg": torch.linalg}
 _DEFAULT = ("torch", "Tensor", "F", "special")
 
 
-def functions(names: str) -> Iterator[Any]:
+def functions(names: str) -> Iterator[TorchFunction]:
     """What `__torch_function__` receives for each name, in every namespace unless it has a prefix like `F.`."""
     for name in names.split():
         prefix, _, name = name.rpartition(".")
@@ -34,7 +34,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     """Make the decorated `rule(func, *args, **kwargs)` the rule for these names."""
 
     def register(implementation: Rule) -> Rule:
-        def guarded(func: Any, *args: Any, **kwargs: Any) -> Any:
+        def guarded(func: TorchFunction, *args: object, **kwargs: object) -> object:
             try:
                 return implementation(func, *args, **kwargs)
             except TypeError as error:
@@ -49,19 +49,19 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def require(condition: Any) -> None:
+def require(condition: object) -> None:
     if not condition:
         raise NoRule
 
 
-def sharded(tensor: Any) -> ShardedTensor:
+def sharded(tensor: object) -> ShardedTensor:
     """`tensor`, for a rule that covers only the case in which it is sharded."""
     if not isinstance(tensor, ShardedTensor):
         raise NoRule
     return tensor
 
 
-def first_sharded(*values: Any) -> ShardedTensor:
+def first_sharded(*values: object) -> ShardedTensor:
     return sharded(next((value for value in values if isinstance(value, ShardedTensor)), None))
 
 

@@ -23,9 +23,8 @@ def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: 
     rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
     latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.indices, keys, "amax")
     winners = (keys == latest[route.indices]).nonzero().squeeze(1)
-    out.to_local().index_copy_(
-        dim, route.indices[winners].to(out.device), rows.index_select(dim, winners.to(out.device))
-    )
+    targets = route.indices[winners].to(out.device)
+    out.to_local().index_copy_(dim, targets, rows.index_select(dim, winners.to(out.device)))
 
 
 def _scatter_rows(
@@ -40,15 +39,14 @@ def _scatter_rows(
     is_sum = reduce == "sum" and include_self
     if not isinstance(out, ShardedTensor):
         if is_sum:
-            positions = checked_positions(
-                lead.rows.block_distributed(out.size(dim)), vector_of(index.to_local(), index.row_dim)
-            ).to(out.device)
+            out_rows = lead.rows.block_distributed(out.size(dim))
+            positions = checked_positions(out_rows, vector_of(index.to_local(), index.row_dim)).to(out.device)
             part = out.new_zeros(out.shape).index_add_(dim, positions, share(source, index.rows, dim))
             update, result = Tensor.add_, replicated_sum(part, index.rows.group)
         else:
-            dealt = shard(out, lead.rows.block_distributed(out.size(dim)), dim)
-            _scatter_rows(dealt, dim, index, source, reduce, include_self)
-            update, result = Tensor.copy_, whole(dealt)  # type: ignore[assignment]
+            distributed = shard(out, lead.rows.block_distributed(out.size(dim)), dim)
+            _scatter_rows(distributed, dim, index, source, reduce, include_self)
+            update, result = Tensor.copy_, whole(distributed)  # type: ignore[assignment]
         with writable(out):
             return update(out, result)
     if reduce is None:

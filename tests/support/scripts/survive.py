@@ -38,7 +38,7 @@ from support.training import (
 
 
 def attempt():
-    return int(os.environ.get("SLURM_RESTART_COUNT", strategy.launch.attempt()))
+    return int(os.environ.get("SLURM_RESTART_COUNT", strategy.launch.rendezvous.attempt()))
 
 
 class Module(Classifier):
