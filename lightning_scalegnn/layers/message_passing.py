@@ -76,7 +76,8 @@ def _layout_among(*values: object) -> Layout | None:
             return value.edge_index.rows
         if isinstance(value, ShardedTensor):
             return value.rows
-        if isinstance(value, tuple | list) and (rows := _layout_among(*value)) is not None:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+        if items and (rows := _layout_among(*items)) is not None:
             return rows
     return None
 
