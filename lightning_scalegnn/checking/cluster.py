@@ -19,6 +19,7 @@ from lightning_scalegnn.comm.grid import Grid, World
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.datasets import synthetic
+from lightning_scalegnn.utils.device import model_name
 
 TOLERANCE = 1e-3
 _PROBE_BYTES, _PINGS, _STEPS, _RATE = 4 << 20, 20, 2, 0.1
@@ -75,7 +76,7 @@ def _weights(net: torch.nn.Module) -> Tensor:
 def survey(grid: Grid) -> dict[str, Any]:
     world, device, hosts = grid.world, grid.device, grid.world.hosts
     groups = [group for group in (grid.x, grid.y, grid.z, grid.data, world.gradients) if group.size > 1]
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    name = f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else model_name(device)
     axes = {group.name: _timed(group, world) for group in groups}
     wrong = [f"{what} over '{group.name}'" for group in groups for what in _wrong_collectives(group, device)]
     rates = {"latency": max((axis["latency"] for axis in axes.values()), default=0)}

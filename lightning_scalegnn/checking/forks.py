@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_scalegnn.strategy.launch.rendezvous import announce_rank
+from lightning_scalegnn.utils import device
 
 T = TypeVar("T")
 
@@ -44,8 +45,8 @@ def on_ranks(world_size: int, function: Callable[[], T], seconds: float | None =
     """
     if "fork" not in multiprocessing.get_all_start_methods():
         raise RankError("Local ranks are forked, which this system cannot do. Use Linux, macOS or WSL.")
-    if torch.cuda.is_initialized():
-        raise RankError("Local ranks are forked, which fails once CUDA is in use. Do this before using the GPU.")
+    if device.is_in_use():
+        raise RankError("Local ranks are forked, which fails once a GPU is in use. Do this before using the GPU.")
     context = multiprocessing.get_context("fork")
     processes: dict[Any, Any] = {}
     with tempfile.TemporaryDirectory(prefix="scalegnn-", ignore_cleanup_errors=True) as folder:

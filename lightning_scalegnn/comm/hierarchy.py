@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.group import Finish, Group, Reduction, sum_dtype
+from lightning_scalegnn.utils.device import using
 from lightning_scalegnn.utils.prefetch import worker_named
 
 _STAGE_BYTES = 4 << 20  # One piece crosses the link while the next is summed inside the host.
@@ -70,7 +70,7 @@ class TwoLevelGroup(Group):
 
     def _sum(self, tensor: Tensor) -> None:
         inside, started = self.inside, []
-        with torch.no_grad(), torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext():
+        with torch.no_grad(), using(tensor.device):
             for piece in tensor.view(-1).split(max(self.size, _STAGE_BYTES // tensor.itemsize)):
                 runs = piece.tensor_split(inside.size)
                 own = inside.start_reduce_scatter(piece, list(map(len, runs)), sum_dtype(piece.dtype))()

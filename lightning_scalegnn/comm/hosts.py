@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.utils.device import identity, own_memory
 from lightning_scalegnn.utils.units import parse_bytes
 
 _PROBE_BYTES, _PROBES = 4 << 20, 2  # The first probe also opens the connections.
@@ -38,10 +39,9 @@ class Hosts:
     @classmethod
     def survey(cls, everyone: Group, device: torch.device) -> "Hosts":
         """Collective."""
-        is_cpu = device.type == "cpu"
-        memory = _host_memory() if is_cpu else torch.cuda.get_device_properties(device).total_memory
-        # A scheduler may give each rank its own limit, or its own view of the devices.
-        holder = _control_group() if is_cpu else str(getattr(torch.cuda.get_device_properties(device), "uuid", device))
+        own = own_memory(device)
+        # Ranks with the same holder share that memory. A scheduler may give each rank a limit of its own.
+        holder, memory = (_control_group(), _host_memory()) if own is None else (identity(device), own)
         stated = os.environ.get("SCALEGNN_MEMORY")
         reports = everyone.all_gather_object((host_name(), holder, memory, torch.get_num_threads(), stated))
         hosts = [host for host, *_ in reports]

@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import scratch
+from lightning_scalegnn.utils.device import can_pin, default_stream, on_stream, pinned
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels.buffers import entries_from
 
@@ -312,7 +313,8 @@ class HostOffloader(Offloader):
 
     def __init__(self, budget: int, device: torch.device) -> None:
         super().__init__(budget, device)
-        self._incoming, self._outgoing = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._incoming, self._outgoing = torch.Stream(device), torch.Stream(device)
+        self._default = default_stream(device)
 
     def is_slow(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
@@ -321,7 +323,7 @@ class HostOffloader(Offloader):
         self.moved["bytes"] += view.nbytes * self.is_slow(view)
         copy = view.to(self.device, non_blocking=True)
         if copy is not view:
-            copy.record_stream(torch.cuda.default_stream(self.device))
+            copy.record_stream(self._default)
         return copy
 
     def store(self, view: Tensor, values: Tensor) -> None:
@@ -330,8 +332,8 @@ class HostOffloader(Offloader):
             view.copy_(values)
             return
         self._outgoing.synchronize()  # So at most one result waits to leave.
-        self._outgoing.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._outgoing):
+        self._outgoing.wait_stream(torch.accelerator.current_stream(self.device))
+        with on_stream(self._outgoing):
             view.copy_(values, non_blocking=True)
         values.record_stream(self._outgoing)
 
@@ -347,7 +349,7 @@ class HostOffloader(Offloader):
     def _before_host_writes(self, table: Tensor) -> None:
         """A copy from it may still be queued, or one to it."""
         if self.is_slow(table):
-            torch.cuda.current_stream(self.device).synchronize()
+            torch.accelerator.current_stream(self.device).synchronize()
             self._outgoing.synchronize()
 
     def _staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -363,22 +365,22 @@ class HostOffloader(Offloader):
         self.flush()
 
     def stow(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory()
+        return pinned(tensor, self.device)
 
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._slow_empty(shape, dtype)
 
     def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=can_pin(self.device))
 
     def _aside(self, load: Callable[[S], T]) -> Callable[[S], T]:
-        computing = torch.cuda.current_stream(self.device)
+        computing = torch.accelerator.current_stream(self.device)
 
-        def on_stream(item: S) -> T:
+        def load_aside(item: S) -> T:
             computing.synchronize()  # The chunk before the current one is then done, so two are on the device.
-            with torch.cuda.device(self.device), torch.cuda.stream(self._incoming):
+            with on_stream(self._incoming):
                 visit = load(item)
             self._incoming.synchronize()
             return visit
 
-        return on_stream
+        return load_aside

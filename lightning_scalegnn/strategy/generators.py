@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.utils.device import generator
 
 
 class Generators:
@@ -17,9 +18,8 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._torch = {"torch": torch.default_generator}
-        if device.type == "cuda":
-            torch.cuda.init()
-            self._torch["cuda"] = torch.cuda.default_generators[device.index]
+        if (own := generator(device)) is not None:
+            self._torch[device.type] = own  # Checkpoints hold its state under this key.
 
     def state(self) -> dict[str, Any]:
         """Only tensors and plain values, which `weights_only=True` loads."""
@@ -37,8 +37,8 @@ class Generators:
     def seed(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        for generator in self._torch.values():
-            generator.manual_seed(seed)
+        for each in self._torch.values():
+            each.manual_seed(seed)
 
     def align(self, group: Group) -> None:
         """Take the first rank's state if any differs, as it does after a draw on one rank alone."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lightning_scalegnn.comm.mpi import library
+from lightning_scalegnn.strategy.launch.rendezvous import DEVICE_TYPES
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -21,11 +22,14 @@ def check_timeout(timeout: Any) -> None:
         raise ValueError(f"`timeout` is {timeout!r}, but must be longer than zero, such as `timedelta(minutes=5)`.")
 
 
-def check_device(device: Any, backend: str | None) -> None:
-    if not isinstance(device, torch.device) or device.type not in ("cpu", "cuda"):
+def check_device(device: object, backend: str | None) -> None:
+    # MPS has no float64, XLA compiles again for each sample's shapes, and `meta` has no values.
+    if not isinstance(device, torch.device) or device.type in ("mps", "xla", "meta"):
         raise ValueError(f'ScaleGNNStrategy runs on CPUs and CUDA GPUs, not on {device}. Pass `accelerator="cpu"`.')
     if backend == "nccl" and device.type == "cpu":
         raise ValueError('`process_group_backend="nccl"` needs GPUs, but the accelerator is the CPU. Use "gloo".')
+    if backend in DEVICE_TYPES and device.type not in DEVICE_TYPES[backend]:
+        raise ValueError(f'`process_group_backend="{backend}"` cannot send from {device}. Use "gloo".')
 
 
 def check_callbacks(trainer: Any, lightning: Any, in_children: bool) -> None:

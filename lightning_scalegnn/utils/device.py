@@ -1,21 +1,77 @@
 """Memory, streams, pinning and generators of any accelerator. A device may lack any of them."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 
 import torch
 from torch import Tensor
 
 
-def using(device: torch.device) -> AbstractContextManager[object]:
+def is_in_use() -> bool:
+    """Whether this process has started an accelerator's runtime. Asking does not start it."""
+    module = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+    return module is not torch.cpu and hasattr(module, "is_initialized") and module.is_initialized()
+
+
+def using(device: torch.device) -> AbstractContextManager[None]:
     """A new thread starts on device 0, whichever its rank uses."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return torch.accelerator.device_index(None if device.type == "cpu" else device.index)
+
+
+@contextmanager
+def on_stream(stream: torch.Stream) -> Iterator[None]:
+    """Unlike `with stream`, which keeps the earlier stream in that object, it serves several threads at once."""
+    with using(stream.device):
+        earlier = torch.accelerator.current_stream(stream.device)
+        torch.accelerator.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(earlier)
+
+
+def default_stream(device: torch.device) -> torch.Stream:
+    return getattr(torch.get_device_module(device), "default_stream", torch.accelerator.current_stream)(device)
+
+
+@cache
+def can_pin(device: torch.device) -> bool:
+    if device.type != "cpu":
+        with suppress(NotImplementedError), using(device):
+            torch.empty(1, device="cpu", pin_memory=True)
+            return True
+    return False
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """A host tensor from which a copy to `device` need not block."""
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if can_pin(device) else tensor
 
 
 def own_memory(device: torch.device) -> int | None:
     """In bytes, or `None` for a device that has the host's."""
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    return getattr(_properties(device), "total_memory", None)
+
+
+def identity(device: torch.device) -> str:
+    """The same for ranks that share a card, even if a scheduler numbers the cards differently for each."""
+    return str(getattr(_properties(device), "uuid", device))
+
+
+def model_name(device: torch.device) -> str:
+    return getattr(_properties(device), "name", device.type)
+
+
+def _properties(device: torch.device) -> object:
+    module = torch.get_device_module(device)
+    return module.get_device_properties(device) if hasattr(module, "get_device_properties") else None
+
+
+def generator(device: torch.device) -> torch.Generator | None:
+    """The one that torch draws from on `device`, unless that is the host's."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "default_generators"):
+        return None
+    module.init()  # It fills the list.
+    return module.default_generators[device.index]

@@ -12,6 +12,7 @@ from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.comm.mpi.progress import LOCK, Work
 
 NAME = "scalegnn_mpi"  # torch keeps "mpi" for a back end that its wheels lack.
+DEVICE_TYPES = ["cpu", "cuda"]
 MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits.
 _OPERATIONS = {"SUM": "SUM", "AVG": "SUM", "PRODUCT": "PROD", "MIN": "MIN", "MAX": "MAX"}
 _OPERATIONS |= {name: name for name in ("BAND", "BOR", "BXOR")}
@@ -24,7 +25,7 @@ def start(timeout: timedelta | None) -> None:
     """Make it the default group. MPI knows the ranks, so no address is needed, and the store stays in this process."""
     world = library.load().COMM_WORLD
     if not hasattr(dist.Backend, NAME.upper()):
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICE_TYPES)
     dist.init_process_group(NAME, store=dist.HashStore(), rank=world.rank, world_size=world.size, timeout=timeout)
 
 

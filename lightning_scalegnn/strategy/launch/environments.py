@@ -79,7 +79,7 @@ def device_of(local_rank: int, devices: list[torch.device]) -> torch.device:
     """Under `mpiexec` the Trainer need not know how many ranks share the CPU, and each may see only its own GPU."""
     if local_rank < len(devices):
         return devices[local_rank]
-    if devices[0].type == "cuda" and torch.cuda.device_count() > 1:
+    if torch.get_device_module(devices[0]).device_count() > 1:
         raise ValueError(
             f"The Trainer has `devices={len(devices)}`, but this is rank {local_rank} of its host. Set `devices` to "
             "the number of ranks on each host."

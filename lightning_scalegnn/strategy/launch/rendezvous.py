@@ -18,6 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 from lightning_scalegnn.comm.mpi import process_group as mpi
 
 BACKENDS = ("gloo", "nccl", "mpi")
+DEVICE_TYPES = {"nccl": ["cuda"], "mpi": mpi.DEVICE_TYPES}  # Gloo is tried on any.
 _LOOPBACK = "127.0.0.1"
 _agreed: list[int] = []  # the number of this attempt, once the ranks have met
 
@@ -38,7 +39,7 @@ def join_process_group(
     if not dist.is_initialized() and backend == "mpi":
         mpi.start(timeout)
     elif not dist.is_initialized():
-        uses_nccl = (backend or ("nccl" if device.type == "cuda" else "gloo")) == "nccl"
+        uses_nccl = backend in (None, "nccl") and device.type in DEVICE_TYPES["nccl"]
         dist.init_process_group(
             # Counts and flags stay on the host, so NCCL gets Gloo beside it.
             "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
@@ -59,6 +60,11 @@ def join_process_group(
             f"This process already belongs to a group of {dist.get_world_size()} ranks, as rank {dist.get_rank()}, but "
             f"the Trainer has {environment.world_size()} and calls it rank {environment.global_rank()}. {fix}."
         )
+    if device.type not in dist.Backend.backend_capability["gloo"]:
+        try:
+            dist.all_reduce(torch.zeros(1, device=device))
+        except RuntimeError as error:
+            raise ValueError(f'Ranks cannot send from {device}. Pass `devices=1` or `accelerator="cpu"`.') from error
 
 
 def _meeting_place(environment: Any, timeout: timedelta, is_one_host: bool) -> Any:
