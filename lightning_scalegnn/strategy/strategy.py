@@ -156,6 +156,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             super().setup_environment()
             self.set_world_ranks()
             environment = self.cluster_environment
+            assert environment is not None
             is_one_host = environments.ranks_on_this_host(environment, self.num_processes) == self.world_size
             rendezvous.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
             watch.connect()
