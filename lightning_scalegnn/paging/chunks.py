@@ -15,9 +15,9 @@ Placing = int | Callable[[Tensor, Tensor], Tensor]
 
 def add_widely(total: Tensor, part: Tensor) -> Tensor:
     """Thousands of sums in 16 bits would lose the later ones."""
-    return (
-        total.to(torch.promote_types(total.dtype, torch.float32) if total.is_floating_point() else total.dtype) + part
-    )
+    if total.is_floating_point():
+        total = total.to(torch.promote_types(total.dtype, torch.float32))
+    return total + part
 
 
 def spans(offloader: Offloader, length: int, row_bytes: int) -> list[slice]:
@@ -35,7 +35,7 @@ def in_chunks(
     result_bytes: int = 0,
     writes_first: bool = False,
     may_alias: bool = False,
-) -> list[Any]:
+) -> list[Tensor | None]:
     """The results of `function(*operands)`, as paged tensors with no gradient.
 
     Args:
@@ -59,18 +59,16 @@ def in_chunks(
     ]
 
     def load(span: slice) -> tuple[slice, list[Any]]:
-        return span, [
-            o if dim is None else offloader.load(_narrow(o, dim, span)) for o, dim in zip(whole, dims, strict=True)
-        ]
+        pairs = zip(whole, dims, strict=True)
+        return span, [o if dim is None else offloader.load(_narrow(o, dim, span)) for o, dim in pairs]
 
     results: list[Any] = [None] * len(placings)
     for span, visitors in offloader.visits("Row-wise pass", chunks, load, ahead=is_slow):
         parts = function(*visitors)
         if writes_first:
             assert dims[0] is not None
-            offloader.store(
-                place := _narrow(operands[0], dims[0], span), place if _is(visitors[0], place) else visitors[0]
-            )
+            place = _narrow(operands[0], dims[0], span)
+            offloader.store(place, place if _is(visitors[0], place) else visitors[0])
         for index, (part, placing) in enumerate(zip(parts, placings, strict=True)):
             if part is None:
                 continue
@@ -82,18 +80,15 @@ def in_chunks(
                 results[index] = part
             else:
                 if results[index] is None:
-                    results[index] = offloader.empty(
-                        [*part.shape[:placing], length, *part.shape[placing + 1 :]], part.dtype
-                    )
+                    shape = [*part.shape[:placing], length, *part.shape[placing + 1 :]]
+                    results[index] = offloader.empty(shape, part.dtype)
                 offloader.store(_narrow(results[index], placing, span), part)
         dtypes = [part if part is None else part.dtype for part in parts]
         del parts, visitors
         offloader.release(*(operand for operand, _ in cut), *results)
     offloader.flush(*(operand for operand in operands if isinstance(operand, Tensor)))
-    return [
-        r if r is None else Paged(offloader.keep(r.to(dtype)), offloader)
-        for r, dtype in zip(results, dtypes, strict=True)
-    ]
+    typed = zip(results, dtypes, strict=True)
+    return [None if out is None else Paged(offloader.keep(out.to(dtype)), offloader) for out, dtype in typed]
 
 
 def _narrow(tensor: Tensor, dim: int, span: slice) -> Tensor:
@@ -104,5 +99,5 @@ def _is(visitor: Tensor, place: Tensor) -> bool:
     return visitor.device == place.device and visitor.data_ptr() == place.data_ptr()
 
 
-def _overlap(tensor: Tensor, other: Any) -> bool:
+def _overlap(tensor: Tensor, other: object) -> bool:
     return isinstance(other, Tensor) and tensor.untyped_storage()._cdata == other.untyped_storage()._cdata

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from scalegnn_kernels.buffers import entries_from
 S = TypeVar("S")
 T = TypeVar("T")
 Rows = slice | Tensor  # a run of rows, or a list of them on the host
+Combine = Callable[[Tensor, Tensor, Tensor], object]  # writes values into rows of a tensor
 
 # Shares of the budget. A product holds its targets' sums and two pieces of sources. Row-wise work holds two chunks,
 # and temporaries of a few times their size.
@@ -92,7 +93,8 @@ class Offloader(ABC):
         self._largest = max(self._largest, nbytes)
         if self.has_room(nbytes) or nbytes < tensor.nbytes:  # A copy of an expanded view would be larger.
             return self._counted(tensor)
-        self.store(copy := self._slow_empty(tensor.shape, tensor.dtype), tensor)
+        copy = self._slow_empty(tensor.shape, tensor.dtype)
+        self.store(copy, tensor)
         self.flush(copy)
         return copy
 
@@ -108,37 +110,36 @@ class Offloader(ABC):
                     self.release(place.copy_(part), part)
         return outs
 
-    def gather(self, table: Tensor, rows: Rows) -> Tensor:
-        """`table[rows]`, in fast memory."""
+    def gather(self, tensor: Tensor, rows: Rows) -> Tensor:
+        """`tensor[rows]`, in fast memory."""
         if isinstance(rows, slice):
-            return self.load(table[rows])
-        if not self.is_slow(table):
-            return table.index_select(0, rows.to(table.device))
-        out = self._staging((len(rows), *table.shape[1:]), table.dtype)
-        for which in self._windows(table, rows):
+            return self.load(tensor[rows])
+        if not self.is_slow(tensor):
+            return tensor.index_select(0, rows.to(tensor.device))
+        out = self._staging((len(rows), *tensor.shape[1:]), tensor.dtype)
+        for which in self._windows(tensor, rows):
             if isinstance(which, slice):
-                torch.index_select(table, 0, rows[which], out=out[which])
+                torch.index_select(tensor, 0, rows[which], out=out[which])
             else:
-                out.index_copy_(0, which, table.index_select(0, rows[which]))
-        self.moved["bytes"] += out.nbytes * (out.device == self.device)
+                out.index_copy_(0, which, tensor.index_select(0, rows[which]))
+        if out.device == self.device:  # Otherwise `load` counts it.
+            self.moved["bytes"] += out.nbytes
         return self.load(out)
 
-    def update(
-        self, table: Tensor, rows: Tensor, values: Tensor, combine: Callable[[Tensor, Tensor, Tensor], Any]
-    ) -> None:
-        """Call `combine(table, rows, values)`, such as an `index_add_`, where `table` lives."""
-        rows, values = rows.to(table.device), values.to(table.device)
-        for which in self._windows(table, rows) if self.is_slow(table) else [slice(None)]:
-            combine(table, rows[which], values[which])
+    def update(self, tensor: Tensor, rows: Tensor, values: Tensor, combine: Combine) -> None:
+        """Call `combine(tensor, rows, values)`, such as an `index_add_`, where `tensor` lives."""
+        rows, values = rows.to(tensor.device), values.to(tensor.device)
+        for which in self._windows(tensor, rows) if self.is_slow(tensor) else [slice(None)]:
+            combine(tensor, rows[which], values[which])
 
-    def put(self, table: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
-        """`table[rows] = values`, or `+=`."""
+    def put(self, tensor: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
+        """`tensor[rows] = values`, or `+=`."""
         if not isinstance(rows, slice):
-            write: Any = Tensor.index_add_ if add else Tensor.index_copy_
-            self.update(table, rows.long(), values.to(table.dtype), lambda out, at, new: write(out, 0, at, new))
+            write: Callable[..., Tensor] = Tensor.index_add_ if add else Tensor.index_copy_
+            self.update(tensor, rows.long(), values.to(tensor.dtype), lambda out, at, new: write(out, 0, at, new))
             return
         step = max(1, self.chunk_bytes // max(1, values[:1].nbytes))
-        for place, new in zip(table[rows].split(step), values.split(step), strict=True):
+        for place, new in zip(tensor[rows].split(step), values.split(step), strict=True):
             self.store(place, self.load(place).add_(new) if add else new)
             self.release(place)
 
@@ -150,9 +151,8 @@ class Offloader(ABC):
             bar = None
             for done, visit in enumerate(loads):
                 if self.shows_progress and bar is None and time.monotonic() - start > _QUIET_SECONDS:
-                    bar = stack.enter_context(
-                        tqdm(desc=what, total=len(items), initial=done, unit="chunk", leave=False)
-                    )
+                    bar = tqdm(desc=what, total=len(items), initial=done, unit="chunk", leave=False)
+                    stack.enter_context(bar)
                 yield visit
                 if bar is not None:
                     bar.update()
@@ -198,7 +198,7 @@ class Offloader(ABC):
     @abstractmethod
     def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    def _windows(self, table: Tensor, rows: Tensor) -> Iterator[Rows]:
+    def _windows(self, tensor: Tensor, rows: Tensor) -> Iterator[Rows]:
         """The parts of `rows` that may be touched at once."""
         yield slice(None)
 
@@ -264,12 +264,12 @@ class FileOffloader(Offloader):
     def close(self) -> None:
         self._scratch.close()
 
-    def _sweeping(self) -> AbstractContextManager[None]:
-        """A thread unmaps the pages behind the pass."""
-        return nullcontext() if self._is_sweeping else self._swept()
-
     @contextmanager
-    def _swept(self) -> Iterator[None]:
+    def _sweeping(self) -> Iterator[None]:
+        """A thread unmaps the pages behind the pass."""
+        if self._is_sweeping:
+            yield
+            return
         over = threading.Event()
 
         def sweep() -> None:
@@ -294,17 +294,17 @@ class FileOffloader(Offloader):
         weakref.finalize(tensor.untyped_storage(), self._in_files.discard, _key(tensor)).atexit = False
         return tensor
 
-    def _windows(self, table: Tensor, rows: Tensor) -> Iterator[Rows]:
+    def _windows(self, tensor: Tensor, rows: Tensor) -> Iterator[Rows]:
         if len(rows) == 0:
             return
         # Pages are mapped in runs of megabytes, so a narrower window would save nothing.
-        window = max(self.chunk_bytes, 2 << 20) // max(1, table.stride(0) * table.itemsize) + 1
+        window = max(self.chunk_bytes, 2 << 20) // max(1, tensor.stride(0) * tensor.itemsize) + 1
         ordered, order = (rows, None) if bool((rows[1:] >= rows[:-1]).all()) else rows.sort(stable=True)
         start = 0
         while start < len(rows):
             end = int(torch.searchsorted(ordered, min(int(ordered[start]) + window - 1, int(ordered[-1])), right=True))
             yield slice(start, end) if order is None else order[start:end]
-            self.release(table)
+            self.release(tensor)
             start = end
 
 
@@ -320,9 +320,9 @@ class HostOffloader(Offloader):
         return tensor.is_cpu
 
     def load(self, view: Tensor) -> Tensor:
-        self.moved["bytes"] += view.nbytes * self.is_slow(view)
         copy = view.to(self.device, non_blocking=True)
         if copy is not view:
+            self.moved["bytes"] += view.nbytes
             copy.record_stream(self._default)
         return copy
 
@@ -337,18 +337,18 @@ class HostOffloader(Offloader):
             view.copy_(values, non_blocking=True)
         values.record_stream(self._outgoing)
 
-    def put(self, table: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
+    def put(self, tensor: Tensor, rows: Rows, values: Tensor, add: bool = False) -> None:
         if add:  # An earlier sum for these rows may still be on its way.
             self._outgoing.synchronize()
-        super().put(table, rows, values, add)
+        super().put(tensor, rows, values, add)
 
-    def update(self, table: Tensor, *args: Any) -> None:
-        self._before_host_writes(table)
-        super().update(table, *args)
+    def update(self, tensor: Tensor, rows: Tensor, values: Tensor, combine: Combine) -> None:
+        self._before_host_writes(tensor)
+        super().update(tensor, rows, values, combine)
 
-    def _before_host_writes(self, table: Tensor) -> None:
+    def _before_host_writes(self, tensor: Tensor) -> None:
         """A copy from it may still be queued, or one to it."""
-        if self.is_slow(table):
+        if self.is_slow(tensor):
             torch.accelerator.current_stream(self.device).synchronize()
             self._outgoing.synchronize()
 

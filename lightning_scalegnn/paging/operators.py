@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -16,45 +17,47 @@ from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import OPERATORS, Paged, backing, loaded
 from lightning_scalegnn.utils.units import format_bytes
 
+Rule = TypeVar("Rule", bound=Callable[..., object])
+aten = torch.ops.aten
 _FILLS = {"zeros": 0, "ones": 1}
 _COMBINE: dict[str, Placing] = {"sum": add_widely, "nansum": add_widely, "any": torch.logical_or}
 _COMBINE |= {"all": torch.logical_and, "amax": torch.maximum, "amin": torch.minimum}
 _PRODUCTS = {"mm": "mk,kn,mn", "bmm": "bmk,bkn,bmn", "mv": "mk,k,m", "dot": "k,k,"}
 
 
-def operators(names: str) -> Callable[[Any], Any]:
-    def register(rule: Any) -> Any:
+def operators(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
         OPERATORS.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return register
 
 
-def _name(func: Any) -> str:
+def _name(func: OpOverload) -> str:
     return func.overloadpacket.__name__
 
 
-def _bound(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def _bound(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, Any]:
     arguments = func._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     return {argument.name: given.get(argument.name, argument.default_value) for argument in arguments}
 
 
-def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+def _tensors(*arguments: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
-def _longest(shape: Any) -> int:
+def _longest(shape: Sequence[int]) -> int:
     return max(range(len(shape)), key=shape.__getitem__)
 
 
 def _cut(
     offloader: Offloader,
-    func: Any,
-    args: Any,
-    kwargs: Any,
-    dim_of: Callable[[Tensor], Any],
-    placings: Any,
+    func: OpOverload,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    dim_of: Callable[[Tensor], int | None],
+    placings: Placing | list[Placing],
     row_bytes: int = 0,
 ) -> Any:
     """`dim_of` tells along which dim a tensor among the arguments is cut, if it is."""
@@ -64,17 +67,21 @@ def _cut(
     if any(argument.is_out for argument in func._schema.arguments) or (in_place and dims[0] is None):
         return _on_whole(offloader, func, *args, **kwargs)
 
-    def on_chunk(*chunks: Any) -> Any:
+    def on_chunk(*chunks: object) -> Sequence[Tensor | None]:
         args, kwargs = tree_unflatten(chunks, structure)
         out = func(*args, **kwargs)
-        return () if in_place else out if isinstance(out, tuple) else (out,)
+        if in_place:
+            return ()
+        return out if isinstance(out, tuple) else (out,)
 
     placings = placings if isinstance(placings, list) else [placings] * len(func._schema.returns)
     results = in_chunks(offloader, on_chunk, leaves, dims, [] if in_place else placings, row_bytes, in_place)
-    return args[0] if in_place else results[0] if len(results) == 1 else tuple(results)
+    if in_place:
+        return args[0]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _on_whole(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_whole(offloader: Offloader, func: OpOverload, *args: object, **kwargs: object) -> Any:
     """Integer results are lists of rows, such as `nonzero` makes. They stay plain."""
     tensors = [tensor for tensor in _tensors(args, kwargs) if isinstance(tensor, Paged)]
     largest = max((tensor.nbytes for tensor in tensors if tensor.is_floating_point()), default=0)
@@ -90,25 +97,23 @@ def _on_whole(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any
     out, written = func(*plain_args, **plain_kwargs), {}
     for argument, value in zip(func._schema.arguments, _bound(func, args, kwargs).values(), strict=True):
         if argument.alias_info is not None and argument.alias_info.is_write:
-            for tensor in _tensors(value, None):
+            for tensor in _tensors(value):
                 written[id(visitors.get(id(tensor), tensor))] = tensor
                 if isinstance(tensor, Paged):
                     offloader.store(tensor.backing, visitors[id(tensor)])
 
     def result(tensor: Tensor) -> Tensor:
+        if id(tensor) in written:
+            return written[id(tensor)]
         is_data = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.device == offloader.device
-        return (
-            written.get(id(tensor), tensor)
-            if id(tensor) in written or not is_data
-            else Paged(offloader.keep(tensor), offloader)
-        )
+        return Paged(offloader.keep(tensor), offloader) if is_data else tensor
 
     out = tree_map_only(Tensor, result, out)
     offloader.flush(*(tensor.backing for tensor in tensors))
     return out
 
 
-def _other(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _other(offloader: Offloader, func: OpOverload, *args: Any, **kwargs: object) -> object:
     if func.is_view:
         return _view(offloader, func, *args, **kwargs)
     if torch.Tag.inplace_view in func.tags:
@@ -123,7 +128,7 @@ OPERATORS[None] = _other
 
 
 @operators("_unsafe_view")
-def _view(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _view(offloader: Offloader, func: OpOverload, input: object, *args: object, **kwargs: object) -> object:
     return tree_map_only(Tensor, lambda view: Paged(view, offloader), func(backing(input), *args, **kwargs))
 
 
@@ -135,10 +140,10 @@ def _view(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: 
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
     _to_copy
 """)
-def _pointwise(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _pointwise(offloader: Offloader, func: OpOverload, *args: object, **kwargs: object) -> Any:
     tensors = _tensors(args, kwargs)
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    if (device := kwargs.get("device")) is not None and device.type != offloader.device.type:
+    if isinstance(device := kwargs.get("device"), torch.device) and device.type != offloader.device.type:
         return func(backing(args[0]), **kwargs)
     if math.prod(shape) <= 1 or _bound(func, args, kwargs).get("reduction"):
         return _on_whole(offloader, func, *args, **kwargs)
@@ -152,33 +157,30 @@ def _pointwise(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> An
 
 
 @operators("add_")
-def _add_in_place(offloader: Offloader, func: Any, input: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
+def _add_in_place(offloader: Offloader, func: OpOverload, input: Tensor, other: Tensor, **kwargs: Any) -> object:
     """With `sparse_mask`, it is how optimizers touch just the rows of a sparse gradient."""
     if not getattr(other, "is_sparse", False):
-        return _pointwise(offloader, func, input, other, *args, **kwargs)
+        return _pointwise(offloader, func, input, other, **kwargs)
     if other.sparse_dim() != 1:
-        return _on_whole(offloader, func, input, other, *args, **kwargs)
-    return input.index_add_(0, other._indices()[0], other._values(), *args, **kwargs)
+        return _on_whole(offloader, func, input, other, **kwargs)
+    return input.index_add_(0, other._indices()[0], other._values(), **kwargs)
 
 
 @operators("sparse_mask")
-def _sparse_mask(offloader: Offloader, func: Any, input: Tensor, mask: Tensor) -> Tensor:
+def _sparse_mask(offloader: Offloader, func: OpOverload, input: Tensor, mask: Tensor) -> Tensor:
     if not mask.is_sparse or mask.sparse_dim() != 1:
         return _on_whole(offloader, func, input, mask)
-    values = loaded(input.index_select(0, mask._indices()[0]))
-    return torch.sparse_coo_tensor(
-        mask._indices(), values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False
-    )
+    rows = mask._indices()
+    values = loaded(input.index_select(0, rows[0]))
+    return torch.sparse_coo_tensor(rows, values, mask.shape, is_coalesced=mask.is_coalesced(), check_invariants=False)
 
 
 @operators("empty_like full_like new_empty new_empty_strided new_full new_ones new_zeros ones_like zeros_like")
-def _new(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _new(offloader: Offloader, func: OpOverload, input: Tensor, *args: object, **kwargs: object) -> Tensor:
     given = _bound(func, (input, *args), kwargs)
     shape, dtype, strides = given.get("size", input.shape), given["dtype"] or input.dtype, given.get("stride")
-    if (given["device"] or offloader.device).type != offloader.device.type or given["layout"] not in (
-        None,
-        torch.strided,
-    ):
+    is_elsewhere = (given["device"] or offloader.device).type != offloader.device.type
+    if is_elsewhere or given["layout"] not in (None, torch.strided):
         return func(torch.empty_like(input.backing, device="meta"), *args, **kwargs)  # type: ignore[attr-defined]
     if strides is not None:
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
@@ -189,9 +191,9 @@ def _new(offloader: Offloader, func: Any, input: Tensor, *args: Any, **kwargs: A
 
 
 @operators("select_backward slice_backward")
-def _view_backward(offloader: Offloader, func: Any, grad: Tensor, shape: Any, *where: Any) -> Tensor:
+def _view_backward(offloader: Offloader, func: OpOverload, grad: Tensor, shape: list[int], *where: int) -> Tensor:
     out = grad.new_zeros(shape)
-    getattr(torch.ops.aten, _name(func).removesuffix("_backward"))(out, *where).copy_(grad)
+    getattr(aten, _name(func).removesuffix("_backward"))(out, *where).copy_(grad)
     return out
 
 
@@ -200,7 +202,7 @@ def _view_backward(offloader: Offloader, func: Any, grad: Tensor, shape: Any, *w
     cumsum glu glu_backward kthvalue linalg_vector_norm logsumexp max mean median min nansum prod sort std std_mean sum
     topk var var_mean
 """)
-def _along(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _along(offloader: Offloader, func: OpOverload, *args: object, **kwargs: object) -> object:
     """Cut along another dim than `dim`; or, for a reduction that can be finished later, along that one."""
     given, lead = _bound(func, args, kwargs), _tensors(args, kwargs)[0]
     if lead.numel() <= 1 or "other" in given:
@@ -219,50 +221,52 @@ def _along(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
     if any(t.ndim == lead.ndim and t.size(dim) != lead.size(dim) for t in _tensors(args, kwargs)):
         return _on_whole(offloader, func, *args, **kwargs)
     index = given.get("index") if _name(func).startswith("index") else None
-    return _cut(
-        offloader, func, args, kwargs, lambda t: dim if t.ndim == lead.ndim and t is not index else None, placing
-    )
+
+    def dim_of(tensor: Tensor) -> int | None:
+        return dim if tensor.ndim == lead.ndim and tensor is not index else None
+
+    return _cut(offloader, func, args, kwargs, dim_of, placing)
 
 
 @operators("cat stack")
-def _join(offloader: Offloader, func: Any, tensors: list[Tensor], dim: int = 0) -> Tensor:
+def _join(offloader: Offloader, func: OpOverload, tensors: list[Tensor], dim: int = 0) -> Tensor:
     twin = func([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors], dim)
     parts = [t.unsqueeze(dim) for t in tensors] if _name(func) == "stack" else [t for t in tensors if t.numel()]
     if twin.numel() and (long := _longest(twin.shape)) != dim % twin.ndim:
-        return _cut(offloader, torch.ops.aten.cat.default, (parts, dim), {}, lambda _: long, long).to(twin.dtype)
+        return _cut(offloader, aten.cat.default, (parts, dim), {}, lambda _: long, long).to(twin.dtype)
     out = Paged(offloader.empty(twin.shape, twin.dtype), offloader)
-    for place, part in zip(
-        out.split([part.size(dim) for part in parts], dim) if twin.numel() else (), parts, strict=False
-    ):
-        place.copy_(part)
+    if twin.numel():
+        for place, part in zip(out.split([part.size(dim) for part in parts], dim), parts, strict=True):
+            place.copy_(part)
     return out
 
 
 @operators(" ".join(_PRODUCTS))
-def _product(offloader: Offloader, func: Any, left: Tensor, right: Tensor, **kwargs: Any) -> Any:
+def _product(offloader: Offloader, func: OpOverload, left: Tensor, right: Tensor, **kwargs: object) -> Any:
     first, second, result = _PRODUCTS[_name(func)].split(",")
     sizes = dict(zip(first + second, (*left.shape, *right.shape), strict=False))
     label = max(sizes, key=sizes.__getitem__)
     if kwargs or not all(sizes.values()) or tuple(sizes[letter] for letter in first) != left.shape:
         return _on_whole(offloader, func, left, right, **kwargs)
     dims = [labels.index(label) if label in labels else None for labels in (first, second)]
-    row_bytes = math.prod(sizes[letter] for letter in result if letter != label) * left.itemsize * (label in result)
+    others = math.prod(sizes[letter] for letter in result if letter != label)
+    row_bytes = others * left.itemsize if label in result else 0
     placing = result.index(label) if label in result else add_widely
     return in_chunks(offloader, lambda *pair: [func(*pair)], (left, right), dims, [placing], row_bytes)[0]
 
 
 @operators("addmm")
-def _add_product(offloader: Offloader, func: Any, input: Tensor, left: Tensor, right: Tensor, **kwargs: Any) -> Tensor:
+def _add_product(offloader: Offloader, func: OpOverload, input: Tensor, *factors: Tensor, **kwargs: float) -> Tensor:
     if kwargs:
-        return _on_whole(offloader, func, input, left, right, **kwargs)
-    return _product(offloader, torch.ops.aten.mm.default, left, right).add_(input)
+        return _on_whole(offloader, func, input, *factors, **kwargs)
+    return _product(offloader, aten.mm.default, *factors).add_(input)
 
 
-@operators(
-    """embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward
-    nll_loss_backward nll_loss_forward"""
-)
-def _on_items(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any:
+@operators("""
+    embedding multi_margin_loss multi_margin_loss_backward native_layer_norm native_layer_norm_backward
+    nll_loss_backward nll_loss_forward
+""")
+def _on_items(offloader: Offloader, func: OpOverload, *args: object, **kwargs: object) -> object:
     """Operators with a batch of items in dim 0, and weights."""
     given, name = _bound(func, args, kwargs), _name(func)
     is_summed = given.get("reduction") == 2
@@ -271,20 +275,20 @@ def _on_items(offloader: Offloader, func: Any, *args: Any, **kwargs: Any) -> Any
     least = len(given.get("normalized_shape", ())) + 1 + ("loss" in name)
     if items[0].ndim < least or given.get("reduction") == 1:
         return _on_whole(offloader, func, *args, **kwargs)
-    placings = {
-        "native_layer_norm_backward": [0, add_widely, add_widely],
-        "nll_loss_forward": [add_widely if is_summed else 0, add_widely],
-    }.get(name, 0)
-    row_bytes = items[0][:1].numel() * args[0][:1].nbytes if name == "embedding" else 0
-    return _cut(
-        offloader, func, args, kwargs, lambda t: 0 if any(t is item for item in items) else None, placings, row_bytes
-    )
+    placings: Placing | list[Placing] = 0
+    if name == "native_layer_norm_backward":
+        placings = [0, add_widely, add_widely]
+    elif name == "nll_loss_forward":
+        placings = [add_widely if is_summed else 0, add_widely]
+    row_bytes = items[0][:1].numel() * given["weight"][:1].nbytes if name == "embedding" else 0
+    dims = {id(item): 0 for item in items}
+    return _cut(offloader, func, args, kwargs, lambda tensor: dims.get(id(tensor)), placings, row_bytes)
 
 
 @operators("embedding_dense_backward")
 def _embedding_backward(
-    offloader: Offloader, func: Any, grad: Tensor, index: Tensor, length: int, padding: int, scales: bool
-) -> Any:
+    offloader: Offloader, func: OpOverload, grad: Tensor, index: Tensor, length: int, padding: int, scales: bool
+) -> object:
     if scales:
         return _on_whole(offloader, func, grad, index, length, padding, scales)
     out = Paged(offloader.empty((length, grad.size(-1)), grad.dtype), offloader).zero_()
@@ -295,17 +299,17 @@ def _embedding_backward(
 
 
 @operators("log_sigmoid_forward")
-def _log_sigmoid(offloader: Offloader, func: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.softplus(input, -1), input.new_empty(0)
+def _log_sigmoid(offloader: Offloader, func: OpOverload, input: Tensor) -> tuple[Tensor, Tensor]:
+    return aten.softplus(input, -1), input.new_empty(0)
 
 
 @operators("log_sigmoid_backward")
-def _log_sigmoid_backward(offloader: Offloader, func: Any, grad: Tensor, input: Tensor, _: Tensor) -> Tensor:
+def _log_sigmoid_backward(offloader: Offloader, func: OpOverload, grad: Tensor, input: Tensor, _: Tensor) -> Tensor:
     return input.neg().sigmoid_().mul_(grad)
 
 
 @operators("constant_pad_nd")
-def _pad(offloader: Offloader, func: Any, input: Tensor, pad: list[int], *value: Any) -> Tensor:
+def _pad(offloader: Offloader, func: OpOverload, input: Tensor, pad: list[int], *value: float) -> Tensor:
     if input.numel() == 0 or (dim := _longest(input.shape)) >= input.ndim - len(pad) // 2:
         return _on_whole(offloader, func, input, pad, *value)
     return _cut(offloader, func, (input, pad, *value), {}, lambda _: dim, dim)
@@ -319,7 +323,7 @@ def _as_list(index: Tensor, dim: int, like: Tensor) -> Tensor | None:
 
 
 @operators("gather index_select")
-def _take(offloader: Offloader, func: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
+def _take(offloader: Offloader, func: OpOverload, input: Tensor, dim: int, index: Tensor, **kwargs: object) -> object:
     if input.numel() and index.numel() and index.ndim:
         rows = index if _name(func) == "index_select" else _as_list(index, dim % input.ndim, input)
         if rows is not None and max(input.size(dim), len(rows)) >= max(input.shape) and "out" not in kwargs:
@@ -332,11 +336,12 @@ def _take(offloader: Offloader, func: Any, input: Tensor, dim: int, index: Tenso
     index_add index_add_ index_copy index_copy_ scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
 """)
 def _write(
-    offloader: Offloader, func: Any, input: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if func is torch.ops.aten.scatter.value and index.numel():
+    offloader: Offloader, func: OpOverload, input: Tensor, dim: int, index: Tensor, *rest: Any, **kwargs: object
+) -> object:
+    source, *args = rest
+    if func is aten.scatter.value and index.numel():
         source = torch.full((), source, dtype=input.dtype, device=input.device).expand(index.shape)
-        func = torch.ops.aten.scatter.src
+        func = aten.scatter.src
     name, given = _name(func), _bound(func, (input, dim, index, source, *args), kwargs)
     rows, replaces = None, given.get("include_self") is False
     if isinstance(source, Tensor) and source.numel() and source.ndim and index.ndim and "out" not in kwargs:
@@ -347,16 +352,14 @@ def _write(
         return _along(offloader, func, input, dim, index, source, *args, **kwargs)
     if given.get("reduce") in ("mean", "prod") or (replaces and given["reduce"] == "sum"):
         return _on_whole(offloader, func, input, dim, index, source, *args, **kwargs)
-    out = input if name.endswith("_") else _pointwise(offloader, torch.ops.aten.clone.default, input)
+    out = input if name.endswith("_") else _pointwise(offloader, aten.clone.default, input)
     if replaces:  # Any one of a row's values is a valid start for their maximum.
-        indexing.write(
-            offloader, out, dim, rows, source, lambda table, at, values: table.index_copy_(0, at.long(), values)
-        )
+        indexing.write(offloader, out, dim, rows, source, lambda into, at, new: into.index_copy_(0, at.long(), new))
         kwargs = kwargs | {"include_self": True}
 
-    def combine(table: Tensor, at: Tensor, values: Tensor) -> None:
+    def combine(target: Tensor, at: Tensor, values: Tensor) -> None:
         at = at if name.startswith("index") else at.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
-        getattr(table, name.rstrip("_") + "_")(0, at, values, *args, **kwargs)
+        getattr(target, name.rstrip("_") + "_")(0, at, values, *args, **kwargs)
 
     indexing.write(offloader, out, dim, rows, source, combine)
     return out
@@ -375,19 +378,20 @@ def _one_list(input: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 
 
 @operators("index")
-def _index(offloader: Offloader, func: Any, input: Tensor, indices: list[Tensor | None]) -> Any:
+def _index(offloader: Offloader, func: OpOverload, input: Tensor, indices: list[Tensor | None]) -> object:
     if (index := _one_list(input, indices)) is None:
         return _on_whole(offloader, func, input, indices)
-    return _take(offloader, torch.ops.aten.index_select.default, input, len(indices) - 1, index)
+    return _take(offloader, aten.index_select.default, input, len(indices) - 1, index)
 
 
 @operators("_index_put_impl_ index_put index_put_")
 def _index_put(
-    offloader: Offloader, func: Any, input: Tensor, indices: Any, values: Tensor, add: bool = False, *rest: Any
-) -> Any:
+    offloader: Offloader, func: OpOverload, input: Tensor, indices: list[Tensor | None], values: Tensor, *flags: bool
+) -> object:
     if (index := _one_list(input, indices)) is None or values.ndim > input.ndim or values.device != input.device:
-        return _on_whole(offloader, func, input, indices, values, add, *rest)
-    dim, aten = len(indices) - 1, torch.ops.aten
+        return _on_whole(offloader, func, input, indices, values, *flags)
+    dim = len(indices) - 1
     values = values.expand(*input.shape[:dim], len(index), *input.shape[dim + 1 :])
-    write = getattr(aten, ("index_add" if add else "index_copy") + "_" * _name(func).endswith("_")).default
+    name = "index_add" if _bound(func, (input, indices, values, *flags), {})["accumulate"] else "index_copy"
+    write = getattr(aten, f"{name}_" if _name(func).endswith("_") else name).default
     return _write(offloader, write, input, dim, index.long(), values)

@@ -1,15 +1,18 @@
 """A tensor that claims to be on the device, wherever its values are."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from lightning_scalegnn.paging.offloader import Offloader
 
+T = TypeVar("T")
 # From the name of one of torch's operators, or `None` for all others, to `rule(offloader, operator, *args, **kwargs)`.
-OPERATORS: dict[str | None, Callable[..., Any]] = {}
+OPERATORS: dict[str | None, Callable[..., object]] = {}
 
 
 class Paged(Tensor):
@@ -23,51 +26,49 @@ class Paged(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, backing: Tensor, offloader: Offloader) -> Any:
+    def __new__(cls, backing: Tensor, offloader: Offloader) -> "Paged":
         geometry = backing.shape, backing.stride(), backing.storage_offset()
-        self: Any = Tensor._make_wrapper_subclass(cls, *geometry, dtype=backing.dtype, device=offloader.device)
+        self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=backing.dtype, device=offloader.device)
         self.backing, self.offloader = backing, offloader
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         kwargs = kwargs or {}
-        offloader = offloader_of(*args, *kwargs.values())
+        offloader = _offloader_among([*args, *kwargs.values()])
         return OPERATORS.get(func.overloadpacket.__name__, OPERATORS[None])(offloader, func, *args, **kwargs)
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         return self.backing.untyped_storage()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.backing.numpy(force=True)
 
     def tolist(self) -> Any:
         return self.backing.tolist()
 
-    def __deepcopy__(self, memo: dict) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Paged(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def offloader_of(*values: Any) -> Any:
+def _offloader_among(values: Sequence[object]) -> Offloader | None:
     """Of the first paged tensor among these, or in a list among them."""
     for value in values:
-        if (
-            offloader := offloader_of(*value)
-            if isinstance(value, list | tuple)
-            else isinstance(value, Paged) and value.offloader
-        ):
+        if isinstance(value, Paged):
+            return value.offloader
+        if isinstance(value, list | tuple) and (offloader := _offloader_among(value)):
             return offloader
     return None
 
 
-def backing(tensor: Any) -> Any:
+def backing(tensor: T) -> T:
     """The plain tensor that holds the values, without gradient. Anything else is returned as it is."""
     if isinstance(tensor, Paged):
-        return tensor.backing
-    return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
+        return cast(T, tensor.backing)
+    return cast(T, tensor.detach()) if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
 
 
 def paged(tensor: Tensor, offloader: Offloader | None, made_from: Sequence[Tensor] = ()) -> Tensor:
@@ -78,16 +79,16 @@ def paged(tensor: Tensor, offloader: Offloader | None, made_from: Sequence[Tenso
     """
     if offloader is None or isinstance(tensor, Paged):
         return tensor
-    return (
-        _Page.apply(tensor, offloader, *made_from) if tensor.requires_grad else Paged(offloader.keep(tensor), offloader)
-    )
+    if tensor.requires_grad:
+        return _Page.apply(tensor, offloader, *made_from)
+    return Paged(offloader.keep(tensor), offloader)
 
 
-def loaded(tensor: Any) -> Any:
+def loaded(tensor: T) -> T:
     """All of a paged tensor, as a plain one in fast memory. Differentiable."""
     if not isinstance(tensor, Paged):
         return tensor
-    return _Load.apply(tensor) if tensor.requires_grad else _whole(tensor)
+    return cast(T, _Load.apply(tensor) if tensor.requires_grad else _whole(tensor))
 
 
 def _whole(tensor: Paged) -> Tensor:

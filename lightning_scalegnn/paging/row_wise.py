@@ -11,11 +11,13 @@ from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
 from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import backing, loaded, paged
 
+_RowFunction = Callable[..., Sequence[Tensor | None]]
+
 
 class _Map(NamedTuple):
     """A result that does not run over the rows is a sum over them."""
 
-    function: Callable[..., Sequence[Tensor | None]]
+    function: _RowFunction
     operands_by_row: list[bool]
     results_by_row: list[bool]
     row_bytes: int
@@ -49,37 +51,30 @@ def map_rows(
 
 class _MapRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, offloader: Offloader, work: _Map, *operands: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, offloader: Offloader, work: _Map, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.offloader, ctx.work = offloader, work
         ctx.save_for_backward(*operands)
-        dims = [0 if by_row else None for by_row in work.operands_by_row]
-        placings: list[Placing] = [0 if by_row else add_widely for by_row in work.results_by_row]
+        function, operands_by_row, results_by_row, row_bytes, is_gradient = work
+        dims = [0 if by_row else None for by_row in operands_by_row]
+        placings: list[Placing] = [0 if by_row else add_widely for by_row in results_by_row]
         with torch._C._DisableAutocast():
-            return tuple(
-                in_chunks(
-                    offloader, work.function, operands, dims, placings, work.row_bytes, may_alias=work.is_gradient
-                )
-            )
+            results = in_chunks(offloader, function, operands, dims, placings, row_bytes, may_alias=is_gradient)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients are such a map themselves, so they can be differentiated again."""
         work, needed = ctx.work, ctx.needs_input_grad[2:]
         by_row = [*work.operands_by_row, *work.results_by_row]
-        pullback = _Map(
-            partial(_pull_back, work.function, needed),
-            by_row,
-            work.operands_by_row,
-            work.row_bytes,
-            not torch.is_grad_enabled(),
-        )
+        function, is_last = partial(_pull_back, work.function, needed), not torch.is_grad_enabled()
+        pullback = _Map(function, by_row, work.operands_by_row, work.row_bytes, is_gradient=is_last)
         found = _MapRows.apply(ctx.offloader, pullback, *ctx.saved_tensors, *grads)
-        if not torch.is_grad_enabled():  # Autograd copies a gradient that is passed on only if it is the same object.
+        if is_last:  # Autograd copies a gradient that is passed on only if it is the same object.
             found = [next((grad for grad in grads if g is not None and backing(g) is backing(grad)), g) for g in found]
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
 
 
-def _pull_back(function: Callable[..., Any], needed: Sequence[bool], *operands: Any) -> list[Tensor | None]:
+def _pull_back(function: _RowFunction, needed: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
     inputs, grads, is_nested = list(operands[: len(needed)]), operands[len(needed) :], torch.is_grad_enabled()
     with torch.enable_grad():
         for index in (index for index, need in enumerate(needed) if need):

@@ -7,7 +7,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,14 +69,15 @@ def _statistics(process: int) -> int:
 
 def trim_heap() -> None:
     """glibc holds on to freed blocks of up to 32 MB."""
-    getattr(_libc(), "malloc_trim", int)(0)
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
 
 
 def check_folder(folder: str) -> None:
     _File(folder, 1)
 
 
-def _new_file(folder: str, files: Any, nbytes: int) -> "_File":
+def _new_file(folder: str, files: MutableMapping[int, "_File"], nbytes: int) -> "_File":
     file = _File(folder, nbytes)
     files[id(file)] = file
     return file
@@ -106,7 +107,7 @@ class _File:
             _libc().madvise(address, size, mmap.MADV_HUGEPAGE)
 
     @property
-    def memory(self) -> Any:
+    def memory(self) -> np.ndarray:
         array: Any = (ctypes.c_ubyte * self._size).from_address(self._address)
         array.file = self  # It keeps the mapping alive.
         return np.frombuffer(array, np.uint8)
@@ -124,7 +125,7 @@ class _File:
 
 
 @functools.cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     libc, pointer, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes, libc.mmap.restype = [pointer, size, number, number, number, ctypes.c_int64], pointer
     libc.munmap.argtypes, libc.madvise.argtypes = [pointer, size], [pointer, size, number]
