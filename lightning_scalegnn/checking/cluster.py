@@ -4,7 +4,7 @@ import copy
 import socket
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import lightning.pytorch
@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import Tensor
+from torch_geometric.data import Data
 
 from lightning_scalegnn.comm.grid import Grid, World
 from lightning_scalegnn.comm.group import Group
@@ -35,13 +36,13 @@ class Examination(lightning.pytorch.LightningModule):
         layers = [(gnn.GCNConv(width, 32), "x, e -> x"), torch.nn.LayerNorm(32), torch.nn.Tanh()]
         self.net = gnn.Sequential("x, e", [*layers, (gnn.GATConv(32, classes, 2, concat=False), "x, e -> x")])
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> Iterable[Data]:
         return ScaleGNNDataModule(self.data).train_dataloader()
 
     def on_fit_start(self) -> None:
         self._plain = [copy.deepcopy(self.net)]  # in a list, so that it is no submodule
 
-    def training_step(self, batch: Any, _: int) -> Tensor:
+    def training_step(self, batch: Data, _: int) -> Tensor:
         return _loss(self.net, batch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -60,12 +61,11 @@ class Examination(lightning.pytorch.LightningModule):
             optimizer.zero_grad()
             _loss(plain, batch).backward()
             optimizer.step()
-        return float(
-            ((_weights(self.net) - _weights(plain)).norm() / (_weights(plain) - before).norm()).nan_to_num(1e9)
-        )
+        gap, moved = (_weights(self.net) - _weights(plain)).norm(), (_weights(plain) - before).norm()
+        return float((gap / moved).nan_to_num(1e9))
 
 
-def _loss(net: Any, batch: Any) -> Tensor:
+def _loss(net: torch.nn.Module, batch: Data) -> Tensor:
     return F.cross_entropy(net(batch.x, batch.edge_index)[batch.train_mask], batch.y[batch.train_mask])
 
 
@@ -81,9 +81,8 @@ def survey(grid: Grid) -> dict[str, Any]:
     wrong = [f"{what} over '{group.name}'" for group in groups for what in _wrong_collectives(group, device)]
     rates = {"latency": max((axis["latency"] for axis in axes.values()), default=0)}
     if hosts.ranks_per_host > 1 and world.size == hosts.ranks_per_host * len(set(hosts.of_rank)):
-        rates["local_bandwidth"] = _timed(
-            world.group("host", np.reshape(hosts.by_host, (-1, hosts.ranks_per_host))), world
-        )["bandwidth"]
+        host = world.group("host", np.reshape(hosts.by_host, (-1, hosts.ranks_per_host)))
+        rates["local_bandwidth"] = _timed(host, world)["bandwidth"]
     if world.size > hosts.ranks_per_host:
         rates["bandwidth"] = hosts.measure_bandwidth(world.everyone, device)
     return {
@@ -97,15 +96,12 @@ def survey(grid: Grid) -> dict[str, Any]:
     }
 
 
-def _timed(group: Group, world: World) -> dict[str, Any]:
+def _timed(group: Group, world: World) -> dict[str, float]:
     """Of the slowest rank, while all groups along the axis send at once."""
 
     def seconds(nbytes: int, repeats: int) -> float:
-        probe, counts, times = (
-            torch.zeros(nbytes * group.size, dtype=torch.uint8, device=world.device),
-            [nbytes] * group.size,
-            [],
-        )
+        probe = torch.zeros(nbytes * group.size, dtype=torch.uint8, device=world.device)
+        counts, times = [nbytes] * group.size, []
         for _ in range(repeats):
             start = time.perf_counter()
             group.all_to_all(probe, counts, counts)[-1].item()  # A GPU too has then finished.
@@ -113,12 +109,8 @@ def _timed(group: Group, world: World) -> dict[str, Any]:
         return max(world.everyone.all_gather_object(statistics.median(times)))
 
     each, spans = _PROBE_BYTES // group.size, len({world.hosts.of_rank[member] for member in group.members})
-    return {
-        "size": group.size,
-        "hosts": spans,
-        "latency": seconds(1, _PINGS),
-        "bandwidth": each * (group.size - 1) / seconds(each, 3),
-    }
+    latency, bandwidth = seconds(1, _PINGS), each * (group.size - 1) / seconds(each, 3)
+    return {"size": group.size, "hosts": spans, "latency": latency, "bandwidth": bandwidth}
 
 
 def _wrong_collectives(group: Group, device: torch.device) -> Iterator[str]:
@@ -133,18 +125,14 @@ def _wrong_collectives(group: Group, device: torch.device) -> Iterator[str]:
         everyones = torch.stack([values(other, sum(counts)) for other in ranks])
         own, total, copied = everyones[rank], everyones.sum(0, dtype=dtype), everyones[rank].clone()
         group.broadcast(copied, group.size - 1)
+        joined = torch.cat([everyones[other, : counts[other]] for other in ranks])
+        received = everyones.split(counts, 1)[rank].flatten()
         results = {
             "all-reduce": (group.all_reduce(own), total),
             "maximum": (group.all_reduce(own, "max"), everyones.amax(0)),
             "reduce-scatter": (group.reduce_scatter(own, counts), total.split(counts)[rank]),
-            "all-gather": (
-                group.all_gather(own[: counts[rank]], counts),
-                torch.cat([everyones[r, : counts[r]] for r in ranks]),
-            ),
-            "all-to-all": (
-                group.all_to_all(own, counts, [counts[rank]] * group.size),
-                everyones.split(counts, 1)[rank].flatten(),
-            ),
+            "all-gather": (group.all_gather(own[: counts[rank]], counts), joined),
+            "all-to-all": (group.all_to_all(own, counts, [counts[rank]] * group.size), received),
             "broadcast": (copied, everyones[-1]),
         }
         yield from (f"{what} of {dtype}" for what, pair in results.items() if not torch.equal(*pair))

@@ -16,7 +16,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import lightning.pytorch
@@ -48,7 +49,7 @@ def on_ranks(world_size: int, function: Callable[[], T], seconds: float | None =
     if device.is_in_use():
         raise RankError("Local ranks are forked, which fails once a GPU is in use. Do this before using the GPU.")
     context = multiprocessing.get_context("fork")
-    processes: dict[Any, Any] = {}
+    processes: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="scalegnn-", ignore_cleanup_errors=True) as folder:
         try:
             for rank in range(world_size):
@@ -59,17 +60,17 @@ def on_ranks(world_size: int, function: Callable[[], T], seconds: float | None =
                 theirs.close()
             return _collect(processes, seconds)
         finally:
-            for process in processes.values():
-                process.kill()
-            for pipe, process in processes.items():
-                process.join()
+            for child in processes.values():
+                child.kill()
+            for pipe, child in processes.items():
+                child.join()
                 pipe.close()
 
 
-def _collect(processes: dict[Any, Any], seconds: float | None) -> list[Any]:
+def _collect(processes: dict[Connection, BaseProcess], seconds: float | None) -> list[Any]:
     ranks = {pipe: rank for rank, pipe in enumerate(processes)}
     deadline = None if seconds is None else time.monotonic() + seconds
-    results: dict[Any, Any] = {}
+    results: dict[Connection, object] = {}
     while waiting := [pipe for pipe in ranks if pipe not in results]:
         ready: list[Any] = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
         if not ready:
@@ -85,7 +86,7 @@ def _collect(processes: dict[Any, Any], seconds: float | None) -> list[Any]:
     return [results[pipe] for pipe in ranks]
 
 
-def _serve(function: Callable[[], Any], rank: int, world_size: int, folder: str, pipe: Any) -> None:
+def _serve(function: Callable[[], object], rank: int, world_size: int, folder: str, pipe: Connection) -> None:
     torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here, and waiting for them would hang.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends the ranks.
     orphaned = threading.Thread(target=_exit_with_parent, daemon=True)

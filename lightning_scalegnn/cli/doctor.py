@@ -6,7 +6,6 @@ import logging
 import os
 import warnings
 from datetime import timedelta
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +50,8 @@ def main(args: list[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "scalegnn doctor", description="Run it as you would run a job, under any launcher."
-    )
+    description = "Run it as you would run a job, under any launcher."
+    parser = argparse.ArgumentParser("scalegnn doctor", description=description)
     add = parser.add_argument
     add("--devices", type=int, help="ranks on each host (default: the launcher's, or all GPUs)")
     add("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
@@ -67,32 +65,27 @@ def _parser() -> argparse.ArgumentParser:
 
 def _from_launcher() -> tuple[int, int | None]:
     """The hosts, and the ranks on each. Lightning wants both stated for torchrun and `srun`."""
-    environment = os.environ
-    if "TORCHELASTIC_RUN_ID" in environment:
-        return int(environment["WORLD_SIZE"]) // int(environment["LOCAL_WORLD_SIZE"]), int(
-            environment["LOCAL_WORLD_SIZE"]
-        )
-    if "SLURM_NTASKS" in environment:
-        hosts = int(environment.get("SLURM_NNODES", 1))
-        return hosts, int(environment["SLURM_NTASKS"]) // hosts
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        per_host = int(os.environ["LOCAL_WORLD_SIZE"])
+        return int(os.environ["WORLD_SIZE"]) // per_host, per_host
+    if "SLURM_NTASKS" in os.environ:
+        hosts = int(os.environ.get("SLURM_NNODES", 1))
+        return hosts, int(os.environ["SLURM_NTASKS"]) // hosts
     return 1, None
 
 
 def _print(findings: dict[str, Any]) -> None:
     backend = findings["backend"].replace(process_group.NAME, "mpi")
     print(f"{len(findings['ranks'])} ranks. Back end: {backend}. Grid: {findings['grid']}.")
-    for host, members in groupby(
-        sorted(enumerate(findings["ranks"]), key=lambda item: item[1][0]), lambda item: item[1][0]
-    ):
-        ranks, devices = zip(*((rank, device) for rank, (_, device) in members), strict=True)
-        print(f"  {host}: ranks {list(ranks)} on {', '.join(dict.fromkeys(devices))}")
+    for host in sorted({host for host, _ in findings["ranks"]}):
+        devices = {rank: device for rank, (place, device) in enumerate(findings["ranks"]) if place == host}
+        print(f"  {host}: ranks {list(devices)} on {', '.join(dict.fromkeys(devices.values()))}")
     print(f"Sums across hosts run in {'two levels' if findings['two_levels'] else 'one level'}.\n")
     print(f"{'axis':<10}{'ranks':>6}{'hosts':>6}{'latency':>12}{'Gbit/s a rank':>15}")
     for name, axis in findings["axes"].items():
         latency, rate = format_seconds(axis["latency"]), 8e-9 * axis["bandwidth"]
         print(f"{name:<10}{axis['size']:>6}{axis['hosts']:>6}{latency:>12}{rate:>15.3f}")
-    print(
-        f"\nCollectives: {'WRONG: ' + '; '.join(findings['wrong']) if findings['wrong'] else 'all values are right'}."
-    )
+    verdict = f"WRONG: {'; '.join(findings['wrong'])}" if findings["wrong"] else "all values are right"
+    print(f"\nCollectives: {verdict}.")
     verdict = "equal" if findings["difference"] <= TOLERANCE else "DIFFER FROM"
     print(f"Two training steps {verdict} plain PyG's: the relative difference is {findings['difference']:.1e}.")

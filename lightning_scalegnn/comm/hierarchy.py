@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -55,10 +54,10 @@ class TwoLevelGroup(Group):
 
     def start_reduce_scatter(self, rows: Tensor, counts: Sequence[int], dtype: torch.dtype) -> Finish:
         """Each level rounds once, so that the link between hosts carries no wider values than `rows`."""
-        table = np.reshape(counts, (self.across.size, -1))
-        blocks = zip(rows.split(table.sum(1).tolist()), table.tolist(), strict=True)
+        by_place = np.reshape(counts, (self.across.size, -1))
+        blocks = zip(rows.split(by_place.sum(1).tolist()), by_place.tolist(), strict=True)
         sums = torch.cat([self.inside.start_reduce_scatter(block, runs, rows.dtype)() for block, runs in blocks])
-        return self.across.start_reduce_scatter(sums, table[:, self.inside.rank].tolist(), dtype)
+        return self.across.start_reduce_scatter(sums, by_place[:, self.inside.rank].tolist(), dtype)
 
     def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Callable[[], None]:
         if op != "sum" or tensor.numel() < self.size:
@@ -83,7 +82,7 @@ class TwoLevelGroup(Group):
 def is_faster(group: TwoLevelGroup, device: torch.device) -> bool:
     """Whether two levels sum faster than one. Collective, and all ranks agree."""
 
-    def nanoseconds(start_all_reduce: Any) -> int:
+    def nanoseconds(start_all_reduce: Callable[[TwoLevelGroup, Tensor], Callable[[], None]]) -> int:
         probe, times = torch.zeros(_PROBE_BYTES // 4, device=device), []
         for _ in range(_PROBES):
             group.all_reduce_ints([0], "max")

@@ -52,13 +52,8 @@ class Hosts:
         )
         neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[everyone.rank]]
         firsts = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
-        return cls(
-            neighbours,
-            [firsts[host] for host in hosts],
-            max(Counter(hosts).values()),
-            min(report[3] for report in reports),
-            memory,
-        )
+        cores = min(cores for *_, cores, _ in reports)
+        return cls(neighbours, [firsts[host] for host in hosts], max(Counter(hosts).values()), cores, memory)
 
     @property
     def by_host(self) -> list[int]:

@@ -2,20 +2,22 @@
 
 import inspect
 from datetime import timedelta
+from types import ModuleType
 from typing import Any
 
 import torch
+from lightning.fabric.plugins import ClusterEnvironment
 
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy.launch.rendezvous import DEVICE_TYPES
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
         raise ValueError(f"`{name}` is {value!r}, but must be one of {', '.join(map(repr, choices))}.")
 
 
-def check_timeout(timeout: Any) -> None:
+def check_timeout(timeout: object) -> None:
     if not isinstance(timeout, timedelta | None):
         raise TypeError(f"`timeout` is {timeout!r}, but must be a `timedelta`, such as `timedelta(minutes=5)`.")
     if timeout is not None and timeout <= timedelta(0):
@@ -32,7 +34,7 @@ def check_device(device: object, backend: str | None) -> None:
         raise ValueError(f'`process_group_backend="{backend}"` cannot send from {device}. Use "gloo".')
 
 
-def check_callbacks(trainer: Any, lightning: Any, in_children: bool) -> None:
+def check_callbacks(trainer: Any, lightning: ModuleType, in_children: bool) -> None:
     """`in_children`: the ranks are forked or spawned for this call of the Trainer."""
     for callback in trainer.callbacks:
         if isinstance(callback, lightning.callbacks.BatchSizeFinder):
@@ -57,9 +59,9 @@ def check_own_loader(trainer: Any) -> None:
         )
 
 
-def check_mpi(environment: Any) -> None:
+def check_mpi(environment: ClusterEnvironment | None) -> None:
     library.load()
-    if environment.world_size() > 1 and not environment.creates_processes_externally:
+    if environment and environment.world_size() > 1 and not environment.creates_processes_externally:
         raise ValueError(
             f'With `process_group_backend="mpi"` MPI starts the ranks. Run `mpiexec -n {environment.world_size()} '
             "python` on the script, or use another back end."

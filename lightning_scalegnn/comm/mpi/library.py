@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import sys
-from typing import Any
+from types import ModuleType, TracebackType
 
 # What `mpiexec` of Open MPI, and of MPICH and its descendants, calls a rank, the world's size and their local forms.
 _LAUNCHERS = (
@@ -25,7 +25,7 @@ def may_be_launched() -> bool:
 
 
 @functools.cache
-def load() -> Any:
+def load() -> ModuleType:
     """mpi4py's `MPI`. From then on an uncaught error aborts the job, where it would wait for the other ranks."""
     try:
         from mpi4py import MPI, run
@@ -37,8 +37,8 @@ def load() -> Any:
         ) from error
     earlier = sys.excepthook
 
-    def abort_at_exit(*error: Any) -> None:
-        earlier(*error)
+    def abort_at_exit(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        earlier(kind, error, traceback)
         run.set_abort_status(1)
 
     sys.excepthook = abort_at_exit
@@ -50,4 +50,5 @@ def takes_gpu_buffers() -> bool:
     """`SCALEGNN_CUDA_AWARE_MPI` decides for a library that cannot be asked."""
     if (stated := os.environ.get("SCALEGNN_CUDA_AWARE_MPI")) is not None:
         return stated == "1"
-    return bool(getattr(ctypes.CDLL(load().__file__), "MPIX_Query_cuda_support", int)())
+    compiled = ctypes.CDLL(load().__file__)
+    return hasattr(compiled, "MPIX_Query_cuda_support") and bool(compiled.MPIX_Query_cuda_support())

@@ -19,6 +19,7 @@ _OPERATIONS |= {name: name for name in ("BAND", "BOR", "BXOR")}
 _TYPES = {torch.float32: "FLOAT", torch.float64: "DOUBLE", torch.int32: "INT32_T", torch.int64: "INT64_T"}
 
 Parcels = Sequence[tuple[int, Tensor]]  # each with its peer
+Reducing = dist.AllreduceOptions | dist.ReduceOptions | dist.ReduceScatterOptions | None
 
 
 def start(timeout: timedelta | None) -> None:
@@ -29,7 +30,7 @@ def start(timeout: timedelta | None) -> None:
     dist.init_process_group(NAME, store=dist.HashStore(), rank=world.rank, world_size=world.size, timeout=timeout)
 
 
-def _create(options: Any, _: Any) -> "MpiGroup":
+def _create(options: Any, _: object) -> "MpiGroup":
     world = library.load().COMM_WORLD
     with LOCK:
         members = world.group.Incl(options.global_ranks_in_group or range(world.size))
@@ -41,9 +42,9 @@ class _Buffers:
 
     def __init__(self) -> None:
         self._held: list[Tensor] = []
-        self._results: list[Callable[[], Any]] = []
+        self._results: list[Callable[[], object]] = []
 
-    def of(self, tensor: Tensor, read: bool, written: bool, summed_as: torch.dtype | None = None) -> list[Any]:
+    def of(self, tensor: Tensor, read: bool, written: bool, summed_as: torch.dtype | None = None) -> list[object]:
         """The tensor's bytes, in as many messages as they need."""
         # Libraries that take GPU buffers still do not reduce them without blocking.
         is_staged = not tensor.is_cpu and (summed_as is not None or not library.takes_gpu_buffers())
@@ -61,7 +62,7 @@ class _Buffers:
         at, starts = library.load().buffer.fromaddress, range(0, buffer.nbytes, MESSAGE_BYTES)
         return [at(buffer.data_ptr() + start, min(MESSAGE_BYTES, buffer.nbytes - start)) for start in starts]
 
-    def then(self, step: Callable[[], Any]) -> None:
+    def then(self, step: Callable[[], object]) -> None:
         self._results.append(step)
 
     @torch.inference_mode()  # A result may be an inference tensor.
@@ -89,48 +90,50 @@ class MpiGroup(dist.ProcessGroup):
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         return self._exchange([], [(peer, tensor) for tensor in tensors], tag % self._own_tag)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: object = None) -> Work:
         with LOCK:
             return Work([self._communicator.Ibarrier()], lambda: None, self._timeout)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], opts: dist.BroadcastOptions) -> Work:  # type: ignore[override]
         buffers, is_root = _Buffers(), opts.rootRank == self.rank()
         messages = [message for tensor in tensors for message in buffers.of(tensor, is_root, not is_root)]
         with LOCK:
             requests = [self._communicator.Ibcast([message, self._mpi.BYTE], opts.rootRank) for message in messages]
             return Work(requests, buffers.finish, self._timeout)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
-        return self._reduce(tensors, opts, _Buffers())
+    def allreduce(self, tensors: list[Tensor], opts: Reducing = None) -> Work:  # type: ignore[override]
+        return self._reduce(tensors, opts)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: dist.ReduceOptions) -> Work:  # type: ignore[override]
         return self.allreduce(tensors if opts.rootRank == self.rank() else [t.clone() for t in tensors], opts)
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Reducing = None) -> Work:  # type: ignore[override]
         [output], parts = outputs, [part.clone() for part in inputs[0]]
-        return self._reduce(parts, opts, _Buffers(), lambda: output.copy_(parts[self.rank()].view_as(output)))
+        return self._reduce(parts, opts, lambda: output.copy_(parts[self.rank()].view_as(output)))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Reducing = None) -> Work:
         return self.reduce_scatter([output], [self._runs(input.reshape(-1), [])], opts)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: object = None) -> Work:  # type: ignore[override]
         return self.alltoall(outputs[0], inputs * self.size())
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> Work:
         return self.allgather([self._runs(output.view(-1), [])], [input])
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: dist.GatherOptions) -> Work:  # type: ignore[override]
         places = [*enumerate(outputs[0])] if opts.rootRank == self.rank() else []
         return self._exchange([(opts.rootRank, inputs[0])], places, self._own_tag)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: dist.ScatterOptions) -> Work:  # type: ignore[override]
         parts = [*enumerate(inputs[0])] if opts.rootRank == self.rank() else []
         return self._exchange(parts, [(opts.rootRank, outputs[0])], self._own_tag)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: object = None) -> Work:
         return self._exchange([*enumerate(inputs)], [*enumerate(outputs)], self._own_tag)
 
-    def all_to_all_single(self, output: Tensor, input: Tensor, received: Any, sent: Any, opts: Any = None) -> Work:
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, received: list[int], sent: list[int], opts: object = None
+    ) -> Work:
         return self.alltoall(self._runs(output, received), self._runs(input, sent))
 
     # Their names before torch 2.13.
@@ -147,9 +150,10 @@ class MpiGroup(dist.ProcessGroup):
             requests = [call([message, self._mpi.BYTE], peer, tag) for call, message, peer in calls]
             return Work(requests, buffers.finish, self._timeout)
 
-    def _reduce(self, tensors: list[Tensor], opts: Any, buffers: _Buffers, then: Callable[[], Any] = int) -> Work:
+    def _reduce(self, tensors: list[Tensor], opts: Reducing, then: Callable[[], object] = lambda: None) -> Work:
         """MPI has no 16-bit floats, so those are summed in 32 bits, and rounded once."""
-        name, calls = "SUM" if opts is None else opts.reduceOp.op.name, []
+        name = "SUM" if opts is None else opts.reduceOp.op.name  # type: ignore[attr-defined]
+        buffers, calls = _Buffers(), []
         if name not in _OPERATIONS:
             raise ValueError(f"The MPI back end cannot reduce by {name}. Use one of {list(_OPERATIONS)}.")
         for tensor in tensors:

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,10 +21,10 @@ _TESTS = 8  # A test moves only so much through shared memory.
 class Work(dist.Work):
     """`finish` runs once the requests are complete, and keeps their buffers alive until then."""
 
-    def __init__(self, requests: Sequence[Any], finish: Callable[[], Any], timeout: timedelta | None) -> None:
+    def __init__(self, requests: Sequence[object], finish: Callable[[], object], timeout: timedelta | None) -> None:
         super().__init__()
         self._requests, self._timeout = list(requests), timeout
-        self._finish: Callable[[], Any] | None = finish
+        self._finish: Callable[[], object] | None = finish
         _engine().add(self)
 
     def is_completed(self) -> bool:
@@ -49,7 +48,10 @@ class Work(dist.Work):
             if timeout is not None and time.monotonic() - start > timeout.total_seconds():
                 raise dist.DistBackendError(f"MPI did not finish within {timeout}.")
             spins += 1
-            os.sched_yield() if spins < _SPINS else time.sleep(_PAUSE)
+            if spins < _SPINS:
+                os.sched_yield()
+            else:
+                time.sleep(_PAUSE)
         return True
 
 

@@ -3,7 +3,6 @@
 import os
 import socket
 from functools import cached_property
-from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
 import torch
@@ -62,14 +61,14 @@ class MpiexecEnvironment(fabric.ClusterEnvironment):
         return world.bcast((os.environ.get("MASTER_ADDR", socket.gethostname()), find_free_network_port()))
 
 
-def of_this_job(detected: Any) -> Any:
+def of_this_job(detected: fabric.ClusterEnvironment | None) -> fabric.ClusterEnvironment | None:
     """`detected`, unless Lightning has overlooked `mpiexec`, or has taken it for `srun`."""
     is_guess = type(detected).__name__ in ("LightningEnvironment", "SLURMEnvironment", "MPIEnvironment")
     numbers = library.under_mpiexec()
     return MpiexecEnvironment(*numbers) if is_guess and numbers and numbers[1] > 1 else detected
 
 
-def ranks_on_this_host(environment: Any, devices: int) -> int:
+def ranks_on_this_host(environment: fabric.ClusterEnvironment, devices: int) -> int:
     if isinstance(environment, MpiexecEnvironment):
         return environment.local_size
     return int(os.environ.get("LOCAL_WORLD_SIZE", devices)) if environment.creates_processes_externally else devices

@@ -6,43 +6,45 @@ import socket
 import time
 import uuid
 from datetime import timedelta
-from typing import Any
 
 import lightning.fabric.utilities.rank_zero
 import lightning_fabric.utilities.rank_zero
 import lightning_utilities.core.rank_zero
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
 from torch.distributed.constants import default_pg_timeout
 
 from lightning_scalegnn.comm.mpi import process_group as mpi
 
 BACKENDS = ("gloo", "nccl", "mpi")
-DEVICE_TYPES = {"nccl": ["cuda"], "mpi": mpi.DEVICE_TYPES}  # Gloo is tried on any.
+DEVICE_TYPES = {"nccl": ["cuda"], "mpi": mpi.DEVICE_TYPES}
 _LOOPBACK = "127.0.0.1"
 _agreed: list[int] = []  # the number of this attempt, once the ranks have met
 
 
 def announce_rank(rank: int) -> None:
     """Tell both Lightning packages whether `rank_zero_only` functions run here."""
-    for module in (
-        lightning_utilities.core.rank_zero,
-        lightning.fabric.utilities.rank_zero,
-        lightning_fabric.utilities.rank_zero,
-    ):
-        module.rank_zero_only.rank = rank
+    for package in (lightning_utilities.core, lightning.fabric.utilities, lightning_fabric.utilities):
+        package.rank_zero.rank_zero_only.rank = rank
 
 
 def join_process_group(
-    environment: Any, device: torch.device, backend: str | None, timeout: timedelta | None, is_one_host: bool
+    environment: ClusterEnvironment,
+    device: torch.device,
+    backend: str | None,
+    timeout: timedelta | None,
+    is_one_host: bool,
 ) -> None:
+    is_foreign = device.type not in dist.Backend.backend_capability["gloo"]  # Whether Gloo carries it must be tried.
     if not dist.is_initialized() and backend == "mpi":
         mpi.start(timeout)
     elif not dist.is_initialized():
         uses_nccl = backend in (None, "nccl") and device.type in DEVICE_TYPES["nccl"]
+        # Counts and flags stay on the host, so a device's back end gets Gloo beside it.
+        by_device = f"cpu:gloo,{device.type}:{'nccl' if uses_nccl else 'gloo'}"
         dist.init_process_group(
-            # Counts and flags stay on the host, so NCCL gets Gloo beside it.
-            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
+            by_device if uses_nccl or is_foreign else "gloo",
             store=_meeting_place(environment, timeout or default_pg_timeout, is_one_host),
             rank=environment.global_rank(),
             world_size=environment.world_size(),
@@ -51,23 +53,21 @@ def join_process_group(
         if uses_nccl:
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if (dist.get_world_size(), dist.get_rank()) != (environment.world_size(), environment.global_rank()):
-        fix = (
-            "Start the script with `mpiexec`"
-            if backend == "mpi"
-            else "Use the same `devices` for every Trainer of a script"
-        )
+        fix = "Use the same `devices` for every Trainer of a script"
+        if backend == "mpi":
+            fix = "Start the script with `mpiexec`"
         raise RuntimeError(
             f"This process already belongs to a group of {dist.get_world_size()} ranks, as rank {dist.get_rank()}, but "
             f"the Trainer has {environment.world_size()} and calls it rank {environment.global_rank()}. {fix}."
         )
-    if device.type not in dist.Backend.backend_capability["gloo"]:
+    if is_foreign:
         try:
             dist.all_reduce(torch.zeros(1, device=device))
         except RuntimeError as error:
             raise ValueError(f'Ranks cannot send from {device}. Pass `devices=1` or `accelerator="cpu"`.') from error
 
 
-def _meeting_place(environment: Any, timeout: timedelta, is_one_host: bool) -> Any:
+def _meeting_place(environment: ClusterEnvironment, timeout: timedelta, is_one_host: bool) -> dist.Store:
     """The store through which ranks find each other. A job on one host listens on loopback alone."""
     address, port = environment.main_address, environment.main_port
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
@@ -91,7 +91,7 @@ def attempt() -> int:
     return next(iter(_agreed), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
 
 
-def _number_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> int:
+def _number_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> int:
     """Each host's torchrun counts only its own failures. So rank 0 counts, and answers each rank's fresh question."""
     if rank > 0:
         store.set(f"question/{rank}", question := uuid.uuid4().hex)
@@ -104,7 +104,7 @@ def _number_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> int
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"Not all {size} ranks connected within {timeout}.")
         # A question from an earlier attempt gets an answer that no rank reads.
-        for question in store.multi_get([f"question/{other}" for other in range(1, size)]):
-            store.set(f"answer/{question.decode()}", str(number))
+        for asked in store.multi_get([f"question/{other}" for other in range(1, size)]):
+            store.set(f"answer/{asked.decode()}", str(number))
         time.sleep(0.05)
     return number
