@@ -31,9 +31,9 @@ class CopyingOffloader(FileOffloader):
         return view.clone() if self.is_slow(view) else view
 
 
-def make_grid(axes, budget=None, offloader=FileOffloader, **options):
+def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **options):
     patch_autograd()
-    world = World(torch.device("cpu"), timedelta(seconds=60), distributed=math.prod(axes) > 1)
+    world = World(torch.device(device), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))
 
@@ -60,7 +60,7 @@ def _values_and_gradients(function, module, batch, differentiate):
     inputs += [] if module is None else [p for p in module.parameters() if p.requires_grad]
     generator = torch.Generator().manual_seed(2)
     terms = [
-        (out * torch.randn(out.shape, generator=generator)).nan_to_num(0, 0, 0).sum()
+        (out * torch.randn(out.shape, generator=generator).to(out.device)).nan_to_num(0, 0, 0).sum()
         for out in outputs
         if isinstance(out, torch.Tensor) and out.requires_grad
     ]
@@ -71,8 +71,8 @@ def _values_and_gradients(function, module, batch, differentiate):
 
 def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=2e-4):
     """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
-    plain, module = (build and (torch.manual_seed(0), build())[1] for _ in range(2))
-    expected = _values_and_gradients(function, plain, plain_batch(sample), differentiate)
+    plain, module = (build and (torch.manual_seed(0), build().to(grid.device))[1] for _ in range(2))
+    expected = _values_and_gradients(function, plain, plain_batch(sample).to(grid.device), differentiate)
     grid.run.gathers.clear()
     grid.memo.next_batch()
     with adapted(module or torch.nn.Module()):
