@@ -8,9 +8,8 @@ from typing import Self
 
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, Sampler
+from lightning_scalegnn.sampling import GridRank, LocalBatch, Sampler, UniformSampler
 from lightning_scalegnn.sampling.schedule import FractionSchedule
-from lightning_scalegnn.sampling.uniform import UniformSampler
 
 # From a loader and the first step to the batches of the rest of the epoch.
 Batcher = Callable[["Loader", int], Iterator[Batch]]

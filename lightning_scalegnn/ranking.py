@@ -8,10 +8,7 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import share
-from lightning_scalegnn.tensor.route import Route, checked_positions
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, checked_positions, share
 
 _ITEMS, _SCORES, _GROUP = 1 << 16, 1 << 22, 32  # at once; and the scores that one maximum stands for
 

@@ -11,8 +11,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn.graph.attributes import offsets_name
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType, offsets_name
 from lightning_scalegnn.ranking import rank_links
 from lightning_scalegnn.sampling.walks import first_ids
 

@@ -10,17 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
-from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.sampling.local_batch import LocalNodes
-from lightning_scalegnn.sampling.subgraph import LocalSubgraph
-from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
-from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.graph import Graph, Kind, offsets_name
+from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
+from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
 from lightning_scalegnn.tensor.redistribute import SELECTION
-from lightning_scalegnn.tensor.route import Route
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
-from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.tensor.sparse import ShardedAdjacency
 from scalegnn_kernels.rows import row_indices
 
 Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it

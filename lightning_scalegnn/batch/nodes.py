@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.sampling.local_batch import LocalNodes
-from lightning_scalegnn.tensor.layout import Layout, Selection
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.sampling import LocalNodes
+from lightning_scalegnn.tensor import Layout, Selection
 from lightning_scalegnn.utils.caching import cached_method
 
 

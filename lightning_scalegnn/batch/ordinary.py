@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.graph.typed import NodeKey, StoreKey, TypedGraph, ends, stores
-from lightning_scalegnn.sampling.local_batch import LocalBatch
-from lightning_scalegnn.sampling.subgraph import LocalSubgraph
+from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
+from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks

@@ -8,14 +8,10 @@ from torch_geometric.data import Data, HeteroData
 from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttributes, NodeAttributes, PairAttributes
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.graph.attributes import Kind, offsets_name
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import EdgeKey, StoreKey, ends, stores
-from lightning_scalegnn.sampling.links import Pairs, PairsKey
-from lightning_scalegnn.sampling.local_batch import LocalBatch
-from lightning_scalegnn.tensor.layout import Runs
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.graph import EdgeKey, Graph, Kind, StoreKey, ends, offsets_name, stores
+from lightning_scalegnn.sampling import LocalBatch, Pairs, PairsKey
+from lightning_scalegnn.tensor import Runs, ShardedTensor
 
 
 class ShardedBatch:

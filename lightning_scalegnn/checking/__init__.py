@@ -2,5 +2,3 @@
 
 from lightning_scalegnn.checking.report import CheckReport
 from lightning_scalegnn.checking.runs import check
-
-__all__ = ["CheckReport", "check"]

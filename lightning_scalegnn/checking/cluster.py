@@ -16,8 +16,7 @@ import torch_geometric.nn as gnn
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lightning_scalegnn.comm.grid import Grid, World
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Grid, Group, World
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.datasets import synthetic
 from lightning_scalegnn.utils.device import model_name

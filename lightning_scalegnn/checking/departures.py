@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.sampling.uniform import UniformSampler
+from lightning_scalegnn.sampling import UniformSampler
+from lightning_scalegnn.tensor import ShardedTensor, shard
 from lightning_scalegnn.tensor.fallback import on_whole_tensors
-from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import random
 from lightning_scalegnn.tensor.rules.registry import first_sharded
-from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
+from lightning_scalegnn.tensor.sharded import RULES
 from lightning_scalegnn.utils.randomness import RandomStream
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")

@@ -20,7 +20,7 @@ from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake, condensed
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import checkpoint as table_files
-from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score

@@ -9,10 +9,9 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph import Attribute, EdgeType, Kind
 from lightning_scalegnn.graph.store import Store, verify
 from lightning_scalegnn.graph.store.format import dtype_name
-from lightning_scalegnn.graph.typed import EdgeType
 
 _SHOWN_CLASSES = 10
 _OF_NODES = ("num_nodes", "classes", "class_names", "splits", "original_ids")

@@ -10,7 +10,7 @@ import torch
 from lightning_scalegnn import planner
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.graph.typed import TypedGraph
+from lightning_scalegnn.graph import TypedGraph
 from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.models import ARCHITECTURES, NodeClassifier
 from lightning_scalegnn.planner.choice import what_would_fit

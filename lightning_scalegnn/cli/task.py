@@ -8,10 +8,8 @@ from jsonargparse import Namespace
 from torch import Tensor
 
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import AnyGraph, node_sets
-from lightning_scalegnn.sampling.walks import WalkSampler
+from lightning_scalegnn.graph import AnyGraph, Graph, Kind, node_sets
+from lightning_scalegnn.sampling import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
 

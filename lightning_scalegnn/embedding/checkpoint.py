@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.checkpoint import MAIN, AtomicCheckpointIO, Checkpoint, on_rank_zero
-from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
 from lightning_scalegnn.graph.store.format import dtype_name
 from lightning_scalegnn.paging import backing
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils import atomic
 
 VERSION = 1

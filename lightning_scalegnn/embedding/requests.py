@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import even_bounds
-from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.comm import Group, even_bounds
+from lightning_scalegnn.graph import slots_of
 
 _DENSE = 4  # Marking ids beats sorting them while the table has at most this many rows for each.
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid, even_bounds, even_counts
-from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from lightning_scalegnn.comm import Grid, even_bounds, even_counts
+from lightning_scalegnn.graph import ids_of, slots_of
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor import Layout
 
 _ROUND_BYTES = 32 << 20
 

@@ -8,14 +8,12 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.batch.nodes import NodeLayout
-from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.comm import Grid, collectives
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import Layout, ShardedTensor
 
 _FILLED_AT_ONCE = 1 << 20  # values
 

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 from lightning_scalegnn.embedding.rows import gathered
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor.redistribute import shard, share
+from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard, share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, TorchFunction, is_in_place
+from lightning_scalegnn.tensor.sharded import is_in_place
 
 _METADATA = {*functions(METADATA), torch._has_compatible_shallow_copy_type}
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}

@@ -16,8 +16,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
-from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.attributes import Kind, is_pairs_name, labels_name, offsets_name
+from lightning_scalegnn.graph import Kind, is_pairs_name, labels_name, offsets_name, validation
 from lightning_scalegnn.graph.classification import classify, edges_of_adj_t, stated_num_nodes
 from lightning_scalegnn.graph.in_memory import plain_on_host
 from lightning_scalegnn.graph.typed import map_types

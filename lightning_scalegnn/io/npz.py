@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.attributes import FEATURES, Kind, is_pairs_name, offsets_name
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType, Kind, is_pairs_name, offsets_name, validation
+from lightning_scalegnn.graph.attributes import FEATURES
 from lightning_scalegnn.io.archives import Arrays, load_npz, map_npz
 from lightning_scalegnn.io.arrays import Lazy, chunks, lazy, ranges
 from lightning_scalegnn.io.memory import constant, source_of_arrays

@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from pyarrow import csv
 
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType
 from lightning_scalegnn.io import archives
 from lightning_scalegnn.io.archives import Arrays
 

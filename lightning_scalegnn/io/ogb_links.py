@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType
 from lightning_scalegnn.io.archives import Arrays
 from lightning_scalegnn.io.arrays import ranges
 from lightning_scalegnn.io.ogb_files import REPAIR, SPLITS, split_dicts

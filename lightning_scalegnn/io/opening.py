@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch_geometric.data import Data, HeteroData
 
+from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
-from lightning_scalegnn.graph.typed import AnyGraph, in_memory, node_sets
+from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.io import ogb
 from lightning_scalegnn.io.npz import read_npz
 

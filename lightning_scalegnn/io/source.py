@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from torch import Tensor
 
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType
 
 
 @dataclass

@@ -1,3 +1,3 @@
 """How PyG layers run on shards."""
 
-from lightning_scalegnn.layers import sparse as sparse  # The import adds the rules for sparse products.
+from lightning_scalegnn.layers import sparse  # The import adds the rules for sparse products.

@@ -13,7 +13,7 @@ from torch_geometric.nn.models.sgformer import SGModule
 from lightning_scalegnn.layers import message_passing
 from lightning_scalegnn.layers.attention import linear
 from lightning_scalegnn.layers.message_passing import Method
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import ShardedTensor
 
 
 def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], input: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch_geometric.nn import MessagePassing
 
-from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor import Layout
 
 
 class LayerCall(NamedTuple):

@@ -11,12 +11,8 @@ from lightning_scalegnn.batch.attributes import ORIGIN, Origin
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded
-from lightning_scalegnn.sampling.subgraph import LocalSubgraph
-from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import shard, share
-from lightning_scalegnn.tensor.route import checked_positions
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.sampling import LocalSubgraph
+from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
 from scalegnn_kernels import Csr
 
 

@@ -9,17 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.comm.context import Tier
+from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.executor import Executor, Product
 from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
+from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
 from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import on_rows, share
 from lightning_scalegnn.tensor.rules.fusion import result_of
-from lightning_scalegnn.tensor.sharded import ShardedTensor
 from scalegnn_kernels import Csr
 
 

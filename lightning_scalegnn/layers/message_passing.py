@@ -13,15 +13,13 @@ from typing import Any
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import is_torch_sparse_tensor
 
-from lightning_scalegnn.comm.context import RunContext, Tier
+from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, rescale
 from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.lowering import lowerings
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.tensor.sparse import ShardedAdjacency
+from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
 
 Method = Callable[..., object]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor import Layout
 
 
 def _sampled_nodes(rows: Layout) -> NodeLayout | None:

@@ -8,11 +8,10 @@ from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import shard
+from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.rules.registry import functions, require
-from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor, TorchFunction
-from lightning_scalegnn.tensor.sparse import SPARSE_RULES, ShardedAdjacency
+from lightning_scalegnn.tensor.sharded import RULES, Rule
+from lightning_scalegnn.tensor.sparse import SPARSE_RULES
 
 
 def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:

@@ -14,9 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.grid import even_counts
-from lightning_scalegnn.comm.group import Finish
+from lightning_scalegnn.comm import Finish, collectives, even_counts
 from lightning_scalegnn.ops.block import Block, Side
 from scalegnn_kernels import attention as kernels
 from scalegnn_kernels.attention import Attended, Grads, Operands, Settings, Upstream

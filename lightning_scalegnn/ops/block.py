@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
+from lightning_scalegnn.comm import Finish, Grid, Group, collectives, sum_dtype
 from scalegnn_kernels import Csr
 from scalegnn_kernels.buffers import per_entry
 from scalegnn_kernels.csr import Pattern

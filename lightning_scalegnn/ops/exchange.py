@@ -10,8 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid, even_counts
-from lightning_scalegnn.comm.group import Finish, Group
+from lightning_scalegnn.comm import Finish, Grid, Group, even_counts
 from lightning_scalegnn.ops.block import Side
 
 # It pauses whenever it has just started a transfer, and returns its result.

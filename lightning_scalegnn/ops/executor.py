@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn import paging
-from lightning_scalegnn.comm.grid import Grid
+from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.ops import attention, spmm
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled import attention as tiled_attention

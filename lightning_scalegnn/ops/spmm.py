@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm import even_counts
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.comm.grid import even_counts
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.exchange import Exchange, Pipeline, finish, interleave
 

@@ -3,18 +3,3 @@
 from lightning_scalegnn.planner.choice import choose, estimates, explain, require_budget, require_fit
 from lightning_scalegnn.planner.cost import Estimate, estimate
 from lightning_scalegnn.planner.inputs import Cluster, Layer, Model, Workload, read_rates
-
-__all__ = [
-    "Cluster",
-    "Estimate",
-    "Layer",
-    "Model",
-    "Workload",
-    "choose",
-    "estimate",
-    "estimates",
-    "explain",
-    "read_rates",
-    "require_budget",
-    "require_fit",
-]

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from lightning_scalegnn.comm.grid import GridShape, factorisations
+from lightning_scalegnn.comm import GridShape
+from lightning_scalegnn.comm.grid import factorisations
 from lightning_scalegnn.planner.cost import Estimate, estimate, least_budget
 from lightning_scalegnn.planner.inputs import Cluster, Model, Workload
 from lightning_scalegnn.utils.units import format_budget, format_bytes, format_seconds

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 from lightning_scalegnn import paging
-from lightning_scalegnn.comm.grid import GridShape
+from lightning_scalegnn.comm import GridShape
 from lightning_scalegnn.ops.block import COMPACT_BELOW
 from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph.typed import AnyGraph, TypedGraph
+from lightning_scalegnn.graph import AnyGraph, TypedGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.lowering import expected_op
 

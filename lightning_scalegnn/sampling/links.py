@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.graph.attributes import Kind, labels_name
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, edge_sets
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, labels_name
 from lightning_scalegnn.sampling.subset import Subset
 
 PAIRS = "edge_label_index"

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, NodeKey, StoreKey, ends
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, NodeKey, StoreKey, ends
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.partition import NodePartition

@@ -10,9 +10,7 @@ from typing import Literal, Protocol, SupportsIndex, TypeAlias
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import AnyGraph, EdgeKey, TypedGraph, edge_sets, known_type, node_sets
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, TypedGraph, edge_sets, known_type, node_sets
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.sample import EVERY_NODE
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule

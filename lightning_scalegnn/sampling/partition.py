@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from lightning_scalegnn.graph import ids_of, slots_of
 from lightning_scalegnn.sampling.subset import Subset
 from lightning_scalegnn.utils.caching import cached_method
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import AnyGraph, NodeKey, StoreKey, ends, node_sets, stores
+from lightning_scalegnn.graph import AnyGraph, Graph, Kind, NodeKey, StoreKey, ends, node_sets, stores
 from lightning_scalegnn.sampling.links import Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalNodes
 from lightning_scalegnn.sampling.partition import NodePartition

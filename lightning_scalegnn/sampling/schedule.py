@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_scalegnn.graph.typed import NodeKey
+from lightning_scalegnn.graph import NodeKey
 from lightning_scalegnn.sampling.subset import Draw, Members, Others, Population, Subset
 from scalegnn_kernels import mix
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph import Graph, Kind
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.paging.chunks import spans
 from lightning_scalegnn.sampling.partition import NodePartition

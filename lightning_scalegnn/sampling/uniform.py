@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from lightning_scalegnn.graph.typed import AnyGraph, NodeKey, ends, node_sets
+from lightning_scalegnn.graph import AnyGraph, NodeKey, ends, node_sets
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch
 from lightning_scalegnn.sampling.sample import Sample

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import even_bounds
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.typed import (
+from lightning_scalegnn.comm import even_bounds
+from lightning_scalegnn.graph import (
     AnyGraph,
     EdgeKey,
+    Graph,
     NodeKey,
     TypedGraph,
     edge_sets,

@@ -7,9 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning.pytorch import Trainer
 
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph.fingerprint import fingerprint
-from lightning_scalegnn.sampling.local_batch import Sampler
+from lightning_scalegnn.sampling import Sampler
 
 _PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
 _OF_TRAINER = (

@@ -17,24 +17,19 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.batch.attributes import Dtype
 from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch, sharded_windows
-from lightning_scalegnn.comm.grid import Grid
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Grid, Group
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.embedding.weight import TableWeight
+from lightning_scalegnn.graph import AnyGraph
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
-from lightning_scalegnn.graph.typed import AnyGraph, in_memory
+from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch
-from lightning_scalegnn.sampling.sample import Sample
-from lightning_scalegnn.sampling.uniform import UniformSampler
-from lightning_scalegnn.sampling.walks import WalkSampler
+from lightning_scalegnn.sampling import GridRank, LocalBatch, Sample, UniformSampler, WalkSampler
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.tensor.redistribute import shard, whole
-from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.tensor.sparse import ShardedAdjacency
+from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.utils.prefetch import one_ahead
 
 T = TypeVar("T")

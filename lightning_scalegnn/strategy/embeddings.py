@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn.comm.grid import Grid, GridShape, World
+from lightning_scalegnn.comm import Grid, GridShape, World
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import rows as split
 from lightning_scalegnn.embedding.checkpoint import StoredRows
@@ -20,10 +20,10 @@ from lightning_scalegnn.embedding.optimizer import empty_rows, fill
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.embedding.table import CurrentBatch, Table
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph.typed import node_sets
+from lightning_scalegnn.graph import node_sets
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.paging import Offloader, Paged
-from lightning_scalegnn.sampling.walks import WalkSampler
+from lightning_scalegnn.sampling import WalkSampler
 from lightning_scalegnn.tensor.deferred import before_write
 
 LARGE = 64 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.utils.device import generator
 
 

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 from lightning_scalegnn import planner
-from lightning_scalegnn.comm.grid import Grid, GridShape, World, factorisations
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Grid, GridShape, Group, World
+from lightning_scalegnn.comm.grid import factorisations
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.paging import Offloader, scratch
 from lightning_scalegnn.utils.units import parse_bytes

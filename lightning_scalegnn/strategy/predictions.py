@@ -19,15 +19,11 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import NodeStorage
 
 from lightning_scalegnn.batch.nodes import NodeLayout
-from lightning_scalegnn.comm.grid import even_bounds
-from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.ownership import slots_of
-from lightning_scalegnn.graph.typed import NodeKey, node_sets
+from lightning_scalegnn.comm import even_bounds
+from lightning_scalegnn.graph import Graph, NodeKey, node_sets, slots_of
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.strategy.packages import Trainer
-from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import share
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import Layout, ShardedTensor, share
 from lightning_scalegnn.utils import atomic
 
 _PARTS = "part-*.parquet"

@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from torch import nn
 
-from lightning_scalegnn.comm.context import Tier
-from lightning_scalegnn.comm.grid import Grid, GridShape
+from lightning_scalegnn.comm import Grid, GridShape, Tier
 from lightning_scalegnn.embedding.table import Table
-from lightning_scalegnn.graph.typed import TypedGraph
+from lightning_scalegnn.graph import TypedGraph
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.planner import Workload
+from lightning_scalegnn.sampling import UniformSampler
 from lightning_scalegnn.sampling.schedule import FractionSchedule
-from lightning_scalegnn.sampling.uniform import UniformSampler
 from lightning_scalegnn.utils.units import format_bytes
 
 _FEW_NEIGHBOURS = 2

@@ -12,14 +12,14 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn import planner
-from lightning_scalegnn.comm.context import RunContext
-from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE, CollectiveError, Group
+from lightning_scalegnn.comm import CollectiveError, Group, RunContext
+from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
-from lightning_scalegnn.graph.typed import stores
+from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
-from lightning_scalegnn.sampling.uniform import UniformSampler
+from lightning_scalegnn.sampling import UniformSampler
 from lightning_scalegnn.strategy import agreement, checkpoint, metrics, patches, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators

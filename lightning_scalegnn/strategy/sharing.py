@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.comm import Group
+from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.store.format import as_bytes
 

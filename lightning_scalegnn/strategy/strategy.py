@@ -19,11 +19,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_scalegnn.batch.ordinary import Batch
-from lightning_scalegnn.comm import collectives
+from lightning_scalegnn.comm import Group, World, collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint, on_rank_zero
-from lightning_scalegnn.comm.grid import World
-from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.loader import Loader

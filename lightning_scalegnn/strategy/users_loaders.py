@@ -8,8 +8,7 @@ from typing import Any
 from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
-from lightning_scalegnn.comm.grid import World
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Group, World
 from lightning_scalegnn.strategy.generators import Generators
 from scalegnn_kernels import mix
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import ShardedTensor
 
 
 def broadcast(tensors: Iterable[Tensor], group: Group) -> None:

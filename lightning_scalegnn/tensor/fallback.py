@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_scalegnn.comm.context import Tier
+from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.redistribute import gather_rows, share, shares_memory
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import Grid, even_counts
+from lightning_scalegnn.comm import Grid, even_counts
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.tensor.route import Route
 from lightning_scalegnn.utils.caching import cached_method

@@ -3,5 +3,3 @@
 from lightning_scalegnn.graph.store.format import is_store
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.verification import verify
-
-__all__ = ["Store", "is_store", "verify"]

@@ -3,5 +3,3 @@
 from lightning_scalegnn.io.tabular.flags import flag_of, read_flags
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.read import read_tables
-
-__all__ = ["TableOptions", "flag_of", "read_flags", "read_tables"]

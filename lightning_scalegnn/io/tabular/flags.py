@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.graph.typed import EdgeType, known_type
+from lightning_scalegnn.graph import EdgeType, known_type
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.read import read_tables, read_typed_tables

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_scalegnn.io.tabular.batch import Batch
-from lightning_scalegnn.io.tabular.probe import find_all, insert_all
+from scalegnn_kernels.probing import find_all, insert_all
 
 RUN = 2**18
 

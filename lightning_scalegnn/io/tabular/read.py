@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_scalegnn.graph.typed import EdgeType
+from lightning_scalegnn.graph import EdgeType
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.tabular.edges import EdgeTable
 from lightning_scalegnn.io.tabular.nodes import NodeTable

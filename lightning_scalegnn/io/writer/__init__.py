@@ -1,5 +1,3 @@
 """Writes a store, in bounded memory."""
 
 from lightning_scalegnn.io.writer.store import write_store
-
-__all__ = ["write_store"]

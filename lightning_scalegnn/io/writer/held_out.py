@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.graph import ids_of
 from lightning_scalegnn.graph.store.format import spans
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.io.archives import spooled

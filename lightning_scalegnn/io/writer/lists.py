@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph import slots_of
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds
 from lightning_scalegnn.io.writer.sorter import Sorter
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph import slots_of, validation
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store

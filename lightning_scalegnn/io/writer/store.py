@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
+from lightning_scalegnn.graph import EdgeType
 from lightning_scalegnn.graph.store.reader import Store
-from lightning_scalegnn.graph.typed import EdgeType, blamed_on
+from lightning_scalegnn.graph.typed import blamed_on
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer.part import Job, PartWriter
 from lightning_scalegnn.io.writer.staging import staged

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import ShardedTensor
 
 
 class _OneGraph:

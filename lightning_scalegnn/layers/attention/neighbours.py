@@ -9,13 +9,10 @@ from torch_geometric.utils import add_self_loops, remove_self_loops, softmax
 from torch_geometric.utils.loop import compute_loop_attr
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.comm.context import Tier
+from lightning_scalegnn.comm import Tier, collectives
 from lightning_scalegnn.layers.edges import Edges, as_sharded
 from lightning_scalegnn.ops.block import Block
-from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.redistribute import share
-from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.tensor import CacheKey, ShardedTensor, share
 from scalegnn_kernels.attention import Operands, Settings
 
 T = TypeVar("T")

@@ -13,8 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.comm.grid import even_counts
-from lightning_scalegnn.comm.group import sum_dtype
+from lightning_scalegnn.comm import even_counts, sum_dtype
 from lightning_scalegnn.ops import attention as in_memory
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled.rows import TiledRows, passing_by

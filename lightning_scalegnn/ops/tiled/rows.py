@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.comm.group import sum_dtype
+from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.block import Side
 from lightning_scalegnn.ops.exchange import Exchange, finish
 from lightning_scalegnn.ops.tiled.tiling import Chunk, Piece, Tiling

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.comm.grid import even_counts
-from lightning_scalegnn.comm.group import sum_dtype
+from lightning_scalegnn.comm import even_counts, sum_dtype
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled.rows import TiledRows, passing_by
 from lightning_scalegnn.ops.tiled.tiling import Tile, Tiling

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_scalegnn.comm import CollectiveError
 from lightning_scalegnn.comm.grid import forget_process_groups
-from lightning_scalegnn.comm.group import CollectiveError
 from lightning_scalegnn.comm.mpi import library, progress
 from lightning_scalegnn.strategy.launch import rendezvous
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.comm.group import Group
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.strategy.launch import rendezvous
 from lightning_scalegnn.utils import atomic
 

@@ -1,6 +1,6 @@
 """What each torch function does with sharded arguments. Importing a module registers its rules."""
 
-from lightning_scalegnn.tensor.rules import (  # noqa: F401
+from lightning_scalegnn.tensor.rules import (
     autograd,
     bags,
     convert,

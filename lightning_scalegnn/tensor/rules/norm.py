@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm import Group, sum_dtype
 from lightning_scalegnn.comm.collectives import all_reduce
-from lightning_scalegnn.comm.group import Group, sum_dtype
 from lightning_scalegnn.paging import Paged, loaded, map_rows
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine

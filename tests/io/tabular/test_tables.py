@@ -15,7 +15,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_scalegnn.io.tabular import TableOptions, files, parquet, probe, read_tables
+from lightning_scalegnn.io.tabular import TableOptions, files, parquet, read_tables
+from scalegnn_kernels import probing
 
 NODES = "id,label,split,age,score,city\nann,cat,train,31,0.5,Bern\n007,dog,val,45,-2.25,Köln\n7,,,28,1000.5,Oslo\n"
 EDGES = "source,target\nann,007\n7,ann\n007,7\n"
@@ -206,9 +207,9 @@ def test_ids_are_kept_exactly(ids):
 def test_ids_with_the_same_hash_are_told_apart_by_their_bytes():
     offsets, content, buckets = np.array([0, 1, 2]), np.frombuffer(b"ab", np.uint8), np.zeros(4, np.int64)
     offsets.flags.writeable = False
-    assert probe.insert_all(buckets, offsets, content) == (-1, -1)
+    assert probing.insert_all(buckets, offsets, content) == (-1, -1)
     key_offsets, nodes = np.frombuffer(offsets.astype(np.int32).tobytes(), np.int32), np.empty(2, np.int64)
-    probe.find_all(buckets, offsets, np.frombuffer(b"ac", np.uint8), key_offsets, content, nodes)
+    probing.find_all(buckets, offsets, np.frombuffer(b"ac", np.uint8), key_offsets, content, nodes)
     assert nodes.tolist() == [0, -1]
 
 
