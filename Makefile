@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Two workers, each of which keeps its ranks from file to file.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
@@ -14,7 +16,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-long: .venv/installed
 	$(BIN)/pytest -m long

@@ -1,7 +1,15 @@
+import contextlib
+import os
+
 import pytest
 
 from benchmarks import hosts
 from support.jobs import Job
+
+# Tests run more ranks than there are cores. Under this policy, which every rank inherits, a rank that wakes does not
+# preempt the one that woke it, and small collectives take a fraction of the time.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture
