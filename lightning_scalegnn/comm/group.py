@@ -1,5 +1,6 @@
 """Collectives over one set of ranks, on plain tensors and without gradients."""
 
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -217,6 +218,16 @@ class Group:
         number = value if isinstance(value, int) else zlib.crc32(value.encode())
         highest, lowest = self.all_reduce_ints([number, -number], "max")
         return highest == -lowest
+
+    def least_seconds(self, collective: Callable[[], object]) -> float:
+        """What `collective` takes the slowest rank, at the better of two tries. The first opens the connections."""
+        times = []
+        for _ in range(2):
+            self.all_reduce_ints([0])
+            start = time.perf_counter_ns()
+            collective()
+            times.append(time.perf_counter_ns() - start)
+        return min(self.all_reduce_ints(times, "max")) / 1e9
 
     def transpose_counts(self, send_counts: Sequence[int]) -> list[int]:
         """How many rows each rank will send here, given how many this one sends to each."""

@@ -1,6 +1,5 @@
 """Collectives in two levels, so that what a host's ranks have in common crosses the link between hosts once."""
 
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from lightning_scalegnn.utils.device import using
 from lightning_scalegnn.utils.prefetch import worker_named
 
 _STAGE_BYTES = 4 << 20  # One piece crosses the link while the next is summed inside the host.
-_PROBE_BYTES, _PROBES = 2 << 20, 2  # The first probe also opens the connections.
+_PROBE_BYTES = 2 << 20
 
 
 def by_host(teams: np.ndarray, hosts: Sequence[int]) -> np.ndarray | None:
@@ -81,14 +80,6 @@ class TwoLevelGroup(Group):
 
 def is_faster(group: TwoLevelGroup, device: torch.device) -> bool:
     """Whether two levels sum faster than one. Collective, and all ranks agree."""
-
-    def nanoseconds(start_all_reduce: Callable[[TwoLevelGroup, Tensor], Callable[[], None]]) -> int:
-        probe, times = torch.zeros(_PROBE_BYTES // 4, device=device), []
-        for _ in range(_PROBES):
-            group.all_reduce_ints([0], "max")
-            start = time.perf_counter_ns()
-            start_all_reduce(group, probe)()
-            times.append(time.perf_counter_ns() - start)
-        return min(group.all_reduce_ints(times, "max"))
-
-    return nanoseconds(TwoLevelGroup.start_all_reduce) < nanoseconds(Group.start_all_reduce)
+    probe = torch.zeros(_PROBE_BYTES // 4, device=device)
+    two_levels = group.least_seconds(lambda: group.start_all_reduce(probe)())
+    return two_levels < group.least_seconds(lambda: Group.start_all_reduce(group, probe)())

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.utils.device import identity, own_memory
 from lightning_scalegnn.utils.units import parse_bytes
 
-_PROBE_BYTES, _PROBES = 4 << 20, 2  # The first probe also opens the connections.
+_PROBE_BYTES = 4 << 20
 
 
 def host_name() -> str:
@@ -65,13 +64,10 @@ class Hosts:
         place, size = self.by_host.index(everyone.rank), everyone.size
         partners = (self.by_host[(place + shift) % size] for shift in (self.ranks_per_host, -self.ranks_per_host))
         sent, received = ([_PROBE_BYTES * (rank == partner) for rank in range(size)] for partner in partners)
-        probe, times = torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device=device), []
-        for _ in range(_PROBES):
-            everyone.all_reduce_ints([0])
-            start = time.perf_counter_ns()
-            everyone.all_to_all(probe, sent, received)[-1].item()  # A GPU too has then finished.
-            times.append(time.perf_counter_ns() - start)
-        return self.ranks_per_host * _PROBE_BYTES * 1e9 / min(everyone.all_reduce_ints(times, "max"))
+        probe = torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device=device)
+        # `item` waits for a GPU too.
+        seconds = everyone.least_seconds(lambda: everyone.all_to_all(probe, sent, received)[-1].item())
+        return self.ranks_per_host * _PROBE_BYTES / seconds
 
 
 def _host_memory() -> float:

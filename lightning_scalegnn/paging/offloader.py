@@ -38,10 +38,6 @@ _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two
 _QUIET_SECONDS, _SWEEP_SECONDS = 5, 0.001
 
 
-def streaming(offloader: "Offloader | None") -> AbstractContextManager[None]:
-    return nullcontext() if offloader is None else offloader.streaming()
-
-
 def least_budget(row_bytes: int) -> int:
     return _ROW_COPIES * row_bytes
 

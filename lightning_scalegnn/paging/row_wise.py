@@ -25,7 +25,7 @@ class _Map(NamedTuple):
 
 
 def map_rows(
-    offloader: Offloader | None,
+    offloader: Offloader,
     function: Callable[..., Tensor],
     rows: Sequence[Tensor],
     weights: Sequence[Tensor | None] = (),
@@ -38,8 +38,6 @@ def map_rows(
         row_bytes: What the function makes of each row, along the way and as its result.
         summed: Whether the result is a sum over the rows, rather than a row for each.
     """
-    if offloader is None:
-        return function(*rows, *weights)
     weights = [loaded(weight) for weight in weights]
     row_bytes = max(row_bytes, *(tensor.nbytes // max(1, len(tensor)) for tensor in rows))
     if not any(offloader.is_slow(backing(tensor)) for tensor in rows) and offloader.has_room(len(rows[0]) * row_bytes):

@@ -86,8 +86,7 @@ def _new_file(folder: str, files: MutableMapping[int, "_File"], nbytes: int) -> 
 class _File:
     """Mapped through libc, since Python's `mmap` would keep a descriptor open for each file."""
 
-    def __init__(self, folder: str, nbytes: int) -> None:
-        self.touched = size = nbytes
+    def __init__(self, folder: str, size: int) -> None:
         try:
             with tempfile.TemporaryFile(dir=folder, prefix="scalegnn-") as file:
                 # With its blocks reserved, a full disk is an error now and not a signal at the first write.
@@ -98,7 +97,7 @@ class _File:
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"`memory_budget` could not put a scratch file of {format_bytes(nbytes)} in {folder} "
+                f"`memory_budget` could not put a scratch file of {format_bytes(size)} in {folder} "
                 f"({error.strerror}). Set `offload_dir` to an existing, writable folder with room, on a fast disk.",
             ) from None
         self._address, self._size = address, size

@@ -88,10 +88,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
         refusals.check_choice("start_method", start_method, launchers.START_METHODS)
         refusals.check_timeout(timeout)
-        self._grid_options, self._budget = (
-            GridOptions.parse(grid, data_parallel),
-            Budget.parse(memory_budget, offload_dir),
-        )
+        self._grid_options = GridOptions.parse(grid, data_parallel)
+        self._budget = Budget.parse(memory_budget, offload_dir)
         self._run_options = RunOptions(strict, comm_dtype, overlap)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
@@ -174,11 +172,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
             watch.stop()
 
     def _options(self) -> dict[str, object]:
-        options = {
-            "grid": self._grid_options.axes,
-            "data_parallel": self._grid_options.replicas,
-            **self._run_options._asdict(),
-        }
+        options: dict[str, object] = {"grid": self._grid_options.axes, "data_parallel": self._grid_options.replicas}
+        options |= self._run_options._asdict()
         options |= {"shard_tables": self._tables.is_enabled, "sharded_checkpoints": self._sharded_checkpoints}
         return {f"the strategy's `{name}`": value for name, value in options.items()}
 
