@@ -3,20 +3,25 @@ BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two workers, each of which keeps its ranks from file to file.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
-.PHONY: demo test test-long test-gpu bench bench-gpu
+.PHONY: demo lint test test-quick test-long test-gpu bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/scalegnn demo $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))
 
-test: .venv/installed
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: lint
 	$(PYTEST)
+
+test-quick: lint
+	$(PYTEST) tests/test_layout.py tests/released tests/tensor tests/layers/test_layers.py tests/io
 
 test-long: .venv/installed
 	$(BIN)/pytest -m long

@@ -12,6 +12,11 @@ with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm():
+    import support.warm  # noqa: F401  Not at the top, where the process that only hands out tests would pay too.
+
+
 @pytest.fixture
 def job(tmp_path):
     yield (job := Job(tmp_path))

@@ -11,8 +11,12 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
+from support import ROOT
+
+# The fork server looks for what it preloads only on this path.
+os.environ["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT / "tests")])
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_scalegnn"])
+_context.set_forkserver_preload(["support.warm"])
 _pools = {}
 
 

@@ -6,7 +6,6 @@ A process has one fork server, and that of `ranks` has imported Triton already. 
 import atexit
 import multiprocessing
 import os
-import sys
 import warnings
 from functools import cache
 from unittest import mock
@@ -38,8 +37,7 @@ def _relay():
 
 def _serve(pipe):
     """Calls and results pass as bytes, so that this process need not import torch."""
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # Where the fork server looks for what it preloads.
-    multiprocessing.set_forkserver_preload(["support.simulated_device", "lightning_scalegnn"])
+    multiprocessing.set_forkserver_preload(["support.simulated_device", "support.warm"])
     sizes = set()
     try:
         while True:
