@@ -229,6 +229,15 @@ class Group:
             times.append(time.perf_counter_ns() - start)
         return min(self.all_reduce_ints(times, "max")) / 1e9
 
+    def ask(self, rows: Tensor, bounds: Sequence[int]) -> tuple[list[int], list[int], Tensor]:
+        """Name ascending `rows` to their owners, where rank r owns those from `bounds[r]` on.
+
+        Returns how many this rank asks of each, how many each asks of this rank, and which of its own those are.
+        """
+        asked = torch.searchsorted(rows, rows.new_tensor(bounds)).diff().tolist()
+        served = self.transpose_counts(asked)
+        return asked, served, self.all_to_all(rows, asked, served) - bounds[self.rank]
+
     def transpose_counts(self, send_counts: Sequence[int]) -> list[int]:
         """How many rows each rank will send here, given how many this one sends to each."""
         ones = [1] * self.size

@@ -41,11 +41,9 @@ class Request:
     @classmethod
     def of(cls, ids: Tensor, num_rows: int, group: Group) -> "Request":
         """Collective."""
-        bounds, (slots, order) = even_bounds(num_rows, group.size), slots_of(ids, num_rows).sort()
-        asked = torch.searchsorted(slots, slots.new_tensor(bounds)).diff().tolist()
-        served = group.transpose_counts(asked)
+        slots, order = slots_of(ids, num_rows).sort()
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
-        return cls(num_rows, ids, places, asked, served, group.all_to_all(slots, asked, served) - bounds[group.rank])
+        return cls(num_rows, ids, places, *group.ask(slots, even_bounds(num_rows, group.size)))
 
     def to(self, device: torch.device) -> "Request":
         ids, places, rows = (tensor.to(device, non_blocking=True) for tensor in (self.ids, self.places, self.rows))

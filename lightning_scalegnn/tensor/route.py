@@ -51,9 +51,7 @@ class Route:
         else:
             places, order = places.sort(stable=True)
             self._inverse = order.argsort()
-        self._asked = torch.searchsorted(places, places.new_tensor(bounds)).diff().tolist()
-        self._served = group.transpose_counts(self._asked)
-        self.indices = group.all_to_all(places, self._asked, self._served) - start
+        self._asked, self._served, self.indices = group.ask(places, bounds)
 
     def fetch(self, rows: Tensor) -> Tensor:
         """From the layout's local rows to one row for each position."""

@@ -47,9 +47,7 @@ def deliveries(block: Block, chunks: list[Tensor], limit: int) -> Iterator[list[
 
 def _demand(block: Block, rows: Tensor) -> _Demand:
     side, named = block.sources, named_columns(block.matrix, rows)
-    counts = torch.searchsorted(named, named.new_tensor([0, *accumulate(side.counts)])).diff().tolist()
-    askers = side.axis.transpose_counts(counts)
-    asked = side.axis.all_to_all(named, counts, askers) - side.start
+    counts, askers, asked = side.axis.ask(named, [0, *accumulate(side.counts)])
     wanted = asked.new_zeros(sum(side.fibre), dtype=torch.bool).index_fill_(0, asked, True).split(side.fibre)
     parts = [(mask | (mask.sum() >= _NEARLY_ALL * len(mask))).nonzero()[:, 0] for mask in wanted]
     return _Demand(named, counts, asked, askers, parts)
