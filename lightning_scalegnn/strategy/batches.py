@@ -75,7 +75,7 @@ class Batches:
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:
-        """Each graph in the batch is sharded. objectthing else stays whole, which is exact but not shared."""
+        """Each graph in the batch is sharded. Anything else stays whole, which is exact but not shared."""
         if _contains_shards(batch):
             return batch
         replica = self._pool.replica(training)
