@@ -47,7 +47,7 @@ class LocalNodes:
     graph: Graph
     partition: NodePartition
     offloader: Offloader | None = None
-    read_ahead: Mapping[str, Tensor] = field(default_factory=dict)
+    read_ahead: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def split_masks(self) -> list[str]:
@@ -58,7 +58,7 @@ class LocalNodes:
 
     def values(self, name: str) -> Tensor:
         if name in self.read_ahead:
-            return self.read_ahead[name]
+            return self.read_ahead.pop(name)  # Kept, it would outlive a cast or a copy to the device.
         return take_in_runs(self.graph, name, self.partition.own_slots, self.graph.node_rows, self.offloader)
 
     def lists(self, name: str) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -19,7 +21,7 @@ from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split
-from lightning_scalegnn.sampling.subset import Draw, Population, Subset
+from lightning_scalegnn.sampling.subset import Draw, Listed, Population, Subset
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.shards import make_grid, on_ranks, sharded_batch
@@ -253,3 +255,13 @@ def test_a_plain_sum_on_samples_warns_once_and_names_rescale():
     with adapted(layer), pytest.warns(UserWarning, match=r"GINConv sums.*2\.2 times.*rescale=True") as caught:
         layer(layer(batch.x, batch.edge_index), batch.edge_index)
     assert len(caught) == 1
+
+
+def test_features_that_were_read_ahead_are_not_held_twice():
+    sample = Sample(MemoryGraph(graphs.directed()), {None: Listed(np.arange(9))})
+    nodes = sample.local_batch(GridRank(reads_ahead=True)).nodes[None]
+    first = nodes.values("x")
+    copy, held = first.clone(), weakref.ref(first)
+    del first
+    assert held() is None
+    assert torch.equal(nodes.values("x"), copy)
