@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint
+from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.ranking import rank_links, top_k
-from lightning_scalegnn.sampling import Walks
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 

@@ -8,10 +8,11 @@ import pytorch_lightning
 from torch_geometric.data import Data, Dataset, HeteroData
 
 from lightning_scalegnn.graph.fingerprint import fingerprint
+from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.sampling import Walks, WalkSampler, options
+from lightning_scalegnn.sampling import WalkSampler, options
 from lightning_scalegnn.sampling.links import SPLITS
 from lightning_scalegnn.sampling.options import Samplers, at_least, whole_number
 

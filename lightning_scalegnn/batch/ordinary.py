@@ -9,21 +9,12 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
+from lightning_scalegnn.graph.sample import SampleData
 from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
 Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, in the graph's order
-
-
-class SampleData(Data):
-    def __getattr__(self, key: str) -> object:
-        if key == "batch_size" and key not in vars(self)["_store"]:
-            raise AttributeError(
-                "This batch has no `batch_size`, as its rows are in id order. For a module written for "
-                "`NeighborLoader`, pass `seeds_first=True` to ScaleGNNDataModule: it puts the split's nodes first."
-            )
-        return super().__getattr__(key)
 
 
 def as_data(local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: int) -> Data | HeteroData:

@@ -87,7 +87,7 @@ class _File:
     """Mapped through libc, since Python's `mmap` would keep a descriptor open for each file."""
 
     def __init__(self, folder: str, size: int) -> None:
-        self.touched = size  # The pool counts all of it, since its blocks are reserved.
+        self.touched = size  # what `Pool` counts
         try:
             with tempfile.TemporaryFile(dir=folder, prefix="scalegnn-") as file:
                 # With its blocks reserved, a full disk is an error now and not a signal at the first write.

@@ -5,4 +5,4 @@ from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalN
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.sampling.uniform import UniformSampler
-from lightning_scalegnn.sampling.walks import Walks, WalkSampler
+from lightning_scalegnn.sampling.walks import WalkSampler

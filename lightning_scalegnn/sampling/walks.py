@@ -1,7 +1,7 @@
 """Batches of random walks along a metapath, as skip-gram windows. Every rank derives its share alone."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, cycle, islice, pairwise
@@ -12,52 +12,13 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import even_bounds
-from lightning_scalegnn.graph import (
-    AnyGraph,
-    EdgeKey,
-    Graph,
-    NodeKey,
-    TypedGraph,
-    edge_sets,
-    ends,
-    known_type,
-    node_sets,
-)
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, NodeKey, edge_sets, ends, known_type, node_sets
+from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalWindows
 from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels import Csr, mix, permute, walking
 
 T = TypeVar("T", bound=NodeKey)
-
-
-@dataclass(frozen=True)
-class Walks:
-    """What to walk. The arguments are those of PyG's `MetaPath2Vec`.
-
-    Args:
-        metapath: Edge types, each starting where the one before ends. `None` in a graph without types.
-        walk_length: Steps in a walk. The metapath repeats.
-        context_size: Nodes in a window.
-        walks_per_node: In each epoch, from each node of the first type.
-        num_negative_samples: For each walk, so many more that go from its start to uniform nodes of the right types.
-    """
-
-    metapath: Sequence[str | Sequence[str]] | None = None
-    walk_length: int = 20
-    context_size: int = 5
-    walks_per_node: int = 1
-    num_negative_samples: int = 1
-
-    def __post_init__(self) -> None:
-        minimums = {"walk_length": 1, "context_size": 2, "walks_per_node": 1, "num_negative_samples": 1}
-        for name, least in minimums.items():
-            if type(value := getattr(self, name)) is not int or value < least:
-                raise ValueError(f"`{name}` is {value!r}, but must be a whole number of {least} or more.")
-        if self.context_size > self.walk_length + 1:
-            raise ValueError(
-                f"`context_size` is {self.context_size}, but a walk of {self.walk_length} steps has only "
-                f"{self.walk_length + 1} nodes. Make the walks longer or the windows shorter."
-            )
 
 
 def first_ids(counts: Mapping[T, int]) -> dict[T, int]:
@@ -123,7 +84,7 @@ class WalkSampler:
 
 def _metapath(graph: AnyGraph, walks: Walks) -> list[EdgeKey]:
     if not walks.metapath:
-        if isinstance(graph, TypedGraph):
+        if not isinstance(graph, Graph):
             raise ValueError(f"Walks on a typed graph need a `metapath`, a list of some of {list(graph.relations)}.")
         return [None]
     steps = [known_type("metapath", step, edge_sets(graph)) for step in walks.metapath]

@@ -2,6 +2,7 @@
 
 `signature` and `flags`, run on that release, gave the stored interface. The checkpoint and `config.yaml` are from
 `scalegnn fit` on `graphs.directed()`, and `metrics.csv` is the log of that run, which went on past the checkpoint.
+`objects.pt` holds a `Walks` and the first batch of that graph, as the release saved them.
 """
 
 import argparse
@@ -12,7 +13,9 @@ import pkgutil
 import shutil
 
 import pytest
+import torch
 
+from lightning_scalegnn import ScaleGNNDataModule, Walks
 from lightning_scalegnn.cli import main
 from lightning_scalegnn.models import NodeClassifier
 from support import DATA, graphs
@@ -94,3 +97,12 @@ def test_the_released_checkpoint_brings_its_model(folder):
     assert NodeClassifier.load_from_checkpoint(CHECKPOINT).hparams["hidden_channels"] == 8
     done = scalegnn(folder, f"test --data.data graph.npz --ckpt_path {CHECKPOINT} --trainer.accelerator cpu")
     assert INTERFACE["test_loss"] in done.out
+
+
+def test_walks_and_batches_that_the_release_saved_still_load():
+    """`save_hyperparameters` puts such objects into a checkpoint, under the names of their modules."""
+    saved = torch.load(RELEASE / "objects.pt", weights_only=False)
+    batch = next(iter(ScaleGNNDataModule(graphs.directed(), batch_size=10).train_dataloader()))
+    assert saved["walks"] == Walks(["buys", "rev_buys"], walk_length=4, context_size=3)
+    torch.testing.assert_close(saved["batch"].to_dict(), batch.to_dict())
+    assert Walks.__module__ == "lightning_scalegnn.graph.walks"  # by which `safe_globals([Walks])` allows it
