@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two workers, each of which keeps its ranks from file to file.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
+from torch_geometric.nn import SAGEConv
 
 import lightning_scalegnn  # noqa: F401
 
@@ -28,4 +29,6 @@ def _compile_in_turn(dispatcher, signature):
 
 Dispatcher.compile = _compile_in_turn
 cpu_target.target_context.refresh()  # Numba's first call would do this.
+# PyG generates a class's `propagate` for its first instance. After `aggr="lstm"`, no `SAGEConv` would take `adj_t`.
+SAGEConv(1, 1)
 gc.freeze()  # Collections then skip the objects that the imports made.
