@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-# Two workers, each of which keeps its ranks from file to file.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Two workers, each of which keeps its ranks from file to file. The many processes of the tests need cached bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
@@ -24,7 +24,7 @@ test-quick: lint
 	$(PYTEST) tests/test_layout.py tests/released tests/tensor tests/layers/test_layers.py tests/io
 
 test-long: .venv/installed
-	$(BIN)/pytest -m long
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m long
 
 test-gpu:
 	$(INSTALLED) -m pytest -m gpu

@@ -1,9 +1,11 @@
 """Real ranks for tests. They start once, set up as torchrun would, and then run many cases."""
 
 import atexit
+import contextlib
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -70,11 +72,18 @@ def stop(world_size):
         process.join()
 
 
+def _signal(world_size, number):
+    for process in _pools[world_size].values():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
 def run(world_size, function, /, *args, seconds=240, **kwargs):
     """Each rank's `function(*args, **kwargs)`. Closures and lambdas work."""
     if world_size not in _pools:
         _pools[world_size] = _start(world_size)
         atexit.register(stop, world_size)  # Registered last, it runs before multiprocessing waits for them.
+    _signal(world_size, signal.SIGCONT)
     pipes, results = list(_pools[world_size]), {}
     deadline = time.monotonic() + seconds
     try:
@@ -91,4 +100,6 @@ def run(world_size, function, /, *args, seconds=240, **kwargs):
     except BaseException:
         stop(world_size)
         raise
+    # Each Gloo group has a thread that polls. Those of all idle ranks together would take a whole core.
+    _signal(world_size, signal.SIGSTOP)
     return [results[pipe] for pipe in pipes]
