@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, checked_positions, share
+from lightning_scalegnn.tensor.sharded import operands
 
 _ITEMS, _SCORES, _GROUP = 1 << 16, 1 << 22, 32  # at once; and the scores that one maximum stands for
 
@@ -60,7 +60,7 @@ class _Ranking:
             )
         if type(k) is not int or k < 1:
             raise ValueError(f"`k` is {k!r}, but must be a whole number of 1 or more.")
-        queries, items = (t.table.on_replica() if isinstance(t, TableWeight) else t for t in (queries, items))
+        queries, items = operands((queries, items))
         like = next((t.rows for t in (queries, items, exclude, *others) if isinstance(t, ShardedTensor)), None)
         self.rows, self._item_rows = (like and _rows(tensor, like, 0) for tensor in (queries, items))
         self._queries = queries if self.rows is None else share(queries, self.rows, 0)

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
+from lightning_scalegnn.paging import backing
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
 from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
 from lightning_scalegnn.tensor.redistribute import SELECTION
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
+from lightning_scalegnn.utils.memory import is_held_elsewhere
 from scalegnn_kernels.rows import row_indices
 
 Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it
@@ -34,7 +36,7 @@ ORIGIN = CacheKey[Origin]()
 
 
 class Attributes(ABC):
-    """A tensor is read when it is first needed, and kept for later batches while nobody writes to it."""
+    """A tensor is read when it is first needed. It serves later batches while nobody writes to it, or keeps it."""
 
     rows: Layout
 
@@ -66,8 +68,6 @@ class Attributes(ABC):
         return self._tensor(name, example, self.rows, dim, partial(read, name))
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
-        if name in self._locals and self._locals[name][0]._version != self._locals[name][1]:
-            del self._locals[name], self._caches[name]
         shape = [*example.shape[:dim], rows.length, *example.shape[dim + 1 :]]
         dtype = self._dtype if self._dtype and example.is_floating_point() else example.dtype
         tensor = ShardedTensor.deferred(partial(self._local, name, read), rows, dim, shape, dtype, self._grid.device)
@@ -75,11 +75,14 @@ class Attributes(ABC):
         return tensor
 
     def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
-        if name not in self._locals:
-            with torch.inference_mode(False):
-                local = self._cast(self._executor.place(read()))
-            self._locals[name] = local, local._version
-        return self._locals[name][0].detach()  # A new tensor, so that `requires_grad_` ends with the step.
+        kept, version = self._locals.get(name, (None, 0))
+        with torch.inference_mode(False):
+            if kept is None or kept._version != version:
+                kept = self._cast(self._executor.place(read()))
+            elif is_held_elsewhere(backing(kept)):
+                kept = kept.clone()  # The module has kept an earlier batch's tensor, which a write must not reach.
+            self._locals[name] = kept, kept._version
+            return kept.detach()  # A new tensor, so that `requires_grad_` ends with the step.
 
     def _copied(self, kept: Tensor) -> Tensor:
         """Of a tensor that must survive a write to the batch."""

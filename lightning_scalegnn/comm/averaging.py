@@ -111,11 +111,13 @@ def deferred_mean(parameters: Sequence[Tensor], world: World) -> Iterator[None]:
         return
     expected = [p for p in parameters if id(p) in world.run.last_averaged] if world.run.overlap else []
     mean = _Mean(expected, world.gradients)
+    # A hook must see the finished sum.
+    unhooked = [p for p in parameters if not (p._backward_hooks or p._post_accumulate_grad_hooks)]
     with ExitStack() as undo:
         for parameter in expected:
             undo.enter_context(parameter.register_post_accumulate_grad_hook(mean.ready))
         undo.callback(partial(setattr, world.run, "deferred_parameters", frozenset()))
-        world.run.deferred_parameters = frozenset(map(id, parameters))
+        world.run.deferred_parameters = frozenset(map(id, unhooked))
         yield
     world.run.last_averaged = {id(parameter): parameter for parameter in mean.finish(parameters)}
 

@@ -19,9 +19,8 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         replica, grad = ctx.grid.replica, loaded(grad)
-        # A hook on the parameter, or a graph of this backward, must see the finished sum.
-        is_deferred = id(ctx.leaf) in ctx.grid.run.deferred_parameters
-        if is_deferred and not (ctx.leaf._backward_hooks or torch.is_grad_enabled()):
+        # A graph of this backward must have the finished sum.
+        if id(ctx.leaf) in ctx.grid.run.deferred_parameters and not torch.is_grad_enabled():
             return grad * replica.size, None  # The mean in `averaging.py` will turn this into the sum.
         if grad.is_sparse:
             return replicated_sum(grad.to_dense(), replica).to_sparse(grad.sparse_dim()), None

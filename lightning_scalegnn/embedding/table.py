@@ -13,7 +13,8 @@ from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
-from lightning_scalegnn.tensor import Layout, ShardedTensor
+from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
+from lightning_scalegnn.tensor.deferred import before_write
 
 _FILLED_AT_ONCE = 1 << 20  # values
 
@@ -38,39 +39,39 @@ class Table:
     def __init__(self, name: str, local: Tensor, rows: TableLayout, batch: Callable[[], CurrentBatch]) -> None:
         self.name, self.local, self.rows, self.batch = name, local, rows, batch
         self._fills = 0
-        self._views: list[ShardedTensor] = []
+        self.mirrors: list[mirror.Mirror] = []  # of the weight and all its views
         self._fetched_ahead: tuple[object, Tensor, Tensor] | None = None
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((self.rows.length, *self.local.shape[1:]))
 
-    def on_all_ranks(self) -> ShardedTensor:
-        """The rows where they are, without gradient. Writes to it change the table."""
-        return self.watched(ShardedTensor(self.local.detach(), self.rows))
+    def on_replica(self) -> ShardedTensor:
+        """All rows, sharded like the batch's nodes if there is one for each. Differentiable, and a view."""
+        mirror.update(self.mirrors)
+        (grid, nodes, _), length, like = self.batch(), self.rows.length, self.like()
+        found = next((n for n in nodes if n.length == length and n.partition.is_in_id_order), None)
+        layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
+        is_spread = grid.replica.members != self.rows.group.members
+        request = grid.memo.get(("own rows", self), self._share_of_replica) if is_spread else None
 
-    def watched(self, view: ShardedTensor) -> ShardedTensor:
-        """`view`, which the next `flush_writes` will look at."""
-        self.flush_writes()
-        self._views.append(view)
+        def read(local: Tensor) -> Tensor:
+            return layout.executor.place(local if request is None else self._fetch(request, None, None))
+
+        def write(local: Tensor, copy: Tensor) -> None:
+            local.copy_(copy if request is None else Route(layout, self.rows.positions()).fetch(copy))
+
+        rows = read(self.local)
+        if rows is not self.local:
+            mirror.add(self.mirrors, mirror.Mirror(self.local, rows, read, write, self.rows.group))
+        view = ShardedTensor(rows if rows is self.local else rows[...], layout)
+        view.mirrors = self.mirrors
         return view
 
-    def flush_writes(self) -> None:
-        """Pass on what was written to single rows of an earlier view, as in `weight.data[0].zero_()`."""
-        while self._views:
-            self._views.pop(0).to_local()
-
-    def on_replica(self) -> ShardedTensor:
-        """All rows, sharded like the batch's nodes if there is one for each. Differentiable."""
-        self.flush_writes()
-        (grid, nodes, _), length, like = self.batch(), self.rows.length, self.like()
-        layout: Layout | None = next((n for n in nodes if n.length == length and n.partition.is_in_id_order), None)
-        if layout is None:
-            layout = grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
-        rows = self.local
-        if grid.replica.members != self.rows.group.members:
-            rows = self._fetch(grid.memo.get(("own rows", self), self._share_of_replica), None, None)
-        return ShardedTensor(layout.executor.place(rows), layout)
+    def update_views(self) -> None:
+        """After a write to `local` itself, such as an optimizer's. Collective."""
+        mirror.sweep(self.mirrors)
+        mirror.update(self.mirrors)
 
     def like(self) -> Layout:
         """A layout from which to derive others on the batch's grid."""
@@ -79,7 +80,6 @@ class Table:
 
     def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
         """The rows that this rank's flat `ids` name. Each travels once."""
-        self.flush_writes()
         (grid, _, ahead), length = self.batch(), self.rows.length
         ids = loaded(ids).to(grid.device, torch.long)
         lowest, highest = torch.stack(ids.aminmax()).tolist() if len(ids) else (0, -1)
@@ -105,7 +105,7 @@ class Table:
     @torch.no_grad()
     def fill(self, draw: Callable[[Tensor], object]) -> None:
         """`draw` fills fixed runs of slots, each from its own seed, so the values do not depend on the ranks."""
-        self.flush_writes()
+        before_write(self.local)
         self._fills += 1
         own, step = self.rows.own, max(1, _FILLED_AT_ONCE // max(1, self.shape[1:].numel()))
         seed = self.rows.grid.run.random.seed
@@ -116,6 +116,8 @@ class Table:
                 draw(run)
                 first, end = max(start, own.start), min(start + step, own.stop)
                 self.local[first - own.start : end - own.start] = run[first - start : end - start].to(self.local.device)
+        torch.autograd.graph.increment_version(self.local)  # also on a rank without rows
+        mirror.update(self.mirrors)
 
     def __len__(self) -> int:
         return self.rows.length

@@ -1,45 +1,64 @@
-"""What a module sees as the weight of a sharded table: a parameter with the whole table's shape and meaning."""
+"""What a module sees as the weight of a sharded table: a sharded tensor that is a parameter."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lightning_scalegnn.embedding.rows import gathered
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard, share
+from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
+from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import is_in_place
+from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode, writes_in_place
 
-_METADATA = {*functions(METADATA), torch._has_compatible_shallow_copy_type}
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
 _FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
 _FILLS |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.constant_}
-_OF_LOCAL = {*functions("_version grad_fn is_leaf requires_grad"), Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_SETTERS: set[object] = {Tensor.data.__set__, Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
+_AUTOGRAD = """
+    data detach grad grad_fn is_leaf output_nr register_hook register_post_accumulate_grad_hook requires_grad
+    retain_grad retains_grad
+"""
+# These are about the parameter itself, rather than its values.
+_OF_PARAMETER = {*functions(f"{METADATA} {_AUTOGRAD} __format__ _version data_ptr"), *_SETTERS, torch.autograd.grad}
 
 
-class TableWeight(Tensor):
-    """A lookup fetches the rows that it names. Other reads give a sharded tensor, and writes reach the shards."""
+class TableWeight(ShardedTensor):
+    """Its rows lie on all ranks, and its local tensor is the parameter that the optimizer has.
 
-    outranks_sharded = True
+    The rules of any sharded tensor apply, with three additions. A lookup fetches just the rows that it names. Any other
+    read first moves the rows to the batch's grid. A random fill draws the same values for any number of ranks.
+    """
+
     _is_param = True  # for `isinstance(weight, nn.Parameter)`
     table: Table
 
     @staticmethod
     def __new__(cls, table: Table) -> Self:
-        self: Any = Tensor._make_wrapper_subclass(cls, table.shape, dtype=table.local.dtype, device=table.local.device)
-        self.table = table
+        self = cls._empty(table.shape, None, table.local.dtype, table.local.device, table.rows, 0)
+        self.table, self._local = table, table.local
         return self
 
-    def as_sharded(self) -> ShardedTensor:
+    @property
+    def mirrors(self) -> list[Mirror]:
+        return self.table.mirrors
+
+    @mirrors.setter
+    def mirrors(self, mirrors: list[Mirror]) -> None:
+        self.table.mirrors = mirrors
+
+    def operand(self) -> ShardedTensor:
         return self.table.on_replica()
+
+    def rebind(self, source: ShardedTensor) -> None:
+        super().rebind(source)
+        self.table.forget_rows()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"TableWeight(shape={list(self.shape)}, dtype={self.dtype})"
@@ -58,79 +77,53 @@ class TableWeight(Tensor):
         cls, func: TorchFunction, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        is_grad_enabled = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-            args = args or ([kwargs.pop("tensor")] if "tensor" in kwargs else ())
+        args = args or ((kwargs.pop("tensor"),) if "tensor" in kwargs else ())  # as `nn.init` passes it
+        with outside_inference_mode():
             try:
-                if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls):
-                    return (_embedding if func is F.embedding else _embedding_bag)(*args, **kwargs)
-                if args and isinstance(args[0], cls):
-                    return _method(func, *args, **kwargs)
+                return _of_table(func, *args, **kwargs)
             except NoRule:
                 pass
-            args, kwargs = tree_map_only(cls, cls.as_sharded, (args, kwargs))
-            return func(*args, **kwargs)
+            target = kwargs.get("out", args[0] if args and writes_in_place(func, kwargs) else None)
+            if func in _OF_PARAMETER or isinstance(target, cls):
+                return super().__torch_function__(func, types, args, kwargs)
+            moved = operands(tuple(args))
+            result = func(*moved, **operands(kwargs))
+            return args[0] if args and result is moved[0] else result
 
-    @classmethod
-    def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(f"`{func}` got a sharded table from TorchScript or C++. Pass `shard_tables=False`.")
 
-
-def _method(func: TorchFunction, weight: TableWeight, *args: Any, **kwargs: Any) -> Any:
-    table, local = weight.table, weight.table.local
-    if func in _OF_LOCAL or func is Tensor.requires_grad_:
-        result = func(local, *args, **kwargs)
-        return weight if result is local else result
-    if func is Tensor.register_hook:
-        return local.register_hook(partial(_hooked, table, *args, **kwargs))
-    if func is Tensor.register_post_accumulate_grad_hook:
-        return local.register_post_accumulate_grad_hook(lambda _: args[0](weight))
-    if func == Tensor.grad.__get__:  # type: ignore[union-attr]
-        return None if local.grad is None else _gradient(table, local.grad)
-    if func == Tensor.grad.__set__:  # type: ignore[union-attr]
-        local.grad = None if args[0] is None else _own(table, args[0]).clone()
-        return None
-    if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-        return None if args[0] is weight else func(table.on_all_ranks(), *args)
-    if func in (Tensor.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
-        return table.on_all_ranks()
-    if func in _CASTS and func(probe := local.new_empty(0), *args, **kwargs) is probe:
-        return weight
-    if func in _FILLS and kwargs.get("generator") is None:
+def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Raises `NoRule` for what a table does as any sharded tensor does."""
+    if func in (F.embedding, F.embedding_bag) and isinstance(args[0], TableWeight):
+        return (_embedding if func is F.embedding else _embedding_bag)(first, *args, **kwargs)
+    if func is torch.autograd.grad:
+        _require_own_gradients(args[0])
+    if func is torch._has_compatible_shallow_copy_type:
+        return True
+    if not isinstance(first, TableWeight):
+        raise NoRule
+    table = first.table
+    if func in _CASTS and not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+        if func(probe := table.local.new_empty(0), *args, **kwargs) is probe:
+            return first
+    elif func in _FILLS and kwargs.get("generator") is None:
         table.fill(lambda run: func(run, *args, **kwargs))
-        return weight
-    if is_in_place(func):
-        if torch.is_grad_enabled() and local.requires_grad:
-            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
-        result = func(table.on_all_ranks(), *args, **kwargs)
-        return None if result is None else weight
-    if func is Tensor.__getitem__ and isinstance(args[0], Tensor) and args[0].dtype in (torch.long, torch.int):
-        return _look_up(table, args[0], wrap=True)
-    if func is Tensor.__getitem__ and not torch.is_grad_enabled() and isinstance(args[0], int | slice):
-        return table.on_all_ranks()[args[0]]  # It may be written to.
+        return first
+    elif func is Tensor.__getitem__:
+        if isinstance(key := args[0], Tensor) and key.ndim and key.dtype in (torch.long, torch.int):
+            return _look_up(table, key, wrap=True)
+        if isinstance(key, int | slice) and not torch.is_grad_enabled():
+            return first.detach()[key]  # No need to move all rows for these.
     raise NoRule
 
 
-def _own(table: Table, value: Tensor) -> Tensor:
-    return table.rows.executor.place(share(value, table.rows, 0))
-
-
-def _gradient(table: Table, grad: Tensor) -> Tensor:
-    """A sparse one is read as a dense copy."""
-    rows = ShardedTensor.deferred(grad.to_dense, table.rows, 0, table.shape, grad.dtype, grad.device)
-    rows.is_gradient = True
-    return rows if grad.is_sparse else table.watched(rows)
-
-
-def _hooked(table: Table, hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor | None:
-    result = hook(_gradient(table, grad))
-    table.flush_writes()
-    if result is None:
-        return None
-    return _own(table, result).sparse_mask(grad.coalesce()) if grad.is_sparse else _own(table, result)
+def _require_own_gradients(inputs: Sequence[Tensor]) -> None:
+    for weight in inputs:
+        if isinstance(weight, TableWeight) and weight.table.batch().grid.shape.data > 1:
+            raise RuntimeError(
+                f"`torch.autograd.grad` cannot give one replica's gradient of the table `{weight.table.name}`, since "
+                "all replicas share its rows. Ask for the gradient of the rows that were looked up, or pass "
+                "`shard_tables=False`."
+            )
 
 
 def _look_up(

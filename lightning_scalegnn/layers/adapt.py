@@ -14,6 +14,7 @@ from lightning_scalegnn.layers import message_passing
 from lightning_scalegnn.layers.attention import linear
 from lightning_scalegnn.layers.message_passing import Method
 from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode
 
 
 def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], input: Tensor) -> Tensor:
@@ -48,7 +49,8 @@ class _Override:
         return self.previous or getattr(type(self.layer), self.name).__get__(self.layer)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self.replacement(self.layer, self.__wrapped__, *args, **kwargs)
+        with outside_inference_mode():
+            return self.replacement(self.layer, self.__wrapped__, *operands(args), **operands(kwargs))
 
     def __deepcopy__(self, memo: dict) -> "_Override":
         """A copy made during the run, such as a moving average of the model, gets sharded batches too."""

@@ -1,7 +1,7 @@
 """From an `edge_index` and its weights to this rank's adjacency block."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling import LocalSubgraph
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
 from scalegnn_kernels import Csr
+
+T = TypeVar("T")
+
+_KNOWN_EDGES = 4  # sets of ordinary edges of one shape whose blocks are kept
 
 
 class _Pattern(NamedTuple):
@@ -42,13 +46,24 @@ def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
     if isinstance(edge_index, ShardedTensor):
         return edge_index
 
-    def distribute() -> tuple[ShardedTensor, Tensor]:
-        rows = like.block_distributed(edge_index.size(1), like_nodes=False)
-        return shard(edge_index, rows, 1), edge_index  # Holding it keeps its id from being reused.
+    def distribute() -> ShardedTensor:
+        return shard(edge_index, like.block_distributed(edge_index.size(1), like_nodes=False), 1)
 
-    if edge_index.is_inference():
-        return distribute()[0]
-    return like.grid.memo.get(("edges", id(edge_index), edge_index._version, like.nodes), distribute)[0]
+    return once_for([edge_index], like, distribute)
+
+
+def once_for(arrays: Sequence[Tensor], like: Layout, build: Callable[[], T]) -> T:
+    """`build()`, or an earlier result for ordinary tensors with the same values.
+
+    Only the values can tell: no version counter sees a write through `.data` or NumPy.
+    """
+    shapes = tuple((array.shape, array.dtype, array.device) for array in arrays)
+    known: list[tuple[list[Tensor], T]] = like.grid.memo.get(("ordinary edges", like.nodes, shapes), list)
+    for earlier, result in known:
+        if all(map(torch.equal, earlier, arrays)):
+            return result
+    known[:] = [*known[1 - _KNOWN_EDGES :], ([array.clone() for array in arrays], build())]
+    return known[-1][1]
 
 
 class Edges(NamedTuple):
@@ -105,7 +120,7 @@ class Edges(NamedTuple):
         if (subgraph := self.subgraph) is None:
             return self._exchanged().arrange(share(self.weight, self.edge_index.rows, 0))
         values = self.sources.executor.place(subgraph.block_values(self.weight_name or ""))
-        return values.to(self.sources.grid.device, self.weight.dtype)
+        return values.to(self.sources.grid.device, self.weight.dtype).reshape(len(values), *self.weight.shape[1:])
 
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""

@@ -7,26 +7,33 @@ from torch import Tensor
 from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
 from lightning_scalegnn.layers import fused
-from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.layers.edges import Edges, once_for
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.rules.registry import functions, require
 from lightning_scalegnn.tensor.sharded import RULES, Rule
 from lightning_scalegnn.tensor.sparse import SPARSE_RULES
+
+_ARRAYS = {
+    torch.sparse_coo: (Tensor._indices, Tensor._values),
+    torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
+    torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
+}
 
 
 def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     if isinstance(adj_t, ShardedAdjacency):
         return adj_t
 
-    def distribute() -> tuple[ShardedAdjacency, Tensor]:
+    def distribute() -> ShardedAdjacency:
         coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
         entries, values = coo.indices(), coo.values()
         rows = like.block_distributed(len(values), like_nodes=False)
-        return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout), adj_t
+        return ShardedAdjacency(shard(entries.flip(0), rows, 1), shard(values, rows), adj_t.shape, adj_t.layout)
 
-    if adj_t.requires_grad or adj_t.is_inference():
-        return distribute()[0]
-    return like.grid.memo.get(("adjacency", id(adj_t), adj_t._version, like.nodes), distribute)[0]
+    if adj_t.requires_grad or adj_t.layout not in _ARRAYS:
+        return distribute()
+    description = torch.tensor([*adj_t.shape, list(_ARRAYS).index(adj_t.layout)], device="cpu")
+    return once_for([description, *(array(adj_t) for array in _ARRAYS[adj_t.layout])], like, distribute)
 
 
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:

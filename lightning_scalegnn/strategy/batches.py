@@ -142,7 +142,7 @@ def _contains_shards(batch: object) -> bool:
     found: list[BaseData | Tensor] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
     values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
-    return any(isinstance(value, ShardedTensor | ShardedAdjacency | TableWeight) for value in values)
+    return any(isinstance(value, ShardedTensor | ShardedAdjacency) for value in values)
 
 
 def _is_one_graph(data: Data | HeteroData) -> bool:

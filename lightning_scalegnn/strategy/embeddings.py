@@ -45,6 +45,7 @@ class Tables:
     def __init__(self, is_enabled: bool) -> None:
         self.is_enabled = is_enabled
         self._sharded: list[_Sharded] = []
+        self._is_running = False
         self._restored: dict[int, Tensor | StoredRows] = {}  # by the id of a parameter that cannot take them yet
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -70,7 +71,11 @@ class Tables:
                     raise ValueError(
                         f"`{name}` has shape {list(parameter.shape)}, but {list(value.shape)} in the checkpoint."
                     )
-                self._restored[id(parameter)], state[name] = value, parameter.detach()
+                if self._is_running and isinstance(parameter, TableWeight):  # as after `lr_find`'s trial steps
+                    fill(parameter.table.local.detach(), parameter.table.rows, value)
+                else:
+                    self._restored[id(parameter)] = value
+                state[name] = parameter.detach()
         return state
 
     def shard(self, trainer: Trainer, world: World, offloader: Offloader | None, batch: _Batch) -> None:
@@ -88,16 +93,15 @@ class Tables:
                 grids[is_cold] = Grid(world, GridShape(world.size), offloader if is_cold else None)
             holders = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
             self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), holders, batch))
-        self._restored = {}
+        self._restored, self._is_running = {}, True
         self._show(TableWeight)
 
     def initialise(self) -> None:
         """Those that were built on the `meta` device, as their layer would."""
-        for table, _, holders, is_blank in self._sharded:
+        for _, _, holders, is_blank in self._sharded:
             if is_blank:
                 layer = next(layer for layer, _ in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
                 layer.reset_parameters()
-                table.flush_writes()
 
     @contextmanager
     def as_local(self) -> Iterator[None]:
@@ -129,15 +133,15 @@ class Tables:
             is_in_step: Whether the ranks can still communicate.
             handover: If they are about to end, the memory in which rank 0 may hand a table over.
         """
+        self._is_running = False
         for sharded in list(self._sharded):
             table, original, holders, _ = sharded
             table.forget_rows()
-            table.local.grad = None
+            table.mirrors, table.local.grad = [], None
             is_alone = table.rows.group.size == 1
             fits = handover is not None and 2 * original.nbytes <= handover
             has_room = not original.is_meta or fits or (is_alone and not isinstance(table.local, Paged))
             if has_room and (is_in_step or is_alone):
-                table.flush_writes()
                 whole = split.gathered(table.local, table.rows, everywhere=not (fits and original.is_meta))
                 if whole is not None and original.is_meta:
                     original = nn.Parameter(whole, original.requires_grad)
@@ -157,9 +161,13 @@ class Tables:
 
     def before_optimizer_step(self) -> None:
         for table in self:
-            table.flush_writes()
             table.forget_rows()
             before_write(table.local)
+
+    def update_views(self) -> None:
+        """Collective."""
+        for table in self:
+            table.update_views()
 
     def _chosen(self, module: nn.Module, node_counts: Collection[int], averages: bool) -> Iterator[tuple[str, Tensor]]:
         for name, layer in module.named_modules():

@@ -13,6 +13,7 @@ from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.graph.store.format import as_bytes
+from lightning_scalegnn.utils.memory import is_held_elsewhere
 
 MIN_BYTES = 1 << 20
 
@@ -53,8 +54,7 @@ def _tensors(graph: MemoryGraph) -> Iterator[tuple[str, Tensor]]:
 
 
 def _is_private(tensor: Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    is_only_holder = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`
+    is_only_holder = tensor._base is None and not is_held_elsewhere(tensor)
     return tensor.nbytes >= MIN_BYTES and is_only_holder and not tensor.is_shared() and not _is_mapped(tensor)
 
 

@@ -9,7 +9,6 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from lightning_scalegnn.comm import Group
-from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.tensor import ShardedTensor
 
 
@@ -26,7 +25,7 @@ def broadcasting(tensors: Iterable[Tensor], group: Group) -> Iterator[None]:
         return
     buckets: dict[tuple[torch.dtype, str], list[Tensor]] = {}
     for tensor in tensors:
-        is_replicated = not is_lazy(tensor) and not isinstance(tensor, ShardedTensor | TableWeight)
+        is_replicated = not is_lazy(tensor) and not isinstance(tensor, ShardedTensor)
         if is_replicated and tensor.layout == torch.strided:
             buckets.setdefault((tensor.dtype, tensor.device.type), []).append(tensor)
     sizes = [[tensor.numel() for tensor in bucket] for bucket in buckets.values()]

@@ -13,23 +13,21 @@ class CacheKey(Generic[T]):
 
 
 class TensorCache:
-    """An entry is found by its key and by `given`, which is whatever else it was worked out from."""
+    """An entry is found by its key and by `given`, which is whatever else it was worked out from.
 
-    __slots__ = ("_entries", "version")
+    A cache belongs to certain values. Tensors that have them may share it, and one that is written to takes a new one.
+    """
+
+    __slots__ = ("_entries",)
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Hashable, ...], object] = {}
-        self.version = 0  # of the tensor that the entries hold for
 
     def get(self, key: CacheKey[T], *given: Hashable) -> T | None:
         return cast("T | None", self._entries.get((key, *given)))
 
     def put(self, key: CacheKey[T], entry: T, *given: Hashable) -> None:
         self._entries[key, *given] = entry
-
-    def require_version(self, version: int) -> None:
-        if version != self.version:
-            self._entries, self.version = {}, version
 
     def keep_only_for(self, layouts: Sequence[Layout]) -> None:
         """Forget what involves any other layout. A step's own layouts never come again, so they would pile up."""

@@ -17,6 +17,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged
+from lightning_scalegnn.utils.memory import memory_of
 from lightning_scalegnn.utils.profiling import Phases
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
@@ -24,10 +25,6 @@ BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one p
 
 _WAITING: "weakref.WeakSet[Expr]" = weakref.WeakSet()
 _SAVED: "weakref.WeakSet[_Saved]" = weakref.WeakSet()
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 class _Saved:
@@ -38,7 +35,7 @@ class _Saved:
         _SAVED.add(self)
 
     def hold(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.memory = tensor, tensor._version, _memory(tensor)
+        self.tensor, self.version, self.memory = tensor, tensor._version, memory_of(tensor)
 
     def unpack(self) -> Tensor:
         if self.tensor._version != self.version:
@@ -146,10 +143,10 @@ def select(rows: Tensor, indices: Tensor | None) -> Tensor:
 
 def before_write(target: Tensor) -> None:
     """Evaluate whatever still has to read the memory of `target`, and copy what backward will read of it."""
-    memory = _memory(target)
+    memory = memory_of(target)
     for expr in list(_WAITING):
         values = (source.value if isinstance(source, Expr) else source for source in expr.inputs)
-        if any(value is not None and _memory(value) == memory for value in values):
+        if any(value is not None and memory_of(value) == memory for value in values):
             expr()
     for saved in list(_SAVED):
         if saved.memory == memory and saved.tensor._version == saved.version:

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_scalegnn.comm import Tier
-from lightning_scalegnn.tensor.mirror import Mirror
-from lightning_scalegnn.tensor.redistribute import gather_rows, share, shares_memory
-from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor import mirror
+from lightning_scalegnn.tensor.redistribute import gather_rows, share
+from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of
 from lightning_scalegnn.utils.callsite import callsite, frames
+from lightning_scalegnn.utils.memory import memory_of
 
 
 class GatherWarning(UserWarning):
@@ -59,7 +61,7 @@ def gather_tier(func: TorchFunction, *args: object, **kwargs: object) -> Any:
 
 def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> Any:
     """Run `func` on gathered copies. Writes to them, now or later through a view, reach the shards."""
-    copies: dict[int, tuple[ShardedTensor, Tensor, Mirror]] = {}
+    copies: dict[int, tuple[ShardedTensor, Tensor, mirror.Mirror]] = {}
 
     def copy_of(tensor: ShardedTensor) -> Tensor:
         if id(tensor) not in copies:
@@ -69,25 +71,33 @@ def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> An
     args, kwargs = tree_map_only(ShardedTensor, copy_of, (args, kwargs))
     with writable(args[0] if args else None):
         result = func(*args, **kwargs)
-    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    for tensor, copy, mirror in copies.values():
+    for tensor, copy, link in copies.values():
         if copy.shape != tensor.shape:
             raise RuntimeError(
                 f"`{operation_name(func)}` changes the shape of a sharded tensor in place, which is not supported. "
                 "Use its out-of-place form."
             )
-        mirror.update()
-        if result is copy:
-            return tensor
-        if any(shares_memory(output, copy) for output in outputs):
-            tensor.mirrors.append(mirror)
+        if link.update():
+            mirror.update(tensor.mirrors)
+        result = tree_map_only(Tensor, partial(_swapped, copy, tensor), result) if _has(result, copy) else result
+        if mirror.mark_views(result, memory_of(copy), tensor.mirrors):
+            mirror.add(tensor.mirrors, link)
     return result
 
 
-def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, Mirror]:
+def _has(result: object, copy: Tensor) -> bool:
+    return any(leaf is copy for leaf in tree_leaves(result))
+
+
+def _swapped(copy: Tensor, tensor: ShardedTensor, leaf: Tensor) -> Tensor:
+    return tensor if leaf is copy else leaf
+
+
+def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, mirror.Mirror]:
     local, rows, dim = tensor.to_local(), tensor.rows, tensor.row_dim
-    copy = gather_rows(local, rows, dim)
-    return copy, Mirror(local, copy, lambda s: gather_rows(s, rows, dim), lambda s: s.copy_(share(copy, rows, dim)))
+    read = partial(gather_rows, rows=rows, dim=dim)
+    copy = in_order_of(tensor.twin(), read(local)) if tensor.is_permuted else read(local)
+    return copy, mirror.Mirror(local, copy, read, lambda local, copy: local.copy_(share(copy, rows, dim)), rows.group)
 
 
 def writable(tensor: object) -> AbstractContextManager[None]:
@@ -100,6 +110,15 @@ def writable(tensor: object) -> AbstractContextManager[None]:
 def _bypassed(operator: TorchFunction, *args: object, **kwargs: object) -> Any:
     """Code that calls torch's C++ directly, such as `torch.tensor(x)`, arrives below autograd."""
     with torch.overrides.enable_reentrant_dispatch():
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        # Autograd records the call for the ordinary tensors alone, in place of what is recorded here.
+        if torch.is_grad_enabled() and len({isinstance(tensor, ShardedTensor) for tensor in tensors}) == 2:
+            message = (
+                f"At {callsite()}, compiled code passes a batch's tensor to `{operator}`, where it would lose its "
+                "gradient. Use the Python form of that code, such as the module before `torch.jit.script`."
+            )
+            warnings.warn(message, stacklevel=1)  # TorchScript drops the text of an error.
+            raise RuntimeError(message)
         return gather_tier(operator, *args, **kwargs)
 
 

@@ -1,11 +1,22 @@
-"""Keeps a copy in step with the tensor that, on one device, it would be a view of."""
+"""Keeps a copy in step with the tensor that, on one device, it would be a view of.
 
-from collections.abc import Callable
+A tensor and all its views share one list of links. Every write to any of them ends by updating that list.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from lightning_scalegnn.comm import Group
+from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.tensor.deferred import Expr, before_write, rows_of
+from lightning_scalegnn.utils.memory import is_held_elsewhere, memory_of
+
+_SWEPT_EVERY = 32  # new links. A loop over rows would otherwise update all earlier rows at each write.
 
 
 class Mirror:
@@ -15,47 +26,141 @@ class Mirror:
 
     Args:
         shard: It stays deferred, if it is, until one side is written to.
+        copy: The user may get views of it, but not the tensor itself, so that `sweep` can tell whether any is left.
         read: Returns the copy's values, given the shard.
-        write: Stores the copy's values in the shard.
+        write: Stores the copy's values in the shard, given both.
+        group: The ranks that take part in those.
     """
 
     def __init__(
-        self, shard: Tensor | Expr, copy: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]
+        self,
+        shard: Tensor | Expr,
+        copy: Tensor,
+        read: Callable[[Tensor], Tensor],
+        write: Callable[[Tensor, Tensor], object],
+        group: Group,
     ) -> None:
-        self._shard, self._copy, self._read, self._write = shard, copy, read, write
+        self.shard, self.copy, self._read, self._write, self.group = shard, copy, read, write, group
         self._seen = self._versions()
 
     def update(self) -> bool:
         """Pass on a write, if there was one."""
         if (versions := self._versions()) == self._seen:
             return False
-        if versions[0] != self._seen[0] and versions[1] != self._seen[1]:
-            raise RuntimeError(
-                "Two gathered views of one sharded tensor were both written to, and one write would be lost. "
-                "Assign to the tensor itself, as in `x[i] = value`."
-            )
-        shard = rows_of(self._shard, None)
-        if versions[1] != self._seen[1]:
-            before_write(shard)
-            with _recording(self._copy, shard):
-                self._write(shard)
-        else:
-            before_write(self._copy)
-            with _recording(shard, self._copy):
-                self._copy.copy_(self._read(shard))
+        self._pass_on(versions[0] != self._seen[0], versions[1] != self._seen[1])
         self._seen = self._versions()
         return True
 
+    def replace(self, shard: Tensor, alias: Tensor) -> None:
+        """Go on with another tensor that has this shard's memory and version counter."""
+        if isinstance(self.shard, Expr) and self.shard.value is shard:
+            self.shard.value = alias
+        elif self.shard is shard:
+            self.shard = alias
+
+    def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
+        if from_shard and from_copy:
+            raise RuntimeError(
+                "One call wrote to two views of one sharded tensor, and one of the writes would be lost. "
+                "Write to them one after the other."
+            )
+        shard = rows_of(self.shard, None)
+        if from_copy:
+            before_write(shard)
+            with _recording(self.copy, shard):
+                self._write(shard, self.copy)
+        else:
+            before_write(self.copy)
+            with _recording(shard, self.copy):
+                self.copy.copy_(self._read(shard))
+
     def _versions(self) -> tuple[int, int]:
-        return self._shard.writes if isinstance(self._shard, Expr) else self._shard._version, self._copy._version
+        return self.shard.writes if isinstance(self.shard, Expr) else self.shard._version, self.copy._version
+
+
+class Alias(Mirror):
+    """After `a.data = b` the two share memory, but each counts only its own writes. This tells the other."""
+
+    def __init__(self, tensor: Tensor, source: Tensor, group: Group) -> None:
+        super().__init__(tensor, source, Tensor.detach, Tensor.copy_, group)
+
+    def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
+        if from_shard != from_copy:
+            torch.autograd.graph.increment_version(self.copy if from_shard else rows_of(self.shard, None))
 
 
 def _recording(source: Tensor, target: Tensor) -> torch.set_grad_enabled:
-    """The write may be passed on under another grad mode than it was made in."""
+    """A write through `.detach()` is made in grad mode too, and may be meant for a parameter."""
     base = target if target._base is None else target._base
-    return torch.set_grad_enabled(source.requires_grad and not (base.is_leaf and base.requires_grad))
+    is_recorded = torch.is_grad_enabled() and source.requires_grad and not (base.is_leaf and base.requires_grad)
+    return torch.set_grad_enabled(is_recorded)
 
 
 def update(mirrors: list[Mirror]) -> None:
     while sum(mirror.update() for mirror in mirrors):
         pass
+
+
+def add(mirrors: list[Mirror], new: Mirror) -> None:
+    if sum(mirror.group is new.group for mirror in mirrors) % _SWEPT_EVERY == _SWEPT_EVERY - 1:
+        _sweep_group(mirrors, new.group)
+    mirrors.append(new)
+
+
+def sweep(mirrors: list[Mirror]) -> None:
+    """Drop those whose copy no rank has a view of any more. Collective, as ranks may free things at other times."""
+    for group in {id(mirror.group): mirror.group for mirror in mirrors}.values():
+        _sweep_group(mirrors, group)
+
+
+def _sweep_group(mirrors: list[Mirror], group: Group) -> None:
+    own = [mirror for mirror in mirrors if mirror.group is group]
+    copies = [mirror.copy.backing if isinstance(mirror.copy, Paged) else mirror.copy for mirror in own]
+    are_held = group.all_reduce_ints([is_held_elsewhere(copy) for copy in copies], "max")
+    unused = [mirror for mirror, is_held in zip(own, are_held, strict=True) if not is_held]
+    mirrors[:] = [mirror for mirror in mirrors if mirror not in unused]
+
+
+class MirroredTensor(Tensor):
+    """An ordinary tensor that stands for a view of a sharded one, such as `h[0]`. It passes its writes on."""
+
+    mirrors: list[Mirror]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            func = Tensor.detach  # No version counter would see a write to `.data`.
+        views = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
+        with ExitStack() as stack:
+            lists = dict(stack.enter_context(_as_plain(view)) for view in views.values())
+            result = func(*args, **kwargs or {})
+        for memory, mirrors in lists.items():
+            mark_views(result, memory, mirrors)
+        return result
+
+
+@contextmanager
+def _as_plain(view: Tensor) -> Iterator[tuple[int, list[Mirror]]]:
+    """Switching all subclasses off instead would also reach the sharded tensors in a backward pass."""
+    mirrors = vars(view).pop("mirrors")
+    view.__class__ = Tensor
+    version = view._version
+    try:
+        yield memory_of(view), mirrors
+        if view._version != version:
+            update(mirrors)
+    finally:
+        view.__class__ = MirroredTensor
+        vars(view)["mirrors"] = mirrors
+
+
+def mark_views(result: object, memory: int, mirrors: list[Mirror]) -> bool:
+    """Turn the ordinary tensors in `result` that have this memory into mirrored ones. Returns whether there are any."""
+    tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is Tensor and leaf.layout == torch.strided]
+    views = [tensor for tensor in tensors if memory_of(tensor) == memory]
+    for view in views:
+        view.__class__ = MirroredTensor
+        vars(view)["mirrors"] = mirrors
+    return bool(views)

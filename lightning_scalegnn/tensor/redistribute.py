@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.deferred import Expr, may_defer
+from lightning_scalegnn.tensor.deferred import may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
@@ -33,8 +33,9 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
     Args:
         dim: The dim of `tensor` that runs over the rows, or `None` if all of it applies to each row.
     """
-    tensor = tensor.as_sharded() if hasattr(tensor, "as_sharded") else tensor  # a table's weight
     if isinstance(tensor, ShardedTensor):
+        if tensor.rows.grid is not rows.grid:
+            tensor = tensor.operand()
         if dim is None and tensor.rows.length == 1:
             return enter(whole(tensor), rows.grid)
         if dim != tensor.row_dim or tensor.rows.length != rows.length:
@@ -47,7 +48,7 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
                 "rows lie on all replicas. Put the batch's tensor first, or read the weight itself under `no_grad`."
             )
         route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions()))
-        return on_rows(route.fetch, tensor.to_local(), dim)
+        return on_rows(route.fetch, tensor.to_local(), tensor.row_dim)
     if not isinstance(tensor, Tensor):
         return tensor
     if dim is None:
@@ -66,9 +67,9 @@ def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
 
 def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
     indices = selection.indices.to(tensor.device)
-    expr, is_few = tensor.pending, 2 * selection.layout.length <= tensor.rows.length
+    expr, is_few = tensor.expression, 2 * selection.layout.length <= tensor.rows.length
     # The rows that a loss leaves out need not be computed. Past a half, or twice, all of them are likely wanted.
-    if isinstance(expr, Expr) and is_few and len(expr.selections) < 2 and may_defer():
+    if expr is not None and is_few and len(expr.selections) < 2 and may_defer():
         return ShardedTensor(expr(indices).clone(), selection.layout)
     return ShardedTensor(tensor.to_local().index_select(tensor.row_dim, indices), selection.layout, tensor.row_dim)
 
@@ -111,10 +112,6 @@ def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: boo
 
 def vector_of(index: Tensor, dim: int) -> Tensor:
     return index[tuple(slice(None) if d == dim else 0 for d in range(index.ndim))]
-
-
-def shares_memory(tensor: Tensor, other: Tensor) -> bool:
-    return tensor.untyped_storage()._cdata == other.untyped_storage()._cdata
 
 
 def is_vector(index: Tensor, dim: int) -> bool:

@@ -68,5 +68,14 @@ class Route:
         """From one row for each position to one for each of `indices`. Merged rows are summed."""
         if self.is_local:
             return rows
-        rows = rows.new_zeros((sum(self._asked), *rows.shape[1:])).index_add_(0, self._inverse.to(rows.device), rows)
+        rows = summed_at(rows, 0, self._inverse.to(rows.device), sum(self._asked))
         return collectives.all_to_all(rows, self._group, self._asked, self._served)
+
+
+def summed_at(source: Tensor, dim: int, index: Tensor, length: int) -> Tensor:
+    """`index_add_` on zeros. torch's own keeps `source` for backward, which would forbid a later write to it."""
+
+    def apply(source: Tensor) -> Tensor:
+        return source.new_zeros((*source.shape[:dim], length, *source.shape[dim + 1 :])).index_add_(dim, index, source)
+
+    return collectives.linear_map(source, apply, lambda grad: grad.index_select(dim, index))

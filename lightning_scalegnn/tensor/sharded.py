@@ -1,6 +1,8 @@
 """A tensor whose rows are spread over a replica's ranks, with the shape and meaning of the whole."""
 
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -8,9 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.ops.executor import Executor
-from lightning_scalegnn.paging import Paged, paged
-from lightning_scalegnn.tensor import deferred, mirror
+from lightning_scalegnn.paging import Paged, backing, paged
+from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
+from lightning_scalegnn.tensor.deferred import Expr, before_write
+from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import frames
 
@@ -49,11 +53,12 @@ class ShardedTensor(Tensor):
     row_dim: int
     cache: TensorCache
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
-    single_rows: dict[int, tuple[bool, Tensor]]  # rows read by position, and the grad mode then
     pending: Callable[[], Tensor] | None
     selections: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
     is_gradient = False  # autograd writes to it unseen
+    is_permuted = False  # whether its dims lie in memory in another order, as after `.t()`
     _local: Tensor
+    _cached_version = 0  # of the local tensor, when `cache` was taken
 
     @staticmethod
     def __new__(cls, local: Tensor, rows: Layout, row_dim: int = 0, strides: Shape | None = None) -> Self:
@@ -67,7 +72,10 @@ class ShardedTensor(Tensor):
         shape = list(local.shape)
         shape[row_dim] = rows.length
         self = cls._empty(shape, strides, local.dtype, local.device, rows, row_dim)
-        self._local, self.cache.version = local, local._version
+        self._local, self._cached_version = local, local._version
+        if strides is not None:
+            steps = [step for step, size in zip(strides, shape, strict=True) if step and size > 1]
+            self.is_permuted = steps != sorted(steps, reverse=True)
         return self
 
     @classmethod
@@ -90,18 +98,29 @@ class ShardedTensor(Tensor):
         cls, shape: Shape, strides: Shape | None, dtype: torch.dtype, device: torch.device, rows: Layout, dim: int
     ) -> Self:
         self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], single_rows={}, pending=None)
+        self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], pending=None)
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
 
     def to_local(self) -> Tensor:
-        """This rank's rows. Collective where a write to a gathered view has yet to reach them."""
+        """This rank's rows. Collective where an optimizer's write has yet to reach a view of them."""
+        require_intercepted()
         if self.pending is not None:
-            self._local, self.pending = self.pending(), None
-            self.cache.version = self._local._version
+            self._local = self.pending()
+            writes = self.pending.writes if isinstance(self.pending, Expr) else 0
+            self.pending, self._cached_version = None, self._local._version - writes
         if self.mirrors:
             mirror.update(self.mirrors)
         return self._local
+
+    @property
+    def expression(self) -> Expr | None:
+        """What will compute the local rows, unless that has happened."""
+        return self.pending if isinstance(self.pending, Expr) and self.pending.value is None else None
+
+    def operand(self) -> "ShardedTensor":
+        """The form in which it meets a batch's tensors. Only a table's weight has another."""
+        return self
 
     def like(self, local: Any, row_dim: int | None = None) -> Any:
         """Wrap the result of a local operation on these rows; tuples are wrapped item by item."""
@@ -113,17 +132,43 @@ class ShardedTensor(Tensor):
             return type(local)([self.like(item, row_dim) for item in local])
         return local
 
+    def like_in_order(self, local: Any, row_dim: int) -> Any:
+        """As `like`, for a result that torch would lay out in memory as this tensor is."""
+        if not self.is_permuted or not isinstance(local, Tensor) or local is self._local:
+            return self.like(local, row_dim)
+        twin = torch.empty_like(self.twin())
+        return ShardedTensor(in_order_of(twin, local), self.rows, row_dim, twin.stride())
+
     def viewed(self, local: Tensor, row_dim: int, twin: Tensor, rows: Layout | None = None) -> "ShardedTensor":
         """Wrap a view of the local rows; `twin` is the same view of `self.twin()`."""
         view = ShardedTensor(local, rows or self.rows, row_dim, twin.stride())
         view.mirrors = self.mirrors
         return view
 
+    def alias(self) -> "ShardedTensor":
+        """A view of all of it, which autograd tells apart from the tensor itself."""
+        view = self.viewed(self.to_local()[...], self.row_dim, self.twin())
+        view.cache = self.current_cache()
+        return view
+
+    def rebind(self, source: "ShardedTensor") -> None:
+        """Take the memory of a tensor with the same layout and strides, and leave the old to its views: `.data =`."""
+        local, new = self.to_local(), source.to_local().detach()
+        old = local.detach()
+        for link in self.mirrors:
+            link.replace(local, old)
+        self.mirrors[:] = [link for link in self.mirrors if not (isinstance(link, mirror.Alias) and link.shard is old)]
+        local.data = new
+        if isinstance(local, Paged):
+            local.backing = backing(new)
+        self.mirrors, self.cache, self.selections = source.mirrors, TensorCache(), ()
+        mirror.add(self.mirrors, mirror.Alias(local, new, self.rows.group))
+
     def become(self, view: "ShardedTensor") -> None:
         """Take on the shape of a view of this tensor, for operations such as `unsqueeze_`."""
         with torch._C.DisableTorchFunctionSubclass():
             self.data = view
-        self.__dict__.update(view.__dict__)
+        self.__dict__.update(view.__dict__, is_permuted=view.is_permuted)
 
     def twin(self) -> Tensor:
         """A tensor without data that has the global shape and strides, so that all ranks decide alike."""
@@ -131,17 +176,18 @@ class ShardedTensor(Tensor):
             return torch.empty_strided(self._shape, self.stride(), dtype=self._dtype, device="meta")
 
     def recall(self, key: CacheKey[T], *given: Hashable) -> T | None:
-        return self._current_cache().get(key, *given)
+        return self.current_cache().get(key, *given)
 
     def remember(self, key: CacheKey[T], work_out: Callable[[], T], *given: Hashable) -> T:
         if (entry := self.recall(key, *given)) is None:
             entry = work_out()
-            self._current_cache().put(key, entry, *given)
+            self.current_cache().put(key, entry, *given)
         return entry
 
-    def _current_cache(self) -> TensorCache:
-        if self.pending is None:
-            self.cache.require_version(self.to_local()._version)
+    def current_cache(self) -> TensorCache:
+        is_computed = self.pending is None or (isinstance(self.pending, Expr) and self.expression is None)
+        if is_computed and (version := self.to_local()._version) != self._cached_version:
+            self.cache, self._cached_version = TensorCache(), version
         return self.cache
 
     @property
@@ -174,9 +220,9 @@ class ShardedTensor(Tensor):
             return NotImplemented
         if torch._C._functorch.maybe_current_level() is not None:
             raise RuntimeError(_NO_TRANSFORMS)
+        require_intercepted()
         if torch.is_inference_mode_enabled():
-            # Inference tensors have no version counter, and could not be used in the next training step.
-            with torch.inference_mode(False), torch.no_grad():
+            with outside_inference_mode():
                 return _dispatch(func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
 
@@ -186,6 +232,35 @@ class ShardedTensor(Tensor):
         if any(frame.f_globals.get("__name__", "").startswith("torch._functorch") for _, frame in frames()):
             raise RuntimeError(_NO_TRANSFORMS)
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Inference tensors have no version counter, and what is cached of them could not serve a training step."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
+
+
+def operands(value: Any) -> Any:
+    """`value` with each sharded tensor in it as an operand. Every layer calls this, so it does without a pytree."""
+    if isinstance(value, ShardedTensor):
+        return value.operand()
+    if type(value) not in (tuple, list, dict):
+        return value
+    old = list(value.values()) if isinstance(value, dict) else value
+    new = [operands(item) for item in old]
+    if all(map(operator.is_, new, old)):
+        return value  # A layer may write to a list or dict that it was given.
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+
+
+def in_order_of(twin: Tensor, local: Tensor) -> Tensor:
+    """`local` without gaps, with its dims in memory in the twin's order. It then has every view that the twin has."""
+    order = sorted(range(twin.ndim), key=twin.stride().__getitem__, reverse=True)
+    return local.permute(order).contiguous().permute([order.index(dim) for dim in range(twin.ndim)])
 
 
 @cache
@@ -203,7 +278,7 @@ def writes_in_place(func: TorchFunction, kwargs: dict[str, Any]) -> bool:
 def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-        if not args and (first := kwargs.keys() & {"input", "condition"}):
+        if not args and (first := kwargs.keys() & {"input", "condition", "tensor"}):
             args = (kwargs.pop(min(first)),)
         out = kwargs.pop("out", None)
         if isinstance(out, Tensor):
@@ -214,7 +289,7 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
     if func in DEFERRING_RULES and (result := DEFERRING_RULES[func](func, *args, **kwargs)) is not None:
         return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
-        deferred.before_write(args[0].to_local())
+        before_write(args[0].to_local())
         if func is not Tensor.requires_grad_:
             args[0].selections = ()  # They belong to the values that are overwritten.
     try:
@@ -222,5 +297,5 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
     except NoRule:
         result = FALLBACKS["gather"](func, *args, **kwargs)
     if args and isinstance(args[0], ShardedTensor) and args[0].mirrors:
-        mirror.update(args[0].mirrors)  # An ordinary mirror cannot notice that it is read.
+        mirror.update(args[0].mirrors)
     return result

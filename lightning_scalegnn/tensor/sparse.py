@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_map_only
 from lightning_scalegnn.tensor.fallback import on_whole_tensors, operation_name, report_gather
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor.sharded import (
+    NoRule,
+    Rule,
+    ShardedTensor,
+    TorchFunction,
+    operands,
+    outside_inference_mode,
+)
 
 SPARSE_RULES: dict[TorchFunction, Rule] = {}
 
@@ -47,10 +54,11 @@ class ShardedAdjacency(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = operands(args), operands(kwargs or {})
         if func in SPARSE_RULES:
             try:
-                return SPARSE_RULES[func](func, *args, **kwargs)
+                with outside_inference_mode():
+                    return SPARSE_RULES[func](func, *args, **kwargs)
             except NoRule:
                 pass
 

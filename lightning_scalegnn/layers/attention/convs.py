@@ -15,7 +15,7 @@ from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
 from lightning_scalegnn.tensor import ShardedTensor
-from lightning_scalegnn.tensor.redistribute import shares_memory
+from lightning_scalegnn.utils.memory import shares_memory
 from scalegnn_kernels.attention import Operands, Settings
 
 

@@ -1,21 +1,21 @@
 """Autograd's interface, forwarded to the local tensors."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
-from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.deferred import before_write
-from lightning_scalegnn.tensor.fallback import gather_tier
+from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share, whole
-from lightning_scalegnn.tensor.rules.registry import rule
-from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor
+from lightning_scalegnn.tensor.rules.registry import rule, sharded
+from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, in_order_of
+from lightning_scalegnn.utils.callsite import callsite
 
 
 @rule("grad_fn is_leaf output_nr requires_grad retains_grad")
@@ -23,9 +23,17 @@ def of_local(func: Any, input: ShardedTensor) -> Any:
     return func(input.to_local())
 
 
-@rule("detach_ requires_grad_")
+@rule("requires_grad_")
 def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     return input.like(func(input.to_local(), *args, **kwargs))
+
+
+@rule("detach_")
+def detach_in_place(func: Any, input: ShardedTensor) -> Tensor:
+    local = input.to_local()
+    # torch refuses a view, which the local tensor may be where the whole one is not.
+    input._local = local.detach_() if local._base is None else local.detach()
+    return input
 
 
 def _pieces(tensor: Any) -> list[Tensor]:
@@ -43,7 +51,29 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
     for (indices, _), grad in zip(tensor.selections, grads[1:], strict=True):
         if grad is not None:
             total = (torch.zeros_like(tensor.to_local()) if total is None else total).index_add(0, indices, grad)
-    return tensor.like(total)
+    return None if total is None else _gradient(tensor.rows, tensor.row_dim, total)
+
+
+def _gradient(rows: Layout, dim: int, grad: Tensor) -> ShardedTensor:
+    """A sparse gradient, which only a table has, is read as a dense one. Writes to its listed rows reach it."""
+    if not grad.is_sparse:
+        return ShardedTensor(grad, rows, dim)
+    mirrors: list[mirror.Mirror] = []
+
+    def densified() -> Tensor:
+        if not grad.is_coalesced():
+            grad.copy_(grad.coalesce())
+        listed, values, dense = grad._indices()[0], grad._values(), grad.to_dense()
+
+        def write(values: Tensor, dense: Tensor) -> None:
+            values.copy_(dense[listed])
+
+        mirrors.append(mirror.Mirror(values, dense, lambda _: grad.to_dense(), write, rows.group))
+        return dense[...]
+
+    out = ShardedTensor.deferred(densified, rows, 0, (rows.length, *grad.shape[1:]), grad.dtype, grad.device)
+    out.mirrors = mirrors
+    return out
 
 
 @rule("retain_grad")
@@ -63,29 +93,51 @@ def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
 @rule("data detach")
 def detach(func: Any, input: ShardedTensor) -> Tensor:
     # Also for `.data`: a write that no version counter sees would miss mirrors and cached routes.
-    return input.viewed(input.to_local().detach(), input.row_dim, input.twin())
+    view = input.viewed(input.to_local().detach(), input.row_dim, input.twin())
+    view.is_gradient = input.is_gradient
+    return view
 
 
-def _local_like(value: Any, tensor: Any) -> Any:
+def local_like(value: Any, tensor: Any) -> Any:
     """`value`, a gradient or new data for `tensor`, as autograd holds it."""
     if isinstance(tensor, ShardedTensor):
         return share(value, tensor.rows, tensor.row_dim)
     return whole(value) if isinstance(value, ShardedTensor) else value
 
 
-def _local(value: Any) -> Any:
+def local_of(value: Any) -> Any:
     return value.to_local() if isinstance(value, ShardedTensor) else value
 
 
 def _set(func: Any, input: Tensor, value: Any) -> None:
-    before_write(_local(input))
-    func(_local(input), _local_like(value, input))
+    before_write(local_of(input))
+    func(local_of(input), local_like(value, input))
 
 
-def _set_data(func: Any, input: Tensor, value: Tensor) -> None:
+def may_take_memory(tensor: Tensor, source: Tensor) -> bool:
+    """torch asks this for `tensor.data = source`, and looks at no `__torch_function__` but that of `tensor`."""
+    if isinstance(source, ShardedTensor) and not isinstance(tensor, ShardedTensor):
+        raise RuntimeError(
+            f"At {callsite()}, a sharded tensor is assigned to an ordinary tensor's `.data`, which cannot hold "
+            "it. Use `tensor.data.copy_(value)`."
+        )
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
+
+
+def _set_data(func: Any, input: ShardedTensor, value: Tensor) -> None:
     if (value.shape, value.dtype) != (input.shape, input.dtype):
-        raise RuntimeError("Assigning to `.data` cannot change a batch tensor's shape or dtype. Use a new variable.")
-    input.detach().copy_(value)
+        raise RuntimeError(
+            "Assigning to `.data` cannot change the shape or dtype of a sharded tensor. Use a new variable."
+        )
+    if value is input:
+        return
+    before_write(input.to_local())
+    value, twin = value.detach(), input.twin()
+    is_alike = isinstance(value, ShardedTensor) and (value.rows, value.row_dim) == (input.rows, input.row_dim)
+    if not (is_alike and value.stride() == twin.stride()):
+        rows = in_order_of(twin, share(value, input.rows, input.row_dim).to(input.device, copy=True))
+        value = ShardedTensor(rows, input.rows, input.row_dim, twin.stride())
+    input.rebind(sharded(value))
 
 
 RULES.update({Tensor.requires_grad.__set__: _set, Tensor.grad.__set__: _set, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
@@ -98,8 +150,19 @@ def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]
             "Some rows of this tensor were computed on their own, for a mask or index, so a hook would not see its "
             "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."
         )
-    rows, dim = input.rows, input.row_dim
-    return input.to_local().register_hook(lambda grad: share(hook(ShardedTensor(grad, rows, dim)), rows, dim))
+    return input.to_local().register_hook(partial(_hooked, hook, input.rows, input.row_dim))
+
+
+def _hooked(hook: Callable[[Tensor], Any], rows: Layout, dim: int, grad: Tensor | None) -> Tensor | None:
+    if grad is None or (result := hook(_gradient(rows, dim, grad))) is None:
+        return None
+    result = share(result, rows, dim)
+    return loaded(result).sparse_mask(grad.coalesce()) if grad.is_sparse else result
+
+
+@rule("register_post_accumulate_grad_hook")
+def register_post_accumulate_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], None]) -> Any:
+    return input.to_local().register_post_accumulate_grad_hook(lambda _: hook(input))
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:
@@ -114,13 +177,13 @@ def _seeds(outputs: tuple[Any, ...], gradients: Any) -> list[Any]:
             if output.numel() != 1:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
             gradient = torch.ones_like(output)
-        seeds.append(_local_like(gradient, output))
+        seeds.append(local_like(gradient, output))
     return seeds
 
 
 def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
-    roots, pieces = [*map(_local, outputs)], [_pieces(tensor) for tensor in inputs]
+    roots, pieces = [*map(local_of, outputs)], [_pieces(tensor) for tensor in inputs]
     lenient = {"allow_unused": True} if any(len(group) > 1 for group in pieces) else {}
     flat = iter(func(roots, [p for group in pieces for p in group], _seeds(outputs, grad_outputs), **options | lenient))
     grads = tuple(_assembled(t, [next(flat) for _ in group]) for t, group in zip(inputs, pieces, strict=True))
@@ -139,7 +202,7 @@ _torch_backward = torch.autograd.backward
 def run_backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **options: Any) -> None:
     if any(isinstance(leaf, ShardedTensor) for leaf in tree_leaves((tensors, grad_tensors, inputs))):
         outputs = _as_tuple(tensors)
-        tensors, grad_tensors = [*map(_local, outputs)], _seeds(outputs, grad_tensors)
+        tensors, grad_tensors = [*map(local_of, outputs)], _seeds(outputs, grad_tensors)
         inputs = inputs if inputs is None else [piece for tensor in tree_leaves(inputs) for piece in _pieces(tensor)]
     _torch_backward(tensors, grad_tensors, *args, **options | ({} if inputs is None else {"inputs": inputs}))
 
@@ -147,63 +210,3 @@ def run_backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any
 @rule("Tensor.backward")
 def backward(func: Any, input: Tensor, gradient: Any = None, **options: Any) -> None:
     run_backward(input, gradient, **options)
-
-
-@cache
-def _on_shards(function: Any) -> Any:
-    """`function` for autograd's local tensors, while its own code sees sharded ones and so keeps its meaning."""
-
-    def wrapped(value: Any, like: Any) -> Any:
-        return value if like is None or value is None else ShardedTensor(value, *like)
-
-    def layout_of(value: Any) -> Any:
-        return (value.rows, value.row_dim) if isinstance(value, ShardedTensor) else None
-
-    calls: list[dict[str, Any]] = []  # An extra argument would show in `ctx.needs_input_grad`.
-
-    def forward(ctx: Any, *_: Any) -> Any:
-        call = calls.pop()
-        args = call.pop("args")
-        if function.setup_context is _SingleLevelFunction.setup_context:
-            out = function.forward(ctx, *args)
-        else:
-            out = function.forward(*args)
-            function.setup_context(ctx, args, out)
-        for marked in ("dirty_tensors", "non_differentiable"):
-            if getattr(ctx, marked):
-                setattr(ctx, marked, tuple(map(_local, getattr(ctx, marked))))
-        ctx.input_layouts = [layout_of(arg) for arg in args]
-        ctx.output_layouts = call["layouts"] = [layout_of(item) for item in (out if isinstance(out, tuple) else (out,))]
-        return tuple(map(_local, out)) if isinstance(out, tuple) else _local(out)
-
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        out = function.backward(ctx, *map(wrapped, grads, ctx.output_layouts))
-        pairs = zip(out if isinstance(out, tuple) else (out,), ctx.input_layouts, strict=False)
-        return tuple(share(grad, *like) if like else _local_like(grad, None) for grad, like in pairs)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    local_function: Any = type(function.__name__, (torch.autograd.Function,), methods)
-
-    def apply(*args: Any) -> Any:
-        local_args, call = [*map(_local, args)], {"args": args}
-        calls.append(call)
-        out = local_function.apply(*local_args)
-        return tuple(map(wrapped, out, call["layouts"])) if isinstance(out, tuple) else wrapped(out, call["layouts"][0])
-
-    return apply
-
-
-def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(isinstance(arg, ShardedTensor) for arg in (*args, *kwargs.values())):
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-    if kwargs:
-        raise TypeError(f"Pass the arguments of `{function.__name__}.apply` by position when one is a batch's tensor.")
-    if function is CheckpointFunction:  # The reentrant form starts a backward of its own on the outputs.
-        return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
-    if function is BackwardHookFunction:  # A module's backward hooks read autograd's own gradients.
-        return gather_tier(module_backward_hook, *args)
-    return _on_shards(function)(*args)
-
-
-def module_backward_hook(*tensors: Tensor) -> Any:
-    return BackwardHookFunction.apply(*tensors)

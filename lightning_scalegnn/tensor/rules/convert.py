@@ -59,7 +59,8 @@ def cast(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     probe = _stand_in(input)
     if func(probe, *args, **kwargs) is probe:
         return input  # Moving a batch to the device that it is on leaves its edges uncut.
-    return input.like(func(input.to_local(), *args, **kwargs))
+    out = func(input.to_local(), *args, **kwargs)
+    return input.like(out) if "memory_format" in kwargs else input.like_in_order(out, input.row_dim)
 
 
 @rule("new_empty new_full new_ones new_zeros")

@@ -27,12 +27,14 @@ Deferral = Callable[..., Expr | None]
 
 def can_defer(tensor: Any) -> bool:
     is_matrix = isinstance(tensor, ShardedTensor) and tensor.ndim == 2 and tensor.row_dim == 0 and tensor.shape[1] > 0
-    return is_matrix and tensor.dtype.is_floating_point and not tensor.is_gradient and deferred.may_defer()
+    if not is_matrix or tensor.is_gradient or tensor.is_permuted:
+        return False
+    return tensor.dtype.is_floating_point and deferred.may_defer()
 
 
 def source_of(tensor: ShardedTensor) -> Expr | Tensor:
-    expr = tensor.pending
-    return expr if isinstance(expr, Expr) and expr.depth < deferred.MAX_DEPTH else tensor.to_local()
+    expr = tensor.expression
+    return expr if expr is not None and expr.depth < deferred.MAX_DEPTH else tensor.to_local()
 
 
 def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
@@ -75,9 +77,9 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
             if not can_defer(input):
                 return None
             in_place = writes_in_place(func, kwargs)
-            earlier = input.pending
+            earlier = input.expression
             # Nothing shares the memory of a tensor that has none yet, so a write to it is just a new expression.
-            if in_place and not (isinstance(earlier, Expr) and earlier.is_untouched()):
+            if in_place and not (earlier is not None and earlier.is_untouched()):
                 return None
             kwargs.pop("inplace", None)
             try:
@@ -88,7 +90,7 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
                 raise
             if expr is None or (in_place and expr.dtype not in (None, input.dtype)):
                 return None
-            if in_place:
+            if in_place and earlier is not None:
                 earlier.owner = lambda: None
                 input.cache = TensorCache()
                 return _owning(input, expr)

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
-from lightning_scalegnn.tensor.deferred import Expr
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
-from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.redistribute import (
     SELECTION,
     is_vector,
@@ -24,7 +23,8 @@ from lightning_scalegnn.tensor.redistribute import (
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.rules.scatter import assign_rows
-from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, is_in_place
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, in_order_of, is_in_place
+from lightning_scalegnn.utils.memory import memory_of
 
 _ALL: Any = slice(None)
 _OF_VIEW = CacheKey[TensorCache]()
@@ -87,8 +87,7 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
     rows, others = basic[at], (*basic[:at], _ALL, *basic[at + 1 :])
     length = input.rows.length
     if isinstance(rows, int):
-        copy = _row(input, rows % length)
-        return copy[(*basic[:at], 0, *basic[at + 1 :])]
+        return _row(input, rows % length, (*basic[:at], 0, *basic[at + 1 :]))
     if (wanted := range(*rows.indices(length))) != range(length):
         input = _sliced(input, wanted)
     if all(item == _ALL for item in others):
@@ -99,21 +98,28 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
     return view
 
 
-def _row(input: ShardedTensor, position: int) -> Tensor:
-    """An ordinary tensor. Asking twice gives the same one, so that each view sees writes to the other."""
-    if position not in input.single_rows or torch.is_grad_enabled() != input.single_rows[position][0]:
-        copy, mirror = mirrored_whole(_sliced(input, range(position, position + 1)))
-        input.mirrors.append(mirror)
-        input.single_rows[position] = torch.is_grad_enabled(), copy
-    return input.single_rows[position][1]
+def _row(input: ShardedTensor, position: int, key: tuple[Any, ...]) -> Tensor:
+    """An ordinary tensor: `key` of the slice that has only this row."""
+    copy, link = mirrored_whole(_sliced(input, range(position, position + 1)))
+    view = copy[key]
+    mirror.mark_views(view, memory_of(copy), input.mirrors)
+    mirror.add(input.mirrors, link)
+    return view
 
 
 def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
-    selection = input.rows.sliced(rows)
-    out, here = take(input, selection), (*[_ALL] * input.row_dim, selection.indices.to(input.device))
-    shard, copy = input.pending if isinstance(input.pending, Expr) else input.to_local(), out.to_local()
-    input.mirrors.append(Mirror(shard, copy, lambda local: local[here], lambda local: local.__setitem__(here, copy)))
-    out.mirrors = input.mirrors
+    """A copy, with the strides of the view that it stands for."""
+    selection, before = input.rows.sliced(rows), [_ALL] * input.row_dim
+    twin = input.twin()[(*before, slice(rows.start, rows.stop, rows.step))]
+    copy, here = take(input, selection).to_local(), (*before, selection.indices.to(input.device))
+    copy = in_order_of(twin, copy) if input.is_permuted else copy
+    out = input.viewed(copy[...], input.row_dim, twin, selection.layout)
+
+    def write(local: Tensor, copy: Tensor) -> None:
+        local[here] = copy
+
+    shard = input.expression or input.to_local()
+    mirror.add(input.mirrors, mirror.Mirror(shard, copy, lambda local: local[here], write, input.rows.group))
     return out
 
 
@@ -182,7 +188,7 @@ def getitem(func: Any, input: Tensor, key: Any) -> Tensor:
     index = _parse(key, input.ndim)
     view = _view(input, index.basic) if isinstance(input, ShardedTensor) else input[tuple(index.basic)]
     if not index.tensors:
-        return view
+        return view.alias() if view is input and isinstance(view, ShardedTensor) else view
     if not isinstance(view, ShardedTensor):
         return _ordinary_at(view, index)
     if _indexes_rows(view, index.tensors):

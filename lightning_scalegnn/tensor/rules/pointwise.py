@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_scalegnn.tensor.redistribute import share, whole
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, with_in_place
-from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
+from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, is_in_place
 
 _ARITHMETIC = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
@@ -70,7 +70,10 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         return func(*map(_whole_row, args), **{name: _whole_row(value) for name, value in kwargs.items()})
     lead, dim, local_args, local_kwargs = operands
     require(not in_place or lead is args[0])
-    return lead.like(func(*local_args, **local_kwargs), dim)
+    out = func(*local_args, **local_kwargs)
+    if lead.is_permuted and getattr(out, "shape", None) == lead.to_local().shape and "memory_format" not in kwargs:
+        return lead.like_in_order(out, dim)
+    return lead.like(out, dim)
 
 
 def _whole_row(value: Any) -> Any:
@@ -82,6 +85,14 @@ def where(func: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return args[0].nonzero(as_tuple=True)
     return pointwise(func, *args, **kwargs)
+
+
+def _constant(func: Any, tensor: Tensor, val: float) -> Tensor:
+    with torch.no_grad():
+        return tensor.fill_(val)
+
+
+RULES[torch.nn.init.constant_] = _constant
 
 
 @rule("prelu")

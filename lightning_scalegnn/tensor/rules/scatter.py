@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.fallback import writable
 from lightning_scalegnn.tensor.redistribute import is_vector, on_rows, route_to, shard, share, vector_of, whole
-from lightning_scalegnn.tensor.route import checked_positions
+from lightning_scalegnn.tensor.route import checked_positions, summed_at
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
@@ -32,6 +32,7 @@ def _scatter_rows(
 ) -> Tensor:
     """Combine the rows of `source` into those of `out`, in place. `index` names one destination for each."""
     require(all(d == dim or source.size(d) == out.size(d) for d in range(out.ndim)))
+    require(source.dtype == out.dtype)
     lead = first_sharded(index, source, out)
     if not isinstance(index, ShardedTensor):
         rows = source.rows if isinstance(source, ShardedTensor) else lead.rows.block_distributed(source.size(dim))
@@ -41,7 +42,7 @@ def _scatter_rows(
         if is_sum:
             out_rows = lead.rows.block_distributed(out.size(dim))
             positions = checked_positions(out_rows, vector_of(index.to_local(), index.row_dim)).to(out.device)
-            part = out.new_zeros(out.shape).index_add_(dim, positions, share(source, index.rows, dim))
+            part = summed_at(share(source, index.rows, dim), dim, positions.clone(), out.size(dim))
             update, result = Tensor.add_, replicated_sum(part, index.rows.group)
         else:
             distributed = shard(out, lead.rows.block_distributed(out.size(dim)), dim)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import is_vector, shares_memory
+from lightning_scalegnn.tensor.redistribute import is_vector
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+from lightning_scalegnn.utils.memory import shares_memory
 
 
 def _local_shape(shape: torch.Size, dim: int, size: int) -> list[int]:
@@ -18,8 +19,9 @@ def _local_shape(shape: torch.Size, dim: int, size: int) -> list[int]:
 
 def _sharing_cache(source: ShardedTensor, view: ShardedTensor) -> ShardedTensor:
     """PyG broadcasts an index anew for each scatter; its routes should be planned only once."""
-    if view.rows is source.rows and is_vector(source, source.row_dim) and is_vector(view, view.row_dim):
-        view.cache = source.cache
+    are_vectors = view.rows is source.rows and is_vector(source, source.row_dim) and is_vector(view, view.row_dim)
+    if are_vectors and not (source.dtype.is_floating_point and view.shape.numel() != source.shape.numel()):
+        view.cache = source.current_cache()
     return view
 
 
@@ -57,8 +59,7 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
 def reshape_in_place(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
-    if view is not input:
-        input.become(view)
+    input.become(view)
     return input
 
 

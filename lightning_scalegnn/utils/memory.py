@@ -1,0 +1,19 @@
+"""Which tensors share memory."""
+
+import torch
+from torch import Tensor
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, for as long as one of them lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return memory_of(tensor) == memory_of(other)
+
+
+def is_held_elsewhere(tensor: Tensor) -> bool:
+    """Whether any tensor but this one and its base keeps its memory alive."""
+    storage = tensor.untyped_storage()  # It counts as a holder too.
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)

@@ -1,0 +1,64 @@
+"""The private and patched names of other packages that this one relies on. Importing this checks that all exist."""
+
+import pkgutil
+from importlib.metadata import PackageNotFoundError, version
+from typing import NoReturn
+
+_OF_LIGHTNING = {
+    "loops": "_Loop.restarting _FitLoop._should_accumulate _FitLoop.on_advance_end _TrainingEpochLoop.on_advance_end "
+    "_TrainingEpochLoop._broadcast_sigterm_tensor _TrainingEpochLoop._get_monitor_value "
+    "_TrainingEpochLoop._should_check_val_fx",
+    "strategies.launchers": "_SubprocessScriptLauncher._call_children_scripts "
+    "_MultiProcessingLauncher._recover_results_in_main_process",
+    "strategies.launchers.multiprocessing": "_GlobalStateSnapshot _WorkerOutput",
+    "trainer.connectors.accelerator_connector": "_IS_INTERACTIVE",
+    "trainer.connectors.checkpoint_connector": "_CheckpointConnector._restore_modules_and_callbacks",
+    "trainer.connectors.data_connector": "_get_distributed_sampler",
+    "trainer.connectors.signal_connector": "_SignalConnector._sigterm_notifier_fn "
+    "_SignalConnector._slurm_sigusr_handler_fn",
+    "trainer.trainer": "Trainer._results Trainer._teardown",
+}
+NAMES = {
+    "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "
+    "Tensor._post_accumulate_grad_hooks Tensor._version UntypedStorage._cdata",
+    "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
+    "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
+    "_storage_Use_Count",
+    "torch._ops": "OpOverload",
+    "torch.autograd.function": "_SingleLevelFunction.apply",
+    "torch.nn._reduction": "legacy_get_string",
+    "torch.nn.modules._functions": "BackwardHookFunction",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.utils._python_dispatch": "return_and_correct_aliasing",
+    "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
+    "torch_geometric.nn": "MessagePassing._check_input",
+    "torchmetrics.metric": "gather_all_tensors",
+    "lightning.fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
+    "lightning.fabric.strategies.launchers.multiprocessing": "_disable_module_memory_sharing",
+    "lightning_fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
+}
+for _package in ("lightning.pytorch", "pytorch_lightning"):
+    NAMES |= {f"{_package}.{module}": names for module, names in _OF_LIGHTNING.items()}
+
+
+def unsupported(package: str, fault: str) -> NoReturn:
+    try:
+        installed = f"{package} {version(package)}"
+    except PackageNotFoundError:
+        installed = package
+    raise ImportError(
+        f"lightning-scalegnn does not work with {installed}: {fault}. Install it again with `pip install .`, which "
+        "picks versions that it was tested with."
+    )
+
+
+def require_all() -> None:
+    for module, names in NAMES.items():
+        for name in names.split():
+            try:
+                pkgutil.resolve_name(f"{module}:{name}")
+            except (ImportError, AttributeError):
+                unsupported(module.partition(".")[0], f"it lacks `{module}.{name}`")
+
+
+require_all()

@@ -1,0 +1,98 @@
+"""Views share memory, copies do not, and nothing that is cached outlives the values that it came from."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from torch import nn
+from torch.testing import assert_close
+
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
+from lightning_scalegnn.sampling import GridRank
+from lightning_scalegnn.tensor import whole
+from support import graphs
+from support.graphs import FEATURES
+from support.shards import Cases, compare, make_grid, on_ranks, sharded_batch
+
+# Each ends with what is compared. `h` is a deferred tensor, and `edges` and `adj_t` are ordinary ones.
+PROGRAMS = [
+    "h[0][1] = 5.0; out = h.log_softmax(1)",
+    "h[::2].contiguous().zero_(); out = h",
+    "(t := h.t() * 2).contiguous().zero_(); out = t",
+    "h.t()[:, 2:9].t().view(-1)[5:30].zero_(); out = h",
+    "h[: len(h)].unsqueeze_(0); out = h",
+    "h[:].register_hook(lambda grad: grad * 2); out = h",
+    "first, second = h[1], h[:3][1]; first += 1; out = second * 1, h",
+    "row = h[1]; h *= 2; out = row * 1",
+    "h[2].data.zero_(); out = h.detach()",
+    "old = h.data; h.data = old + 1; h.data = old; out = h, old",
+    "row = h[0].detach(); h.data = h.detach() * 2; out = h, row",
+    "new = b.x.detach() * 3; row = new[0]; h.data = new; h.detach().add_(1); out = row * 1, new",
+    "m.gcn(h, edges); edges.data = edges.flip(0); out = m.gcn(h, edges)",
+    "m.gcn(h, edges); edges.numpy()[0] = 0; out = m.gcn(h, edges)",
+    "adj_t @ h; adj_t.values().data.mul_(2); out = adj_t @ h",
+    "e = b.edge_index; m.gcn(h, e); e.data = e.flip(0); out = m.gcn(h, e)",
+    "e = b.edge_index; m.gcn(h, e); f = e.clone(); e.data = f; m.gcn(h, e); f[0] = 0; out = m.gcn(h, e)",
+    "rows = [h[i % 5].mul_(1.1) for i in range(40)][::13]; out = h, torch.stack(rows)",
+]
+
+
+def check(grid, program):
+    def run(m, b):
+        edges = graphs.directed().edge_index
+        adj_t = torch.sparse_coo_tensor(edges, torch.ones(edges.size(1)), (b.num_nodes,) * 2).to_sparse_csr()
+        exec(program, names := {"torch": torch, "m": m, "b": b, "h": m.lin(b.x), "edges": edges, "adj_t": adj_t})
+        return names["out"]
+
+    def build():
+        return nn.ModuleDict({"lin": nn.Linear(FEATURES, FEATURES), "gcn": gnn.GCNConv(FEATURES, 3)})
+
+    compare(grid, graphs.sample_of(graphs.directed()), run, build)
+
+
+CASES = Cases({program: program for program in PROGRAMS}, check)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 1, 1)])
+def test_program_equals_torch(program, axes):
+    CASES.result(program, axes)  # It raises unless the values and gradients are torch's.
+
+
+@pytest.mark.parametrize("budget", [None, 12_000])
+def test_steps_on_the_whole_graph_share_memory_only_while_nobody_can_tell(budget):
+    def steps(grid):
+        data = graphs.directed()
+        batches = ShardedBatch(graphs.sample_of(data).local_batch(GridRank.of(grid)), grid)
+        memories = {batches.data().x.to_local().untyped_storage()._cdata for _ in range(3)}
+        kept, unread = batches.data().x.detach(), batches.data()
+        batches.data().x.zero_()
+        assert_close(whole(kept), data.x)
+        kept.fill_(1)
+        assert_close(whole(unread.x), data.x)
+        assert_close(whole(batches.data().x), data.x)
+        return len(memories)
+
+    assert on_ranks((2, 1, 1), steps, budget=budget) == [1, 1]
+
+
+def test_a_row_is_saved_and_copied_as_a_plain_tensor():
+    row = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x[3]
+    for other in (pickle.loads(pickle.dumps(row)), copy.deepcopy(row), row + 0):
+        assert type(other) is torch.Tensor
+        assert_close(other, graphs.directed().x[3])
+
+
+def test_rows_that_nobody_holds_are_forgotten():
+    x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x
+    for number in range(200):
+        x[number % 67] = number
+    assert len(x.mirrors) < 64 and x[0, 0] == 134
+
+
+def test_an_ordinary_tensor_refuses_sharded_data():
+    x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x
+    with pytest.raises(RuntimeError, match=r"Use `tensor.data.copy_\(value\)`"):
+        torch.zeros(x.shape).data = x
