@@ -20,7 +20,7 @@ from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.sampling import UniformSampler
-from lightning_scalegnn.strategy import agreement, checkpoint, metrics, patches, weights
+from lightning_scalegnn.strategy import agreement, checkpoint, drift, metrics, patches, weights
 from lightning_scalegnn.strategy.decisions import Decisions
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.grids import GridPool
@@ -74,6 +74,7 @@ class Run:
                 datamodule._load(is_compared=everyone.size > 1)
 
         patches.patch_autograd()
+        patches.patch_stored_applies(module)
         patches.patch_torchmetrics()
         self.context = self._undo.enter_context(self._context(options))
         self.report = Report(lightning.utilities.rank_zero_info, everyone.rank == 0, module)
@@ -91,6 +92,8 @@ class Run:
             self._undo.enter_context(replaced(loop, "inference_mode", False))
         self._undo.enter_context(self._decisions.shared())
         self._undo.enter_context(checkpoint.finished_epochs_left_behind(trainer.fit_loop, lightning))
+        end_epoch = partial(self._end_epoch, trainer.fit_loop.on_advance_end)
+        self._undo.enter_context(replaced(trainer.fit_loop, "on_advance_end", end_epoch))
         if pool.replicas > 1:
             self._undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
             self._undo.enter_context(metrics.stages_remembered(module, lambda: trainer.training))
@@ -147,6 +150,16 @@ class Run:
         if replica := self._pool.across_replicas(training=True).rank:
             progress = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx
             self.generators.seed(mix(self.seed, replica, *progress, *moment))
+
+    def start_training(self) -> None:
+        """By now a checkpoint, or `lr_find`, has set the optimizers."""
+        drift.require_same_settings(self.world.everyone, self._trainer)
+        drift.warn_of_other_hyperparameters(self.world.everyone, self._trainer)
+        self.split_generators(1)
+
+    def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
+        drift.require_same_weights(self.world.everyone, self._trainer)
+        on_advance_end()
 
     def start_evaluation(self) -> None:
         """All ranks become one replica, with rank 0's running statistics."""

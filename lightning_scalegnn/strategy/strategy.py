@@ -261,7 +261,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     # Steps
 
     def on_train_start(self) -> None:
-        self._active_run.split_generators(1)
+        self._active_run.start_training()
 
     def on_validation_start(self) -> None:
         self._active_run.start_evaluation()
@@ -315,7 +315,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
             has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
             return None if self._skipped and not has_gradients else loss
 
-        return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
+        result = super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
+        self._tables.update_views()
+        return result
 
     def _parameters(self) -> list[Tensor]:
         """Those that every rank holds: the module's, and any others that its optimizers train."""

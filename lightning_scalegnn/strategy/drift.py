@@ -1,0 +1,86 @@
+"""Catches ranks whose weights drift apart. Each rank steps its own optimizer, so nothing else would show that."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from lightning_scalegnn.comm import Group
+from lightning_scalegnn.embedding.optimizer import is_table
+from lightning_scalegnn.strategy.agreement import require_alike
+
+_SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
+# Of a parameter's norm. Ranks with other processors or thread counts may round an optimizer's step differently.
+_TOLERANCE = 1e-4
+
+
+def require_same_settings(everyone: Group, trainer: Trainer) -> None:
+    """Collective. Every rank raises."""
+    if everyone.size == 1:
+        return
+    settings: dict[str, object] = {}
+    for number, optimizer in enumerate(trainer.optimizers):
+        settings[f"the class of optimizer {number}"] = type(optimizer).__name__
+        for index, group in enumerate(optimizer.param_groups):
+            owner = f"group {index} of optimizer {number}"
+            settings |= {f"the number of parameters in {owner}": len(group["params"])} | _plain(group, owner)
+    for number, config in enumerate(trainer.lr_scheduler_configs):
+        settings[f"the class of scheduler {number}"] = type(config.scheduler).__name__
+        settings |= _plain(vars(config.scheduler), f"scheduler {number}")
+    require_alike(everyone, settings, _SEARCH_ADVICE)
+
+
+def warn_of_other_hyperparameters(everyone: Group, trainer: Trainer) -> None:
+    """Collective. Names, paths and seeds may differ between ranks on purpose, so only fractions are compared."""
+    hyperparameters = trainer.lightning_module.hparams
+    fractions = {f"`hparams.{name}`": value for name, value in hyperparameters.items() if isinstance(value, float)}
+    try:
+        require_alike(everyone, fractions, _SEARCH_ADVICE)
+    except ValueError as difference:
+        warnings.warn(str(difference), stacklevel=1)
+
+
+def _plain(values: Mapping[str, object], owner: str) -> dict[str, object]:
+    """The text of any other object may hold its address."""
+
+    def is_plain(value: object) -> bool:
+        if isinstance(value, tuple | list):
+            return all(map(is_plain, value))
+        return value is None or isinstance(value, bool | int | float | str)
+
+    values = {name: v.item() if isinstance(v, Tensor) and v.ndim == 0 else v for name, v in values.items()}
+    return {f"`{name}` of {owner}": value for name, value in values.items() if is_plain(value)}
+
+
+@torch.no_grad()
+def require_same_weights(everyone: Group, trainer: Trainer) -> None:
+    """Collective. It compares the sum and the norm of each trained parameter that all ranks hold."""
+    if everyone.size == 1:
+        return
+    trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+    weights = [p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p))]
+    if not weights:
+        return
+    own = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights]).cpu().nan_to_num(-1, -2, -3)
+    highest, negated_lowest = everyone.all_reduce(torch.stack([own, -own]), "max")
+    tolerances = torch.tensor([max(_TOLERANCE, torch.finfo(weight.dtype).eps) for weight in weights], device="cpu")
+    differing = ((highest + negated_lowest).amax(1) > tolerances * highest[:, 1].abs()).nonzero()[:, 0].tolist()
+    if differing:
+        require_same_settings(everyone, trainer)
+        names = {id(p): f"`{name}`" for name, p in trainer.lightning_module.named_parameters()}
+        name, (total, norm) = names.get(id(weights[differing[0]]), "a parameter"), own[differing[0]].tolist()
+        require_alike(
+            everyone,
+            {f"{name} after epoch {trainer.current_epoch}": f"of sum {total:.9g} and norm {norm:.9g}"},
+            f" {len(differing)} of the {len(weights)} trained parameters differ. Look for code that changes weights or "
+            "gradients by `global_rank`, by a replica's own batch, or by random numbers without a seed.",
+        )
+
+
+def _checksums(weight: Tensor) -> Tensor:
+    values = torch.view_as_real(weight) if weight.is_complex() else weight
+    values = values if values.layout == torch.strided else values.to_sparse_coo().coalesce().values()
+    return torch.stack([values.sum(dtype=torch.float64), torch.linalg.vector_norm(values, dtype=torch.float64)])
