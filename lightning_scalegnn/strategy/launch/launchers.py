@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot, _WorkerOutput
 from pytorch_lightning.strategies import launchers as standalone
 
+from lightning_scalegnn.strategy.launch import errors
 from lightning_scalegnn.strategy.launch.environments import MpiexecEnvironment
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
@@ -103,13 +105,13 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
                 raise stopped
             self.kill(number)
 
-        as_child = partial(_as_child, prepare, trainer, function)
         self.procs, others = [], set(multiprocessing.active_children())
         try:
             with ExitStack() as undo:
                 if threading.current_thread() is threading.main_thread():  # No other may set a handler.
                     earlier = signal.signal(signal.SIGTERM, pass_on)
                     undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+                as_child = partial(_as_child, prepare, undo.enter_context(errors.received()), trainer, function)
                 result = super().launch(as_child, *args, trainer=trainer, **kwargs)
         finally:
             for process in set(multiprocessing.active_children()) - others:
@@ -133,12 +135,12 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
 
 
 def _as_child(
-    prepare: Callable[[], None], trainer: Any, function: Callable[..., T], /, *args: object, **kwargs: object
+    prepare: Callable[[], None], folder: Path, trainer: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> T | str:
     """The parent waits for rank 0's result unless a rank fails, so no rank may exit quietly."""
     prepare()
     try:
-        with trainer.strategy._connected(os.getppid()):
+        with trainer.strategy._connected(os.getppid()), errors.sent(folder, trainer.global_rank):
             return function(*args, **kwargs)
     except trainer.strategy._lightning.utilities.exceptions.SIGTERMException as stop:
         trainer.state.status = type(trainer.state.status).INTERRUPTED
