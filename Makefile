@@ -7,7 +7,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfil
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
-.PHONY: demo lint test test-quick test-long test-gpu bench bench-gpu
+.PHONY: demo lint test test-quick test-long test-versions test-gpu bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/scalegnn demo $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))
@@ -25,6 +25,15 @@ test-quick: lint
 
 test-long: .venv/installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m long
+
+# The lowest and the highest version of each dependency, each set in an environment of its own.
+VERSIONED := tests/released tests/tensor/test_rules.py tests/tensor/test_autograd.py tests/layers/test_layers.py \
+	tests/embedding tests/comm/test_mpi.py tests/strategy/test_trainer.py tests/strategy/test_checkpoints.py \
+	tests/strategy/test_logging.py tests/io tests/cli/test_cli.py
+
+test-versions: .venv-lowest/installed .venv-highest/installed
+	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(VERSIONED)
+	$(subst $(BIN),.venv-highest/bin,$(PYTEST)) $(VERSIONED)
 
 test-gpu:
 	$(INSTALLED) -m pytest -m gpu
@@ -44,4 +53,10 @@ bench-gpu:
 		|| ($(PIP) uv && $(BIN)/uv pip install --python .venv --no-deps --torch-backend cpu "$(TORCH)") \
 		|| echo "No CPU build of torch was found, so the default one is installed."
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv-lowest/installed: PINS := $(shell grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+,' pyproject.toml | sed 's/>=/==/; s/,//' | sort -u)
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[dev]" $(foreach pin,$(PINS),"$(pin)")
 	touch $@

@@ -2,6 +2,7 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
+import lightning_scalegnn.utils.private_names  # noqa: F401  First, so that a missing name gets a clear error.
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint

@@ -84,6 +84,10 @@ class MpiGroup(dist.ProcessGroup):
     def group_name(self) -> Any:
         return self._name
 
+    def _get_backend(self, device: torch.device) -> Any:
+        """From torch 2.14, `batch_isend_irecv` asks this whether it can coalesce messages, which it cannot."""
+        return self
+
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         return self._exchange([(peer, tensor) for tensor in tensors], [], tag % self._own_tag)
 
