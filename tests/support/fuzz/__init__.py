@@ -1,0 +1,1 @@
+"""Random torch and PyG programs on sharded batches, compared with plain torch."""

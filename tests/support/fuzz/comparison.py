@@ -1,0 +1,195 @@
+"""Runs programs on ranks, compares them with their reference, and shortens those that differ."""
+
+import math
+import random
+import re
+import warnings
+from collections import Counter
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch_geometric.data import Data
+
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
+from lightning_scalegnn.comm import Grid, GridShape
+from lightning_scalegnn.embedding.optimizer import empty_rows, fill
+from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.table import CurrentBatch, Table
+from lightning_scalegnn.embedding.weight import TableWeight
+from lightning_scalegnn.graph import slots_of
+from lightning_scalegnn.graph.typed import in_memory
+from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.sampling import GridRank, Sample
+from lightning_scalegnn.sampling.subset import Draw, Members, Subset
+from lightning_scalegnn.tensor import ShardedTensor
+from support import ranks, simulated_ranks
+from support.fuzz.programs import execute, generate
+from support.fuzz.scope import graph, new_net, scope, variables
+from support.shards import make_grid
+
+_AT_ONCE = 25  # programs in one call to the ranks
+_MOST_FAULTS = 8  # Shortening one takes seconds.
+
+# The errors that may end a program which torch runs. docs/layers.md lists each.
+REFUSALS = [
+    "Call `register_hook` before selecting rows",
+    "changes the shape of a sharded tensor in place",
+    "cannot give one replica's gradient of the table",
+    "is assigned to an ordinary tensor's `.data`",
+    "more than one element of the written-to tensor refers to a single memory location",
+    "is lined up with a table's",
+]
+
+
+class Setting(NamedTuple):
+    axes: tuple = (1, 1, 1)
+    replicas: int = 1  # They all run the same batch.
+    budget: int | None = None
+    tables: bool = False
+    typed: bool = False
+    sampled: bool = False  # The batch is then the odd nodes of a graph twice as large.
+    random: bool = False
+    simulated: bool = False
+
+
+def _sample(data, is_sampled):
+    if not is_sampled:
+        return Sample(in_memory(data))
+    ends = torch.stack([2 * data.edge_index, 2 * data.edge_index + 1], -1).flatten(1)
+    large = Data(**{name: ends if name == "edge_index" else value.repeat_interleave(2, 0) for name, value in data})
+    pool = Members(slots_of(2 * torch.arange(data.num_nodes) + 1, large.num_nodes).sort().values.numpy())
+    return Sample(in_memory(large), {None: Subset(Draw(pool, 0, 0, pool.size))})
+
+
+@cache
+def _grids(axes, replicas, budget, simulated):
+    """The batches' grid and the tables'."""
+    device = torch.accelerator.current_accelerator().type + ":0" if simulated else "cpu"
+    everyone = make_grid((math.prod(axes) * replicas, 1, 1), budget, device=device)
+    return Grid(everyone.world, GridShape(*axes, replicas), everyone.offloader), everyone
+
+
+def _sharded(setting, program, backward, noise=0.0, is_eager=False):
+    grid, everyone = _grids(setting.axes, setting.replicas, setting.budget, setting.simulated)
+    grid.memo.clear()
+    everyone.memo.clear()
+    net = new_net(program.shape, grid.device)
+    sample = _sample(graph(program.shape, setting.typed, noise), setting.sampled)
+    batch = ShardedBatch(sample.local_batch(GridRank.of(grid)), grid)
+    if setting.tables:
+        rows, weight = TableLayout(everyone, program.shape[0]), net.emb.weight
+        local = nn.Parameter(fill(empty_rows(rows, weight.shape[1:], weight.dtype), rows, weight))
+        table = Table("emb", local, rows, lambda: CurrentBatch(grid, batch.node_layouts))
+        net.emb._parameters["weight"] = TableWeight(table)
+    torch.default_generator.manual_seed(1)
+    grid.run.random.start_batch((0, 0))
+
+    def next_batch():
+        grid.memo.next_batch()
+        return batch.data()
+
+    def evaluate():
+        for tensor in variables(names).values():
+            if is_eager and isinstance(tensor, ShardedTensor):
+                tensor.to_local()
+
+    names = scope(net, next_batch)
+    with adapted(net), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "The Triton kernel")
+        return execute(names, program.lines, backward, after_line=evaluate)
+
+
+def _plain(setting, program, backward, noise=0.0):
+    names = scope(new_net(program.shape), graph(program.shape, setting.typed, noise).clone)
+    return execute(names, program.lines, backward, is_plain=True)
+
+
+def _reference(setting, program, noise=0.0):
+    """The results, and whether they include a backward pass."""
+    results, backward = _plain(setting, program, True, noise), True
+    if results.get("error", (None, None))[1] == "<backward>":
+        results, backward = _plain(setting, program, False, noise), False
+    if setting.random and "error" not in results:
+        alone = setting._replace(axes=(1, 1, 1), replicas=1, budget=None, simulated=False)
+        eager = _sharded(alone, program, backward, noise, is_eager=True)
+        results = {name: value for name, value in eager.items() if name in results or name == "error"}
+    return results, backward
+
+
+def _on_ranks(setting, jobs):
+    """For each job, each rank's results."""
+    run = simulated_ranks.run if setting.simulated else ranks.run
+    try:
+        size = math.prod(setting.axes) * setting.replicas
+        return list(zip(*run(size, lambda: [_sharded(setting, *job) for job in jobs]), strict=True))
+    except (ranks.RankError, EOFError, OSError) as error:
+        if len(jobs) == 1:
+            return [[{"error": (f"The ranks failed: {str(error)[-300:]}", None, [])}]]
+        return [results for job in jobs for results in _on_ranks(setting, [job])]
+
+
+def _difference(expected, got):
+    for name, (dtype, value) in expected.items():
+        if name not in got:
+            return f"{name} is missing"
+        if (dtype, value.shape) != (got[name][0], got[name][1].shape):
+            return f"{name} is {got[name][0]} {got[name][1].shape}, not {dtype} {value.shape}"
+        if np.isfinite(value).all():
+            are_close = np.abs(got[name][1] - value) <= 2e-3 * np.abs(value).max(initial=1)
+            if not are_close.all():
+                return f"{name} holds {got[name][1][~are_close][:3]}, not {value[~are_close][:3]}"
+    return None
+
+
+def _verdict(setting, program, expected, of_ranks):
+    """A word, and for a fault what it is."""
+    for got in of_ranks:
+        if "error" in got:
+            is_refused = all(any(text in each.get("error", [""])[0] for text in REFUSALS) for each in of_ranks)
+            return ("refused", None) if is_refused else ("error", got["error"])
+        if difference := _difference(expected, got):
+            # At a tie or a threshold, rounding alone decides.
+            noisy, _ = _reference(setting, program, noise=1e-5)
+            return ("unstable", None) if "error" in noisy or _difference(expected, noisy) else ("wrong", difference)
+    return "same", None
+
+
+def verdicts(setting, programs):
+    with warnings.catch_warnings(action="ignore"):
+        references = [_reference(setting, program) for program in programs]
+        valid = [number for number, (expected, _) in enumerate(references) if "error" not in expected]
+        results = _on_ranks(setting, [(programs[number], references[number][1]) for number in valid])
+        found = {n: _verdict(setting, programs[n], references[n][0], r) for n, r in zip(valid, results, strict=True)}
+    return [found.get(number, ("invalid", None)) for number in range(len(programs))]
+
+
+def _shortened(setting, program, verdict):
+    def kind(verdict):
+        return verdict[0], verdict[0] == "error" and re.sub(r"\d+", "", verdict[1][0])[:50]
+
+    for _ in range(2):
+        for number in reversed(range(len(program.lines))):
+            shorter = program._replace(lines=program.lines[:number] + program.lines[number + 1 :])
+            if kind(found := verdicts(setting, [shorter])[0]) == kind(verdict):
+                program, verdict = shorter, found
+    return f"{verdict[0]} {program} -> {verdict[1]}"
+
+
+def fuzz(setting, seed, count):
+    """How many programs got each verdict, and the faults in their shortest form."""
+    counts, faults = Counter(), []
+    for first in range(0, count, _AT_ONCE):
+        rngs = [random.Random(f"{seed} {setting} {number}") for number in range(first, min(first + _AT_ONCE, count))]
+        with warnings.catch_warnings(action="ignore"):
+            programs = [generate(rng, setting.typed, setting.random) for rng in rngs]
+        for program, verdict in zip(programs, verdicts(setting, programs), strict=True):
+            counts[verdict[0]] += 1
+            if verdict[1] is not None:
+                faults.append(_shortened(setting, program, verdict))
+            if len(faults) == _MOST_FAULTS:
+                return counts, faults
+    return counts, faults

@@ -1,0 +1,118 @@
+"""What a program sees: a batch's tensors, a module's layers and a few helpers."""
+
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch_geometric import utils
+from torch_geometric.data import Data, HeteroData
+
+# Nodes, edges and features. Equal sizes make a tensor's role ambiguous, and small ones leave ranks without rows.
+SHAPES = [(13, 31, 4), (13, 31, 4), (6, 6, 6), (7, 19, 7), (9, 9, 4), (11, 5, 5), (2, 2, 2), (23, 60, 3)]
+_NAMES = {"x": "x", "y": "y", "e": "edge_index", "w": "edge_weight", "a": "edge_attr", "m": "train_mask"}
+_VARIABLES = {*_NAMES, "u", "g", *(f"v{number}" for number in range(20))}
+
+
+def graph(shape, is_typed=False, noise=0.0):
+    n, e, f = shape
+    generator = torch.Generator().manual_seed(n * 1000 + e)
+    randn, randperm = partial(torch.randn, generator=generator), partial(torch.randperm, generator=generator)
+    edges, mask = randperm(n * n)[:e], torch.zeros(n, dtype=torch.bool)
+    mask[randperm(n)[: max(1, n // 3)]] = True
+    x, features = (randn(rows, f) * (1 + noise * randn(rows, f)) for rows in (n, e))
+    nodes = {"x": x, "y": torch.randint(min(n, f), (n,), generator=generator), "train_mask": mask}
+    links = {"edge_index": torch.stack([edges // n, edges % n]), "edge_attr": features}
+    links["edge_weight"] = torch.rand(e, generator=generator) + 0.1
+    if not is_typed:
+        return Data(**nodes, **links)
+    others = n if n % 3 == 0 else n // 2 + 2
+    pairs = randperm(others * n)[: e + 1]
+    between = {"edge_index": torch.stack([pairs // n, pairs % n])}
+    return HeteroData({"v": nodes, "u": {"x": randn(others, f)}, ("v", "to", "v"): links, ("u", "to", "v"): between})
+
+
+def variables_of(batch):
+    if isinstance(batch, Data):
+        return {variable: batch[name] for variable, name in _NAMES.items()}
+    values = batch["v"].to_dict() | batch["v", "to", "v"].to_dict()
+    others = {"u": batch["u"].x, "g": batch["u", "to", "v"].edge_index}
+    return {variable: values[name] for variable, name in _NAMES.items()} | others
+
+
+def variables(names):
+    return {name: value for name, value in names.items() if name in _VARIABLES}
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, rows: rows * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class Scale(torch.autograd.Function):
+    forward = staticmethod(lambda rows, factors, power=2: rows * factors**power)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        rows, factors, ctx.power = inputs
+        ctx.save_for_backward(rows, factors)
+
+    @staticmethod
+    def backward(ctx, grad):
+        rows, factors = ctx.saved_tensors
+        return grad * factors**ctx.power, (grad * rows).sum(0), None
+
+
+def halve(leaf):
+    leaf.grad.clamp_(max=0.5).mul_(0.5)
+
+
+def inferred(layer, *args):
+    with torch.inference_mode():
+        out = layer(*args)
+    return out.clone()
+
+
+class Net(nn.Module):
+    def __init__(self, n, f):
+        super().__init__()
+        self.p, self.b, self.q = (nn.Parameter(torch.randn(size) / 2) for size in ((f, f), (f,), (n, f)))
+        self.lin, self.emb = nn.Linear(f, f), nn.Embedding(n, f)
+        self.ln, self.bn = nn.LayerNorm(f, eps=0.1), nn.BatchNorm1d(f, eps=0.1)
+        self.gat, self.sage, self.gc = gnn.GATConv(f, f), gnn.SAGEConv(f, f), gnn.GraphConv(f, f)
+        self.gate, self.tr = gnn.GATv2Conv(f, f, edge_dim=f), gnn.TransformerConv(f, f, edge_dim=f)
+        self.gine, self.lg, self.gcn = gnn.GINEConv(nn.Identity()), gnn.LGConv(), gnn.GCNConv(f, f)
+        self.noisy = gnn.GATConv(f, f, dropout=0.3)
+
+
+@cache
+def _first_net(n, f, device):
+    torch.manual_seed(0)
+    return Net(n, f).to(device)
+
+
+def new_net(shape, device="cpu"):
+    return _copied(_first_net(shape[0], shape[2], device))
+
+
+def _copied(layer):
+    """A deep copy would take longer than a program."""
+    new = object.__new__(type(layer))
+    vars(new).update(vars(layer), _modules={name: child and _copied(child) for name, child in layer._modules.items()})
+    new._buffers = {name: buffer.clone() for name, buffer in layer._buffers.items()}
+    new._parameters = {
+        name: p if p is None else nn.Parameter(p.detach().clone()) for name, p in layer._parameters.items()
+    }
+    return new
+
+
+def scope(net, next_batch):
+    n, f = net.q.shape
+    names = {"torch": torch, "F": F, "nn": nn, "gnn": gnn, "utils": utils, "checkpoint": checkpoint, "n": n, "f": f}
+    names |= {"net": net, "Reverse": Reverse, "Scale": Scale, "halve": halve, "inferred": inferred}
+    names |= {name: partial(getattr(torch, name), device=net.q.device) for name in ("arange", "ones", "tensor")}
+    names |= dict(net.named_children()) | dict(net.named_parameters(recurse=False))
+    names["fresh"] = lambda: variables_of(next_batch())
+    return names | names["fresh"]()

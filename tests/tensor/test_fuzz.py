@@ -1,0 +1,39 @@
+"""Random programs give plain torch's values and gradients, or one of the listed errors."""
+
+import importlib.util
+import os
+
+import pytest
+
+from support.fuzz.comparison import Setting, fuzz
+
+# Each with the number of programs in `make test`, and in `make test-long`.
+SETTINGS = {
+    "one rank": (Setting(tables=True), 100, 5000),
+    "one rank, a sample": (Setting(sampled=True), 0, 3000),
+    "one rank, typed": (Setting(typed=True, tables=True), 0, 2500),
+    "one rank, a budget": (Setting(tables=True, budget=12_000), 25, 2000),
+    "two ranks": (Setting((2, 1, 1), tables=True), 75, 2500),
+    "two ranks, a sample, random": (Setting((1, 2, 1), sampled=True, random=True), 25, 1000),
+    "two ranks, typed, random": (Setting((1, 1, 2), typed=True, random=True), 25, 1000),
+    "two ranks, a budget": (Setting((2, 1, 1), tables=True, budget=12_000), 0, 500),
+    "two replicas": (Setting(replicas=2, tables=True), 25, 1500),
+    "four ranks": (Setting((2, 2, 1), tables=True), 25, 500),
+    "two replicas of two ranks": (Setting((1, 1, 2), replicas=2, tables=True, typed=True), 0, 300),
+    "the simulated device": (Setting(tables=True, simulated=True), 0, 200),
+}
+CASES = [pytest.param(setting, "quick", count, id=name) for name, (setting, count, _) in SETTINGS.items() if count]
+CASES += [
+    pytest.param(setting, os.environ.get("FUZZ_SEED", "long"), count, id=f"{name}, long", marks=pytest.mark.long)
+    for name, (setting, _, count) in SETTINGS.items()
+]
+
+
+@pytest.mark.parametrize(("setting", "seed", "count"), CASES)
+def test_random_programs_equal_torch(setting, seed, count):
+    if setting.simulated and importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    counts, faults = fuzz(setting, seed, count)
+    print(dict(counts))
+    assert not faults, "\n".join(faults)
+    assert counts["same"] >= 0.8 * count
