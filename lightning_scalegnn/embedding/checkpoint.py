@@ -5,10 +5,9 @@ The tables are in `torch.distributed.checkpoint`'s format, with their rows in sl
 
 import copy
 import os
-import shutil
-import uuid
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self, cast
@@ -19,16 +18,24 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from lightning_scalegnn.comm import Group
-from lightning_scalegnn.comm.checkpoint import MAIN, AtomicCheckpointIO, Checkpoint, on_rank_zero
+from lightning_scalegnn.comm import Group, checkpoint_folder
+from lightning_scalegnn.comm.checkpoint import (
+    AtomicCheckpointIO,
+    Checkpoint,
+    check_place_of_file,
+    local_path,
+    on_rank_zero,
+)
+from lightning_scalegnn.comm.checkpoint_folder import KEY, MAIN
 from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
 from lightning_scalegnn.graph.store.format import dtype_name
 from lightning_scalegnn.paging import backing
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils import atomic
+from lightning_scalegnn.utils.paths import is_real_folder, is_within
 
 VERSION = 1
-_KEY, _MARK = "scalegnn_tables", "scalegnn_table"
+_MARK = "scalegnn_table"
 _CHUNK_BYTES = 64 << 20  # A reader holds one chunk at a time.
 
 
@@ -77,8 +84,7 @@ def save(checkpoint: Checkpoint, path: str | Path, everyone: Group, finish: Call
     """Collective. The folder is whole at every moment: its main file is replaced last, and names its tables."""
     if "://" in str(path):
         raise ValueError(f"A sharded checkpoint needs a folder that all ranks reach, which {path} is not.")
-    target, name = Path(path), everyone.broadcast_object(f"tables-{uuid.uuid4().hex}")
-    staging = atomic.unfinished(target)
+    target, name = Path(path), everyone.broadcast_object(checkpoint_folder.new_tables_name())
     runs: dict[str, _Run] = {}
 
     def mark(table: ShardedTensor) -> dict[str, object]:
@@ -86,32 +92,46 @@ def save(checkpoint: Checkpoint, path: str | Path, everyone: Group, finish: Call
         runs[key] = _Run(backing(table.to_local()), rows.own.start, rows.length)
         return {_MARK: key, "shape": list(table.shape), "dtype": dtype_name(table.dtype)}
 
-    def start() -> None:
-        if target.is_dir() and any(target.iterdir()) and not (target / MAIN).exists():
-            raise FileExistsError(f"{target} is a folder that holds no checkpoint")
-        (atomic.start_folder(target) / name).mkdir()
+    main = finish(_replaced(checkpoint, _is_table, mark)) | {KEY: {"version": VERSION, "folder": name}}
+    with ExitStack() as stack:
+        workspaces: list[atomic.Workspace] = []  # Only rank 0 has one.
 
-    def publish() -> None:
-        AtomicCheckpointIO().save_checkpoint(main, staging / MAIN)
-        if not target.is_dir():
-            target.unlink(missing_ok=True)
-            atomic.publish(staging, target)
-            return
-        atomic.publish(staging / name, target / name)
-        atomic.publish(staging / MAIN, target / MAIN)
-        for earlier in {staging, *target.glob("tables-*")} - {target / name}:
-            shutil.rmtree(earlier, ignore_errors=True)
+        def start() -> None:
+            _check_place(target)
+            workspaces.append(stack.enter_context(atomic.Workspace(target)))
+            (workspaces[0].new / name).mkdir(parents=True)
 
-    main = finish(_replaced(checkpoint, _is_table, mark)) | {_KEY: {"version": VERSION, "folder": name}}
-    on_rank_zero(start, path, everyone)
+        on_rank_zero(start, path, everyone)
+        staging = everyone.broadcast_object(workspaces[0].new.relative_to(target.parent) if workspaces else Path())
+        _write_tables(runs, target.parent / staging / name, path, everyone)
+        on_rank_zero(lambda: _publish(main, name, workspaces[0]), path, everyone)
+
+
+def _check_place(target: Path) -> None:
+    """Other files may lie beside an earlier checkpoint, since they stay."""
+    if target.is_dir() and not checkpoint_folder.has_own_main(target) and (others := checkpoint_folder.foreign(target)):
+        raise FileExistsError(f"{target} is a folder that holds no checkpoint, but {others[0]}. Name a new folder.")
+
+
+def _write_tables(runs: dict[str, "_Run"], folder: Path, path: str | Path, everyone: Group) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            dcp.save(runs, checkpoint_id=staging / name, process_group=everyone.handle, no_dist=everyone.size == 1)
+            dcp.save(runs, checkpoint_id=folder, process_group=everyone.handle, no_dist=everyone.size == 1)
     except dcp.CheckpointException as error:  # All ranks get it.
-        shutil.rmtree(staging, ignore_errors=True)
         reason = next(iter(error.failures.values()))[0]
         raise OSError(f"Could not write the checkpoint {path} ({reason}). An earlier one there is unchanged.") from None
-    on_rank_zero(publish, path, everyone)
+
+
+def _publish(main: Checkpoint, tables: str, workspace: atomic.Workspace) -> None:
+    new, target = workspace.new, workspace.target
+    AtomicCheckpointIO().save_checkpoint(main, new / MAIN)
+    _check_place(target)
+    if not is_real_folder(target):  # A link is replaced like a file, so the checkpoint that it leads to stays.
+        workspace.replace_target()
+        return
+    atomic.publish(new / tables, target / tables)
+    atomic.publish(new / MAIN, target / MAIN)
+    checkpoint_folder.remove_tables(target, keep=tables)
 
 
 def is_sharded(path: object) -> bool:
@@ -120,7 +140,9 @@ def is_sharded(path: object) -> bool:
 
 def opened(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> dict[str, Any]:
     """From the main file's contents to a checkpoint with `StoredRows` for the tables."""
-    entry = checkpoint.pop(_KEY)
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise ValueError(f"{path} is not a sharded checkpoint: its {MAIN} names no tables. Pass that file's own path.")
+    entry = checkpoint.pop(KEY)
     if entry["version"] > VERSION:
         raise ValueError(
             f"{path} has sharded tables of format {entry['version']}, but this lightning-scalegnn reads up to "
@@ -143,12 +165,21 @@ def export_checkpoint(folder: str | os.PathLike[str], out: str | os.PathLike[str
     """
     if not is_sharded(folder):
         raise ValueError(f"{folder} is not a sharded checkpoint, which is a folder with a file {MAIN}.")
+    if target := local_path(os.fspath(out)):
+        _check_export(Path(folder), target)
     checkpoint = opened(torch.load(Path(folder, MAIN), "cpu", weights_only=True), folder)
     if weights_only:
         checkpoint.pop("optimizer_states", None)
         checkpoint.pop("lr_schedulers", None)
     plain = _replaced(checkpoint, lambda value: isinstance(value, StoredRows), StoredRows.whole)
     AtomicCheckpointIO().save_checkpoint(plain, os.fspath(out))
+
+
+def _check_export(folder: Path, out: Path) -> None:
+    """Before the tables are read, which may take minutes."""
+    if any(is_within(file, out) for file in (folder, folder / MAIN, *folder.glob("tables-*/*"))):
+        raise ValueError(f"Writing {out} would destroy the checkpoint {folder}, which is being read. Name a new file.")
+    check_place_of_file(out)
 
 
 def _is_table(value: object) -> bool:

@@ -1,9 +1,10 @@
 """Writes predictions from every rank, so that no rank needs all of them."""
 
 import os
-import shutil
+import re
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -25,8 +26,9 @@ from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.strategy.packages import Trainer
 from lightning_scalegnn.tensor import Layout, ShardedTensor, share
 from lightning_scalegnn.utils import atomic
+from lightning_scalegnn.utils.paths import is_real_folder
 
-_PARTS = "part-*.parquet"
+_PARTS = re.compile(r"part-\d{5,}\.parquet")
 _MARK = b"scalegnn.predictions"  # in each part's metadata
 _GROUP_BYTES = 64 << 20
 
@@ -52,14 +54,21 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         super().__init__("batch")
         self.output_dir = Path(output_dir).expanduser().resolve()
         self._files: dict[NodeKey, pq.ParquetWriter] = {}
-        self._check_folder()
+        self._workspace: atomic.Workspace | None = None  # on rank 0, while the ranks write
+        self._check_folder(opens_all=False)
 
     def on_predict_start(self, trainer: Trainer, pl_module: object) -> None:
         if not needs_whole_predictions(trainer):
             trainer.predict_loop._return_predictions = False
             # The rows carry their ids, so this writer has no use for the indices that Lightning looks for.
             warnings.filterwarnings("ignore", "Couldn't infer the batch indices")
-        self._on_rank_zero(trainer, atomic.start_folder)
+        self._on_rank_zero(trainer, self._start)
+        new = self._workspace.new.relative_to(self.output_dir.parent) if self._workspace else Path()
+        self._unfinished: Path = self.output_dir.parent / trainer.strategy.broadcast(new)
+
+    def _start(self) -> None:
+        self._workspace = atomic.Workspace(self.output_dir)
+        self._workspace.new.mkdir()
 
     def write_on_batch_end(
         self, trainer: Any, pl_module: Any, prediction: Any, _: Any, batch: Any, batch_idx: int, dataloader_idx: int
@@ -87,42 +96,57 @@ class ShardedPredictionWriter(  # type: ignore[misc]
 
     def _write(self, node_type: NodeKey, table: pa.Table, rank: int) -> None:
         if node_type not in self._files:
-            folder = atomic.unfinished(self.output_dir) / quote(node_type or "", safe="").replace(".", "%2E")
+            folder = self._unfinished / quote(node_type or "", safe="").replace(".", "%2E")
             folder.mkdir(exist_ok=True)
-            path = folder / _PARTS.replace("*", f"{rank:05d}")
+            path = folder / f"part-{rank:05d}.parquet"
             self._files[node_type] = pq.ParquetWriter(path, table.schema.with_metadata({_MARK: b"1"}))
         self._files[node_type].write_table(table)
 
     def on_predict_end(self, trainer: Trainer, pl_module: object) -> None:
         self._close()
         trainer.strategy.barrier()
-        self._on_rank_zero(trainer, _publish)
+        self._on_rank_zero(trainer, self._publish)
         if trainer.is_global_zero:
             print(f"Wrote the predictions to {self.output_dir}.")
 
+    def _publish(self) -> None:
+        assert self._workspace is not None
+        self._workspace.replace_target()
+        self._leave_workspace()
+
     def on_exception(self, trainer: Trainer, pl_module: object, exception: BaseException) -> None:
-        self._close()
+        while self._files:
+            with suppress(OSError):  # On a full disk, closing fails too.
+                self._close()
+        self._leave_workspace()
+
+    def _leave_workspace(self) -> None:
+        workspace, self._workspace = self._workspace, None
+        if workspace is not None:
+            workspace.close()
 
     def _close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
 
-    def _check_folder(self) -> None:
+    def _check_folder(self, opens_all: bool) -> None:
         folder = self.output_dir
         if os.path.ismount(folder):
             raise ValueError(f"{folder} is a mount point, which predictions cannot replace. Name a folder inside it.")
-        if folder.exists() and not _holds_only_predictions(folder):
-            raise ValueError(f"{folder} holds something other than predictions. Name a new or an empty folder.")
+        if folder.exists() and (other := _first_foreign(folder, opens_all)):
+            raise ValueError(
+                f"{folder} holds something other than predictions: {other}. Name a new or an empty folder."
+            )
         if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
             raise ValueError(f"{folder} cannot be written. Name a folder in one that you may write to.")
 
-    def _on_rank_zero(self, trainer: Trainer, action: Callable[[Path], object]) -> None:
+    def _on_rank_zero(self, trainer: Trainer, action: Callable[[], None]) -> None:
         """Check the folder again, and act on it. The other ranks wait for that, and fail with it."""
         failure = None
         if trainer.is_global_zero:
             try:
-                self._check_folder()
-                action(self.output_dir)
+                self._check_folder(opens_all=True)
+                action()
             except (OSError, ValueError) as error:
                 failure = error
         if failure := trainer.strategy.broadcast(failure):
@@ -136,19 +160,25 @@ def needs_whole_predictions(trainer: Any) -> bool:
     return not writers or not all(isinstance(writer, ShardedPredictionWriter) for writer in writers)
 
 
-def _publish(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
-    atomic.publish(atomic.unfinished(folder), folder)
-
-
-def _holds_only_predictions(folder: Path) -> bool:
-    """Other programs name their parts alike. Every rank asks, so only the first and the last part are opened."""
+def _first_foreign(folder: Path, opens_all: bool) -> Path | None:
+    """Other programs name their parts alike. Where every rank asks, only the first and the last part are opened."""
     try:
-        parts = sorted(part for entry in folder.iterdir() for part in (entry.iterdir() if entry.is_dir() else [entry]))
-        return all(part.match(_PARTS) for part in parts) and all(
-            _MARK in (pq.read_schema(part).metadata or ()) for part in parts[:1] + parts[-1:]
-        )
+        parts = []
+        for entry in sorted(folder.iterdir()):
+            inside = sorted(entry.iterdir()) if is_real_folder(entry) else []
+            parts += inside or [entry]
+    except OSError:
+        return folder
+    for part in parts:
+        is_opened = opens_all or part in (parts[0], parts[-1])
+        if not _PARTS.fullmatch(part.name) or (is_opened and not _is_marked(part)):
+            return part
+    return None
+
+
+def _is_marked(part: Path) -> bool:
+    try:
+        return part.is_file() and _MARK in (pq.read_schema(part).metadata or ())
     except (OSError, pa.ArrowInvalid):
         return False
 

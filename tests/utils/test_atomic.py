@@ -1,8 +1,12 @@
 """A file or folder appears whole or not at all."""
 
 import errno
+import fcntl
 import os
+import signal
 import stat
+import time
+from multiprocessing import get_context
 
 import pytest
 
@@ -54,12 +58,29 @@ def test_a_file_may_have_the_longest_name_in_a_new_folder(tmp_path):
     assert target.read_text() == "new"
 
 
+def killed(target, moves_target=False):
+    """The folder that a writer leaves if it is killed, which ends its lock and nothing else."""
+    workspace = atomic.Workspace(target)
+    workspace.new.mkdir()
+    (workspace.new / "stale").touch()
+    if moves_target:
+        workspace.take_target()
+    workspace._lock.close()
+    return workspace.folder
+
+
+def write(target):
+    with atomic.writing(target) as path:
+        path.write_text("new")
+
+
 def test_a_folder_holds_nothing_that_a_killed_writer_left(tmp_path):
     target = tmp_path / "new" / "folder"
-    (atomic.start_folder(target) / "stale").touch()
-    with atomic.writing(target, atomic.start_folder(target, 0o700)) as folder:
+    killed(target)
+    with atomic.writing(target) as folder:
+        folder.mkdir(0o700)
         (folder / "fresh").touch()
-        assert folder == atomic.unfinished(target) and not target.exists()
+        assert not target.exists()
     assert os.listdir(target) == ["fresh"] and os.listdir(target.parent) == ["folder"]
     assert stat.S_IMODE(target.stat().st_mode) == 0o700
 
@@ -67,9 +88,67 @@ def test_a_folder_holds_nothing_that_a_killed_writer_left(tmp_path):
 def test_a_folder_with_files_is_never_replaced(tmp_path):
     (target := tmp_path / "folder").mkdir()
     (target / "mine").touch()
-    with pytest.raises(OSError), atomic.writing(target, atomic.start_folder(target)) as folder:
+    with pytest.raises(OSError), atomic.writing(target) as folder:
+        folder.mkdir()
         (folder / "fresh").touch()
     assert os.listdir(target) == ["mine"] and os.listdir(tmp_path) == ["folder"]
+
+
+def test_any_write_to_the_folder_sweeps_up_after_a_kill_but_spares_a_users_files(target):
+    mine = [".file.partial", "file.partial", ".scalegnn-notes.partial"]
+    for name in mine:
+        (target.parent / name).mkdir()
+    killed(target.with_name("another"))
+    write(target)
+    assert sorted(os.listdir(target.parent)) == sorted([*mine, "file"])
+
+
+@pytest.mark.parametrize("doubt", ["another host", "no locks"])
+def test_where_a_free_lock_proves_nothing_a_leftover_stays_for_a_day(target, doubt, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    folder = killed(target)
+    if doubt == "no locks":
+        monkeypatch.setattr(fcntl, "flock", refuse)
+    else:
+        monkeypatch.setattr(atomic, "_host", lambda: "0" * 8)
+    long_ago = (time.time() - 25 * 3600,) * 2
+    for path in (folder, folder / "new", folder / "lock"):
+        os.utime(path, long_ago)
+    write(target)
+    assert (folder / "new" / "stale").exists()
+    os.utime(folder / "new" / "stale", long_ago)
+    write(target)
+    assert os.listdir(target.parent) == ["file"]
+
+
+def test_what_a_killed_writer_had_moved_aside_comes_back(target):
+    killed(target, moves_target=True)
+    assert not target.exists()
+    write(target.with_name("another"))
+    assert target.read_text() == "old" and sorted(os.listdir(target.parent)) == ["another", "file"]
+
+
+def _write_forever(target):
+    while True:
+        write(target)
+
+
+@pytest.mark.long
+def test_writers_that_are_killed_at_any_moment_harm_no_other_and_leave_nothing(target):
+    for attempt in range(40):
+        writers = [get_context("fork").Process(target=_write_forever, args=(target,)) for _ in range(3)]
+        for writer in writers:
+            writer.start()
+        time.sleep(0.02 + 0.002 * attempt)
+        for writer in writers:
+            writer.kill()
+            writer.join()
+        assert [writer.exitcode for writer in writers] == [-signal.SIGKILL] * 3
+        assert target.read_text() in ("old", "new")
+    write(target)
+    assert os.listdir(target.parent) == ["file"]
 
 
 def test_the_file_is_synced_before_the_rename_and_its_folder_after(target, monkeypatch):

@@ -5,14 +5,14 @@ import errno
 import glob
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_scalegnn.graph.store.format import ARRAY_NAMES, MANIFEST, PART_NAMES, is_store
+from lightning_scalegnn.graph.store.contents import foreign
+from lightning_scalegnn.graph.store.format import is_store
 from lightning_scalegnn.utils import atomic
-
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+from lightning_scalegnn.utils.locks import lock
+from lightning_scalegnn.utils.paths import is_real_folder
 
 
 @contextlib.contextmanager
@@ -21,24 +21,15 @@ def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
     try:
         _check_place(out, force)
         out.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f"{atomic.unfinished(out).name}-"
-        with _locked(out.parent / f".{out.name}.lock") as is_alone:
+        with _locked(out.parent / f".{out.name}.lock") as is_alone, atomic.Workspace(out) as workspace:
             if is_alone:
-                for leftover in out.parent.glob(f"{glob.escape(prefix)}*"):
-                    _clear(leftover, out)
+                _clear_older_leftovers(out)
             _check_place(out, force)
-            work = Path(tempfile.mkdtemp(prefix=prefix, dir=out.parent))
-            try:
-                (work / "new").mkdir()
-                (work / "scratch").mkdir()
-                yield work / "new", work / "scratch"
-                atomic.sync(work / "new")  # now, so that `out` is missing only for a moment
-                _check_place(out, force)
-                if is_store(out):
-                    out.rename(work / "old")
-                atomic.publish(work / "new", out)
-            finally:
-                _clear(work, out)
+            workspace.new.mkdir()
+            (workspace.folder / "scratch").mkdir()
+            yield workspace.new, workspace.folder / "scratch"
+            _check_place(out, force)
+            workspace.replace_target()
     except OSError as error:
         if error.errno is None:  # one of this package's own refusals
             raise
@@ -56,41 +47,39 @@ def _check_place(out: Path, force: bool) -> None:
         raise FileExistsError(f"{out} exists and is not a store, so not even `--force` replaces it. Name a new folder.")
     if not force:
         raise FileExistsError(f"There is a store at {out} already. Pass `--force` to replace it.")
-    if foreign := next(_foreign(out), None):
+    if other := next(foreign(out), None):
         raise FileExistsError(
-            f"{out} holds {foreign.relative_to(out)}, which is no part of the store and would be deleted with it. "
+            f"{out} holds {other.relative_to(out)}, which is no part of the store and would be deleted with it. "
             "Move it away first."
         )
 
 
-def _foreign(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if PART_NAMES.fullmatch(path.name) and path.is_dir():
-            yield from _foreign(path)
-        elif path.name != MANIFEST and not ARRAY_NAMES.fullmatch(path.name):
-            yield path
+def _clear_older_leftovers(out: Path) -> None:
+    """Release 0.1 worked in `.OUT.partial-*`, under the same lock."""
+    for work in out.parent.glob(f".{glob.escape(out.name)}.partial-*"):
+        if not _is_older_leftover(work):
+            continue
+        if (work / "old").exists() and (work / "new").exists() and not out.exists():  # stopped between two renames
+            (work / "old").rename(out)
+        shutil.rmtree(work, ignore_errors=True)
 
 
-def _clear(work: Path, out: Path) -> None:
-    if (work / "old").exists() and (work / "new").exists() and not out.exists():  # stopped between the two renames
-        (work / "old").rename(out)
-    shutil.rmtree(work, ignore_errors=True)
+def _is_older_leftover(work: Path) -> bool:
+    if not is_real_folder(work) or not os.access(work, os.R_OK):
+        return False
+    folders = {path.name: path for path in work.iterdir()}
+    stores = [folders[name] for name in ("new", "old") if name in folders]
+    if not stores or folders.keys() - {"new", "old", "scratch"}:
+        return False
+    return all(is_real_folder(store) and not any(foreign(store)) for store in stores)
 
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool]:
     """Wait for a lock that ends with its process. Gives False on a file system that has no locks."""
-    import fcntl  # Windows lacks it, and can still open a store.
-
     while True:
         with path.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                is_held = True
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                is_held = False
+            is_held = lock(file)
             try:
                 if is_held and not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     continue
@@ -101,5 +90,6 @@ def _locked(path: Path) -> Iterator[bool]:
             try:
                 yield is_held
             finally:
-                path.unlink(missing_ok=True)
+                if os.fstat(file.fileno()).st_size == 0:  # Otherwise it is a user's file of that name.
+                    path.unlink(missing_ok=True)
             return
