@@ -10,13 +10,15 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData, storage
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from tqdm import tqdm
+
+from lightning_scalegnn.io import limits
 
 BLOCK = 8 << 20
 Arrays = dict[str, np.ndarray]
@@ -36,6 +38,9 @@ def load_npz(path: Path) -> Arrays:
     """A `.npz` file's arrays, in memory."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Pass the path of a `.npz` file, or a PyG `Data`.")
+    with _opened_npz(path, blames_disk=False) as archive:
+        size = sum(_array_bytes(archive, info) for info in archive.infolist())
+    limits.require_memory(f"The arrays in {path}", size, limits.TO_STORE)
     with _opened_npz(path, blames_disk=False), np.load(path, allow_pickle=False) as file:
         # Other members, such as those that an archiver adds, come back as bytes.
         return {name: array for name, array in file.items() if isinstance(array, np.ndarray)}
@@ -67,15 +72,37 @@ def _opened_npz(path: Path, blames_disk: bool) -> Iterator[zipfile.ZipFile]:
         ) from error
 
 
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype
+
+
+def _read_header(member: IO[bytes], info: zipfile.ZipInfo) -> _Header | None:
+    """`None` for something that an archiver added."""
+    magic = member.read(8)
+    if not magic.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    read = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
+    header = _Header(*read(member))
+    if header.dtype.hasobject:
+        raise ValueError(f"`{info.filename}` holds pickled objects")
+    if info.file_size - member.tell() < math.prod(header.shape) * header.dtype.itemsize:
+        raise ValueError(f"`{info.filename}` is too short for its shape {list(header.shape)}")
+    limits.check_shape(info.filename, header.shape)
+    return header
+
+
+def _array_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> int:
+    with archive.open(info) as member:
+        return info.file_size if _read_header(member, info) else 0
+
+
 def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, scratch: Path | None) -> np.ndarray | None:
     with archive.open(info) as member:
-        magic = member.read(8)
-        if not magic.startswith(np.lib.format.MAGIC_PREFIX):  # something that an archiver added
+        if (found := _read_header(member, info)) is None:
             return None
-        read_header = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(member)
-        if dtype.hasobject:
-            raise ValueError(f"`{info.filename}` holds pickled objects")
+        shape, is_fortran, dtype = found
         header = member.tell()
         if info.compress_type == zipfile.ZIP_STORED:
             for _ in _blocks(member):  # zipfile compares the checksum at the end
@@ -85,8 +112,6 @@ def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, scratch
             data = whole[start + header : start + info.file_size]
         else:
             data = spooled(_blocks(member), scratch, info.filename)
-    if len(data) < math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"`{info.filename}` is too short for its shape {list(shape)}")
     return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
 
 

@@ -20,11 +20,13 @@ from lightning_scalegnn.graph import Kind, is_pairs_name, labels_name, offsets_n
 from lightning_scalegnn.graph.classification import classify, edges_of_adj_t, stated_num_nodes
 from lightning_scalegnn.graph.in_memory import plain_on_host
 from lightning_scalegnn.graph.typed import map_types
+from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.archives import load_weights_only
 from lightning_scalegnn.io.arrays import Lazy, lazy, list_runs, ranges, runs
 from lightning_scalegnn.io.source import Source, TypedSource
 
 _MAX_CONSTANT = 1 << 22  # values; every rank holds a copy
+_COPIES = 4  # of a row, on its way through the sort
 
 
 def read_saved(path: str | os.PathLike) -> Source | TypedSource:
@@ -62,6 +64,7 @@ def source_of_hetero_data(data: HeteroData) -> TypedSource:
 def source_of_data(data: Data | BaseStorage, sizes: tuple[int, int] | None = None, only: Kind | None = None) -> Source:
     """`sizes` and `only` are `MemoryGraph`'s."""
     values = data.to_dict() if only else dict(iter(data))
+    limits.check_shapes(values)
     notes = []
     if "adj_t" in values:
         values, note = _without_adj_t(values, sizes)
@@ -87,6 +90,7 @@ def source_of_arrays(
     values = {**values, "edge_index": edge_index}
     metas = {name: value.meta() if isinstance(value, Lazy) else value for name, value in values.items()}
     sizes = sizes or (_count_nodes(metas, edge_index),) * 2
+    limits.check_count("`num_nodes`", sizes[1])
 
     def nest(name: str, kind: Kind) -> Source | Iterator[tuple[str, Tensor, Tensor]]:
         if kind is Kind.PAIRS:
@@ -116,6 +120,9 @@ def source_of_arrays(
 
 def _rows(name: str, value: object, kind: Kind, dim: int) -> Lazy:
     if dim == 0 and isinstance(value, Lazy):
+        row_bytes = math.prod(value.shape[1:]) * value.meta().itemsize
+        what = f"`{name}` has shape {list(value.shape)}. Converting one row"
+        limits.require_memory(what, _COPIES * row_bytes, "Correct its shape.")
         return value
     has, rename = ("a column", ", under a name without `index`") if dim else ("text or an object", "")
     raise TypeError(
@@ -137,7 +144,11 @@ def _pairs(name: str, index: Lazy, labels: object, sizes: tuple[int, int]) -> So
 def _count_nodes(values: Mapping[str, object], edges: Lazy) -> int:
     if (count := stated_num_nodes(values)) is not None:
         return count
-    return max(int(edges.rows(*span).max()) for span in ranges(edges.shape)) + 1 if edges.shape[0] else 0
+    if edges.shape[0] == 0:
+        return 0
+    highest = max(int(edges.rows(*span).long().max()) for span in ranges(edges.shape))
+    limits.check_highest_id(highest, edges.shape[0])
+    return max(highest + 1, 1)  # If all ids are negative, the writer names one.
 
 
 def constant(name: str, value: object) -> object:

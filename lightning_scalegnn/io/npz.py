@@ -1,5 +1,6 @@
 """A `.npz` file as a graph: whole in memory, or as a source that never holds it."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph import EdgeType, Kind, is_pairs_name, offsets_name, validation
 from lightning_scalegnn.graph.attributes import FEATURES
+from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.archives import Arrays, load_npz, map_npz
 from lightning_scalegnn.io.arrays import Lazy, chunks, lazy, ranges
 from lightning_scalegnn.io.memory import constant, source_of_arrays
@@ -34,9 +36,11 @@ def read_npz(path: str | os.PathLike) -> Data | HeteroData:
         return HeteroData.from_dict({key: _attributes(own, _whole) for key, own in by_type.items()})
     data = Data()
     if x := _take_csr_features(path, arrays):
+        what = f"`x_shape` in {path} is {list(x.shape)}. The dense features"
+        limits.require_memory(what, 4 * math.prod(x.shape), f"Correct `x_shape`. {limits.TO_STORE}")
         try:
             data.x = x.rows(0, x.shape[0])
-        except RuntimeError as error:  # `x_shape` is more than memory holds
+        except RuntimeError as error:  # `x_shape` is more than this process may have
             raise _csr_error(path, error) from error
     return data.update(_attributes(arrays, _whole))  # The constructor would reorder them.
 
@@ -100,7 +104,18 @@ def _checked(path: Path, arrays: Arrays) -> Arrays:
         if array.size == 0 and (_is_ends(name) or offsets_name(name) in arrays):  # NumPy makes `[]` flat, of floats.
             arrays[name] = np.empty((2, 0) if _is_ends(name) else 0, np.int64)
         _check_dtype(path, name, arrays[name])
+    for name in _count_names(arrays):
+        if arrays[name].size != 1 or arrays[name].item() < 0:
+            raise ValueError(f"`{name}` in {path} is {arrays[name]!s:.60}, but must be one number, from 0. Correct it.")
+        limits.check_count(f"`{name}` in {path}", arrays[name].item())
+        arrays[name] = arrays[name].reshape(())
     return arrays
+
+
+def _count_names(arrays: Arrays) -> list[str]:
+    if all(name in arrays for name in _COUNTS):
+        return list(_COUNTS)
+    return ["num_nodes"] if "num_nodes" in arrays else []
 
 
 def _check_dtype(path: Path, name: str, array: np.ndarray) -> None:
@@ -137,9 +152,7 @@ def _user_item_types(path: Path, arrays: Arrays) -> dict[str | EdgeType, Arrays]
         return {}
     by_type: dict[str | EdgeType, Arrays] = {"_global_store": {}}
     for name, node_type in _COUNTS.items():
-        if arrays[name].size != 1 or arrays[name].item() < 0:
-            raise ValueError(f"`{name}` in {path} is {arrays[name]!s:.60}, but must be one number, from 0. Correct it.")
-        by_type[node_type] = {"num_nodes": arrays[name].reshape(())}
+        by_type[node_type] = {"num_nodes": arrays[name]}
     forward = by_type["user", "to", "item"] = {}
     reverse = by_type["item", "rev_to", "user"] = {}
     for name, array in arrays.items():
@@ -171,6 +184,7 @@ def _take_csr_features(path: Path, arrays: Arrays) -> Lazy | None:
     values, columns, indptr, shape = (arrays.pop(key) for key in _CSR_KEYS)
     if fault := _csr_fault(values, columns, indptr, shape):
         raise _csr_error(path, fault)
+    limits.check_count(f"The number of columns in `x_shape` of {path}", int(shape[1]))
 
     def rows(start: int, stop: int) -> Tensor:
         ends = lazy(indptr, np.int64).rows(start, stop + 1)

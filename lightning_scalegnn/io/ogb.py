@@ -5,7 +5,6 @@ import copy
 import hashlib
 import os
 import re
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +14,16 @@ from torch_geometric.data import Data, Dataset
 
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.store import Store, is_store
+from lightning_scalegnn.graph.store.contents import foreign
 from lightning_scalegnn.graph.store.format import PLAIN_VERSION
 from lightning_scalegnn.graph.typed import blamed_on
-from lightning_scalegnn.io import ogb_files, ogb_links
+from lightning_scalegnn.io import limits, ogb_files, ogb_links
 from lightning_scalegnn.io.archives import Arrays, spooled
 from lightning_scalegnn.io.arrays import Lazy, chunks, lazy, ranges, runs
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.utils import atomic
+from lightning_scalegnn.utils.paths import cache_folder, is_real_folder
 
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
 _KNOWN = {
@@ -41,6 +43,7 @@ _KNOWN = {
 _ZIP_NAMES = {"ppassoc": "ppa", "citation-v2": "citation2", "wikikg-v2": "wikikg2"}
 _HOMOGENEOUS = ("edge.csv.gz", "num-node-list.csv.gz", "node-label.csv.gz", "node-label.npz")
 _HETEROGENEOUS = ("triplet-type-list.csv.gz", "num-node-dict.csv.gz", "edge_index_dict.npz")
+_CACHED = re.compile(r"store-[0-9a-f]{16}")
 _FEATURES = {"node_feat": "x", "edge_feat": "edge_attr"}
 
 
@@ -124,6 +127,8 @@ def _nodes(arrays: Arrays, count: int, splits: Arrays, scratch: Path | None) -> 
         validation.check_length("node-label", len(labels), count, "node")
         nodes["y"] = _labels(labels)
     nodes |= _attributes(arrays, count, "node")
+    if scratch is not None:
+        limits.require_disk(f"{count} nodes", 8 * count, scratch)
     for split, ids in splits.items():
         # On disk and written out in full, so that it takes no private memory and a full disk is an error.
         mask = spooled((bytes(stop - start) for start, stop in ranges((count,))), scratch, split).view(np.bool_)
@@ -146,18 +151,24 @@ def store_of_ogb(path: str | os.PathLike) -> Store:
     files = sorted(file for inner in ("raw", "split") for file in (folder / inner).rglob("*") if file.is_file())
     stamps = [(str(file.relative_to(folder)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     name = f"store-{_digest((PLAIN_VERSION, _name(path), stamps))}"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    beside, elsewhere = folder / "scalegnn", home / "scalegnn" / f"{folder.name}-{_digest(str(folder))}"
+    beside, elsewhere = folder / "scalegnn", cache_folder() / f"{folder.name}-{_digest(str(folder))}"
     for cache in (beside, elsewhere):
         if is_store(cache / name):
             return Store(cache / name)
     cache = beside if os.access(beside if beside.exists() else folder, os.W_OK) else elsewhere
     with contextlib.suppress(FileExistsError):  # Another process converted it while this one waited.
         write_store(partial(read_ogb, path), cache / name)
-        for stale in cache.glob("store-*"):
-            if stale.name != name and is_store(stale):
-                shutil.rmtree(stale, ignore_errors=True)
+        for stale in set(cache.glob("store-*")) - {cache / name}:
+            _remove_if_cached(stale)
     return Store(cache / name)
+
+
+def _remove_if_cached(path: Path) -> None:
+    """A store of the user's own stays, and so does one that holds other files."""
+    with contextlib.suppress(OSError):
+        if _CACHED.fullmatch(path.name) and is_real_folder(path) and is_store(path) and not any(foreign(path)):
+            with atomic.Workspace(path) as workspace:
+                workspace.take_target()
 
 
 def data_of_ogb_dataset(dataset: Dataset) -> Data:
@@ -212,6 +223,9 @@ def _only_count(folder: Path, counts: np.ndarray) -> int:
         raise ValueError(
             f"{folder} holds {counts.size} graphs, but a store holds one. Name an `ogbn` or `ogbl` data set."
         )
+    if counts.dtype.kind == "f" and not np.isfinite(counts.item()):
+        raise ValueError(f"{folder} gives {counts.item()} for the number of nodes or edges. {ogb_files.REPAIR}")
+    limits.check_count(f"The number of nodes or edges in {folder / 'raw'}", int(counts.item()))
     return int(counts.item())
 
 
@@ -219,7 +233,8 @@ def _are_whole(array: np.ndarray, or_nan: bool = False) -> bool:
     if array.dtype.kind != "f":
         return True
     return all(
-        (((chunk == chunk.round()) & ~np.isinf(chunk)) | (or_nan & np.isnan(chunk))).all() for chunk in chunks(array)
+        (((chunk == chunk.round()) & (np.abs(chunk) < np.float64(2**63))) | (or_nan & np.isnan(chunk))).all()
+        for chunk in chunks(array)
     )
 
 

@@ -9,25 +9,33 @@ from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.store import Store, is_store
+from lightning_scalegnn.graph.store.admission import admit
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
 from lightning_scalegnn.graph.typed import in_memory
-from lightning_scalegnn.io import ogb
+from lightning_scalegnn.io import limits, ogb
 from lightning_scalegnn.io.npz import read_npz
 
 
 def open_graph(source: object, splits: Mapping[str, object] | None = None) -> AnyGraph:
     """`splits` are masks or index lists that replace the graph's own masks; in a typed graph, each after its type."""
     if not isinstance(source, str | os.PathLike):
-        return in_memory(_one_graph(source), splits)
+        return _in_memory(_one_graph(source), splits)
     path = Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(
             f"There is no file at {path}. Pass the path of a store, an OGB folder or a `.npz` file, or a PyG `Data`."
         )
     if not path.is_dir():
-        return in_memory(read_npz(path), splits)
+        return _in_memory(read_npz(path), splits)
     is_ogb = not is_store(path) and ogb.is_ogb_folder(path)
-    return in_store(ogb.store_of_ogb(path) if is_ogb else Store(path), splits)
+    store = ogb.store_of_ogb(path) if is_ogb else Store(path)
+    admit(store)
+    return in_store(store, splits)
+
+
+def _in_memory(data: Data | HeteroData, splits: Mapping[str, object] | None) -> AnyGraph:
+    limits.check_in_memory(data)
+    return in_memory(data, splits)
 
 
 def store_path(graph: AnyGraph) -> Path | None:

@@ -1,40 +1,108 @@
 """Checks a store's contents, in bounded memory."""
 
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.store.format import REPAIR, as_bytes, spans
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest
 from scalegnn_kernels.hashing import stream_in_torch
 
+_BLOCK_BYTES = 1 << 20  # It stays in the cache for the checksum and both bounds.
+_Names = dict[Store, list[str]]  # of arrays, for each part
+
 
 def verify(store: Store, progress: bool = False) -> None:
     """Raise a `ValueError` that names the first fault, if there is one."""
-    for part in store.with_parts():
-        for faults in (_wrong_checksums(part, progress), _wrong_shapes(part), _wrong_edges(part)):
-            if fault := next(faults, None):
-                raise ValueError(f"The store {store.path} is damaged: {_place(part, store)}{fault}. {REPAIR}")
+    arrays = {part: list(part.arrays) for part in store.with_parts()}
+    with _bar(arrays, disable=not progress) as bar:
+        _check(store, arrays, _mapped_blocks, bar)
+    for part in arrays:
+        _raise_first(_wrong_edges(part), part, store)
 
 
-def _place(part: Store, store: Store) -> str:
-    return "" if part is store else f"in {part.path.relative_to(store.path)}, "
+def check_arrays(store: Store, floats: bool) -> None:
+    """The checksums, and that no id or offset leads outside an array, in one sequential pass.
+
+    Args:
+        floats: Also read the arrays of floats, which index nothing and are most of many stores.
+    """
+    arrays = {
+        part: [name for name, array in part.arrays.items() if floats or not array.is_floating_point()]
+        for part in store.with_parts()
+    }
+    with _bar(arrays, disable=None, delay=2) as bar:
+        _check(store, arrays, _read_blocks, bar)
 
 
-def _wrong_checksums(store: Store, progress: bool) -> Iterator[str]:
-    total = sum(array.nbytes for array in store.arrays.values())
-    with tqdm(desc="Verifying", total=total, unit="B", unit_scale=True, leave=False, disable=not progress) as bar:
-        for name, array in store.arrays.items():
-            data, checksum = as_bytes(array), 0
-            for start, stop in spans(len(data)):
-                checksum = zlib.crc32(data[start:stop].data, checksum)
-                bar.update(stop - start)
-            if checksum != store.manifest["arrays"][name]["crc32"]:
-                yield f"{name}.bin does not match its checksum"
+def _bar(arrays: _Names, disable: bool | None, delay: float = 0) -> tqdm:
+    total = sum(part.arrays[name].nbytes for part, names in arrays.items() for name in names)
+    return tqdm(desc="Verifying", total=total, unit="B", unit_scale=True, leave=False, disable=disable, delay=delay)
+
+
+def _check(store: Store, arrays: _Names, blocks: Callable[[Store, str], Iterator[memoryview]], bar: tqdm) -> None:
+    for part, names in arrays.items():
+        for name in names:
+            _raise_first(_wrong_values(part, name, blocks(part, name), bar), part, store)
+        _raise_first(_wrong_shapes(part), part, store)
+        _raise_first(_wrong_parts(part), part, store)
+
+
+def _mapped_blocks(store: Store, name: str) -> Iterator[memoryview]:
+    """What this `Store` holds, even if its folder has been replaced since."""
+    data = as_bytes(store.arrays[name]).data
+    return (data[start : start + _BLOCK_BYTES] for start in range(0, len(data), _BLOCK_BYTES))
+
+
+def _read_blocks(store: Store, name: str) -> Iterator[memoryview]:
+    """Pages that are read rather than mapped do not count as this process's memory."""
+    with (store.path / f"{name}.bin").open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            yield memoryview(block)
+
+
+def _raise_first(faults: Iterator[str], part: Store, store: Store) -> None:
+    if fault := next(faults, None):
+        place = "" if part is store else f"in {os.path.relpath(part.path, store.path)}, "
+        raise ValueError(f"The store {store.path} is damaged: {place}{fault}. {REPAIR}")
+
+
+def _wrong_values(store: Store, name: str, blocks: Iterator[memoryview], bar: tqdm) -> Iterator[str]:
+    entry, checksum = store.manifest["arrays"][name], 0
+    limit = {"indices": store.num_sources, "edge_ids": store.num_edges}.get(name)
+    for number, block in enumerate(blocks):
+        if limit is not None:
+            ids = np.frombuffer(block, entry["dtype"])
+            if ids.min() < 0 or int(ids.max()) >= limit:
+                at = int(((ids < 0) | (ids.astype(np.int64) >= limit)).argmax())
+                position = number * _BLOCK_BYTES // ids.itemsize + at
+                yield f"{name}.bin holds {ids[at]} at position {position}, outside the range 0 to {limit - 1}"
+        checksum = zlib.crc32(block, checksum)
+        bar.update(len(block))
+    if checksum != entry["crc32"]:
+        yield f"{name}.bin does not match its checksum"
+
+
+def _wrong_parts(store: Store) -> Iterator[str]:
+    """Edges and pairs name the nodes of other parts."""
+    sizes = {
+        part: (store.num_sources, store.num_nodes) for kind, part, _ in store.attributes.values() if kind is Kind.PAIRS
+    }
+    for (source, _, target), part in store.relations.items():
+        sizes[part] = store.nodes[source].num_nodes, store.nodes[target].num_nodes
+    for part, (sources, targets) in sizes.items():
+        if (part.num_sources, part.num_nodes) != (sources, targets):
+            yield (
+                f"{part.path.name} joins {part.num_sources} sources to {part.num_nodes} targets, but should join "
+                f"{sources} to {targets}"
+            )
 
 
 def _wrong_shapes(store: Store) -> Iterator[str]:
@@ -60,8 +128,9 @@ def _wrong_shapes(store: Store) -> Iterator[str]:
 
 
 def _rises(offsets: Tensor, end: int) -> bool:
-    steps = (offsets[start : stop + 1].diff() for start, stop in spans(len(offsets) - 1))
-    return offsets[[0, -1]].tolist() == [0, end] and all(step.min() >= 0 for step in steps)
+    values = offsets.numpy()  # compared, since a difference could overflow
+    falls = ((values[start + 1 : stop + 1] < values[start:stop]).any() for start, stop in spans(len(values) - 1))
+    return values[[0, -1]].tolist() == [0, end] and not any(falls)
 
 
 def _wrong_edges(store: Store) -> Iterator[str]:
@@ -70,8 +139,6 @@ def _wrong_edges(store: Store) -> Iterator[str]:
         first = max(start - 1, 0)  # Runs overlap by one entry, so that every neighbouring pair is compared.
         entries, ids, sources = torch.arange(first, stop), store.edge_ids[first:stop].long(), store.indices[first:stop]
         rows = torch.searchsorted(store.indptr, entries, right=True) - 1
-        if int(sources.min()) < 0 or int(sources.max()) >= store.num_sources:
-            yield f"indices.bin holds a slot outside the range 0 to {store.num_sources - 1}"
         if ((ids.diff() <= 0) & (rows.diff() == 0)).any():
             yield "edge_ids.bin does not ascend within a row"
         own = slice(start - first, None)

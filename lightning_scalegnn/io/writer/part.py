@@ -15,6 +15,7 @@ from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest, summarise
+from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.source import Source
 from lightning_scalegnn.io.writer.held_out import PairSet, held_out_pairs
 from lightning_scalegnn.io.writer.lists import write_lists
@@ -23,6 +24,9 @@ from lightning_scalegnn.io.writer.reverses import Reverses
 from lightning_scalegnn.io.writer.sorter import Sorter
 from lightning_scalegnn.utils import atomic
 from scalegnn_kernels.jit import index_dtype
+
+_OFFSET_BYTES = 8  # of a node, in `indptr`
+_ENTRY_BYTES = 8  # of an edge at least, in `indices` and `edge_ids`
 
 
 class Job(NamedTuple):
@@ -64,6 +68,7 @@ class PartWriter:
         return self.parts[-1]
 
     def write_nodes(self) -> None:
+        self._require_disk(self.num_nodes, "nodes", _OFFSET_BYTES)
         columns = Columns("node", self.job.dtype)
         sorter = Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
         with self._bar("Reading nodes", self.num_nodes) as bar:
@@ -73,7 +78,10 @@ class PartWriter:
                 if stop > self.num_nodes:
                     validation.check_length(name, stop, self.num_nodes, "node")
                 slots = slots_of(torch.arange(columns.count, stop), self.num_nodes)
-                sorter.add(columns.pack({"slot": slots}, run))
+                records = columns.pack({"slot": slots}, run)
+                if stop == len(slots):  # The first run tells the rows' size.
+                    self._require_disk(self.num_nodes, "nodes", records.itemsize)
+                sorter.add(records)
                 bar.update(len(slots))
         for name in columns.layout:
             validation.check_length(name, columns.count, self.num_nodes, "node")
@@ -126,6 +134,8 @@ class PartWriter:
 
     def write_edges(self, reverse: "PartWriter | None" = None, name: str = "edge_index") -> None:
         """`reverse` is handed each edge the other way round, since the stream can be read only once."""
+        self._require_disk(self.num_nodes, "nodes", _OFFSET_BYTES)
+        self._require_disk(self.source.num_edges or 0, "edges", _ENTRY_BYTES)
         reverses = Reverses(self.job.scratch, self.num_nodes)
         with self._bar("Reading edges", self.source.num_edges) as bar:
             for given in self.source.edges:
@@ -191,6 +201,9 @@ class PartWriter:
         format.write_manifest(self.folder, manifest)
         atomic.sync(self.folder)
         self.checksum: int = format.manifest_checksum(manifest)
+
+    def _require_disk(self, count: int, unit: str, row_bytes: int) -> None:
+        limits.require_disk(f"{count} {unit} of {row_bytes:,} bytes", count * row_bytes, self.folder)
 
     def _kept(self, run: dict[str, Tensor], name: str) -> dict[str, Tensor]:
         validation.check_edge_index(run["edge_index"], name)
