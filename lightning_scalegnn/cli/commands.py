@@ -17,7 +17,7 @@ from jsonargparse.typing import register_type
 from lightning_scalegnn import checking
 from lightning_scalegnn.checking.report import Axes
 from lightning_scalegnn.cli import task
-from lightning_scalegnn.cli.mistakes import Mistake, condensed
+from lightning_scalegnn.cli.mistakes import Mistake, condensed, unwrapped
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.graph import Graph
@@ -58,9 +58,10 @@ def _in_the_models_package(args: list[str], run: bool) -> lightning.pytorch.cli.
     errors = []
     for package in (lightning.pytorch, pytorch_lightning):
         try:
-            with suppress(_OtherModel):
-                return _command_line(package, has_default=package is lightning.pytorch)(args, run)
-            return _command_line(package, has_default=False)(args, run)
+            with unwrapped():
+                with suppress(_OtherModel):
+                    return _command_line(package, has_default=package is lightning.pytorch)(args, run)
+                return _command_line(package, has_default=False)(args, run)
         except _ParseError as error:
             if "does not correspond to a subclass" not in str(error):
                 raise Mistake(condensed(str(error))) from error
@@ -174,6 +175,8 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) 
     options, graph, walker = model.get("init_args", Namespace()), datamodule._graph, datamodule._walker
     for name, size in (task.structure(graph, walker) | (task.sizes(graph) if isinstance(graph, Graph) else {})).items():
         if name in options and options[name] is None:
+            if name == "out_channels" and isinstance(graph, Graph) and isinstance(size, int):
+                task.check_classes(graph, size, " For a model that does not classify, pass `--model.out_channels`.")
             options[name] = size
     if model.class_path == _CLASSIFIER:
         if not isinstance(graph, Graph):

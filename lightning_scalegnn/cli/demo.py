@@ -52,6 +52,7 @@ def main(args: list[str]) -> None:
     if not isinstance(datamodule._graph, Graph):
         raise Mistake("The demo classifies the nodes of a graph of one type, but this one is typed.")
     sizes = task.sizes(datamodule._graph)
+    task.check_classes(datamodule._graph, sizes.get("out_channels", 0))
     task.require(datamodule._graph, ["train", "test"], sizes)
     if (samples := min(data.num_edges // (_NEIGHBOURS * data.num_nodes), 4)) > 1:
         datamodule = ScaleGNNDataModule(data, max(math.ceil(data.num_nodes / samples), 2))

@@ -117,6 +117,8 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
                 "`plan` covers graphs of one node type, but this one is typed. Pass its `--nodes` and `--edges`."
             )
         sizes = task.sizes(graph)
+        if not stated["classes"]:
+            task.check_classes(graph, sizes.get("out_channels", 0))
         workload = replace(planner.Workload.of(graph), features=stated["features"] or sizes.get("in_channels", 0))
         stated = {"features": workload.features, "classes": stated["classes"] or sizes.get("out_channels")}
     if missing := [f"`--{name}`" for name, size in stated.items() if not size]:

@@ -12,6 +12,7 @@ from lightning_scalegnn.graph import AnyGraph, Graph, Kind, node_sets
 from lightning_scalegnn.sampling import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
+MAX_CLASSES = 10_000_000  # unless the graph has more nodes
 
 
 def sizes(graph: Graph) -> dict[str, Any]:
@@ -24,6 +25,17 @@ def sizes(graph: Graph) -> dict[str, Any]:
         highest = max(int(run.double().nan_to_num(0, 0, 0).max()) for run in y.split(_RUN))
         found |= {"out_channels": max(highest + 1, len(graph.class_names or ()), 2), "multilabel": False}
     return found
+
+
+def check_classes(graph: Graph, classes: int, advice: str = "") -> None:
+    """Before `sizes` gives a model its outputs. Until then a large `y` may be a target of regression."""
+    limit = max(MAX_CLASSES, graph.num_nodes)
+    if classes > limit:
+        raise Mistake(
+            f"`y` holds the label {classes - 1}, but classes must be numbered from 0 to at most {limit - 1:,}, since "
+            "the model gets an output for each. Renumber them, as `y.unique(return_inverse=True)` does, and give -1 "
+            f"to nodes without one.{advice}"
+        )
 
 
 def structure(graph: AnyGraph, walker: WalkSampler | None) -> dict[str, object]:

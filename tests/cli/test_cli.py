@@ -155,12 +155,26 @@ def test_the_users_own_lightning_cli_takes_the_strategy_and_the_datamodule(folde
         ("predict --data.data graph.npz --output graph.npz", {}, "other than predictions"),
         ("demo --data graph.npz", {"x": None}, "no `x`"),
         ("demo --devices 0", {}, "1 or more"),
+        ("fit --data.data graph.npz", {"y": np.full(67, 10**12)}, "the label 1000000000000, but classes"),
+        ("demo --data graph.npz", {"y": np.full(67, 10**12)}, "the label 1000000000000, but classes"),
+        ("plan graph.npz", {"y": np.full(67, 10**12)}, "the label 1000000000000, but classes"),
+        ("fit --data.data graph.npz --model.architecture gat --model.heads 7", {}, "error: `hidden_channels` is 256"),
+        ("fit --data.data graph.npz --trainer.strategy.grid [0,1,1]", {}, "error: Grid axis 'x' has size 0"),
     ],
 )
 def test_a_mistake_gives_one_message(folder, line, changes, message):
     save(folder / "graph.npz", graphs.directed(), **changes)
     done = scalegnn(folder, line, code=2)
     assert done.err.count("scalegnn: error:") == 1 and message in done.err and "Traceback" not in done.err
+    assert "Union subtypes" not in done.err and "Namespace(" not in done.err
+
+
+def test_an_error_in_the_users_own_constructor_keeps_its_traceback(folder):
+    (folder / "faulty.py").write_text(
+        "import lightning\nclass Own(lightning.LightningModule):\n    def __init__(self):\n        {}['key']\n"
+    )
+    done = scalegnn(folder, "fit --data.data graph.npz --model faulty.Own", code=1)
+    assert 'faulty.py", line 4' in done.err and "KeyError" in done.err and "Union subtypes" not in done.err
 
 
 def test_a_checkpoint_for_another_graph_is_refused(folder, trained):
