@@ -1,6 +1,6 @@
 """A matrix whose rows are split across all ranks as a graph's nodes are: a table, or its optimizer's state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ _ROUND_BYTES = 32 << 20
 
 class TableLayout(Layout):
     """So a table with a row for each node has the rows of a rank's own nodes."""
+
+    of_batch: Callable[[], Layout]  # on a table's own grid: returns a layout on the current batch's
 
     def __init__(self, grid: Grid, length: int, nodes: Layout | None = None) -> None:
         self.own = own = range(*even_bounds(length, grid.replica.size)[grid.replica.rank : grid.replica.rank + 2])

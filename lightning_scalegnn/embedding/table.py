@@ -11,6 +11,7 @@ from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import Grid, collectives
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.spread import SpreadTensor
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
@@ -26,6 +27,10 @@ class CurrentBatch(NamedTuple):
     nodes: Sequence[NodeLayout] = ()  # one for each type
     ahead: Request | None = None  # its ids, if they were exchanged while the step before ran
 
+    def like(self) -> Layout:
+        """A layout from which to derive others on the batch's grid."""
+        return self.nodes[0] if self.nodes else self.grid.memo.get("no nodes", lambda: TableLayout(self.grid, 0))
+
 
 class Fetched(NamedTuple):
     rows: Tensor
@@ -38,6 +43,7 @@ class Table:
 
     def __init__(self, name: str, local: Tensor, rows: TableLayout, batch: Callable[[], CurrentBatch]) -> None:
         self.name, self.local, self.rows, self.batch = name, local, rows, batch
+        rows.tensor_class, rows.of_batch = SpreadTensor, lambda: batch().like()
         self._fills = 0
         self.mirrors: list[mirror.Mirror] = []  # of the weight and all its views
         self._fetched_ahead: tuple[object, Tensor, Tensor] | None = None
@@ -49,7 +55,7 @@ class Table:
     def on_replica(self) -> ShardedTensor:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable, and a view."""
         mirror.update(self.mirrors)
-        (grid, nodes, _), length, like = self.batch(), self.rows.length, self.like()
+        (grid, nodes, _), length, like = self.batch(), self.rows.length, self.batch().like()
         found = next((n for n in nodes if n.length == length and n.partition.is_in_id_order), None)
         layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
         is_spread = grid.replica.members != self.rows.group.members
@@ -72,11 +78,6 @@ class Table:
         """After a write to `local` itself, such as an optimizer's. Collective."""
         mirror.sweep(self.mirrors)
         mirror.update(self.mirrors)
-
-    def like(self) -> Layout:
-        """A layout from which to derive others on the batch's grid."""
-        grid, nodes, _ = self.batch()
-        return nodes[0] if nodes else grid.memo.get("no nodes", lambda: TableLayout(grid, 0))
 
     def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
         """The rows that this rank's flat `ids` name. Each travels once."""

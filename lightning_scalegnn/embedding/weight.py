@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_scalegnn.embedding.rows import gathered
+from lightning_scalegnn.embedding.spread import SpreadTensor, written_by
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
@@ -15,7 +16,7 @@ from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode, writes_in_place
+from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode
 
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
 _FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
@@ -29,7 +30,7 @@ _AUTOGRAD = """
 _OF_PARAMETER = {*functions(f"{METADATA} {_AUTOGRAD} __format__ _version data_ptr"), *_SETTERS, torch.autograd.grad}
 
 
-class TableWeight(ShardedTensor):
+class TableWeight(SpreadTensor):
     """Its rows lie on all ranks, and its local tensor is the parameter that the optimizer has.
 
     The rules of any sharded tensor apply, with three additions. A lookup fetches just the rows that it names. Any other
@@ -83,8 +84,7 @@ class TableWeight(ShardedTensor):
                 return _of_table(func, *args, **kwargs)
             except NoRule:
                 pass
-            target = kwargs.get("out", args[0] if args and writes_in_place(func, kwargs) else None)
-            if func in _OF_PARAMETER or isinstance(target, cls):
+            if func in _OF_PARAMETER or isinstance(written_by(func, args, kwargs), SpreadTensor):
                 return super().__torch_function__(func, types, args, kwargs)
             moved = operands(tuple(args))
             result = func(*moved, **operands(kwargs))
@@ -135,7 +135,7 @@ def _look_up(
         if index.ndim == 0:
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
-        index = shard(index.to(table.local.device), table.like().block_distributed(index.size(dim)), dim)
+        index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
     ids = index.to_local()
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     return index.like(rows.index_select(0, places).view(*ids.shape, *table.shape[1:]))
@@ -156,6 +156,6 @@ def _embedding(input: Tensor, weight: TableWeight, **options: Any) -> Tensor:
 
 def _embedding_bag(input: Tensor, weight: TableWeight, **options: Any) -> Tensor:
     table, padding = weight.table, _check_options(weight, options)
-    bags = local_bags(input, table.like(), options)
+    bags = local_bags(input, table.batch().like(), options)
     rows, places, padding = table.look_up(bags.ids, options["sparse"], padding)
     return bags.pooled(places, loaded(rows), mode=options["mode"], padding_idx=padding)

@@ -33,6 +33,8 @@ class Layout:
         nodes: The layout of the batch's nodes, if this is not it.
     """
 
+    tensor_class: type | None = None  # for tensors with this layout, or one derived from it, if they need their own
+
     def __init__(
         self, grid: Grid, length: int, span: int, keys: Tensor | Callable[[], Tensor], nodes: "Layout | None"
     ) -> None:

@@ -34,7 +34,7 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
         dim: The dim of `tensor` that runs over the rows, or `None` if all of it applies to each row.
     """
     if isinstance(tensor, ShardedTensor):
-        if tensor.rows.grid is not rows.grid:
+        if tensor.rows.grid is not rows.grid and rows.nodes.tensor_class is None:
             tensor = tensor.operand()
         if dim is None and tensor.rows.length == 1:
             return enter(whole(tensor), rows.grid)
@@ -42,11 +42,7 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
             raise NoRule
         if tensor.rows is rows:
             return tensor.to_local()
-        if tensor.rows.group.size < rows.group.size:
-            raise RuntimeError(
-                f"At {callsite()}, a batch's tensor is lined up with a table's `.data`, `.grad` or `.detach()`, whose "
-                "rows lie on all replicas. Put the batch's tensor first, or read the weight itself under `no_grad`."
-            )
+        require_no_replicas_between(tensor.rows, rows)
         route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions()))
         return on_rows(route.fetch, tensor.to_local(), tensor.row_dim)
     if not isinstance(tensor, Tensor):
@@ -56,6 +52,14 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
     if tensor.size(dim) != rows.length or tensor.is_sparse:
         raise NoRule
     return enter(tensor, rows.grid).index_select(dim, rows.positions().to(tensor.device))
+
+
+def require_no_replicas_between(source: Layout, target: Layout) -> None:
+    if source.group.size < target.group.size:
+        raise RuntimeError(
+            f"At {callsite()}, one replica's tensor is written to a table or its `.grad`, whose rows all replicas "
+            "share. Compute the new values from the table's `.data`, or pass `shard_tables=False`."
+        )
 
 
 def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:

@@ -97,7 +97,8 @@ class ShardedTensor(Tensor):
     def _empty(
         cls, shape: Shape, strides: Shape | None, dtype: torch.dtype, device: torch.device, rows: Layout, dim: int
     ) -> Self:
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        kind = (rows.nodes.tensor_class or cls) if cls is ShardedTensor else cls
+        self: Any = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
         self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], pending=None)
         self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
@@ -119,7 +120,7 @@ class ShardedTensor(Tensor):
         return self.pending if isinstance(self.pending, Expr) and self.pending.value is None else None
 
     def operand(self) -> "ShardedTensor":
-        """The form in which it meets a batch's tensors. Only a table's weight has another."""
+        """The form in which it meets a batch's tensors. Only a table's tensors have another."""
         return self
 
     def like(self, local: Any, row_dim: int | None = None) -> Any:

@@ -69,7 +69,8 @@ class ShardedAdjacency(Tensor):
         if func.__name__.endswith("_") and not func.__name__.endswith("__") and isinstance(args[0], cls):
             raise RuntimeError(f"`{func.__name__}` would change a sharded `adj_t` in place. Use its out-of-place form.")
         args, kwargs = tree_map_only(ShardedAdjacency, gathered, (args, kwargs))
-        return func(*args, **kwargs) if ShardedTensor in types else on_whole_tensors(func, *args, **kwargs)
+        has_rows = any(issubclass(kind, ShardedTensor) for kind in types)
+        return func(*args, **kwargs) if has_rows else on_whole_tensors(func, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

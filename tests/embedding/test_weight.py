@@ -76,6 +76,20 @@ def test_autograd_grad_finds_the_weight(grid, strategy):
     assert_same(on_grid(grid, lambda: Embedded(own_gradient), graphs.directed(), None, strategy), expected)
 
 
+@pytest.mark.parametrize(("grid", "replicas"), [((1, 1, 1), 2), ((1, 1, 2), 1)])
+def test_the_weights_data_meets_each_replicas_own_batch(grid, replicas):
+    def read(self, batch):
+        data, own = self.table.weight.data, batch.x.mean(0)
+        pooled = (data * own).mean(0) + self.net.lin_l(data).mean() + self.net(data, batch.edge_index).mean()
+        return self.table(batch.n_id) + data[batch.n_id] + pooled
+
+    outcomes = [
+        on_grid(grid, lambda: Embedded(read), graphs.directed(), {"batch_size": 30}, {"shard_tables": shards}, replicas)
+        for shards in (True, False)
+    ]
+    assert_same([outcomes[0]], outcomes[1])
+
+
 def test_autograd_grad_is_refused_with_replicas():
     def attempt():
         with pytest.raises(RuntimeError, match="one replica's gradient of the table `table`"):

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.fallback import writable
-from lightning_scalegnn.tensor.redistribute import is_vector, on_rows, route_to, shard, share, vector_of, whole
+from lightning_scalegnn.tensor.redistribute import (
+    is_vector,
+    on_rows,
+    require_no_replicas_between,
+    route_to,
+    shard,
+    share,
+    vector_of,
+    whole,
+)
 from lightning_scalegnn.tensor.route import checked_positions, summed_at
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
@@ -53,6 +62,7 @@ def _scatter_rows(
     if reduce is None:
         assign_rows(out, index, source)
         return out
+    require_no_replicas_between(index.rows, out.rows)
     route = route_to(out.rows, index, merge=is_sum)
     rows_here = on_rows(route.send, share(source, index.rows, dim), dim)
     indices = _broadcast(route.indices, rows_here, dim)

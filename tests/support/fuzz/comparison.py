@@ -40,7 +40,8 @@ REFUSALS = [
     "cannot give one replica's gradient of the table",
     "is assigned to an ordinary tensor's `.data`",
     "more than one element of the written-to tensor refers to a single memory location",
-    "is lined up with a table's",
+    "one replica's tensor is written to a table",
+    "needs one replica's gradient",
 ]
 
 
