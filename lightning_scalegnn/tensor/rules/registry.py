@@ -20,6 +20,8 @@ def functions(names: str) -> Iterator[TorchFunction]:
         prefix, _, name = name.rpartition(".")
         for namespace in [prefix] if prefix else _DEFAULT:
             found = getattr(_NAMESPACES[namespace], name, None)
+            if getattr(found, "__module__", "") == "torch_geometric.hash_tensor":
+                found = getattr(torch._C._VariableFunctions, name)  # PyG wraps `torch.index_select` and `torch.select`.
             if inspect.isgetsetdescriptor(found):
                 yield found.__get__
             elif callable(found) and not isinstance(found, type):
