@@ -8,6 +8,7 @@ import pytorch_lightning
 from torch_geometric.data import Data, Dataset, HeteroData
 
 from lightning_scalegnn.graph.fingerprint import fingerprint
+from lightning_scalegnn.graph.oddities import warn_of_oddities
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
@@ -81,7 +82,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._graph, self._nodes, self._stage_dir = self._graphs["train"], nodes, stage_dir
         if stage_dir is not None and not all(map(store_path, self._graphs.values())):
             raise ValueError("`stage_dir` copies a store, but `data` is none. Write one with `scalegnn convert`.")
-        Samplers(self._graphs, self).check()
+        Samplers(self._graphs, self).check(has_train_nodes=input_train_nodes is not None)
+        warn_of_oddities(self._graphs.values())
         self._walker = None if walks is None else self._walks(walks)
         self._trained_classes: list[object] | None = None  # what a checkpoint's outputs stand for
 

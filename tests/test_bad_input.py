@@ -1,4 +1,4 @@
-"""Bad input is refused when the DataModule is made, before any rank starts. Odd but valid input just works."""
+"""Bad input is named when the DataModule is made, before any rank starts. Odd but valid input just works."""
 
 import copy
 import zipfile
@@ -34,14 +34,7 @@ def with_first(value):
         ("edge_index", torch.Tensor.float, "must be integers"),
         ("edge_index", torch.t, r"must be \[2, num_edges\]. Use `edge_index.t\(\)"),
         ("edge_index", torch.flatten, r"must be \[2, num_edges\]"),
-        ("y", lambda y: y[1:], "`y` has length 66, but the graph has 67 nodes"),
-        ("val_mask", lambda mask: mask[1:], "`val_mask` has length 66"),
-        ("edge_weight", lambda weight: weight[1:], r"`edge_weight` has length \d+, but the graph has \d+ edges"),
-        ("x", with_first(torch.nan), "`x` holds nan at node 0"),
-        ("x", with_first(-torch.inf), "`x` holds -inf at node 0"),
-        ("edge_attr", with_first(torch.inf), "`edge_attr` holds inf at edge 0"),
-        ("x", torch.Tensor.numpy, "`x` is a NumPy array"),
-        ("train_mask", torch.zeros_like, "no training nodes"),
+        ("edge_index", torch.Tensor.numpy, "`edge_index` is a ndarray"),
     ],
 )
 def test_a_bad_graph_is_refused(name, change, message):
@@ -49,6 +42,27 @@ def test_a_bad_graph_is_refused(name, change, message):
     data[name] = change(data[name])
     with pytest.raises((ValueError, TypeError), match=message):
         ScaleGNNDataModule(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("y", lambda y: y[1:], "`y` has length 66, but the graph has 67 nodes"),
+        ("val_mask", lambda mask: mask[1:], "`val_mask` has length 66"),
+        ("edge_weight", lambda weight: weight[1:], r"`edge_weight` has length \d+, but the graph has \d+ edges"),
+        ("x", with_first(torch.nan), "`x` holds nan at node 0"),
+        ("x", with_first(-torch.inf), "`x` holds -inf at node 0"),
+        ("x", lambda x: with_first(torch.nan)(x).to_sparse(), "`x` holds nan at entry 0"),
+        ("edge_attr", with_first(torch.inf), "`edge_attr` holds inf at edge 0"),
+        ("train_mask", torch.zeros_like, "no training nodes"),
+    ],
+)
+def test_a_likely_mistake_that_pyg_accepts_gets_one_warning(name, change, message):
+    data = graphs.directed()
+    data[name] = change(data[name])
+    with pytest.warns(UserWarning, match=message) as caught:
+        list(ScaleGNNDataModule((data, data, data), 30).train_dataloader())
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

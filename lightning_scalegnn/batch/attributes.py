@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
+from lightning_scalegnn.graph.values import Sparse, is_frame
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
 from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
 from lightning_scalegnn.tensor.redistribute import SELECTION
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
+from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from scalegnn_kernels.rows import row_indices
 
 Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it
@@ -42,6 +44,7 @@ class Attributes(ABC):
         self._graph, self._grid, self._executor, self._dtype = graph, nodes.grid, nodes.executor, dtype
         self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
         self._caches: dict[str, TensorCache] = {}
+        self._sparse_locals: dict[str, Tensor] = {}
 
     @abstractmethod
     def own_counts(self) -> list[int]:
@@ -57,9 +60,22 @@ class Attributes(ABC):
         for cache in self._caches.values():
             cache.keep_only_for(layouts)
 
-    def whole_value(self, name: str) -> object:
-        value = self._graph.attributes[name].value
-        return self._cast(value.clone()) if isinstance(value, Tensor) else copy.copy(value)
+    def copy_of(self, value: object) -> object:
+        """The batch's own copy of a value that every rank holds whole."""
+        if isinstance(value, Tensor):
+            return self._cast(value.clone())
+        return copy.deepcopy(value) if is_frame(value) else copy.copy(value)
+
+    def _sparse(self, name: str, rows: Callable[[], Tensor]) -> ShardedSparse:
+        """`rows` returns where the graph holds this rank's. Nothing can write to them, so later batches share them."""
+
+        def read() -> Tensor:
+            if name not in self._sparse_locals:
+                with torch.inference_mode(False):
+                    self._sparse_locals[name] = self._cast(self._graph.take(name, rows()))
+            return self._sparse_locals[name]
+
+        return ShardedSparse(read, self.rows, self._cast(self._graph.take(name, _NO_IDS)))
 
     def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
         example, dim = self._graph.take(name, _NO_IDS), self._graph.attributes[name].dim
@@ -123,10 +139,12 @@ class NodeAttributes(Attributes):
     def value(self, name: str) -> object:
         if self._graph.tensor(name) is not None:
             return self._attribute(name, self._nodes.values)
-        # Lists and arrays have no sharded form, and are held in id order.
-        partition = self._nodes.partition
+        partition, value = self._nodes.partition, self._graph.attributes[name].value
+        if isinstance(value, Sparse):
+            return self._sparse(name, lambda: self._graph.node_rows(partition.own_slots))
+        # Lists, arrays and frames have no sharded form, and are held in id order.
         if partition.is_in_id_order:
-            return self.whole_value(name)
+            return self.copy_of(value)
         slots = partition.all_slots[partition.places(torch.arange(partition.num_nodes))]
         return self._graph.take(name, self._graph.node_rows(slots))
 
@@ -171,8 +189,10 @@ class EdgeAttributes(Attributes):
             return ShardedAdjacency(self.edge_index(), self.tensor(name), shape, self._graph.sparse_layout)
         if isinstance(value, Tensor):
             return self.tensor(name)
+        if isinstance(value, Sparse):
+            return self._sparse(name, lambda: self._graph.edge_rows(self._subgraph.own_edges.entries))
         if self._subgraph.is_as_given:
-            return self.whole_value(name)
+            return self.copy_of(value)
         ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
         return self._graph.take(name, ids.sort().values.cpu())
 

@@ -1,5 +1,7 @@
 """The layout of a batch's nodes."""
 
+import zlib
+
 import numpy as np
 from torch import Tensor
 
@@ -10,13 +12,23 @@ from lightning_scalegnn.utils.caching import cached_method
 
 
 class NodeLayout(Layout):
-    """Those of one type. Every rank can work out where each of them is, so nothing here communicates."""
+    """Those of one type. Every rank can work out where each of them is, so nothing here communicates.
 
-    def __init__(self, nodes: LocalNodes, grid: Grid, rescale: bool) -> None:
+    Attributes:
+        seeds: With `seeds_first`, the name of the mask whose nodes come first.
+        steps: How many batches have had these rows.
+    """
+
+    def __init__(self, nodes: LocalNodes, grid: Grid, rescale: bool, seeds: str | None = None) -> None:
         self.graph, self.partition, self.rescale = nodes.graph, nodes.partition, rescale
         keys = self.partition.own_keys().to(grid.device, non_blocking=True)
         super().__init__(grid, self.partition.num_nodes, self.partition.hop_bounds[-1], keys, None)
-        self.num_seeds = self.length
+        self.num_seeds, self.seeds, self.steps = self.length, seeds, 0
+
+    @cached_method
+    def checksum(self) -> int:
+        """Tells samples of different nodes apart."""
+        return zlib.crc32(self.partition.all_slots.contiguous().numpy().data)
 
     def counts(self) -> list[int]:
         return self.partition.counts

@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from lightning_scalegnn.batch.others import Others, guarded
 from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
 from lightning_scalegnn.graph.sample import SampleData
-from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph
+from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
@@ -19,7 +21,11 @@ Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, i
 
 def as_data(local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: int) -> Data | HeteroData:
     graph = local.graph
-    batch = HeteroData(copy.deepcopy(graph.others)) if isinstance(graph, TypedGraph) else SampleData()
+    batch = SampleData()
+    if isinstance(graph, TypedGraph):
+        batch = HeteroData()
+        for name, value in graph.others.items():
+            batch._global_store[name] = guarded(local, name, _copy_of(value), [])
     for key, attributes in values.items():
         store = store_of(batch, key)
         for name, value in attributes.items():
@@ -52,8 +58,8 @@ def ordinary_batch(local: LocalBatch) -> Batch:
     for (edge_type, name), pairs in local.pairs.items():
         subgraph = local.subgraph_of(edge_type, pairs)
         rows, ids, index = _edges(subgraph)
-        labels = pairs.graph.take("edge_label", rows) if pairs.has_labels else None
-        values[edge_type] |= pairs.as_attributes(name, index, labels, pairs.negatives(ids, subgraph.targets.num_nodes))
+        negatives = pairs.negatives(ids, subgraph.targets.num_nodes)
+        values[edge_type] |= pairs.as_attributes(name, index, partial(pairs.graph.take, rows=rows), negatives)
     seeds = values.get(None, {}).get(local.seeds or "")
     num_seeds = int(seeds.sum()) if isinstance(seeds, Tensor) else sum(map(len, n_ids.values()))
     return as_data(local, values, n_ids, num_seeds)
@@ -69,22 +75,36 @@ def _edges(subgraph: LocalSubgraph) -> tuple[Tensor, Tensor, Tensor]:
     return subgraph.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
 
 
+def _copy_of(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def _adjacency(subgraph: LocalSubgraph) -> Tensor:
+    graph, (rows, _, edge_index) = subgraph.graph, _edges(subgraph)
+    shape = subgraph.targets.num_nodes, subgraph.sources.num_nodes
+    return sparse_adjacency(edge_index, graph.take("adj_t", rows), shape, graph.sparse_layout)
+
+
 def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor]) -> dict[str, object]:
     graph, rows = stores(local.graph)[key], node_rows[ends(key)[1]]
     if key in local.edges:
         edge_rows, _, edge_index = _edges(local.edges[key])
+    others = Others(local, key, graph, _copy_of, len(edge_rows) if key in local.edges else None)
     values: dict[str, object] = {}
     for name, (kind, value, _) in graph.attributes.items():
-        if kind is Kind.EDGE_INDEX:
+        if (refused := others.refused(name)) is not None:
+            values[name] = refused
+        elif kind is Kind.EDGE_INDEX:
             values[name] = edge_index
         elif kind is Kind.ADJACENCY:
-            shape = local.edges[key].targets.num_nodes, local.edges[key].sources.num_nodes
-            values[name] = sparse_adjacency(edge_index, graph.take(name, edge_rows), shape, graph.sparse_layout)
+            values[name] = _adjacency(local.edges[key])
+        elif kind is Kind.MATRIX:
+            values[name] = _adjacency(local.subgraph_of(key, Pairs(value)))
         elif kind is Kind.LISTS:
             values[name], bounds = graph.take_lists(name, rows)
             values[offsets_name(name)] = bounds[:-1]
         elif kind is Kind.OTHER:
-            values[name] = copy.deepcopy(value)
+            values[name] = others.value(name)
         elif kind is not Kind.PAIRS:
             values[name] = graph.take(name, rows if kind is Kind.NODE else edge_rows)
     return values

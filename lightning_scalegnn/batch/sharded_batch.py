@@ -1,13 +1,16 @@
 """From a `LocalBatch` to the batch that the module sees, whose tensors are sharded."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from torch_geometric.data import Data, HeteroData
 
+from lightning_scalegnn.batch import fixed_indices  # noqa: F401  The import adds its watch to the rules.
 from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttributes, NodeAttributes, PairAttributes
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
+from lightning_scalegnn.batch.others import Others
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.graph import EdgeKey, Graph, Kind, StoreKey, ends, offsets_name, stores
 from lightning_scalegnn.sampling import LocalBatch, Pairs, PairsKey
@@ -20,7 +23,7 @@ class ShardedBatch:
     def __init__(self, local: LocalBatch, grid: Grid, dtype: Dtype = None) -> None:
         self._local, self._grid, self._dtype = local, grid, dtype
         self._nodes = {
-            node_type: NodeAttributes(nodes, NodeLayout(nodes, grid, local.rescale), local.seeds, dtype)
+            node_type: NodeAttributes(nodes, NodeLayout(nodes, grid, local.rescale, local.seeds), local.seeds, dtype)
             for node_type, nodes in local.nodes.items()
         }
         self.node_layouts = [nodes.rows for nodes in self._nodes.values()]
@@ -28,7 +31,13 @@ class ShardedBatch:
             layout.siblings = self.node_layouts
         self._edges = {key: EdgeAttributes(edges, *self._ends(key), dtype) for key, edges in local.edges.items()}
         self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {}  # those that every step on these nodes has
-        self._all_reduce_sizes([*self._nodes.values(), *self._edges.values()])
+        self._matrices = {
+            (key, name): EdgeAttributes(local.subgraph_of(key, Pairs(value)), *self._ends(key), dtype)
+            for key, graph in stores(local.graph).items()
+            for name, (kind, value, _) in graph.attributes.items()
+            if kind is Kind.MATRIX
+        }
+        self._all_reduce_sizes([*self._nodes.values(), *self._edges.values(), *self._matrices.values()])
 
     def data(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Data | HeteroData:
         """A new batch. Whatever a step does to it, the next one starts from the graph's values.
@@ -40,29 +49,36 @@ class ShardedBatch:
         return as_data(self._local, self.values(pairs), n_ids, sum(nodes.num_seeds for nodes in self.node_layouts))
 
     def values(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Values:
-        lasting = [*self._nodes.values(), *self._edges.values(), *self._pairs.values()]
+        lasting = [*self._nodes.values(), *self._edges.values(), *self._matrices.values(), *self._pairs.values()]
         layouts = [layout for attributes in lasting for layout in attributes.layouts()]
         for attributes in lasting:
             attributes.forget_all_but(layouts)
-        values = {key: self._values_of(key, graph) for key, graph in stores(self._local.graph).items()}
-        for (edge_type, name), chosen in (self._local.pairs if pairs is None else pairs).items():
+        for nodes in self.node_layouts:
+            nodes.steps += 1
+        local = self._local if pairs is None else replace(self._local, pairs=pairs)
+        values = {key: self._values_of(local, key, graph) for key, graph in stores(local.graph).items()}
+        for (edge_type, name), chosen in local.pairs.items():
             edges = self._pair_attributes(edge_type, chosen)
-            labels = edges.tensor("edge_label") if chosen.has_labels else None
             negatives = None if chosen.mode is None else chosen.negatives(edges.rows.keys, edges.targets.length)
             negatives = None if negatives is None else ShardedTensor(negatives, edges.rows)
-            values[edge_type] |= chosen.as_attributes(name, edges.edge_index(), labels, negatives)
+            values[edge_type] |= chosen.as_attributes(name, edges.edge_index(), edges.value, negatives)
         return values
 
-    def _values_of(self, key: StoreKey, graph: Graph) -> dict[str, object]:
-        nodes = self._nodes[ends(key)[1]]
+    def _values_of(self, local: LocalBatch, key: StoreKey, graph: Graph) -> dict[str, object]:
+        nodes, edges = self._nodes[ends(key)[1]], self._edges.get(key)
+        others = Others(local, key, graph, nodes.copy_of, None if edges is None else edges.rows.length)
         values: dict[str, object] = {}
         for name, (kind, *_) in graph.attributes.items():
-            if kind is Kind.LISTS:
+            if (refused := others.refused(name)) is not None:
+                values[name] = refused
+            elif kind is Kind.MATRIX:
+                values[name] = self._matrices[key, name].value("adj_t")
+            elif kind is Kind.LISTS:
                 values[name], values[offsets_name(name)] = nodes.lists(name)
             elif kind is Kind.NODE:
                 values[name] = nodes.value(name)
             elif kind is Kind.OTHER:
-                values[name] = self._edges.get(key, nodes).whole_value(name)
+                values[name] = others.value(name)
             elif kind is not Kind.PAIRS:
                 values[name] = self._edges[key].value(name)
         return values

@@ -1,7 +1,9 @@
 """What one `fit`, `validate`, `test` or `predict` has settled. A tensor reaches it through its grid, as `grid.run`."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -30,6 +32,8 @@ class RunContext:
     phases: Phases = field(default_factory=Phases)
 
     gathers: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # by line and operation: the shape
+    watched_lines: dict[Hashable, Any] = field(default_factory=dict)  # what each has indexed a sample's rows with
+    fixed_indices: list[Callsite] = field(default_factory=list)  # the lines where that was the same each time
     tiers_taken: set[Tier] = field(default_factory=set)  # since the current layer was called
     layer_tiers: WeakKeyDictionary[nn.Module, Tier] = field(default_factory=WeakKeyDictionary)  # each one's costliest
     deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # these must be finite
+FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # a value that is not finite is warned of
 
 
 class Kind(Enum):
@@ -13,9 +13,10 @@ class Kind(Enum):
     EDGE = "edge"  # one row an edge
     EDGE_INDEX = "edge_index"
     ADJACENCY = "adj_t"  # a sparse `adj_t`; the attribute's value is its entries
-    PAIRS = "pairs"  # an `edge_label_index`; the value is a graph of those pairs, with their `edge_label`
+    MATRIX = "matrix"  # a sparse adjacency beside the graph's edges; the value is a graph with it as `adj_t`
+    PAIRS = "pairs"  # an `edge_label_index`; the value is a graph of those pairs, with their attributes
     LISTS = "lists"  # ids, any number for each node; the value is a `Lists`
-    OTHER = "other"  # every batch gets it whole
+    OTHER = "other"  # a batch gets it whole, as far as that is right; see `batch/others.py`
 
 
 class Lists(NamedTuple):
@@ -37,6 +38,12 @@ def is_pairs_name(name: str) -> bool:
 
 def labels_name(pairs: str) -> str:
     return pairs.removesuffix("_index")
+
+
+def pair_suffix(name: str) -> str:
+    """`time` for `edge_label_time` or `val_edge_label_time`. Empty for other names, and for those of node ids."""
+    suffix = name.partition("edge_label_")[2]
+    return "" if "index" in suffix else suffix
 
 
 class Attribute(NamedTuple):

@@ -11,6 +11,7 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.store.format import as_bytes, manifest_checksum, spans
 from lightning_scalegnn.graph.stored import StoredGraph
 from lightning_scalegnn.graph.typed import AnyGraph, stores
+from lightning_scalegnn.graph.values import Sparse
 
 _KNOWN: "WeakKeyDictionary[Graph, dict[str, str]]" = WeakKeyDictionary()
 
@@ -41,10 +42,12 @@ def _contents(graph: Graph) -> dict[str, str]:
         return {"store": f"checksum {manifest_checksum(graph.store.manifest):08x}"} | masks
     found = {"edges": _checksum(graph.adjacency.indptr, graph.adjacency.indices, graph.edge_ids)}
     for name, (kind, value, _) in graph.attributes.items():
-        if kind is Kind.PAIRS:
+        if kind in (Kind.PAIRS, Kind.MATRIX):
             found[f"`{name}`"] = ", ".join(_of(value).values())
         elif kind is Kind.LISTS:
             found[f"`{name}`"] = _checksum(value.values, value.bounds)
+        elif isinstance(value, Sparse):
+            found[f"`{name}`"] = _checksum(value.coo.values(), value.coo.indices().t())
         elif isinstance(value, Tensor):
             found[f"`{name}`"] = _checksum(value)
     return found

@@ -9,8 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph.attributes import Attribute
+from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.graph.values import rows_of
 from lightning_scalegnn.utils.device import own_memory
 from scalegnn_kernels import Csr, empty
 from scalegnn_kernels.selecting import row_entries
@@ -65,7 +66,7 @@ class Graph(ABC):
         if isinstance(value, Tensor):
             shape = (*value.shape[:dim], len(rows), *value.shape[dim + 1 :])
             return torch.index_select(value, dim, rows, out=empty(shape, value.dtype, "cpu"))
-        return value.take(rows.numpy(), dim) if isinstance(value, np.ndarray) else [value[i] for i in rows.tolist()]
+        return rows_of(value, rows, dim)
 
     def take_lists(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The lists at these `node_rows`, joined, and their bounds."""
@@ -77,6 +78,13 @@ class Graph(ABC):
         """An attribute as it is held. All node attributes have their rows in one order, but not the ids'."""
         attribute = self.attributes.get(name)
         return attribute.value if attribute is not None and isinstance(attribute.value, Tensor) else None
+
+    def node_mask(self, name: str) -> Tensor | None:
+        """An attribute, if it is a flat boolean tensor with an entry for each node."""
+        mask = self.tensor(name)
+        if mask is None or self.attributes[name].kind is not Kind.NODE:
+            return None
+        return mask if mask.dtype == torch.bool and mask.ndim == 1 else None
 
     @cached_property
     def listed_edges(self) -> tuple[Tensor, Tensor]:

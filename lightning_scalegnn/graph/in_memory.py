@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -11,18 +10,15 @@ from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from lightning_scalegnn.graph import validation
-from lightning_scalegnn.graph.attributes import FEATURES, Attribute, Kind, Lists, labels_name, offsets_name
-from lightning_scalegnn.graph.classification import (
-    EDGE_NAMES,
-    NODE_NAMES,
-    classify,
-    edges_of_adj_t,
-    length_of,
-    stated_num_nodes,
-)
+from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists, labels_name, offsets_name
+from lightning_scalegnn.graph.classification import classify, count_nodes, edges_of_adj_t, is_matrix
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from lightning_scalegnn.graph.pairs import nest_pair_attributes
+from lightning_scalegnn.graph.values import Sparse, is_ids, length_of
 from scalegnn_kernels import Csr
+
+_ADJACENCY_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 class MemoryGraph(Graph):
@@ -31,7 +27,7 @@ class MemoryGraph(Graph):
     Args:
         data: A `Data`, or one node type's or edge type's store of a `HeteroData`.
         splits: Masks or index lists that replace the graph's own masks.
-        check_attributes: Off for a batch from the user's loader, whose `y` may be one label for each graph.
+        check_attributes: Off for a batch from the user's loader, whose pairs and lists need not fit its nodes.
         sizes: For one type of a typed graph, or for pairs, the numbers of its sources and of its targets.
         only: For those, what their attributes may run over.
     """
@@ -46,14 +42,17 @@ class MemoryGraph(Graph):
     ) -> None:
         self.is_shared = False  # with the host's other ranks
         values = {name: _on_host(name, value) for name, value in data.to_dict().items()}
-        if "adj_t" in values:
-            edge_index, values["adj_t"] = edges_of_adj_t(values, sizes)
-            self.sparse_layout = data.adj_t.layout
+        has_edge_index = "edge_index" in values and not isinstance(values["edge_index"], Sparse)
+        adj_t: Any = None if has_edge_index else values.get("adj_t")
+        is_adjacency = _fits(adj_t, sizes)
+        if is_adjacency:
+            edge_index, values["adj_t"] = edges_of_adj_t({"adj_t": adj_t.tensor}, sizes)
+            self.sparse_layout = adj_t.tensor.layout
         else:
-            edge_index = values.get("edge_index", torch.empty(2, 0, dtype=torch.long))
+            edge_index = values["edge_index"] if has_edge_index else torch.empty(2, 0, dtype=torch.long)
             validation.check_edge_index(edge_index)
             edge_index = edge_index if edge_index.dtype == torch.int32 else edge_index.long()
-        sizes = sizes or (_count_nodes(data, values, edge_index),) * 2
+        sizes = sizes or (_count_nodes(data.to_dict(), values, edge_index),) * 2
         validation.check_ends("edge_index", edge_index, sizes)
         values |= validation.split_masks(splits, sizes[1])
 
@@ -62,16 +61,18 @@ class MemoryGraph(Graph):
                 return pairs_graph(name, values[name], values.get(labels_name(name)), sizes)
             return _lists(name, values[name], values[offsets_name(name)])
 
-        self.attributes = classify(values, sizes[1], edge_index.size(1), only, nest, data, check_attributes)
-        if "adj_t" in values:
-            self.attributes["adj_t"] = Attribute(Kind.ADJACENCY, values["adj_t"])
-        for name, (kind, value, _) in self.attributes.items():
-            if check_attributes and (name in FEATURES or name == "adj_t") and isinstance(value, Tensor):
-                validation.check_finite(name, value, "node" if kind is Kind.NODE else "edge")
+        self.attributes = classify(values, sizes[1], edge_index.size(1), only, nest, data, check_attributes, False)
+        for name, value in values.items():
+            if name == "adj_t" and is_adjacency:
+                self.attributes[name] = Attribute(Kind.ADJACENCY, value)
+            elif only is not Kind.NODE and is_matrix(name, value) and _fits(value, sizes):
+                matrix = MemoryGraph(Data(adj_t=value.tensor), sizes=sizes, only=Kind.EDGE)
+                self.attributes[name] = Attribute(Kind.MATRIX, matrix)
         sources, targets = (_slots(count).index_select(0, ends) for ends, count in zip(edge_index, sizes, strict=True))
         super().__init__(*Csr.from_coo(targets, sources, sizes[::-1]))
         # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
         self.has_loops = bool((sources == targets).any())
+        nest_pair_attributes(self, is_as_given=True)
 
     def node_rows(self, slots: Tensor) -> Tensor:
         return ids_of(slots, self.num_nodes)
@@ -112,11 +113,17 @@ def refuse_sparse_tensor(name: str, value: object) -> None:
 
 def _on_host(name: str, value: object) -> Any:
     refuse_sparse_tensor(name, value)
-    if isinstance(value, np.ndarray) and name in NODE_NAMES | EDGE_NAMES | {"edge_index"}:
-        raise TypeError(f"`{name}` is a NumPy array, but must be a tensor. Use `torch.from_numpy({name})`.")
-    if name != "adj_t" and is_sparse(value):
-        raise TypeError(f"`{name}` is a sparse tensor, but only `adj_t` may be. Use `{name}.to_dense()`.")
-    return plain_on_host(value) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return Sparse(plain_on_host(value)) if value.layout != torch.strided else plain_on_host(value)
+
+
+def _fits(matrix: object, sizes: tuple[int, int] | None) -> bool:
+    """Whether it has a row for each target and a column for each source. Without `sizes`, whether it is square."""
+    if not isinstance(matrix, Sparse) or matrix.tensor.layout not in _ADJACENCY_LAYOUTS:
+        return False
+    has_two_sparse_dims = matrix.ndim - matrix.tensor.dense_dim() == 2
+    return has_two_sparse_dims and matrix.shape[:2] == (sizes[::-1] if sizes else (matrix.shape[0],) * 2)
 
 
 def plain_on_host(tensor: Tensor) -> Tensor:
@@ -124,12 +131,14 @@ def plain_on_host(tensor: Tensor) -> Tensor:
     return (tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor).detach().cpu()
 
 
-def _count_nodes(data: Data, values: Mapping[str, object], edge_index: Tensor) -> int:
-    count = stated_num_nodes(values)
-    if count is None and "adj_t" in values:
-        count = data.adj_t.size(0)
-    if count is None and edge_index.numel():
-        count = int(edge_index.max()) + 1
-    if count is None or count < 1:
+def _count_nodes(given: Mapping[str, Any], values: Mapping[str, object], edge_index: Tensor) -> int:
+    def least() -> int:
+        matrices = [value for name, value in given.items() if name in ("adj", "adj_t", "edge_index")]
+        sizes = [len(matrix) for matrix in matrices if is_sparse(matrix)]
+        ids = [ids for ids in (edge_index, values.get("face")) if isinstance(ids, Tensor) and is_ids(ids)]
+        return max([*sizes, *(int(each.max()) + 1 for each in ids if each.numel())], default=0)
+
+    count = count_nodes(values, edge_index.size(1), least)
+    if count < 1:
         raise ValueError("The graph has no nodes. Give it features `x`, or set `num_nodes`.")
     return count

@@ -1,14 +1,17 @@
 """A graph of several node types and edge types."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
 from lightning_scalegnn.graph.attributes import Kind
+from lightning_scalegnn.graph.classification import count_nodes
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 
@@ -95,7 +98,7 @@ def map_types(
     """`build` each node type and each edge type, from its store and `MemoryGraph`'s `sizes` and `only`."""
     counts, nodes, relations = {}, {}, {}
     for node_type, store in data.node_items():
-        if (count := store.num_nodes) is None:
+        if (count := _size_of(data, node_type)) is None:
             raise ValueError(
                 f"The size of the node type {node_type!r} is unknown. Set `data[{node_type!r}].num_nodes`."
             )
@@ -109,6 +112,22 @@ def map_types(
         with blamed_on(edge_type):
             relations[edge_type] = build(store, (counts[edge_type[0]], counts[edge_type[2]]), Kind.EDGE)
     return nodes, relations
+
+
+def _size_of(data: HeteroData, node_type: str) -> int | None:
+    """As PyG tells it, or else from the type's other attributes and the ids in its edges."""
+    store = data[node_type]
+    with warnings.catch_warnings(action="ignore"):
+        if store.num_nodes is not None:
+            return store.num_nodes
+
+    def least() -> int:
+        lists = [(ends(key), edges.get("edge_index")) for key, edges in data.edge_items()]
+        lists = [(types, index) for types, index in lists if isinstance(index, Tensor) and index.ndim == 2]
+        ids = [row for types, index in lists for end, row in zip(types, index, strict=False) if end == node_type]
+        return max((int(row.max()) + 1 for row in ids if len(row)), default=0)
+
+    return count_nodes(store.to_dict(), 0, least) or None
 
 
 def in_memory(data: Data | HeteroData, splits: Mapping[str, object] | None = None, check: bool = True) -> AnyGraph:

@@ -54,18 +54,22 @@ def check_node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
 
 def check_length(name: str, length: int | None, expected: int, unit: str) -> None:
     if length != expected:
-        found = "is a single value" if length is None else f"has length {length}"
-        raise ValueError(
-            f"`{name}` {found}, but the graph has {expected} {unit}s. Give it one row for each {unit}, or remove it."
-        )
+        raise ValueError(length_message(name, length, expected, unit))
 
 
-def check_finite(name: str, values: Tensor, unit: str, first_row: int = 0) -> None:
-    if at := first_not_finite(values):
-        raise ValueError(
-            f"`{name}` holds {float(values[at])} at {unit} {first_row + at[0]}, but features must be finite, not NaN "
-            f"or infinite. Replace such values, for instance with `{name}.nan_to_num(0, 0, 0)`."
-        )
+def length_message(name: str, length: int | None, expected: int, unit: str) -> str:
+    found = "is a single value" if length is None else f"has length {length}"
+    return f"`{name}` {found}, but the graph has {expected} {unit}s. Give it one row for each {unit}, or remove it."
+
+
+def not_finite(name: str, values: Tensor, unit: str, first_row: int = 0) -> str | None:
+    """A warning's text, if some feature is NaN or infinite."""
+    if values.ndim == 0 or not (at := first_not_finite(values)):
+        return None
+    return (
+        f"`{name}` holds {float(values[at])} at {unit} {first_row + at[0]}. Unless the module replaces such values, "
+        f"for instance with `{name}.nan_to_num(0, 0, 0)`, they make its loss NaN."
+    )
 
 
 def first_not_finite(values: Tensor) -> tuple[int, ...] | None:

@@ -1,6 +1,8 @@
 """The pairs of nodes that a batch is to score, and their negatives. Every rank derives them alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, labels_name
+from lightning_scalegnn.graph.attributes import pair_suffix
+from lightning_scalegnn.graph.values import length_of, rows_of
 from lightning_scalegnn.sampling.subset import Subset
 
 PAIRS = "edge_label_index"
@@ -43,10 +47,24 @@ class Pairs:
         return ((high + low * 2.0**-24) * num_targets).long()
 
     def as_attributes(
-        self, name: str, index: Tensor, labels: Tensor | None, negatives: Tensor | None
-    ) -> dict[str, Tensor]:
-        """Named and ordered as by PyG's `LinkNeighborLoader`. The tensors may be sharded."""
-        values = {name: index} | ({} if labels is None else {labels_name(name): labels})
+        self, name: str, index: Tensor, read: Callable[[str], Any], negatives: Tensor | None
+    ) -> dict[str, object]:
+        """Named and ordered as by PyG's `LinkNeighborLoader`. The tensors may be sharded.
+
+        Args:
+            read: Returns the batch's rows of one of `graph`'s attributes.
+        """
+        values = self._with_negatives(name, index, read("edge_label") if self.has_labels else None, negatives)
+        for own, (kind, _, dim) in self.graph.attributes.items():
+            if kind is Kind.EDGE and (suffix := pair_suffix(own)):
+                value = read(own)
+                if negatives is not None and self.mode == "binary":  # A negative has the values of its pair.
+                    value = _repeated(value, 1 + self.amount, dim)
+                values[own] = values[f"{labels_name(name)}_{suffix}"] = value
+        return values
+
+    def _with_negatives(self, name: str, index: Tensor, labels: Any, negatives: Tensor | None) -> dict[str, object]:
+        values: dict[str, object] = {name: index} | ({} if labels is None else {labels_name(name): labels})
         if negatives is None:
             return values
         if self.mode == "triplet":
@@ -62,6 +80,12 @@ class Pairs:
         assert self.drawn is not None
         adjacency, (entries,) = self.graph.adjacency, self.drawn.within([(0, self.graph.num_edges)])
         return adjacency.indices.numpy()[entries], adjacency.indptr.numpy().searchsorted(entries, "right") - 1
+
+
+def _repeated(value: Any, times: int, dim: int) -> object:
+    if isinstance(value, Tensor):
+        return torch.cat([value] * times, dim)
+    return rows_of(value, torch.arange(length_of(value, dim) or 0).repeat(times), dim)
 
 
 def stage_pairs(graph: AnyGraph, split: str | None) -> dict[PairsKey, Pairs]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Grid
-from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, NodeKey, StoreKey, ends
+from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.partition import NodePartition
@@ -52,9 +52,8 @@ class LocalNodes:
     @property
     def split_masks(self) -> list[str]:
         """Of `train_mask` and its kin, those that are plain masks of these nodes."""
-        attributes = self.graph.attributes
-        masks = {name: a.value for name, a in attributes.items() if name in _SPLIT_MASKS and a.kind is Kind.NODE}
-        return [name for name, mask in masks.items() if mask.dtype == torch.bool and mask.ndim == 1]
+        masks = (name for name in self.graph.attributes if name in _SPLIT_MASKS)
+        return [name for name in masks if self.graph.node_mask(name) is not None]
 
     def values(self, name: str) -> Tensor:
         if name in self.read_ahead:
@@ -98,8 +97,8 @@ class LocalBatch:
     def is_whole(self) -> bool:
         return all(nodes.partition.subset is None for nodes in self.nodes.values())
 
-    def subgraph_of(self, edge_type: EdgeKey, pairs: Pairs) -> LocalSubgraph:
-        """Pairs are cut out as edges are."""
+    def subgraph_of(self, edge_type: StoreKey, pairs: Pairs) -> LocalSubgraph:
+        """Pairs, and a second adjacency's entries, are cut out as edges are."""
         sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
         return LocalSubgraph(pairs.graph, targets.partition, sources.partition, None, targets.offloader, pairs.drawn)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol, SupportsIndex, TypeAlias
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, TypedGraph, edge_sets, known_type, node_sets
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, TypedGraph, edge_sets, ends, known_type, node_sets
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.sample import EVERY_NODE
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
@@ -64,7 +64,7 @@ class Samplers:
         if options.eval_batch_size is None or options.eval_batch_size >= graph.num_nodes:
             return whole
         schedule = Schedule(graph.num_nodes, options.eval_batch_size, options.seed)
-        if f"{split}_mask" in self._untyped(split).attributes:
+        if (mask := self._untyped(split).attributes.get(f"{split}_mask")) is not None and mask.kind is Kind.NODE:
             schedule = EvaluationSchedule(**vars(schedule), split=self._split(split, "eval_batch_size"))
         rank_zero_info(
             f"The {split} metrics are approximate: they are taken on {schedule.steps:,} samples of about "
@@ -77,7 +77,8 @@ class Samplers:
         graph, seeds = self.graphs["test"], EVERY_NODE if self.options.seeds_first else None
         return UniformSampler(graph, self._schedule(graph), seeds, pairs=stage_pairs(graph, "test"))
 
-    def check(self) -> None:
+    def check(self, has_train_nodes: bool) -> None:
+        """`has_train_nodes` says whether `input_train_nodes` was given."""
         graph, options = self.graphs["train"], self.options
         if len({isinstance(graph, TypedGraph) for graph in self.graphs.values()}) > 1:
             raise TypeError("The three graphs must all be `Data` or all be `HeteroData`.")
@@ -93,13 +94,14 @@ class Samplers:
         if options.train_fraction is not None:
             self._check_fraction()
         if isinstance(graph, Graph) and (mask := graph.tensor("train_mask")) is not None and not mask.any():
-            raise ValueError(
+            message = (
                 "The graph has no training nodes: `train_mask` selects none. Pass `input_train_nodes`, or delete "
-                "the mask if you only evaluate."
+                "the mask if the module does not use it."
             )
-        sizes = (self._schedule(graph, options.batch_size).sample_size, options.eval_batch_size or graph.num_nodes)
-        if options.seeds_first or min(sizes) < graph.num_nodes:
-            _refuse_other_indices(graph)
+            if has_train_nodes or options.seeds_first or options.train_fraction is not None:
+                raise ValueError(message)
+            rank_zero_warn(message, stacklevel=6)
+        self._schedule(graph, options.batch_size)  # It refuses unknown types.
         if options.edge_batch_size is not None or options.neg_sampling is not None:
             self._pairs_to_train_on(stage_pairs(graph, "train"))
         for split in SPLITS[1:]:
@@ -153,11 +155,12 @@ class Samplers:
         return Split(graph.slots_where(self._mask(split, option)).numpy(), graph.num_nodes)
 
     def _mask(self, split: str, option: str) -> torch.Tensor:
-        mask = self._untyped(split).tensor(f"{split}_mask")
-        if mask is None or mask.dtype != torch.bool or mask.ndim != 1:
-            found = "no such mask" if mask is None else f"one of dtype {mask.dtype} and shape {list(mask.shape)}"
+        graph, name = self._untyped(split), f"{split}_mask"
+        if (mask := graph.node_mask(name)) is None:
+            given = graph.tensor(name)
+            found = "no such tensor" if given is None else f"one of dtype {given.dtype} and shape {list(given.shape)}"
             raise ValueError(
-                f"`{option}` needs a flat boolean `{split}_mask`, but the graph has {found}. "
+                f"`{option}` needs a flat boolean `{name}` of the nodes, but the graph has {found}. "
                 f"Pass `input_{split}_nodes`."
             )
         return mask
@@ -179,23 +182,12 @@ class Samplers:
         self._mask("train", "train_fraction")
 
 
-def _refuse_other_indices(graph: AnyGraph) -> None:
-    for edges in edge_sets(graph).values():
-        for name, (kind, value, _) in edges.attributes.items():
-            if kind is not Kind.EDGE_INDEX and "index" in name and getattr(value, "ndim", 0) == 2:
-                raise ValueError(
-                    f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index` "
-                    "and `edge_label_index` are renumbered with them. Rename it to end in `_edge_label_index`, delete "
-                    "it, or train on the whole graph with `batch_size=None`."
-                )
-
-
 def _warn_of_leaks(graph: AnyGraph, split: str, held_out: Mapping[PairsKey, Pairs]) -> None:
     """Looks up some positive pairs among the training edges of their type, and reversed in any type that leads back."""
     for (edge_type, name), pairs in held_out.items():
         entries = torch.arange(0 if name.startswith("neg_") else min(pairs.graph.num_edges, _CHECKED_PAIRS))
-        if pairs.has_labels and (labels := pairs.graph.take("edge_label", pairs.graph.edge_rows(entries))).ndim == 1:
-            entries = entries[labels > 0]
+        if pairs.has_labels and (labels := pairs.graph.tensor("edge_label")) is not None and labels.ndim == 1:
+            entries = entries[labels[pairs.graph.edge_rows(entries)] > 0]
         adjacency = pairs.graph.adjacency
         sources = adjacency.indices[entries].long()
         targets = torch.searchsorted(adjacency.indptr, entries, right=True) - 1
@@ -213,14 +205,11 @@ def _warn_of_leaks(graph: AnyGraph, split: str, held_out: Mapping[PairsKey, Pair
 
 
 def _leads_back(other: EdgeKey, edge_type: EdgeKey) -> bool:
-    if edge_type is None:
-        return True
-    source, name, target = edge_type
-    return other == (target, f"rev_{name}", source) or (other == edge_type and source == target)
+    return ends(other) == ends(edge_type)[::-1]
 
 
 def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> float:
-    if int(targets.max()) >= edges.num_nodes:
+    if int(targets.max()) >= edges.num_nodes or int(sources.max()) >= edges.num_sources:
         return 0
     rows, where = targets.unique(return_inverse=True)
     block = edges.adjacency.take_rows(rows)

@@ -60,6 +60,6 @@ def _read_ahead(nodes: LocalNodes, rank: GridRank) -> dict[str, Tensor]:
     """What nearly every step needs."""
     nodes.partition.own_keys()
     values = {name: nodes.values(name) for name in nodes.split_masks}
-    if "x" in nodes.graph.attributes and nodes.graph.attributes["x"].kind is Kind.NODE:
+    if nodes.graph.tensor("x") is not None and nodes.graph.attributes["x"].kind is Kind.NODE:
         values["x"] = device.pinned(nodes.values("x"), rank.device)
     return values

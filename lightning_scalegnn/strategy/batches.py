@@ -30,6 +30,7 @@ from lightning_scalegnn.sampling import GridRank, LocalBatch, Sample, UniformSam
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
+from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from lightning_scalegnn.utils.prefetch import one_ahead
 
 T = TypeVar("T")
@@ -142,7 +143,7 @@ def _contains_shards(batch: object) -> bool:
     found: list[BaseData | Tensor] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
     values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
-    return any(isinstance(value, ShardedTensor | ShardedAdjacency | TableWeight) for value in values)
+    return any(isinstance(value, ShardedSparse | ShardedTensor | ShardedAdjacency | TableWeight) for value in values)
 
 
 def _is_one_graph(data: Data | HeteroData) -> bool:
@@ -194,7 +195,7 @@ def made_whole(value: T) -> T:
             return copy.copy(item).apply(convert)
         if isinstance(item, TableWeight):
             return whole(item.detach())  # type: ignore[arg-type]
-        if isinstance(item, ShardedAdjacency):
+        if isinstance(item, ShardedAdjacency | ShardedSparse):
             return item.whole()
         return whole(item) if isinstance(item, ShardedTensor) else item
 

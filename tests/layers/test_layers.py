@@ -173,8 +173,9 @@ def test_a_second_edge_index_is_not_taken_for_the_first():
     batch = sharded_batch(data, make_grid((1, 1, 1)))
     with adapted(layer):
         assert_close(whole(layer(batch.x, batch.edge_index_back)), layer(data.x, data.edge_index_back))
+    batch = next(iter(ScaleGNNDataModule(data, batch_size=30).train_dataloader()))
     with pytest.raises(ValueError, match="`edge_index_back` holds node ids"):
-        ScaleGNNDataModule(data, batch_size=30)
+        layer(batch.x, batch.edge_index_back)
 
 
 @pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.GATConv])

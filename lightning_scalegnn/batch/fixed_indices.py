@@ -1,0 +1,165 @@
+"""Notices an index that the module keeps, such as `split_idx["train"]`, on rows that each batch numbers anew.
+
+Each line is watched for its first few batches. Nothing here communicates, or changes what a call does.
+"""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.batch.guards import GraphIds
+from lightning_scalegnn.batch.indexing import INDEXING, lookups
+from lightning_scalegnn.batch.nodes import NodeLayout
+from lightning_scalegnn.graph import ids_of, slots_of
+from lightning_scalegnn.sampling.links import SPLITS
+from lightning_scalegnn.tensor import Layout, ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor.sharded import FALLBACKS, RULES, Rule
+from lightning_scalegnn.utils.callsite import callsite
+
+ADVICE = (
+    "A sample, or a batch with `seeds_first`, numbers its rows anew, so the graph's node ids name other nodes there. "
+    "Pass the ids to ScaleGNNDataModule as `input_train_nodes` (or `input_val_nodes`, `input_test_nodes`), and select "
+    "with `batch.train_mask`. `batch.n_id` has each row's id."
+)
+_WATCHED_BATCHES = 4
+_KEPT_INDICES = 8  # of one line
+_FEW = 2  # So few rows may be the same twice by chance.
+
+
+class FixedIndexWarning(UserWarning):
+    """The same index selected rows of batches whose nodes differ."""
+
+
+class _Sighting(NamedTuple):
+    given: object  # Holding it keeps its memory from being reused.
+    positions: Tensor
+    batch: int
+
+
+@dataclass
+class _Line:
+    batches: list[object] = field(default_factory=list)
+    sightings: list[_Sighting] = field(default_factory=list)
+    is_settled: bool = False
+
+
+def watch_index(rows: Layout, index: Any) -> None:
+    """Note that `index` names some of `rows`, and warn once in a run if it is fixed."""
+    if not _is_watched(rows, index):
+        return
+    assert isinstance(rows, NodeLayout)
+    if isinstance(index, GraphIds):
+        raise index.refusal()
+    run, site = rows.grid.run, callsite()
+    line = run.watched_lines.setdefault((site, rows.graph, rows.seeds, torch.is_grad_enabled()), _Line())
+    if line.is_settled or site in run.fixed_indices:
+        return
+    if _is_fixed(line, rows, index):
+        run.fixed_indices.append(site)
+        if len(run.fixed_indices) == 1 and rows.grid.world.rank == 0:
+            message = f"At {site}, a fixed index or mask selects rows of the batch. {ADVICE}"
+            warnings.warn_explicit(message, FixedIndexWarning, site.filename, site.lineno)
+    if len(line.batches) > _WATCHED_BATCHES:
+        line.is_settled, line.sightings = True, []
+
+
+def _is_watched(rows: Layout, index: object) -> bool:
+    return isinstance(rows, NodeLayout) and not rows.partition.is_in_id_order and not isinstance(index, ShardedTensor)
+
+
+def _is_fixed(line: _Line, rows: NodeLayout, index: Any) -> bool:
+    is_sample = rows.partition.subset is not None
+    batch = rows.checksum() if is_sample else (id(rows), rows.steps)
+    if batch not in line.batches:
+        line.batches.append(batch)
+    positions, number = _positions(index, rows.length), line.batches.index(batch)
+    if positions is None or _is_right_for_any_nodes(rows, distinct := positions.unique()):
+        return False
+    if _is_a_split(rows, distinct):
+        return True
+    # What a step computes from the batch is the same whenever the nodes are, and a pattern is so in any case.
+    must_be_kept = not is_sample or _is_pattern(positions, distinct, rows.length)
+    for earlier in line.sightings:
+        is_equal = earlier.batch != number and torch.equal(earlier.positions, positions)
+        if is_equal and (not must_be_kept or _is_same_memory(earlier.given, index)):
+            return True
+    if sum(earlier.batch == number for earlier in line.sightings) < _KEPT_INDICES:
+        line.sightings.append(_Sighting(index, positions, number))
+    return False
+
+
+def _positions(index: Any, length: int) -> Tensor | None:
+    """A copy on the host. `None` for an index that selects nothing, or that torch is about to refuse."""
+    try:
+        values = index.detach().cpu() if isinstance(index, Tensor) else torch.from_numpy(np.array(index))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if values.ndim == 0 or values.is_floating_point() or values.layout != torch.strided:
+        return None
+    if values.dtype == torch.bool:
+        if len(values) != length:
+            return None
+        values = values.nonzero()[:, 0]
+    if values.numel() == 0 or not -length <= values.min() <= values.max() < length:
+        return None
+    return values.long() % length
+
+
+def _is_right_for_any_nodes(rows: NodeLayout, distinct: Tensor) -> bool:
+    """All rows, the first of the seeds, or rows that `seeds_first` has left in their places."""
+    if len(distinct) == rows.length:
+        return True
+    if rows.seeds is not None and len(distinct) == int(distinct[-1]) + 1 <= rows.num_seeds:
+        return True
+    if rows.partition.subset is not None:
+        return False
+    return torch.equal(ids_of(rows.partition.places(distinct), rows.length), distinct)
+
+
+def _is_a_split(rows: NodeLayout, ids: Tensor) -> bool:
+    """Whether these are just the ids that one of the graph's masks selects."""
+    graph = rows.graph
+    for mask in (graph.node_mask(f"{split}_mask") for split in SPLITS):
+        if mask is None or len(ids) <= _FEW:
+            continue
+        if mask[graph.node_rows(slots_of(ids, graph.num_nodes))].all() and mask.count_nonzero() == len(ids):
+            return True
+    return False
+
+
+def _is_pattern(positions: Tensor, distinct: Tensor, length: int) -> bool:
+    """Such as `torch.arange(k)`, or anything else that a step might build from the number of rows alone."""
+    is_few = min(len(distinct), length - len(distinct)) <= _FEW
+    return is_few or positions.ndim > 1 or len(distinct.diff().unique()) == 1
+
+
+def _is_same_memory(earlier: object, index: object) -> bool:
+    if isinstance(earlier, Tensor) and isinstance(index, Tensor):
+        return earlier.data_ptr() == index.data_ptr()
+    if isinstance(earlier, np.ndarray) and isinstance(index, np.ndarray):
+        return np.may_share_memory(earlier, index)
+    return earlier is index and not isinstance(index, tuple)  # Python keeps a literal tuple for the next call.
+
+
+def _watching(rule: Rule | None) -> Rule:
+    def watched(func: TorchFunction, *args: Any, **kwargs: Any) -> Any:
+        is_watched = False
+        for target, dim, index in lookups(func, args, kwargs):
+            if isinstance(target, ShardedTensor) and dim == target.row_dim and _is_watched(target.rows, index):
+                is_watched = True
+                watch_index(target.rows, index)
+        try:
+            return (rule or FALLBACKS["gather"])(func, *args, **kwargs)
+        except IndexError as error:
+            if is_watched and ADVICE not in str(error):
+                error.args = (f"{error} {ADVICE}",)
+            raise
+
+    return watched
+
+
+RULES.update({function: _watching(RULES.get(function)) for function in INDEXING})

@@ -1,0 +1,125 @@
+"""Attributes that cannot follow a sample. A batch may carry them, and a step that would go wrong with one is told."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_scalegnn.batch.indexing import Lookup, lookups
+from lightning_scalegnn.tensor import ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor.rules.convert import METADATA
+from lightning_scalegnn.tensor.rules.registry import functions
+
+# What is done to every attribute when a batch is described, copied or moved.
+_DESCRIBING = frozenset(functions(f"{METADATA} grad grad_fn is_leaf requires_grad"))
+_MOVING = frozenset(
+    functions("__deepcopy__ clone contiguous cpu cuda detach detach_ pin_memory record_stream share_memory_ to")
+)
+_REARRANGING = _MOVING | frozenset(
+    functions("""
+        __getitem__ T broadcast_to cat chunk concat data expand expand_as flatten flip index_select int long narrow
+        permute repeat repeat_interleave reshape roll select split squeeze stack t transpose unbind unsqueeze view
+    """)
+)
+_SORTING = frozenset(functions("sort unique"))  # Only their first result holds ids.
+
+
+class Unusable(Tensor):
+    """Has an attribute's shape but no values. Reading it raises `message`."""
+
+    outranks_sharded = True
+    message: str
+
+    @staticmethod
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, message: str) -> Self:
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        self.message = message
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Unusable({self.message!r})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return Unusable, (tuple(self.shape), self.dtype, self.message)
+
+    @classmethod
+    def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIBING:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        if func in _MOVING and isinstance(args[0], cls):
+            return args[0]
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        found = [leaf.message for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Unusable)]
+        raise ValueError(found[0] if found else "This attribute of the graph cannot follow a sample.")
+
+
+class Renumbered(NamedTuple):
+    """The rows of a batch that are not numbered as in the graph."""
+
+    node_counts: Collection[int]
+    edge_counts: Collection[int]
+    has_all_nodes: bool  # so that a tensor with a row for each of the graph's nodes is as long as the batch's
+
+    def are_indexed_by(self, lookup: Lookup) -> bool:
+        target, dim, _ = lookup
+        if isinstance(target, torch.nn.Parameter | GraphIds):
+            return False
+        if target.size(dim) in self.edge_counts:
+            return True
+        if isinstance(target, ShardedTensor):
+            return dim == target.row_dim and target.size(dim) in self.node_counts
+        return dim == 0 and len(target) in self.node_counts and (target.requires_grad or not self.has_all_nodes)
+
+
+class GraphIds(Tensor):
+    """Whole numbers that arrive whole, and may be ids of the graph's nodes. They serve for anything, such as
+    `torch.isin(batch.n_id, ids)` or a table's lookup, except to index rows that the batch has renumbered.
+    """
+
+    outranks_sharded = True
+    plain: Tensor
+    attribute: str
+    renumbered: Renumbered
+
+    @classmethod
+    def of(cls, plain: Tensor, attribute: str, renumbered: Renumbered) -> "GraphIds":
+        self: Any = plain.as_subclass(cls)
+        self.plain, self.attribute, self.renumbered = plain, attribute, renumbered
+        return self
+
+    def refusal(self) -> ValueError:
+        return ValueError(
+            f"`{self.attribute}` indexes this batch's rows, but holds the whole graph's ids, and a sample or "
+            "`seeds_first` numbers its rows anew. Make it a boolean mask, which follows the sample. For a split, pass "
+            "it as `input_train_nodes` (or `input_val_nodes`, `input_test_nodes`) and use `batch.train_mask`. Pairs "
+            "of nodes follow under a name that ends in `_edge_label_index`."
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for lookup in lookups(func, args, kwargs):
+            if isinstance(lookup.at, GraphIds) and lookup.at.renumbered.are_indexed_by(lookup):
+                raise lookup.at.refusal()
+        source = next((leaf for leaf in tree_leaves(args[:1]) if isinstance(leaf, GraphIds)), None)
+        args, kwargs = tree_map_only(GraphIds, lambda ids: ids.plain, (args, kwargs))
+        result = func(*args, **kwargs)
+        if source is None or (func not in _REARRANGING and func not in _SORTING):
+            return result
+
+        def marked(part: Tensor) -> Tensor:
+            is_ids = type(part) is Tensor and not part.is_floating_point() and part.dtype != torch.bool
+            return cls.of(part, source.attribute, source.renumbered) if is_ids else part
+
+        if func in _SORTING and isinstance(result, tuple):
+            return type(result)([marked(result[0]), *result[1:]])
+        return tree_map_only(Tensor, marked, result)

@@ -1,0 +1,130 @@
+"""What a batch gets of the attributes that have a row neither for each node nor for each edge."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.batch.guards import GraphIds, Renumbered, Unusable
+from lightning_scalegnn.graph import Graph, Kind, StoreKey, ends, ids_of, labels_name
+from lightning_scalegnn.graph.oddities import wrong_length
+from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
+from lightning_scalegnn.sampling import LocalBatch
+
+_NAMES_NODES = re.compile(r"(train|val|test|split|node).*(idx|index|indices|ids|nodes)")
+_WHOLE_GRAPH = "or train on the whole graph with `batch_size=None`."
+
+
+class Others:
+    """Those of one type. They arrive whole, unless that would give a step rows or ids that are not the batch's.
+
+    Args:
+        copied: Makes the batch's own copy of a value.
+        num_edges: The batch's, of this type.
+    """
+
+    def __init__(
+        self, local: LocalBatch, key: StoreKey, graph: Graph, copied: Callable[[Any], Any], num_edges: int | None
+    ) -> None:
+        self._local, self._key, self._graph, self._copied, self._num_edges = local, key, graph, copied, num_edges
+        self._partitions = [local.nodes[node_type].partition for node_type in ends(key)]
+        self._is_renumbered = not all(partition.is_in_id_order for partition in self._partitions)
+        self._is_sampled = any(partition.subset is not None for partition in self._partitions)
+
+    def refused(self, name: str) -> Unusable | None:
+        """The stand-in for an attribute of any kind that is of no use in this batch."""
+        kind, value, _ = self._graph.attributes[name]
+        is_edge_list = "index" in name and getattr(value, "ndim", 0) == 2 and not isinstance(self._key, str)
+        if self._is_renumbered and is_edge_list:
+            message: str | None = (
+                f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index`, "
+                "`face` and `edge_label_index` are renumbered with them. Rename it to end in `_edge_label_index`, "
+                f"{_WHOLE_GRAPH}"
+            )
+        else:
+            message = self._fault(name) if kind is Kind.OTHER else None
+        if message is None:
+            return None
+        dtype = value.dtype if isinstance(value, Tensor) else torch.get_default_dtype()
+        return Unusable(value.shape if hasattr(value, "shape") else (len(value),), dtype, message)
+
+    def value(self, name: str) -> object:
+        _, value, dim = self._graph.attributes[name]
+        if self._is_renumbered and self._is_of_faces(name) and self._faces is not None:
+            kept, face = self._faces
+            if name == "face":
+                return self._copied(face)
+            value = value.index_select(dim, kept) if isinstance(value, Tensor) else rows_of(value, kept, dim)
+        value = self._copied(value.tensor if isinstance(value, Sparse) else value)
+        are_edges = self._is_sampled and self._num_edges is not None and "edge" in name
+        return guarded(self._local, name, value, [self._num_edges or 0] if are_edges else [])
+
+    def _fault(self, name: str) -> str | None:
+        _, value, dim = self._graph.attributes[name]
+        length = length_of(value, dim) if isinstance(value, Tensor | np.ndarray | Sparse) else None
+        if self._is_renumbered and isinstance(value, Sparse) and self._graph.num_nodes in value.shape[:2]:
+            return (
+                f"`{name}` is a sparse tensor of shape {list(value.shape)}, which cannot follow a sample or "
+                f"`seeds_first`. Give it the layout COO or CSR and a row for each node, {_WHOLE_GRAPH}"
+            )
+        if length is not None and length > 1 and not self._is_of_faces(name):
+            for (edge_type, pairs_name), pairs in self._local.pairs.items():
+                is_cut = self._is_sampled or pairs.drawn is not None
+                if edge_type == self._key and is_cut and length == pairs.graph.num_edges:
+                    return _unnamed(name, length, "pair", labels_name(pairs_name))
+            face = self._graph.tensor("face")
+            if self._is_sampled and face is not None and face.ndim == 2 and length == face.size(1):
+                return _unnamed(name, length, "face", "face")
+        return wrong_length(self._graph, self._key, name) if self._is_sampled else None
+
+    def _is_of_faces(self, name: str) -> bool:
+        _, value, dim = self._graph.attributes[name]
+        face = self._graph.tensor("face")
+        if face is None or face.ndim != 2 or not is_ids(face) or isinstance(self._key, tuple):
+            return False
+        return name == "face" or (name.startswith("face_") and length_of(value, dim) == face.size(1))
+
+    @cached_property
+    def _faces(self) -> tuple[Tensor, Tensor] | None:
+        """Which faces have all their corners in the batch, and those corners' rows. `None` if they name no nodes."""
+        face, partition, num_nodes = self._graph.attributes["face"].value, self._partitions[0], self._graph.num_nodes
+        if face.numel() and not 0 <= face.min() <= face.max() < num_nodes:
+            return None
+        rows = torch.full((num_nodes,), -1, device="cpu")
+        rows[ids_of(partition.all_slots, num_nodes)] = partition.positions(torch.arange(partition.num_nodes))
+        corners = rows[face]
+        kept = (corners >= 0).all(0).nonzero()[:, 0]
+        return kept, corners[:, kept].to(face.dtype)
+
+
+def guarded(local: LocalBatch, name: str, value: Any, edge_counts: list[int]) -> object:
+    """`value`, with whatever may be an index list in it refusing to index the rows that the batch has renumbered."""
+    partitions = [nodes.partition for nodes in local.nodes.values() if not nodes.partition.is_in_id_order]
+    if not partitions:
+        return value
+    if type(value) is dict:
+        return {key: guarded(local, f"{name}[{key!r}]", item, edge_counts) for key, item in value.items()}
+    if type(value) in (list, tuple) and value and isinstance(value[0], Tensor | Mapping):
+        return type(value)(guarded(local, f"{name}[{at}]", item, edge_counts) for at, item in enumerate(value))
+    if _is_plain_index_list(value) and _NAMES_NODES.search(name):
+        value = torch.as_tensor(value).long()  # Only a tensor can tell that it is used.
+    if not is_ids(value) or value.ndim == 0:
+        return value
+    return GraphIds.of(value, name, Renumbered([p.num_nodes for p in partitions], edge_counts, local.is_whole))
+
+
+def _is_plain_index_list(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "i"
+    return isinstance(value, list) and len(value) > 0 and all(type(item) is int for item in value)
+
+
+def _unnamed(name: str, length: int, unit: str, prefix: str) -> str:
+    return (
+        f"`{name}` has length {length}, a row for each {unit}, and this batch has only some of the {unit}s. Rename it "
+        f"to `{prefix}_{name}`, which follows them, {_WHOLE_GRAPH}"
+    )
