@@ -17,7 +17,7 @@ from torch_geometric.data.storage import BaseStorage
 from torch_geometric.utils import is_sparse
 
 from lightning_scalegnn.graph import Kind, is_pairs_name, labels_name, offsets_name, validation
-from lightning_scalegnn.graph.classification import classify, edges_of_adj_t, stated_num_nodes
+from lightning_scalegnn.graph.classification import classify, count_nodes, edges_of_adj_t
 from lightning_scalegnn.graph.in_memory import plain_on_host
 from lightning_scalegnn.graph.typed import map_types
 from lightning_scalegnn.io.archives import load_weights_only
@@ -135,9 +135,10 @@ def _pairs(name: str, index: Lazy, labels: object, sizes: tuple[int, int]) -> So
 
 
 def _count_nodes(values: Mapping[str, object], edges: Lazy) -> int:
-    if (count := stated_num_nodes(values)) is not None:
-        return count
-    return max(int(edges.rows(*span).max()) for span in ranges(edges.shape)) + 1 if edges.shape[0] else 0
+    def least() -> int:
+        return max(int(edges.rows(*span).max()) for span in ranges(edges.shape)) + 1 if edges.shape[0] else 0
+
+    return count_nodes(values, edges.shape[0], least)
 
 
 def constant(name: str, value: object) -> object:

@@ -1,6 +1,7 @@
 """A stream's attributes on their way through a sort: checked, packed into records, and written out."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import FEATURES
 from lightning_scalegnn.graph.store.format import DTYPES, ArrayWriter, as_bytes, dtype_name
-from lightning_scalegnn.graph.validation import check_finite, first_not_finite
+from lightning_scalegnn.graph.validation import first_not_finite, not_finite
 
 
 class Columns:
@@ -24,6 +25,7 @@ class Columns:
         self.kind, self.count = kind, 0
         self.layout: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         self._feature_dtype = feature_dtype
+        self._warned_of: set[str] = set()
 
     def pack(self, keys: Mapping[str, Tensor], run: Mapping[str, Tensor]) -> np.ndarray:
         """One record a row, with the integer fields `keys`, and the attributes' bytes under "values"."""
@@ -65,12 +67,14 @@ class Columns:
                 f"{self.kind}."
             )
         check_dtype(name, value)
-        if name in FEATURES:
-            check_finite(name, value, self.kind, self.count)
+        is_watched = name in FEATURES and name not in self._warned_of
+        if is_watched and (message := not_finite(name, value, self.kind, self.count)):
+            self._warned_of.add(name)
+            warnings.warn(message, stacklevel=2)
         if name != "x" or self._feature_dtype in (None, value.dtype):
             return value
         cast = value.to(self._feature_dtype)
-        if at := first_not_finite(cast):
+        if at := first_not_finite(cast.where(value.isfinite(), 0)):
             raise ValueError(
                 f"`x` holds {float(value[at]):g} at node {self.count + at[0]}, but {dtype_name(cast.dtype)} ends at "
                 f"{torch.finfo(cast.dtype).max:g}. Scale the features, or choose a `--dtype` with a wider range."

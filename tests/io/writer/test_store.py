@@ -165,8 +165,6 @@ def test_features_are_narrowed_unless_they_overflow(dtype, tmp_path):
     [
         ({"edge_index": torch.full((2, 50), 20)}, "node id 20"),
         ({"edge_index": torch.zeros(50, 2, dtype=torch.long)}, r"edge_index.t\(\)"),
-        ({"x": torch.zeros(20, 1).index_fill(0, torch.tensor(17), torch.nan)}, "nan at node 17"),
-        ({"edge_attr": torch.zeros(50).index_fill(0, torch.tensor(44), torch.inf)}, "inf at edge 44"),
         ({"y": torch.zeros(19)}, "`y` has length 19"),
         ({"edge_weight": torch.zeros(3)}, "`edge_weight` has length 3"),
         ({"names": ["a"] * 20}, "`names` has text"),
@@ -179,6 +177,15 @@ def test_a_bad_graph_is_refused_by_name_and_leaves_nothing(change, message, tmp_
     with pytest.raises((ValueError, TypeError), match=message):
         write(random_graph().update(change), tmp_path / "store")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_missing_features_are_stored_with_one_warning(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "RUN_VALUES", 4)
+    x = torch.zeros(20, 1).index_fill(0, torch.tensor([7, 17]), torch.nan)
+    with pytest.warns(UserWarning, match="nan at node 7") as caught:
+        store = write(random_graph().update({"x": x}), tmp_path / "store", dtype=dtype)
+    assert len(caught) == 1 and store.attributes["x"].value.isnan().sum() == 2
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
