@@ -11,6 +11,7 @@ from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
+from lightning_scalegnn.graph.pairs import nest_pair_attributes
 from lightning_scalegnn.graph.store import Store
 from lightning_scalegnn.graph.typed import AnyGraph, TypedGraph, splits_by_type
 from scalegnn_kernels import Csr
@@ -27,6 +28,7 @@ class StoredGraph(Graph):
         for name, (kind, value, _) in store.attributes.items():
             if kind is Kind.PAIRS:
                 self.attributes[name] = Attribute(kind, StoredGraph(value))
+        nest_pair_attributes(self, is_as_given=False)
         for name, mask in validation.split_masks(splits, self.num_nodes).items():
             ids, *columns = mask.nonzero(as_tuple=True)  # A mask may have a column for each of several splits.
             by_slot = torch.zeros_like(mask)
