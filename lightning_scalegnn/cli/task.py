@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
@@ -20,7 +19,7 @@ def sizes(graph: Graph) -> dict[str, Any]:
     found = {} if x is None or x.ndim != 2 else {"in_channels": x.size(1)}
     if y is not None and y.ndim == 2 and y.size(1) > 1:
         found |= {"out_channels": y.size(1), "multilabel": True}
-    elif y is not None:
+    elif y is not None and y.ndim:
         highest = max(int(run.double().nan_to_num(0, 0, 0).max()) for run in y.split(_RUN))
         found |= {"out_channels": max(highest + 1, len(graph.class_names or ()), 2), "multilabel": False}
     return found
@@ -51,10 +50,12 @@ def require(graph: Graph, splits: Iterable[str], options: Mapping[str, int] | Na
     if x.size(1) != options["in_channels"]:
         raise Mistake(f"The graph has {x.size(1)} features, but the model takes {options['in_channels']}.")
     for split in splits:
-        y, mask = graph.tensor("y"), graph.tensor(f"{split}_mask")
+        y, mask = graph.tensor("y"), graph.node_mask(f"{split}_mask")
         if y is None:
             raise Mistake("The graph has no labels `y`, which the classifier needs. Add them to the file.")
-        if mask is None or mask.dtype != torch.bool or mask.ndim != 1 or not mask.any():
+        if graph.attributes["y"].kind is not Kind.NODE:
+            raise Mistake(f"`y` has shape {list(y.shape)}, but the classifier needs a label for each node.")
+        if mask is None or not mask.any():
             raise Mistake(
                 f"The classifier needs a flat boolean `{split}_mask` that selects some nodes, and the graph has none. "
                 f"Add one to the file, or pass `--data.input_{split}_nodes`."
