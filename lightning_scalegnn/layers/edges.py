@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.batch.attributes import ORIGIN, Origin
+from lightning_scalegnn.batch.fixed_indices import watch_index
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded
@@ -189,6 +190,7 @@ def edges_of_call(
     assert sources and targets
     if any(length not in (None, rows.length) for length, rows in zip(stated, (sources, targets), strict=True)):
         return None  # An `EdgeIndex` carries sizes of its own.
+    watch_index(sources, edge_index)
     return Edges(as_sharded(edge_index, like), weight, sources, targets)
 
 

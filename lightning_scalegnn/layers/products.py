@@ -10,6 +10,7 @@ from lightning_scalegnn.layers import catalogue, fused
 from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, Pair, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
+from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 
 
 def weighted_sum(call: LayerCall) -> Tensor | None:
@@ -47,8 +48,8 @@ def normalised(call: LayerCall) -> object:
     layer, x = call.layer, call.arguments["x"]
     if (matrix := _normalised_operator(call)) is None:
         return None
-    is_gcn = catalogue.method(layer, "forward") is GCNConv.forward
-    if not (is_gcn and catalogue.is_plain_linear(layer.lin, x) and layer.lin.bias is None):
+    is_dense_gcn = _is_gcn(layer) and x.layout == torch.strided
+    if not (is_dense_gcn and catalogue.is_plain_linear(layer.lin, x) and layer.lin.bias is None):
         return call.plain(**call.arguments | {"edge_index": matrix, "edge_weight": None})
     out = matrix.linear(x, layer.lin.weight)
     if layer.bias is not None:
@@ -59,7 +60,10 @@ def normalised(call: LayerCall) -> object:
 def _normalised_operator(call: LayerCall) -> fused.Operator | None:
     layer, x, edge_index = call.layer, call.arguments["x"], call.arguments["edge_index"]
     drops_edges = isinstance(layer, APPNP) and layer.dropout > 0 and layer.training
-    if drops_edges or not (isinstance(x, Tensor) and isinstance(edge_index, Tensor) and _is_product(layer, x)):
+    if drops_edges or not (isinstance(x, Tensor) and isinstance(edge_index, Tensor)):
+        return None
+    becomes_dense = isinstance(x, ShardedSparse) and x.ndim == 2 and _is_gcn(layer)  # Its weight comes first.
+    if not (becomes_dense or _is_product(layer, x)):
         return None
     is_sparse, backwards = is_torch_sparse_tensor(edge_index), layer.flow == "target_to_source"
     edges: Edges | None = None
@@ -88,6 +92,10 @@ def _operator(call: LayerCall) -> fused.Operator | None:
         return None
     name, mean = type(layer).__name__, catalogue.is_mean(layer)
     return fused.operator(name, edges, x.dtype, mean=mean, backwards=backwards, is_last=call.is_last)
+
+
+def _is_gcn(layer: MessagePassing) -> bool:
+    return catalogue.method(layer, "forward") is GCNConv.forward
 
 
 def _is_product(layer: MessagePassing, x: Tensor) -> bool:

@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
-from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.layers.edges import Edges, origin
 from lightning_scalegnn.tensor import Layout
 
 
@@ -31,7 +31,9 @@ def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
     nodes = edges.targets
     assert isinstance(nodes, NodeLayout)
-    return nodes.graph.degrees(nodes.partition.fibre, edges.weight_name, outgoing)
+    own = origin(edges.edge_index)  # An `adj_t` beside `edge_index` is a graph of its own.
+    graph = nodes.graph if own is None else own.subgraph.graph
+    return graph.degrees(nodes.partition.fibre, edges.weight_name, outgoing)
 
 
 def warn_of_plain_sums(layer: str, rows: Layout) -> None:
