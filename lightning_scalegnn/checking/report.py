@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.batch.fixed_indices import ADVICE
+
 Axes = tuple[int, int, int]
 Values = dict[str, dict[str, Tensor]]  # by quantity, then by name
 QUANTITIES = ("losses", "gradients", "weights", "metrics", "predictions")
@@ -41,6 +43,8 @@ class CheckReport:
 
     Attributes:
         differences: For each pair of runs, by quantity.
+        fixed_indices: The lines, as `file:number`, where a fixed index selects rows that each batch numbers anew.
+            Plain PyG is as wrong there, so no difference shows it.
         error: Why a run did not finish.
         traceback: That of the rank that raised.
     """
@@ -51,11 +55,12 @@ class CheckReport:
     gathers: list[Gather] = field(default_factory=list)
     error: str | None = None
     traceback: str = ""
+    fixed_indices: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
         largest = [difference.relative for pair in self.differences.values() for difference in pair.values()]
-        return self.error is None and bool(largest) and max(largest) <= self.tolerance
+        return self.error is None and not self.fixed_indices and bool(largest) and max(largest) <= self.tolerance
 
     def __bool__(self) -> bool:
         return self.passed
@@ -76,8 +81,11 @@ class CheckReport:
             lines += [f"  {g.filename}:{g.lineno}: `{g.operation}` on shape {list(g.shape)}" for g in self.gathers]
         elif self.error is None:
             lines.append("No line gathers a whole tensor.")
-        if self.error is not None:
-            return "\n".join([*lines, f"FAILED. {self.error}"])
+        if self.fixed_indices:
+            lines.append("At these lines, a fixed index or mask selects rows of the batch:")
+            lines += [f"  {line}" for line in self.fixed_indices]
+        if self.error is not None or self.fixed_indices:
+            return "\n".join([*lines, f"FAILED. {self.error or ADVICE}"])
         verdict = "PASSED. Every" if self.passed else "FAILED. Not every"
         return "\n".join([*lines, f"{verdict} relative difference is within {self.tolerance:g}."])
 

@@ -59,7 +59,7 @@ def check(
 
     try:
         ranks = run(axes)
-        report.gathers = ranks[0].gathers
+        report.gathers, report.fixed_indices = ranks[0].gathers, ranks[0].fixed_indices
         if used := " and ".join(ranks[0].departures):
             compare(f"Grid {axes} against one rank, with {used} on", ranks, (1, 1, 1))
             compare(f"Grid {axes} against plain PyG, with {used} off", run(axes, None, False), None, False)
