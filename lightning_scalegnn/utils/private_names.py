@@ -23,7 +23,7 @@ NAMES = {
     "Tensor._post_accumulate_grad_hooks Tensor._version UntypedStorage._cdata",
     "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
-    "_storage_Use_Count",
+    "_storage_Use_Count _VariableFunctions",
     "torch._ops": "OpOverload",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",
