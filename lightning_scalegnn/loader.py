@@ -1,6 +1,7 @@
 """The iterable behind each of the DataModule's loaders."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -52,9 +53,13 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         # A generator: Lightning calls `iter` before `set_epoch`, so the epoch must be read at the first `next`.
         epoch, first = self._epoch, self._first_step()
-        for step, batch in enumerate(self._batcher(self, first), first):
+
+        def noted(batch: Batch, step: int) -> Batch:
             self._position = {"epoch": epoch, "step": step + 1}
-            yield batch
+            return batch
+
+        # A loop's variable would keep the last batch alive, and the next one could not take over its memory.
+        yield from map(noted, self._batcher(self, first), itertools.count(first))
 
     def local_batches(self, first: int, rank: GridRank) -> Iterator[LocalBatch]:
         epoch = 0 if self._repeats else self._epoch

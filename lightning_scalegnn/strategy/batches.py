@@ -69,10 +69,13 @@ class Batches:
 
         upcoming = map(with_request, loader.local_batches(first, GridRank.of(grid)))
         ready = one_ahead(upcoming, "sampler") if grid.run.overlap and len(loader) > 1 else upcoming
-        for _ in range(first, len(loader)):
+
+        def next_batch() -> Batch:
             with grid.run.phases("sample"), torch.inference_mode(False):
-                batch = self._batch(*next(ready), grid, training)
-            yield batch
+                return self._batch(*next(ready), grid, training)
+
+        for _ in range(first, len(loader)):
+            yield next_batch()
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:

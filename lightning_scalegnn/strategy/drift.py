@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding.optimizer import is_table
 from lightning_scalegnn.strategy.agreement import require_alike
+from lightning_scalegnn.tensor import ShardedTensor
 
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
 # Of a parameter's norm. Ranks with other processors or thread counts may round an optimizer's step differently.
@@ -61,7 +62,9 @@ def require_same_weights(everyone: Group, trainer: Trainer) -> None:
     if everyone.size == 1:
         return
     trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
-    weights = [p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p))]
+    weights = [
+        p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p) or isinstance(p, ShardedTensor))
+    ]
     if not weights:
         return
     own = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights]).cpu().nan_to_num(-1, -2, -3)

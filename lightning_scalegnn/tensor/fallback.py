@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.tensor import mirror
+from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import gather_rows, share
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of
 from lightning_scalegnn.utils.callsite import callsite, frames
@@ -79,14 +80,11 @@ def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> An
             )
         if link.update():
             mirror.update(tensor.mirrors)
-        result = tree_map_only(Tensor, partial(_swapped, copy, tensor), result) if _has(result, copy) else result
-        if mirror.mark_views(result, memory_of(copy), tensor.mirrors):
+        if any(leaf is copy for leaf in tree_leaves(result)):
+            result = tree_map_only(Tensor, partial(_swapped, copy, tensor), result)
+        if mark_views(result, memory_of(copy), tensor.mirrors):
             mirror.add(tensor.mirrors, link)
     return result
-
-
-def _has(result: object, copy: Tensor) -> bool:
-    return any(leaf is copy for leaf in tree_leaves(result))
 
 
 def _swapped(copy: Tensor, tensor: ShardedTensor, leaf: Tensor) -> Tensor:

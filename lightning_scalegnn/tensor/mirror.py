@@ -3,18 +3,15 @@
 A tensor and all its views share one list of links. Every write to any of them ends by updating that list.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.tensor.deferred import Expr, before_write, rows_of
-from lightning_scalegnn.utils.memory import is_held_elsewhere, memory_of
+from lightning_scalegnn.utils.memory import is_held_elsewhere
 
 _SWEPT_EVERY = 32  # new links. A loop over rows would otherwise update all earlier rows at each write.
 
@@ -119,48 +116,3 @@ def _sweep_group(mirrors: list[Mirror], group: Group) -> None:
     are_held = group.all_reduce_ints([is_held_elsewhere(copy) for copy in copies], "max")
     unused = [mirror for mirror, is_held in zip(own, are_held, strict=True) if not is_held]
     mirrors[:] = [mirror for mirror in mirrors if mirror not in unused]
-
-
-class MirroredTensor(Tensor):
-    """An ordinary tensor that stands for a view of a sharded one, such as `h[0]`. It passes its writes on."""
-
-    mirrors: list[Mirror]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented
-        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
-            func = Tensor.detach  # No version counter would see a write to `.data`.
-        views = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
-        with ExitStack() as stack:
-            lists = dict(stack.enter_context(_as_plain(view)) for view in views.values())
-            result = func(*args, **kwargs or {})
-        for memory, mirrors in lists.items():
-            mark_views(result, memory, mirrors)
-        return result
-
-
-@contextmanager
-def _as_plain(view: Tensor) -> Iterator[tuple[int, list[Mirror]]]:
-    """Switching all subclasses off instead would also reach the sharded tensors in a backward pass."""
-    mirrors = vars(view).pop("mirrors")
-    view.__class__ = Tensor
-    version = view._version
-    try:
-        yield memory_of(view), mirrors
-        if view._version != version:
-            update(mirrors)
-    finally:
-        view.__class__ = MirroredTensor
-        vars(view)["mirrors"] = mirrors
-
-
-def mark_views(result: object, memory: int, mirrors: list[Mirror]) -> bool:
-    """Turn the ordinary tensors in `result` that have this memory into mirrored ones. Returns whether there are any."""
-    tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is Tensor and leaf.layout == torch.strided]
-    views = [tensor for tensor in tensors if memory_of(tensor) == memory]
-    for view in views:
-        view.__class__ = MirroredTensor
-        vars(view)["mirrors"] = mirrors
-    return bool(views)

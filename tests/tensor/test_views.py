@@ -9,12 +9,15 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
 
+from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.sampling import GridRank
 from lightning_scalegnn.tensor import whole
 from support import graphs
 from support.graphs import FEATURES
 from support.shards import Cases, compare, make_grid, on_ranks, sharded_batch
+from support.trainers import trainer_on
+from support.training import Classifier
 
 # Each ends with what is compared. `h` is a deferred tensor, and `edges` and `adj_t` are ordinary ones.
 PROGRAMS = [
@@ -76,6 +79,18 @@ def test_steps_on_the_whole_graph_share_memory_only_while_nobody_can_tell(budget
         return len(memories)
 
     assert on_ranks((2, 1, 1), steps, budget=budget) == [1, 1]
+
+
+def test_a_trainer_keeps_no_batch_that_would_cost_a_copy():
+    class Noting(Classifier):
+        def forward(self, batch):
+            self.memories.add(batch.x.to_local().untyped_storage()._cdata)
+            return super().forward(batch)
+
+    module = Noting()
+    module.memories = set()
+    trainer_on((1, 1, 1), max_epochs=3).fit(module, ScaleGNNDataModule(graphs.directed()))
+    assert len(module.memories) == 1
 
 
 def test_a_row_is_saved_and_copied_as_a_plain_tensor():

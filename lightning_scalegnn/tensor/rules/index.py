@@ -10,6 +10,7 @@ from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
+from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import (
     SELECTION,
     is_vector,
@@ -102,7 +103,7 @@ def _row(input: ShardedTensor, position: int, key: tuple[Any, ...]) -> Tensor:
     """An ordinary tensor: `key` of the slice that has only this row."""
     copy, link = mirrored_whole(_sliced(input, range(position, position + 1)))
     view = copy[key]
-    mirror.mark_views(view, memory_of(copy), input.mirrors)
+    mark_views(view, memory_of(copy), input.mirrors)
     mirror.add(input.mirrors, link)
     return view
 
