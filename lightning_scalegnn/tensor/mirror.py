@@ -38,7 +38,7 @@ class Mirror:
         group: Group,
     ) -> None:
         self.shard, self.copy, self._read, self._write, self.group = shard, copy, read, write, group
-        self._seen = self._versions()
+        self._seen, self._has_gradient = self._versions(), torch.is_grad_enabled()
 
     def update(self) -> bool:
         """Pass on a write, if there was one."""
@@ -68,7 +68,7 @@ class Mirror:
                 self._write(shard, self.copy)
         else:
             before_write(self.copy)
-            with _recording(shard, self.copy):
+            with _recording(shard, self.copy) if self._has_gradient else torch.no_grad():
                 self.copy.copy_(self._read(shard))
 
     def _versions(self) -> tuple[int, int]:

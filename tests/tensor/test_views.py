@@ -28,6 +28,7 @@ PROGRAMS = [
     "h[: len(h)].unsqueeze_(0); out = h",
     "h[:].register_hook(lambda grad: grad * 2); out = h",
     "first, second = h[1], h[:3][1]; first += 1; out = second * 1, h",
+    "with torch.no_grad(): h[2].zero_()\nh[0] = b.x[1]; out = h",
     "row = h[1]; h *= 2; out = row * 1",
     "h[2].data.zero_(); out = h.detach()",
     "old = h.data; h.data = old + 1; h.data = old; out = h, old",

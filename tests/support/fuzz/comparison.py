@@ -26,7 +26,7 @@ from lightning_scalegnn.sampling import GridRank, Sample
 from lightning_scalegnn.sampling.subset import Draw, Members, Subset
 from lightning_scalegnn.tensor import ShardedTensor
 from support import ranks, simulated_ranks
-from support.fuzz.programs import execute, generate
+from support.fuzz.programs import ODD_FLAGS, execute, generate
 from support.fuzz.scope import graph, new_net, scope, variables
 from support.shards import make_grid
 
@@ -43,6 +43,8 @@ REFUSALS = [
     "one replica's tensor is written to a table",
     "needs one replica's gradient",
 ]
+# What follows from a listed difference: a slice that is taken under `no_grad` has `requires_grad=False`.
+NEEDS_THE_FLAG = ["doesn't require gradient", "has requires_grad=False", "does not require grad"]
 
 
 class Setting(NamedTuple):
@@ -115,9 +117,11 @@ def _reference(setting, program, noise=0.0):
     if results.get("error", (None, None))[1] == "<backward>":
         results, backward = _plain(setting, program, False, noise), False
     if setting.random and "error" not in results:
+        odd_flags = {ODD_FLAGS: None} if ODD_FLAGS in results else {}
         alone = setting._replace(axes=(1, 1, 1), replicas=1, budget=None, simulated=False)
         eager = _sharded(alone, program, backward, noise, is_eager=True)
         results = {name: value for name, value in eager.items() if name in results or name == "error"}
+        results |= odd_flags
     return results, backward
 
 
@@ -134,7 +138,7 @@ def _on_ranks(setting, jobs):
 
 
 def _difference(expected, got):
-    for name, (dtype, value) in expected.items():
+    for name, (dtype, value) in (item for item in expected.items() if item[0] != ODD_FLAGS):
         if name not in got:
             return f"{name} is missing"
         if (dtype, value.shape) != (got[name][0], got[name][1].shape):
@@ -150,7 +154,8 @@ def _verdict(setting, program, expected, of_ranks):
     """A word, and for a fault what it is."""
     for got in of_ranks:
         if "error" in got:
-            is_refused = all(any(text in each.get("error", [""])[0] for text in REFUSALS) for each in of_ranks)
+            allowed = REFUSALS + NEEDS_THE_FLAG * (ODD_FLAGS in expected)
+            is_refused = all(any(text in each.get("error", [""])[0] for text in allowed) for each in of_ranks)
             return ("refused", None) if is_refused else ("error", got["error"])
         if difference := _difference(expected, got):
             # At a tie or a threshold, rounding alone decides.

@@ -12,6 +12,8 @@ import torch
 from support.fuzz import templates
 from support.fuzz.scope import SHAPES, graph, new_net, scope, variables
 
+ODD_FLAGS = "has a view without grad"  # a key of the results
+
 
 class Program(NamedTuple):
     shape: tuple
@@ -117,6 +119,7 @@ def execute(names, lines, backward, is_plain=False, after_line=lambda: None):
             after_line()
             has_odd_flags |= is_plain and any(map(_is_view_without_grad, variables(names).values()))
         line, tensors = "<reading>", dict(reversed(variables(names).items()))
+        results |= {ODD_FLAGS: None} if has_odd_flags else {}
         flagged = {name: t for name, t in tensors.items() if not (has_odd_flags or (is_plain and t._base is not None))}
         results |= {name: _array(tensor) for name, tensor in tensors.items()}
         results |= {f"{name}.requires_grad": _array(tensor.requires_grad) for name, tensor in flagged.items()}
