@@ -21,7 +21,7 @@ test: lint
 	$(PYTEST)
 
 test-quick: lint
-	$(PYTEST) tests/test_layout.py tests/released tests/tensor tests/layers/test_layers.py tests/io
+	$(PYTEST) tests/test_layout.py tests/released tests/tensor/test_rules.py tests/tensor/test_fusion.py tests/layers/test_layers.py
 
 test-long: .venv/installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m long

@@ -20,6 +20,7 @@ def test_benchmarks_run_without_peers_and_say_what_they_left_out():
         assert text in process.stdout
 
 
+@pytest.mark.long
 def test_a_simulated_rank_of_a_large_world_holds_its_share_and_sends_what_the_planner_says():
     script = (
         "import json; from benchmarks import simulation as s; plan = s.plan(4_000_000, 512); "

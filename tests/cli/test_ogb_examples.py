@@ -12,6 +12,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.models import NodeClassifier
 from support import ROOT, graphs
 from support.commands import scalegnn
+from support.marks import long
 from support.ogb_folders import write_ogb
 
 
@@ -34,7 +35,7 @@ def graph_like(name):
     return data
 
 
-@pytest.mark.parametrize("name", ["arxiv", "products", "proteins", "papers100M"])
+@pytest.mark.parametrize("name", ["arxiv", "proteins", *long("products", "papers100M")])
 def test_an_example_config_reports_ogbs_metric(name, tmp_path):
     folder = write_ogb(tmp_path, name, graph_like(name))
     small = "--trainer.accelerator cpu --trainer.max_epochs 2 --trainer.check_val_every_n_epoch 1 --data.batch_size 50"

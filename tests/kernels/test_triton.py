@@ -23,8 +23,16 @@ def run_script(name, *arguments, **environment):
 
 
 def test_interpreted_kernels_match_their_references():
-    used = run_script("triton_cases.py", *(check.__name__ for check in triton_cases.CHECKS), TRITON_INTERPRET="1")
-    assert used.split() == [guard.name for guard in triton_cases.GUARDS]
+    """Attention is slow to interpret. The simulated device trains with it."""
+    checks = [check.__name__ for check in triton_cases.CHECKS if check is not triton_cases.check_attention]
+    used = run_script("triton_cases.py", *checks, TRITON_INTERPRET="1")
+    assert used.split() == [guard.name for guard in triton_cases.GUARDS if not guard.name.startswith("attention")]
+
+
+@pytest.mark.long
+def test_interpreted_attention_matches_its_reference():
+    used = run_script("triton_cases.py", "check_attention", TRITON_INTERPRET="1")
+    assert used.split() == ["attention.forward", "attention.backward"]
 
 
 @pytest.mark.long

@@ -19,8 +19,9 @@ from support.shards import on_ranks, sharded_batch
     ("axes", "graph"),
     [
         ((1, 1, 1), "directed"),
-        ((2, 2, 2), "directed"),
+        ((2, 1, 2), "directed"),
         ((2, 2, 1), "sparse"),  # Only the rows that a block names travel.
+        pytest.param((2, 2, 2), "directed", marks=pytest.mark.long),
         pytest.param((1, 1, 3), "directed", marks=pytest.mark.long),
         pytest.param((1, 3, 1), "directed", marks=pytest.mark.long),
         pytest.param((2, 2, 2), "tiny", marks=pytest.mark.long),

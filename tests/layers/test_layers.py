@@ -25,11 +25,12 @@ from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.cases.layers import CASES, GATHERING, Doubled, Squared
 from support.graphs import FEATURES as F
+from support.marks import long
 from support.shards import make_grid, plain_batch, sharded_batch
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("axes", [(1, 1, 1), (1, 2, 2), *long((2, 2, 2))])
 def test_module_equals_pyg(name, axes):
     gathered = CASES.result(name, axes)
     assert name in GATHERING or not gathered, gathered

@@ -11,16 +11,21 @@ SUITES = {
     "attention": (attention.CASES, ["directed"]),
     "fusion": (fusion.CASES, []),
 }
-SETTINGS = [
-    pytest.param((1, 1, 1), {"budget": 12_000, "offloader": CopyingOffloader}, id="one rank, copies"),
-    pytest.param((1, 1, 1), {"budget": 4_000}, id="one rank, maps", marks=pytest.mark.long),
-    pytest.param((1, 1, 1), {"budget": 60_000}, id="one rank, partly resident", marks=pytest.mark.long),
-    pytest.param((2, 2, 2), {"budget": 12_000}, id="eight ranks", marks=pytest.mark.long),
-]
+SETTINGS = {
+    "one rank, copies": ((1, 1, 1), {"budget": 12_000, "offloader": CopyingOffloader}),
+    "one rank, maps": ((1, 1, 1), {"budget": 4_000}),
+    "one rank, partly resident": ((1, 1, 1), {"budget": 60_000}),
+    "eight ranks": ((2, 2, 2), {"budget": 12_000}),
+}
+NAMES = [(suite, name) for suite, (cases, _) in SUITES.items() for name in cases]
+QUICK = {("one rank, copies", *name) for name in NAMES[::3]}
+SWEEP = [(setting, *name) for setting in SETTINGS for name in NAMES]
 
 
-@pytest.mark.parametrize(("suite", "name"), [(suite, name) for suite, (cases, _) in SUITES.items() for name in cases])
-@pytest.mark.parametrize(("axes", "options"), SETTINGS)
-def test_case_equals_pyg_under_a_budget(suite, name, axes, options):
-    cases, arguments = SUITES[suite]
+@pytest.mark.parametrize(
+    ("setting", "suite", "name"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.long) for case in SWEEP],
+)
+def test_case_equals_pyg_under_a_budget(setting, suite, name):
+    (cases, arguments), (axes, options) = SUITES[suite], SETTINGS[setting]
     cases.result(name, axes, *arguments, **options)  # It raises unless the values and gradients are PyG's.
