@@ -138,7 +138,8 @@ def _look_up(
         index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
     ids = index.to_local()
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
-    return index.like(rows.index_select(0, places).view(*ids.shape, *table.shape[1:]))
+    # As torch's own result, it is no view. A write to a view would drop its hooks.
+    return index.like(torch.ops.aten._unsafe_view(rows.index_select(0, places), [*ids.shape, *table.shape[1:]]))
 
 
 def _check_options(weight: TableWeight, options: dict[str, Any]) -> int | None:

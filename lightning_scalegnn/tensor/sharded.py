@@ -17,6 +17,7 @@ from lightning_scalegnn.tensor.deferred import Expr, before_write
 from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import frames
+from lightning_scalegnn.utils.memory import shares_memory
 
 T = TypeVar("T")
 Shape = Sequence[int]
@@ -299,4 +300,26 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
         result = FALLBACKS["gather"](func, *args, **kwargs)
     if args and isinstance(args[0], ShardedTensor) and args[0].mirrors:
         mirror.update(args[0].mirrors)
-    return result
+    return _as_torch_would(result, func, args) if isinstance(result, Tensor) else result
+
+
+def _as_torch_would(result: Tensor, func: TorchFunction, args: Sequence[Any]) -> Tensor:
+    """A rule may end with a view where torch makes a tensor. A view has no `detach_`, and a write drops its hooks."""
+    is_sharded = isinstance(result, ShardedTensor)
+    local = vars(result).get("_local") if is_sharded else result if type(result) is Tensor else None
+    if local is None or not local._is_view() or func.__name__ == "__get__":
+        return result
+    for arg in args:
+        if isinstance(arg, ShardedTensor):
+            if is_sharded and arg.mirrors is result.mirrors:  # type: ignore[attr-defined]
+                return result
+        elif isinstance(arg, Tensor) and arg.layout == torch.strided and shares_memory(arg, local):
+            return result
+    if not isinstance(result, ShardedTensor):
+        return result.clone() if result.is_contiguous() else result
+    twin = result.twin()  # Local strides differ between ranks.
+    return (
+        ShardedTensor(local.clone(), result.rows, result.row_dim)
+        if local.requires_grad and twin.is_contiguous()
+        else result
+    )

@@ -47,7 +47,15 @@ def own_gradient(self, batch):
     return rows * gradient.norm() / 10
 
 
+def hooked_and_written(self, batch):
+    rows = self.table(batch.n_id * 1)
+    if rows.requires_grad:
+        rows.register_hook(lambda grad: grad * 2)
+    return rows.add_(1)
+
+
 READS = {
+    "hooked and written": hooked_and_written,
     "zeroed row": zeroed_row,
     "function": lambda self, _: Sign.apply(self.table.weight),
     "norm and loss": lambda self, batch: (

@@ -150,7 +150,9 @@ def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]
             "Some rows of this tensor were computed on their own, for a mask or index, so a hook would not see its "
             "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."
         )
-    return input.to_local().register_hook(partial(_hooked, hook, input.rows, input.row_dim))
+    local = input.to_local()
+    _ = local.grad_fn  # On a view whose base was written to, torch would renew it halfway through, and crash.
+    return local.register_hook(partial(_hooked, hook, input.rows, input.row_dim))
 
 
 def _hooked(hook: Callable[[Tensor], Any], rows: Layout, dim: int, grad: Tensor | None) -> Tensor | None:

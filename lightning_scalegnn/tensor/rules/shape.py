@@ -52,12 +52,18 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     rows, dim = _reshaped_rows(input, twin.shape)
     shape = _local_shape(twin.shape, dim, rows.size)
     if not shares_memory(twin, source):
-        return ShardedTensor(input.to_local().clone(memory_format=torch.contiguous_format).view(shape), rows, dim)
+        copy = input.to_local().clone(memory_format=torch.contiguous_format)
+        return ShardedTensor(torch.ops.aten._unsafe_view(copy, shape), rows, dim)  # as torch's own copy is no view
     return _sharing_cache(input, input.viewed(input.to_local().reshape(shape), dim, twin, rows))
 
 
 @rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
 def reshape_in_place(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not torch.is_grad_enabled() and input.to_local().requires_grad:
+        raise RuntimeError(
+            f"`{func.__name__}` changes the shape of a sharded tensor in place under `no_grad`, which would cut its "
+            "gradient off. Use its out-of-place form."
+        )
     view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
     input.become(view)
     return input

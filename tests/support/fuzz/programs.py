@@ -30,6 +30,8 @@ def counted(line):
     out, so only the forward pass of such a program is compared.
     """
     line = re.sub(r"([\w.]+)\.data = ([^;]+)", r"\1.data = \2; torch.autograd.graph.increment_version(\1)", line)
+    # Without this, torch itself crashes on a view whose base was written to.
+    line = re.sub(r"(\w+)\.register_hook", r"\1.grad_fn; \1.register_hook", line) if "weight" not in line else line
     return re.sub(r"\.data\b(?! = )", ".detach()", line)
 
 
@@ -107,6 +109,17 @@ def _is_view_without_grad(tensor):
         return True
 
 
+def _gives_odd_gradients(line, names):
+    """torch derives a view's gradient from its place in memory, which new `.data` makes meaningless. And the promise
+    leaves out a view that is older than its base's `requires_grad_()`.
+    """
+    tensors = variables(names)
+    if (target := re.search(r"(\w+)\.data = ", line)) and target[1] in tensors and tensors[target[1]]._is_view():
+        return True
+    base = (flagged := re.search(r"(\w+)\.requires_grad_\(\)", line)) and tensors.get(flagged[1])
+    return base is not None and not base.requires_grad and any(t._base is base for t in tensors.values())
+
+
 def execute(names, lines, backward, is_plain=False, after_line=lambda: None):
     """By name: each variable at the end, the gradients of a random sum of them, and the module's state.
 
@@ -115,6 +128,8 @@ def execute(names, lines, backward, is_plain=False, after_line=lambda: None):
     results, line, net, has_odd_flags = {}, None, names["net"], False
     try:
         for line in lines:
+            if is_plain and backward and _gives_odd_gradients(line, names):
+                return {"error": ("Only the forward pass is compared.", "<backward>", [])}
             exec(counted(line) if is_plain else line, names)
             after_line()
             has_odd_flags |= is_plain and any(map(_is_view_without_grad, variables(names).values()))
