@@ -3,7 +3,9 @@
 Each line is watched for its first few batches. Nothing here communicates, or changes what a call does.
 """
 
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.batch.guards import GraphIds
+from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, refusal
 from lightning_scalegnn.batch.indexing import INDEXING, lookups
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.graph import ids_of, slots_of
 from lightning_scalegnn.sampling.links import SPLITS
 from lightning_scalegnn.tensor import Layout, ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor.redistribute import ROW_WATCHERS
 from lightning_scalegnn.tensor.sharded import FALLBACKS, RULES, Rule
 from lightning_scalegnn.utils.callsite import callsite
 
@@ -28,6 +31,7 @@ ADVICE = (
 _WATCHED_BATCHES = 4
 _KEPT_INDICES = 8  # of one line
 _FEW = 2  # So few rows may be the same twice by chance.
+_CHANCE = 1e-6
 
 
 class FixedIndexWarning(UserWarning):
@@ -52,16 +56,26 @@ def watch_index(rows: Layout, index: Any) -> None:
     if not _is_watched(rows, index):
         return
     assert isinstance(rows, NodeLayout)
-    if isinstance(index, GraphIds):
-        raise index.refusal()
+    if isinstance(index, GraphIds | GraphIdList | GraphIdArray) and hasattr(index, "attribute"):
+        raise refusal(index.attribute)
+    _watch(rows, index, _is_fixed, "a fixed index or mask selects rows of the batch")
+
+
+def _watch_rows(rows: Layout, tensor: Tensor) -> None:
+    """Note that an ordinary tensor is taken to have a row for each of `rows`. Only the whole graph's could fit."""
+    if isinstance(rows, NodeLayout) and rows.partition.subset is None and not rows.partition.is_in_id_order:
+        _watch(rows, tensor, _is_kept, "a kept tensor, in the graph's order, meets the rows of the batch")
+
+
+def _watch(rows: NodeLayout, index: Any, is_fixed: Callable[[_Line, NodeLayout, Any], bool], finding: str) -> None:
     run, site = rows.grid.run, callsite()
-    line = run.watched_lines.setdefault((site, rows.graph, rows.seeds, torch.is_grad_enabled()), _Line())
+    line = run.watched_lines.setdefault((site, finding, rows.graph, rows.seeds, torch.is_grad_enabled()), _Line())
     if line.is_settled or site in run.fixed_indices:
         return
-    if _is_fixed(line, rows, index):
+    if is_fixed(line, rows, index):
         run.fixed_indices.append(site)
         if len(run.fixed_indices) == 1 and rows.grid.world.rank == 0:
-            message = f"At {site}, a fixed index or mask selects rows of the batch. {ADVICE}"
+            message = f"At {site}, {finding}. {ADVICE}"
             warnings.warn_explicit(message, FixedIndexWarning, site.filename, site.lineno)
     if len(line.batches) > _WATCHED_BATCHES:
         line.is_settled, line.sightings = True, []
@@ -71,24 +85,38 @@ def _is_watched(rows: Layout, index: object) -> bool:
     return isinstance(rows, NodeLayout) and not rows.partition.is_in_id_order and not isinstance(index, ShardedTensor)
 
 
-def _is_fixed(line: _Line, rows: NodeLayout, index: Any) -> bool:
-    is_sample = rows.partition.subset is not None
-    batch = rows.checksum() if is_sample else (id(rows), rows.steps)
+def _number_of_batch(line: _Line, rows: NodeLayout) -> int:
+    batch = (id(rows), rows.steps) if rows.partition.subset is None else rows.checksum()
     if batch not in line.batches:
         line.batches.append(batch)
-    positions, number = _positions(index, rows.length), line.batches.index(batch)
+    return line.batches.index(batch)
+
+
+def _is_kept(line: _Line, rows: NodeLayout, tensor: Tensor) -> bool:
+    number = _number_of_batch(line, rows)
+    if any(earlier.batch != number and _is_same_memory(earlier.given, tensor) for earlier in line.sightings):
+        are_moved = not _is_right_for_any_nodes(rows, torch.arange(rows.length - 1, device="cpu"))
+        return are_moved and bool((tensor != tensor.flatten()[0]).any())
+    if sum(earlier.batch == number for earlier in line.sightings) < _KEPT_INDICES:
+        line.sightings.append(_Sighting(tensor, tensor, number))
+    return False
+
+
+def _is_fixed(line: _Line, rows: NodeLayout, index: Any) -> bool:
+    is_sample = rows.partition.subset is not None
+    positions, number = _positions(index, rows.length), _number_of_batch(line, rows)
     if positions is None or _is_right_for_any_nodes(rows, distinct := positions.unique()):
         return False
-    if _is_a_split(rows, distinct):
+    if _is_of_a_split(rows, distinct):
         return True
     # What a step computes from the batch is the same whenever the nodes are, and a pattern is so in any case.
     must_be_kept = not is_sample or _is_pattern(positions, distinct, rows.length)
     for earlier in line.sightings:
-        is_equal = earlier.batch != number and torch.equal(earlier.positions, positions)
+        is_equal = earlier.batch != number and torch.equal(earlier.positions, distinct)
         if is_equal and (not must_be_kept or _is_same_memory(earlier.given, index)):
             return True
     if sum(earlier.batch == number for earlier in line.sightings) < _KEPT_INDICES:
-        line.sightings.append(_Sighting(index, positions, number))
+        line.sightings.append(_Sighting(index, distinct, number))
     return False
 
 
@@ -120,13 +148,17 @@ def _is_right_for_any_nodes(rows: NodeLayout, distinct: Tensor) -> bool:
     return torch.equal(ids_of(rows.partition.places(distinct), rows.length), distinct)
 
 
-def _is_a_split(rows: NodeLayout, ids: Tensor) -> bool:
-    """Whether these are just the ids that one of the graph's masks selects."""
+def _is_of_a_split(rows: NodeLayout, ids: Tensor) -> bool:
+    """Whether these are the ids that one of the graph's masks selects, or so many of them as chance would not give."""
     graph = rows.graph
     for mask in (graph.node_mask(f"{split}_mask") for split in SPLITS):
         if mask is None or len(ids) <= _FEW:
             continue
-        if mask[graph.node_rows(slots_of(ids, graph.num_nodes))].all() and mask.count_nonzero() == len(ids):
+        if not mask[graph.node_rows(slots_of(ids, graph.num_nodes))].all():
+            continue
+        # A split may be the graph's first ids, so its share is taken among those up to the highest.
+        share = mask[graph.node_rows(slots_of(torch.arange(int(ids[-1]) + 1), graph.num_nodes))].float().mean()
+        if mask.count_nonzero() == len(ids) or len(ids) * math.log(share) < math.log(_CHANCE):
             return True
     return False
 
@@ -162,4 +194,5 @@ def _watching(rule: Rule | None) -> Rule:
     return watched
 
 
+ROW_WATCHERS.append(_watch_rows)
 RULES.update({function: _watching(RULES.get(function)) for function in INDEXING})

@@ -1,8 +1,10 @@
 """Attributes that cannot follow a sample. A batch may carry them, and a step that would go wrong with one is told."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -77,7 +79,34 @@ class Renumbered(NamedTuple):
             return True
         if isinstance(target, ShardedTensor):
             return dim == target.row_dim and target.size(dim) in self.node_counts
-        return dim == 0 and len(target) in self.node_counts and (target.requires_grad or not self.has_all_nodes)
+        return dim == 0 and len(target) in self.node_counts and not self.has_all_nodes
+
+    def may_be_indexed_by(self, lookup: Lookup) -> bool:
+        """An ordinary tensor as long as the graph may be in its order or in the batch's."""
+        target, dim, _ = lookup
+        is_computed = target.requires_grad and not isinstance(target, torch.nn.Parameter)
+        return is_computed and dim == 0 and len(target) in self.node_counts
+
+
+def refusal(attribute: str) -> ValueError:
+    return ValueError(
+        f"`{attribute}` indexes this batch's rows, but holds the whole graph's ids, and a sample or `seeds_first` "
+        "numbers its rows anew. Make it a boolean mask, which follows the sample. For a split, pass it as "
+        "`input_train_nodes` (or `input_val_nodes`, `input_test_nodes`) and use `batch.train_mask`. Pairs of nodes "
+        "follow under a name that ends in `_edge_label_index`."
+    )
+
+
+class GraphIdList(list[int]):
+    """As `GraphIds`, but only a sharded tensor can tell that it is indexed by this."""
+
+    attribute: str
+
+
+class GraphIdArray(np.ndarray):
+    """The same for an array. What is derived from it has no `attribute`."""
+
+    attribute: str
 
 
 class GraphIds(Tensor):
@@ -96,20 +125,16 @@ class GraphIds(Tensor):
         self.plain, self.attribute, self.renumbered = plain, attribute, renumbered
         return self
 
-    def refusal(self) -> ValueError:
-        return ValueError(
-            f"`{self.attribute}` indexes this batch's rows, but holds the whole graph's ids, and a sample or "
-            "`seeds_first` numbers its rows anew. Make it a boolean mask, which follows the sample. For a split, pass "
-            "it as `input_train_nodes` (or `input_val_nodes`, `input_test_nodes`) and use `batch.train_mask`. Pairs "
-            "of nodes follow under a name that ends in `_edge_label_index`."
-        )
-
     @classmethod
     def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for lookup in lookups(func, args, kwargs):
             if isinstance(lookup.at, GraphIds) and lookup.at.renumbered.are_indexed_by(lookup):
-                raise lookup.at.refusal()
+                raise refusal(lookup.at.attribute)
+            if isinstance(lookup.at, GraphIds) and lookup.at.renumbered.may_be_indexed_by(lookup):
+                warnings.warn(
+                    f"Unless that tensor is in the graph's order: {refusal(lookup.at.attribute)}", stacklevel=2
+                )
         source = next((leaf for leaf in tree_leaves(args[:1]) if isinstance(leaf, GraphIds)), None)
         args, kwargs = tree_map_only(GraphIds, lambda ids: ids.plain, (args, kwargs))
         result = func(*args, **kwargs)

@@ -1,6 +1,7 @@
 """What a batch gets of the attributes that have a row neither for each node nor for each edge."""
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.batch.guards import GraphIds, Renumbered, Unusable
+from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, Renumbered, Unusable
 from lightning_scalegnn.graph import Graph, Kind, StoreKey, ends, ids_of, labels_name
 from lightning_scalegnn.graph.oddities import wrong_length
 from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
@@ -111,10 +112,25 @@ def guarded(local: LocalBatch, name: str, value: Any, edge_counts: list[int]) ->
     if type(value) in (list, tuple) and value and isinstance(value[0], Tensor | Mapping):
         return type(value)(guarded(local, f"{name}[{at}]", item, edge_counts) for at, item in enumerate(value))
     if _is_plain_index_list(value) and _NAMES_NODES.search(name):
-        value = torch.as_tensor(value).long()  # Only a tensor can tell that it is used.
-    if not is_ids(value) or value.ndim == 0:
+        ids = value.view(GraphIdArray) if isinstance(value, np.ndarray) else GraphIdList(value)
+        ids.attribute = name
+        return ids
+    if local.is_whole and isinstance(value, Tensor) and value.is_floating_point():
+        _warn_of_node_rows(name, value, [p.num_nodes for p in partitions])
+    if not is_ids(value):
         return value
     return GraphIds.of(value, name, Renumbered([p.num_nodes for p in partitions], edge_counts, local.is_whole))
+
+
+def _warn_of_node_rows(name: str, value: Tensor, node_counts: list[int]) -> None:
+    """With all nodes in the batch, no shape would show that its rows are in another order."""
+    if any(size in node_counts for size in value.shape[:2]):
+        warnings.warn(
+            f"`{name}` has shape {list(value.shape)}, so it may have a row for each node. It stays in the graph's "
+            "order, while `seeds_first` reorders the batch. Index it with `batch.n_id`, or make it an attribute of "
+            "its own with the nodes in dim 0.",
+            stacklevel=1,
+        )
 
 
 def _is_plain_index_list(value: object) -> bool:

@@ -18,6 +18,7 @@ from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.units import format_bytes
 
 SELECTION = CacheKey[Selection]()  # of a mask, given the rows that it selects from
+ROW_WATCHERS: list[Callable[[Layout, Tensor], None]] = []  # told of each ordinary tensor that is laid out as some rows
 _ROUTE = CacheKey[Route]()
 _ORDER_BYTES = 16  # a row's key, and its place
 
@@ -51,6 +52,8 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
         return enter(tensor, rows.grid)
     if tensor.size(dim) != rows.length or tensor.is_sparse:
         raise NoRule
+    for watch in ROW_WATCHERS:
+        watch(rows, tensor)
     return enter(tensor, rows.grid).index_select(dim, rows.positions().to(tensor.device))
 
 

@@ -19,6 +19,7 @@ SAMPLES, REORDERED = {"batch_size": 22}, {"seeds_first": True}
 IDS, FIRST = torch.tensor([1, 2, 7, 11, 12]), torch.arange(9)
 LIST, ARRAY, MASK = FIRST.tolist(), FIRST.numpy(), torch.isin(torch.arange(22), IDS)
 TRAIN_IDS = graphs.directed(66).train_mask.nonzero()[:, 0]
+WEIGHTS, ONES = torch.rand(66, 1), torch.ones(66, 1)
 
 FIXED = {
     "ids": (SAMPLES, lambda b: b.x[IDS]),
@@ -32,6 +33,9 @@ FIXED = {
     "assignment": (SAMPLES, lambda b: b.x.__setitem__(IDS, 0)),
     "several on a line": (SAMPLES, lambda b: [b.x[ids] for ids in (IDS, FIRST)]),
     "a split, shuffled": (SAMPLES | {"input_val_nodes": FIRST}, lambda b: b.x[torch.randperm(9)]),
+    "shuffled": (SAMPLES, lambda b: b.x[IDS[torch.randperm(5)]]),
+    "reordered, part of the split": (REORDERED, lambda b: b.x[TRAIN_IDS[torch.randperm(len(TRAIN_IDS))[:-1]]]),
+    "reordered, kept weights": (REORDERED, lambda b: b.x * WEIGHTS),
     "reordered": (REORDERED, lambda b: b.x[IDS]),
     "reordered, a copy of the split": (REORDERED, lambda b: b.x[TRAIN_IDS.clone()]),
 }
@@ -45,6 +49,9 @@ HARMLESS = {
     "drawn": (SAMPLES, lambda b: b.x[torch.randperm(b.num_nodes)[:9]]),
     "columns": (SAMPLES, lambda b: b.x[:, FIRST]),
     "seeds": (SAMPLES | REORDERED, lambda b: (b.x[: b.batch_size], b.x[torch.arange(b.batch_size)])),
+    "reordered, kept ones": (REORDERED, lambda b: b.x * ONES),
+    "reordered, noise": (REORDERED, lambda b: b.x * torch.rand(66, 1)),
+    "reordered, kept weights by id": (REORDERED, lambda b: b.x * WEIGHTS[b.n_id]),
     "reordered, computed": (REORDERED, lambda b: b.x[b.val_mask.numpy()]),
     "seeds that stay in place": (REORDERED | {"input_train_nodes": FIRST}, lambda b: b.x[FIRST]),
 }

@@ -134,7 +134,7 @@ def test_what_cannot_follow_is_refused_by_name_when_used():
     def check(grid):
         data = laden()
         batch, whole_graph = first_batch(data, grid, batch_size=40), first_batch(data, grid)
-        for name, use in USES:
+        for name, use in (use for use in USES if grid or use[0] != "val_idx"):  # Only a sharded tensor sees a list.
             with pytest.raises(ValueError, match=f"`{name}"):
                 use(batch)
         for _, use in USES[:-1]:
@@ -147,6 +147,7 @@ def test_what_cannot_follow_is_refused_by_name_when_used():
         assert torch.equal(table(batch.train_idx), table.weight[data.train_idx])
         assert torch.equal(made_whole(torch.isin(batch.n_id, batch.train_idx)), torch.isin(n_id, data.train_idx))
         assert torch.equal(made_whole(batch.x[:, batch.anchors[:3]]), data.x[n_id][:, [1, 4, 9]])
+        assert isinstance(batch.val_idx, type(data.val_idx))
         assert (batch.class_weight.tolist(), batch.sizes, batch.title) == ([1] * 5, [3, 4], "a graph")
 
     under_any_strategy(check)
@@ -157,6 +158,17 @@ def test_a_graph_that_only_carries_such_attributes_trains():
     loading = {"batch_size": 40}
     expected = on_plain_lightning(Classifier, graphs.directed(), loading, max_epochs=1)
     assert_same(on_grid((3, 1, 1), Classifier, laden(), loading, max_epochs=1), expected)
+
+
+def test_seeds_first_warns_of_what_may_stay_in_the_graphs_order():
+    data = graphs.directed()
+    data.hops, data.ids, data.root = [data.x, 2 * data.x], torch.tensor([1, 2]), torch.tensor(5)
+    with pytest.warns(UserWarning, match=r"`hops\[\d\]` has shape"):
+        batch = first_batch(data, seeds_first=True)
+    with pytest.warns(UserWarning, match="Unless that tensor is in the graph's order: `ids`"):
+        assert torch.equal((data.x.clone().requires_grad_() * 1)[batch.ids], data.x[1:3])
+    with pytest.raises(ValueError, match="`root` indexes"):
+        first_batch(data, batch_size=40).x[first_batch(data, batch_size=40).root]
 
 
 def test_index_lists_of_a_typed_or_stored_graph_are_refused_too(tmp_path):
