@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from lightning_scalegnn import ScaleGNNDataModule, ShardedPredictionWriter, export_checkpoint
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, ShardedPredictionWriter, export_checkpoint
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO
 from lightning_scalegnn.embedding import checkpoint as sharded
@@ -94,6 +96,14 @@ def test_a_users_files_outlive_the_checkpoint_beside_them(released):
     assert {path for path in released.rglob("*") if path.is_file()} == set(files)
 
 
+def test_a_plugin_does_not_remove_a_users_files_with_the_checkpoint(released):
+    notes, strategy = mine(released / "notes.txt"), ScaleGNNStrategy(checkpoint_io=TorchCheckpointIO())
+    strategy.cluster_environment = LightningEnvironment()
+    with pytest.warns(UserWarning, match="notes.txt"):
+        strategy.remove_checkpoint(released)
+    assert list(released.iterdir()) == [notes]
+
+
 def test_removing_takes_a_whole_checkpoint_and_no_other_folder(released, tmp_path):
     other = mine(tmp_path / "project" / "checkpoint.pt")
     AtomicCheckpointIO().remove_checkpoint(released)
@@ -112,7 +122,15 @@ def test_the_checkpoint_behind_a_link_stays(act, released, tmp_path):
 
 @pytest.mark.parametrize(
     "out",
-    ["released.ckpt", "released.ckpt/../released.ckpt/", "link", "link/checkpoint.pt", f"link/{TABLES}/.metadata", "."],
+    [
+        "released.ckpt",
+        "new/../released.ckpt",
+        "released.ckpt/../released.ckpt/",
+        "link",
+        "link/checkpoint.pt",
+        f"link/{TABLES}/.metadata",
+        ".",
+    ],
 )
 def test_an_export_never_destroys_its_source(out, released, tmp_path):
     (tmp_path / "link").symlink_to(released)

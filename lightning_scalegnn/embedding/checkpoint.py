@@ -6,6 +6,7 @@ The tables are in `torch.distributed.checkpoint`'s format, with their rows in sl
 import copy
 import os
 import warnings
+import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -165,6 +166,8 @@ def export_checkpoint(folder: str | os.PathLike[str], out: str | os.PathLike[str
     """
     if not is_sharded(folder):
         raise ValueError(f"{folder} is not a sharded checkpoint, which is a folder with a file {MAIN}.")
+    if not zipfile.is_zipfile(Path(folder, MAIN)):
+        raise ValueError(f"{Path(folder, MAIN)} is damaged, or no checkpoint. Export an earlier checkpoint.")
     if target := local_path(os.fspath(out)):
         _check_export(Path(folder), target)
     checkpoint = opened(torch.load(Path(folder, MAIN), "cpu", weights_only=True), folder)

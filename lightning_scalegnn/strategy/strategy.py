@@ -379,6 +379,13 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if self.is_global_zero:
             self._restarts.note(checkpoint, filepath)
 
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        """A plugin would remove a sharded checkpoint's whole folder, which it did not write."""
+        if not table_files.is_sharded(filepath):
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            AtomicCheckpointIO().remove_checkpoint(filepath)
+
     def _writes_shards(self, table_bytes: int) -> bool:
         if table_bytes == 0 or self._pool is None:
             return False

@@ -11,7 +11,7 @@ def is_real_folder(path: Path) -> bool:
 
 def is_within(path: Path, other: Path) -> bool:
     """Whether `path` is `other` or lies inside it, through any link, mount or spelling."""
-    real = path.resolve()
+    real, other = path.resolve(), other.resolve()  # `new/../path` would name it once `new` was made.
     return other.exists() and any(place.exists() and place.samefile(other) for place in (real, *real.parents))
 
 

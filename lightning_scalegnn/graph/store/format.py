@@ -135,7 +135,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         version = int(manifest["version"])
     except OSError as error:
         raise OSError(f"The store {folder} cannot be read ({error}). Check its permissions.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise ValueError(f"The store {folder} is truncated or damaged: {MANIFEST} is unreadable. {REPAIR}") from error
     if version > VERSION:
         raise ValueError(
