@@ -1,13 +1,17 @@
 """Carries the exception of a forked or spawned rank to the caller, who can then catch it by its own type."""
 
+import io
 import pickle
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+from torch import Tensor
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+from torch.nn import Parameter
 
 from lightning_scalegnn.comm import CollectiveError
 from lightning_scalegnn.utils import atomic
@@ -36,23 +40,42 @@ def sent(folder: Path, rank: int) -> Iterator[None]:
     except CollectiveError:  # only an echo of another rank's
         raise
     except Exception as error:
-        pickled = b""
-        with suppress(Exception):
-            pickled = pickle.dumps(error)
         with suppress(OSError), atomic.writing(folder / f"{rank}.error") as path:
-            record = pickled, _name(type(error)), id(type(error)), str(error)
+            attributes = {name: _pickled(value) for name, value in vars(error).items()}
+            record = _pickled(error), _name(type(error)), id(type(error)), str(error), attributes
             note = f"Rank {rank} raised it:\n{traceback.format_exc()}"
             path.write_bytes(pickle.dumps((record, note)))
         raise
 
 
-def _rebuilt(pickled: bytes, name: str, address: int, message: str) -> Exception | None:
+class _LocalPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Tensor) and type(value) not in (Tensor, Parameter):
+            raise pickle.PicklingError  # Gathering a sharded tensor would wait for the other ranks.
+        return NotImplemented
+
+
+def _pickled(value: object) -> bytes:
+    """Empty for what cannot be pickled."""
+    with suppress(Exception):
+        _LocalPickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+    return b""
+
+
+def _rebuilt(pickled: bytes, name: str, address: int, message: str, attributes: dict[str, bytes]) -> Exception | None:
     with suppress(Exception):
         if str(error := pickle.loads(pickled)) == message:
             return error
     # Pickle fails on a local class, or one with arguments of its own. After a fork, a class keeps its address.
     classes = sorted((c for c in _subclasses(Exception) if _name(c) == name), key=lambda c: id(c) != address)
-    return classes[0].__new__(classes[0], message) if classes else None
+    if not classes:
+        return None
+    error = classes[0].__new__(classes[0], message)
+    for attribute, value in attributes.items():
+        with suppress(Exception):
+            vars(error)[attribute] = pickle.loads(value)
+    return error
 
 
 def _name(kind: type) -> str:

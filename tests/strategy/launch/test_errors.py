@@ -13,6 +13,8 @@ def caught_from(error, on_ranks):
     class Failing(Classifier):
         def training_step(self, batch, index):
             if self.global_rank in on_ranks:
+                if len(on_ranks) == 1:
+                    error.rows = batch.x  # Pickling it would gather.
                 raise error
             return super().training_step(batch, index)
 
@@ -27,12 +29,14 @@ def test_the_caller_catches_the_users_own_type():
         class Pruned(Exception):  # Pickle can neither find this class nor call it.
             def __init__(self, epoch, score):
                 super().__init__(f"{score} at epoch {epoch}")
+                self.epoch = epoch
 
         faults._GRACE_SECONDS = 0.5
         missing, pruned = (
             caught_from(FileNotFoundError(2, "No file", "a.txt"), [0, 1]),
             caught_from(Pruned(3, 0.5), [1]),
         )
+        assert pruned.epoch == 3
         return missing.filename, str(pruned), pruned.__notes__[0]
 
     try:
