@@ -86,9 +86,15 @@ class TableWeight(SpreadTensor):
                 pass
             if func in _OF_PARAMETER or isinstance(written_by(func, args, kwargs), SpreadTensor):
                 return super().__torch_function__(func, types, args, kwargs)
+            if not torch.is_grad_enabled() and _has_replicas(args[:1]):
+                return func(args[0].detach(), *args[1:], **kwargs)  # so that the result can be written back to it
             moved = operands(tuple(args))
             result = func(*moved, **operands(kwargs))
             return args[0] if args and result is moved[0] else result
+
+
+def _has_replicas(weights: Sequence[object]) -> bool:
+    return any(isinstance(weight, TableWeight) and weight.table.batch().grid.shape.data > 1 for weight in weights)
 
 
 def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any) -> Any:

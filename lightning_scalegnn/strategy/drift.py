@@ -1,5 +1,6 @@
 """Catches ranks whose weights drift apart. Each rank steps its own optimizer, so nothing else would show that."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 
@@ -27,10 +28,12 @@ def require_same_settings(everyone: Group, trainer: Trainer) -> None:
         settings[f"the class of optimizer {number}"] = type(optimizer).__name__
         for index, group in enumerate(optimizer.param_groups):
             owner = f"group {index} of optimizer {number}"
-            settings |= {f"the number of parameters in {owner}": len(group["params"])} | _plain(group, owner)
+            settings |= {f"the number of parameters in {owner}": len(group["params"])}
+            settings |= _plain({name: group.get(name) for name in optimizer.defaults}, owner)  # not a user's labels
     for number, config in enumerate(trainer.lr_scheduler_configs):
         settings[f"the class of scheduler {number}"] = type(config.scheduler).__name__
-        settings |= _plain(vars(config.scheduler), f"scheduler {number}")
+        arguments = inspect.signature(type(config.scheduler)).parameters
+        settings |= _plain({name: vars(config.scheduler).get(name) for name in arguments}, f"scheduler {number}")
     require_alike(everyone, settings, _SEARCH_ADVICE)
 
 
@@ -65,6 +68,8 @@ def require_same_weights(everyone: Group, trainer: Trainer) -> None:
     weights = [
         p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p) or isinstance(p, ShardedTensor))
     ]
+    if any(map(is_table, trained)):
+        require_same_settings(everyone, trainer)  # No other rank has a table's rows to compare.
     if not weights:
         return
     own = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights]).cpu().nan_to_num(-1, -2, -3)

@@ -30,6 +30,7 @@ LARGE = 64 << 20
 _COPIES = 12  # A table, its gradient and Adam's moments stay in fast memory only within a third of the budget.
 # Their step for one weight depends on the others.
 _WHOLE_OPTIMIZERS = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
+_ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _Holders = list[tuple[nn.Module, str]]  # where the module holds a weight, more than once if it is tied
 _Batch = Callable[[], CurrentBatch]
 
@@ -124,6 +125,14 @@ class Tables:
                 raise ValueError(
                     f"The table `{table.name}` is sharded, but {type(optimizer).__name__} {reason}, or pass "
                     "`shard_tables=False`."
+                )
+            is_split = table.rows.group.size > 1 and any(parameter is table.local for parameter in parameters)
+            if is_split and not _is_elementwise(optimizer):
+                warnings.warn(
+                    f"{type(optimizer).__name__} gets only each rank's own rows of the table `{table.name}`. That is "
+                    "exact if it updates each row by itself. If it takes a norm of a whole parameter or gradient, as "
+                    "LARS, LAMB and SAM do, pass `shard_tables=False`.",
+                    stacklevel=1,
                 )
 
     def restore(self, is_in_step: bool, handover: float | None) -> None:
@@ -250,3 +259,9 @@ def _node_counts(trainer: Trainer) -> set[int]:
         if isinstance(sampler, WalkSampler):
             counts.add(sampler.num_ids)
     return counts - {0}
+
+
+def _is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether its step is one of torch's own that are."""
+    owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    return owner.__module__.startswith("torch.optim") and owner.__name__ in _ELEMENTWISE.split()

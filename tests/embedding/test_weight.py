@@ -54,12 +54,21 @@ def hooked_and_written(self, batch):
     return rows.add_(1)
 
 
+@torch.no_grad()
+def normalised(self, _):
+    weight = self.table.weight
+    weight.div_(weight.norm(dim=1, keepdim=True).clamp(min=1))
+    return 0
+
+
 READS = {
+    "normalised": normalised,
     "hooked and written": hooked_and_written,
     "zeroed row": zeroed_row,
     "function": lambda self, _: Sign.apply(self.table.weight),
+    # With torch's `eps`, the norm of a constant row would be rounding alone.
     "norm and loss": lambda self, batch: (
-        F.layer_norm(self.table.weight, (FEATURES,)) * F.cross_entropy(self.table.weight, batch.y)
+        F.layer_norm(self.table.weight, (FEATURES,), eps=0.1) * F.cross_entropy(self.table.weight, batch.y)
     ),
     "perturbed and restored": perturbed_and_restored,
     "row kept over steps": row_kept_over_steps,
@@ -124,3 +133,17 @@ def test_lr_find_leaves_no_trial_step_in_a_table(tmp_path):
         return torch.equal(module.table.weight, before)
 
     assert ranks.run(2, weights) == [True, True]
+
+
+def test_an_optimizer_that_may_not_be_elementwise_gets_a_warning():
+    class Lars(torch.optim.SGD):
+        def step(self, closure):
+            return super().step(closure)
+
+    def fit():
+        module = Embedded()
+        module.configure_optimizers = lambda: Lars(module.parameters(), 0.1)
+        with pytest.warns(UserWarning, match="Lars gets only each rank's own rows of the table `table`"):
+            trainer_on((2, 1, 1), max_steps=1).fit(module, ScaleGNNDataModule(graphs.directed()))
+
+    ranks.run(2, fit)

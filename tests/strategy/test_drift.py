@@ -38,6 +38,9 @@ class ClampedOnOneRank(Classifier):
 
 
 class Rounded(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.SGD([{"params": self.parameters(), "name": f"of rank {rank()}"}], lr=0.1)
+
     def on_train_batch_end(self, *_):
         self.net.last.weight.data.mul_(1 + 2e-7 * rank())
 
