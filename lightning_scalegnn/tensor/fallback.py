@@ -47,7 +47,8 @@ def report_gather(operation: str, tensor: ShardedTensor) -> None:
 
 
 def operation_name(func: TorchFunction) -> str:
-    return getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", str(func))
+    name = getattr(func, "__name__", None) or getattr(func, "name", str(func))  # TorchScript has only the second.
+    return getattr(getattr(func, "__self__", None), "__name__", name) if name == "__get__" else str(name)
 
 
 def gather_tier(func: TorchFunction, *args: object, **kwargs: object) -> Any:

@@ -62,6 +62,11 @@ class Mirror:
                 "Write to them one after the other."
             )
         shard = rows_of(self.shard, None)
+        if from_copy and any(step == 0 and size > 1 for size, step in zip(shard.shape, shard.stride(), strict=True)):
+            raise RuntimeError(
+                "This writes to part of an expanded tensor, where more than one element of the written-to tensor "
+                "refers to a single memory location. `.clone()` it first."
+            )
         if from_copy:
             before_write(shard)
             with _recording(self.copy, shard):

@@ -307,7 +307,7 @@ def _as_torch_would(result: Tensor, func: TorchFunction, args: Sequence[Any]) ->
     """A rule may end with a view where torch makes a tensor. A view has no `detach_`, and a write drops its hooks."""
     is_sharded = isinstance(result, ShardedTensor)
     local = vars(result).get("_local") if is_sharded else result if type(result) is Tensor else None
-    if local is None or not local._is_view() or func.__name__ == "__get__":
+    if local is None or not local._is_view() or getattr(func, "__name__", "") == "__get__":
         return result
     for arg in args:
         if isinstance(arg, ShardedTensor):

@@ -88,6 +88,8 @@ CASES = Cases(
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("axes", [(1, 1, 1), (2, 1, 1)])
 def test_case_equals_torch(name, axes):
+    if name == "an argument by name" and torch.__version__ < "2.13":
+        pytest.skip("this torch's `apply` takes no keywords")
     assert CASES.result(name, axes) == {}
 
 

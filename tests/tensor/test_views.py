@@ -31,6 +31,7 @@ PROGRAMS = [
     "with torch.no_grad(): h[2].zero_()\nh[0] = b.x[1]; out = h",
     "out = h[b.edge_index.t()]; out.register_hook(lambda grad: grad * 2); out += 1",
     "out = h[:, :2].reshape(-1); out.register_hook(lambda grad: -grad); out *= 2",
+    "out = h.view(-1, 1).expand(-1, 7).reshape(7, -1); h *= 2",
     "out = h.logsumexp(0).detach_()",
     "row = h[1]; h *= 2; out = row * 1",
     "h[2].data.zero_(); out = h.detach()",

@@ -255,7 +255,7 @@ def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
 @rule("index_select")
 def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
     dim = wrap_dim(dim, input.ndim)
-    require(index.ndim == 1 and index.dtype in (torch.long, torch.int))
+    require(index.ndim == 1 and index.dtype in (torch.long, torch.int) and input.layout == torch.strided)
     if not isinstance(input, ShardedTensor):
         index = sharded(index)
         return index.like(share(input, index.rows, None).index_select(dim, index.to_local()), dim)

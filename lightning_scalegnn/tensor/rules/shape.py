@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import is_vector
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
@@ -49,7 +50,11 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if twin is source:
         return input
     require(twin.dtype == input.dtype)
-    rows, dim = _reshaped_rows(input, twin.shape)
+    try:
+        rows, dim = _reshaped_rows(input, twin.shape)
+    except NoRule:
+        require(not shares_memory(twin, source))
+        return gather_tier(func, input, *args, **kwargs).clone()  # The whole copy has views that this tensor lacks.
     shape = _local_shape(twin.shape, dim, rows.size)
     if not shares_memory(twin, source):
         copy = input.to_local().clone(memory_format=torch.contiguous_format)

@@ -35,6 +35,7 @@ _MOST_FAULTS = 8  # Shortening one takes seconds.
 
 # The errors that may end a program which torch runs. docs/layers.md lists each.
 REFUSALS = [
+    "A different number of tensors was saved",
     "Call `register_hook` before selecting rows",
     "changes the shape of a sharded tensor in place",
     "cannot give one replica's gradient of the table",
