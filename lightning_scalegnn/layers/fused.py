@@ -53,7 +53,7 @@ class Operator(NamedTuple):
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """A·X·Wᵀ for a matrix X, with the sparse product on the narrower side of the weight."""
-        if len(weight) < x.size(1):
+        if len(weight) < x.size(1) or self.dtype == torch.float64 != weight.dtype:  # The sums would be too wide for it.
             return self(F.linear(x, weight))
         is_plain = x.dtype == weight.dtype == (self.dtype or x.dtype) and not torch.is_autocast_enabled(x.device.type)
         if is_plain and not self.is_last and len(widths := self._chunks(x)) > 1:

@@ -77,6 +77,7 @@ SHARDED = {
     "gcn no edges": (lambda: gnn.GCNConv(F, 4), "m(x, e[:, :0]), m(x, e[:, w < 0], w[w < 0])"),
     "gcn batched": (lambda: gnn.GCNConv(F, 4), "m(torch.stack([x, x.relu()]), e)"),
     "gcn double": (lambda: gnn.GCNConv(F, 4).double(), "m(x.double(), e), m(x.double(), e, w)"),
+    "gcn with double weights": (lambda: gnn.GCNConv(F, 2 * F), "m(x, e, w.double())"),
     "gcn hooked": (lambda: hooked(gnn.GCNConv(F, 14)), "m(x, e)"),
     "message hook": (lambda: with_message_hook(gnn.GCNConv(F, 4)), "m(x, e)"),
     "lazy": (lambda: nn.ModuleList([gnn.GCNConv(-1, 4), gnn.SAGEConv(-1, 4)]), "[[c(x, e), c(x, e)] for c in m]"),
