@@ -69,8 +69,12 @@ class Mirror:
             )
         if from_copy:
             before_write(shard)
+            if isinstance(self.shard, Expr):
+                self.shard.selections.clear()  # They belong to the values that are overwritten.
             with _recording(self.copy, shard):
                 self._write(shard, self.copy)
+                if torch.is_grad_enabled():  # A view's gradient must pass through its source, whose hooks expect it.
+                    self.copy.copy_(self._read(shard))
         else:
             before_write(self.copy)
             with _recording(shard, self.copy) if self._has_gradient else torch.no_grad():

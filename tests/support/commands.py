@@ -23,6 +23,7 @@ def in_fork(folder, function):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
 
         def child():
+            torch.cuda._is_in_bad_fork = bool  # An earlier test may have looked for a GPU; a command starts afresh.
             torch.set_num_threads(1)
             os.environ["OMP_NUM_THREADS"] = "1"
             os.chdir(folder)

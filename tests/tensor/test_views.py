@@ -32,6 +32,7 @@ PROGRAMS = [
     "out = h[b.edge_index.t()]; out.register_hook(lambda grad: grad * 2); out += 1",
     "out = h[:, :2].reshape(-1); out.register_hook(lambda grad: -grad); out *= 2",
     "out = h.view(-1, 1).expand(-1, 7).reshape(7, -1); h *= 2",
+    "rows = h[:9]; rows *= 2; out = torch.autograd.grad(rows.square().sum(), h, retain_graph=True)",
     "out = h.logsumexp(0).detach_()",
     "row = h[1]; h *= 2; out = row * 1",
     "h[2].data.zero_(); out = h.detach()",

@@ -64,11 +64,13 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @rule("squeeze_ swapaxes_ swapdims_ t_ transpose_ unsqueeze_")
 def reshape_in_place(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not torch.is_grad_enabled() and input.to_local().requires_grad:
+    local = input.to_local()
+    if local.retains_grad or (local.requires_grad and not torch.is_grad_enabled()):
         raise RuntimeError(
-            f"`{func.__name__}` changes the shape of a sharded tensor in place under `no_grad`, which would cut its "
-            "gradient off. Use its out-of-place form."
+            f"`{func.__name__}` changes the shape of a sharded tensor in place, under `no_grad` or after "
+            "`retain_grad`, which would lose its gradient. Use its out-of-place form."
         )
+    torch.autograd.graph.increment_version(local)  # torch counts it as a write.
     view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
     input.become(view)
     return input

@@ -35,9 +35,10 @@ _MOST_FAULTS = 8  # Shortening one takes seconds.
 
 # The errors that may end a program which torch runs. docs/layers.md lists each.
 REFUSALS = [
-    "A different number of tensors was saved",
+    "CheckpointError: torch.utils.checkpoint",
     "Call `register_hook` before selecting rows",
     "changes the shape of a sharded tensor in place",
+    "cannot change the shape or dtype of a sharded tensor",
     "cannot give one replica's gradient of the table",
     "is assigned to an ordinary tensor's `.data`",
     "more than one element of the written-to tensor refers to a single memory location",
