@@ -33,6 +33,7 @@ PROGRAMS = [
     "out = h[:, :2].reshape(-1); out.register_hook(lambda grad: -grad); out *= 2",
     "out = h.view(-1, 1).expand(-1, 7).reshape(7, -1); h *= 2",
     "rows = h[:9]; rows *= 2; out = torch.autograd.grad(rows.square().sum(), h, retain_graph=True)",
+    "out = h.detach() @ torch.rand(11, 67); (t := out.t()).data = out * 2; out = t",
     "out = h.logsumexp(0).detach_()",
     "row = h[1]; h *= 2; out = row * 1",
     "h[2].data.zero_(); out = h.detach()",

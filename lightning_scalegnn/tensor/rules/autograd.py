@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share, whole
 from lightning_scalegnn.tensor.rules.registry import rule, sharded
@@ -101,6 +102,8 @@ def detach(func: Any, input: ShardedTensor) -> Tensor:
 def local_like(value: Any, tensor: Any) -> Any:
     """`value`, a gradient or new data for `tensor`, as autograd holds it."""
     if isinstance(tensor, ShardedTensor):
+        if isinstance(value, ShardedTensor) and value.row_dim != tensor.row_dim:
+            value = gather_tier(torch.clone, value)  # On the gather tier itself, an assignment would reach only a copy.
         return share(value, tensor.rows, tensor.row_dim)
     return whole(value) if isinstance(value, ShardedTensor) else value
 
@@ -135,7 +138,7 @@ def _set_data(func: Any, input: ShardedTensor, value: Tensor) -> None:
     value, twin = value.detach(), input.twin()
     is_alike = isinstance(value, ShardedTensor) and (value.rows, value.row_dim) == (input.rows, input.row_dim)
     if not (is_alike and value.stride() == twin.stride()):
-        rows = in_order_of(twin, share(value, input.rows, input.row_dim).to(input.device, copy=True))
+        rows = in_order_of(twin, local_like(value, input).to(input.device, copy=True))
         value = ShardedTensor(rows, input.rows, input.row_dim, twin.stride())
     input.rebind(sharded(value))
 
