@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,27 +13,63 @@ from scalegnn_kernels import rows as passes
 from scalegnn_kernels import selecting, sorting
 from scalegnn_kernels.jit import as_array, index_dtype, runs_numba
 
+T = TypeVar("T")
+
+
+class Transpose(NamedTuple):
+    """How to get a pattern's transpose without a sort. Neither function may refer to the pattern itself."""
+
+    pattern: Callable[[], Pattern]
+    order: Callable[[], Tensor]  # the position that each of its entries has in the pattern
+
+    @classmethod
+    def cached(cls, pattern: Callable[[], Pattern], order: Callable[[], Tensor]) -> Transpose:
+        return cls(_once(pattern), _once(order))
+
+
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    made: list[T] = []
+
+    def cached() -> T:
+        if not made:
+            with torch.inference_mode(False):
+                made.append(make())
+        return made[0]
+
+    return cached
+
 
 class Pattern:
     """Where a matrix's entries are, with the patterns derived from it.
 
     A derived pattern never refers back, so reference counting frees them all. Caches are built outside inference
     mode, because a block first used in validation may later be trained on.
+
+    Attributes:
+        known: Its transpose, if whoever made the pattern can make that too. Derived patterns then derive theirs.
+        is_symmetric: Whether it is known to be its own transpose.
     """
 
-    def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int) -> None:
-        self.indptr, self.indices = indptr, indices
+    def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int, known: Transpose | None = None) -> None:
+        self.indptr, self.indices, self.known = indptr, indices, known
         self.shape = (len(indptr) - 1, num_cols)
-        self._transposed: tuple[Pattern, Tensor] | None = None
+        self.is_symmetric = False
+        self._sorted: tuple[Pattern, Tensor] | None = None
         self._with_diagonal: dict[tuple[int, int, int], Pattern] = {}
 
-    def transposed(self) -> tuple[Pattern, Tensor]:
-        """The transpose, and the position here of each of its entries."""
-        if self._transposed is None:
+    def t(self) -> Pattern:
+        return self._sort()[0] if self.known is None else self.known.pattern()
+
+    def order(self) -> Tensor:
+        """The position here of each of the transpose's entries."""
+        return self._sort()[1] if self.known is None else self.known.order()
+
+    def _sort(self) -> tuple[Pattern, Tensor]:
+        if self._sorted is None:
             with torch.inference_mode(False):
                 indptr, indices, order = sorting.transpose(self.indptr, self.indices, self.shape[1])
-            self._transposed = Pattern(indptr, indices, self.shape[0]), order
-        return self._transposed
+            self._sorted = Pattern(indptr, indices, self.shape[0]), order
+        return self._sorted
 
     def with_diagonal(self, first_row: int, first_col: int, count: int) -> Pattern:
         key = (first_row, first_col, count)
@@ -40,14 +78,60 @@ class Pattern:
                 indptr = passes.grow_rows(self.indptr, first_row, count)
                 cols = torch.arange(first_col, first_col + count, dtype=self.indices.dtype, device=indptr.device)
                 indices = passes.append(indptr, self.indices, len(self.indices), first_row, cols)
-            self._with_diagonal[key] = Pattern(indptr, indices, self.shape[1])
+            self._with_diagonal[key] = grown = Pattern(indptr, indices, self.shape[1])
+            if self.known is not None:
+                grown.is_symmetric = self.is_symmetric and first_row == first_col
+                grown.known = _with_diagonal(self.known, grown, *key)
         return self._with_diagonal[key]
+
+    def without_diagonal(self, first_row: int, first_col: int, count: int, found: int | None = None) -> Pattern:
+        """Without the entries at `(first_row + d, first_col + d)` for `d < count`, of which there are `found`."""
+        entries, _ = passes.find_diagonal(self.indptr, self.indices, first_row, first_col, count, found)
+        pattern = self.matrix(None).without(entries).pattern
+        if (known := self.known) is not None:
+
+            def order() -> Tensor:
+                whole = known.pattern()
+                dropped, _ = passes.find_diagonal(whole.indptr, whole.indices, first_col, first_row, count, found)
+                kept = passes.without(known.order(), dropped)
+                return kept - torch.searchsorted(entries, kept.long())
+
+            pattern.known = Transpose.cached(
+                lambda: known.pattern().without_diagonal(first_col, first_row, count, found), order
+            )
+        return pattern
+
+    def compacted(self, rows: Tensor | None, cols: Tensor | None) -> Pattern:
+        """With only these ascending rows and columns, which must include all that have entries. No entry moves."""
+        indptr, indices, num_cols = self.indptr, self.indices, self.shape[1]
+        with torch.inference_mode(False):
+            if rows is not None:
+                indptr = torch.cat([passes.take(indptr, rows), indptr[-1:]])
+            if cols is not None:
+                indices, num_cols = passes.take(selecting.column_positions(cols, num_cols), indices), len(cols)
+        if (known := self.known) is None:
+            return Pattern(indptr, indices, num_cols)
+        transpose = Transpose.cached(lambda: known.pattern().compacted(cols, rows), known.order)
+        return Pattern(indptr, indices, num_cols, transpose)
 
     def matrix(self, values: Tensor | None) -> Csr:
         """The matrix with these values."""
         matrix = Csr.__new__(Csr)
         matrix._assign(self, values)
         return matrix
+
+
+def _with_diagonal(known: Transpose, grown: Pattern, first_row: int, first_col: int, count: int) -> Transpose:
+    twin = Pattern(grown.indptr, grown.indices, grown.shape[1])
+    pattern = _once(lambda: twin if twin.is_symmetric else known.pattern().with_diagonal(first_col, first_row, count))
+    twin.is_symmetric = grown.is_symmetric
+
+    def order() -> Tensor:
+        moved = known.order() + (known.pattern().indices - first_row).clamp_(0, count)
+        new = (twin.indptr[first_row + 1 : first_row + 1 + count] - 1).to(moved.dtype)
+        return passes.append(pattern().indptr, moved, len(moved), first_col, new)
+
+    return Transpose(pattern, _once(order))
 
 
 class Csr:
@@ -78,8 +162,8 @@ class Csr:
     def _assign(self, pattern: Pattern, values: Tensor | None) -> None:
         self._pattern = pattern
         self._check_vector("values", values, self.nnz)
-        self._values = None if values is None else values.to(_promote(values))
-        self._transposed: Csr | None = None
+        self._values = values if values is None or values.dtype is torch.float32 else values.to(_promote(values))
+        self._transpose: Callable[[], Csr] | None = None
 
     @staticmethod
     def from_coo(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[Csr, Tensor]:
@@ -147,13 +231,19 @@ class Csr:
 
     def t(self) -> Csr:
         """The transpose. Its pattern is cached, and so are values that need no gradient."""
-        pattern, order = self._pattern.transposed()
-        if self.values is not None and self.values.requires_grad:
-            return pattern.matrix(passes.take(self.values, order))
-        if self._transposed is None:
-            with torch.inference_mode(False):
-                self._transposed = pattern.matrix(None if self.values is None else passes.take(self.values, order))
-        return self._transposed
+        pattern, values = self._pattern, self.values
+        if values is not None and values.requires_grad:
+            return pattern.t().matrix(passes.take(values, pattern.order()))
+        if self._transpose is None:
+            self.derive_transpose(
+                lambda: pattern.t().matrix(None if values is None else passes.take(values, pattern.order()))
+            )
+        assert self._transpose is not None
+        return self._transpose()
+
+    def derive_transpose(self, make: Callable[[], Csr]) -> None:
+        """`make` has a quicker way to `t()`, with each row's entries in any order."""
+        self._transpose = _once(make)
 
     def row_indices(self) -> Tensor:
         """Each entry's row, int64 `[nnz]`."""
@@ -170,12 +260,21 @@ class Csr:
         self._check_vector("rows", rows, self.shape[0])
         self._check_vector("cols", cols, self.shape[1])
         dtype = _promote(self.values, rows, cols)
-        return self.with_values(passes.scale(self.indptr, self.indices, self.values, rows, cols, dtype))
+        scaled = self.with_values(passes.scale(self.indptr, self.indices, self.values, rows, cols, dtype))
+        if self._pattern.known is not None and self.values is None:
+            scaled.derive_transpose(lambda: self.t().scaled(cols, rows))
+        return scaled
 
-    def diagonal_entries(self, first_row: int, first_col: int, count: int) -> tuple[Tensor, Tensor]:
-        """The positions of the entries at `(first_row + d, first_col + d)` for `d < count`, and their `d`."""
+    def diagonal_entries(
+        self, first_row: int, first_col: int, count: int, found: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The positions of the entries at `(first_row + d, first_col + d)` for `d < count`, and their `d`.
+
+        Args:
+            found: How many there are, if that is known. The host then need not wait for a device.
+        """
         self._check_diagonal(first_row, first_col, count)
-        return passes.find_diagonal(self.indptr, self.indices, first_row, first_col, count)
+        return passes.find_diagonal(self.indptr, self.indices, first_row, first_col, count, found)
 
     def with_diagonal(self, first_row: int, first_col: int, diagonal: Tensor) -> Csr:
         """Append an entry of value `diagonal[d]` and column `first_col + d` to row `first_row + d`, for each `d`."""
@@ -197,12 +296,13 @@ class Csr:
 
     def without(self, entries: Tensor) -> Csr:
         """The matrix without the entries at these ascending positions. Its values have no gradient."""
-        # The runs between them are the even rows of a matrix whose odd rows are those entries.
-        runs = torch.cat([self.indptr[:1], torch.stack([entries, entries + 1], 1).view(-1), self.indptr[-1:]])
-        kept = Csr(runs, self.indices, self.num_cols, self.values).take_rows(
-            torch.arange(0, len(runs) - 1, 2, device=self.device)
-        )
-        return Csr(self.indptr - torch.searchsorted(entries, self.indptr), kept.indices, self.num_cols, kept.values)
+        with torch.inference_mode(False):
+            indptr, indices = (
+                self.indptr - torch.searchsorted(entries, self.indptr),
+                passes.without(self.indices, entries),
+            )
+            values = None if self.values is None else passes.without(self.values.detach(), entries)
+        return Pattern(indptr, indices, self.num_cols).matrix(values)
 
     def used_columns(self) -> Tensor:
         """The columns that have an entry, as ascending int64 ids."""

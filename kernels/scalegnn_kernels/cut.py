@@ -1,7 +1,7 @@
 """Cutting a block out of a graph that may be far larger than memory.
 
 On the CPU the chosen columns are a bitmap, with a count of the ones before each word. That tells whether a column is
-chosen, and its new number, in a quarter of a byte for each node. Other devices look both up in a table.
+chosen, and its new number, in a quarter of a byte for each node. Other devices use a `Cutter`.
 """
 
 import numpy as np
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.csr import Csr
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.cutter import Cutter
 from scalegnn_kernels.jit import as_array, index_dtype, kernel, runs_numba
-from scalegnn_kernels.selecting import column_positions, row_entries
+from scalegnn_kernels.selecting import locate_rows
 from scalegnn_kernels.threads import count_parts, launch, row_range
 from scalegnn_kernels.vectors import count_bits, prefetch
 
@@ -39,7 +39,7 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
         words, ranks = np.zeros(graph.shape[1] // 64 + 1, np.uint64), np.empty(graph.shape[1] // 64 + 1, np.int64)
         _mark(col_ids, words, ranks)
         starts, scanned = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
-        _locate(as_array(graph.indptr), row_ids, starts, scanned)
+        locate_rows(as_array(graph.indptr), row_ids, starts, scanned)
         indices, indptr = as_array(graph.indices), np.zeros(len(rows) + 1, np.int64)
         dtype = np.int32 if index_dtype(len(cols)) == torch.int32 else np.int64
 
@@ -59,23 +59,9 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
 
 
 def _cut_on_device(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool) -> tuple[Csr, Tensor | None]:
-    rows, cols = (ids.contiguous().to(graph.device, non_blocking=True) for ids in (rows, cols))
-    cut = _cut_in_triton if len(rows) and len(cols) and graph.nnz else _cut_in_torch
-    positions = column_positions(cols, graph.num_cols)
-    indptr, indices, entries = cut(graph.indptr, graph.indices, rows, positions, bool(with_entries))
-    return Csr(indptr, indices, len(cols)), entries
-
-
-def _cut_in_torch(
-    indptr: Tensor, indices: Tensor, rows: Tensor, positions: Tensor, with_entries: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    scanned, entries = row_entries(indptr, rows)
-    columns = positions[indices[entries]]
-    kept = (columns >= 0).nonzero().squeeze(1)
-    return torch.searchsorted(kept, scanned), columns[kept], entries[kept] if with_entries else None
-
-
-_cut_in_triton = guard.Guard("cut.cut", _cut_in_torch, examples.cut)
+    started = Cutter(graph).start(*(ids.to(graph.device, non_blocking=True) for ids in (rows, cols)))
+    pattern, entries = started.finish(int(started.indptr[-1]))
+    return pattern.matrix(None), entries if with_entries else None
 
 
 def _checked(name: str, ids: Tensor, size: int) -> np.ndarray:
@@ -95,16 +81,6 @@ def _mark(cols: np.ndarray, words: np.ndarray, ranks: np.ndarray) -> None:
     for word in range(len(words)):
         ranks[word] = total
         total += count_bits(words[word])
-
-
-@kernel
-def _locate(indptr: np.ndarray, rows: np.ndarray, starts: np.ndarray, scanned: np.ndarray) -> None:
-    """Where each chosen row starts in the graph, and the number of entries in the chosen rows before it."""
-    total = scanned[0] = 0
-    for row in range(len(rows)):
-        starts[row] = indptr[rows[row]]
-        total += indptr[rows[row] + 1] - starts[row]
-        scanned[row + 1] = total
 
 
 @kernel

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels import gemm
-from scalegnn_kernels.buffers import empty
+from scalegnn_kernels.buffers import MIN_BYTES, empty
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.vectors import FEATURES
 
@@ -26,6 +26,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"'x' and 'weight' must be [R, K] and [N, K], but are {list(x.shape)}, {list(weight.shape)}.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"'bias' must be [{len(weight)}], but is {list(bias.shape)}.")
+    if not torch._C._is_any_autocast_enabled() and _suits_torch(x, weight):
+        return torch.nn.functional.linear(x, weight, bias)
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias)
     return _multiply(x, weight.t(), bias, None)
@@ -77,6 +79,12 @@ def _multiply(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -
         return out
     # Autocast leaves calls with `out` alone.
     return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
+
+
+def _suits_torch(x: Tensor, weight: Tensor) -> bool:
+    """Where neither the kernel nor a recycled buffer would serve, torch's own backward spares the Python."""
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    return not x.is_cpu or (rows * outputs * inputs < MIN_WORK and rows * max(outputs, inputs) * x.itemsize < MIN_BYTES)
 
 
 def _suits_kernel(a: Tensor, b: Tensor, *others: Tensor) -> bool:

@@ -47,7 +47,7 @@ def backward(
     num_rows, width = x.shape
     grad_x = empty((num_rows if needed[0] else 0, width), x.dtype, x.device)
     blocks = -(-num_rows // _BLOCK_ROWS)
-    sums = as_array(empty((blocks, 4, -(-width // LANES) * LANES), torch.float32, x.device))
+    sums = np.empty((blocks, 4, -(-width // LANES) * LANES), np.float32)
     arguments = _arguments(x, vectors, statistics, stages)
     launch(_backward, min(blocks, count_parts(x.numel() // 4)), *arguments, as_array(grad), as_array(grad_x), sums)
     totals = [torch.from_numpy(_total(sums, i, width)) if need else None for i, need in enumerate(needed[1:])]
@@ -57,7 +57,7 @@ def backward(
 def _arguments(x: Tensor, vectors: Vectors, statistics: Tensor | None, stages: Stages) -> tuple[Any, ...]:
     """What both kernels start with."""
     pairs = zip(vectors, _neutral_vectors(x.shape[1]), strict=True)
-    bias, weight, shift = (neutral if vector is None else as_array(vector.float()) for vector, neutral in pairs)
+    bias, weight, shift = [neutral if vector is None else as_array(vector.float()) for vector, neutral in pairs]
     kept = _NO_STATISTICS if statistics is None else as_array(statistics)
     norm = -1 if stages.norm is None else NORMS.index(stages.norm)
     activation = -1 if stages.activation is None else ACTIVATIONS.index(stages.activation)

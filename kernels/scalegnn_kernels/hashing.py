@@ -1,7 +1,6 @@
 """Integer hashes. Samples, dropout masks and stored graphs depend on their exact bits."""
 
 import hashlib
-import operator
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ _MASK_32 = 2**32 - 1
 
 def mix(*ints: int) -> int:
     """Hash a sequence of integers, of any sign and size, to an unsigned 64-bit key."""
-    text = ",".join(hex(operator.index(value)) for value in ints)
+    text = ",".join(map(hex, ints))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
@@ -60,9 +59,9 @@ def emit_draw(builder: Any, state: Any, counter: Any) -> Any:
     return fold(builder.mul(fold(x, 15), word(SECOND_32)), 16)
 
 
-def stream_in_torch(seed: int, keys: Tensor) -> Tensor:
+def stream_in_torch(seed: int | Tensor, keys: Tensor) -> Tensor:
     """`stream`, with the bits in int64."""
-    x = signed(seed) + keys * signed(STEP_64)
+    x = (seed if isinstance(seed, Tensor) else signed(seed)) + keys * signed(STEP_64)
     x = (x ^ _shift(x, 30)) * signed(FIRST_64)
     x = (x ^ _shift(x, 27)) * signed(SECOND_64)
     return x ^ _shift(x, 31)

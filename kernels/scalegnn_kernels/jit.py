@@ -17,14 +17,14 @@ NUMBA_DEVICES = {"cpu"}
 
 def runs_numba(tensor: Tensor) -> bool:
     """Whether kernels serve this tensor's device, rather than plain torch."""
-    return tensor.device.type in NUMBA_DEVICES
+    return tensor.is_cpu and "cpu" in NUMBA_DEVICES
 
 
 def as_array(tensor: Tensor | None) -> Any:
     """A contiguous NumPy view. Numba has no bf16, so that travels as int16."""
     if tensor is None:
         return None
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         tensor = tensor.view(torch.int16)
     return tensor.contiguous().numpy(force=True)
 

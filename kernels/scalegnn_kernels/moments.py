@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.fused import row_pass
+from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch
 from scalegnn_kernels.vectors import sum_dtype, widen
@@ -49,8 +50,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x.new_zeros(width, dtype=dtype), x.new_zeros(width, dtype=dtype)
     if not runs_numba(x) or x.dtype not in (torch.float32, torch.bfloat16):
-        variance, mean = torch.var_mean(x.to(dtype), dim=0, correction=0)
-        return mean, variance * num_rows
+        return (_moments_in_triton if x.dtype in guard.DTYPES else _moments_in_torch)(x)
     # Deviations from the first row, summed in fp64, lose at most a factor of R to cancellation.
     pivot = as_array(x[0].double())
     sums = np.zeros((-(-num_rows // _BLOCK_ROWS), 2, width))
@@ -58,6 +58,14 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     first, second = torch.from_numpy(sums).sum(0)
     offset = first / num_rows
     return (torch.from_numpy(pivot) + offset).float(), (second - first * offset).float()
+
+
+def _moments_in_torch(x: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x.to(sum_dtype(x.dtype)), dim=0, correction=0)
+    return mean, variance * len(x)
+
+
+_moments_in_triton = guard.Guard("moments.moments", _moments_in_torch, examples.moments)
 
 
 @kernel

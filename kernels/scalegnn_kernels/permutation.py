@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegnn_kernels.hashing import draw, mix, stream
-from scalegnn_kernels.jit import as_array, helper, kernel
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.hashing import draw, draw_in_torch, mix, stream, stream_in_torch
+from scalegnn_kernels.jit import as_array, helper, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch
 
-_ROUNDS = 8
+ROUNDS = 8
+OUTSIDE = 2**62
 # With narrower halves, related ids would stay related after all the rounds.
 _MIN_BITS = 10
 _BATCH = 1024
@@ -22,7 +24,8 @@ def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tenso
     """Apply the pseudo-random bijection of `range(size)` that `key` names, or its inverse.
 
     Args:
-        values: Integers in `range(size)`, of any shape and on any device.
+        values: Integers in `range(size)`, of any shape and on any device. The CPU raises on any other. A device,
+            which must not make the host wait, turns it into 2^62, which no lookup accepts.
         size: At most 2^62.
         key: Any unsigned 64-bit integer, such as one from `mix`.
 
@@ -33,15 +36,39 @@ def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tenso
         raise ValueError(f"'size' is {size}, but must be between 0 and 2^62.")
     if values.is_floating_point():
         raise TypeError(f"'values' must hold integers, but is {values.dtype}.")
+    if not runs_numba(values):
+        walk = _walk_in_triton if values.numel() else _walk_in_torch
+        return walk(values.long().reshape(-1), int(size), mix(key, size), bool(inverse)).view(values.shape)
     source = as_array(values.long()).reshape(-1)
-    for extreme in (source.min(), source.max()) if len(source) else ():
-        if not 0 <= extreme < size:
-            raise IndexError(f"'values' holds {extreme}, outside the valid range [0, {size}).")
-    out = torch.empty(values.shape, dtype=torch.int64, device="cpu")
-    bits = max(_MIN_BITS, int(size - 1).bit_length())
-    arguments = (source, as_array(out).reshape(-1), int(size), bits, np.uint64(mix(key, size)), bool(inverse))
-    launch(_walk, count_parts(2 * len(source)), *arguments)
-    return out.to(values.device)
+    out, seed = np.empty_like(source), np.uint64(mix(key, size))
+    arguments = source, out, int(size), count_bits(size), seed, bool(inverse)
+    if not all(launch(_walk, count_parts(2 * len(source)), *arguments)):
+        extreme = source.min() if source.min() < 0 else source.max()
+        raise IndexError(f"'values' holds {extreme}, outside the valid range [0, {size}).")
+    return torch.from_numpy(out.reshape(values.shape))
+
+
+def count_bits(size: int) -> int:
+    return max(_MIN_BITS, int(size - 1).bit_length())
+
+
+def _walk_in_torch(values: Tensor, size: int, seed: int, inverse: bool) -> Tensor:
+    bits, states = count_bits(size), stream_in_torch(seed, torch.arange(ROUNDS, device=values.device))
+    widths = bits - bits // 2, bits // 2
+    out = torch.full_like(values, OUTSIDE)
+    positions = ((values >= 0) & (values < size)).nonzero()[:, 0]
+    walking = values[positions]
+    while len(walking):
+        halves = [walking >> widths[1], walking & (1 << widths[1]) - 1]
+        for turn in reversed(range(ROUNDS)) if inverse else range(ROUNDS):
+            halves[turn % 2] ^= draw_in_torch(states[turn], halves[1 - turn % 2]) >> 32 - widths[turn % 2]
+        out[positions] = walking = halves[0] << widths[1] | halves[1]
+        left = (walking >= size).nonzero()[:, 0]
+        walking, positions = walking[left], positions[left]
+    return out
+
+
+_walk_in_triton = guard.Guard("permutation.walk", _walk_in_torch, examples.permutation)
 
 
 @helper
@@ -51,11 +78,11 @@ def _feistel(value: int, seed: np.uint64, bits: int, inverse: bool) -> np.int64:
     high_shift, low_shift = np.uint32((32 - bits + low_bits) & 31), np.uint32((32 - low_bits) & 31)
     # Each round undoes itself, so the inverse is the same rounds backwards.
     if inverse:
-        for pair in range(_ROUNDS // 2):
-            low = np.uint32(low ^ (draw(stream(seed, _ROUNDS - 1 - 2 * pair), high) >> low_shift))
-            high = np.uint32(high ^ (draw(stream(seed, _ROUNDS - 2 - 2 * pair), low) >> high_shift))
+        for pair in range(ROUNDS // 2):
+            low = np.uint32(low ^ (draw(stream(seed, ROUNDS - 1 - 2 * pair), high) >> low_shift))
+            high = np.uint32(high ^ (draw(stream(seed, ROUNDS - 2 - 2 * pair), low) >> high_shift))
     else:
-        for pair in range(_ROUNDS // 2):
+        for pair in range(ROUNDS // 2):
             high = np.uint32(high ^ (draw(stream(seed, 2 * pair), low) >> high_shift))
             low = np.uint32(low ^ (draw(stream(seed, 2 * pair + 1), high) >> low_shift))
     return (np.int64(high) << low_bits) | np.int64(low)
@@ -64,7 +91,8 @@ def _feistel(value: int, seed: np.uint64, bits: int, inverse: bool) -> np.int64:
 @kernel
 def _walk(
     values: np.ndarray, out: np.ndarray, size: int, bits: int, seed: np.uint64, inverse: bool, part: int, parts: int
-) -> None:
+) -> bool:
+    """Whether all values were in range. Any other might walk for ever."""
     start, stop = even_range(len(values), part, parts)
     walking, positions = np.empty(_BATCH, np.int64), np.empty(_BATCH, np.int64)
     # A batch walks in step, and drops its finished values, so that the network is a vector loop.
@@ -72,6 +100,8 @@ def _walk(
         count = min(_BATCH, stop - first)
         for i in range(count):
             walking[i], positions[i] = values[np.uint64(first + i)], first + i
+        if walking[:count].min() < 0 or walking[:count].max() >= size:
+            return False
         while count:
             for i in range(count):
                 walking[i] = _feistel(walking[i], seed, bits, inverse)
@@ -82,3 +112,4 @@ def _walk(
                 walking[np.uint64(left)], positions[np.uint64(left)] = value, position
                 left += value >= size
             count = left
+    return True

@@ -37,12 +37,13 @@ _CACHED_BYTES = 2**21
 _GATHER_LIMIT = 2**24
 
 
-def spmm(matrix: Csr, dense: Tensor) -> Tensor:
+def spmm(matrix: Csr, dense: Tensor, rows: Tensor | None = None) -> Tensor:
     """`matrix @ dense`, differentiable any number of times in `dense` and in the matrix's values.
 
     Args:
         matrix: `[rows, cols]`.
         dense: `[cols, F]`, in fp64, fp32, bf16 or fp16. The last two are summed in fp32.
+        rows: If given, only these rows of the result are computed. They are int64, and trusted to be in range.
 
     Returns:
         `[rows, F]` in the dtype of `dense`, whatever autocast says.
@@ -52,7 +53,10 @@ def spmm(matrix: Csr, dense: Tensor) -> Tensor:
     if not dense.is_floating_point():
         raise TypeError(f"'dense' must hold floating-point numbers, but is {dense.dtype}.")
     values = matrix.values
-    if torch.is_grad_enabled() and (dense.requires_grad or (values is not None and values.requires_grad)):
+    is_learnable = torch.is_grad_enabled() and values is not None and values.requires_grad
+    if rows is not None:
+        return spmm(matrix, dense)[rows] if is_learnable else _SomeRows.apply(matrix, dense, rows)
+    if is_learnable or (torch.is_grad_enabled() and dense.requires_grad):
         return _Product.apply(matrix, values, dense)
     return _multiply(matrix, dense)
 
@@ -91,6 +95,24 @@ class _Product(torch.autograd.Function):
         return None, grad_values, spmm(matrix.t(), grad) if ctx.needs_input_grad[2] else None
 
 
+class _SomeRows(torch.autograd.Function):
+    """It builds no matrix of those rows, whose size the host would have to wait for."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Csr, dense: Tensor, rows: Tensor) -> Tensor:
+        ctx.matrix, ctx.rows = matrix, rows
+        return _multiply(matrix, dense, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        matrix, rows = ctx.matrix.t(), ctx.rows
+        grad = grad.new_zeros(matrix.num_cols, grad.size(1)).index_add_(0, rows, grad)
+        if torch.is_grad_enabled():
+            return None, spmm(matrix, grad), None
+        live = rows.new_zeros(len(grad), dtype=torch.bool).index_fill_(0, rows, True)
+        return None, _multiply(matrix, grad, live=live), None
+
+
 class _EntryDots(torch.autograd.Function):
     """`left[row] · right[col]` for each entry (SDDMM); its adjoints are sparse products."""
 
@@ -108,14 +130,17 @@ class _EntryDots(torch.autograd.Function):
         return None, grad_left, spmm(matrix.t(), left) if ctx.needs_input_grad[2] else None
 
 
-def _multiply(matrix: Csr, dense: Tensor) -> Tensor:
-    dtype, (num_rows, width) = dense.dtype, (matrix.shape[0], dense.shape[1])
-    if matrix.nnz == 0 or width == 0:
+def _multiply(matrix: Csr, dense: Tensor, rows: Tensor | None = None, live: Tensor | None = None) -> Tensor:
+    """`live` may tell which rows of `dense` are not zero, so that the others need not be read."""
+    dtype, num_rows, width = dense.dtype, matrix.shape[0] if rows is None else len(rows), dense.shape[1]
+    if matrix.nnz == 0 or num_rows == 0 or width == 0:
         return dense.new_zeros(num_rows, width)
     values = None if matrix.values is None else matrix.values.to(sum_dtype(dtype))
     if not runs_numba(dense):
         multiply = _multiply_in_triton if dtype in guard.DTYPES else _multiply_in_torch
-        return multiply(dense, matrix.indptr, matrix.indices, values)
+        return multiply(dense, matrix.indptr, matrix.indices, values, rows, live)
+    if rows is not None:
+        return _multiply(matrix.take_rows(rows), dense)
     if dtype == torch.float16:
         return _multiply(matrix, dense.float()).half()
 
@@ -139,7 +164,11 @@ def _panels(dense: Tensor) -> tuple[tuple[int, ...], int, int]:
     return registers, panel_width, _lookahead(panel_width, dense.dtype) if dense.nbytes > _CACHED_BYTES else 0
 
 
-def _multiply_in_torch(dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor | None) -> Tensor:
+def _multiply_in_torch(
+    dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor | None, rows: Tensor | None, live: Tensor | None
+) -> Tensor:
+    if rows is not None:
+        return _multiply_in_torch(dense, indptr, indices, values, None, live).index_select(0, rows)
     shape, nnz, wide = (len(indptr) - 1, len(dense)), len(indices), dense.to(sum_dtype(dense.dtype))
     values = wide.new_ones(nnz) if values is None else values
     with torch.autocast(dense.device.type, enabled=False), warnings.catch_warnings():
@@ -156,16 +185,23 @@ def _multiply_in_torch(dense: Tensor, indptr: Tensor, indices: Tensor, values: T
 _multiply_in_triton = guard.Guard("product.multiply", _multiply_in_torch, examples.product)
 
 
+def _dots_in_torch(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    out, step = left.new_empty(len(rows), dtype=sum_dtype(left.dtype)), max(1, _GATHER_LIMIT // max(1, left.shape[1]))
+    for row, col, piece in zip(rows.split(step), columns.split(step), out.split(step), strict=True):
+        torch.sum(left[row].to(out.dtype) * right[col].to(out.dtype), dim=1, out=piece)
+    return out
+
+
+_dots_in_triton = guard.Guard("product.entry_dots", _dots_in_torch, examples.entry_dots)
+
+
 def entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """`left[row] · right[col]` for each entry, with no gradient."""
     nnz, width, dtype = len(pattern.indices), left.shape[1], sum_dtype(left.dtype)
-    out = left.new_empty(nnz, dtype=dtype)
     if not runs_numba(left):
-        step = max(1, _GATHER_LIMIT // max(1, width))
-        pieces = (tensor.split(step) for tensor in (row_indices(pattern.indptr, nnz), pattern.indices, out))
-        for row, col, piece in zip(*pieces, strict=True):
-            torch.sum(left[row].to(dtype) * right[col].to(dtype), dim=1, out=piece)
-        return out
+        dots = _dots_in_triton if nnz and width and {left.dtype, right.dtype} <= {*guard.DTYPES} else _dots_in_torch
+        return dots(left, right, row_indices(pattern.indptr, nnz), pattern.indices)
+    out = left.new_empty(nnz, dtype=dtype)
     if left.dtype == torch.float16:
         left, right = left.float(), right.float()
     arrays = map(as_array, (pattern.indptr, pattern.indices, left, right, out))

@@ -1,5 +1,6 @@
 """Random numbers that depend only on a seed, a row's key and the column, so on no device, order or sharding."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.buffers import empty
+from scalegnn_kernels.gpu import guard
 from scalegnn_kernels.hashing import draw, draw_in_torch, mix, stream, stream_in_torch
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, even_range, launch
@@ -23,10 +25,21 @@ def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
     """Uniform numbers in `[0, 1)`: fp32 `[R, width]` for int64 `keys` of shape `[R]`."""
     _check_keys(keys)
     if not runs_numba(keys):
-        return levels_in_torch(mix(seed), keys, width).float() / _LEVELS
+        return (_uniform_in_triton if len(keys) and width else _uniform_in_torch)(keys, mix(seed), width)
     out = empty((len(keys), width), torch.float32, keys.device)
     launch(_uniform, count_parts(out.numel() // 4 + len(keys)), np.uint64(mix(seed)), as_array(keys), as_array(out))
     return out
+
+
+def _uniform_in_torch(keys: Tensor, seed: int, width: int) -> Tensor:
+    return levels_in_torch(seed, keys, width).float() / _LEVELS
+
+
+def _uniform_example(keys: Tensor, seed: int, width: int) -> tuple[Tensor, int, int]:
+    return keys.new_tensor([0, 5, -(2**63)]), seed, 3
+
+
+_uniform_in_triton = guard.Guard("randomness.uniform", _uniform_in_torch, _uniform_example)
 
 
 def dropout(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
@@ -43,6 +56,7 @@ def drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
     return _Dropout.apply(x, p, seed, keys)
 
 
+@functools.lru_cache(maxsize=32)
 def keep_rule(p: float) -> tuple[int, float]:
     """The lowest level that is kept, where a level is a draw without its spare bits, and the factor for those kept."""
     # Torch rounds `p` to fp32 when it compares `uniform >= p`.
@@ -53,7 +67,7 @@ def check_dropout(x: Tensor, p: float, keys: Tensor) -> None:
     _check_keys(keys)
     if not 0 <= p <= 1:
         raise ValueError(f"The dropout probability is {p}, but must be between 0 and 1.")
-    if x.dim() != 2 or len(x) != len(keys) or x.device != keys.device:
+    if x.dim() != 2 or x.shape[:1] != keys.shape or x.device != keys.device:
         raise ValueError(f"'x' must be [{len(keys)}, F] on {keys.device}, but is {list(x.shape)} on {x.device}.")
     if not x.is_floating_point():
         raise TypeError(f"'x' must hold floating-point numbers, but is {x.dtype}.")

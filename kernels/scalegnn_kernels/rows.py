@@ -54,11 +54,30 @@ def scale(
     return out
 
 
-def find_diagonal(indptr: Tensor, indices: Tensor, first_row: int, first_col: int, count: int) -> tuple[Tensor, Tensor]:
+def without(values: Tensor, entries: Tensor) -> Tensor:
+    """`values` less those at these ascending positions."""
+    count = len(values) - len(entries)
+    if not runs_numba(values):
+        kept = torch.arange(count, device=values.device)
+        gaps = entries - torch.arange(len(entries), device=values.device)
+        return values.index_select(0, kept + torch.searchsorted(gaps, kept, right=True))
+    out = per_entry(count, values.dtype, values.device)
+    _without(as_array(values), as_array(entries), as_array(out))
+    return out
+
+
+def positions_of(mask: Tensor, count: int | None) -> Tensor:
+    """Where a flat mask is set. With their `count`, the host need not wait for a device."""
+    return (mask.nonzero() if count is None or mask.is_cpu else mask.nonzero_static(size=count)).squeeze(1)
+
+
+def find_diagonal(
+    indptr: Tensor, indices: Tensor, first_row: int, first_col: int, count: int, found: int | None = None
+) -> tuple[Tensor, Tensor]:
     """The entries at `(first_row + d, first_col + d)` for `d < count`, and their `d`."""
     if not runs_numba(indptr):
         d = row_indices(indptr, len(indices)) - first_row
-        entries = ((d >= 0) & (d < count) & (indices == d + first_col)).nonzero().squeeze(1)
+        entries = positions_of((d >= 0) & (d < count) & (indices == d + first_col), found)
         return entries, d[entries]
     window = as_array(indptr)[first_row : first_row + count + 1]
     arguments = (window, as_array(indices), first_col)
@@ -118,6 +137,16 @@ def _take(values: np.ndarray, order: np.ndarray, out: np.ndarray, part: int, par
     start, stop = even_range(len(order), part, parts)
     for entry in range(start, stop):
         out[np.uint64(entry)] = values[np.uint64(order[np.uint64(entry)])]
+
+
+@kernel
+def _without(values: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
+    start = 0
+    for dropped in range(len(entries) + 1):
+        stop = entries[dropped] if dropped < len(entries) else len(values)
+        for entry in range(start, stop):
+            out[np.uint64(entry - dropped)] = values[np.uint64(entry)]
+        start = stop + 1
 
 
 @kernel

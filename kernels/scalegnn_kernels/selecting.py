@@ -18,10 +18,12 @@ def take_rows(
         taken, entries = row_entries(indptr, rows)
         return taken, indices[entries], None if values is None else values[entries]
     starts, taken = _locate_rows(indptr, rows)
+    bounds = as_array(starts), as_array(taken)
+    nnz = int(bounds[1][-1])
 
     def gather(data: Tensor) -> Tensor:
-        out = per_entry(int(taken[-1]), data.dtype, data.device)
-        launch(_copy_rows, count_parts(len(out) // 2 + 8 * len(rows)), *map(as_array, (starts, taken, data, out)))
+        out = per_entry(nnz, data.dtype, data.device)
+        launch(_copy_rows, count_parts(nnz // 2 + 8 * len(bounds[0])), *bounds, as_array(data), as_array(out))
         return out
 
     return taken, gather(indices), None if values is None else gather(values)
@@ -36,13 +38,18 @@ def row_entries(indptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def used_columns(indices: Tensor, num_cols: int) -> Tensor:
     """The columns that have an entry, ascending."""
+    return column_marks(indices, num_cols).nonzero().squeeze(1)
+
+
+def column_marks(indices: Tensor, num_cols: int) -> Tensor:
+    """Whether each column has an entry."""
     used = indices.new_zeros(num_cols, dtype=torch.bool)
     if runs_numba(indices):
         # On one thread, as several would pass the same cache lines back and forth.
         _mark_columns(as_array(indices), as_array(used))
     else:
         used.index_fill_(0, indices.long(), True)
-    return used.nonzero().squeeze(1)
+    return used
 
 
 def column_positions(ids: Tensor, num_cols: int) -> Tensor:
@@ -55,9 +62,23 @@ def column_positions(ids: Tensor, num_cols: int) -> Tensor:
 
 def _locate_rows(indptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Where these rows start, and their own `indptr`."""
+    if runs_numba(indptr):
+        firsts, scanned = np.empty(len(rows), np.int64), np.empty(len(rows) + 1, np.int64)
+        locate_rows(as_array(indptr), as_array(rows), firsts, scanned)
+        return torch.from_numpy(firsts), torch.from_numpy(scanned)
     starts, taken = take(indptr, rows), indptr.new_zeros(len(rows) + 1)
     torch.cumsum(take(indptr[1:], rows) - starts, 0, out=taken[1:])
     return starts, taken
+
+
+@kernel
+def locate_rows(indptr: np.ndarray, rows: np.ndarray, starts: np.ndarray, scanned: np.ndarray) -> None:
+    """Where each chosen row starts in the graph, and the number of entries in the chosen rows before it."""
+    total = scanned[0] = 0
+    for row in range(len(rows)):
+        starts[row] = indptr[rows[row]]
+        total += indptr[rows[row] + 1] - starts[row]
+        scanned[row + 1] = total
 
 
 @kernel

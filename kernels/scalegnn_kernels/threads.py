@@ -28,17 +28,17 @@ _forked = False
 
 def count_parts(work: int, per_thread: int = PARTS_PER_THREAD) -> int:
     """How many parts this much work is worth."""
-    threads = torch.get_num_threads()
     parts = work // MIN_PART_WORK
-    if threads == 1 or parts < 2:
+    if parts < 2 or (threads := torch.get_num_threads()) == 1:
         return 1
     return parts if parts < threads else threads * min(parts // threads, per_thread)
 
 
 def launch(task: Callable[..., Any], parts: int, *args: Any) -> list[Any]:
     """Return `task(*args, part, parts)` for each part, computed on torch's number of threads."""
-    threads = torch.get_num_threads()
-    if parts == 1 or threads == 1:
+    if parts == 1:
+        return [task(*args, 0, 1)]
+    if (threads := torch.get_num_threads()) == 1:
         return [task(*args, part, parts) for part in range(parts)]
 
     pending = iter(range(parts))

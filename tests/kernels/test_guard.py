@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from scalegnn_kernels import jit, row_pass
 from scalegnn_kernels.gpu import guard
 
-PRODUCT, FORWARD, BACKWARD, CUT, *ATTENTION = triton_cases.GUARDS
+PRODUCT, FORWARD, BACKWARD, *OTHERS = triton_cases.GUARDS
 
 
 def check_pass(device):
@@ -20,8 +20,17 @@ def check_pass(device):
         assert_pass_matches(random_operands((5, 7), device=device), **EVERY_STAGE)
 
 
-CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass, CUT: triton_cases.check_cut}
-CHECKS |= dict.fromkeys(ATTENTION, triton_cases.check_attention)
+BY_MODULE = {
+    "cut": triton_cases.check_cut,
+    "product": triton_cases.check_entry_dots,
+    "permutation": triton_cases.check_permutation,
+    "moments": triton_cases.check_moments,
+    "normalising": triton_cases.check_normalising,
+    "randomness": triton_cases.check_draws,
+    "attention": triton_cases.check_attention,
+}
+CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass}
+CHECKS |= {guarded: BY_MODULE[guarded.name.partition(".")[0]] for guarded in OTHERS}
 each_kernel = pytest.mark.parametrize("guarded", CHECKS, ids=lambda guarded: guarded.name)
 
 

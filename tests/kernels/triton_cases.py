@@ -3,18 +3,45 @@
 import itertools
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from attention_cases import assert_attention_matches
 from pass_cases import EVERY_STAGE, OPERANDS, assert_pass_matches, random_operands
 from sparse_cases import to_dense
 
-from scalegnn_kernels import ACTIVATIONS, Csr, cut, cut_block, dropout, fused, jit, product, row_pass, spmm
+from scalegnn_kernels import (
+    ACTIVATIONS,
+    Csr,
+    column_moments,
+    cut_block,
+    cutter,
+    dropout,
+    fused,
+    jit,
+    moments,
+    normalising,
+    permutation,
+    permute,
+    product,
+    randomness,
+    row_pass,
+    spmm,
+    uniform,
+    walking,
+)
 from scalegnn_kernels.attention import function
 from scalegnn_kernels.gpu import guard
 
-GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_backward, cut._cut_in_triton]
-GUARDS += [function._triton_forward, function._triton_backward]
+GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_backward, cutter._count_in_triton]
+GUARDS += [cutter._write_in_triton, product._dots_in_triton, permutation._walk_in_triton, moments._moments_in_triton]
+GUARDS += [normalising._degrees_in_triton, normalising._normalise_in_triton, randomness._uniform_in_triton]
+GUARDS += [walking._step_in_triton, walking._wander_in_triton, function._triton_forward, function._triton_backward]
+
+
+def by_numba(function, *args):
+    with mock.patch.object(jit, "NUMBA_DEVICES", {"cpu"}):
+        return function(*args)
 
 
 def graph_with_hubs(device):
@@ -66,6 +93,69 @@ def check_cut(device):
         assert torch.equal(cut_block(graph, rows, cols)[0].indices, block.indices)
 
 
+def check_some_rows(device):
+    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 3, 7], device=device))
+    rows, dense = torch.tensor([2, 0, 1, 2], device=device), torch.randn(12, 5, device=device, requires_grad=True)
+    got, expected = spmm(matrix, dense, rows), (to_dense(matrix).float() @ dense)[rows]
+    grad = torch.randn_like(got)
+    got, expected = ([out, *torch.autograd.grad(out, dense, grad)] for out in (got, expected))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+def check_entry_dots(device):
+    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 7], device=device))
+    left, right = torch.randn(3, 150, device=device), torch.randn(12, 150, device=device)
+    expected = (left[matrix.row_indices()] * right[matrix.indices]).sum(1)
+    torch.testing.assert_close(product.entry_dots(matrix.pattern, left, right), expected, rtol=1e-4, atol=1e-4)
+
+
+def check_permutation(device):
+    for size, inverse in ((700, False), (700, True), (2**35 + 1, True), (2**62, False)):
+        values, key = torch.randint(size, (20, 2)), 2**64 - size
+        got = permute(values.to(device), size, key, inverse)
+        assert torch.equal(got.cpu(), by_numba(permute, values, size, key, inverse))
+    assert permute(torch.tensor([-1, 700], device=device), 700, 0).tolist() == [2**62] * 2
+
+
+def check_moments(device):
+    x = torch.randn(600, 3, device=device) + 1e4
+    variance, mean = torch.var_mean(x.double(), 0, correction=0)
+    torch.testing.assert_close(column_moments(x), (mean.float(), 600 * variance.float()))
+
+
+def check_normalising(device):
+    """Row 2 has two loops, and row 1 none. The window leaves out the first row and the last."""
+    indptr, indices = torch.tensor([0, 1, 1, 40, 42, 43]), torch.tensor([0, 3, 1, 3, *[0, 2] * 18, 4, 1, 2])
+    for values, replace in ((None, False), (None, True), (torch.rand(43), True)):
+        matrix, loops = Csr(indptr, indices.int(), 5, values).to(device), normalising.Loops(1, 2, 3, 2.0, replace)
+        expected, weights = to_dense(matrix).cpu(), torch.tensor([2.0, 2.0, 2.0])
+        if replace:
+            weights[1:] = 1 if values is None else values[[3, 40]]
+            expected[1:4, 2:].diagonal().zero_()
+        expected[1:4, 2:].diagonal().add_(weights)
+        degrees, found = normalising.degrees(matrix, loops)
+        torch.testing.assert_close((degrees.cpu(), found.cpu()), (expected.sum(1).float(), weights))
+        columns = torch.arange(5.0, device=device)
+        out = normalising.normalised(matrix, loops, found, degrees, columns)
+        expected *= torch.outer(degrees, columns).rsqrt().nan_to_num(posinf=0).cpu()
+        torch.testing.assert_close(
+            (to_dense(out).cpu(), to_dense(out.t()).cpu()), (expected, expected.t()), atol=1e-6, rtol=1e-5
+        )
+
+
+def check_draws(device):
+    keys, path = torch.randint(-(2**63), 2**63 - 1, (70,)), [graph_with_hubs("cpu").t(), graph_with_hubs("cpu")]
+    assert torch.equal(uniform(3, keys.to(device), 5).cpu(), by_numba(uniform, 3, keys, 5))
+    starts, numbers = torch.arange(30) % 12, torch.arange(100, 130)
+    for walk, given in ((walking.walk, path), (walking.wander, [9, 0, 2**40])):
+        moved = [matrix.to(device) for matrix in given] if walk is walking.walk else given
+        expected = by_numba(walk, given, starts, numbers, 4, 7)
+        assert torch.equal(walk(moved, starts.to(device), numbers.to(device), 4, 7).cpu(), expected)
+    offsets = torch.arange(5) * 100
+    got = walking.windows(expected.to(device), offsets.to(device), 77, 3)
+    assert torch.equal(got.cpu(), by_numba(walking.windows, expected, offsets, 77, 3))
+
+
 def check_attention(device):
     matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 6, 7], device=device))
     assert_attention_matches(matrix, "dot", 3, 5, depth=2, p=0.3, with_scores=True)
@@ -84,7 +174,8 @@ def sweep(device):
     assert_pass_matches(random_operands((1100, 600), device=device), norm="rms", activation="tanh")
 
 
-CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_attention]
+CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
+CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_attention]
 
 if __name__ == "__main__":
     jit.NUMBA_DEVICES.clear()

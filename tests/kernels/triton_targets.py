@@ -11,7 +11,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
 from scalegnn_kernels.attention import Operands, Settings, Upstream
-from scalegnn_kernels.gpu import attention, cut, fused, guard, product
+from scalegnn_kernels.gpu import attention, cut, fused, guard, moments, normalising, permutation, product, randomness
+from scalegnn_kernels.normalising import Loops
 from scalegnn_kernels.stages import Stages
 
 TARGETS = {
@@ -31,14 +32,21 @@ def compile_instead(kernel, *args, grid, warmup, **keywords):
         compiled = triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__)
         assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
         print(name, kernel.__name__)
-    if kernel is cut._count:
-        args[4].fill_(1)  # or nothing would be left to write
 
 
 def launch_sparse(dtype, width, index_dtype, optional):
     indptr, indices = torch.tensor([0, 600]), torch.zeros(600, dtype=index_dtype)
-    product.multiply(torch.zeros(2, width, dtype=dtype), indptr, indices, torch.ones(600) if optional else None)
-    cut.cut(indptr, indices, torch.tensor([0]), indices[:2], optional)
+    dense, rows, floats = torch.zeros(2, width, dtype=dtype), torch.tensor([0]), torch.ones(600)
+    product.multiply(dense, indptr, indices, *((floats, rows, floats > 0) if optional else [None] * 3))
+    product.entry_dots(dense, dense, indices.long(), indices)
+    cut.write(indptr, indices, rows, indices, 0, cut.count(indptr, indices, rows, indices, 0), 1)
+    values, loops = floats if optional else None, Loops(0, 0, 1, 1.0, optional)
+    normalising.normalise(indptr, indices, values, loops, floats, *normalising.degrees(indptr, indices, values, loops))
+    moments.moments(dense)
+    permutation.walk(rows, 5, 2**63, optional)
+    randomness.uniform(rows, 2**63, 2)
+    randomness.step(rows, rows, indptr, indices, 2**63, 0)
+    randomness.wander(rows, rows, 2**63)
 
 
 def launch_pass(dtype, width, norm, activation, optional):
@@ -56,7 +64,7 @@ def launch_attention(dtype, heads, channels, is_additive, optional, entries):
     settings = Settings(p=0.5, keys=indices.long(), with_scores=True) if optional else Settings()
     scores = attention.forward(indptr, indices, operands, settings).scores
     upstream = Upstream(table, per_head, per_head, scores)
-    attention.backward(indptr, indices, (indptr, indices, indices), operands, settings, upstream)
+    attention.backward(indptr, indices, (indptr, indices, indices if optional else None), operands, settings, upstream)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,9 @@ def attend(matrix: Csr, operands: Operands, settings: Settings = Settings()) -> 
 def attend_backward(matrix: Csr, operands: Operands, settings: Settings, upstream: Upstream) -> Operands:
     """The gradients of `attend`, for a caller whose rows span several matrices. They are not differentiable."""
     kernel = cpu.backward if _suits_numba(operands) else _triton_backward if _suits_triton(matrix, operands) else None
-    pattern, order = matrix.pattern.transposed()
+    has_entry_data = any(data is not None for data in (operands.edge, settings.keys, upstream.grad_scores))
+    pattern = matrix.pattern.t()
+    order = matrix.pattern.order() if has_entry_data or kernel is cpu.backward else None
     transposed = pattern.indptr, pattern.indices, order
     with torch.autocast(matrix.device.type, enabled=False):
         return (kernel or backward_in_torch)(matrix.indptr, matrix.indices, transposed, operands, settings, upstream)

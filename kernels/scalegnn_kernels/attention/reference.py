@@ -17,8 +17,8 @@ LOWEST = -3e38
 # The most elements that the reference gathers at once.
 _GATHER_LIMIT = 2**22
 
-# A pattern's `indptr` and `indices` once it is transposed, and the position that each entry had.
-Transposed = tuple[Tensor, Tensor, Tensor]
+# A pattern's `indptr` and `indices` once it is transposed, and the position that each entry had, if that matters.
+Transposed = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Operands(NamedTuple):

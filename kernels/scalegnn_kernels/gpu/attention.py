@@ -40,12 +40,12 @@ def backward(
     query, key, value, att, edge, projection = operands
     given = [None if tensor is None else tensor.contiguous() for tensor in upstream]
     grad_query, att_rows = query.new_empty(query.shape), None if att is None else _floats(query, *query.shape)
-    _launch(_pull_back, indptr, indices, operands, settings, (grad_query, att_rows), None, *given, None, None)
+    _launch(_pull_back, indptr, indices, operands, settings, (grad_query, att_rows), False, None, *given, None, None)
     grad_key, grad_value = key.new_empty(key.shape), operands.messages.new_empty(operands.messages.shape)
     grad_edge = None if edge is None else _floats(edge, *edge.shape).zero_()
     copies = None if projection is None else _floats(projection, _COPIES.value, *projection.shape).zero_()
     outputs = grad_key, grad_value
-    _launch(_pull_back, *transposed[:2], operands, settings, outputs, transposed[2], *given, grad_edge, copies)
+    _launch(_pull_back, *transposed[:2], operands, settings, outputs, True, transposed[2], *given, grad_edge, copies)
     keys = (grad_key.add_(grad_value), None) if value is None else outputs
     grad_att, grad_projection = (None if parts is None else parts.sum(0) for parts in (att_rows, copies))
     found: list[Any] = [grad_query, *keys, grad_att, grad_edge, grad_projection]
@@ -150,6 +150,7 @@ def _pull_back(
     grad_second: tl.tensor,
     chunk_own: tl.tensor,
     chunk_second: tl.tensor,
+    BY_COLUMNS: tl.constexpr,
     order: tl.tensor,
     grad: tl.tensor,
     lse: tl.tensor,
@@ -183,7 +184,7 @@ def _pull_back(
     HEADS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """By rows, the gradients of the query and of `att`. With `order`, by columns, those of the key and the value."""
+    """By rows, the gradients of the query and of `att`. By columns, those of the key and the value."""
     slot, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     own, start, stop, first, last = _work(indptr, num_rows, chunk_own is None, CHUNK)
     narrow, wide = _table(heads, num_heads, width, WIDTH), _table(heads, num_heads, channels, CHANNELS)
@@ -192,8 +193,10 @@ def _pull_back(
     while start < stop:
         entries, inside = _entries(start, stop, first, last, ENTRIES, CHUNK)
         rows, columns = own + tl.zeros_like(entries), tl.load(indices + entries, inside, 0).to(tl.int64)
+        if BY_COLUMNS:
+            rows, columns = columns, rows
         if order is not None:
-            rows, columns, entries = columns, rows, tl.load(order + entries, inside, 0).to(tl.int64)
+            entries = tl.load(order + entries, inside, 0).to(tl.int64)
         q, k, v = _operands(
             query, key, value, att, edge, projection, depth, rows, columns, entries, inside, narrow, wide
         )
@@ -206,7 +209,7 @@ def _pull_back(
         if grad_scores is not None:
             slopes += tl.load(grad_scores + entries[:, None] * num_heads + heads[None, :], mask, 0.0)
         if att is None:
-            terms = slopes[:, :, None] * scale * (k if order is None else q)
+            terms = slopes[:, :, None] * scale * (q if BY_COLUMNS else k)
         else:
             terms = slopes[:, :, None] * tl.where(q + k > 0, 1.0, slope)
             att_sums += tl.sum(terms * (q + k), 0)
@@ -219,7 +222,7 @@ def _pull_back(
             _pull_back_shift(terms, edge, projection, grad_edge, grad_projection, depth, entries, inside, narrow)
         start += ENTRIES
     _finish(grad_own, chunk_own, sums, slot, first, last, narrow)
-    if order is not None:
+    if BY_COLUMNS:
         _finish(grad_second, chunk_second, value_sums, slot, first, last, wide)
     elif att is not None:
         _finish(grad_second, chunk_second, att_sums, slot, first, last, narrow)

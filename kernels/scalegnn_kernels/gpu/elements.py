@@ -14,12 +14,17 @@ _ROOT_HALF, _NORMAL_PEAK = tl.constexpr(math.sqrt(0.5)), tl.constexpr(1 / math.s
 
 
 @triton.jit
-def levels(seed: tl.tensor, keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`draw(stream(seed, key), column)` without its spare bits, for keys and columns that broadcast."""
+def stream(seed: tl.tensor, keys: tl.tensor) -> tl.tensor:
     state = seed.to(tl.int64).to(tl.uint64) + keys.to(tl.uint64) * _STEP_64
     state = (state ^ (state >> 30)) * _FIRST_64
     state = (state ^ (state >> 27)) * _SECOND_64
-    state ^= state >> 31
+    return state ^ (state >> 31)
+
+
+@triton.jit
+def levels(seed: tl.tensor, keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`draw(stream(seed, key), column)` without its spare bits, for keys and columns that broadcast."""
+    state = stream(seed, keys)
     x = state.to(tl.uint32) + columns.to(tl.uint32) * _STEP_32
     x = (x ^ (x >> 16)) * _FIRST_32 + (state >> 32).to(tl.uint32)
     x = (x ^ (x >> 15)) * _SECOND_32
