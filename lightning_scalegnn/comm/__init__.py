@@ -2,4 +2,5 @@
 
 from lightning_scalegnn.comm.context import RunContext, Tier
 from lightning_scalegnn.comm.grid import Grid, GridShape, World, even_bounds, even_counts
-from lightning_scalegnn.comm.group import CollectiveError, Finish, Group, sum_dtype
+from lightning_scalegnn.comm.group import Finish, Group, sum_dtype
+from lightning_scalegnn.comm.ledger import CollectiveError

@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.group import Group, sum_dtype
+from lightning_scalegnn.comm.ledger import require_in_step
 
 # A model is cut into about this many buckets, within these sizes in bytes.
 _BUCKETS, MIN_BUCKET, _MAX_BUCKET = 8, 1 << 18, 25 << 20
@@ -72,7 +74,7 @@ class _Mean:
     def finish(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Store the means, and return the parameters that have a dense one."""
         self._sent += [_Bucket(bucket, self._group) for bucket in self._waiting]
-        states = self._group.all_reduce_ints([self._state(parameter) for parameter in parameters], "max")
+        states = self._highest_states(parameters)
         means = {key: mean for bucket in self._sent for key, mean in bucket.means().items()}
         pairs = list(zip(parameters, states, strict=True))
         late = [p for p, state in pairs if state == _State.CHANGED or (state == _State.DENSE and id(p) not in means)]
@@ -81,10 +83,22 @@ class _Mean:
         for parameter, state in pairs:
             if state == _State.SPARSE:
                 parameter.grad = _sparse_mean(parameter, self._group)
-            elif state != _State.UNUSED:
-                grad = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = grad.copy_(means[id(parameter)])
-        return [parameter for parameter, state in pairs if state in (_State.DENSE, _State.CHANGED)]
+        dense = [parameter for parameter, state in pairs if state in (_State.DENSE, _State.CHANGED)]
+        grads = [torch.empty_like(parameter) if parameter.grad is None else parameter.grad for parameter in dense]
+        if dense:
+            torch._foreach_copy_(grads, [means[id(parameter)] for parameter in dense])
+        for parameter, grad in zip(dense, grads, strict=True):
+            parameter.grad = grad
+        return dense
+
+    def _highest_states(self, parameters: Sequence[Tensor]) -> list[int]:
+        """The step's digest travels with them, so that ranks which are out of step raise before the optimizer runs."""
+        group = self._group
+        own = bytearray(group.ledger.digest.to_bytes(4, "little") + bytes(map(self._state, parameters)))
+        table = group.all_gather_ints(np.frombuffer(own, np.uint8))
+        replica = group.ledger.replica
+        require_in_step(table[:, :4], len(replica.intersection(group.members)) if replica else group.size)
+        return table[:, 4:].max(0).tolist()
 
     def _state(self, parameter: Tensor) -> _State:
         if parameter.grad is None:
@@ -104,12 +118,15 @@ def average_gradients(parameters: Sequence[Tensor], group: Group) -> None:
 def deferred_mean(parameters: Sequence[Tensor], world: World) -> Iterator[None]:
     """Around a backward pass: one mean covers the grid, the replicas, and loss terms on the weights alone.
 
-    With `overlap`, the parameters that had a gradient last time are expected again, and leave as they finish.
+    With `overlap`, the parameters that had a gradient last time are expected again, and leave as they finish. That
+    moment differs between replicas if one skips a layer. All ranks must launch collectives in one order, so the buckets
+    wait for the end if backward has any other collective between the replicas, such as a table's or a synced norm's.
     """
     if world.size == 1:
         yield
         return
-    expected = [p for p in parameters if id(p) in world.run.last_averaged] if world.run.overlap else []
+    leave_early = world.run.overlap and not world.ledger.links_replicas
+    expected = [p for p in parameters if id(p) in world.run.last_averaged] if leave_early else []
     mean = _Mean(expected, world.gradients)
     # A hook must see the finished sum.
     unhooked = [p for p in parameters if not (p._backward_hooks or p._post_accumulate_grad_hooks)]

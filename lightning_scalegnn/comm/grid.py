@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,11 +12,14 @@ import torch.distributed as dist
 
 from lightning_scalegnn.comm import hierarchy
 from lightning_scalegnn.comm.context import RunContext
-from lightning_scalegnn.comm.group import Group, Ledger
+from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.comm.hierarchy import TwoLevelGroup
 from lightning_scalegnn.comm.hosts import Hosts, host_name
+from lightning_scalegnn.comm.ledger import Ledger
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.memo import Memo
+from lightning_scalegnn.comm.native import NativeGroup
+from lightning_scalegnn.comm.process_groups import process_group
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.utils.caching import cached_method
 
@@ -65,10 +68,22 @@ def factorisations(ranks: int) -> list[tuple[int, int, int]]:
 
 
 class World:
-    """This process among all the job's ranks. With one rank it needs no process group."""
+    """This process among all the job's ranks. With one rank it needs no process group.
 
-    def __init__(self, device: torch.device, timeout: timedelta | None = None, distributed: bool = True) -> None:
-        self.device, self.timeout = device, timeout
+    Args:
+        backend: Of its groups, in torch's notation. By default that of the default group.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        timeout: timedelta | None = None,
+        distributed: bool = True,
+        backend: str | None = None,
+    ) -> None:
+        self.device, self.timeout, self._backend = device, timeout, backend
+        # Such a back end takes the device's tensors as they are, and has levels of its own.
+        self.has_native_collectives = f"{device.type}:" in (backend or "") and device.type != "cpu"
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if distributed else (1, 0)
         self.ledger = Ledger()
         self.run = RunContext()
@@ -83,10 +98,9 @@ class World:
             self.everyone.use(self.mailbox)
         stated, by_host = os.environ.get("SCALEGNN_HIERARCHY", "auto"), np.reshape(self.hosts.by_host, (1, -1))
         is_allowed = self.everyone.broadcast_object(stated != "0")
-        # NCCL has levels of its own.
-        self.is_hierarchical = is_allowed and self.size > 1 and "nccl" not in dist.get_backend()
-        # Buckets leave at moments that may differ between replicas, so nothing else may share their order.
-        self.gradients = gradients = self.group("gradients", by_host, is_threaded=True)
+        self.is_hierarchical = is_allowed and self.size > 1 and not self.has_native_collectives
+        # Only the training thread may launch a device's collectives.
+        self.gradients = gradients = self.group("gradients", by_host, is_threaded=device.type == "cpu")
         if isinstance(gradients, TwoLevelGroup) and self.everyone.broadcast_object(stated != "1"):
             self.is_hierarchical = hierarchy.is_faster(gradients, device)
             self.gradients = gradients if self.is_hierarchical else self.group("gradients", by_host)
@@ -99,7 +113,7 @@ class World:
     def aside(self) -> Group:
         """All ranks, for a thread that runs beside the step. It shares no order, ledger or mailbox with the others."""
         everyone = np.arange(self.size).reshape(1, -1)
-        handle = _process_group("aside", everyone, self.timeout, self.device) if self.size > 1 else None
+        handle = process_group(everyone, self._backend, self.timeout, self.device, "sampler") if self.size > 1 else None
         return Group("aside", self.hosts.by_host, self.hosts.by_host.index(self.rank), handle)
 
     def group(self, name: str, teams: np.ndarray, is_threaded: bool = False) -> Group:
@@ -109,7 +123,10 @@ class World:
             is_threaded: Whether sums in two levels run in a thread, which must leave the mailbox alone.
         """
         levels = hierarchy.by_host(teams, self.hosts.of_rank) if self.is_hierarchical else None
-        group = self._flat_group(Group if levels is None else TwoLevelGroup, name, teams)
+        flat = NativeGroup if self.has_native_collectives else Group
+        group = self._flat_group(flat if levels is None else TwoLevelGroup, name, teams)
+        if isinstance(group, NativeGroup) and name != "world":
+            group.spans_hosts = 1 < len({self.hosts.of_rank[member] for member in group.members}) < group.size
         if isinstance(group, TwoLevelGroup) and levels is not None:
             inside, across = (table.reshape(-1, table.shape[2]) for table in (levels, levels.swapaxes(1, 2)))
             group.inside = self._flat_group(Group, f"{name}, inside a host", inside, is_threaded)
@@ -123,7 +140,8 @@ class World:
         team, rank = np.argwhere(teams == self.rank)[0].tolist()
         own = self.ledger  # A thread's collectives count, but have no place in the order of the others.
         ledger = Ledger(own.bytes_sent, own.calls, explain=lambda: own.explain()) if is_threaded else own
-        group = kind(name, teams[team].tolist(), rank, _process_group(name, teams, self.timeout, self.device), ledger)
+        handle = process_group(teams, self._backend, self.timeout, self.device, "gradients" if is_threaded else "")
+        group = kind(name, teams[team].tolist(), rank, handle, ledger)
         if self.mailbox is not None and not is_threaded:
             group.use(self.mailbox)
         return group
@@ -138,28 +156,6 @@ def _connected_mailbox(everyone: Group) -> Mailbox | None:
     addresses = everyone.all_gather_object(None if mailbox is None else mailbox.address)
     works = mailbox is not None and mailbox.connect(addresses)
     return mailbox if everyone.all_reduce_ints([works], "min")[0] else None
-
-
-_process_groups: dict[Hashable, dist.ProcessGroup] = {}
-
-
-def _process_group(name: str, teams: np.ndarray, timeout: timedelta | None, device: torch.device) -> dist.ProcessGroup:
-    """Groups hold sockets or device buffers for good, so every Trainer of a process shares them."""
-    teams = np.array(sorted(np.sort(teams).tolist()))
-    key = (dist.group.WORLD, name, teams.shape, teams.tobytes(), timeout)
-    if key not in _process_groups:
-        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout=timeout, group_desc=f"axis {name}")
-        if device.type != "cpu":  # NCCL needs all members in a group's first call; exchanges skip idle ones.
-            dist.all_reduce(torch.zeros(1, device=device), group=handle)
-        _process_groups[key] = handle
-    return _process_groups[key]
-
-
-def forget_process_groups() -> list[dist.ProcessGroup]:
-    """Return the shared groups, which no later Trainer will use."""
-    handles = list(_process_groups.values())
-    _process_groups.clear()
-    return handles
 
 
 class Grid:

@@ -6,6 +6,8 @@ import os
 import sys
 from types import ModuleType, TracebackType
 
+import torch
+
 # What `mpiexec` of Open MPI, and of MPICH and its descendants, calls a rank, the world's size and their local forms.
 _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -35,6 +37,11 @@ def load() -> ModuleType:
             f"MPI needs {missing}, which cannot be loaded. Install the extra `mpi`, or `pip install mpi4py`; and load "
             "your cluster's MPI module, or on a workstation `pip install mpich`."
         ) from error
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise RuntimeError(
+            f"MPI was started at thread level {MPI.Query_thread()}, but several threads take turns to call it. Leave "
+            '`mpi4py.rc.thread_level` at "multiple", or load an MPI library that was built with threads.'
+        )
     earlier = sys.excepthook
 
     def abort_at_exit(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -51,4 +58,6 @@ def takes_gpu_buffers() -> bool:
     if (stated := os.environ.get("SCALEGNN_CUDA_AWARE_MPI")) is not None:
         return stated == "1"
     compiled = ctypes.CDLL(load().__file__)
-    return hasattr(compiled, "MPIX_Query_cuda_support") and bool(compiled.MPIX_Query_cuda_support())
+    # torch calls AMD's GPUs "cuda" too. Open MPI and MPICH each have their own word for them.
+    queries = [f"MPIX_Query_{kind}_support" for kind in (("rocm", "hip") if torch.version.hip else ("cuda",))]
+    return any(getattr(compiled, query)() for query in queries if hasattr(compiled, query))

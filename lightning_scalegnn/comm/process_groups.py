@@ -1,0 +1,81 @@
+"""torch's process groups. Each holds sockets or device memory for good, so all Trainers of a process share them."""
+
+import threading
+from collections.abc import Hashable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+_groups: dict[Hashable, dist.ProcessGroup] = {}
+_aborted: set[dist.ProcessGroup] = set()
+_aborting = threading.Lock()
+
+
+def backend_of(handle: dist.ProcessGroup, device_type: str) -> str | None:
+    """The back end that carries this group's tensors on such a device."""
+    backend = str(dist.get_backend(handle))
+    return dict(pair.split(":") for pair in backend.split(",")).get(device_type) if ":" in backend else backend
+
+
+def process_group(
+    teams: np.ndarray, backend: str | None, timeout: timedelta | None, device: torch.device, thread: str = ""
+) -> dist.ProcessGroup:
+    """The one group of this rank's row of `teams`, which is a partition of all ranks. Collective over all of them.
+
+    Args:
+        thread: Names a background thread. Its collectives have no place in the step's order, so it gets a group of its
+            own, for host tensors alone.
+    """
+    teams = np.array(sorted(np.sort(teams).tolist()))
+    if thread and backend is not None:
+        backend, device = "gloo", torch.device("cpu")
+    key = (dist.group.WORLD, thread, backend, teams.shape, teams.tobytes(), timeout)
+    if key not in _groups:
+        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout, backend, group_desc="scalegnn")
+        _groups[key] = handle
+        if device.type != "cpu" and not thread:  # NCCL needs all members in a first call; exchanges skip idle ones.
+            dist.all_reduce(torch.zeros(1, device=device), group=handle)
+    return _groups[key]
+
+
+def abort_device_work(device: torch.device) -> None:
+    """End the collectives that a device waits in, which leaves garbage in their results. Any thread may call it."""
+    with _aborting:
+        handles = [handle for handle in list(_groups.values()) if handle not in _aborted and _has_own(handle, device)]
+        _aborted.update(handles)
+        nccl: list[Any] = [h._get_backend(device) for h in handles if backend_of(h, device.type) == "nccl"][:1]
+        for backend in nccl:
+            backend._group_start()  # One by one, the aborts could wait for each other.
+        for handle in handles:
+            handle.abort()
+        for backend in nccl:
+            backend._group_end()
+
+
+def _has_own(handle: dist.ProcessGroup, device: torch.device) -> bool:
+    return f"{device.type}:" in str(dist.get_backend(handle))
+
+
+def has_aborted() -> bool:
+    return bool(_aborted)
+
+
+def destroy_at_exit() -> None:
+    """That waits for the device and for the other ranks, so after a fault it is left to the system."""
+    if dist.is_initialized() and not _aborted:
+        dist.destroy_process_group()
+
+
+def close_all() -> None:
+    """Wake the ranks that wait for this one, even if this process lives on. The next run makes new groups."""
+    handles = list(_groups.values())
+    _groups.clear()
+    for handle in handles:
+        # Gloo has no call for this, but closes all of a group's connections when a receive times out.
+        for peer in set(range(handle.size())) - {handle.rank()}:
+            with suppress(RuntimeError):
+                handle.recv([torch.zeros(1, device="cpu")], peer, 2).wait(timedelta(milliseconds=1))
