@@ -12,7 +12,6 @@ from torch import Tensor
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.values import rows_of
-from lightning_scalegnn.utils.device import own_memory
 from scalegnn_kernels import Csr, empty
 from scalegnn_kernels.selecting import row_entries
 
@@ -33,6 +32,7 @@ class Graph(ABC):
 
     attributes: dict[str, Attribute]
     has_loops: bool
+    has_rows_by_id = False  # in its node attributes, or else by slot
     sparse_layout = torch.strided
     class_names: list[str] | None = None
 
@@ -41,12 +41,13 @@ class Graph(ABC):
         self.num_nodes, self.num_sources = adjacency.shape
         self.num_edges = adjacency.nnz
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
-        self._adjacencies: dict[torch.device, Csr] = {}
+        self._examples: dict[str, Tensor] = {}
+        self._loops: Tensor | None = None  # the slot of each
         self._degrees: dict[tuple[str | None, bool], Tensor] = {}
 
-    @abstractmethod
     def node_rows(self, slots: Tensor) -> Tensor:
         """Where the attributes hold these nodes."""
+        return ids_of(slots, self.num_nodes) if self.has_rows_by_id else slots
 
     @abstractmethod
     def edge_rows(self, entries: Tensor) -> Tensor:
@@ -63,10 +64,30 @@ class Graph(ABC):
     def take(self, name: str, rows: Tensor) -> Any:
         """A copy of an attribute's values at `node_rows` or `edge_rows`."""
         _, value, dim = self.attributes[name]
-        if isinstance(value, Tensor):
-            shape = (*value.shape[:dim], len(rows), *value.shape[dim + 1 :])
-            return torch.index_select(value, dim, rows, out=empty(shape, value.dtype, "cpu"))
-        return rows_of(value, rows, dim)
+        return self.widened(self.take_as_held(name, rows)) if isinstance(value, Tensor) else rows_of(value, rows, dim)
+
+    def example(self, name: str) -> Tensor:
+        """No rows of an attribute that is a tensor."""
+        if name not in self._examples:
+            self._examples[name] = self.take(name, torch.empty(0, dtype=torch.long, device="cpu"))
+        return self._examples[name]
+
+    def take_as_held(self, name: str, rows: Tensor, is_pinned: bool = False) -> Tensor:
+        _, value, dim = self.attributes[name]
+        shape, dtype = (*value.shape[:dim], len(rows), *value.shape[dim + 1 :]), value.dtype
+        out = (
+            torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True) if is_pinned else empty(shape, dtype, "cpu")
+        )
+        return torch.index_select(value, dim, rows, out=out)
+
+    def widened(self, values: Tensor) -> Tensor:
+        """From the dtype that the graph holds to the one that the module gets."""
+        return values
+
+    def version_of(self, name: str) -> int:
+        """It changes when the user writes to a tensor that the graph shares."""
+        value = self.attributes[name].value
+        return 0 if value.is_inference() else value._version
 
     def take_lists(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The lists at these `node_rows`, joined, and their bounds."""
@@ -98,16 +119,11 @@ class Graph(ABC):
         ends = (self.adjacency.indices, self.num_sources), (self.adjacency.row_indices(), self.num_nodes)
         return torch.stack([ids_of(torch.arange(count), count)[slots] for slots, count in ends])
 
-    def adjacency_for(self, device: torch.device) -> Csr:
-        """The adjacency that samples are cut from: on a GPU, if it takes little of the memory there."""
-        if device.type == "cpu":
-            return self.adjacency
-        memory = own_memory(device)
-        if memory is not None and self.adjacency.indices.nbytes + self.adjacency.indptr.nbytes >= memory // 8:
-            return self.adjacency
-        if device not in self._adjacencies:
-            self._adjacencies[device] = self.adjacency.to(device)
-        return self._adjacencies[device]
+    def loop_counts(self, slots: Tensor) -> Tensor:
+        """How many loops each of these nodes has."""
+        if self._loops is None:
+            self._loops = self.adjacency.diagonal_entries(0, 0, min(self.adjacency.shape))[1]
+        return torch.searchsorted(self._loops, slots, right=True) - torch.searchsorted(self._loops, slots)
 
     def degrees(self, slots: Tensor, weight: str | None, outgoing: bool) -> Tensor:
         """Each node's sum of the edge attribute `weight` (or of ones), over its edges that are not loops."""

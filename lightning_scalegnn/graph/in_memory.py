@@ -13,7 +13,7 @@ from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists, labels_name, offsets_name
 from lightning_scalegnn.graph.classification import classify, count_nodes, edges_of_adj_t, is_matrix
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.ownership import ids_of, slots_of
+from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.pairs import nest_pair_attributes
 from lightning_scalegnn.graph.values import Sparse, is_ids, length_of
 from scalegnn_kernels import Csr
@@ -31,6 +31,8 @@ class MemoryGraph(Graph):
         sizes: For one type of a typed graph, or for pairs, the numbers of its sources and of its targets.
         only: For those, what their attributes may run over.
     """
+
+    has_rows_by_id = True
 
     def __init__(
         self,
@@ -73,9 +75,6 @@ class MemoryGraph(Graph):
         # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
         self.has_loops = bool((sources == targets).any())
         nest_pair_attributes(self, is_as_given=True)
-
-    def node_rows(self, slots: Tensor) -> Tensor:
-        return ids_of(slots, self.num_nodes)
 
     def edge_rows(self, entries: Tensor) -> Tensor:
         return self.edge_ids[entries]

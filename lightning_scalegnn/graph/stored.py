@@ -39,9 +39,6 @@ class StoredGraph(Graph):
         """A spawned rank maps the files again, rather than receive a copy of them."""
         return StoredGraph, (self.store, self._splits)
 
-    def node_rows(self, slots: Tensor) -> Tensor:
-        return slots
-
     def edge_rows(self, entries: Tensor) -> Tensor:
         return entries
 
@@ -52,9 +49,8 @@ class StoredGraph(Graph):
         ids = self.store.original_ids(slots)
         return super().original_ids(slots) if ids is None else ids
 
-    def take(self, name: str, rows: Tensor) -> Tensor:
+    def widened(self, values: Tensor) -> Tensor:
         """16 bits are a way to store features. The module gets what its float32 weights can take."""
-        values = super().take(name, rows)
         return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
 
 

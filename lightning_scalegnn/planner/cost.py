@@ -20,6 +20,10 @@ _SOFTMAX_BYTES = 384  # Attention's work on an edge, whatever its heads, costs a
 _MARGIN = 3  # What a step does between its layers is unknown, so a budget must be this ample to be ignored.
 _TABLE_COPIES = 3  # the table and Adam's moments; its gradient may be sparse
 _WEIGHT_COPIES = 5  # weight, gradient, Adam's two moments, and the bucket that travels
+_COMMUNICATOR_BYTES = 400 << 20  # a guess at what NCCL keeps on a device for each group
+_RESIDENT_SHARE = 0.8  # of a device's memory, the most that the graph and a step take together
+_STEP_DOUBT = 1.5  # What a step does between its layers is unknown, so the graph leaves it this much more.
+_HOST_RATE, _HOST_EDGE_RATE = 5e9, 4e8  # bytes that a host gathers for its device in a second, and edges that it scans
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Estimate:
     offloads: bool = False
     beside_budget: float = 0  # the memory that no budget covers
     bytes_between_hosts: float = 0  # that leave one host
+    room: float = 0  # what the step leaves of a device's memory, for the graph to stay there
+    resident: float = 0  # what the graph would take there
 
     @property
     def seconds(self) -> float:
@@ -46,10 +52,19 @@ def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluste
     step.shape = shape = replace(shape, nesting=min(nestings, key=lambda nesting: step.leaving(traffic, nesting)))
     memory, beside = step.memory(), step.weights() + step.bookkeeping()
     offloads = _MARGIN * max(memory - step.weights(), step.least_data()) > cluster.budget
-    memory = min(memory, cluster.budget + beside)
-    seconds = step.computing(), step.communicating(traffic)
+    room = min(most_room(cluster), cluster.budget - _STEP_DOUBT * (memory - step.weights()))
+    memory, beside = min(memory, cluster.budget + beside) + step.communicators(), beside + step.communicators()
+    room = max(0, min(room, _RESIDENT_SHARE * cluster.memory - _STEP_DOUBT * memory)) * cluster.has_devices
+    seconds = max(step.computing(), step.streaming(room)), step.communicating(traffic)
     leaving = step.leaving(traffic, shape.nesting)
-    return Estimate(shape, *seconds, sum(traffic.values()), memory, offloads, beside, leaving)
+    return Estimate(
+        shape, *seconds, sum(traffic.values()), memory, offloads, beside, leaving, room, sum(step.resident())
+    )
+
+
+def most_room(cluster: Cluster) -> float:
+    """For the graph on a device, before a step's needs are known."""
+    return min(_RESIDENT_SHARE * cluster.memory, cluster.budget)
 
 
 def least_budget(workload: Workload, model: Model) -> int:
@@ -165,6 +180,27 @@ class _Step:
             seconds += (scanned + _CUT_PASSES * self.block_edges) / cluster.edge_rate
             seconds += min(workload.num_nodes, workload.graph_nodes * (1 / x + 1 / y)) / cluster.node_rate
         return seconds + flops / cluster.flops + streamed / cluster.memory_bandwidth
+
+    def resident(self) -> tuple[float, float]:
+        """The bytes of the graph's block with its transpose, and of the features, that samples are cut from."""
+        (x, y, _), workload = self.shape.axes, self.workload
+        if not self.cluster.has_devices or workload.share == 1:
+            return 0, 0
+        block = 8 * workload.graph_edges / (x * y) + 12 * workload.graph_nodes * (1 / x + 1 / y)
+        return block, 4 * workload.features * workload.graph_nodes / self.shape.replica_size
+
+    def streaming(self, room: float) -> float:
+        """The host's seconds for what a device has no room for. They pass beside the step before."""
+        (block, features), workload = self.resident(), self.workload
+        seconds = workload.graph_edges * workload.share / self.shape.x / _HOST_EDGE_RATE if block > room else 0
+        missing = max(0, features - (room if block > room else room - block))
+        return seconds + missing * workload.share / _HOST_RATE
+
+    def communicators(self) -> float:
+        """One for each set of ranks: each axis, the replica, the replicas, and all."""
+        split = frozenset(axis for axis in ("x", "y", "z", "data") if getattr(self.shape, axis) > 1)
+        groups = {*(frozenset({axis}) for axis in split), split - {"data"}, split} - {frozenset()}
+        return _COMMUNICATOR_BYTES * len(groups) * self.cluster.has_communicators
 
     def live_share(self, layer: Layer) -> float:
         """From the last graph layer on, only the rows that the loss reads are computed."""

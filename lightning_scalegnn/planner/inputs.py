@@ -182,9 +182,11 @@ class Cluster:
         flops: Of one rank's dense products.
         memory_bandwidth: At which one rank streams rows.
         edge_rate: Edges that one rank scans when it cuts a sample.
-        node_rate: Nodes that one rank draws or tests when it samples. That happens on the host, with a GPU too.
+        node_rate: Nodes that one rank draws or tests when it samples.
         budget: The user's `memory_budget`.
         is_hierarchical: Whether collectives across hosts run in two levels.
+        has_devices: Whether the ranks compute on accelerators.
+        has_communicators: Whether each group takes some of their memory, as under NCCL.
     """
 
     ranks: int
@@ -199,13 +201,16 @@ class Cluster:
     node_rate: float = 6e7
     budget: float = math.inf
     is_hierarchical: bool = False
+    has_devices: bool = False
+    has_communicators: bool = False
 
     @classmethod
     def of(cls, device: str, ranks: int, ranks_per_host: int, memory: float, cores: int = 1) -> "Cluster":
         """With the default rates for `"cpu"` ranks of `cores` cores each, or for GPUs."""
         if device == "cpu":
             return cls(ranks, ranks_per_host, memory, 1.25e9, 2.5e9, 1e-4, 9e10 * cores, 1e10 * cores, 4e8 * cores)
-        return cls(ranks, ranks_per_host, memory, 25e9, 200e9, 1e-5, 1.5e13, 1.2e12, 1e10)
+        rates = 25e9, 100e9, 1e-5, 1.6e13, 1.3e12, 1e10, 2e9
+        return cls(ranks, ranks_per_host, memory, *rates, has_devices=True, has_communicators=True)
 
 
 def read_rates(path: str) -> dict[str, float]:

@@ -13,6 +13,7 @@ from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.partition import NodePartition
+from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.schedule import Schedule
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph, take_in_runs
 
@@ -29,11 +30,17 @@ class GridRank:
     device: torch.device = _HOST
     offloader: Offloader | None = None
     reads_ahead: bool = False  # whether a sample's block and features are made at once, rather than when needed
+    residence: Residence | None = None  # With one, samples are drawn and cut on the device.
+    trains: bool = True  # whether a block's transpose will be needed
+    table_owners: int = 0  # among how many ranks the rows of a table are split, if not as the batch's nodes are
 
     @classmethod
-    def of(cls, grid: Grid) -> Self:
-        """A budget has no room for a second batch."""
-        return cls(grid.shape.axes, grid.coordinates, grid.device, grid.offloader, reads_ahead=grid.offloader is None)
+    def of(cls, grid: Grid, residence: Residence | None = None) -> Self:
+        """A budget has no room for a second batch, nor for the graph."""
+        has_room = grid.offloader is None
+        return cls(
+            grid.shape.axes, grid.coordinates, grid.device, grid.offloader, has_room, residence if has_room else None
+        )
 
     @property
     def index(self) -> int:
@@ -47,7 +54,9 @@ class LocalNodes:
     graph: Graph
     partition: NodePartition
     offloader: Offloader | None = None
+    residence: Residence | None = None
     read_ahead: dict[str, Tensor] = field(default_factory=dict)
+    mask_counts: dict[str, int] = field(default_factory=dict)  # of the `split_masks`, if they were read ahead
 
     @property
     def split_masks(self) -> list[str]:
@@ -58,11 +67,17 @@ class LocalNodes:
     def values(self, name: str) -> Tensor:
         if name in self.read_ahead:
             return self.read_ahead.pop(name)  # Kept, it would outlive a cast or a copy to the device.
-        return take_in_runs(self.graph, name, self.partition.own_slots, self.graph.node_rows, self.offloader)
+        partition = self.partition
+        if self.residence is not None:
+            rows = self.residence.rows(self.graph, name, partition.own_range)
+            return rows.take(partition.own_slots, lambda: partition.on_host.own_slots)
+        if self.offloader is None:
+            return self.graph.take(name, partition.own_ids if self.graph.has_rows_by_id else partition.own_slots)
+        return take_in_runs(self.graph, name, partition.own_slots, self.graph.node_rows, self.offloader)
 
     def lists(self, name: str) -> tuple[Tensor, Tensor]:
         """The nodes' lists of ids, joined, and their bounds."""
-        return self.graph.take_lists(name, self.graph.node_rows(self.partition.own_slots))
+        return self.graph.take_lists(name, self.graph.node_rows(self.partition.on_host.own_slots))
 
 
 class LocalWindows(NamedTuple):
@@ -83,6 +98,7 @@ class LocalBatch:
         windows: In place of nodes and edges, the positive and the negative windows of random walks.
         seeds: With `seeds_first`, the name of the mask whose nodes come first.
         rescale: Whether sums over neighbours are to estimate those of the whole graph.
+        on_device: Its tensors that were made on a device, perhaps on another stream than the step's.
     """
 
     graph: AnyGraph
@@ -92,6 +108,8 @@ class LocalBatch:
     windows: Sequence[LocalWindows] = ()
     seeds: str | None = None
     rescale: bool = False
+    on_device: list[Tensor] = field(default_factory=list)
+    _subgraphs: dict[tuple[StoreKey, Pairs], LocalSubgraph] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
@@ -99,8 +117,17 @@ class LocalBatch:
 
     def subgraph_of(self, edge_type: StoreKey, pairs: Pairs) -> LocalSubgraph:
         """Pairs, and a second adjacency's entries, are cut out as edges are."""
+        if (subgraph := self._subgraphs.get((edge_type, pairs))) is not None:
+            return subgraph
         sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
-        return LocalSubgraph(pairs.graph, targets.partition, sources.partition, None, targets.offloader, pairs.drawn)
+        on_host = targets.partition.on_host, sources.partition.on_host
+        return LocalSubgraph(pairs.graph, *on_host, targets.offloader, pairs.drawn)
+
+    def cut_pairs(self) -> None:
+        """Now, rather than when the step needs them."""
+        for (edge_type, _), pairs in self.pairs.items():
+            self._subgraphs[edge_type, pairs] = subgraph = self.subgraph_of(edge_type, pairs)
+            _ = subgraph.own_edges
 
 
 class Sampler(Protocol):

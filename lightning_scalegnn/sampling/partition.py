@@ -1,5 +1,6 @@
 """Which rank holds which of a batch's nodes."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.comm import even_bounds
 from lightning_scalegnn.graph import ids_of, slots_of
 from lightning_scalegnn.sampling.subset import Subset
 from lightning_scalegnn.utils.caching import cached_method
@@ -27,8 +29,6 @@ class NodePartition:
 
     Attributes:
         hop_bounds: The key at which each hop's nodes end. Seeds are the first hop, and all other nodes the second.
-        target_counts: The nodes in each part (i, *, *), as a `[y, z]` array.
-        source_counts: The nodes in each part (*, j, *), as an `[x, z]` array.
     """
 
     def __init__(
@@ -39,41 +39,72 @@ class NodePartition:
         coordinates: tuple[int, int, int],
         is_seed: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.subset, self.coordinates = subset, coordinates
-        self._graph_nodes, self._axes, self._is_seed = graph_nodes, axes, is_seed
+        self.graph_nodes, self.subset, self.is_seed = graph_nodes, subset, is_seed
+        self.axes, self.coordinates = axes, coordinates
         self.num_nodes = graph_nodes if subset is None else subset.size
         self.hop_bounds = [graph_nodes] if is_seed is None else [graph_nodes, 2 * graph_nodes]
-        (x, y, z), (i, j, _) = axes, coordinates
-        fibres = [*range(i * y, (i + 1) * y), *range(j, x * y, y)]
-        bounds = np.array([self._bounds(range(fibre * z, (fibre + 1) * z + 1)) for fibre in fibres])
-        self._ranges = bounds[:, [0, -1]]
-        if subset is not None:
-            self._runs = subset.within(self._ranges)
-            bounds = np.array([run.searchsorted(edges) for run, edges in zip(self._runs, bounds, strict=True)])
-        self.target_counts, self.source_counts = np.split(np.diff(bounds), [y])
+        (x, y, z), (i, j, k) = axes, coordinates
+        self.rank = (i * y + j) * z + k
+        self._fibres = [*range(i * y, (i + 1) * y), *range(j, x * y, y)]  # of the targets, and then of the sources
+
+    @property
+    def on_host(self) -> "NodePartition":
+        return self
+
+    @property
+    def target_counts(self) -> np.ndarray:
+        """The nodes in each part (i, *, *), as a `[y, z]` array."""
+        return self._fibre_counts[: self.axes[1]]
+
+    @property
+    def source_counts(self) -> np.ndarray:
+        """The nodes in each part (*, j, *), as an `[x, z]` array."""
+        return self._fibre_counts[self.axes[1] :]
+
+    # The whole graph's slots that this rank's part, its fibre, and its block's two sides cover.
+
+    @property
+    def own_range(self) -> range:
+        return range(*self._bounds(range(self.rank, self.rank + 2)))
+
+    @property
+    def fibre_range(self) -> range:
+        return self._ranges[self.coordinates[1]]
+
+    @property
+    def target_range(self) -> range:
+        return range(self._ranges[0].start, self._ranges[self.axes[1] - 1].stop)
+
+    @property
+    def source_ranges(self) -> list[range]:
+        return self._ranges[self.axes[1] :] if self.axes[1] > 1 else [range(self.graph_nodes)]
 
     @cached_property
     def own_slots(self) -> Tensor:
         _, j, k = self.coordinates
-        return self.fibre.split(self.target_counts[j].tolist())[k].clone()
+        return self.fibre if self.axes[2] == 1 else self.fibre.split(self.target_counts[j].tolist())[k].clone()
 
     @cached_property
     def own_ids(self) -> Tensor:
-        return ids_of(self.own_slots, self._graph_nodes)
+        return ids_of(self.own_slots, self.graph_nodes)
 
     @cached_method
     def own_keys(self) -> Tensor:
-        return self.own_ids if self._is_seed is None else self._keys(self.own_slots)
+        return self._keys(self.own_slots)
+
+    def own_counts_among(self, owners: int) -> list[int]:
+        """How many of this rank's nodes each of so many equal owners of the slots has."""
+        return np.diff(self.own_slots.numpy().searchsorted(even_bounds(self.graph_nodes, owners))).tolist()
 
     @property
     def targets(self) -> Tensor:
         """The slots in parts (i, *, *)."""
-        return self._slots(slice(0, self._axes[1]))
+        return self._slots(slice(0, self.axes[1]))
 
     @property
     def sources(self) -> Tensor:
         """The slots in parts (*, j, *)."""
-        return self._slots(slice(self._axes[1], None))
+        return self._slots(slice(self.axes[1], None))
 
     @property
     def fibre(self) -> Tensor:
@@ -82,22 +113,19 @@ class NodePartition:
 
     @cached_property
     def own_positions(self) -> Tensor:
-        if self.is_in_id_order:
-            return self.own_ids
-        rank = np.ravel_multi_index(self.coordinates, self._axes)
-        return self._positions.split(self.counts)[rank]
+        return self.own_ids if self.is_in_id_order else self._positions.split(self.counts)[self.rank]
 
     @cached_property
     def all_slots(self) -> Tensor:
         """By place."""
         if self.subset is None:
-            return torch.arange(self._graph_nodes, device="cpu")
-        return torch.from_numpy(self.subset.within([(0, self._graph_nodes)])[0])
+            return torch.arange(self.graph_nodes, device="cpu")
+        return torch.from_numpy(self.subset.within([(0, self.graph_nodes)])[0])
 
     @cached_property
     def counts(self) -> list[int]:
         """Each rank's number of nodes."""
-        bounds = np.array(self._bounds(range(int(np.prod(self._axes)) + 1)))
+        bounds = np.array(self._bounds(range(math.prod(self.axes) + 1)))
         return np.diff(bounds if self.subset is None else self.all_slots.numpy().searchsorted(bounds)).tolist()
 
     def positions(self, places: Tensor) -> Tensor:
@@ -110,7 +138,7 @@ class NodePartition:
 
     @property
     def is_in_id_order(self) -> bool:
-        return self.subset is None and self._is_seed is None
+        return self.subset is None and self.is_seed is None
 
     @cached_property
     def _places(self) -> Tensor:
@@ -118,17 +146,42 @@ class NodePartition:
 
     @cached_property
     def _positions(self) -> Tensor:
-        return torch.empty_like(self._places).index_copy_(0, self._places, torch.arange(self.num_nodes, device="cpu"))
+        places = self._places
+        return torch.empty_like(places).index_copy_(0, places, torch.arange(self.num_nodes, device=places.device))
 
     def _keys(self, slots: Tensor) -> Tensor:
-        ids = ids_of(slots, self._graph_nodes)
-        return ids if self._is_seed is None else ids + self._graph_nodes * ~self._is_seed(slots)
+        is_own = len(slots) == len(self.own_slots)  # They are this rank's or everyone's.
+        ids = self.own_ids if is_own else ids_of(slots, self.graph_nodes)
+        return ids if self.is_seed is None else ids + self.graph_nodes * ~self._seed_mask(slots)
+
+    def _seed_mask(self, slots: Tensor) -> Tensor:
+        assert self.is_seed is not None
+        return self.is_seed(slots)
 
     def _bounds(self, parts: range) -> list[int]:
         """The first slot of each of these parts."""
-        x, y, z = self._axes
-        return [self._graph_nodes * part // (x * y * z) for part in parts]
+        size = math.prod(self.axes)
+        return [self.graph_nodes * part // size for part in parts]
+
+    @cached_property
+    def _ranges(self) -> list[range]:
+        z = self.axes[2]
+        return [range(*self._bounds(range(fibre * z, (fibre + 2) * z, z))) for fibre in self._fibres]
+
+    @cached_property
+    def _runs(self) -> list[np.ndarray]:
+        assert self.subset is not None
+        return self.subset.within([(run.start, run.stop) for run in self._ranges])
+
+    @cached_property
+    def _fibre_counts(self) -> np.ndarray:
+        z = self.axes[2]
+        bounds = [self._bounds(range(fibre * z, (fibre + 1) * z + 1)) for fibre in self._fibres]
+        if self.subset is None:
+            return np.diff(bounds)
+        return np.diff([run.searchsorted(edges) for run, edges in zip(self._runs, bounds, strict=True)])
 
     def _slots(self, fibres: slice) -> Tensor:
-        runs = [np.arange(*ends) for ends in self._ranges[fibres]] if self.subset is None else self._runs[fibres]
+        is_whole = self.subset is None
+        runs = [np.arange(run.start, run.stop) for run in self._ranges[fibres]] if is_whole else self._runs[fibres]
         return torch.from_numpy(runs[0] if len(runs) == 1 else np.concatenate(runs))

@@ -13,7 +13,9 @@ from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.paging.chunks import spans
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.subset import Subset
+from lightning_scalegnn.sampling.usage import Usage, usage_of
 from lightning_scalegnn.utils.caching import cached_method
+from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, cut_block
 
 _ENTRY_BYTES = 32  # what cutting holds of an edge
@@ -29,9 +31,11 @@ class LocalSubgraph:
     """What one rank holds of the edges of one type that a batch's nodes induce. Each piece is cut when first needed.
 
     Args:
-        adjacency: The copy, perhaps on a GPU, that the block is cut from.
         offloader: If given, everything is cut in runs, and joined where the offloader has room.
         drawn: If given, `own_edges` has only these entries, whose ends must be in the batch.
+
+    Attributes:
+        num_loops: In the block, if that is known without a search.
     """
 
     def __init__(
@@ -39,13 +43,17 @@ class LocalSubgraph:
         graph: Graph,
         targets: NodePartition,
         sources: NodePartition,
-        adjacency: Csr | None = None,
         offloader: Offloader | None = None,
         drawn: Subset | None = None,
     ) -> None:
         self.graph, self.targets, self.sources, self.drawn = graph, targets, sources, drawn
-        self._adjacency, self._offloader = adjacency or graph.adjacency, offloader
+        self._offloader, self.num_loops = offloader, None if graph.has_loops else 0
+        self._uploaded: Csr | None = None
         self._has_all_nodes = targets.subset is None and sources.subset is None
+
+    @property
+    def on_host(self) -> "LocalSubgraph":
+        return self
 
     @property
     def num_edges(self) -> int | None:
@@ -61,7 +69,27 @@ class LocalSubgraph:
 
     def block(self) -> Csr:
         """Targets in parts (i, *, *) by sources in parts (*, j, *), without values."""
-        return self._block_and_entries()[0]
+        return self._uploaded or self._block_and_entries()[0]
+
+    @cached_method
+    def usage(self) -> list[Usage | None]:
+        """Of the block's targets, and of its sources."""
+        block, (i, j, _) = self._block_and_entries()[0], self.targets.coordinates
+        targets, sources = self.targets.target_counts.sum(1).tolist(), self.sources.source_counts.sum(1).tolist()
+        return [usage_of(block, targets, j, of_columns=False), usage_of(block, sources, i, of_columns=True)]
+
+    def upload_block(self, device: torch.device) -> list[Tensor]:
+        """Cut the block and start its way to a device. Returns its tensors there."""
+        block = self.block()
+        self.usage()
+        if self.num_loops is None and self.targets is self.sources:
+            self.num_loops = int(self.graph.loop_counts(self.targets.fibre).sum())
+        self._uploaded = Csr(upload(block.indptr, device), upload(block.indices, device), block.num_cols)
+        return [self._uploaded.indptr, self._uploaded.indices]
+
+    def whole_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
+        """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
+        return self.graph.degrees(self.targets.fibre, weight, outgoing)
 
     def block_values(self, name: str) -> Tensor:
         """An edge attribute, in the order of the block's entries."""
@@ -126,10 +154,10 @@ class LocalSubgraph:
         if entries is None:
             entries = self._cut_block(with_entries=True)[1]
         assert entries is not None
-        return entries.cpu()
+        return entries
 
     def _cut_block(self, with_entries: bool) -> tuple[Csr, Tensor | None]:
-        adjacency, targets, sources = self._adjacency, self.targets.targets, self.sources.sources
+        adjacency, targets, sources = self.graph.adjacency, self.targets.targets, self.sources.sources
         if self._offloader is None:
             return cut_block(adjacency, targets, sources, with_entries)
         if (len(targets), len(sources)) == adjacency.shape and not with_entries:

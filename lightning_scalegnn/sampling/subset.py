@@ -30,13 +30,13 @@ class Members(Population):
 
     def __init__(self, members: np.ndarray) -> None:
         super().__init__(len(members))
-        self._members = members
+        self.table = members
 
     def slots(self, numbers: np.ndarray) -> np.ndarray:
-        return self._members[numbers]
+        return self.table[numbers]
 
     def count_below(self, slots: np.ndarray) -> np.ndarray:
-        return self._members.searchsorted(slots)
+        return self.table.searchsorted(slots)
 
 
 class Others(Population):
@@ -44,10 +44,11 @@ class Others(Population):
 
     def __init__(self, members: np.ndarray, num_nodes: int) -> None:
         super().__init__(num_nodes - len(members))
-        self._members, self._others_below = members, members - np.arange(len(members))
+        self._members = members
+        self.table = members - np.arange(len(members))  # the others below each member
 
     def slots(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers + self._others_below.searchsorted(numbers, "right")
+        return numbers + self.table.searchsorted(numbers, "right")
 
     def count_below(self, slots: np.ndarray) -> np.ndarray:
         return slots - self._members.searchsorted(slots)
@@ -96,12 +97,12 @@ class Subset:
     """The nodes of some draws from pools that share no node."""
 
     def __init__(self, *draws: Draw) -> None:
-        self._draws = draws
+        self.draws = draws
         self.size = sum(draw.count for draw in draws)
 
     def within(self, ranges: Sequence[Sequence[int]] | np.ndarray) -> list[np.ndarray]:
         """For each `(first, end)` of slots, those in the subset, ascending."""
-        runs = zip(*(draw.within(np.asarray(ranges)) for draw in self._draws), strict=True)
+        runs = zip(*(draw.within(np.asarray(ranges)) for draw in self.draws), strict=True)
         return [parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts)) for parts in runs]
 
 

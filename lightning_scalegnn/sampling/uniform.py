@@ -49,7 +49,11 @@ class UniformSampler:
         return options | {"seeds_first": self.seeds, "rescale": self.rescale, "neg_sampling": negatives}
 
     def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
-        return self.sample(epoch, step, replica).local_batch(rank)
+        sample = self.sample(epoch, step, replica)
+        if rank.residence is not None and rank.axes != (1, 1, 1) and self.by_pair is None:
+            epochs, following = divmod(step + 1, self.schedule.steps)
+            sample = replace(sample, following=self.by_node.subsets(epoch + epochs, following, replica))
+        return sample.local_batch(rank)
 
     def sample(self, epoch: int, step: int, replica: int) -> Sample:
         # An epoch over the pairs may outlast several over the nodes.

@@ -15,6 +15,7 @@ from lightning_scalegnn.comm import even_bounds
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, NodeKey, edge_sets, ends, known_type, node_sets
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalWindows
+from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels import Csr, mix, permute, walking
 
@@ -66,20 +67,35 @@ class WalkSampler:
         batch_start, batch_end = (schedule.num_nodes * edge // schedule.num_samples for edge in (sample, sample + 1))
         bounds = even_bounds(batch_end - batch_start, math.prod(rank.axes))
         first, end = bounds[rank.index : rank.index + 2]
-        turns = torch.arange(batch_start + first, batch_start + end, device="cpu")
+        path, offsets = self._on_device(rank.residence) or (self.path, self.offsets)
+        turns = torch.arange(batch_start + first, batch_start + end, device=offsets.device)
         starts, key = permute(turns, schedule.num_nodes, mix(schedule.seed, epoch)), mix(schedule.seed, epoch, index)
 
         def windows(walk: Callable[[Tensor, Tensor, int, int], Tensor], repeats: int, key: int) -> LocalWindows:
-            numbers = torch.arange(first * repeats, end * repeats, device="cpu")
-            nodes = walk(starts.repeat_interleave(repeats), numbers, walks.walk_length, key)
+            numbers = torch.arange(first * repeats, end * repeats, device=offsets.device)
+            nodes = walk(starts[:, None].expand(-1, repeats).reshape(-1), numbers, walks.walk_length, key)
             per_start = repeats * (walks.walk_length + 2 - walks.context_size)
-            ids = walking.windows(nodes, self.offsets, self.num_ids - 1, walks.context_size)
+            ids = walking.windows(nodes, offsets, self.num_ids - 1, walks.context_size)
             return LocalWindows(ids, (np.diff(bounds) * per_start).tolist())
 
         sizes, repeats = [matrix.num_cols for matrix in self.path], walks.walks_per_node
-        positives = windows(partial(walking.walk, self.path), repeats, mix(key, 0))
+        positives = windows(partial(walking.walk, path), repeats, mix(key, 0))
         negatives = windows(partial(walking.wander, sizes), repeats * walks.num_negative_samples, mix(key, 1))
-        return LocalBatch(self.graph, windows=(positives, negatives))
+        made = [] if offsets.is_cpu else [positives.ids, negatives.ids]
+        return LocalBatch(self.graph, windows=(positives, negatives), on_device=made)
+
+    def _on_device(self, residence: Residence | None) -> tuple[list[Csr], Tensor] | None:
+        """A walk may lead anywhere, so the device needs all edges of the path."""
+        if residence is None:
+            return None
+        distinct = list(dict.fromkeys(self.path))
+
+        def move_in() -> tuple[list[Csr], Tensor]:
+            moved = {matrix: matrix.to(residence.device) for matrix in distinct}
+            return [moved[matrix] for matrix in self.path], self.offsets.to(residence.device)
+
+        nbytes = sum(matrix.indptr.nbytes + matrix.indices.nbytes for matrix in distinct)
+        return residence.whole(tuple(self.path), "the adjacency", nbytes, move_in)
 
 
 def _metapath(graph: AnyGraph, walks: Walks) -> list[EdgeKey]:

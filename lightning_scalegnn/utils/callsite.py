@@ -11,6 +11,7 @@ _LIBRARIES = frozenset(
     | sys.stdlib_module_names
 )
 _TRAINERS = frozenset({"lightning", "pytorch_lightning"})
+_OWNERS: dict[str, str] = {}  # by module, since every collective asks about each frame of its stack
 
 
 class Callsite(NamedTuple):
@@ -36,14 +37,21 @@ def frames() -> Iterator[tuple[str, FrameType]]:
 
 def callsite() -> Callsite:
     """The innermost line outside the libraries or, for a ready-made module, the hook that the Trainer called."""
-    inner = sys._getframe(1)
-    for package, frame in frames():
-        if package in _TRAINERS:
-            break
-        inner = frame
-        # PyG generates a layer's `propagate` into a module named after the layer's own.
-        if package not in _LIBRARIES and not frame.f_globals.get("__name__", "").endswith(("_propagate", "_updater")):
-            break
-    else:  # A thread of this package, whose outermost line would differ between versions of Python.
-        return Callsite("a thread", 0)
-    return Callsite(inner.f_code.co_filename, inner.f_lineno)
+    frame: FrameType | None
+    inner = frame = sys._getframe(1)
+    while frame is not None:
+        if (owner := _OWNERS.get(module := frame.f_globals.get("__name__", ""))) is None:
+            owner = _OWNERS[module] = _owner(module)
+        if owner != "library":
+            inner = frame if owner == "user" else inner
+            return Callsite(inner.f_code.co_filename, inner.f_lineno)
+        inner, frame = frame, frame.f_back
+    return Callsite("a thread", 0)  # of this package, whose outermost line would differ between versions of Python
+
+
+def _owner(module: str) -> str:
+    package = module.partition(".")[0]
+    if package in _TRAINERS:
+        return "trainer"
+    # PyG generates a layer's `propagate` into a module named after the layer's own.
+    return "library" if package in _LIBRARIES or module.endswith(("_propagate", "_updater")) else "user"

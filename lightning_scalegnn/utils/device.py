@@ -49,6 +49,20 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if can_pin(device) else tensor
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, for which the host does not wait."""
+    return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+
+
+def finish_stream(device: torch.device) -> None:
+    """Wait for this thread's work on the device."""
+    torch.accelerator.current_stream(device).synchronize()
+
+
+def finish_all_streams(device: torch.device) -> None:
+    getattr(torch.get_device_module(device), "synchronize", finish_stream)(device)
+
+
 def own_memory(device: torch.device) -> int | None:
     """In bytes, or `None` for a device that has the host's."""
     return getattr(_properties(device), "total_memory", None)

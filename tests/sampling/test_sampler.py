@@ -116,8 +116,8 @@ def test_a_rank_of_a_huge_grid_never_lists_the_whole_sample():
     num_nodes = 2**38  # A list of a quarter of them would take half a terabyte. The parts are cut short.
     with mock.patch.object(NodePartition, "_bounds", lambda _, parts: [part * 1000 for part in parts]):
         nodes = NodePartition(num_nodes, Schedule(num_nodes, num_nodes // 4).nodes(0, 1), (8, 8, 2), (3, 5, 1))
-    assert len(nodes.own_keys()) == pytest.approx(250, rel=0.2)
-    assert len(nodes.sources) == pytest.approx(4000, rel=0.05)
+        assert len(nodes.own_keys()) == pytest.approx(250, rel=0.2)
+        assert len(nodes.sources) == pytest.approx(4000, rel=0.05)
 
 
 @quick

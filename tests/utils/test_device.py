@@ -109,10 +109,19 @@ def test_the_back_end_follows_the_device(device, backend, expected):
     with (
         mock.patch.multiple(rendezvous, _meeting_place=mock.DEFAULT, atexit=mock.DEFAULT),
         mock.patch.multiple(dist, is_initialized=lambda: False, get_world_size=lambda: 2, get_rank=lambda: 0),
+        mock.patch.object(dist, "get_backend", lambda: expected),
         mock.patch.object(dist, "init_process_group") as start,
     ):
         rendezvous.join_process_group(environment, device, backend, None, is_one_host=True)
     assert start.call_args.args == (expected,)
+
+
+@pytest.mark.parametrize(("left_behind", "expected"), [("nccl", WITH_NCCL), ("gloo", "gloo")])
+def test_a_group_that_ddp_left_behind_gets_gloo_beside_it(left_behind, expected):
+    environment = SimpleNamespace(world_size=lambda: 2, global_rank=lambda: 0)
+    answers = {"is_initialized": True, "get_world_size": 2, "get_rank": 0, "get_backend": left_behind}
+    with mock.patch.multiple(dist, **{name: mock.Mock(return_value=value) for name, value in answers.items()}):
+        assert rendezvous.join_process_group(environment, GPU, None, None, is_one_host=True) == expected
 
 
 def test_a_device_that_gloo_cannot_carry_is_refused_when_the_ranks_meet():
