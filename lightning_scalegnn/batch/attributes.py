@@ -3,9 +3,10 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,27 +15,33 @@ from lightning_scalegnn.graph import Graph, Kind, offsets_name
 from lightning_scalegnn.graph.values import Sparse, is_frame
 from lightning_scalegnn.paging import backing
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
+from lightning_scalegnn.sampling.usage import usage_sizes
 from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
-from lightning_scalegnn.tensor.redistribute import SELECTION
+from lightning_scalegnn.tensor.redistribute import BELOW, COUNTS
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
+from lightning_scalegnn.utils.device import upload
 from lightning_scalegnn.utils.memory import is_held_elsewhere
 from scalegnn_kernels.rows import row_indices
 
 Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it
 _NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
+_NO_EDGES = _NO_IDS.view(2, 0)
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class Origin:
     """Says that an edge tensor is the graph's own attribute `name`, unchanged."""
 
     subgraph: LocalSubgraph
     name: str
     sources: NodeLayout
     targets: NodeLayout
+    usage_sizes: np.ndarray | None = field(compare=False)  # each rank's, if they came with the batch's sizes
 
 
 ORIGIN = CacheKey[Origin]()
+NODE_IDS = CacheKey[NodeLayout]()  # says that a tensor is the `n_id` of these nodes, unchanged
 
 
 class Attributes(ABC):
@@ -53,7 +60,8 @@ class Attributes(ABC):
         """This rank's terms of the sizes that only all ranks together know."""
 
     @abstractmethod
-    def set_totals(self, totals: Sequence[int]) -> None: ...
+    def set_counts(self, counts: np.ndarray) -> None:
+        """Given the `own_counts` of each rank of the replica."""
 
     def layouts(self) -> list[Layout]:
         return [self.rows]
@@ -80,7 +88,7 @@ class Attributes(ABC):
         return ShardedSparse(read, self.rows, self._cast(self._graph.take(name, _NO_IDS)))
 
     def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
-        example, dim = self._graph.take(name, _NO_IDS), self._graph.attributes[name].dim
+        example, dim = self._graph.example(name), self._graph.attributes[name].dim
         return self._tensor(name, example, self.rows, dim, partial(read, name))
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
@@ -105,7 +113,8 @@ class Attributes(ABC):
         return self._executor.place(kept).clone()
 
     def _cast(self, value: Tensor) -> Tensor:
-        return value.to(self._grid.device, self._dtype if value.is_floating_point() else None, non_blocking=True)
+        value = upload(value, self._grid.device) if type(value) is Tensor else value.to(self._grid.device)
+        return value.to(self._dtype) if self._dtype and value.is_floating_point() else value
 
 
 class NodeAttributes(Attributes):
@@ -114,35 +123,41 @@ class NodeAttributes(Attributes):
     def __init__(self, nodes: LocalNodes, rows: NodeLayout, seeds: str | None, dtype: Dtype) -> None:
         super().__init__(nodes.graph, rows, dtype)
         self.rows, self._nodes, self._seeds = rows, nodes, seeds
-        self._masks = {name: nodes.values(name) for name in nodes.split_masks}
+        self._masks = nodes.split_masks
+        for name in self._masks:
+            if name not in nodes.mask_counts:
+                nodes.read_ahead[name] = mask = nodes.values(name)
+                nodes.mask_counts[name] = int(mask.count_nonzero())
         self._lists = {name: nodes.lists(name) for name, a in nodes.graph.attributes.items() if a.kind is Kind.LISTS}
         self._items: dict[str, Layout] = {}  # of each attribute of lists
 
     def own_counts(self) -> list[int]:
-        return [*(int(mask.sum()) for mask in self._masks.values()), *(len(ids) for ids, _ in self._lists.values())]
+        return [*map(self._nodes.mask_counts.__getitem__, self._masks), *(len(ids) for ids, _ in self._lists.values())]
 
-    def set_totals(self, totals: Sequence[int]) -> None:
-        nodes, total_of = self.rows, dict(zip([*self._masks, *self._lists], totals, strict=True))
-        for name, mask in self._masks.items():
+    def set_counts(self, counts: np.ndarray) -> None:
+        nodes, counts_of = self.rows, dict(zip([*self._masks, *self._lists], counts.T.tolist(), strict=True))
+        for name in self._masks:
             self._caches[name] = TensorCache()
-            self._caches[name].put(SELECTION, nodes.where(mask, total_of[name]), nodes)
+            self._caches[name].put(COUNTS, counts_of[name], nodes)
             if name == self._seeds:
-                nodes.num_seeds = total_of[name]
+                nodes.num_seeds, nodes.seed_counts = sum(counts_of[name]), counts_of[name]
         for name, (_, bounds) in self._lists.items():
             longest = self._graph.attributes[name].value.longest
             keys = partial(_keys_of_items, nodes, bounds, longest)
-            self._items[name] = Layout(self._grid, total_of[name], nodes.span * longest, keys, nodes)
+            self._items[name] = Layout(self._grid, sum(counts_of[name]), nodes.span * longest, keys, nodes)
 
     def layouts(self) -> list[Layout]:
         return [self.rows, *self._items.values()]
 
     def n_id(self) -> ShardedTensor:
-        return self._tensor("n_id", _NO_IDS, self.rows, 0, self._nodes.partition.own_ids.clone)
+        ids = self._tensor("n_id", _NO_IDS, self.rows, 0, lambda: self._nodes.partition.own_ids.clone())
+        ids.cache.put(NODE_IDS, self.rows)
+        return ids
 
     def value(self, name: str) -> object:
         if self._graph.tensor(name) is not None:
             return self._attribute(name, self._nodes.values)
-        partition, value = self._nodes.partition, self._graph.attributes[name].value
+        partition, value = self._nodes.partition.on_host, self._graph.attributes[name].value
         if isinstance(value, Sparse):
             return self._sparse(name, lambda: self._graph.node_rows(partition.own_slots))
         # Lists, arrays and frames have no sharded form, and are held in id order.
@@ -155,7 +170,7 @@ class NodeAttributes(Attributes):
         """The ids and their offsets, as `EmbeddingBag` takes them."""
         (ids, bounds), items = self._lists[name], self._items[name]
         offsets = self._tensor(offsets_name(name), _NO_IDS, self.rows, 0, partial(_global_starts, self.rows, bounds))
-        offsets.cache.put(BAGS, Bags(items, bounds[:-1].to(self._grid.device)))
+        offsets.cache.put(BAGS, Bags(items, upload(bounds[:-1], self._grid.device)))
         return self._tensor(name, _NO_IDS, items, 0, partial(self._copied, ids)), offsets
 
 
@@ -163,22 +178,31 @@ class EdgeAttributes(Attributes):
     def __init__(self, edges: LocalSubgraph, sources: NodeLayout, targets: NodeLayout, dtype: Dtype) -> None:
         super().__init__(edges.graph, targets, dtype)
         self._subgraph, self._sources, self.targets = edges, sources, targets
+        self._usage_sizes: np.ndarray | None = None
 
     def own_counts(self) -> list[int]:
         if self._subgraph.num_edges is not None:
             return []
-        return [self._subgraph.block().nnz if self._grid.z.rank == 0 else 0]  # The ranks along z hold one block.
+        grid, subgraph = self._grid, self._subgraph
+        nnz = subgraph.block().nnz if grid.z.rank == 0 else 0  # The ranks along z hold one block.
+        return [nnz] if grid.offloader else [nnz, *usage_sizes(subgraph.usage(), [grid.y.rank, grid.x.rank])]
 
-    def set_totals(self, totals: Sequence[int]) -> None:
+    def set_counts(self, counts: np.ndarray) -> None:
         subgraph, grid = self._subgraph, self._grid
-        length, span = totals[0] if totals else subgraph.num_edges or 0, self._graph.num_edges
-        self.rows = Layout(grid, length, span, lambda: subgraph.own_edges.ids.to(grid.device), self.targets)
+        length, span = int(counts[:, 0].sum()) if counts.size else subgraph.num_edges or 0, self._graph.num_edges
+        self._usage_sizes = counts[:, 1:] if counts.shape[1] > 1 else None
+        self.rows = Layout(grid, length, span, lambda: upload(subgraph.own_edges.ids, grid.device), self.targets)
 
     def edge_index(self) -> ShardedTensor:
         def read() -> Tensor:
             return self._copied(self._subgraph.own_edges.edge_index)
 
-        return self._with_origin("edge_index", self._tensor("edge_index", _NO_IDS.view(2, 0), self.rows, 1, read))
+        edges = self._tensor("edge_index", _NO_EDGES, self.rows, 1, read)
+        bounds = self._sources.length, self.targets.length
+        edges.cache.put(BELOW, max(bounds))
+        for row, bound in enumerate(bounds):
+            edges.cache.put(BELOW, bound, row)
+        return self._with_origin("edge_index", edges)
 
     def tensor(self, name: str) -> ShardedTensor:
         return self._with_origin(name, self._attribute(name, self._subgraph.own_values))
@@ -193,14 +217,14 @@ class EdgeAttributes(Attributes):
         if isinstance(value, Tensor):
             return self.tensor(name)
         if isinstance(value, Sparse):
-            return self._sparse(name, lambda: self._graph.edge_rows(self._subgraph.own_edges.entries))
+            return self._sparse(name, lambda: self._graph.edge_rows(self._subgraph.on_host.own_edges.entries))
         if self._subgraph.is_as_given:
             return self.copy_of(value)
         ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
         return self._graph.take(name, ids.sort().values.cpu())
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
-        tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets))
+        tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets, self._usage_sizes))
         return tensor
 
 
@@ -215,7 +239,7 @@ class PairAttributes(EdgeAttributes):
 
 
 def _keys_of_items(nodes: Layout, bounds: Tensor, longest: int) -> Tensor:
-    bounds, count = bounds.to(nodes.grid.device), int(bounds[-1])
+    bounds, count = upload(bounds, nodes.grid.device), int(bounds[-1])
     return (nodes.keys * longest - bounds[:-1])[row_indices(bounds, count)] + torch.arange(count, device=bounds.device)
 
 

@@ -145,7 +145,7 @@ def _is_right_for_any_nodes(rows: NodeLayout, distinct: Tensor) -> bool:
         return True
     if rows.partition.subset is not None:
         return False
-    return torch.equal(ids_of(rows.partition.places(distinct), rows.length), distinct)
+    return torch.equal(ids_of(rows.partition.on_host.places(distinct), rows.length), distinct)
 
 
 def _is_of_a_split(rows: NodeLayout, ids: Tensor) -> bool:
@@ -179,8 +179,8 @@ def _is_same_memory(earlier: object, index: object) -> bool:
 
 def _watching(rule: Rule | None) -> Rule:
     def watched(func: TorchFunction, *args: Any, **kwargs: Any) -> Any:
-        is_watched = False
-        for target, dim, index in lookups(func, args, kwargs):
+        is_watched, is_own = False, len(args) == 2 and isinstance(args[1], ShardedTensor)
+        for target, dim, index in () if is_own else lookups(func, args, kwargs):
             if isinstance(target, ShardedTensor) and dim == target.row_dim and _is_watched(target.rows, index):
                 is_watched = True
                 watch_index(target.rows, index)

@@ -9,6 +9,7 @@ from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.sampling import LocalNodes
 from lightning_scalegnn.tensor import Layout, Selection
 from lightning_scalegnn.utils.caching import cached_method
+from lightning_scalegnn.utils.device import upload
 
 
 class NodeLayout(Layout):
@@ -21,14 +22,15 @@ class NodeLayout(Layout):
 
     def __init__(self, nodes: LocalNodes, grid: Grid, rescale: bool, seeds: str | None = None) -> None:
         self.graph, self.partition, self.rescale = nodes.graph, nodes.partition, rescale
-        keys = self.partition.own_keys().to(grid.device, non_blocking=True)
+        keys = upload(self.partition.own_keys(), grid.device)
         super().__init__(grid, self.partition.num_nodes, self.partition.hop_bounds[-1], keys, None)
         self.num_seeds, self.seeds, self.steps = self.length, seeds, 0
+        self.seed_counts: list[int] | None = None  # of each rank
 
     @cached_method
     def checksum(self) -> int:
         """Tells samples of different nodes apart."""
-        return zlib.crc32(self.partition.all_slots.contiguous().numpy().data)
+        return zlib.crc32(self.partition.on_host.all_slots.contiguous().numpy().data)
 
     def counts(self) -> list[int]:
         return self.partition.counts
@@ -41,7 +43,7 @@ class NodeLayout(Layout):
 
     @cached_method
     def positions(self) -> Tensor:
-        return self.partition.own_positions.to(self.grid.device, non_blocking=True)
+        return upload(self.partition.own_positions, self.grid.device)
 
     def places(self, positions: Tensor) -> Tensor:
         return self.partition.places(positions)
@@ -51,5 +53,5 @@ class NodeLayout(Layout):
         first_hop, *later_hops = self.partition.hop_bounds
         if not later_hops or rows != range(self.num_seeds):
             return super().sliced(rows)
-        are_seeds = self.partition.own_keys() < first_hop
-        return self.grid.memo.get(("seeds", self), lambda: self.where(are_seeds, self.num_seeds))
+        are_seeds = self.partition.own_keys
+        return self.grid.memo.get(("seeds", self), lambda: self.where(are_seeds() < first_hop, self.seed_counts))

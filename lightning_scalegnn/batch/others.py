@@ -32,7 +32,7 @@ class Others:
         self, local: LocalBatch, key: StoreKey, graph: Graph, copied: Callable[[Any], Any], num_edges: int | None
     ) -> None:
         self._local, self._key, self._graph, self._copied, self._num_edges = local, key, graph, copied, num_edges
-        self._partitions = [local.nodes[node_type].partition for node_type in ends(key)]
+        self._partitions = [local.nodes[node_type].partition.on_host for node_type in ends(key)]
         self._is_renumbered = not all(partition.is_in_id_order for partition in self._partitions)
         self._is_sampled = any(partition.subset is not None for partition in self._partitions)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
+import numpy as np
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch import fixed_indices  # noqa: F401  The import adds its watch to the rules.
@@ -15,10 +15,12 @@ from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.graph import EdgeKey, Graph, Kind, StoreKey, ends, offsets_name, stores
 from lightning_scalegnn.sampling import LocalBatch, Pairs, PairsKey
 from lightning_scalegnn.tensor import Runs, ShardedTensor
+from lightning_scalegnn.tensor.redistribute import BELOW
+from lightning_scalegnn.utils.device import upload
 
 
 class ShardedBatch:
-    """Building it is collective: one all-reduce settles the batch's global sizes."""
+    """Its global sizes take one small collective. That is part of `data`, unless `set_counts` has come first."""
 
     def __init__(self, local: LocalBatch, grid: Grid, dtype: Dtype = None) -> None:
         self._local, self._grid, self._dtype = local, grid, dtype
@@ -30,14 +32,28 @@ class ShardedBatch:
         for layout in self.node_layouts:
             layout.siblings = self.node_layouts
         self._edges = {key: EdgeAttributes(edges, *self._ends(key), dtype) for key, edges in local.edges.items()}
-        self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {}  # those that every step on these nodes has
+        self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {  # those that every step on these nodes has
+            (edge_type, pairs.graph): PairAttributes(local.subgraph_of(edge_type, pairs), *self._ends(edge_type), dtype)
+            for (edge_type, _), pairs in local.pairs.items()
+            if pairs.drawn is None
+        }
         self._matrices = {
             (key, name): EdgeAttributes(local.subgraph_of(key, Pairs(value)), *self._ends(key), dtype)
             for key, graph in stores(local.graph).items()
             for name, (kind, value, _) in graph.attributes.items()
             if kind is Kind.MATRIX
         }
-        self._all_reduce_sizes([*self._nodes.values(), *self._edges.values(), *self._matrices.values()])
+        self._uncounted = {attributes: attributes.own_counts() for attributes in self._lasting()}
+
+    def own_counts(self) -> list[int]:
+        return [count for counts in self._uncounted.values() for count in counts]
+
+    def set_counts(self, counts: np.ndarray) -> None:
+        """Given the `own_counts` of each rank of the replica."""
+        for attributes, own in self._uncounted.items():
+            attributes.set_counts(counts[:, : len(own)])
+            counts = counts[:, len(own) :]
+        self._uncounted = {}
 
     def data(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Data | HeteroData:
         """A new batch. Whatever a step does to it, the next one starts from the graph's values.
@@ -45,11 +61,13 @@ class ShardedBatch:
         Args:
             pairs: In place of the `LocalBatch`'s own, for a later step on the same nodes.
         """
-        n_ids = {node_type: nodes.n_id() for node_type, nodes in self._nodes.items()}
-        return as_data(self._local, self.values(pairs), n_ids, sum(nodes.num_seeds for nodes in self.node_layouts))
+        values, n_ids = self.values(pairs), {node_type: nodes.n_id() for node_type, nodes in self._nodes.items()}
+        return as_data(self._local, values, n_ids, sum(nodes.num_seeds for nodes in self.node_layouts))
 
     def values(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Values:
-        lasting = [*self._nodes.values(), *self._edges.values(), *self._matrices.values(), *self._pairs.values()]
+        if self._uncounted:
+            self.set_counts(self._gathered(self.own_counts()))
+        lasting = self._lasting()
         layouts = [layout for attributes in lasting for layout in attributes.layouts()]
         for attributes in lasting:
             attributes.forget_all_but(layouts)
@@ -61,7 +79,8 @@ class ShardedBatch:
             edges = self._pair_attributes(edge_type, chosen)
             negatives = None if chosen.mode is None else chosen.negatives(edges.rows.keys, edges.targets.length)
             negatives = None if negatives is None else ShardedTensor(negatives, edges.rows)
-            values[edge_type] |= chosen.as_attributes(name, edges.edge_index(), edges.value, negatives)
+            values[edge_type] |= (given := chosen.as_attributes(name, edges.edge_index(), edges.value, negatives))
+            _note_bounds(given, name, *(nodes.length for nodes in self._ends(edge_type)))
         return values
 
     def _values_of(self, local: LocalBatch, key: StoreKey, graph: Graph) -> dict[str, object]:
@@ -87,7 +106,7 @@ class ShardedBatch:
         if pairs.drawn is None and (edge_type, pairs.graph) in self._pairs:
             return self._pairs[edge_type, pairs.graph]
         edges = PairAttributes(self._local.subgraph_of(edge_type, pairs), *self._ends(edge_type), self._dtype)
-        self._all_reduce_sizes([edges])
+        edges.set_counts(self._gathered(edges.own_counts()))
         if pairs.drawn is None:
             self._pairs[edge_type, pairs.graph] = edges
         return edges
@@ -96,14 +115,24 @@ class ShardedBatch:
         source, target = ends(key)
         return self._nodes[source].rows, self._nodes[target].rows
 
-    def _all_reduce_sizes(self, everything: Sequence[Attributes]) -> None:
-        counts = [attributes.own_counts() for attributes in everything]
-        own = [count for each in counts for count in each]
-        totals = iter(self._grid.replica.all_reduce_ints(own) if own else ())
-        for attributes, each in zip(everything, counts, strict=True):
-            attributes.set_totals(list(islice(totals, len(each))))
+    def _lasting(self) -> list[Attributes]:
+        return [*self._nodes.values(), *self._edges.values(), *self._matrices.values(), *self._pairs.values()]
+
+    def _gathered(self, counts: Sequence[int]) -> np.ndarray:
+        replica = self._grid.replica
+        return replica.all_gather_ints(counts) if counts else np.empty((replica.size, 0), np.int64)
+
+
+def _note_bounds(pairs: Mapping[str, object], name: str, num_sources: int, num_targets: int) -> None:
+    """So that indexing by the pairs' ends needs no check, for which the host would wait."""
+    bounds = {name: max(num_sources, num_targets), "src_index": num_sources}
+    for key, bound in (bounds | dict.fromkeys(("dst_pos_index", "dst_neg_index"), num_targets)).items():
+        if isinstance(index := pairs.get(key), ShardedTensor):
+            index.current_cache().put(BELOW, bound)
+            for row, own in enumerate((num_sources, num_targets) if key == name else ()):
+                index.cache.put(BELOW, own, row)
 
 
 def sharded_windows(local: LocalBatch, grid: Grid) -> tuple[ShardedTensor, ...]:
     no_nodes = Runs(grid, [0] * grid.replica.size)
-    return tuple(ShardedTensor(ids.to(grid.device), Runs(grid, counts, no_nodes)) for ids, counts in local.windows)
+    return tuple(ShardedTensor(upload(ids, grid.device), Runs(grid, counts, no_nodes)) for ids, counts in local.windows)

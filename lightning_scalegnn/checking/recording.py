@@ -87,7 +87,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):
             world = trainer.strategy._world
-            world.ledger.checked_by = world.everyone if world.size > 1 else None
+            world.ledger.check_call = world.everyone.check_call if world.size > 1 else None
 
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):

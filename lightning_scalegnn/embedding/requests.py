@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import Group, even_bounds
 from lightning_scalegnn.graph import slots_of
+from lightning_scalegnn.utils.device import upload
 
 _DENSE = 4  # Marking ids beats sorting them while the table has at most this many rows for each.
 
@@ -45,8 +46,14 @@ class Request:
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
         return cls(num_rows, ids, places, *group.ask(slots, even_bounds(num_rows, group.size)))
 
+    @classmethod
+    def of_slots(cls, slots: Tensor, ids: Tensor, num_rows: int, group: Group, asked: list[int]) -> "Request":
+        """For ascending `slots`, of which each rank has `asked`. It cannot `find`, as the `ids` stay in that order."""
+        places = torch.arange(len(slots), device=slots.device)
+        return cls(num_rows, ids, places, *group.ask(slots, even_bounds(num_rows, group.size), asked))
+
     def to(self, device: torch.device) -> "Request":
-        ids, places, rows = (tensor.to(device, non_blocking=True) for tensor in (self.ids, self.places, self.rows))
+        ids, places, rows = (upload(tensor, device) for tensor in (self.ids, self.places, self.rows))
         return Request(self.num_rows, ids, places, self.asked, self.served, rows)
 
     def find(self, ids: Tensor) -> Tensor | None:

@@ -16,6 +16,7 @@ from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
 from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.utils.device import upload
 
 _FILLED_AT_ONCE = 1 << 20  # values
 
@@ -103,6 +104,19 @@ class Table:
             padding_place = int(places[found])
         return Fetched(executor_of(grid).place(rows), places.index_select(0, where), padding_place)
 
+    def rows_of(self, nodes: NodeLayout, sparse: bool, padding: int | None) -> Tensor:
+        """For a table with a row for each of the graph's nodes: those of this rank's nodes. The host does not wait."""
+        grid, group, partition, length = nodes.grid, self.rows.group, nodes.partition, self.rows.length
+        slots = upload(partition.own_slots, grid.device)
+        if grid.replica.members == group.members:  # The rank has those rows itself.
+            counts = [len(slots) * (rank == group.rank) for rank in range(group.size)]
+            request = Request(length, nodes.keys, slots, counts, counts, slots - self.rows.own.start)
+        else:  # Another replica may come by way of `look_up`, so these are its collectives.
+            group.all_reduce_ints([~0, length - 1, True], "max")
+            request = Request.of_slots(slots, nodes.keys, length, group, partition.own_counts_among(group.size))
+        used = slots.new_ones(len(slots), dtype=torch.bool) if sparse else None
+        return executor_of(grid).place(self._fetch(request, used, padding, is_local=request.asked is request.served))
+
     @torch.no_grad()
     def fill(self, draw: Callable[[Tensor], object]) -> None:
         """`draw` fills fixed runs of slots, each from its own seed, so the values do not depend on the ranks."""
@@ -139,8 +153,12 @@ class Table:
         self._fetched_ahead = (key, rows, used) if is_ahead else self._fetched_ahead
         return rows, used
 
-    def _fetch(self, request: Request, used: Tensor | None, padding: int | None) -> Tensor:
-        """With `used`, the gradient is sparse, and lists just those rows: an optimizer moves each that it lists."""
+    def _fetch(self, request: Request, used: Tensor | None, padding: int | None, is_local: bool = False) -> Tensor:
+        """With `used`, the gradient is sparse, and lists just those rows: an optimizer moves each that it lists.
+
+        Args:
+            is_local: Whether every rank asks only itself, and uses all that it asks for.
+        """
         group, shape, replicas = self.rows.group, self.local.shape, self.batch().grid.shape.data
         is_paged = isinstance(self.local, Paged)
         padded = None if padding is None else int(self.rows.places(torch.tensor([padding]))) - self.rows.own.start
@@ -151,8 +169,10 @@ class Table:
         def spread(grad: Tensor) -> Tensor:
             # Like all gradients, a table's is the mean over the replicas.
             rows, grad = request.rows, grad / replicas if replicas > 1 else grad
+            if used is not None and is_local and padded is None:
+                return torch.sparse_coo_tensor(rows[None], loaded(grad), shape, check_invariants=False)
             if used is not None:
-                kept = group.all_to_all(used, request.asked, request.served)
+                kept = used if is_local else group.all_to_all(used, request.asked, request.served)
                 kept = (kept if padded is None else kept & (rows != padded)).nonzero()[:, 0]
                 values = loaded(grad) if len(kept) == len(rows) else loaded(grad).index_select(0, kept)
                 return torch.sparse_coo_tensor(rows[kept][None], values, shape, check_invariants=False)
@@ -166,4 +186,4 @@ class Table:
             return out
 
         served = collectives.linear_map(self.local, take, spread)
-        return collectives.all_to_all(served, group, request.served, request.asked)
+        return served if is_local else collectives.all_to_all(served, group, request.served, request.asked)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_scalegnn.batch.attributes import NODE_IDS
 from lightning_scalegnn.embedding.rows import gathered
 from lightning_scalegnn.embedding.spread import SpreadTensor, written_by
 from lightning_scalegnn.embedding.table import Table
@@ -142,6 +143,9 @@ def _look_up(
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
         index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
+    nodes = index.recall(NODE_IDS)
+    if nodes in table.batch().nodes and nodes is not None and nodes.graph.num_nodes == len(table):
+        return ShardedTensor(table.rows_of(nodes, sparse, padding), nodes)
     ids = index.to_local()
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     # As torch's own result, it is no view. A write to a view would drop its hooks.

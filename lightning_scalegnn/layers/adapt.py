@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch_geometric.nn import MessagePassing
@@ -49,8 +50,10 @@ class _Override:
         return self.previous or getattr(type(self.layer), self.name).__get__(self.layer)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        with outside_inference_mode():
-            return self.replacement(self.layer, self.__wrapped__, *operands(args), **operands(kwargs))
+        if torch.is_inference_mode_enabled():
+            with outside_inference_mode():
+                return self(*args, **kwargs)
+        return self.replacement(self.layer, self.__wrapped__, *operands(args), **(kwargs and operands(kwargs)))
 
     def __deepcopy__(self, memo: dict) -> "_Override":
         """A copy made during the run, such as a moving average of the model, gets sharded batches too."""

@@ -94,7 +94,7 @@ def attention_class(layer: MessagePassing) -> type | None:
 def _is_unwatched(layer: MessagePassing) -> bool:
     """Whether none of the user's code sees the messages."""
     is_stock = all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
-    return is_stock and not any(getattr(layer, hooks) for hooks in _HOOKS) and not layer.explain
+    return is_stock and not any(map(vars(layer).get, _HOOKS)) and not layer.explain
 
 
 def is_plain_linear(linear: gnn.Linear, x: object) -> bool:

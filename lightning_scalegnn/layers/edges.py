@@ -14,6 +14,8 @@ from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling import LocalSubgraph
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
+from lightning_scalegnn.tensor.copies import Copy, find_equal
+from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr
 
 T = TypeVar("T")
@@ -54,17 +56,13 @@ def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
 
 
 def once_for(arrays: Sequence[Tensor], like: Layout, build: Callable[[], T]) -> T:
-    """`build()`, or an earlier result for ordinary tensors with the same values.
-
-    Only the values can tell: no version counter sees a write through `.data` or NumPy.
-    """
+    """`build()`, or an earlier result for ordinary tensors with the same values."""
     shapes = tuple((array.shape, array.dtype, array.device) for array in arrays)
-    known: list[tuple[list[Tensor], T]] = like.grid.memo.get(("ordinary edges", like.nodes, shapes), list)
-    for earlier, result in known:
-        if all(map(torch.equal, earlier, arrays)):
-            return result
-    known[:] = [*known[1 - _KNOWN_EDGES :], ([array.clone() for array in arrays], build())]
-    return known[-1][1]
+    known: list[tuple[Copy, T]] = like.grid.memo.get(("ordinary edges", like.nodes, shapes), list)
+    if (result := find_equal(known, arrays)) is None:
+        result = build()
+        known[:] = [*known[1 - _KNOWN_EDGES :], (Copy(arrays), result)]
+    return result
 
 
 class Edges(NamedTuple):
@@ -87,7 +85,7 @@ class Edges(NamedTuple):
     @property
     def weight_name(self) -> str | None:
         own = origin(self.weight)
-        return own and own.name
+        return None if own is None else own.name
 
     def block(self, recipe: Hashable, finish: Callable[[Block], Block]) -> Block:
         """`finish` of the block. It is cached under `recipe` unless the weights were computed."""
@@ -112,8 +110,13 @@ class Edges(NamedTuple):
         """The block without values."""
         if (subgraph := self.subgraph) is None:
             return self._exchanged().block
-        has_loops = subgraph.graph.has_loops
-        return self.edge_index.remember(_OWN_PATTERN, lambda: self._with_sides(subgraph.block(), has_loops))
+
+        def with_sides() -> Block:
+            block, own = self._with_sides(subgraph.block(), subgraph.num_loops), origin(self.edge_index)
+            assert own is not None
+            return block if own.usage_sizes is None else block.compacted(subgraph.usage(), own.usage_sizes)
+
+        return self.edge_index.remember(_OWN_PATTERN, with_sides)
 
     def entry_values(self) -> Tensor:
         """The `weight` of each of the pattern's entries."""
@@ -121,13 +124,15 @@ class Edges(NamedTuple):
         if (subgraph := self.subgraph) is None:
             return self._exchanged().arrange(share(self.weight, self.edge_index.rows, 0))
         values = self.sources.executor.place(subgraph.block_values(self.weight_name or ""))
-        return values.to(self.sources.grid.device, self.weight.dtype).reshape(len(values), *self.weight.shape[1:])
+        return (
+            upload(values, self.sources.grid.device).to(self.weight.dtype).reshape(len(values), *self.weight.shape[1:])
+        )
 
     def entry_keys(self) -> Tensor:
         """The order key of each entry's edge."""
         if (subgraph := self.subgraph) is None:
             return self._exchanged().arrange(self.edge_index.rows.keys)
-        return self.sources.executor.place(subgraph.block_edge_ids()).to(self.sources.grid.device)
+        return upload(self.sources.executor.place(subgraph.block_edge_ids()), self.sources.grid.device)
 
     def on_edges(self, of_entries: Tensor) -> ShardedTensor:
         """The sum along z of a value for each entry, as one for each edge. It needs `may_be_cut=False`."""
@@ -145,10 +150,10 @@ class Edges(NamedTuple):
     def _exchanged(self) -> _Pattern:
         return self.edge_index.remember(_EXCHANGED, self._exchange, self.sources, self.targets)
 
-    def _with_sides(self, matrix: Csr, may_have_loops: bool = True) -> Block:
+    def _with_sides(self, matrix: Csr, num_loops: int | None = None) -> Block:
         grid = self.sources.grid
         sides = Side.targets(grid, self.targets.target_counts()), Side.sources(grid, self.sources.source_counts())
-        return Block(matrix.to(self.sources.executor.block_device), *sides, grid, may_have_loops)
+        return Block(matrix.to(self.sources.executor.block_device), *sides, grid, num_loops)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""

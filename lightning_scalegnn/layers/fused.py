@@ -18,7 +18,8 @@ from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
 from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
 from lightning_scalegnn.tensor.rules.fusion import result_of
-from scalegnn_kernels import Csr
+from lightning_scalegnn.utils.device import upload
+from scalegnn_kernels import Csr, spmm
 
 
 class Normalisation(NamedTuple):
@@ -89,8 +90,10 @@ class _LocalProduct(Expr):
         self.finish, self.block, self.dtype = finish, block, dtype
 
     def compute(self, indices: Tensor | None) -> Tensor:
-        block = self.block if indices is None else self._taken(indices)
-        return self.finish(block, rows_of(self.inputs[0], None)).to(self.dtype)
+        matrix, columns = self.block.matrix, rows_of(self.inputs[0], None)
+        if indices is not None and not matrix.indptr.is_cpu:  # The host would have to wait for a smaller block's size.
+            return self.phases.timed("product", spmm, matrix, columns, indices).to(self.dtype)
+        return self.finish(self.block if indices is None else self._taken(indices), columns).to(self.dtype)
 
     def _taken(self, indices: Tensor) -> Block:
         block, matrix = self.block, self.block.matrix
@@ -138,15 +141,13 @@ def operator(
             block = block.with_values(torch.ones(matrix.nnz, dtype=dtype, device=matrix.device))
         elif is_double and matrix.values is not None:
             block = block.with_values(matrix.values.double())
-        if normalisation is not None:
+        if normalisation is not None and factor is None:
+            block = block.gcn_normalised(*normalisation)
+        elif normalisation is not None:
             if normalisation.loop_weight is not None:
                 block = block.with_loops(normalisation.loop_weight, normalisation.keeps_loops)
-            if factor is None:
-                degrees = block.degrees()
-            else:
-                degrees = rescale.whole_graph_degrees(edges, backwards).to(matrix.device, non_blocking=True)
-                degrees = degrees + block.loop_weights()
-            block = block.normalised(degrees)
+            degrees = upload(rescale.whole_graph_degrees(edges, backwards), matrix.device)
+            block = block.normalised(degrees + block.loop_weights())
         if factor is not None:
             block = block.rescaled(factor)
         return block.averaging() if mean else block

@@ -6,7 +6,7 @@ only calls that method.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -22,12 +22,17 @@ from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
 
 Method = Callable[..., object]
+_NOTHING = nullcontext()
 
-_signature = cache(inspect.signature)
+
+@cache
+def _argument_names(method: Method, by_position: int, *by_name: str) -> list[str]:
+    """It raises Python's own error for a call that does not fit."""
+    return list(inspect.signature(method).bind(*range(1 + by_position), **dict.fromkeys(by_name)).arguments)[1:]
 
 
 def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: object) -> object:
-    with _uncached(layer):
+    with _uncached(layer) if getattr(layer, "cached", False) else _NOTHING:
         if (like := _layout_among(*args, *kwargs.values())) is None:
             return plain(*args, **kwargs)
         if (hops := catalogue.hops(layer)) > 1 and rescale.edge_factor(like) is not None:
@@ -35,8 +40,8 @@ def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: objec
             raise rescale.refuse(type(layer).__name__, reason)
         with _tier_recorded(layer, like.grid.run):
             for lowering in lowerings(layer, "forward"):
-                arguments = _signature(catalogue.method(layer, "forward")).bind(layer, *args, **kwargs).arguments
-                del arguments["self"]
+                names = _argument_names(catalogue.method(layer, "forward"), len(args), *kwargs)
+                arguments = dict(zip(names, args, strict=False)) | kwargs
                 if (out := lowering.lower(LayerCall(layer, plain, arguments, like))) is not None:
                     return out
             return plain(*args, **kwargs)
@@ -85,8 +90,7 @@ def _uncached(layer: MessagePassing) -> Iterator[None]:
     """With `cached=True`, a layer would keep one batch's edges for the next."""
 
     def clear() -> None:
-        if getattr(layer, "cached", False):
-            vars(layer).update({name: None for name in vars(layer) if name.startswith("_cached_")})
+        vars(layer).update({name: None for name in vars(layer) if name.startswith("_cached_")})
 
     clear()
     try:

@@ -29,11 +29,9 @@ def refuse(layer: str, reason: str) -> ValueError:
 
 def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
-    nodes = edges.targets
-    assert isinstance(nodes, NodeLayout)
-    own = origin(edges.edge_index)  # An `adj_t` beside `edge_index` is a graph of its own.
-    graph = nodes.graph if own is None else own.subgraph.graph
-    return graph.degrees(nodes.partition.fibre, edges.weight_name, outgoing)
+    own = origin(edges.edge_index)
+    assert own is not None
+    return own.subgraph.whole_degrees(edges.weight_name, outgoing)
 
 
 def warn_of_plain_sums(layer: str, rows: Layout) -> None:

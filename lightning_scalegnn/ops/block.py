@@ -1,5 +1,6 @@
 """A rank's block of an adjacency matrix, and the normalisations that layers apply to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Finish, Grid, Group, collectives, sum_dtype
-from scalegnn_kernels import Csr
+from lightning_scalegnn.sampling.usage import Usage, usage_of, usage_sizes
+from lightning_scalegnn.utils.device import upload
+from scalegnn_kernels import Csr, normalising
 from scalegnn_kernels.buffers import per_entry
 from scalegnn_kernels.csr import Pattern
+from scalegnn_kernels.rows import positions_of
 
 COMPACT_BELOW = 0.75
 
@@ -25,8 +29,8 @@ class Side:
     axis: Group
     counts: list[int]  # nodes in each run
     fibre: list[int]  # nodes in each part of this rank's run
-    # On a compacted side, a run has only the nodes that the block refers to. Then these are the fibre's rows that
-    # the ranks of `axis` refer to, and how many of them each does.
+    # On a compacted side, another rank's run has only the nodes that the block refers to. Then these are the
+    # fibre's rows that the ranks of `axis` refer to, and how many of them each does.
     served: tuple[Tensor, list[int]] | None = None
 
     @classmethod
@@ -69,14 +73,19 @@ class Side:
         sums = side_rows.new_zeros((sum(self.fibre), *side_rows.shape[1:]), dtype=sum_dtype(dtype))
         return lambda: sums.index_add_(0, rows, finish().to(sums.dtype)).to(dtype)
 
-    def compacted(self, used: Tensor, replica: Group) -> "Side":
-        """With only the nodes `used`, if over the whole replica that saves enough rows to pay for picking them."""
-        counts = torch.searchsorted(used, used.new_tensor([0, *np.cumsum(self.counts)])).diff().tolist()
-        kept, total = replica.all_reduce_ints([sum(runs) - runs[self.axis.rank] for runs in (counts, self.counts)])
-        if kept >= COMPACT_BELOW * total:
-            return self
-        served = self.axis.transpose_counts(counts)
-        return Side(self.axis, counts, self.fibre, (self.axis.all_to_all(used, counts, served) - self.start, served))
+    def compacted(self, usage: Usage, sizes: np.ndarray, grid: Grid) -> "tuple[Side, Tensor | None]":
+        """With only the nodes that are used, and which those are; if over the replica that pays for picking them.
+
+        Args:
+            sizes: This side's `usage_sizes` on each rank of the replica.
+        """
+        axis, own = self.axis, sizes[:, -1].sum()
+        if sizes[:, :-1].sum() - own >= COMPACT_BELOW * (axis.size - 1) * own:
+            return self, None
+        served = sizes[[grid.replica.members.index(member) for member in axis.members], axis.rank].tolist()
+        used = upload(positions_of(usage.is_used, sum(usage.counts)), grid.device)
+        rows = axis.all_to_all(used, usage.counts, served)
+        return Side(axis, usage.counts, self.fibre, (rows - self.start if self.start else rows, served)), used
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,8 @@ class Block:
     targets: Side
     sources: Side
     grid: Grid
-    may_have_loops: bool = True
+    num_loops: int | None = None  # `None` if only a search could tell
+    is_compacted: bool = False  # whether its sides have been, where that was worth it
     tilings: dict[Pattern, list[Any]] = field(default_factory=dict)  # shared with the blocks derived from this one
 
     @property
@@ -97,31 +107,40 @@ class Block:
     def t(self) -> "Block":
         return replace(self, matrix=self.matrix.t(), targets=self.sources, sources=self.targets)
 
-    def compacted(self) -> "Block":
-        """A block for the product alone, for which only the rows that it refers to travel."""
-        matrix, targets, sources, replica = self.matrix, self.targets, self.sources, self.grid.replica
-        if sources.axis.size > 1:
-            used = matrix.used_columns()
-            if (sources := sources.compacted(used, replica)).served:
-                matrix = matrix.keep_columns(used)
-        if targets.axis.size > 1:
-            used = matrix.indptr.diff().nonzero().squeeze(1)
-            if (targets := targets.compacted(used, replica)).served:
-                matrix = matrix.take_rows(used)
-        return replace(self, matrix=matrix, targets=targets, sources=sources)
+    def compacted(self, usage: Sequence[Usage | None] = (), sizes: np.ndarray | None = None) -> "Block":
+        """A block for which only the rows that it refers to travel. The entries keep their order.
+
+        Args:
+            usage: Of the targets and the sources, if the sampler has worked it out.
+            sizes: With that, each rank's `usage_sizes`.
+        """
+        matrix, grid, sides = self.matrix, self.grid, [self.targets, self.sources]
+        if self.is_compacted or self.targets.axis.size * self.sources.axis.size == 1:
+            return self
+        if sizes is None:
+            usage = [usage_of(matrix, side.counts, side.axis.rank, side is self.sources) for side in sides]
+            sizes = grid.replica.all_gather_ints(usage_sizes(usage, [side.axis.rank for side in sides]))
+        kept: list[Tensor | None] = [None, None]
+        for dim, used in enumerate(usage):
+            if used is not None:
+                own, sizes = np.split(sizes, [len(used.counts) + 1], 1)
+                sides[dim], kept[dim] = sides[dim].compacted(used, own, grid)
+        if any(ids is not None for ids in kept):
+            matrix = matrix.pattern.compacted(*kept).matrix(matrix.values)
+        return replace(self, matrix=matrix, targets=sides[0], sources=sides[1], is_compacted=True)
 
     def with_values(self, values: Tensor) -> "Block":
         return replace(self, matrix=self.matrix.with_values(values))
 
     def averaging(self) -> "Block":
         """Each row divided by its number of edges."""
-        edges = self.targets.axis.all_reduce(self.matrix.indptr.diff())
+        edges = self.targets.gather(self.targets.reduce(self.matrix.indptr.diff()))
         dtype = torch.float32 if self.matrix.values is None else self.matrix.values.dtype
         return replace(self, matrix=self.matrix.scaled(rows=edges.clamp(min=1).to(dtype).reciprocal()))
 
     def rescaled(self, factor: float) -> "Block":
         """Each edge that is not a loop, times `factor`."""
-        values, (loops, _) = self._values(), self.matrix.diagonal_entries(*self._diagonal)
+        values, (loops, _) = self._values(), self._loops()
         return self.with_values((values * factor).index_copy(0, loops, values[loops]))
 
     def with_loops(self, weight: float, keep_existing: bool) -> "Block":
@@ -130,27 +149,47 @@ class Block:
         matrix = self.matrix
         dtype = torch.float32 if matrix.values is None else matrix.values.dtype
         diagonal = torch.full((count,), weight, dtype=dtype, device=matrix.device)
-        if keep_existing and self.may_have_loops:
-            loops, nodes = matrix.diagonal_entries(first_row, first_col, count)
+        if keep_existing and self.num_loops != 0:
+            loops, nodes = self._loops()
             # With gradients, every rank must record the same operations, whether or not it holds a loop.
             if len(loops) or self.is_learnable:
                 values = self._values()
-                last = torch.cat([nodes[1:] != nodes[:-1], torch.ones_like(nodes[:1], dtype=torch.bool)])
-                diagonal = diagonal.index_copy(0, nodes[last], values[loops[last]])
+                numbers = torch.arange(count + len(loops), device=matrix.device)
+                last = numbers[:count].scatter_reduce(0, nodes, numbers[count:], "amax")
+                diagonal = torch.cat([diagonal, values[loops]])[last]
                 copy = values.clone() if values.requires_grad else _like(values).copy_(values)
                 matrix = matrix.with_values(copy.index_fill_(0, loops, 0))
-        return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), may_have_loops=True)
+        num_loops = None if self.num_loops is None else self.num_loops + count
+        return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), num_loops=num_loops)
+
+    def gcn_normalised(self, loop_weight: float | None, keep_existing: bool) -> "Block":
+        """`with_loops`, unless their weight is `None`, and then `normalised` by the block's own degrees."""
+        matrix, count = self.matrix, 0 if loop_weight is None else self._diagonal[2]
+        is_plain = matrix.values is None or (matrix.values.dtype == torch.float32 and not self.is_learnable)
+        # On the host, weights that change in each step are better served by a pattern that keeps its transpose.
+        if not is_plain or (matrix.indptr.is_cpu and (matrix.values is not None or loop_weight is None)):
+            block = self if loop_weight is None else self.with_loops(loop_weight, keep_existing)
+            return block.normalised(block.degrees())
+        loops = normalising.Loops(*self._diagonal[:2], count, loop_weight or 0.0, keep_existing and self.num_loops != 0)
+        sums, weights = normalising.degrees(matrix, loops)
+        degrees = self.targets.reduce(sums)
+        matrix = normalising.normalised(
+            matrix, loops, weights, self.targets.gather(degrees), self.sources.gather(degrees)
+        )
+        return replace(self, matrix=matrix, num_loops=None if self.num_loops is None else self.num_loops + count)
 
     def with_new_loops(self) -> "Block":
         """The pattern without its own loops, and with one on each node."""
-        matrix = self._without_loops(self.matrix).pattern.with_diagonal(*self._diagonal).matrix(None)
-        return replace(self, matrix=matrix, may_have_loops=True)
+        pattern = self.matrix.pattern
+        pattern = pattern if self.num_loops == 0 else pattern.without_diagonal(*self._diagonal, self.num_loops)
+        return replace(self, matrix=pattern.with_diagonal(*self._diagonal).matrix(None), num_loops=self._diagonal[2])
 
     def order_with_new_loops(self) -> Tensor:
         """Where each entry of `with_new_loops` comes from, among this block's entries and then the fibre's nodes."""
         (first_row, first_col, count), nnz = self._diagonal, self.matrix.nnz
         numbers = torch.arange(nnz + count, out=per_entry(nnz + count, torch.float64, self.matrix.device))
-        matrix = self._without_loops(self.matrix.with_values(numbers[:nnz]))
+        matrix = self.matrix.with_values(numbers[:nnz])
+        matrix = matrix if self.num_loops == 0 else matrix.without(self._loops()[0])
         values = matrix.with_diagonal(first_row, first_col, numbers[nnz:]).values
         assert values is not None
         return per_entry(len(values), torch.long, values.device).copy_(values)
@@ -161,7 +200,7 @@ class Block:
 
     def loop_weights(self) -> Tensor:
         """The part of `degrees` that comes from loops."""
-        values, (loops, nodes) = self._values(), self.matrix.diagonal_entries(*self._diagonal)
+        values, (loops, nodes) = self._values(), self._loops()
         return values.new_zeros(self._diagonal[2]).index_add(0, nodes, values[loops])
 
     def normalised(self, degrees: Tensor) -> "Block":
@@ -174,8 +213,9 @@ class Block:
         """Only the fibre's nodes are both rows and columns of the block."""
         return self.targets.start, self.sources.start, sum(self.targets.fibre)
 
-    def _without_loops(self, matrix: Csr) -> Csr:
-        return matrix.without(matrix.diagonal_entries(*self._diagonal)[0]) if self.may_have_loops else matrix
+    def _loops(self) -> tuple[Tensor, Tensor]:
+        """Their entries, and their nodes among the fibre's."""
+        return self.matrix.diagonal_entries(*self._diagonal, self.num_loops)
 
     def _values(self) -> Tensor:
         values = self.matrix.values

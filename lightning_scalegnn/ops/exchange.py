@@ -5,7 +5,7 @@ a side and then an all-to-all over z.
 """
 
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_scalegnn.comm import Finish, Grid, Group, even_counts
 from lightning_scalegnn.ops.block import Side
 
+T = TypeVar("T")
 # It pauses whenever it has just started a transfer, and returns its result.
 Pipeline = Generator[None, None, Tensor]
 
@@ -52,13 +53,13 @@ def finish(pipeline: Pipeline) -> Tensor:
     return interleave([pipeline])[0]
 
 
-def interleave(pipelines: Sequence[Pipeline], meanwhile: Callable[[], None] | None = None) -> list[Tensor]:
+def interleave(pipelines: Sequence[Generator[None, None, T]], meanwhile: Callable[[], None] | None = None) -> list[T]:
     """Advance the pipelines in turn, so that one computes while the others are on the wire.
 
     Args:
         meanwhile: Runs once all have started their first transfer.
     """
-    results: dict[int, Tensor] = {}
+    results: dict[int, T] = {}
     while len(results) < len(pipelines):
         for index, pipeline in enumerate(pipelines):
             if index not in results:

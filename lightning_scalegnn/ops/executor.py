@@ -31,9 +31,9 @@ class Executor:
         """A·H for this rank's rows, in the chunks of columns that `chunk_widths` gave. Collective."""
         return spmm.multiply_overlapped(block, h, widths) if len(widths) > 1 else spmm.multiply(block, h)
 
-    def attend(self, block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    def attend(self, block: Block, operands: Operands, settings: Settings, chunks: int) -> tuple[Tensor, Tensor | None]:
         """The result for this rank's targets, and if asked for, the entries' scores. Collective."""
-        return attention.attend(block, operands, settings)
+        return attention.attend(block, operands, settings, chunks)
 
     def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
         """`function` treats each row by itself, and makes `row_bytes` of each."""
@@ -74,7 +74,7 @@ class TiledExecutor(Executor):
     def spmm(self, block: Block, h: Tensor, widths: list[int]) -> Tensor:
         return tiled_spmm.multiply(block, h)
 
-    def attend(self, block: Block, operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    def attend(self, block: Block, operands: Operands, settings: Settings, chunks: int) -> tuple[Tensor, Tensor | None]:
         return tiled_attention.attend(block, operands, settings)
 
     def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:

@@ -63,7 +63,7 @@ def multiply(block: Block, h: Tensor) -> Tensor:
 
 def chunk_widths(block: Block, num_sources: int, h: Tensor) -> list[int]:
     """How to cut the columns for `multiply_overlapped`. It rests on global sizes, so all ranks agree."""
-    grid, width = block.grid, h.size(1)
+    grid, width = block.grid, h.shape[1:].numel()
     # Ranks of one host exchange data by copying memory, which keeps the core busy, so overlap would gain nothing.
     if not grid.run.overlap or grid.replica.shares_memory or block.is_learnable:
         return [width]

@@ -4,11 +4,10 @@ Nothing here communicates. So it does not matter when, or on which ranks, an exp
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,28 +18,32 @@ from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.utils.memory import memory_of
 from lightning_scalegnn.utils.profiling import Phases
+from scalegnn_kernels.buffers import MIN_BYTES
+
+T = TypeVar("T")
 
 MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
 
-_WAITING: "weakref.WeakSet[Expr]" = weakref.WeakSet()
-_SAVED: "weakref.WeakSet[_Saved]" = weakref.WeakSet()
+# Each reference removes itself. A `WeakSet` would run Python for that.
+_WAITING: "set[weakref.ref[Expr]]" = set()
+_SAVED: "set[weakref.ref[_Saved]]" = set()
 
 
 class _Saved:
     """A tensor kept for backward. A fused pass keeps its input where torch would not, so the user may write to it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.hold(tensor.detach())
-        _SAVED.add(self)
-
-    def hold(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.memory = tensor, tensor._version, memory_of(tensor)
+        self.tensor, self.version = tensor.detach(), tensor._version
+        _SAVED.add(weakref.ref(self, _SAVED.discard))
 
     def unpack(self) -> Tensor:
         if self.tensor._version != self.version:
             raise RuntimeError("A tensor needed for gradient computation has been modified by an inplace operation.")
         return self.tensor
+
+
+_HOOKS = _Saved, _Saved.unpack
 
 
 class Call(NamedTuple):
@@ -72,7 +75,7 @@ class Expr:
             if isinstance(expr, Expr):
                 expr.uses += 1
                 self.depth = max(self.depth, expr.depth + 1)
-        _WAITING.add(self)
+        _WAITING.add(weakref.ref(self, _WAITING.discard))
 
     def __call__(self, indices: Tensor | None = None) -> Tensor:
         """All local rows, or those at `indices`."""
@@ -81,17 +84,19 @@ class Expr:
         for known, rows in self.selections:
             if known is indices:
                 return rows
-        with self._as_when_deferred():
-            rows = self.compute(indices)
+        rows = self._compute_as_when_deferred(indices)
         if indices is None:
-            _WAITING.discard(self)
+            _WAITING.discard(weakref.ref(self))
             self.value, self.first_version, self.inputs, self.depth = rows, rows._version, (), 0
         else:
             self.selections.append((indices, rows))
         return rows
 
     def compute(self, indices: Tensor | None) -> Tensor:
-        return _chain(self, indices).run(self.executor)
+        if self.executor.recomputes:
+            return _chain(self, indices).run(self.executor)
+        function, sources, weights = self.call()
+        return function(*[rows_of(source, indices) for source in sources], *weights)
 
     def call(self) -> Call:
         raise NotImplementedError
@@ -106,17 +111,21 @@ class Expr:
     def is_private_to(self, user: "Expr") -> bool:
         return self.value is None and self.uses == 1 and self.owner() is None and self.records_grad == user.records_grad
 
-    @contextmanager
-    def _as_when_deferred(self) -> Iterator[None]:
-        with ExitStack() as modes:
-            if torch.is_inference_mode_enabled():
-                modes.enter_context(torch.inference_mode(False))
-            if torch._C._is_any_autocast_enabled():
-                modes.enter_context(torch._C._DisableAutocast())
-            if self.records_grad:  # These also hide the work from a checkpoint, which would not repeat it.
-                modes.enter_context(torch.autograd.graph.saved_tensors_hooks(_Saved, _Saved.unpack))
-            modes.enter_context(torch.set_grad_enabled(self.records_grad))
-            yield
+    def _compute_as_when_deferred(self, indices: Tensor | None) -> Tensor:
+        if torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled():
+            with torch.inference_mode(False), torch._C._DisableAutocast():
+                return self._compute_recording(indices)
+        return self._compute_recording(indices)
+
+    def _compute_recording(self, indices: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled() != self.records_grad:
+            with torch.set_grad_enabled(self.records_grad):
+                return self._compute_recording(indices)
+        if not self.records_grad or torch._C._autograd._top_saved_tensors_default_hooks(True) == _HOOKS:
+            return self.compute(indices)
+        # These also hide the work from a checkpoint, which would not repeat it.
+        with torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
+            return self.compute(indices)
 
 
 def may_defer() -> bool:
@@ -131,7 +140,7 @@ def rows_of(source: Expr | Tensor, indices: Tensor | None) -> Tensor:
 def select(rows: Tensor, indices: Tensor | None) -> Tensor:
     if indices is None:
         return rows
-    if isinstance(rows, Paged):
+    if isinstance(rows, Paged) or not rows.is_cpu or rows.nbytes < MIN_BYTES:  # No recycled buffer would serve.
         return rows.index_select(0, indices)
     shape = rows.shape
 
@@ -144,13 +153,18 @@ def select(rows: Tensor, indices: Tensor | None) -> Tensor:
 def before_write(target: Tensor) -> None:
     """Evaluate whatever still has to read the memory of `target`, and copy what backward will read of it."""
     memory = memory_of(target)
-    for expr in list(_WAITING):
+    for expr in _alive(_WAITING):
         values = (source.value if isinstance(source, Expr) else source for source in expr.inputs)
         if any(value is not None and memory_of(value) == memory for value in values):
             expr()
-    for saved in list(_SAVED):
-        if saved.memory == memory and saved.tensor._version == saved.version:
-            saved.hold(saved.tensor.clone())
+    for saved in _alive(_SAVED):
+        if memory_of(saved.tensor) == memory and saved.tensor._version == saved.version:
+            saved.tensor = saved.tensor.clone()
+            saved.version = saved.tensor._version
+
+
+def _alive(references: "set[weakref.ref[T]]") -> list[T]:
+    return [item for reference in references.copy() if (item := reference()) is not None]
 
 
 class _Chain(NamedTuple):
@@ -208,7 +222,8 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
 
 
 def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return phases.timed("dense", kernels.linear, rows.to(weight.dtype), weight, bias)  # They differ under autocast.
+    rows = rows if rows.dtype is weight.dtype else rows.to(weight.dtype)  # They differ under autocast.
+    return phases.timed("dense", kernels.linear, rows, weight, bias)
 
 
 class Linear(Expr):

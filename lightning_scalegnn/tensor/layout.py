@@ -11,8 +11,11 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import Grid, even_counts
 from lightning_scalegnn.ops.executor import executor_of
+from lightning_scalegnn.tensor.copies import Copy, find_equal
 from lightning_scalegnn.tensor.route import Route
 from lightning_scalegnn.utils.caching import cached_method
+from lightning_scalegnn.utils.device import upload
+from scalegnn_kernels.rows import positions_of
 
 
 class Selection(NamedTuple):
@@ -42,6 +45,7 @@ class Layout:
         self._keys, self._nodes = keys, nodes
         self.executor = executor_of(grid)
         self.siblings: Sequence[Layout] = ()  # of a batch's nodes: those of all its types
+        self.known_counts: list[int] | None = None
         self.merged_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 
@@ -56,12 +60,12 @@ class Layout:
     @property
     def size(self) -> int:
         """The number of local rows."""
-        return len(self.keys)
+        return len(self.keys) if self.known_counts is None else self.known_counts[self.group.rank]
 
-    @cached_method
     def counts(self) -> list[int]:
         """Each rank's number of rows. Collective."""
-        return self.group.all_gather_int(self.size)
+        self.known_counts = self.known_counts or self.group.all_gather_int(self.size)
+        return self.known_counts
 
     def target_counts(self) -> np.ndarray:
         """The rows of ranks (i, *, *). Collective."""
@@ -107,45 +111,61 @@ class Layout:
         grid = self.grid
         return grid.memo.get(("even", nodes, length), lambda: Runs(grid, even_counts(length, self.group.size), nodes))
 
-    def where(self, local_mask: Tensor, length: int | None = None) -> Selection:
-        """The rows where the mask is set. Collective unless their global number is given."""
-        indices = local_mask.nonzero().squeeze(1).to(self.keys.device, non_blocking=True)
-        if length is None:
-            (length,) = self.group.all_reduce_ints([len(indices)])
-        return self._selection(indices, length, self.span, self.keys[indices])
+    def where(self, local_mask: Tensor, counts: Sequence[int] | None = None) -> Selection:
+        """The rows where the mask is set. Given their number on each rank, it neither communicates nor waits."""
+        indices = upload(positions_of(local_mask, counts[self.group.rank] if counts else None), self.keys.device)
+        counts = counts or self.group.all_gather_int(len(indices))
+        selection = self._selection(indices, sum(counts), self.span, lambda: self.keys[indices])
+        selection.layout.known_counts = list(counts)
+        return selection
 
     def sliced(self, rows: range) -> Selection:
         def build() -> Selection:
             offsets = self.positions() - rows.start
             is_inside = (offsets >= 0) & (self.positions() < rows.stop) & (offsets % rows.step == 0)
-            indices = is_inside.nonzero().squeeze(1)
+            indices = positions_of(is_inside, len(rows) if self.group.size == 1 else None)
             return self._selection(indices, len(rows), len(rows), offsets[indices] // rows.step)
 
         return self.grid.memo.get(("slice", self, rows), build)
 
-    def picked(self, index: Tensor) -> Selection:
-        """The rows that an ordinary mask or list of positions names. Equal indices give one layout."""
-        index = index.to(self.keys.device)
-        known: list[tuple[Tensor, Selection]] = self.grid.memo.get(("picked", self, index.dtype, len(index)), list)
-        for earlier, selection in known:
-            if torch.equal(earlier, index):
-                return selection
-        is_mask = index.dtype == torch.bool
-        selection = self.where(index[self.positions()], int(index.sum())) if is_mask else self._listed(index.long())
-        known[:] = [*known[-3:], (index.clone(), selection)]
+    def picked(self, index: Tensor, wrap: bool = True) -> Selection:
+        """The rows that an ordinary mask or list of positions names. Equal indices give one layout.
+
+        Args:
+            wrap: Whether a negative position counts from the end.
+        """
+        key = "picked", self, index.dtype, len(index), index.device
+        known: list[tuple[Copy, tuple[Selection, int]]] = self.grid.memo.get(key, list)
+        if (found := find_equal(known, [index])) is None:
+            known[:] = [*known[-3:], (Copy([index]), found := self._picked(index))]
+        selection, lowest = found
+        if lowest < 0 and not wrap:
+            raise IndexError(f"Index {lowest} is out of bounds for a tensor with {self.length} rows.")
         return selection
 
+    def _picked(self, index: Tensor) -> tuple[Selection, int]:
+        """With the lowest position."""
+        if index.dtype == torch.bool:
+            mask = upload(index, self.keys.device)[self.positions()]
+            indices = positions_of(mask, None)
+            return self._selection(indices, int(index.sum()), self.span, self.keys[indices]), 0
+        lowest, highest = torch.stack(index.aminmax()).tolist() if len(index) else (0, -1)
+        if highest >= self.length or lowest < -self.length:
+            outside = highest if highest >= self.length else lowest
+            raise IndexError(f"Index {outside} is out of bounds for a tensor with {self.length} rows.")
+        index = upload(index.long(), self.keys.device)
+        return self._listed(index % self.length if lowest < 0 else index), lowest
+
     def _listed(self, index: Tensor) -> Selection:
-        outside = index[(index < -self.length) | (index >= self.length)]
-        if len(outside):
-            raise IndexError(f"Index {int(outside[0])} is out of bounds for a tensor with {self.length} rows.")
-        index = torch.where(index < 0, index + self.length, index)
+        if self.group.size == 1:
+            keys = torch.arange(len(index), device=index.device)
+            return self._selection(self.places(index).clone(), len(index), len(index), keys)
         positions, order = self.positions().sort()
         found = torch.searchsorted(positions, index)
         keys = (torch.cat([positions, positions.new_full((1,), -1)])[found] == index).nonzero().squeeze(1)
         return self._selection(order[found[keys]], len(index), len(index), keys)
 
-    def _selection(self, indices: Tensor, length: int, span: int, keys: Tensor) -> Selection:
+    def _selection(self, indices: Tensor, length: int, span: int, keys: Tensor | Callable[[], Tensor]) -> Selection:
         layout = Layout(self.grid, length, span, keys, self.nodes)
         layout.taken_from = Selection(self, indices)
         return Selection(layout, indices)
@@ -171,10 +191,7 @@ class Runs(Layout):
         rank, length = grid.replica.rank, sum(counts)
         start, end = sum(counts[:rank]), sum(counts[: rank + 1])
         super().__init__(grid, length, length, lambda: torch.arange(start, end, device=grid.device), nodes)
-        self._counts = list(counts)
-
-    def counts(self) -> list[int]:
-        return self._counts
+        self.known_counts = list(counts)
 
     def places(self, positions: Tensor) -> Tensor:
         return positions

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
+from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.deferred import may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
@@ -19,6 +21,8 @@ from lightning_scalegnn.utils.units import format_bytes
 
 SELECTION = CacheKey[Selection]()  # of a mask, given the rows that it selects from
 ROW_WATCHERS: list[Callable[[Layout, Tensor], None]] = []  # told of each ordinary tensor that is laid out as some rows
+COUNTS = CacheKey[list[int]]()  # the same, if the sampler has counted them: how many it selects on each rank
+BELOW = CacheKey[int]()  # of an index that the sampler made: all its values are at least 0 and below this
 _ROUTE = CacheKey[Route]()
 _ORDER_BYTES = 16  # a row's key, and its place
 
@@ -112,9 +116,19 @@ def route_to(target: Layout, index: ShardedTensor, merge: bool = True, wrap: boo
     """
 
     def plan() -> Route:
-        return Route(target, checked_positions(target, vector_of(index.to_local(), index.row_dim), wrap), merge)
+        positions, bound = vector_of(index.to_local(), index.row_dim), index.recall(BELOW)
+        is_valid = bound is not None and bound <= target.length and index.rows.grid is target.grid
+        return Route(target, loaded(positions) if is_valid else checked_positions(target, positions, wrap), merge)
 
     return index.remember(_ROUTE, plan, target, merge, wrap)
+
+
+def bounded_as(source: Tensor, index: Any) -> Any:
+    """`index`, whose values are among those of `source`."""
+    is_index = isinstance(source, ShardedTensor) and isinstance(index, ShardedTensor) and source.dtype == torch.long
+    if is_index and (bound := source.recall(BELOW)) is not None:  # type: ignore[attr-defined]
+        index.current_cache().put(BELOW, bound)
+    return index
 
 
 def vector_of(index: Tensor, dim: int) -> Tensor:

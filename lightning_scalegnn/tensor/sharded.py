@@ -32,6 +32,7 @@ DEFERRING_RULES: dict[TorchFunction, Rule] = {}
 FALLBACKS: dict[str, Rule] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_HOW_TO_MOVE = {"device", "non_blocking"}
 _NO_TRANSFORMS = (
     "`torch.func` transforms, such as `vmap` and `grad`, cannot take a batch's sharded tensors. "
     "Use batched operations and `torch.autograd.grad`."
@@ -101,7 +102,7 @@ class ShardedTensor(Tensor):
         kind = (rows.nodes.tensor_class or cls) if cls is ShardedTensor else cls
         self: Any = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
         self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], pending=None)
-        self.__dict__.update(_shape=torch.Size(shape), _dtype=dtype, _device=device)
+        self._shape, self._dtype, self._device = torch.Size(shape), dtype, device
         return self
 
     def to_local(self) -> Tensor:
@@ -198,18 +199,32 @@ class ShardedTensor(Tensor):
         return self.rows.executor if self.device == self.rows.grid.device else Executor(self.rows.grid)
 
     # These are read in every layer, so they skip `__torch_function__`.
-    shape = property(lambda self: self._shape)
-    dtype = property(lambda self: self._dtype)
-    device = property(lambda self: self._device)
+    shape = property(operator.attrgetter("_shape"))
+    dtype = property(operator.attrgetter("_dtype"))
+    device = property(operator.attrgetter("_device"))
     ndim = property(lambda self: len(self._shape))
+    layout = torch.strided
+    is_sparse = is_nested = False
     _shape: torch.Size
     _dtype: torch.dtype
 
     def dim(self) -> int:
         return len(self._shape)
 
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def is_floating_point(self) -> bool:
+        return self._dtype.is_floating_point
+
     def size(self, dim: int | None = None) -> Any:
         return self._shape if dim is None else self._shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Lightning moves each of a batch's tensors to the device that it is on."""
+        device = args[0] if len(args) == 1 and "device" not in kwargs else None if args else kwargs.get("device")
+        is_there = isinstance(device, torch.device) and device == self.device and kwargs.keys() <= _HOW_TO_MOVE
+        return self if is_there else super().to(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, sharded_dim={self.row_dim})"
@@ -218,7 +233,7 @@ class ShardedTensor(Tensor):
     def __torch_function__(
         cls, func: TorchFunction, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if any(getattr(kind, "outranks_sharded", False) for kind in types):
+        if len(types) > 1 and any(getattr(kind, "outranks_sharded", False) for kind in types):
             return NotImplemented
         if torch._C._functorch.maybe_current_level() is not None:
             raise RuntimeError(_NO_TRANSFORMS)
@@ -288,7 +303,7 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if out is not None:
             return FALLBACKS["gather"](func, *args, **kwargs, out=out)
-    if func in DEFERRING_RULES and (result := DEFERRING_RULES[func](func, *args, **kwargs)) is not None:
+    if (defer := DEFERRING_RULES.get(func)) is not None and (result := defer(func, *args, **kwargs)) is not None:
         return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
         before_write(args[0].to_local())

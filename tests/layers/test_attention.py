@@ -1,17 +1,20 @@
 """Attention layers on the fused tier, against plain PyG."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.ops import spmm
 from lightning_scalegnn.strategy.batches import made_whole
 from support import graphs
 from support.cases.attention import CASES, DOT, FUSED, LAYERS
 from support.graphs import EDGE_FEATURES as D
 from support.graphs import FEATURES as F
-from support.shards import on_ranks, sharded_batch
+from support.shards import compare, on_ranks, sharded_batch
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -109,3 +112,23 @@ def under_autocast(grid, kind):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_autocast_gives_pygs_dtype_and_values(kind):
     on_ranks((1, 2, 2), under_autocast, kind)
+
+
+def in_chunks(grid, kind):
+    """The collectives along x and y, after a comparison with plain PyG."""
+    grid.replica.shares_memory = False
+    with mock.patch.multiple(spmm, MIN_CHUNK_BYTES=1, MIN_CHUNK_WIDTH=1):
+        compare(
+            grid,
+            graphs.sample_of(graphs.directed()),
+            lambda layer, b: layer(b.x, b.edge_index, b.edge_attr, return_attention_weights=True),
+            lambda: kind(F, 4, 3, edge_dim=D),
+            ("x", "edge_attr"),
+        )
+    return grid.world.ledger.calls["x"] + grid.world.ledger.calls["y"]
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_overlap_sends_the_heads_in_chunks(kind):
+    chunked, whole = (on_ranks((2, 2, 1), in_chunks, kind, overlap=overlap)[0] for overlap in (True, False))
+    assert chunked > 2 * whole

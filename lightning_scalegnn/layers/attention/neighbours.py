@@ -57,7 +57,9 @@ class Neighbours(NamedTuple):
             keys = self._remember(_KEYS, self._keys)
             settings = settings._replace(seed=run.random.next_seed(), keys=keys)
         run.tiers_taken.add(Tier.FUSED)
-        out, scores = executor.attend(self._remember(_BLOCK, self._block), local, settings)
+        block = self._remember(_BLOCK, self._block)
+        chunks = len(executor.chunk_widths(block, edges.sources.length, local.messages))
+        out, scores = executor.attend(block, local, settings, chunks)
         if scores is None:
             return out, None
         weights = softmax(edges.on_edges(scores), edges.edge_index[1], num_nodes=edges.targets.length)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
+from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, Linear, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, writes_in_place
 
@@ -26,10 +26,9 @@ Deferral = Callable[..., Expr | None]
 
 
 def can_defer(tensor: Any) -> bool:
-    is_matrix = isinstance(tensor, ShardedTensor) and tensor.ndim == 2 and tensor.row_dim == 0 and tensor.shape[1] > 0
-    if not is_matrix or tensor.is_gradient or tensor.is_permuted:
+    if not isinstance(tensor, ShardedTensor) or tensor.is_gradient or tensor.is_permuted or tensor.row_dim:
         return False
-    return tensor.dtype.is_floating_point and deferred.may_defer()
+    return len(shape := tensor.shape) == 2 and shape[1] > 0 and tensor.dtype.is_floating_point and deferred.may_defer()
 
 
 def source_of(tensor: ShardedTensor) -> Expr | Tensor:
@@ -46,8 +45,12 @@ def _owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
     return tensor
 
 
-def snapshot(tensor: Tensor | None, input: ShardedTensor) -> Any:
-    return None if tensor is None else share(tensor, input.rows, None).clone()
+def snapshot(tensor: Tensor | None, input: ShardedTensor, dtype: torch.dtype) -> Any:
+    """A cast, as under autocast, is a copy already."""
+    if tensor is None:
+        return None
+    tensor = enter(tensor, input.rows.grid)
+    return tensor.clone() if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float: bool = False) -> bool:
@@ -106,15 +109,15 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
 @defers("F.linear")
 def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Expr | None:
     outputs, device_type = weight.shape[:1], input.device.type
-    operands = [tensor for tensor in (input, weight, bias) if tensor is not None]
+    operands = (tensor for tensor in (input, weight, bias) if tensor is not None)
     is_cast = torch.is_autocast_enabled(device_type) and all(tensor.dtype != torch.float64 for tensor in operands)
     if not _fits(weight, input, (*outputs, input.shape[1]), any_float=is_cast) or weight.numel() > _LARGEST_WEIGHT:
         return None
     if bias is not None and not _fits(bias, input, outputs, any_float=is_cast):
         return None
     dtype = torch.get_autocast_dtype(device_type) if is_cast else input.dtype
-    bias = None if bias is None else snapshot(bias, input).to(dtype)
-    return Linear(input.executor, source_of(input), snapshot(weight, input).to(dtype), bias)
+    bias = snapshot(bias, input, dtype)
+    return Linear(input.executor, source_of(input), snapshot(weight, input, dtype), bias)
 
 
 @defers("__add__ __iadd__ __radd__ add add_")
@@ -126,7 +129,8 @@ def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
         return None
     dtype = torch.promote_types(input.dtype, other.dtype)
     if is_bias:
-        bias = snapshot(other, input).to(dtype).view(-1)
+        bias = snapshot(other, input, dtype)
+        bias = bias if bias.ndim == 1 else bias.view(-1)
         expr = Stage(input.executor, deferred.BIAS, _source_as(input, dtype), bias=bias)
     else:
         expr = Stage(input.executor, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
@@ -149,7 +153,7 @@ def norm(
     if not all(tensor is None or _fits(tensor, input, shape) for tensor in (weight, bias)):
         return None
     eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-    options = {"weight": snapshot(weight, input), "shift": snapshot(bias, input), "eps": eps}
+    options = {"weight": snapshot(weight, input, input.dtype), "shift": snapshot(bias, input, input.dtype), "eps": eps}
     return Stage(input.executor, deferred.NORM, source_of(input), norm=name.removesuffix("_norm"), **options)
 
 

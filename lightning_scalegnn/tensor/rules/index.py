@@ -12,7 +12,10 @@ from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import (
+    BELOW,
+    COUNTS,
     SELECTION,
+    bounded_as,
     is_vector,
     on_rows,
     route_to,
@@ -96,7 +99,15 @@ def _view(input: ShardedTensor, basic: list[Any]) -> Tensor:
     view = input.viewed(input.to_local()[others], dim, input.twin()[others])
     # Each `edge_index[0]` is a new tensor, but the routes planned for the last one still hold.
     view.cache = input.remember(_OF_VIEW, lambda: view.cache, input.shape, repr(others))
-    return view
+    return _bounded_row(input, view, others[0])
+
+
+def _bounded_row(edges: ShardedTensor, view: ShardedTensor, row: object) -> ShardedTensor:
+    """The two rows of an `edge_index` may have bounds of their own."""
+    if isinstance(row, int) and edges.dtype == torch.long and (bound := edges.recall(BELOW, row)) is not None:
+        view.current_cache().put(BELOW, bound)
+        return view
+    return bounded_as(edges, view)
 
 
 def _row(input: ShardedTensor, position: int, key: tuple[Any, ...]) -> Tensor:
@@ -124,14 +135,14 @@ def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
     return out
 
 
-def selection_by(input: ShardedTensor, index: Tensor) -> Selection:
+def selection_by(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Selection:
     """The rows that a flat mask, or an ordinary list of positions, names."""
     rows = input.rows
     if index.dtype == torch.bool and len(index) != rows.length:
         raise IndexError(f"The mask has length {len(index)}, but the indexed tensor has {rows.length} rows.")
     if isinstance(index, ShardedTensor):
-        return index.remember(SELECTION, lambda: rows.where(share(index, rows, 0)), rows)
-    return rows.picked(index)
+        return index.remember(SELECTION, lambda: rows.where(share(index, rows, 0), index.recall(COUNTS, rows)), rows)
+    return rows.picked(index, wrap)
 
 
 def _row_index(input: ShardedTensor, tensors: dict[int, Tensor]) -> tuple[ShardedTensor, Tensor]:
@@ -173,19 +184,22 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
     dim = input.row_dim
     if index.ndim > 1:
         if isinstance(index, ShardedTensor) and index.row_dim > 0:
-            return rows_at(input, index.movedim(index.row_dim, 0), wrap).movedim(dim, dim + index.row_dim)
+            moved = bounded_as(index, index.movedim(index.row_dim, 0))
+            return rows_at(input, moved, wrap).movedim(dim, dim + index.row_dim)
         if isinstance(index, ShardedTensor) or index.numel() == 0:
-            return rows_at(input, index.flatten(), wrap).unflatten(dim, index.shape)
+            return rows_at(input, bounded_as(index, index.flatten()), wrap).unflatten(dim, index.shape)
         longest = max(index.shape)
         return rows_at(input, shard(index, input.rows.block_distributed(longest), index.shape.index(longest)), wrap)
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
         route = route_to(input.rows, index, wrap=wrap)
         return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
-    return take(input, selection_by(input, index))
+    return take(input, selection_by(input, index, wrap))
 
 
 @rule("__getitem__")
 def getitem(func: Any, input: Tensor, key: Any) -> Tensor:
+    if isinstance(input, ShardedTensor) and input.row_dim == 0 and _is_flat_mask(key):
+        return take(input, selection_by(input, key))
     index = _parse(key, input.ndim)
     view = _view(input, index.basic) if isinstance(input, ShardedTensor) else input[tuple(index.basic)]
     if not index.tensors:
@@ -196,6 +210,10 @@ def getitem(func: Any, input: Tensor, key: Any) -> Tensor:
         return rows_at(*_row_index(view, index.tensors))
     dim = _row_dim_after(view, index.tensors)
     return view.like(view.to_local()[index.tensor_key(index.tensors)], dim)
+
+
+def _is_flat_mask(key: object) -> bool:
+    return isinstance(key, ShardedTensor) and key.ndim == 1 and key.dtype == torch.bool
 
 
 def _ordinary_at(input: Tensor, index: _Index) -> Tensor:
@@ -261,7 +279,6 @@ def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
         return index.like(share(input, index.rows, None).index_select(dim, index.to_local()), dim)
     if dim != input.row_dim:
         return input.like(input.to_local().index_select(dim, share(index, input.rows, None)))
-    require(isinstance(index, ShardedTensor) or not (index < 0).any())
     return rows_at(input, index, wrap=False)
 
 

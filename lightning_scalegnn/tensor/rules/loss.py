@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
 from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
@@ -87,5 +88,10 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
     counted = labels != options.get("ignore_index", -100)
     count = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()
     wide = torch.promote_types(total.dtype, torch.float32)
-    loss, count = replicated_sum(torch.stack([total.to(wide), count.to(wide)]), lead.rows.group)
-    return (loss / count.masked_fill(count == 0, 1)).to(total.dtype)
+    loss = total.to(wide)
+    if lead.rows.group.size > 1:
+        loss, count = replicated_sum(torch.stack([loss, count.to(wide)]), lead.rows.group)
+        count = count if weight is not None and weight.requires_grad else count.detach()
+    return (loaded(loss) / loaded(count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1))).to(
+        total.dtype
+    )

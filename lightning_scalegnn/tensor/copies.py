@@ -1,0 +1,52 @@
+"""Tells whether ordinary tensors still have the values that something was worked out from.
+
+Only the values can tell: no version counter sees a write through `.data` or NumPy.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_STALE = (
+    "An index or edge list on the device was written to through `.data` since ScaleGNN last used it. "
+    "Write to the tensor itself, or pass a new one."
+)
+
+
+class Copy:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.values = [tensor.clone() for tensor in tensors]
+        self.follow(tensors)
+
+    def follow(self, tensors: Sequence[Tensor]) -> None:
+        self.identity = _identity(tensors)
+        self._held = [] if self.identity is None else list(tensors)  # so that no other tensor gets their memory
+
+
+def find_equal(known: Sequence[tuple[Copy, T]], tensors: Sequence[Tensor]) -> T | None:
+    """The result that is listed with a copy of `tensors`, which have the copies' shapes, dtypes and devices.
+
+    To compare on a device, the host must wait. So it trusts the very same tensors, unless their version has changed,
+    and leaves the comparison to the device, which ends the run if it fails.
+    """
+    if (identity := _identity(tensors)) is not None:
+        for copy, result in known:
+            if copy.identity == identity:
+                for old, new in zip(copy.values, tensors, strict=True):
+                    torch._assert_async((old == new).all(), _STALE)
+                return result
+    for copy, result in known:
+        if all(map(torch.equal, copy.values, tensors)):
+            copy.follow(tensors)
+            return result
+    return None
+
+
+def _identity(tensors: Sequence[Tensor]) -> list[tuple[object, ...]] | None:
+    if any(tensor.is_cpu or tensor.is_inference() for tensor in tensors):
+        return None
+    return [(id(tensor), tensor.data_ptr(), tensor.stride(), tensor._version) for tensor in tensors]
