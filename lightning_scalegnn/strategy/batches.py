@@ -4,6 +4,7 @@ import copy
 import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -27,11 +28,11 @@ from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, Sample, UniformSampler, WalkSampler
+from lightning_scalegnn.strategy.feed import Feed, Prepared
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
-from lightning_scalegnn.utils.prefetch import one_ahead
 
 T = TypeVar("T")
 
@@ -44,12 +45,13 @@ class Batches:
     def __init__(self, pool: GridPool, dtype: Dtype, report: Report) -> None:
         self._pool, self._dtype, self._report = pool, dtype, report
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None], ShardedBatch] = {}
+        self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
 
     def forget_graphs(self) -> None:
         self._whole_graphs.clear()
+        self._feed = None
 
     def of_loader(self, training: bool, table_sizes: Collection[int], loader: Loader, first: int) -> Iterator[Batch]:
-        """A thread makes the next `LocalBatch` while the step runs on this one."""
         pool, source = self._pool, loader.source
         if isinstance(source, UniformSampler):
             grid = self._grid(training, partial(workload_of, source, training))
@@ -57,25 +59,44 @@ class Batches:
                 self._report.samples(source)
         else:
             grid = pool.flat_grid(training)
-        # That thread also tells the other ranks of the walks' table which rows the batch will need.
+        owners = pool.world.size if table_sizes and grid.data.size > 1 else 0
+        rank = replace(GridRank.of(grid, pool.residence), trains=training, table_owners=owners)
+        # The sampler's thread also tells the other ranks of the walks' table which rows the batch will need.
         num_ids = source.num_ids if isinstance(source, WalkSampler) and source.num_ids in table_sizes else None
         aside = None if num_ids is None else pool.world.aside()
 
-        def with_request(local: LocalBatch) -> tuple[LocalBatch, Request | None]:
+        def with_request(local: LocalBatch) -> Prepared:
             if num_ids is None or aside is None:
-                return local, None
+                return Prepared(local)
             ids, _ = distinct(torch.cat([windows.ids.view(-1) for windows in local.windows]), num_ids)
-            return local, Request.of(ids, num_ids, aside)
+            return Prepared(local, Request.of(ids.cpu(), num_ids, aside))
 
-        upcoming = map(with_request, loader.local_batches(first, GridRank.of(grid)))
-        ready = one_ahead(upcoming, "sampler") if grid.run.overlap and len(loader) > 1 else upcoming
+        is_worth_it = len(loader) > 1 or (rank.residence is not None and source.schedule.batch_size is not None)
+        upcoming = map(with_request, loader.local_batches(first, rank))
+        feed = Feed(upcoming, len(loader) - first, grid, grid.run.overlap and is_worth_it)
+        if training:
+            self._feed = feed, grid
 
         def next_batch() -> Batch:
             with grid.run.phases("sample"), torch.inference_mode(False):
-                return self._batch(*next(ready), grid, training)
+                batch = self._batch(feed.take(), grid, training)
+                self._report.residence(rank.residence)
+                return batch
 
         for _ in range(first, len(loader)):
             yield next_batch()
+
+    @torch.inference_mode(False)
+    def upcoming(self) -> tuple[ShardedBatch, Grid] | None:
+        """The next training batch, if the thread has made it and its sizes have yet to travel. All ranks agree."""
+        if self._feed is None or self._pool.replica(training=True).size == 1:
+            return None
+        feed, grid = self._feed
+        with grid.run.phases("sample"):
+            if (prepared := feed.peek()) is None or prepared.sharded or prepared.local.is_whole:
+                return None
+            feed.upcoming = prepared._replace(sharded=(batch := ShardedBatch(prepared.local, grid, self._dtype)))
+        return batch, grid
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:
@@ -113,14 +134,15 @@ class Batches:
         self._report.grid(grid, work, partial(pool.reason, work))
         return grid
 
-    def _batch(self, local: LocalBatch, ahead: Request | None, grid: Grid, training: bool) -> Batch:
+    def _batch(self, prepared: Prepared, grid: Grid, training: bool) -> Batch:
+        local, ahead, batch = prepared
         grid.memo.next_batch()
         if local.windows:
             self._pool.current[training] = CurrentBatch(grid, ahead=ahead and ahead.to(grid.device))
             return sharded_windows(local, grid)
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
         key = grid, local.graph, local.seeds
-        batch = self._whole_graphs.pop(key, None) if local.is_whole else None
+        batch = self._whole_graphs.pop(key, None) if local.is_whole else batch
         batch = batch or ShardedBatch(local, grid, self._dtype)
         if local.is_whole:
             self._whole_graphs = dict([*self._whole_graphs.items(), (key, batch)][-_WHOLE_GRAPHS:])
@@ -143,6 +165,8 @@ def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | 
 
 
 def _contains_shards(batch: object) -> bool:
+    if isinstance(batch, Data) and isinstance(getattr(batch, "n_id", None), ShardedTensor):
+        return True
     found: list[BaseData | Tensor] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
     values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])

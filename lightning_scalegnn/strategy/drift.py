@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -21,8 +22,11 @@ _TOLERANCE = 1e-4
 
 def require_same_settings(everyone: Group, trainer: Trainer) -> None:
     """Collective. Every rank raises."""
-    if everyone.size == 1:
-        return
+    if everyone.size > 1:
+        require_alike(everyone, _settings(trainer), _SEARCH_ADVICE)
+
+
+def _settings(trainer: Trainer) -> dict[str, object]:
     settings: dict[str, object] = {}
     for number, optimizer in enumerate(trainer.optimizers):
         settings[f"the class of optimizer {number}"] = type(optimizer).__name__
@@ -34,7 +38,7 @@ def require_same_settings(everyone: Group, trainer: Trainer) -> None:
         settings[f"the class of scheduler {number}"] = type(config.scheduler).__name__
         arguments = inspect.signature(type(config.scheduler)).parameters
         settings |= _plain({name: vars(config.scheduler).get(name) for name in arguments}, f"scheduler {number}")
-    require_alike(everyone, settings, _SEARCH_ADVICE)
+    return settings
 
 
 def warn_of_other_hyperparameters(everyone: Group, trainer: Trainer) -> None:
@@ -68,16 +72,18 @@ def require_same_weights(everyone: Group, trainer: Trainer) -> None:
     weights = [
         p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p) or isinstance(p, ShardedTensor))
     ]
-    if any(map(is_table, trained)):
-        require_same_settings(everyone, trainer)  # No other rank has a table's rows to compare.
-    if not weights:
-        return
-    own = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights]).cpu().nan_to_num(-1, -2, -3)
+    # No other rank has a table's rows to compare, so the settings stand in for them, as a last row.
+    settings = zlib.crc32(repr(_settings(trainer)).encode()) if any(map(is_table, trained)) else 0
+    own = torch.tensor([[settings, 0]], dtype=torch.float64, device="cpu")
+    if weights:
+        sums = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights])
+        own = torch.cat([sums.cpu().nan_to_num(-1, -2, -3), own])
     highest, negated_lowest = everyone.all_reduce(torch.stack([own, -own]), "max")
-    tolerances = torch.tensor([max(_TOLERANCE, torch.finfo(weight.dtype).eps) for weight in weights], device="cpu")
-    differing = ((highest + negated_lowest).amax(1) > tolerances * highest[:, 1].abs()).nonzero()[:, 0].tolist()
-    if differing:
+    tolerances = torch.tensor([*(max(_TOLERANCE, torch.finfo(w.dtype).eps) for w in weights), 0], device="cpu")
+    differs = (highest + negated_lowest).amax(1) > tolerances * highest[:, 1].abs()
+    if differs.any():
         require_same_settings(everyone, trainer)
+    if differing := differs[:-1].nonzero()[:, 0].tolist():
         names = {id(p): f"`{name}`" for name, p in trainer.lightning_module.named_parameters()}
         name, (total, norm) = names.get(id(weights[differing[0]]), "a parameter"), own[differing[0]].tolist()
         require_alike(

@@ -11,6 +11,7 @@ import torch
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.utils.device import generator
+from lightning_scalegnn.utils.randomness import draw_ticket
 
 
 class Generators:
@@ -44,12 +45,16 @@ class Generators:
         """Take the first rank's state if any differs, as it does after a draw on one rank alone."""
         if group.size == 1:
             return
-        state = self.state()
-        checksum = zlib.crc32(repr((hash(state["python"][1]), state["numpy"][1:])).encode())
-        for tensor in (state["numpy"][0], *(state[name] for name in self._torch)):
-            checksum = zlib.crc32(tensor.numpy().data, checksum)
-        if not group.agree(checksum):
-            self.restore(group.broadcast_object(state))
+        if not group.agree(repr(self.checksum())):
+            self.restore(group.broadcast_object(self.state()))
+
+    def checksum(self) -> tuple[int, int]:
+        """Of torch's generator for the host, and of all the others."""
+        _, keys, *rest = np.random.get_state()
+        others = zlib.crc32(np.asarray(keys).data, zlib.crc32(repr((hash(random.getstate()[1]), rest)).encode()))
+        for each in list(self._torch.values())[1:]:
+            others = zlib.crc32(each.get_state().numpy().data, others)
+        return _checksum(torch.default_generator), others
 
     @contextmanager
     def borrowed(self, seed: int) -> Iterator[None]:
@@ -59,3 +64,36 @@ class Generators:
             yield
         finally:
             self.restore(state)
+
+
+def _checksum(generator: torch.Generator) -> int:
+    return zlib.crc32(generator.get_state().numpy().data)
+
+
+class Draws:
+    """Spares training steps the collective of `Generators.align` for as long as no rank draws from a generator.
+
+    Attributes:
+        are_expected: Whether the next step aligns the generators first. All ranks set it alike.
+        were_seen: Whether this rank has ever been seen to draw.
+    """
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators, self._replay = generators, torch.Generator()
+        self.are_expected, self.were_seen = True, False
+        self.settle()
+
+    def settle(self) -> int:
+        """Take note of a state that this package has set. Returns its checksum."""
+        self._replay.set_state(torch.get_rng_state())
+        self._last = self._generators.checksum()
+        return self._last[0] ^ self._last[1]
+
+    def look(self, tickets: int = 0) -> bool:
+        """Whether anything was drawn since the last look, apart from so many tickets."""
+        for _ in range(tickets):
+            draw_ticket(self._replay)
+        expected = _checksum(self._replay) if tickets else self._last[0], self._last[1]
+        self.settle()
+        self.were_seen |= self._last != expected
+        return self._last != expected

@@ -18,7 +18,10 @@ from lightning_scalegnn.comm import Grid, GridShape, Group, World
 from lightning_scalegnn.comm.grid import factorisations
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.paging import Offloader, scratch
+from lightning_scalegnn.sampling import Residence
 from lightning_scalegnn.utils.units import parse_bytes
+
+_RESIDENT = "SCALEGNN_RESIDENT"
 
 
 @dataclass(frozen=True)
@@ -120,11 +123,13 @@ class GridPool:
         self.replicas = options.replicas_among(world.size)
         ranks = np.reshape(world.hosts.by_host, (self.replicas, -1))
         self._replica, self._data = world.group("replica", ranks), world.group("data", ranks.T)
+        world.ledger.replica = frozenset(self._replica.members) if self.replicas > 1 else None
         self._cluster = self._survey()
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
         self._grids: dict[tuple[GridShape, bool], Grid] = {}
         self.offloader: Offloader | None = None
+        self.residence: Residence | None = None
         self.current: dict[bool, CurrentBatch] = {}  # by whether it is for training
 
     def replica(self, training: bool) -> Group:
@@ -151,8 +156,12 @@ class GridPool:
             planner.require_budget(first, model, cluster)
             self.shapes[training] = self.world.everyone.broadcast_object(self._shape(first))
         shape = self.shapes[training]
-        offloads = self.offloader is not None and planner.estimate(shape, workload, model, cluster).offloads
-        return self.grid(shape, offloads)
+        if self.offloader is None and self.residence is None:
+            return self.grid(shape)
+        step = planner.estimate(shape, workload, model, cluster)
+        if self.residence is not None and _RESIDENT not in os.environ:
+            self.residence.shrink_to(min(self.residence.room, step.room))  # The larger of the two steps decides.
+        return self.grid(shape, self.offloader is not None and step.offloads)
 
     def flat_grid(self, training: bool) -> Grid:
         """For rows that belong to no graph."""
@@ -182,11 +191,16 @@ class GridPool:
         rates: dict[str, Any] = planner.read_rates(stated) if stated else {}
         if self._options.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
             rates["bandwidth"] = hosts.measure_bandwidth(world.everyone, world.device)
-        return replace(cluster, budget=self.budget.nbytes, is_hierarchical=world.is_hierarchical, **rates)
+        rates |= {"is_hierarchical": world.is_hierarchical, "has_communicators": world.has_native_collectives}
+        return replace(cluster, budget=self.budget.nbytes, **rates)
 
     def start_run(self) -> None:
         self.end_run()  # A run that failed was not torn down.
         self.shapes, self.offloader = {}, self.budget.offloader(self.world)
+        if self.world.device.type != "cpu":
+            stated = os.environ.get(_RESIDENT)
+            room = planner.most_room(self._cluster) if stated is None else parse_bytes(_RESIDENT, stated)
+            self.residence = Residence(self.world.device, room)
 
     def plan_for(self, model: planner.Model) -> None:
         self._model = model
@@ -194,7 +208,7 @@ class GridPool:
     def end_run(self) -> None:
         for grid in self._grids.values():
             grid.memo.clear()
-        self.current = {}
+        self.current, self.residence = {}, None
         self._grids = {key: grid for key, grid in self._grids.items() if grid.offloader is None}
         if self.offloader is not None:
             self.offloader.close()

@@ -12,7 +12,7 @@ from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.graph import TypedGraph
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import UniformSampler
+from lightning_scalegnn.sampling import Residence, UniformSampler
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -49,6 +49,16 @@ class Report:
         ]
         for text, alike in itertools.groupby(news, key=lambda pair: pair[1]):
             self._say(f"ScaleGNN layers {', '.join(name for name, _ in alike)}: {text} tier.")
+
+    def residence(self, residence: Residence | None) -> None:
+        if residence is None or not (residence.used or residence.streamed):
+            return
+        if self._is_new("resident"):
+            self._say(f"ScaleGNN keeps {format_bytes(residence.used)} of the graph on each device.")
+        for name, share in list(residence.streamed.items()):
+            if self._is_new(("streamed", name)):
+                where = f"the most used {share:.0%} of {name}, and streams the rest from" if share else f"{name} in"
+                self._say(f"ScaleGNN: a device has too little room. It keeps {where} the host's memory.")
 
     def tables(self, tables: Iterable[Table]) -> None:
         for table in tables:

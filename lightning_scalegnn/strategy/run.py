@@ -12,8 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn import planner
-from lightning_scalegnn.comm import CollectiveError, Group, RunContext
-from lightning_scalegnn.comm.group import OUT_OF_STEP_ADVICE
+from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
 from lightning_scalegnn.graph import stores
@@ -21,8 +20,9 @@ from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.sampling import UniformSampler
 from lightning_scalegnn.strategy import agreement, checkpoint, drift, metrics, patches, weights
+from lightning_scalegnn.strategy.batches import Batches
 from lightning_scalegnn.strategy.decisions import Decisions
-from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.strategy.generators import Draws, Generators
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.sharing import share_on_host
@@ -32,6 +32,7 @@ from lightning_scalegnn.utils.randomness import RandomStream
 from scalegnn_kernels import mix, release_buffers
 
 _VALUE_BYTES = {"64-true": 8} | dict.fromkeys(("bf16-mixed", "16-mixed", "bf16-true", "16-true"), 2)
+_TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 _WIRE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -62,12 +63,13 @@ class Run:
         resumed: Mapping[str, Any] | None,
     ) -> None:
         self._trainer, self._pool, self._undo = trainer, pool, ExitStack()
-        self.world, self._decisions = pool.world, Decisions(trainer, pool)
+        self.world = pool.world
         module, everyone = trainer.lightning_module, pool.world.everyone
         self.generators = Generators(pool.world.device)
         if resumed is not None:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
+        self._draws = Draws(self.generators)
         self.seed = torch.initial_seed() if resumed is None else resumed["seed"]
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
             if isinstance(datamodule := vars(trainer).get("datamodule"), ScaleGNNDataModule):
@@ -78,6 +80,9 @@ class Run:
         patches.patch_torchmetrics()
         self.context = self._undo.enter_context(self._context(options))
         self.report = Report(lightning.utilities.rank_zero_info, everyone.rank == 0, module)
+        self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report)
+        self._undo.callback(self.batches.forget_graphs)
+        self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
         pool.plan_for(replace(planner.Model.of(module), value_bytes=size, wire_bytes=wire))
@@ -150,15 +155,18 @@ class Run:
         if replica := self._pool.across_replicas(training=True).rank:
             progress = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx
             self.generators.seed(mix(self.seed, replica, *progress, *moment))
+            self._draws.settle()
 
     def start_training(self) -> None:
         """By now a checkpoint, or `lr_find`, has set the optimizers."""
         drift.require_same_settings(self.world.everyone, self._trainer)
         drift.warn_of_other_hyperparameters(self.world.everyone, self._trainer)
         self.split_generators(1)
+        self._draws.settle()
 
     def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
         drift.require_same_weights(self.world.everyone, self._trainer)
+        self._draws.are_expected = True
         on_advance_end()
 
     def start_evaluation(self) -> None:
@@ -166,23 +174,35 @@ class Run:
         if self._pool.replicas > 1:
             weights.broadcast(self._trainer.lightning_module.buffers(), self._pool.world.everyone)
         self.generators.align(self._pool.world.everyone)
+        self._draws.settle()
+        self._draws.are_expected = True
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
-        trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training)
+        trainer, ledger, replica = self._trainer, self.world.ledger, self._pool.replica(training)
+        draws = self._draws if replica.size > 1 else None
         if training:
             replicas = self._pool.across_replicas(training)
             sample = trainer.fit_loop.batch_idx * replicas.size + replicas.rank
             self.context.random.start_batch((trainer.current_epoch, sample))
+            if draws:
+                draws.look()
             self.split_generators()
         else:
             self.context.random.start_batch(None)
-        self.generators.align(replica)
-        world.ledger.digest = 0
-        with _eager():
-            yield
-        if not replica.agree(world.ledger.digest):
-            raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
+        if self._draws.are_expected or not training:
+            self.generators.align(replica)
+        generators = draws.settle() if draws else 0
+        ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
+        try:
+            with _eager():
+                yield
+        finally:
+            ledger.is_in_step = False
+        if draws and not training:
+            draws.settle()
+        elif draws and draws.look(self.context.random.tickets):
+            ledger.digest ^= generators  # A step that draws must have started alike on its ranks.
         self.report.layers(self.context.layer_tiers)
         if not training:
             self._decisions.after_evaluation_step()

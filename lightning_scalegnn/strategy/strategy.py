@@ -27,18 +27,16 @@ from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
 from lightning_scalegnn.strategy import checkpoint as checkpoints
-from lightning_scalegnn.strategy.batches import Batches, made_whole
+from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
 from lightning_scalegnn.strategy.grids import Budget, GridOptions, GridPool
-from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
+from lightning_scalegnn.strategy.launch import descriptors, environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.run import Run, RunOptions
 
 T = TypeVar("T")
-
-_TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
 class ScaleGNNStrategy(packages.EitherLightning):
@@ -129,7 +127,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
 
     def set_world_ranks(self) -> None:
-        self.cluster_environment = environments.of_this_job(self.cluster_environment)
+        self.cluster_environment = environments.of_this_job(
+            self.cluster_environment, self.num_nodes * self.num_processes
+        )
         assert self.cluster_environment is not None
         self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
@@ -153,15 +153,18 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self.set_world_ranks()
             environment = self.cluster_environment
             assert environment is not None
-            is_one_host = environments.ranks_on_this_host(environment, self.num_processes) == self.world_size
-            rendezvous.join_process_group(environment, self.root_device, self._backend, self._timeout, is_one_host)
+            on_host = environments.ranks_on_this_host(environment, self.num_processes)
+            if self._backend != "mpi":
+                descriptors.make_room(self.world_size, on_host)
+            device, is_one_host = self.root_device, on_host == self.world_size
+            backend = rendezvous.join_process_group(environment, device, self._backend, self._timeout, is_one_host)
             watch.connect()
             if self._pool is None or self._is_cut_off:
-                world = World(self.root_device, self._timeout)
+                world = World(device, self._timeout, backend=backend)
                 agreement.require_alike(world.everyone, agreement.versions() | self._options())
                 self._use(world)
             assert self._pool is not None
-            self._pool.world.ledger.explain = watch.explain
+            watch.attach(self._pool.world)
             yield
         except self._lightning.utilities.exceptions.SIGTERMException:
             raise
@@ -202,7 +205,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
         tables.check_optimizers(self.optimizers if trainer.training else [])
         resumed = self._resumed if trainer.training else None
         self._run = Run(trainer, self._lightning, pool, self._run_options, self._replicas, resumed)
-        self._batches = Batches(pool, _TRUE_DTYPES.get(self.precision_plugin.precision), self._run.report)
         if tables:
             tables.initialise()
             self._run.clip_tables()
@@ -220,10 +222,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
             self._run.close()
-            self._batches.forget_graphs()
             self._run = None
         with self._tables.as_local(), meta_hidden(self.lightning_module):
             super().teardown()
+        if self._watch is not None:
+            self._watch.after_teardown()
 
     def on_exception(self, exception: BaseException) -> None:
         is_sigterm = isinstance(exception, self._lightning.utilities.exceptions.SIGTERMException)
@@ -233,7 +236,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._lightning.utilities.rank_zero_info(f"Stopped by SIGTERM. Resume with `ckpt_path={path!r}`.")
 
     def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_batches", "_watch"))
+        return super().__getstate__() | dict.fromkeys(("_pool", "_run", "_watch"))
 
     # Batches
 
@@ -251,11 +254,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return users_loaders.for_replica(dataloader, replicas, self._pool.world, self._trainer)
 
     def _batches_of(self, training: bool, loader: Loader, first: int) -> Iterator[Batch]:
-        return self._batches.of_loader(training, [len(table) for table in self._tables], loader, first)
+        return self._active_run.batches.of_loader(training, [len(table) for table in self._tables], loader, first)
 
     def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
         if self._run is not None and batch is not None:
-            batch = self._batches.of_users_loader(batch, self._training)
+            batch = self._run.batches.of_users_loader(batch, self._training)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     # Steps
@@ -294,7 +297,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         module, precision = self._trainer.lightning_module, self.precision_plugin
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
-        with deferred_mean(self._parameters(), self._active_run.world):
+        with deferred_mean(self._parameters() if self.world_size > 1 else [], self._active_run.world):
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         self._averaged = True
         closure_loss = precision.post_backward(closure_loss, module)
@@ -368,6 +371,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
+        if self._watch is not None:
+            self._watch.require_sound_device()
         seed = self._pool.world.run.random.seed if self._pool else 0
         finish = partial(checkpoints.finished, seed=seed, device=self.root_device)
         if self._writes_shards(table_files.sharded_bytes(checkpoint)):

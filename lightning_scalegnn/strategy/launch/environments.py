@@ -1,6 +1,7 @@
-"""Finds the ranks that `mpiexec` started, and tells whether a job has one host."""
+"""Finds the ranks that `mpiexec` or `srun` started, and tells whether a job has one host."""
 
 import os
+import re
 import socket
 from functools import cached_property
 
@@ -61,16 +62,51 @@ class MpiexecEnvironment(fabric.ClusterEnvironment):
         return world.bcast((os.environ.get("MASTER_ADDR", socket.gethostname()), find_free_network_port()))
 
 
-def of_this_job(detected: fabric.ClusterEnvironment | None) -> fabric.ClusterEnvironment | None:
-    """`detected`, unless Lightning has overlooked `mpiexec`, or has taken it for `srun`."""
-    is_guess = type(detected).__name__ in ("LightningEnvironment", "SLURMEnvironment", "MPIEnvironment")
-    numbers = library.under_mpiexec()
-    return MpiexecEnvironment(*numbers) if is_guess and numbers and numbers[1] > 1 else detected
+class InteractiveSlurm(fabric.SLURMEnvironment):
+    """A step that `srun` started inside `salloc`."""
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        """Lightning refuses `--ntasks`, but here the tasks have been counted."""
+
+
+def of_this_job(detected: fabric.ClusterEnvironment | None, world_size: int) -> fabric.ClusterEnvironment | None:
+    """`detected`, unless Lightning has overlooked `mpiexec` or `srun`, or has taken the first for the second.
+
+    Args:
+        world_size: The Trainer's devices times its nodes.
+    """
+    name, numbers = type(detected).__name__, library.under_mpiexec()
+    if name in ("LightningEnvironment", "SLURMEnvironment", "MPIEnvironment") and numbers and numbers[1] > 1:
+        return MpiexecEnvironment(*numbers)
+    if name in ("LightningEnvironment", "MPIEnvironment") and _are_ranks_of_srun(world_size):
+        return InteractiveSlurm(auto_requeue=False)
+    return detected
+
+
+def _are_ranks_of_srun(world_size: int) -> bool:
+    """Lightning ignores all of a job named "interactive" or "bash", as one from `salloc` is.
+
+    That is right for a shell, for independent tasks, and for one task a host that starts its own ranks.
+    """
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+    if tasks < 2 or "SLURM_PTY_PORT" in os.environ or "LOCAL_RANK" in os.environ:
+        return False
+    return tasks == world_size or (_has_own_gpu() and world_size == int(os.environ.get("SLURM_STEP_NUM_NODES", 1)))
+
+
+def _has_own_gpu() -> bool:
+    return os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == "1"
 
 
 def ranks_on_this_host(environment: fabric.ClusterEnvironment, devices: int) -> int:
+    """Under `mpiexec`, or where each of SLURM's tasks sees only its own GPU, the Trainer's `devices` cannot tell."""
     if isinstance(environment, MpiexecEnvironment):
         return environment.local_size
+    if type(environment).__name__ in ("SLURMEnvironment", "InteractiveSlurm") and devices == 1 and _has_own_gpu():
+        # Such as "4(x2),3".
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_TASKS_PER_NODE"])
+        return [int(tasks) for tasks, hosts in runs for _ in range(int(hosts or 1))][environment.node_rank()]
     return int(os.environ.get("LOCAL_WORLD_SIZE", devices)) if environment.creates_processes_externally else devices
 
 

@@ -3,6 +3,7 @@
 The news travels through the process group's key-value store, which works whatever collective a rank is stuck in.
 """
 
+import faulthandler
 import itertools
 import os
 import sys
@@ -17,19 +18,21 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
-from lightning_scalegnn.comm import CollectiveError
-from lightning_scalegnn.comm.grid import forget_process_groups
+from lightning_scalegnn.comm import CollectiveError, World, process_groups
 from lightning_scalegnn.comm.mpi import library, progress
 from lightning_scalegnn.strategy.launch import rendezvous
+from lightning_scalegnn.utils.device import finish_all_streams
 
 T = TypeVar("T")
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0  # for the store
 _GRACE_SECONDS = 5.0  # for the other ranks to meet the same error
 _PATIENCE_SECONDS = 20.0  # for a rank to raise by itself, before it is ended
+_TEARDOWN_SECONDS = 20.0  # for a failed rank to get its weights back from a device
 _runs = itertools.count()
 
 
@@ -44,6 +47,9 @@ class Watch:
         self._parent, self._over = parent, threading.Event()
         self._store: Any = None
         self._cause: str | None = None
+        self._device: torch.device | None = None  # one whose collectives no closed connection ends
+        self._neighbour: tuple[int, psutil.Process] | None = None
+        self._has_aborted = self._has_deadline = False
         self._thread = threading.Thread(target=self._watch, name="scalegnn-watch", daemon=True)
         self._thread.start()
 
@@ -52,7 +58,35 @@ class Watch:
         run = f"scalegnn/{rendezvous.attempt()}/{next(_runs)}"
         self._store = dist.PrefixStore(run, _own_connection(dist.group.WORLD))
 
+    def attach(self, world: World) -> None:
+        """Collective. A rank that waits for its device notices no death, so each watches the next one of its host."""
+        world.ledger.explain = self.explain
+        if world.has_native_collectives:
+            self._device, near = world.device, world.hosts.neighbours
+            rank = near[(near.index(world.rank) + 1) % len(near)]
+            pid, born = world.everyone.all_gather_object((os.getpid(), psutil.Process().create_time()))[rank]
+            with suppress(psutil.Error):
+                if abs((process := psutil.Process(pid)).create_time() - born) < 2:  # or it is in another container
+                    self._neighbour = rank, process
+
+    def require_sound_device(self) -> None:
+        """Before the weights are saved."""
+        if self._device is not None and not self._over.is_set():
+            finish_all_streams(self._device)  # An abort may be what ends this wait.
+        if self._has_aborted:
+            raise RuntimeError(
+                "A rank has failed, and the collectives that it left unfinished may have spoilt the weights. Use an "
+                "earlier checkpoint."
+            )
+
+    def after_teardown(self) -> None:
+        if self._has_deadline:
+            faulthandler.cancel_dump_traceback_later()
+            self._has_deadline = False
+
     def stop(self) -> None:
+        if self._device is not None and not self._over.is_set():
+            _unless_stuck(lambda: self._store.set(f"done/{dist.get_rank()}", ""), _ANSWER_SECONDS)
         self._over.set()
         self._thread.join(_ANSWER_SECONDS)  # A thread that is inside torch when Python exits aborts the process.
 
@@ -68,11 +102,21 @@ class Watch:
             return False
         is_reachable = _unless_stuck(lambda: self._store.add("left", 0), _ANSWER_SECONDS) is not None
         is_shared = is_reachable and bool(_unless_stuck(lambda: self._is_shared(error), 4 * _GRACE_SECONDS))
+        if not is_shared and self._device is not None:
+            self._abort("".join(traceback.format_exception(error)))
         if not is_shared:
-            _hang_up()
+            process_groups.close_all()
         if is_reachable:
             _unless_stuck(self._leave, 2 * _GRACE_SECONDS)
         return is_shared
+
+    def _abort(self, cause: str) -> None:
+        """Anything that waits for the device may now wait for ever, so the cause comes first, and then a deadline."""
+        assert self._device is not None
+        _say(f"ScaleGNN aborts the collectives of process {os.getpid()}. {cause}")
+        self._has_aborted = self._has_deadline = True
+        faulthandler.dump_traceback_later(_TEARDOWN_SECONDS, exit=True, file=2)  # It needs no interpreter lock.
+        process_groups.abort_device_work(self._device)
 
     def _is_shared(self, error: BaseException) -> bool:
         store, is_shared = self._store, False
@@ -108,18 +152,23 @@ class Watch:
         if self._parent is not None and os.getppid() != self._parent:
             return self._cause or "The process that started this rank has ended."
         try:
+            if self._neighbour is not None and _is_gone(self._neighbour[1]):
+                if not self._store.check([f"done/{self._neighbour[0]}"]):
+                    self._store.compare_set("cause", "", f"Rank {self._neighbour[0]} was killed, or has crashed.")
+                self._neighbour = self._neighbour[0], psutil.Process()
             self._read_cause()
         except dist.DistError:
-            return "Rank 0 has ended, or cannot be reached."
+            return self._cause or "Rank 0 has ended, or cannot be reached."
         return self._cause
 
     def _watch(self) -> None:
         """The last resort, for a rank that no closed connection wakes: one that waits on NCCL, or to connect."""
         while not self._over.wait(_POLL_SECONDS):
             if trouble := self._trouble():
-                if not self._over.wait(0 if self._store is None else _PATIENCE_SECONDS):
-                    with suppress(OSError):
-                        print(f"ScaleGNN ends process {os.getpid()}. {trouble}", file=sys.stderr, flush=True)
+                if self._device is not None and not self._over.wait(2 * _GRACE_SECONDS):
+                    self._abort(trouble)
+                elif not self._over.wait(0 if self._store is None else _PATIENCE_SECONDS):
+                    _say(f"ScaleGNN ends process {os.getpid()}. {trouble}")
                     os._exit(1)
                 return
 
@@ -176,10 +225,13 @@ def _own_connection(_: object) -> dist.Store:
     return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
-def _hang_up() -> None:
-    """Wake the ranks that wait for this one, even if this process lives on. The next run makes new groups."""
-    for group in forget_process_groups():
-        # Gloo has no call for this, but closes all of a group's connections when a receive times out.
-        for peer in set(range(group.size())) - {group.rank()}:
-            with suppress(RuntimeError):
-                group.recv([torch.zeros(1, device="cpu")], peer, 2).wait(timedelta(milliseconds=1))
+def _is_gone(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)

@@ -22,7 +22,7 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateS
 from pytorch_lightning.strategies import launchers as standalone
 
 from lightning_scalegnn.strategy.launch import errors
-from lightning_scalegnn.strategy.launch.environments import MpiexecEnvironment
+from lightning_scalegnn.strategy.launch.environments import ranks_on_this_host
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ def choose(strategy: Any, start_method: str | None) -> "ScriptLauncher | ChildLa
         is_notebook = strategy._lightning.trainer.connectors.accelerator_connector._IS_INTERACTIVE
         start_method = "fork" if is_notebook else "popen"
     if start_method == "popen" or environment.creates_processes_externally:
-        is_mpi = isinstance(environment, MpiexecEnvironment)  # Its ranks need not be stated as `devices`.
-        local_size = environment.local_size if is_mpi else strategy.num_processes
+        is_torchruns = type(environment).__name__ == "TorchElasticEnvironment"  # It checks `devices` against its own.
+        local_size = strategy.num_processes if is_torchruns else ranks_on_this_host(environment, strategy.num_processes)
         return ScriptLauncher(environment, local_size, strategy.num_nodes)
     return ChildLauncher(strategy, start_method)  # type: ignore[arg-type]
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
 from torch.distributed.constants import default_pg_timeout
 
+from lightning_scalegnn.comm import process_groups
 from lightning_scalegnn.comm.mpi import process_group as mpi
 
 BACKENDS = ("gloo", "nccl", "mpi")
@@ -35,23 +36,26 @@ def join_process_group(
     backend: str | None,
     timeout: timedelta | None,
     is_one_host: bool,
-) -> None:
+) -> str | None:
+    """Returns the back end for this package's groups. A group that is there already need not have all of it."""
     is_foreign = device.type not in dist.Backend.backend_capability["gloo"]  # Whether Gloo carries it must be tried.
+    if backend is None and dist.is_initialized() and dist.get_backend() == "gloo":
+        backend = "gloo"  # as whoever made that group chose
+    uses_nccl = backend in (None, "nccl") and device.type in DEVICE_TYPES["nccl"]
+    # Counts and flags stay on the host, so a device's back end gets Gloo beside it.
+    ours = f"cpu:gloo,{device.type}:{'nccl' if uses_nccl else 'gloo'}" if uses_nccl or is_foreign else "gloo"
     if not dist.is_initialized() and backend == "mpi":
         mpi.start(timeout)
     elif not dist.is_initialized():
-        uses_nccl = backend in (None, "nccl") and device.type in DEVICE_TYPES["nccl"]
-        # Counts and flags stay on the host, so a device's back end gets Gloo beside it.
-        by_device = f"cpu:gloo,{device.type}:{'nccl' if uses_nccl else 'gloo'}"
         dist.init_process_group(
-            by_device if uses_nccl or is_foreign else "gloo",
+            ours,
             store=_meeting_place(environment, timeout or default_pg_timeout, is_one_host),
             rank=environment.global_rank(),
             world_size=environment.world_size(),
             timeout=timeout,
         )
         if uses_nccl:
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(process_groups.destroy_at_exit)
     if (dist.get_world_size(), dist.get_rank()) != (environment.world_size(), environment.global_rank()):
         fix = "Use the same `devices` for every Trainer of a script"
         if backend == "mpi":
@@ -60,11 +64,12 @@ def join_process_group(
             f"This process already belongs to a group of {dist.get_world_size()} ranks, as rank {dist.get_rank()}, but "
             f"the Trainer has {environment.world_size()} and calls it rank {environment.global_rank()}. {fix}."
         )
-    if is_foreign:
+    if is_foreign and not process_groups.has_aborted():
         try:
             dist.all_reduce(torch.zeros(1, device=device))
         except RuntimeError as error:
             raise ValueError(f'Ranks cannot send from {device}. Pass `devices=1` or `accelerator="cpu"`.') from error
+    return None if dist.get_backend() in (mpi.NAME, "mpi") else ours
 
 
 def _meeting_place(environment: ClusterEnvironment, timeout: timedelta, is_one_host: bool) -> dist.Store:

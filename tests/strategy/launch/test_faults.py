@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.comm.group import CollectiveError
+from lightning_scalegnn.comm import CollectiveError
 from lightning_scalegnn.strategy.launch import faults
 from support import graphs, ranks
 from support.trainers import trainer_on

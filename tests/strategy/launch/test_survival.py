@@ -26,8 +26,8 @@ def unbroken(tmp_path_factory):
     return job
 
 
-def losses(job, attempt):
-    return (job.folder / f"losses-{attempt}").read_text().splitlines()
+def losses(job, attempt, name="losses"):
+    return (job.folder / f"{name}-{attempt}").read_text().splitlines()
 
 
 def restart(job, *arguments):
@@ -39,16 +39,19 @@ def restart(job, *arguments):
     assert job.exit_code(-1) == job.exit_code(-2) == 0, job.output()
 
 
-def test_slurms_requeue_signal(job, unbroken):
+@pytest.mark.parametrize("moment", [["--step=5"], ["--step=6", "--in-validation"]], ids=["training", "validation"])
+def test_slurms_requeue_signal(job, unbroken, moment):
     """`scontrol` is a stand-in, which ends the job as the real one would."""
     (control := job.folder / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {job.folder}/asked\nkill -9 $PPID\n')
     control.chmod(0o700)
-    arguments = "--signal=SIGUSR1", "--step=5"
+    arguments = "--signal=SIGUSR1", *moment
     job.start_as_slurm(*arguments, script=SCRIPT, SLURM_JOB_ID="7", PATH=f"{job.folder}:{os.environ['PATH']}")
     assert job.exit_code() != 0 and (job.folder / "asked").read_text() == "requeue 7\n", job.output()
     assert not any(job.folder.glob("hpc_ckpt*"))  # Lightning would load that in a later `test`.
     restart(job, *arguments)
     assert losses(job, 0) + losses(job, 1) == losses(unbroken, 0)
+    assert len(losses(job, 0, "scores")) == 1  # The second validation did not run to its end.
+    assert losses(job, 0, "scores") + losses(job, 1, "scores") == losses(unbroken, 0, "scores")
     assert job.result(0) == unbroken.result(0)
 
 

@@ -1,0 +1,78 @@
+"""Makes the next batch while a step runs: in a thread, and for a device on a stream of its own."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from lightning_scalegnn.batch.sharded_batch import ShardedBatch
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.embedding.requests import Request
+from lightning_scalegnn.sampling import LocalBatch
+from lightning_scalegnn.utils.device import on_stream, using
+from lightning_scalegnn.utils.prefetch import worker_named
+
+_QUICK_SECONDS = 0.002  # Making such a batch is mostly Python, so a thread would only fight the step for its lock.
+
+
+class Prepared(NamedTuple):
+    local: LocalBatch
+    request: Request | None = None  # for the rows of the walks' table
+    sharded: ShardedBatch | None = None  # if its sizes have travelled ahead of it
+
+
+class Feed:
+    """The batches of one epoch.
+
+    Args:
+        count: How many there are.
+        is_ahead: Whether to use the thread.
+    """
+
+    def __init__(self, batches: Iterator[Prepared], count: int, grid: Grid, is_ahead: bool) -> None:
+        self._batches, self._left, self._device, self._is_ahead = batches, count, grid.device, is_ahead
+        # Several ranks must all have the next batch or none, since its sizes travel at the end of the step.
+        self._quick = _QUICK_SECONDS if grid.world.size == 1 and grid.device.type == "cpu" else 0.0
+        self._future: Future[Prepared] | None = None
+        self.upcoming: Prepared | None = None
+
+    def take(self) -> Prepared:
+        if self._is_ahead and self._future is None and self.upcoming is None and self._device.type != "cpu":
+            self._start()  # On a CPU the training thread is quicker with the first batch, as it has all the cores.
+        was_ahead, start = self._future is not None, time.perf_counter()
+        prepared, self.upcoming = self.peek() or next(self._batches), None
+        self._left -= 1
+        if self._is_ahead and self._left and (was_ahead or time.perf_counter() - start >= self._quick):
+            self._start()
+        return prepared
+
+    def peek(self) -> Prepared | None:
+        """The next batch, if the thread was asked for one."""
+        if self._future is not None:
+            future, self._future = self._future, None
+            self.upcoming = future.result()
+            if self._device.type != "cpu":
+                computing = torch.accelerator.current_stream(self._device)
+                computing.wait_stream(_side_stream(self._device))
+                for tensor in self.upcoming.local.on_device:
+                    tensor.record_stream(computing)  # Or the sampler could reuse its memory while the step reads it.
+        return self.upcoming
+
+    def _start(self) -> None:
+        if self._device.type != "cpu":
+            # The sampler then ends no sooner than the last step, which keeps the host from running far ahead.
+            _side_stream(self._device).wait_stream(torch.accelerator.current_stream(self._device))
+        self._future = worker_named("sampler").submit(self._make)
+
+    def _make(self) -> Prepared:
+        with using(self._device) if self._device.type == "cpu" else on_stream(_side_stream(self._device)):
+            return next(self._batches)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """Its priority is high, since the host waits for its short kernels."""
+    return torch.Stream(device, priority=-1)
