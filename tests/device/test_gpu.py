@@ -1,6 +1,7 @@
 """The promise on a GPU. One GPU is enough for all of these."""
 
 import os
+import time
 
 import lightning as L
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from support import graphs, ranks
+from support.jobs import SCRIPTS
 from support.training import QUIET, Classifier, Residual, assert_same, seed_each_rank_differently
 
 pytestmark = pytest.mark.gpu
@@ -21,15 +23,16 @@ MODULES = {
 }
 
 
-def fit(grid, build, batch_size=25, **options):
-    """All ranks use the first GPU, which Gloo allows and NCCL does not."""
+def fit(grid, build, batch_size=25, backend="gloo", **options):
+    """All ranks use the first GPU. NCCL allows that only if it takes them for different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank {os.environ.get('RANK', 0)}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     seed_each_rank_differently()
     module, size = build(), int(os.environ.get("WORLD_SIZE", 1))
     if grid is None:
         options |= {"devices": 1}
     else:
         devices = [torch.device("cuda", 0)] * size
-        strategy = ScaleGNNStrategy(grid, strict=True, process_group_backend="gloo", parallel_devices=devices)
+        strategy = ScaleGNNStrategy(grid, strict=True, process_group_backend=backend, parallel_devices=devices)
         options |= {"strategy": strategy}
     trainer = L.Trainer(**QUIET | {"accelerator": "cuda", "max_epochs": 2} | options)
     datamodule = ScaleGNNDataModule(graphs.directed(), batch_size)
@@ -46,10 +49,17 @@ def test_one_gpu_equals_plain_pyg(name, batch_size):
     assert_same(ranks.run(1, fit, (1, 1, 1), MODULES[name], batch_size), expected)
 
 
-@pytest.mark.parametrize("grid", [(2, 2, 1), (1, 2, 2)])
+@pytest.mark.parametrize(("grid", "backend"), [((2, 2, 1), "nccl"), ((1, 2, 2), "nccl"), ((2, 1, 2), "gloo")])
 @pytest.mark.parametrize("name", MODULES)
-def test_ranks_that_share_a_gpu_equal_plain_pyg(name, grid):
-    assert_same(ranks.run(4, fit, grid, MODULES[name]), ranks.run(1, fit, None, MODULES[name])[0])
+def test_ranks_that_share_a_gpu_equal_plain_pyg(name, grid, backend):
+    assert_same(ranks.run(4, fit, grid, MODULES[name], backend=backend), ranks.run(1, fit, None, MODULES[name])[0])
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "the planted fault"), ("kill", "Rank 1 was killed")])
+def test_a_fault_under_nccl_ends_every_process(job, fault, cause):
+    job.start_as_slurm(fault, "--cuda", script=SCRIPTS / "on_device.py", is_warm=False)
+    assert job.exit_code(0) != 0 and job.exit_code(1) != 0 and cause in job.output(), job.output()
+    assert time.time() - float((job.folder / "fault").read_text()) < 60
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])

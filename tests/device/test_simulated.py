@@ -4,6 +4,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import lightning as L
@@ -182,7 +183,8 @@ def fit(name, grid, is_simulated):
         **QUIET | options, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)), check_val_every_n_epoch=3
     )
     simulated_device.COUNTS.clear()
-    trainer.fit(module, datamodule=ScaleGNNDataModule(graph(), **loading))
+    with nullcontext() if (name, grid) == ("product", (1, 1, 1)) else simulated_ranks.quick_permutations():
+        trainer.fit(module, datamodule=ScaleGNNDataModule(graph(), **loading))
     assert len(module.losses) == 3
     assert simulated_device.COUNTS["launches"] > 0 or not is_simulated
     assert budget is None or strategy._pool.offloader.moved["bytes"] > 0

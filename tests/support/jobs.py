@@ -40,11 +40,13 @@ class Job:
         self._processes.append(process)
         return self
 
-    def start_as_slurm(self, *arguments, **options):
+    def start_as_slurm(self, *arguments, is_warm=True, **options):
         shared = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "tests", "SLURM_NODEID": "0"}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ranks.free_port())}
         for rank in "01":
-            self.start_warm(*arguments, **shared, **options, SLURM_PROCID=rank, SLURM_LOCALID=rank)
+            (self.start_warm if is_warm else self.start)(
+                *arguments, **shared, **options, SLURM_PROCID=rank, SLURM_LOCALID=rank
+            )
         return self
 
     def exit_code(self, index=0):

@@ -1,4 +1,8 @@
+import importlib.util
+
 import pytest
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
 def long(*values):

@@ -7,6 +7,7 @@ import atexit
 import multiprocessing
 import os
 import warnings
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest import mock
 
@@ -15,10 +16,13 @@ import cloudpickle
 from support import ranks
 
 
-def run(world_size, function, /, *args, seconds=900):
-    """As `ranks.run`. A Triton kernel that falls back is an error, since the fallback would hide its fault."""
+def run(world_size, function, /, *args, seconds=900, triton=True):
+    """As `ranks.run`. A Triton kernel that falls back is an error, since the fallback would hide its fault.
+
+    Without `triton`, the host runs each kernel's torch form, which is far quicker and is not counted.
+    """
     pipe = _relay()
-    pipe.send((world_size, cloudpickle.dumps((function, args)), seconds))
+    pipe.send((world_size, cloudpickle.dumps((function, args, triton)), seconds))
     answer = pipe.recv()
     if isinstance(answer, ranks.RankError):
         raise answer
@@ -37,7 +41,7 @@ def _relay():
 
 def _serve(pipe):
     """Calls and results pass as bytes, so that this process need not import torch."""
-    multiprocessing.set_forkserver_preload(["support.simulated_device", "support.warm"])
+    multiprocessing.set_forkserver_preload(["support.strict_backend", "support.warm"])
     sizes = set()
     try:
         while True:
@@ -56,12 +60,42 @@ def _serve(pipe):
 
 def _call(call):
     _connect()
-    function, args = cloudpickle.loads(call)
+    function, args, triton = cloudpickle.loads(call)
     # A guard first checks its kernel on an example, which is slow to interpret. The kernels' tests run the whole ones.
     small = mock.patch.multiple("scalegnn_kernels.gpu.examples", _ROW_LENGTHS=(0, 3, 1, 9, 0, 4, 2), _COLUMNS=11)
-    with small, warnings.catch_warnings(action="ignore"):
+    with small, nullcontext() if triton else without_triton(), warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "The Triton kernel")
         return cloudpickle.dumps(function(*args))
+
+
+@contextmanager
+def without_triton():
+    from scalegnn_kernels import permutation
+
+    with (
+        mock.patch("scalegnn_kernels.gpu.guard.TRITON_DEVICES", set()),
+        mock.patch.dict(vars(permutation._walk_in_triton), reference=_walk_in_numba),
+    ):
+        yield
+
+
+def quick_permutations():
+    """Every kernel but that one is Triton's."""
+    from scalegnn_kernels import permutation
+
+    return mock.patch.dict(vars(permutation._walk_in_triton), reference=_walk_in_numba, failed=True)
+
+
+def _walk_in_numba(values, size, seed, inverse):
+    """A small permutation walks hundreds of times, which is slow in torch and slower in the interpreter."""
+    import numpy as np
+    import torch
+
+    from scalegnn_kernels import permutation
+
+    out, bits = torch.empty(len(values), dtype=torch.long), permutation.count_bits(size)
+    assert permutation._walk(values.contiguous().numpy(), out.numpy(), size, bits, np.uint64(seed), inverse, 0, 1)
+    return out
 
 
 @cache

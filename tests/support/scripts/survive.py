@@ -21,6 +21,7 @@ parser.add_argument("--signal", default="SIGKILL")
 parser.add_argument("--rank", type=int, default=1, help="which gets the signal")
 parser.add_argument("--step", type=int, help="in which it is sent")
 parser.add_argument("--in-checkpoint", action="store_true", help="count from the start of that step's checkpoint")
+parser.add_argument("--in-validation", action="store_true", help="send it in the second of several batches")
 parser.add_argument("--delay", type=float, default=0, help="in seconds")
 options = parser.parse_args()
 (options.folder / f"{os.getpid()}.pid").touch()
@@ -46,8 +47,17 @@ class Module(Classifier):
         if self.global_rank == 0:
             with (options.folder / f"losses-{attempt()}").open("a") as file:
                 print(self.global_step, float(outputs["loss"]), file=file)
-        if not options.in_checkpoint:
+        if not (options.in_checkpoint or options.in_validation):
             self.fail()
+
+    def on_validation_batch_start(self, batch, index):
+        if options.in_validation and index == 1:
+            self.fail()
+
+    def on_validation_end(self):
+        if self.global_rank == 0:
+            with (options.folder / f"scores-{attempt()}").open("a") as file:
+                print(self.global_step, float(self.trainer.callback_metrics["val_loss"]), file=file)
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["ballast"] = torch.zeros(1 << 20)  # so that writing takes a while
@@ -74,4 +84,4 @@ trainer = L.Trainer(
     callbacks=[L.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=2)],
     **QUIET | {"enable_checkpointing": True},
 )
-trainer.fit(Module(Residual(dropout=0.3)), ScaleGNNDataModule(graphs.directed(), batch_size=25))
+trainer.fit(Module(Residual(dropout=0.3)), ScaleGNNDataModule(graphs.directed(), batch_size=25, eval_batch_size=20))

@@ -1,0 +1,116 @@
+"""Samples that are drawn and cut on a device equal the host's, on every rank of any grid."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn.sampling import GridRank, Residence
+from support import graphs, simulated_ranks
+from support.marks import needs_triton
+
+pytestmark = needs_triton
+
+
+def undirected():
+    data = graphs.directed()
+    data.edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], 1)
+    data.edge_weight, data.edge_attr = torch.rand(data.edge_index.size(1)), None
+    return data
+
+
+SOURCES = {
+    "directed": (graphs.directed, {"batch_size": 25}),
+    "undirected": (undirected, {"batch_size": 25}),
+    "a few nodes": (graphs.directed, {"batch_size": 3}),
+    "seeds": (graphs.directed, {"batch_size": 30, "train_fraction": 0.6, "seeds_first": True}),
+    "pairs": (graphs.directed, {"batch_size": 9, "edge_batch_size": 10}),
+    "typed": (graphs.shop, {"batch_size": {"user": 20}}),
+}
+
+
+def dense(pattern, values):
+    rows = torch.repeat_interleave(pattern.indptr.cpu().diff())
+    return torch.zeros(pattern.shape).index_put_((rows, pattern.indices.cpu().long()), values.cpu(), accumulate=True)
+
+
+def described(local):
+    out = {}
+    for key, nodes in local.nodes.items():
+        own = nodes.partition
+        names = [name for name in nodes.graph.attributes if name in ("x", "y", "train_mask")]
+        tensors = [own.own_ids, own.own_keys(), own.own_positions, own.fibre, *map(nodes.values, names)]
+        numbers = own.counts, own.source_counts.tolist(), own.own_counts_among(6), nodes.mask_counts
+        out[str(key), "nodes"] = [tensor.cpu() for tensor in tensors], numbers
+    for key, edges in local.edges.items():
+        block, ids = edges.block(), edges.block_edge_ids()
+        usage = [side and (side.is_used.cpu(), side.counts) for side in edges.usage()]
+        own = [tensor.cpu() for tensor in edges.own_edges[1:]]
+        out[str(key), "edges"] = block.indptr.cpu(), block.indices.cpu(), ids.cpu(), [side or 0 for side in usage], own
+        derived = [block.pattern]
+        if edges.targets is edges.sources:
+            i, j, _ = edges.targets.coordinates
+            starts = edges.targets.target_counts[:j].sum(), edges.sources.source_counts[:i].sum()
+            window = *map(int, starts), len(edges.targets.fibre)
+            assert edges.num_loops in (None, len(block.diagonal_entries(*window)[0]))
+            derived += [
+                block.pattern.with_diagonal(*window),
+                block.pattern.without_diagonal(*window).with_diagonal(*window),
+            ]
+        for pattern in derived:
+            values = torch.arange(1.0, len(pattern.indices) + 1)
+            assert_close(dense(pattern.t(), values[pattern.order().cpu()]), dense(pattern, values).t())
+    return out
+
+
+def compare(source, axes, room, seed):
+    from support.simulated_device import DEVICE
+
+    graph, loading = SOURCES[source]
+    sampler = ScaleGNNDataModule(graph(), seed=seed, **loading).train_dataloader().source
+    ranks = list(itertools.product(*map(range, axes)))
+    for coordinates in {ranks[0], ranks[seed % len(ranks)], ranks[-1]}:
+        on_host, residence = GridRank(axes, coordinates, reads_ahead=True), Residence(DEVICE, room)
+        on_device = replace(on_host, device=DEVICE, residence=residence, table_owners=6)
+        for step in (0, sampler.schedule.steps - 1):
+            expected = sampler.local_batch(1, step, 0, on_host)
+            for nodes in expected.nodes.values():
+                nodes.mask_counts.update({name: int(nodes.values(name).sum()) for name in nodes.split_masks})
+            assert_close(described(sampler.local_batch(1, step, 0, on_device)), described(expected), rtol=0, atol=0)
+        assert residence.used <= room + 2 * 4 * 600  # Beside its room, it keeps the order of the transpose's entries.
+    return residence.streamed
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@settings(max_examples=5, deadline=None, derandomize=True, database=None)
+@given(st.tuples(*[st.integers(1, 3)] * 2, st.integers(1, 2)), st.sampled_from([math.inf, 0, 2500]), st.integers(0, 99))
+def test_a_devices_share_is_the_hosts(source, axes, room, seed):
+    simulated_ranks.run(1, compare, source, axes, room, seed, triton=False)
+
+
+def test_what_does_not_fit_is_streamed_and_named():
+    [streamed] = simulated_ranks.run(1, compare, "directed", (1, 1, 1), math.inf, 0, triton=False)
+    assert not streamed
+    data = graphs.directed()
+    room = 8 * data.num_edges + 24 * data.num_nodes + data.x.nbytes // 2
+    [streamed] = simulated_ranks.run(1, compare, "directed", (1, 1, 1), room, 0, triton=False)
+    assert 0 < streamed["`x`"] < 1 and "the adjacency" not in streamed
+
+
+def test_a_write_to_the_users_features_reaches_the_device():
+    def run():
+        from support.simulated_device import DEVICE
+
+        data, rank = graphs.directed(), GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, math.inf))
+        sampler = ScaleGNNDataModule(data, batch_size=20).train_dataloader().source
+        before = sampler.local_batch(0, 0, 0, rank).nodes[None].values("x")
+        data.x *= 2
+        assert torch.equal(sampler.local_batch(0, 0, 0, rank).nodes[None].values("x"), 2 * before)
+
+    simulated_ranks.run(1, run, triton=False)

@@ -1,0 +1,190 @@
+"""What a training step costs the host, counted on the simulated device. No count depends on timing."""
+
+import gc
+import math
+import os
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+from torch import nn
+
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn.strategy.feed import Feed
+from support import graphs, simulated_ranks
+from support.graphs import CLASSES, FEATURES
+from support.marks import needs_triton
+from support.training import HIDDEN, QUIET, Classifier, Embedded, Residual
+
+pytestmark = needs_triton
+STEPS = 4  # in an epoch. The second is counted.
+SAMPLED = {"batch_size": 17}
+
+
+class Quiet:
+    """Its step asks the device for nothing."""
+
+    def training_step(self, batch, _):
+        return F.cross_entropy(*self.rows(batch, "train"))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Plain(Quiet, Classifier):
+    pass
+
+
+class WithTable(Quiet, Embedded):
+    pass
+
+
+class Seeds(Plain):
+    def rows(self, batch, _):
+        return self(batch)[: batch.batch_size], batch.y[: batch.batch_size]
+
+
+class Listed(Plain):
+    """With an index list and edges of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ids", torch.tensor([5, 1, 9, -2]))
+        self.register_buffer("edges", graphs.directed().edge_index)
+
+    def rows(self, batch, _):
+        return self.net(batch.x, self.edges)[self.ids], batch.y[self.ids]
+
+
+class Linked(Plain):
+    def training_step(self, batch, _):
+        ends = self(batch)[batch.edge_label_index]
+        return F.binary_cross_entropy_with_logits((ends[0] * ends[1]).sum(-1), batch.edge_label)
+
+
+def three_layers(conv):
+    net = Residual(conv, dropout=0.3)
+    net.convs.append(conv(HIDDEN, HIDDEN))
+    net.norms.append(nn.LayerNorm(HIDDEN))
+    return Plain(net)
+
+
+def symmetric():
+    data = graphs.directed()
+    edges = data.edge_index[:, data.edge_index[0] != data.edge_index[1]]
+    return type(data)(x=data.x, y=data.y, train_mask=data.train_mask, edge_index=torch.cat([edges, edges.flip(0)], 1))
+
+
+WEIGHTED = "x", "edge_index", "edge_weight"
+CASES = {
+    "gcn": (lambda: three_layers(gnn.GCNConv), symmetric, SAMPLED),
+    "gat": (lambda: three_layers(gnn.GATConv), symmetric, SAMPLED),
+    "gcn with loops and weights": (lambda: Plain(inputs=WEIGHTED), graphs.directed, SAMPLED),
+    "gat with loops and dropout": (
+        lambda: Plain(gnn.GATConv(FEATURES, CLASSES, dropout=0.3)),
+        graphs.directed,
+        SAMPLED,
+    ),
+    "sage with batch norm": (lambda: Plain(Residual(gnn.SAGEConv, nn.BatchNorm1d)), graphs.directed, SAMPLED),
+    "rescaled": (Plain, graphs.directed, SAMPLED | {"rescale": True}),
+    "seeds": (Seeds, graphs.directed, SAMPLED | {"seeds_first": True}),
+    "table": (WithTable, graphs.directed, SAMPLED),
+    "index list": (Listed, graphs.directed, {}),
+    "general tier": (lambda: Plain(gnn.EdgeConv(nn.Linear(2 * FEATURES, CLASSES))), graphs.directed, SAMPLED),
+    "pairs": (Linked, graphs.directed, {"batch_size": 4, "edge_batch_size": 120, "neg_sampling": "binary"}),
+}
+ON_ONE_RANK_ONLY = "general tier", "pairs"
+
+
+def count(name, grid):
+    """Each count for a step, and the sorts in the training thread."""
+    from support.simulated_device import COUNTS, SimulatedAccelerator
+
+    (build, graph, loading), counts = CASES[name], {}
+
+    def note(trainer, *_):
+        if trainer.global_step == STEPS:
+            COUNTS.clear()
+        counts.update({key: value / STEPS for key, value in COUNTS.items()} if trainer.global_step > STEPS else {})
+
+    options = {
+        "accelerator": SimulatedAccelerator(),
+        "callbacks": L.pytorch.callbacks.LambdaCallback(on_train_batch_end=note),
+    }
+    options |= {"devices": int(os.environ.get("WORLD_SIZE", 1)), "max_steps": 2 * STEPS, "limit_val_batches": 0}
+    trainer = L.Trainer(**QUIET | options, strategy=ScaleGNNStrategy(grid))
+    trainer.fit(build(), datamodule=ScaleGNNDataModule(graph(), **loading))
+    return counts
+
+
+def counted(name, grid=(1, 1, 1), replicas=1, triton=False):
+    counts = simulated_ranks.run(math.prod(grid) * replicas, count, name, grid, triton=triton)[0]
+    return lambda what: counts.get(what, 0), {key: value for key, value in counts.items() if key[0] == "waits"}
+
+
+@pytest.mark.long
+def test_a_gcn_step_has_few_launches_and_sorts_only_the_sample():
+    of, _ = counted("gcn", triton=True)
+    assert 0 < of("launches") <= 120 and of("sorts") == 1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_only_the_samplers_thread_waits_and_once(name):
+    of, waits = counted(name)
+    assert of("waits") <= 1 and of("waits in the training thread") == 0, waits
+    assert of("bytes to the device") <= 1024 or name == "pairs"
+    assert of("sorts") <= 1 or name in ("seeds", *ON_ONE_RANK_ONLY)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ON_ONE_RANK_ONLY])
+def test_a_grid_waits_once_and_has_two_host_collectives(name):
+    of, waits = counted(name, (2, 2, 1))
+    # Each collective of four ranks is four messages. An epoch has three more, and its end waits for the weights.
+    epochs = 1 if name == "index list" else 1 / STEPS
+    assert of("host collectives") <= 4 * (2 + 3 * epochs)
+    assert of("waits") <= 1 + epochs and of("waits in the training thread") <= epochs, waits
+
+
+def test_a_table_that_replicas_share_makes_no_step_wait():
+    of, waits = counted("table", replicas=2)
+    assert of("waits in the training thread") <= 2 / STEPS, waits  # An epoch's end compares the ranks' weights.
+
+
+@pytest.mark.parametrize("name", ["gcn with loops and weights", "seeds"])
+def test_the_step_is_given_every_tensor_that_the_sampler_made(name):
+    """On a GPU, any other could be overwritten by the next sample while the step still reads it."""
+
+    def run():
+        peek, missed = Feed.peek, []
+
+        def checked(feed):
+            is_new = feed._future is not None
+            prepared = peek(feed)
+            if is_new:
+                given = {tensor.untyped_storage()._cdata for tensor in prepared.local.on_device}
+                missed.extend(t.shape for t in device_tensors(prepared) if t.untyped_storage()._cdata not in given)
+            return prepared
+
+        with mock.patch.object(Feed, "peek", checked):
+            count(name, (2, 1, 1))
+        return missed
+
+    assert simulated_ranks.run(2, run, triton=False) == [[], []]
+
+
+def device_tensors(root):
+    """Those that `root` refers to, but not through what lasts for the whole run."""
+    seen, waiting = set(), [root]
+    while waiting:
+        if id(value := waiting.pop()) in seen or "Resid" in type(value).__name__ or isinstance(value, type):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            yield from [] if value.is_cpu else [value]
+        elif hasattr(value, "__closure__"):
+            waiting += value.__closure__ or ()
+        elif not isinstance(value, type(gc)):
+            waiting += gc.get_referents(value)
