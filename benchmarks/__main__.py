@@ -19,6 +19,7 @@ BENCHMARKS = [
     "two_ranks",
     "slow_link",
     "small_graph",
+    "host",
     "startup",
     "accuracy",
     "time_to_accuracy",
@@ -34,7 +35,7 @@ BENCHMARKS = [
     "recommend",
     "cluster",
 ]
-ON_GPU = ["product", "fused_pass", "attention", "step", "offload"]
+ON_GPU = ["on_gpu", "tiles", "product", "fused_pass", "attention", "step", "offload"]
 GRAPHS = ["synthetic", "amazon_computers", "tolokers"]
 
 

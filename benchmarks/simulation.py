@@ -124,9 +124,6 @@ class _RankZerosPart(Graph):
         self.attributes = {name: Attribute(Kind.NODE, value) for name, value in values.items()}
         self.attributes["edge_index"] = Attribute(Kind.EDGE_INDEX, None)
 
-    def node_rows(self, slots: Tensor) -> Tensor:
-        return slots
-
     def edge_rows(self, entries: Tensor) -> Tensor:
         return entries
 
@@ -155,9 +152,7 @@ def _fake_world(size: int) -> Iterator[World]:
         "_send": send_and_receive_zeros,
         "all_to_all": wanted_rows,
         "transpose_counts": _counted(lambda group, counts: list(counts)),
-        "all_reduce_ints": _counted(
-            lambda group, values, op="sum": [v * (group.size if op == "sum" else 1) for v in values]
-        ),
+        "all_gather_ints": _counted(lambda group, values: np.tile(values, (group.size, 1))),
         "all_gather_object": lambda group, value: [value] * group.size,
     }
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())

@@ -97,7 +97,7 @@ def with_pyg(path: str, share: float, device: str) -> Train:
     from torch_geometric.data import Data
 
     data = Data(**graphs.load(path)).to(device)
-    return _in_trainer((data.subgraph(ids.to(device)) for ids in _samples(data.num_nodes, share)), "auto", device)
+    return _in_trainer((data.subgraph(ids.to(device)) for ids in samples(data.num_nodes, share)), "auto", device)
 
 
 def with_torch_sparse(path: str, share: float, device: str) -> Train:
@@ -137,7 +137,7 @@ def _in_trainer(batches: Any, strategy: str | dict[str, Any], device: str, model
 
 def _in_loop(graph: dict[str, Tensor], share: float, conv: Callable[..., nn.Module], cut: Callable[..., Any]) -> Train:
     x, y, mask = graph["x"], graph["y"], graph["train_mask"]
-    batches = (Batch(x.index_select(0, ids), cut(ids), y[ids], mask[ids]) for ids in _samples(len(y), share))
+    batches = (Batch(x.index_select(0, ids), cut(ids), y[ids], mask[ids]) for ids in samples(len(y), share))
     return lambda dropout, after_step: models.train(net(dropout, conv), batches, after_step)
 
 
@@ -157,7 +157,7 @@ def transformer(dropout: float = models.DROPOUT) -> nn.Module:
 MODELS = {"gcn": net, "transformer": transformer}
 
 
-def _samples(num_nodes: int, share: float) -> Iterator[Tensor]:
+def samples(num_nodes: int, share: float) -> Iterator[Tensor]:
     while True:
         yield from (ids.sort().values for ids in torch.randperm(num_nodes).tensor_split(round(1 / share)))
 

@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+import torch
 
-from support import ROOT
+from support import ROOT, simulated_ranks
+from support.marks import needs_triton
 
 
 @pytest.mark.long
@@ -33,3 +36,28 @@ def test_a_simulated_rank_of_a_large_world_holds_its_share_and_sends_what_the_pl
     counted, predicted = json.loads(process.stdout.splitlines()[-1])
     assert counted["rows"] == pytest.approx(1_000_000 / 512, rel=0.1)
     assert counted["MB sent"] == pytest.approx(predicted, rel=0.1)
+
+
+@pytest.mark.long
+@needs_triton
+def test_the_gpus_benchmarks_run_on_the_simulated_device():
+    """The loop by hand needs sparse tensors, and so runs on the CPU."""
+
+    def steps():
+        from benchmarks import on_gpu
+        from support.simulated_device import DEVICE, SimulatedAccelerator
+
+        data = on_gpu.generated(128, DEVICE, degree=6)
+        sides = on_gpu.sides(data, SimulatedAccelerator()) | {"by hand": on_gpu.by_hand(data.clone().cpu(), False)}
+        with mock.patch.multiple(on_gpu, SHARES=(1 / 4, 1), WARM=1, STEPS=1):
+            on_gpu.report(sides, DEVICE)
+        return list(map(on_gpu.first_losses, sides.values()))
+
+    def sweep():
+        from benchmarks import tiles
+
+        tiles.sweep(tiles.calls(8, torch.device("sim:0"), width=8), seconds=0, calls=1)
+
+    [(ours, *peers)] = simulated_ranks.run(1, steps, triton=False)
+    assert peers == [pytest.approx(ours, rel=1e-3)] * 2
+    simulated_ranks.run(1, sweep)

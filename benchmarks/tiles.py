@@ -1,0 +1,75 @@
+"""Tiles: each Triton kernel's time on the sample, with its tile as it is and with others."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+import scalegnn_kernels as kernels
+from benchmarks import models, on_gpu
+from benchmarks.harness import Options, print_table
+from benchmarks.measure import time_calls
+from scalegnn_kernels import normalising
+from scalegnn_kernels.attention import Operands
+from scalegnn_kernels.cutter import Cutter
+
+# By module of `scalegnn_kernels.gpu`: the settings to try in place of its own.
+SWEEPS: dict[str, list[dict[str, Any]]] = {
+    "product": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}, {"_MAX_COLUMNS": 256}, {"_CHUNK": 2048}],
+    "fused": [{"_TILE": 512}, {"_TILE": 2048}, {"_TILE": 4096}, {"_MAX_PROGRAMS": 4096}],
+    "attention": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}],
+    "cut": [{"_OPTIONS": {"ENTRIES": entries, "num_warps": 1}} for entries in (32, 64, 256)],
+    "normalising": [{"_OPTIONS": {"ROWS": rows, "ENTRIES": 256 // rows, "num_warps": 2}} for rows in (4, 16, 32)],
+    "moments": [{"_OPTIONS": {"ROWS": rows, "COLUMNS": 2048 // rows}} for rows in (16, 64)],
+    "permutation": [{"_TILE": 128}, {"_TILE": 1024}],
+    "randomness": [{"_TILE": 128}, {"_TILE": 1024}],
+}
+
+
+def run(options: Options) -> None:
+    print("\n## Tiles: forward and backward, on a quarter of the synthetic graph")
+    sweep(calls(10 * options.nodes, torch.device("cuda")))
+
+
+def calls(num_nodes: int, device: torch.device, width: int = models.WIDTH) -> dict[str, Callable[[], Any]]:
+    edges = on_gpu.generated(num_nodes, device).edge_index
+    cutter = Cutter(kernels.Csr.from_coo(edges[1], edges[0], (num_nodes, num_nodes))[0])
+    ids = torch.arange(0, num_nodes, 4, device=device)
+
+    def cut() -> kernels.Csr:
+        started = cutter.start(ids, ids)
+        return started.finish(int(started.indptr[-1]))[0].matrix(None)
+
+    block, loops = cut(), normalising.Loops(0, 0, len(ids), 1.0, False)
+    h, ones = torch.randn(len(ids), width, device=device, requires_grad=True), torch.ones(width, device=device)
+
+    def normalise() -> kernels.Csr:
+        degrees, weights = normalising.degrees(block, loops)
+        return normalising.normalised(block, loops, weights, degrees, degrees)
+
+    def both_ways(forward: Callable[[], torch.Tensor]) -> Callable[[], Any]:
+        return lambda: torch.autograd.grad(out := forward(), h, out.detach())
+
+    heads, stages = h.view(len(h), models.HEADS, -1), {"norm": "layer", "activation": "relu", "p": 0.3, "keys": ids}
+    return {
+        "product": both_ways(lambda: kernels.spmm(block, h)),
+        "fused": both_ways(lambda: kernels.row_pass(h, weight=ones, residual=h, **stages)),
+        "attention": both_ways(lambda: kernels.attention.attend(block, Operands(heads, heads, heads)).out),
+        "cut": cut,
+        "normalising": normalise,
+        "moments": lambda: kernels.column_moments(h),
+        "permutation": lambda: kernels.permute(ids, num_nodes, 0),
+        "randomness": lambda: kernels.uniform(0, ids, 2),
+    }
+
+
+def sweep(calls: dict[str, Callable[[], Any]], **timing: Any) -> None:
+    rows = [["kernel and setting", "ms", "/ as it is"]]
+    for name, call in calls.items():
+        rows.append([name, f"{(own := time_calls(call, **timing)[0]):.3f}", "1.00"])
+        for setting in SWEEPS[name]:
+            with mock.patch.multiple(f"scalegnn_kernels.gpu.{name}", **setting):
+                time = time_calls(call, **timing)[0]
+            rows.append([f"{name}, {setting}", f"{time:.3f}", f"{time / own:.2f}"])
+    print_table(rows)
