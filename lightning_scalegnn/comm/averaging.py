@@ -94,11 +94,11 @@ class _Mean:
     def _highest_states(self, parameters: Sequence[Tensor]) -> list[int]:
         """The step's digest travels with them, so that ranks which are out of step raise before the optimizer runs."""
         group = self._group
-        own = bytearray(group.ledger.digest.to_bytes(4, "little") + bytes(map(self._state, parameters)))
-        table = group.all_gather_ints(np.frombuffer(own, np.uint8))
-        replica = group.ledger.replica
-        require_in_step(table[:, :4], len(replica.intersection(group.members)) if replica else group.size)
-        return table[:, 4:].max(0).tolist()
+        ledger, marks = group.ledger, np.array(group.ledger.marks, np.uint32).tobytes()
+        table = group.all_gather_ints(np.frombuffer(bytearray(marks + bytes(map(self._state, parameters))), np.uint8))
+        size = len(ledger.replica.intersection(group.members)) if ledger.replica else group.size
+        ledger.generators_differ |= require_in_step(table[:, : len(marks)].copy().view(np.uint32), size)
+        return table[:, len(marks) :].max(0).tolist()
 
     def _state(self, parameter: Tensor) -> _State:
         if parameter.grad is None:

@@ -29,18 +29,27 @@ class Ledger:
     digest: int = 0  # of that step's collectives, in order; equal on ranks that are in step
     replica: frozenset[int] | None = None  # the ranks that share this rank's batches in training
     links_replicas: bool = False  # whether the step's backward will make a collective that leaves those ranks
-    check_call: Callable[[bytes], None] | None = (
-        None  # if set, all ranks compare a collective's line before they run it
-    )
+    # Of a step whose ranks did not align their random generators first: their checksum, and whether the step drew.
+    generators: tuple[int, bool] = (0, False)
+    generators_differ: bool = False  # as the end of backward has found
+    check_call: Callable[[bytes], None] | None = None  # if set, ranks compare a collective's line before they run it
     phases: Phases = field(default_factory=Phases)
     explain: Callable[[], str | None] = lambda: None  # another rank's error, if one is known
 
+    @property
+    def marks(self) -> list[int]:
+        """What the ranks compare of a step."""
+        return [self.digest, *self.generators]
 
-def require_in_step(digests: np.ndarray, replica_size: int) -> None:
-    """Given the digest of each rank, replica by replica."""
-    by_replica = digests.reshape(len(digests) // replica_size, replica_size, -1)
-    if (by_replica != by_replica[:, :1]).any():
+
+def require_in_step(table: np.ndarray, replica_size: int) -> bool:
+    """Given each rank's `Ledger.marks`, replica by replica. Returns whether a replica's generators started unequal."""
+    digests, starts, have_drawn = table.reshape(-1, replica_size, table.shape[1]).transpose(2, 0, 1)
+    if (digests != digests[:, :1]).any():
+        raise CollectiveError(f"The ranks ran different collectives in this step. {OUT_OF_STEP_ADVICE}")
+    if any(len(set(own[drew > 0])) > 1 for own, drew in zip(starts, have_drawn, strict=True)):
         raise CollectiveError(
-            "The ranks ran different collectives in this step, or drew different numbers from a global random "
-            f"generator. {OUT_OF_STEP_ADVICE}"
+            "The ranks drew different random numbers in this step, since one of them had just drawn alone. Give the "
+            "code that runs on some ranks only a generator of its own."
         )
+    return bool((starts != starts[:, :1]).any())

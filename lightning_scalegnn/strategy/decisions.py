@@ -44,9 +44,9 @@ class Decisions:
     def after_evaluation_step(self) -> None:
         """After SIGTERM, validation inside `fit` runs to its end, so that a resumed run has nothing to repeat."""
         trainer, everyone = self._trainer, self._everyone
-        table = everyone.all_gather_ints([everyone.ledger.digest, self._sigterm, self._requeue_signal])
-        require_in_step(table[:, 0], everyone.size)
-        _, sigterm, requeue_signal = table.max(0).tolist()
+        table = everyone.all_gather_ints([self._sigterm, self._requeue_signal, *everyone.ledger.marks])
+        require_in_step(table[:, 2:], everyone.size)
+        sigterm, requeue_signal = table[:, :2].max(0).tolist()
         if trainer.state.fn != "fit":
             trainer._signal_connector.received_sigterm |= bool(sigterm)
         if requeue_signal and not trainer.sanity_checking and (trainer.state.fn != "fit" or self._may_stop):
@@ -63,13 +63,13 @@ class Decisions:
         """One collective carries the step's flags and digest, and the next batch's sizes."""
         trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training=True)
         has_drawn = replica.size > 1 and (self._draws.look() or self._draws.were_seen)
-        flags = [world.ledger.digest, self._sigterm, self._requeue_signal, trainer.should_stop, has_drawn]
+        flags = [self._sigterm, self._requeue_signal, trainer.should_stop, has_drawn, *world.ledger.marks]
         upcoming = self._batches.upcoming()
         table = self._everyone.all_gather_ints(flags + (upcoming[0].own_counts() if upcoming else []))
-        require_in_step(table[world.hosts.by_host, 0], replica.size)
+        require_in_step(table[world.hosts.by_host, 4 : len(flags)], replica.size)
         if upcoming:
             upcoming[0].set_counts(table[upcoming[1].replica.members, len(flags) :])
-        _, sigterm, requeue_signal, should_stop, has_drawn = table[:, : len(flags)].max(0).tolist()
+        sigterm, requeue_signal, should_stop, has_drawn = table[:, :4].max(0).tolist()
         trainer.should_stop, self._draws.are_expected = bool(should_stop), bool(has_drawn)
         may_stop = self._may_stop
         trainer._signal_connector.received_sigterm |= may_stop and bool(sigterm)

@@ -190,9 +190,10 @@ class Run:
             self.split_generators()
         else:
             self.context.random.start_batch(None)
-        if self._draws.are_expected or not training:
+        if is_aligned := self._draws.are_expected or not training:
             self.generators.align(replica)
         generators = draws.settle() if draws else 0
+        ledger.generators, ledger.generators_differ = (0 if is_aligned else generators, False), False
         ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
         try:
             with _eager():
@@ -202,10 +203,17 @@ class Run:
         if draws and not training:
             draws.settle()
         elif draws and draws.look(self.context.random.tickets):
-            ledger.digest ^= generators  # A step that draws must have started alike on its ranks.
+            ledger.generators = ledger.generators[0], True
         self.report.layers(self.context.layer_tiers)
         if not training:
             self._decisions.after_evaluation_step()
+
+    def after_backward(self) -> None:
+        """The hooks around the optimizer may draw too."""
+        if self.world.ledger.generators_differ:
+            self.world.ledger.generators_differ = False
+            self._draws.look()
+            self.generators.align(self._pool.replica(training=True))
 
     def _combine_logs(self, trainer: Trainer, _: object) -> None:
         metrics.combine_epoch_logs(trainer._results or {}, self._pool.across_replicas(training=True))

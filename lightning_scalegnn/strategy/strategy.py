@@ -300,6 +300,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         with deferred_mean(self._parameters() if self.world_size > 1 else [], self._active_run.world):
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         self._averaged = True
+        self._active_run.after_backward()
         closure_loss = precision.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss
