@@ -8,16 +8,20 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from types import BuiltinMethodType
+from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
 import lightning_fabric.plugins.environments as standalone
 import torch
 import torchmetrics.metric
+from lightning.pytorch.trainer.connectors import accelerator_connector
+from pytorch_lightning.trainer.connectors import accelerator_connector as standalone_connector
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
+from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 from lightning_scalegnn.tensor import functions
 from lightning_scalegnn.tensor.interception import is_inside_patch
 from lightning_scalegnn.tensor.rules import autograd
@@ -83,6 +87,17 @@ def patch_cluster_detection() -> None:
                 return False
 
         mpi.detect = staticmethod(detect)  # type: ignore[method-assign]
+
+    for connector in (accelerator_connector._AcceleratorConnector, standalone_connector._AcceleratorConnector):
+
+        def choose(
+            self: Any, lightnings: Callable[[Any], object] = connector._choose_and_init_cluster_environment
+        ) -> object:
+            if (environment := lightnings(self)) is self._cluster_environment_flag:
+                setattr(environment, CHOSEN_BY_USER, True)
+            return environment
+
+        connector._choose_and_init_cluster_environment = choose  # type: ignore[assignment, method-assign]
 
     # Inside an allocation, Lightning would take the ranks of `mpiexec` for tasks of `srun`, and refuse `--ntasks`.
     if library.under_mpiexec():

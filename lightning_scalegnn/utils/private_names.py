@@ -11,7 +11,8 @@ _OF_LIGHTNING = {
     "strategies.launchers": "_SubprocessScriptLauncher._call_children_scripts "
     "_MultiProcessingLauncher._recover_results_in_main_process",
     "strategies.launchers.multiprocessing": "_GlobalStateSnapshot _WorkerOutput",
-    "trainer.connectors.accelerator_connector": "_IS_INTERACTIVE",
+    "trainer.connectors.accelerator_connector": "_IS_INTERACTIVE "
+    "_AcceleratorConnector._choose_and_init_cluster_environment",
     "trainer.connectors.checkpoint_connector": "_CheckpointConnector._restore_modules_and_callbacks",
     "trainer.connectors.data_connector": "_get_distributed_sampler",
     "trainer.connectors.signal_connector": "_SignalConnector._sigterm_notifier_fn "

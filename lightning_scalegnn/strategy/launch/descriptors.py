@@ -1,6 +1,8 @@
 """The open files that a rank needs. Each Gloo group has a socket for each of its other members."""
 
+import os
 import resource
+from functools import cache
 
 import psutil
 
@@ -22,7 +24,7 @@ def needed(world_size: int, ranks_on_host: int) -> int:
 def make_room(world_size: int, ranks_on_host: int) -> None:
     """Raise the soft limit on open files, or say that the hard one is too low."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = psutil.Process().num_fds() + needed(world_size, ranks_on_host) + _SPARE
+    wanted = _open_before(os.getpid()) + needed(world_size, ranks_on_host) + _SPARE
     if hard != resource.RLIM_INFINITY and hard < wanted:
         raise OSError(
             f"A job of {world_size:,} ranks needs up to {wanted:,} open files in each, but the hard limit is {hard:,}. "
@@ -30,3 +32,9 @@ def make_room(world_size: int, ranks_on_host: int) -> None:
         )
     if soft != resource.RLIM_INFINITY and soft < 2 * wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (2 * wanted if hard < 0 else min(2 * wanted, hard), hard))
+
+
+@cache
+def _open_before(process: int) -> int:
+    """The first run, since a later one finds the job's own sockets open."""
+    return psutil.Process(process).num_fds()

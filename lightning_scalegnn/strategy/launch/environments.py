@@ -11,6 +11,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from lightning_scalegnn.comm.mpi import library
 
+CHOSEN_BY_USER = "_scalegnn_is_chosen_by_user"  # an attribute of an environment that the Trainer was given
+
 
 class MpiexecEnvironment(fabric.ClusterEnvironment):
     """From the launcher's own variables, which are right inside a SLURM allocation too."""
@@ -79,7 +81,8 @@ def of_this_job(detected: fabric.ClusterEnvironment | None, world_size: int) -> 
     name, numbers = type(detected).__name__, library.under_mpiexec()
     if name in ("LightningEnvironment", "SLURMEnvironment", "MPIEnvironment") and numbers and numbers[1] > 1:
         return MpiexecEnvironment(*numbers)
-    if name in ("LightningEnvironment", "MPIEnvironment") and _are_ranks_of_srun(world_size):
+    is_users = getattr(detected, CHOSEN_BY_USER, False)
+    if name in ("LightningEnvironment", "MPIEnvironment") and not is_users and _are_ranks_of_srun(world_size):
         return InteractiveSlurm(auto_requeue=False)
     return detected
 
@@ -90,6 +93,8 @@ def _are_ranks_of_srun(world_size: int) -> bool:
     That is right for a shell, for independent tasks, and for one task a host that starts its own ranks.
     """
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+    if os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        return False
     if tasks < 2 or "SLURM_PTY_PORT" in os.environ or "LOCAL_RANK" in os.environ:
         return False
     return tasks == world_size or (_has_own_gpu() and world_size == int(os.environ.get("SLURM_STEP_NUM_NODES", 1)))

@@ -8,13 +8,14 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
+import lightning as L
 import pytest
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from lightning_scalegnn.strategy.launch import environments
 from support import ranks
 from support.jobs import SECONDS, Job
-from support.training import assert_same
+from support.training import QUIET, assert_same
 
 STEP = {"SLURM_JOB_NAME": "interactive", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1"}
 
@@ -25,6 +26,7 @@ STEP = {"SLURM_JOB_NAME": "interactive", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TA
     [
         (STEP, 4, True),
         (STEP | {"SLURM_GPUS_PER_TASK": "a100:1"}, 1, True),
+        (STEP | {"SLURM_JOB_NAME": "sweep"}, 4, False),  # Lightning would have taken it, had the user let it.
         (STEP, 1, False),  # independent tasks
         (STEP, 16, False),  # Each task starts ranks of its own.
         (STEP | {"SLURM_PTY_PORT": "1"}, 4, False),  # a shell
@@ -42,6 +44,14 @@ def test_tasks_that_see_one_gpu_each_count_their_hosts_ranks():
     for node, expected in enumerate((4, 4, 3)):
         with mock.patch.dict(os.environ, variables, SLURM_NODEID=str(node)):
             assert environments.ranks_on_this_host(SLURMEnvironment(), 1) == expected
+
+
+@pytest.mark.filterwarnings("ignore:The `srun` command")
+@pytest.mark.parametrize(("plugins", "world_size"), [(list, 4), (lambda: [LightningEnvironment()], 1)])
+def test_an_environment_that_the_user_chose_is_kept(plugins, world_size):
+    task = {"SLURM_GPUS_PER_TASK": "1", "SLURM_TASKS_PER_NODE": "4", "SLURM_NODEID": "0"}
+    with mock.patch.dict(os.environ, STEP | task, SLURM_PROCID="0", SLURM_LOCALID="0"):
+        assert L.Trainer(**QUIET, strategy="scalegnn", devices=1, plugins=plugins()).world_size == world_size
 
 
 @pytest.fixture
