@@ -8,10 +8,11 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Kind
 from lightning_scalegnn.graph.graph import Graph
-from lightning_scalegnn.graph.store.format import as_bytes, manifest_checksum, spans
+from lightning_scalegnn.graph.store.format import manifest_checksum, spans
 from lightning_scalegnn.graph.stored import StoredGraph
 from lightning_scalegnn.graph.typed import AnyGraph, stores
 from lightning_scalegnn.graph.values import Sparse
+from lightning_scalegnn.utils.memory import as_bytes
 
 _KNOWN: "WeakKeyDictionary[Graph, dict[str, str]]" = WeakKeyDictionary()
 

@@ -86,8 +86,7 @@ class Graph(ABC):
 
     def version_of(self, name: str) -> int:
         """It changes when the user writes to a tensor that the graph shares."""
-        value = self.attributes[name].value
-        return 0 if value.is_inference() else value._version
+        return 0
 
     def take_lists(self, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The lists at these `node_rows`, joined, and their bounds."""

@@ -1,5 +1,6 @@
 """A PyG `Data`, checked and indexed."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +17,11 @@ from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.pairs import nest_pair_attributes
 from lightning_scalegnn.graph.values import Sparse, is_ids, length_of
+from lightning_scalegnn.utils.memory import as_bytes
 from scalegnn_kernels import Csr
 
 _ADJACENCY_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+_PROBED_ROWS = 16
 
 
 class MemoryGraph(Graph):
@@ -78,6 +81,12 @@ class MemoryGraph(Graph):
 
     def edge_rows(self, entries: Tensor) -> Tensor:
         return self.edge_ids[entries]
+
+    def version_of(self, name: str) -> int:
+        """No counter sees a write through `.data` or NumPy, so a few rows are read too."""
+        _, value, dim = self.attributes[name]
+        probed = value.movedim(dim, 0)[:: max(1, value.size(dim) // _PROBED_ROWS)]
+        return zlib.crc32(as_bytes(probed).data, 0 if value.is_inference() else value._version)
 
     def slots_where(self, mask: Tensor) -> Tensor:
         return slots_of(mask.nonzero()[:, 0], self.num_nodes).sort().values

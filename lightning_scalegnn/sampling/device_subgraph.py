@@ -114,5 +114,5 @@ class DeviceSubgraph(LocalSubgraph):
         """A number for each of the fibre's nodes, out of a vector that the device keeps."""
         whole, residence = self.targets.fibre_range, self._residence
         make = lambda: of_slots(torch.arange(whole.start, whole.stop, device="cpu")).to(residence.device)  # noqa: E731
-        fibre = self.targets.fibre
-        return residence.once((self._resident, key), make)[fibre - whole.start if whole.start else fibre]
+        fibre, kept = self.targets.fibre, residence.once((self._resident.name, "of nodes", key), make)
+        return kept[fibre - whole.start if whole.start else fibre]

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph import Graph
+from lightning_scalegnn.graph import AnyGraph, Graph
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.utils import device as devices
 from scalegnn_kernels import Csr, cut_block
@@ -16,7 +16,14 @@ from scalegnn_kernels.cutter import Cutter
 T = TypeVar("T")
 
 _UPLOADED_AT_ONCE = 64 << 20  # bytes
+_GRAPHS = 4  # those of the stages, and a second training loader's
 _SHARE_OF_ONE = 0.95  # An attribute that cannot fit leaves the rest of the room to the labels and their like.
+
+
+class _Kept(NamedTuple):
+    value: object
+    version: int
+    nbytes: int
 
 
 class Residence:
@@ -31,19 +38,24 @@ class Residence:
         self.device, self.room, self.used = device, room, 0
         self.streamed: dict[str, float] = {}
         self.drawn_ahead: dict[bool, dict[Hashable, tuple[Tensor, list[int]]]] = {}
-        self._kept: dict[Hashable, object] = {}
+        self._kept: dict[Hashable, _Kept] = {}
+        self._graphs: list[AnyGraph] = []
         self._lock = threading.RLock()  # The sampler's thread and the training thread both ask.
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._kept:
+    def once(self, key: Hashable, make: Callable[[], T], version: int = 0) -> T:
+        """What has another `version` moves in again."""
+        if (kept := self._kept.get(key)) is None or kept.version != version:
             with self._lock, torch.inference_mode(False):
-                if key not in self._kept:
-                    made = make()
+                if (kept := self._kept.get(key)) is not None and kept.version != version:
+                    devices.finish_all_streams(self.device)  # The other stream may still be reading.
+                    self.used, kept = self.used - self._kept.pop(key).nbytes, None
+                if kept is None:
+                    before, made = self.used, make()
                     devices.finish_stream(self.device)  # Both streams will read it.
-                    self._kept[key] = made
-        return self._kept[key]  # type: ignore[return-value]
+                    self._kept[key] = kept = _Kept(made, version, self.used - before)
+        return cast(T, kept.value)
 
-    def whole(self, key: Hashable, name: str, nbytes: int, make: Callable[[], T]) -> T | None:
+    def whole(self, key: Hashable, name: str, nbytes: int, make: Callable[[], T], version: int = 0) -> T | None:
         """`None` if there is no room for all of it."""
 
         def move_in() -> T | None:
@@ -53,27 +65,31 @@ class Residence:
             self.used += nbytes
             return make()
 
-        return self.once(key, move_in)
+        return self.once(key, move_in, version)
 
     def shrink_to(self, room: float) -> None:
-        """Make way for a larger step. What fits moves in again when it is next needed."""
+        """Make way for a larger step."""
         with self._lock:
             if self.used > room:
-                devices.finish_all_streams(self.device)  # The other stream may still be reading.
-                self._kept, self.drawn_ahead, self.used = {}, {}, 0
+                self._clear()
             self.room = room
 
+    def admit(self, graph: AnyGraph) -> None:
+        """A DataModule may build a new graph for each epoch. Those that are still in use will move in again."""
+        with self._lock:
+            if graph not in self._graphs:
+                if len(self._graphs) >= _GRAPHS or self.used > self.room / 2:
+                    self._clear()
+                    self._graphs = []
+                self._graphs.append(graph)
+
+    def _clear(self) -> None:
+        devices.finish_all_streams(self.device)
+        self._kept, self.drawn_ahead, self.used = {}, {}, 0
+
     def rows(self, graph: Graph, name: str, slots: range) -> "ResidentRows":
-        """Of a node attribute. If the user has written to it since, it moves in again."""
-        key, version = (graph, name, slots), graph.version_of(name)
-        rows = self.once(key, lambda: ResidentRows(self, graph, name, slots))
-        if rows.version != version:
-            with self._lock:
-                devices.finish_all_streams(self.device)
-                self.used -= rows.nbytes
-                self._kept.pop(key, None)
-            return self.rows(graph, name, slots)
-        return rows
+        """Of a node attribute."""
+        return self.once((graph, name, slots), lambda: ResidentRows(self, graph, name, slots), graph.version_of(name))
 
     def block(self, graph: Graph, targets: NodePartition, sources: NodePartition) -> "ResidentBlock | None":
         rows, columns = targets.target_range, tuple(sources.source_ranges)
@@ -92,7 +108,7 @@ class ResidentRows:
 
     def __init__(self, residence: Residence, graph: Graph, name: str, slots: range) -> None:
         _, value, self._dim = graph.attributes[name]
-        self._graph, self._name, self._first, self.version = graph, name, slots.start, graph.version_of(name)
+        self._graph, self._name, self._first = graph, name, slots.start
         row_bytes = value.nbytes // max(1, value.size(self._dim))
         kept = torch.arange(slots.start, slots.stop, device="cpu")
         self._places: Tensor | None = None  # of each slot's row among those that are kept, or -1
@@ -102,8 +118,7 @@ class ResidentRows:
             self._places[kept - slots.start] = torch.arange(len(kept), device="cpu")
             residence.streamed[f"`{name}`"] = len(kept) / max(1, len(slots))
         self._values = _uploaded(graph, name, graph.node_rows(kept), residence.device)
-        self.nbytes = self._values.nbytes
-        residence.used += self.nbytes
+        residence.used += self._values.nbytes
 
     def take(self, slots: Tensor, on_host: Callable[[], Tensor]) -> Tensor:
         """The rows at `slots`, which are on the device. `on_host` returns the same slots, without asking the device."""
@@ -126,6 +141,7 @@ class ResidentBlock:
 
     def __init__(self, residence: Residence, graph: Graph, rows: range, columns: Sequence[range], matrix: Csr) -> None:
         self._residence, self._graph, self._rows, self._columns = residence, graph, rows, columns
+        self.name = graph, rows, columns  # A key that held the block itself would keep it on the device.
         self.nnz, transposed = matrix.nnz, _fresh(matrix).t()
         self.is_symmetric = list(columns) == [rows] and _equal(transposed, transposed.t())
         self.cutter = Cutter(_fresh(matrix).to(residence.device))
@@ -143,19 +159,19 @@ class ResidentBlock:
             self._residence.used += order.nbytes
             return order.to(self._residence.device)
 
-        return self._residence.once((self, "order"), move_in)
+        return self._residence.once((self.name, "order"), move_in)
 
     def edge_values(self, name: str) -> Tensor | None:
         """An edge attribute in the order of the block's entries, if there is room for it."""
         graph, (_, value, dim) = self._graph, self._graph.attributes[name]
-        key, nbytes = (self, name, graph.version_of(name)), self.nnz * (value.nbytes // max(1, value.size(dim)))
+        key, nbytes = (self.name, name), self.nnz * (value.nbytes // max(1, value.size(dim)))
         make = lambda: _uploaded(graph, name, graph.edge_rows(self._entries()), self._residence.device)  # noqa: E731
-        return self._residence.whole(key, f"`{name}`", nbytes, make)
+        return self._residence.whole(key, f"`{name}`", nbytes, make, graph.version_of(name))
 
     def edge_ids(self) -> Tensor | None:
         ids, residence = self._graph.edge_ids, self._residence
         make = lambda: ids[self._entries()].to(residence.device)  # noqa: E731
-        return residence.whole((self, "ids"), "the edges' ids", self.nnz * ids.itemsize, make)
+        return residence.whole((self.name, "ids"), "the edges' ids", self.nnz * ids.itemsize, make)
 
     def _entries(self) -> Tensor:
         entries = _host_block(self._graph, self._rows, self._columns, with_entries=True)[1]

@@ -59,6 +59,8 @@ class Batches:
                 self._report.samples(source)
         else:
             grid = pool.flat_grid(training)
+        if pool.residence is not None:
+            pool.residence.admit(source.graph)
         owners = pool.world.size if table_sizes and grid.data.size > 1 else 0
         rank = replace(GridRank.of(grid, pool.residence), trains=training, table_owners=owners)
         # The sampler's thread also tells the other ranks of the walks' table which rows the batch will need.

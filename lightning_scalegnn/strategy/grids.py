@@ -199,7 +199,7 @@ class GridPool:
         self.shapes, self.offloader = {}, self.budget.offloader(self.world)
         if self.world.device.type != "cpu":
             stated = os.environ.get(_RESIDENT)
-            room = planner.most_room(self._cluster) if stated is None else parse_bytes(_RESIDENT, stated)
+            room = planner.most_room(self._cluster) if stated is None else parse_bytes(_RESIDENT, stated, True)
             self.residence = Residence(self.world.device, room)
 
     def plan_for(self, model: planner.Model) -> None:

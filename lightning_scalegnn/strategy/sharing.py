@@ -12,8 +12,7 @@ from torch import Tensor
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.graph.in_memory import MemoryGraph
-from lightning_scalegnn.graph.store.format import as_bytes
-from lightning_scalegnn.utils.memory import is_held_elsewhere
+from lightning_scalegnn.utils.memory import as_bytes, is_held_elsewhere
 
 MIN_BYTES = 1 << 20
 

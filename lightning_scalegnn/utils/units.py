@@ -5,11 +5,13 @@ import re
 _PREFIXES = "KMGT"
 
 
-def parse_bytes(name: str, text: str) -> float:
+def parse_bytes(name: str, text: str, may_be_zero: bool = False) -> float:
     """Such as `8GiB`, `500 MB`, `1e9` or `inf`. `name` is where the text came from."""
     match = re.fullmatch(rf"\s*(inf|[\d.]+(?:e\d+)?)\s*(?:([{_PREFIXES}])(i)?)?B?\s*", text, re.IGNORECASE)
-    if match is None or not re.fullmatch(r"inf|\d*\.?\d+(e\d+)?", match[1], re.IGNORECASE) or float(match[1]) == 0:
-        raise ValueError(f"{name} is {text!r}, but must be a size above zero, such as 8GiB or 500MB.")
+    is_number = match is not None and re.fullmatch(r"inf|\d*\.?\d+(e\d+)?", match[1], re.IGNORECASE)
+    if match is None or not is_number or not (may_be_zero or float(match[1])):
+        size = "a size" if may_be_zero else "a size above zero"
+        raise ValueError(f"{name} is {text!r}, but must be {size}, such as 8GiB or 500MB.")
     power = _PREFIXES.index(match[2].upper()) + 1 if match[2] else 0
     return float(match[1]) * (1024 if match[3] else 1000) ** power
 

@@ -1,9 +1,14 @@
 """Samples that are drawn and cut on a device equal the host's, on every rank of any grid."""
 
+import gc
 import itertools
 import math
+import os
+import weakref
 from dataclasses import replace
+from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,6 +19,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.sampling import GridRank, Residence
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
+from support.training import QUIET, Classifier
 
 pytestmark = needs_triton
 
@@ -103,14 +109,49 @@ def test_what_does_not_fit_is_streamed_and_named():
     assert 0 < streamed["`x`"] < 1 and "the adjacency" not in streamed
 
 
-def test_a_write_to_the_users_features_reaches_the_device():
+@pytest.mark.parametrize("through", [lambda tensor: tensor, lambda tensor: tensor.data])
+def test_a_write_to_the_users_attributes_reaches_the_device_and_leaves_no_copy(through):
     def run():
         from support.simulated_device import DEVICE
 
         data, rank = graphs.directed(), GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, math.inf))
         sampler = ScaleGNNDataModule(data, batch_size=20).train_dataloader().source
-        before = sampler.local_batch(0, 0, 0, rank).nodes[None].values("x")
-        data.x *= 2
-        assert torch.equal(sampler.local_batch(0, 0, 0, rank).nodes[None].values("x"), 2 * before)
+
+        def read():
+            local = sampler.local_batch(0, 0, 0, rank)
+            return local.nodes[None].values("x"), local.edges[None].block_values("edge_weight"), rank.residence.used
+
+        x, weights, used = read()
+        through(data.x).mul_(2), through(data.edge_weight).mul_(2)
+        assert_close(read(), (2 * x, 2 * weights, used))
 
     simulated_ranks.run(1, run, triton=False)
+
+
+def fit_on_new_graphs(room):
+    """The losses, and how many of the graphs are still alive at the end."""
+    from support.simulated_device import SimulatedAccelerator
+
+    made, alive = [], []
+
+    class Module(Classifier):
+        def train_dataloader(self):
+            loader = ScaleGNNDataModule(graphs.directed(seed=len(made)), batch_size=40).train_dataloader()
+            made.append(weakref.ref(loader.source.graph))
+            return loader
+
+        def on_train_end(self):
+            gc.collect()
+            alive.extend(graph for graph in made if graph() is not None)
+
+    torch.manual_seed(0)
+    options = QUIET | {"accelerator": SimulatedAccelerator(), "reload_dataloaders_every_n_epochs": 1, "max_epochs": 7}
+    with mock.patch.dict(os.environ, SCALEGNN_RESIDENT=room):
+        L.Trainer(**options, strategy="scalegnn", devices=1, limit_val_batches=0).fit(module := Module())
+    return module.losses, len(alive)
+
+
+def test_old_graphs_leave_the_device_and_no_room_gives_the_same_losses():
+    [(losses, alive)] = simulated_ranks.run(1, fit_on_new_graphs, "1GB", triton=False)
+    assert alive <= 4
+    assert_close(simulated_ranks.run(1, fit_on_new_graphs, "0", triton=False)[0][0], losses, rtol=1e-5, atol=1e-6)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.utils.atomic import sync
+from lightning_scalegnn.utils.memory import as_bytes
 
 VERSION = 2
 PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases read it
@@ -52,12 +53,6 @@ def spans(length: int, row_bytes: int = 8) -> Iterator[tuple[int, int]]:
     """Cut `range(length)` into runs of bounded size."""
     step = max(1, RUN_BYTES // max(row_bytes, 8))
     return ((start, min(start + step, length)) for start in range(0, length, step))
-
-
-def as_bytes(values: Tensor) -> np.ndarray:
-    """Flat bytes, since NumPy lacks some of torch's dtypes."""
-    flat = values.contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()  # one element may have any stride
 
 
 class ArrayWriter:

@@ -10,9 +10,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lightning_scalegnn.graph.attributes import Kind
-from lightning_scalegnn.graph.store.format import REPAIR, as_bytes, spans
+from lightning_scalegnn.graph.store.format import REPAIR, spans
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest
+from lightning_scalegnn.utils.memory import as_bytes
 from scalegnn_kernels.hashing import stream_in_torch
 
 _BLOCK_BYTES = 1 << 20  # It stays in the cache for the checksum and both bounds.

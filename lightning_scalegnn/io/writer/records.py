@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import FEATURES
-from lightning_scalegnn.graph.store.format import DTYPES, ArrayWriter, as_bytes, dtype_name
+from lightning_scalegnn.graph.store.format import DTYPES, ArrayWriter, dtype_name
 from lightning_scalegnn.graph.validation import first_not_finite, not_finite
+from lightning_scalegnn.utils.memory import as_bytes
 
 
 class Columns:
