@@ -27,9 +27,11 @@ from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.ops import block
 from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.sampling.schedule import Schedule
+from lightning_scalegnn.sampling.usage import Usage
 from scalegnn_kernels import Csr, release_buffers
 
 NODES, EDGES, FEATURES, CLASSES, LABELLED = 111_059_956, 1_615_685_872, 128, 172, 0.011
@@ -135,15 +137,21 @@ class _RankZerosPart(Graph):
 def _fake_world(size: int) -> Iterator[World]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    send = Group._send
+    send, compacted = Group._send, block.Side.compacted
 
     def send_and_receive_zeros(group: Group, outgoing: Any, incoming: dict[int, Tensor], *rest: Any) -> Any:
         for tensor in incoming.values():
             tensor.zero_()
         return send(group, outgoing, incoming, *rest)
 
-    def wanted_rows(group: Group, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def compacted_alike(side: block.Side, usage: Usage, sizes: np.ndarray, grid: Grid) -> Any:
         """Each rank wants as many of this one's rows as this one wants of it."""
+        sizes = sizes.copy()
+        for number, member in enumerate(side.axis.members):
+            sizes[grid.replica.members.index(member), [0, number]] = usage.counts[number], usage.counts[0]
+        return compacted(side, usage, sizes, grid)
+
+    def wanted_rows(group: Group, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         group.start_all_to_all(rows, sent, received)()
         own = rows[: sent[0]]
         return torch.cat([own, *(own[torch.randint(len(own), (count,)).sort().values] for count in received[1:])])
@@ -157,7 +165,11 @@ def _fake_world(size: int) -> Iterator[World]:
     }
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        with mock.patch.multiple(Group, **supplied), mock.patch.dict("os.environ", SCALEGNN_SHARED_MEMORY="0"):
+        with (
+            mock.patch.multiple(Group, **supplied),
+            mock.patch.object(block.Side, "compacted", compacted_alike),
+            mock.patch.dict("os.environ", SCALEGNN_SHARED_MEMORY="0"),
+        ):
             world = World(torch.device("cpu"))
             world.run.overlap = True
             yield world

@@ -64,9 +64,9 @@ def calls(num_nodes: int, device: torch.device, width: int = models.WIDTH) -> di
     }
 
 
-def sweep(calls: dict[str, Callable[[], Any]], **timing: Any) -> None:
+def sweep(kernels: dict[str, Callable[[], Any]], **timing: Any) -> None:
     rows = [["kernel and setting", "ms", "/ as it is"]]
-    for name, call in calls.items():
+    for name, call in kernels.items():
         rows.append([name, f"{(own := time_calls(call, **timing)[0]):.3f}", "1.00"])
         for setting in SWEEPS[name]:
             with mock.patch.multiple(f"scalegnn_kernels.gpu.{name}", **setting):
