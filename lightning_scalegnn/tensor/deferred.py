@@ -5,6 +5,7 @@ Nothing here communicates. So it does not matter when, or on which ranks, an exp
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -131,6 +132,11 @@ class Expr:
 def may_defer() -> bool:
     """Not under `torch.utils.checkpoint`, whose two passes must save the same tensors in the same order."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def saving_for_writes() -> AbstractContextManager[object]:
+    """What autograd saves inside it is copied before a write. Torch would not have saved it, or not written."""
+    return torch.autograd.graph.saved_tensors_hooks(*_HOOKS) if may_defer() else nullcontext()
 
 
 def rows_of(source: Expr | Tensor, indices: Tensor | None) -> Tensor:

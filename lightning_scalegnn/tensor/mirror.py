@@ -74,6 +74,7 @@ class Mirror:
             with _recording(self.copy, shard):
                 self._write(shard, self.copy)
                 if torch.is_grad_enabled():  # A view's gradient must pass through its source, whose hooks expect it.
+                    before_write(self.copy)
                     self.copy.copy_(self._read(shard))
         else:
             before_write(self.copy)

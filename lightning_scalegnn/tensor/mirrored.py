@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lightning_scalegnn.tensor.deferred import saving_for_writes
 from lightning_scalegnn.tensor.mirror import Mirror, update
+from lightning_scalegnn.tensor.sharded import writes_in_place
 from lightning_scalegnn.utils.memory import memory_of
 
 
@@ -26,6 +28,8 @@ class MirroredTensor(Tensor):
         views = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
         with ExitStack() as stack:
             lists = dict(stack.enter_context(_as_plain(view)) for view in views.values())
+            if writes_in_place(func, kwargs or {}):  # The mirror then writes to the view once more.
+                stack.enter_context(saving_for_writes())
             result = func(*args, **kwargs or {})
         for memory, mirrors in lists.items():
             mark_views(result, memory, mirrors)

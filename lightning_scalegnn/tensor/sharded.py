@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -13,7 +13,7 @@ from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged, backing, paged
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
-from lightning_scalegnn.tensor.deferred import Expr, before_write
+from lightning_scalegnn.tensor.deferred import Expr, before_write, saving_for_writes
 from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import frames
@@ -309,13 +309,20 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
         before_write(args[0].to_local())
         if func is not Tensor.requires_grad_:
             args[0].selections = ()  # They belong to the values that are overwritten.
-    try:
-        result = RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
-    except NoRule:
-        result = FALLBACKS["gather"](func, *args, **kwargs)
+        with saving_for_writes() if args[0].mirrors else nullcontext():  # Its mirror writes to it once more.
+            result = _by_rule(func, args, kwargs)
+    else:
+        result = _by_rule(func, args, kwargs)
     if args and isinstance(args[0], ShardedTensor) and args[0].mirrors:
         mirror.update(args[0].mirrors)
     return _as_torch_would(result, func, args) if isinstance(result, Tensor) else result
+
+
+def _by_rule(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return RULES.get(func, FALLBACKS["gather"])(func, *args, **kwargs)
+    except NoRule:
+        return FALLBACKS["gather"](func, *args, **kwargs)
 
 
 def _as_torch_would(result: Tensor, func: TorchFunction, args: Sequence[Any]) -> Tensor:

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from support.fuzz.comparison import Setting, fuzz
+from support.fuzz.comparison import Setting, fuzz, verdicts
+from support.fuzz.programs import Program
 
 # Each with the number of programs in `make test`, and in `make test-long`.
 SETTINGS = {
@@ -37,3 +38,11 @@ def test_random_programs_equal_torch(setting, seed, count):
     print(dict(counts))
     assert not faults, "\n".join(faults)
     assert counts["same"] >= 0.8 * count
+
+
+@pytest.mark.parametrize("setting", [Setting((2, 1, 1)), Setting(budget=12_000)], ids=["two ranks", "a budget"])
+def test_a_write_may_change_what_backward_would_read_again(setting):
+    writes = ["v0[:3].relu_()", "v0[:5][1:].tanh_()", "v0[2].relu_()", "v0.diagonal().sigmoid_()"]
+    writes.append("v0 += torch.autograd.grad(v0.tanh().sum(), v0, create_graph=True)[0]")
+    programs = [Program((9, 9, 4), ["v0 = lin(a)", write]) for write in writes]
+    assert verdicts(setting, programs) == [("same", None)] * len(writes)

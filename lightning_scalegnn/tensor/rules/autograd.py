@@ -1,6 +1,7 @@
 """Autograd's interface, forwarded to the local tensors."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import mirror
-from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.tensor.deferred import before_write, saving_for_writes
 from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share, whole
@@ -190,7 +191,9 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
     roots, pieces = [*map(local_of, outputs)], [_pieces(tensor) for tensor in inputs]
     lenient = {"allow_unused": True} if any(len(group) > 1 for group in pieces) else {}
-    flat = iter(func(roots, [p for group in pieces for p in group], _seeds(outputs, grad_outputs), **options | lenient))
+    flat_pieces, seeds = [piece for group in pieces for piece in group], _seeds(outputs, grad_outputs)
+    with saving_for_writes() if options.get("create_graph") else nullcontext():  # A fused pass saves its input again.
+        flat = iter(func(roots, flat_pieces, seeds, **options | lenient))
     grads = tuple(_assembled(t, [next(flat) for _ in group]) for t, group in zip(inputs, pieces, strict=True))
     if not options.get("allow_unused") and any(grad is None for grad in grads):
         raise RuntimeError("One of the differentiated tensors was not used in the graph. Set `allow_unused=True`.")

@@ -5,6 +5,7 @@ import random
 import re
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -127,12 +128,17 @@ def _reference(setting, program, noise=0.0):
     return results, backward
 
 
+def _all_sharded(setting, jobs):
+    with simulated_ranks.quick_permutations() if setting.simulated else nullcontext():
+        return [_sharded(setting, *job) for job in jobs]
+
+
 def _on_ranks(setting, jobs):
     """For each job, each rank's results."""
     run = simulated_ranks.run if setting.simulated else ranks.run
     try:
         size = math.prod(setting.axes) * setting.replicas
-        return list(zip(*run(size, lambda: [_sharded(setting, *job) for job in jobs]), strict=True))
+        return list(zip(*run(size, _all_sharded, setting, jobs), strict=True))
     except (ranks.RankError, EOFError, OSError) as error:
         if len(jobs) == 1:
             return [[{"error": (f"The ranks failed: {str(error)[-300:]}", None, [])}]]
@@ -152,6 +158,16 @@ def _difference(expected, got):
     return None
 
 
+def _misleads_torch(setting, program, expected):
+    """Whether torch's own checkpoint is wrong, as it is if an input has since come to need a gradient."""
+    if setting.random or "use_reentrant=False" not in str(program) or "requires_grad_" not in str(program):
+        return False
+    names = scope(new_net(program.shape), graph(program.shape, setting.typed, 0.0).clone)
+    names["checkpoint"] = lambda function, *args, use_reentrant: function(*args)
+    direct = execute(names, program.lines, True, is_plain=True)
+    return "error" not in direct and _difference(expected, direct) is not None
+
+
 def _verdict(setting, program, expected, of_ranks):
     """A word, and for a fault what it is."""
     for got in of_ranks:
@@ -160,6 +176,10 @@ def _verdict(setting, program, expected, of_ranks):
             is_refused = all(any(text in each.get("error", [""])[0] for text in allowed) for each in of_ranks)
             return ("refused", None) if is_refused else ("error", got["error"])
         if difference := _difference(expected, got):
+            if ODD_FLAGS in expected and "use_reentrant=True" in str(program):  # It asks for the flag.
+                return "refused", None
+            if _misleads_torch(setting, program, expected):
+                return "invalid", None
             # At a tie or a threshold, rounding alone decides.
             noisy, _ = _reference(setting, program, noise=1e-5)
             return ("unstable", None) if "error" in noisy or _difference(expected, noisy) else ("wrong", difference)
