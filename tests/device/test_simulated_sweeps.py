@@ -52,12 +52,12 @@ def kept_grid(axes, budget):
 
 
 def check_rule(name, axes, budget):
-    with mock.patch.dict(rules.NAMES, torch=TorchOnDevice()):
+    with mock.patch.dict(rules.NAMES, torch=TorchOnDevice()), simulated_ranks.quick_permutations():
         return rules.check(kept_grid(axes, budget), rules.CASES[name], "directed")
 
 
 def check_layer(name, axes, budget):
-    with mock.patch.object(layer_sweep, "torch", TorchOnDevice()):
+    with mock.patch.object(layer_sweep, "torch", TorchOnDevice()), simulated_ranks.quick_permutations():
         return layer_sweep.check(kept_grid(axes, budget), layer_sweep.CASES[name])
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_scalegnn.comm.context import Tier
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.ops import attention as on_grid
+from lightning_scalegnn.ops.tiled import attention as tiled
 from support import ROOT, graphs
 from support.graphs import EDGE_FEATURES as D
 from support.graphs import FEATURES as F
@@ -120,10 +121,12 @@ def check(grid, case):
     with (
         mock.patch.object(fused, "operator", wraps=fused.operator) as product,
         mock.patch.object(on_grid, "attend", wraps=on_grid.attend) as attention,
+        mock.patch.object(tiled, "attend", wraps=tiled.attend) as in_tiles,
     ):
         build = lambda: getattr(gnn, name)(*arguments())  # noqa: E731
         gathered = compare(grid, graphs.sample_of(data), apply, build, ("x", "edge_weight", "edge_attr"))
-    tier = Tier.GATHER if gathered else Tier.FUSED if product.called or attention.called else Tier.GENERAL
+    is_fused = product.called or attention.called or in_tiles.called
+    tier = Tier.GATHER if gathered else Tier.FUSED if is_fused else Tier.GENERAL
     if isinstance(layers[-1], gnn.MessagePassing):
         assert grid.run.layer_tiers[layers[-1]] == tier, "The run's report would name another tier."
     return "gathers" if gathered else tier.name.lower(), sorted(gathered)
