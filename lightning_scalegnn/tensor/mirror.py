@@ -97,10 +97,10 @@ class Alias(Mirror):
 
 
 def _recording(source: Tensor, target: Tensor) -> torch.set_grad_enabled:
-    """A write through `.detach()` is made in grad mode too, and may be meant for a parameter."""
+    """A write through `.detach()` is made in grad mode too, and may be meant for a parameter or a `no_grad` view."""
     base = target if target._base is None else target._base
-    is_recorded = torch.is_grad_enabled() and source.requires_grad and not (base.is_leaf and base.requires_grad)
-    return torch.set_grad_enabled(is_recorded)
+    is_recorded = torch.is_grad_enabled() and source.requires_grad
+    return torch.set_grad_enabled(is_recorded and not any(t.requires_grad and t.is_leaf for t in (base, target)))
 
 
 def update(mirrors: list[Mirror]) -> None:

@@ -155,7 +155,7 @@ class ShardedTensor(Tensor):
         return view
 
     def rebind(self, source: "ShardedTensor") -> None:
-        """Take the memory of a tensor with the same layout and strides, and leave the old to its views: `.data =`."""
+        """Take the memory of a tensor with the same layout, and leave the old to its views: `.data =`."""
         local, new = self.to_local(), source.to_local().detach()
         old = local.detach()
         for link in self.mirrors:
@@ -164,14 +164,20 @@ class ShardedTensor(Tensor):
         local.data = new
         if isinstance(local, Paged):
             local.backing = backing(new)
+        if source.stride() != self.stride():
+            self._take_strides(source)
         self.mirrors, self.cache, self.selections = source.mirrors, TensorCache(), ()
         mirror.add(self.mirrors, mirror.Alias(local, new, self.rows.group))
 
     def become(self, view: "ShardedTensor") -> None:
         """Take on the shape of a view of this tensor, for operations such as `unsqueeze_`."""
+        self._take_strides(view)
+        self.__dict__.update(view.__dict__)
+
+    def _take_strides(self, other: "ShardedTensor") -> None:
         with torch._C.DisableTorchFunctionSubclass():
-            self.data = view
-        self.__dict__.update(view.__dict__, is_permuted=view.is_permuted)
+            self.data = other
+        self.is_permuted = other.is_permuted
 
     def twin(self) -> Tensor:
         """A tensor without data that has the global shape and strides, so that all ranks decide alike."""

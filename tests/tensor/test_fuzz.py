@@ -46,3 +46,19 @@ def test_a_write_may_change_what_backward_would_read_again(setting):
     writes.append("v0 += torch.autograd.grad(v0.tanh().sum(), v0, create_graph=True)[0]")
     programs = [Program((9, 9, 4), ["v0 = lin(a)", write]) for write in writes]
     assert verdicts(setting, programs) == [("same", None)] * len(writes)
+
+
+@pytest.mark.parametrize("setting", [Setting(), Setting((2, 1, 1))], ids=["one rank", "two ranks"])
+def test_what_is_done_without_gradients_leaves_a_tensor_usable(setting):
+    programs = [
+        ["v0 = a[:, :2]", "with torch.no_grad(): v0.data = v0.flip(0)", "v1 = v0.view(-1)", "v1.mul_(2)"],
+        ["v0 = lin(a)", "with torch.no_grad(): v1 = v0[:, 0]", "v2 = v1[3:]", "v2.data.mul_(2)"],
+        ["with torch.no_grad(): a.t_()", "a += b[:, None]"],
+    ]
+    assert verdicts(setting, [Program((9, 9, 4), lines) for lines in programs]) == [("same", None)] * len(programs)
+
+
+def test_a_hook_sees_the_whole_gradient_through_a_reentrant_checkpoint():
+    lines = ["v0 = lin(a)", "v1 = checkpoint(lin, v0, use_reentrant=True)"]
+    lines.append("lin.weight.register_post_accumulate_grad_hook(halve)")
+    assert verdicts(Setting((2, 1, 1)), [Program((9, 9, 4), lines)]) == [("listed", None)]

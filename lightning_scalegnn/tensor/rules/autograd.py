@@ -137,6 +137,7 @@ def _set_data(func: Any, input: ShardedTensor, value: Tensor) -> None:
         return
     before_write(input.to_local())
     value, twin = value.detach(), input.twin()
+    twin = twin.contiguous() if value.is_contiguous() else twin
     is_alike = isinstance(value, ShardedTensor) and (value.rows, value.row_dim) == (input.rows, input.row_dim)
     if not (is_alike and value.stride() == twin.stride()):
         rows = in_order_of(twin, local_like(value, input).to(input.device, copy=True))

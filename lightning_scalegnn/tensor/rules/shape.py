@@ -71,7 +71,8 @@ def reshape_in_place(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any)
             "`retain_grad`, which would lose its gradient. Use its out-of-place form."
         )
     torch.autograd.graph.increment_version(local)  # torch counts it as a write.
-    view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
+    with torch.enable_grad():  # torch refuses later writes to a view that was taken under `no_grad`.
+        view = sharded(getattr(input, func.__name__[:-1])(*args, **kwargs))
     input.become(view)
     return input
 

@@ -168,6 +168,15 @@ def _misleads_torch(setting, program, expected):
     return "error" not in direct and _difference(expected, direct) is not None
 
 
+def _calls_hooks_once(setting, program, got):
+    """A listed difference: a reentrant checkpoint calls no hook with a part of a parameter's gradient."""
+    if "_hook" not in str(program):
+        return False
+    lines = [line.replace("use_reentrant=True", "use_reentrant=False") for line in program.lines]
+    once, _ = _reference(setting, program._replace(lines=lines))
+    return "error" not in once and _difference(once, got) is None
+
+
 def _verdict(setting, program, expected, of_ranks):
     """A word, and for a fault what it is."""
     for got in of_ranks:
@@ -180,6 +189,8 @@ def _verdict(setting, program, expected, of_ranks):
                 return "refused", None
             if _misleads_torch(setting, program, expected):
                 return "invalid", None
+            if _calls_hooks_once(setting, program, got):
+                return "listed", None
             # At a tie or a threshold, rounding alone decides.
             noisy, _ = _reference(setting, program, noise=1e-5)
             return ("unstable", None) if "error" in noisy or _difference(expected, noisy) else ("wrong", difference)
