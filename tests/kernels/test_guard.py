@@ -27,6 +27,7 @@ BY_MODULE = {
     "moments": triton_cases.check_moments,
     "normalising": triton_cases.check_normalising,
     "randomness": triton_cases.check_draws,
+    "neighbours": triton_cases.check_neighbours,
     "attention": triton_cases.check_attention,
 }
 CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass}

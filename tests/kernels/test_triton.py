@@ -44,7 +44,7 @@ def test_interpreted_sweep():
 def test_kernels_compile_for_nvidia_and_amd(extent, tmp_path):
     compiled = run_script("triton_targets.py", extent, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
-    kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander"]
+    kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander", "_choose"]
     expected = itertools.product(["sm_80", "sm_90", "gfx90a", "gfx942"], kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 

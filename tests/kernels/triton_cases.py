@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from attention_cases import assert_attention_matches
+from neighbour_cases import FORMS, chosen_lists, random_choice
 from pass_cases import EVERY_STAGE, OPERANDS, assert_pass_matches, random_operands
 from sparse_cases import to_dense
 
@@ -20,6 +21,7 @@ from scalegnn_kernels import (
     fused,
     jit,
     moments,
+    neighbours,
     normalising,
     permutation,
     permute,
@@ -37,6 +39,7 @@ GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_back
 GUARDS += [cutter._write_in_triton, product._dots_in_triton, permutation._walk_in_triton, moments._moments_in_triton]
 GUARDS += [normalising._degrees_in_triton, normalising._normalise_in_triton, randomness._uniform_in_triton]
 GUARDS += [walking._step_in_triton, walking._wander_in_triton, function._triton_forward, function._triton_backward]
+GUARDS += [neighbours._choose_in_triton]
 
 
 def by_numba(function, *args):
@@ -156,6 +159,12 @@ def check_draws(device):
     assert torch.equal(got.cpu(), by_numba(walking.windows, expected, offsets, 77, 3))
 
 
+def check_neighbours(device):
+    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, -1, 1, 4), strict=True)):
+        on_host, on_device = (random_choice([0, 3, 150, 9], form, fan_out, seed, where) for where in ("cpu", device))
+        assert chosen_lists(neighbours.choose(*on_device)) == chosen_lists(by_numba(neighbours.choose, *on_host)), form
+
+
 def check_attention(device):
     matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 6, 7], device=device))
     assert_attention_matches(matrix, "dot", 3, 5, depth=2, p=0.3, with_scores=True)
@@ -175,7 +184,7 @@ def sweep(device):
 
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
-CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_attention]
+CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_neighbours, check_attention]
 
 if __name__ == "__main__":
     jit.NUMBA_DEVICES.clear()

@@ -11,7 +11,19 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
 from scalegnn_kernels.attention import Operands, Settings, Upstream
-from scalegnn_kernels.gpu import attention, cut, fused, guard, moments, normalising, permutation, product, randomness
+from scalegnn_kernels.gpu import (
+    attention,
+    cut,
+    fused,
+    guard,
+    moments,
+    neighbours,
+    normalising,
+    permutation,
+    product,
+    randomness,
+)
+from scalegnn_kernels.neighbours import Choice
 from scalegnn_kernels.normalising import Loops
 from scalegnn_kernels.stages import Stages
 
@@ -43,6 +55,10 @@ def launch_sparse(dtype, width, index_dtype, optional):
     values, loops = floats if optional else None, Loops(0, 0, 1, 1.0, optional)
     normalising.normalise(indptr, indices, values, loops, floats, *normalising.degrees(indptr, indices, values, loops))
     moments.moments(dense)
+    shared = Choice(3, 2**63, rows, True, floats > 0, indptr, False, rows, False, floats)
+    neighbours.choose(
+        rows, indptr, indices, shared if optional else Choice(3, 1, None, times=indptr, limits=rows, latest=True), 3
+    )
     permutation.walk(rows, 5, 2**63, optional)
     randomness.uniform(rows, 2**63, 2)
     randomness.step(rows, rows, indptr, indices, 2**63, 0)

@@ -24,11 +24,15 @@ def stream(seed: tl.tensor, keys: tl.tensor) -> tl.tensor:
 @triton.jit
 def levels(seed: tl.tensor, keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """`draw(stream(seed, key), column)` without its spare bits, for keys and columns that broadcast."""
-    state = stream(seed, keys)
-    x = state.to(tl.uint32) + columns.to(tl.uint32) * _STEP_32
+    return (draw(stream(seed, keys), columns) >> _SPARE_BITS).to(tl.int32)
+
+
+@triton.jit
+def draw(state: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    x = state.to(tl.uint32) + counters.to(tl.uint32) * _STEP_32
     x = (x ^ (x >> 16)) * _FIRST_32 + (state >> 32).to(tl.uint32)
     x = (x ^ (x >> 15)) * _SECOND_32
-    return ((x ^ (x >> 16)) >> _SPARE_BITS).to(tl.int32)
+    return x ^ (x >> 16)
 
 
 @triton.jit

@@ -1,0 +1,131 @@
+"""Choosing entries in Triton: a program for each row bisects for a threshold, and then writes the entries below it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from scalegnn_kernels import neighbours
+from scalegnn_kernels.gpu.elements import draw, stream
+from scalegnn_kernels.hashing import signed
+from scalegnn_kernels.neighbours import Choice
+
+_OPTIONS = {"ENTRIES": 64, "num_warps": 1}
+_NEVER, _STEP_BITS = tl.constexpr(neighbours.NEVER), tl.constexpr(neighbours.STEP_BITS)
+
+
+def choose(rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, room: int) -> tuple[Tensor, ...]:
+    table = None if choice.weights is None else neighbours.exponentials(rows.device)
+    bounds, chosen = rows.new_zeros(len(rows) + 1), rows.new_full((2, room), -1)
+    tensors = choice.streams, choice.repeats, choice.times, choice.limits, choice.weights, table
+    arguments = rows, indptr, indices, *tensors, bounds, *chosen, choice.most, signed(choice.seed)
+    flags = {"BY_COLUMN": choice.by_column, "OF_COLUMNS": choice.times_of_columns, "LATEST": choice.latest} | _OPTIONS
+    _choose[(len(rows),)](*arguments, COUNTS=True, **flags)
+    bounds.cumsum_(0)
+    _choose[(len(rows),)](*arguments, COUNTS=False, **flags)
+    return bounds, *chosen
+
+
+@triton.jit(do_not_specialize=["most", "seed"])
+def _choose(
+    rows: tl.tensor,
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    streams: tl.tensor,
+    repeats: tl.tensor,
+    times: tl.tensor,
+    limits: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    bounds: tl.tensor,
+    entries: tl.tensor,
+    columns: tl.tensor,
+    most: tl.int64,
+    seed: tl.int64,
+    COUNTS: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
+    OF_COLUMNS: tl.constexpr,
+    LATEST: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:
+    at, zero = tl.program_id(0), tl.zeros((), tl.int64)
+    row = tl.load(rows + at)
+    first, stop = tl.load(indptr + row), tl.load(indptr + row + 1)
+    state = stream(seed, zero if streams is None else tl.load(streams + at))
+    limit = zero if limits is None else tl.load(limits + at)
+    # Fewer than `most` priorities are at most `low`, and enough are at most `high`.
+    low, high, below, within = zero - 1, zero + (1 << 32), zero, stop - first
+    if times is not None or weights is not None:
+        low, high, within, start = zero + _NEVER, zero - _NEVER, zero, first
+        while start < stop:
+            own = _priorities(
+                start + tl.arange(0, ENTRIES), first, stop, state, limit,
+                indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+            )  # fmt: skip
+            low, high = tl.minimum(low, tl.min(own) - 1), tl.maximum(high, tl.max(tl.where(own == _NEVER, high, own)))
+            within += tl.sum((own != _NEVER).to(tl.int64))
+            start += ENTRIES
+    if COUNTS:
+        tl.store(bounds + at + 1, tl.minimum(within, most))
+    else:
+        while (within > most) & (low + 1 < high):
+            middle, found, start = (low >> 1) + (high >> 1) + (low & high & 1), zero, first
+            while start < stop:
+                own = _priorities(
+                    start + tl.arange(0, ENTRIES), first, stop, state, limit,
+                    indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+                )  # fmt: skip
+                found += tl.sum((own <= middle).to(tl.int64))
+                start += ENTRIES
+            high, within = tl.where(found >= most, middle, high), tl.where(found >= most, found, within)
+            low, below = tl.where(found >= most, low, middle), tl.where(found >= most, below, found)
+        cursor, ties, start = tl.load(bounds + at), most - below, first
+        while start < stop:
+            scanned = start + tl.arange(0, ENTRIES)
+            own = _priorities(
+                scanned, first, stop, state, limit,
+                indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+            )  # fmt: skip
+            is_tied = (own > low) & (own <= high)
+            is_kept = (own <= low) | (is_tied & (tl.cumsum(is_tied.to(tl.int64), 0) <= ties))
+            places = cursor + tl.cumsum(is_kept.to(tl.int64), 0) - 1
+            tl.store(entries + places, scanned, is_kept)
+            tl.store(columns + places, tl.load(indices + scanned, is_kept, 0).to(tl.int64), is_kept)
+            cursor += tl.sum(is_kept.to(tl.int64))
+            ties -= tl.sum(is_tied.to(tl.int64))
+            start += ENTRIES
+
+
+@triton.jit
+def _priorities(
+    entries: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    state: tl.tensor,
+    limit: tl.tensor,
+    indices: tl.tensor,
+    repeats: tl.tensor,
+    times: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    BY_COLUMN: tl.constexpr,
+    OF_COLUMNS: tl.constexpr,
+    LATEST: tl.constexpr,
+) -> tl.tensor:
+    is_allowed = entries < stop
+    columns = tl.load(indices + entries, is_allowed, 0).to(tl.int64)
+    out = draw(state, columns if BY_COLUMN else entries - first).to(tl.int64)
+    if BY_COLUMN and repeats is not None:
+        other = (-1 - state.to(tl.int64)).to(tl.uint64)
+        out = tl.where(tl.load(repeats + entries, is_allowed, 0), draw(other, entries).to(tl.int64), out)
+    if weights is not None:
+        weight, step = tl.load(weights + entries, is_allowed, 1.0), out >> _STEP_BITS
+        before, after = tl.load(table + step), tl.load(table + step + 1)
+        wait = 1 + before + ((after - before) * (out - (step << _STEP_BITS)) >> _STEP_BITS)
+        is_allowed &= weight > 0
+        out = (wait.to(tl.float64) / tl.where(is_allowed, weight, 1.0).to(tl.float64)).to(tl.int64, bitcast=True)
+    if times is not None:
+        time = tl.load(times + (columns if OF_COLUMNS else entries), is_allowed, 0)
+        is_allowed &= time <= limit
+        if LATEST:
+            out = tl.minimum(tl.maximum(-1 - time, -_NEVER), _NEVER - 1)
+    return tl.where(is_allowed, out, _NEVER)

@@ -1,0 +1,39 @@
+"""Random graphs with each way of choosing their entries."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from scalegnn_kernels import Csr, mix
+from scalegnn_kernels.neighbours import Choice
+
+COLUMNS = 60
+FORMS = {
+    "own": ("streams",),
+    "shared": ("by_column", "repeats"),
+    "weighted": ("by_column", "weights"),
+    "in time": ("streams", "by_column", "times", "limits", "times_of_columns"),
+    "weighted in time": ("streams", "weights", "times", "limits"),
+    "latest": ("times", "limits", "latest"),
+}
+
+
+def random_choice(lengths, form, fan_out, seed, device="cpu"):
+    rng, nnz, names = np.random.default_rng(seed), sum(lengths), FORMS[form]
+    graph = Csr(torch.tensor(np.cumsum([0, *lengths])), torch.tensor(rng.integers(COLUMNS, size=nnz)).int(), COLUMNS)
+    rows, first_time = rng.integers(len(lengths), size=5), [-(2**63), 0, 2**63 - 20][seed % 3]
+    values = {
+        "streams": rng.integers(2**40, size=5),
+        "repeats": rng.random(nnz) < 0.5,
+        "weights": (rng.integers(4, size=nnz) ** 8 / 7).astype(np.float32),
+        "times": first_time + rng.integers(3, 17, size=COLUMNS if "times_of_columns" in names else nnz),
+        "limits": first_time + rng.integers(20, size=5),
+    }
+    options = {name: torch.tensor(values[name]).to(device) if name in values else True for name in names}
+    return graph.to(device), torch.tensor(rows).to(device), Choice(fan_out, mix(seed), **options)
+
+
+def chosen_lists(chosen):
+    entries = chosen.entries.tolist()
+    return [entries[start:end] for start, end in pairwise(chosen.indptr.tolist())]
