@@ -37,6 +37,10 @@ _ATTENTION_LAYERS = (gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv)
 # Their sums are over softmax weights, which a sample does not bias.
 _SOFTMAX_LAYERS = (*_ATTENTION_LAYERS, gnn.AGNNConv, gnn.PointTransformerConv, gnn.SuperGATConv)
 
+_BY_DEGREE = (
+    *(gnn.APPNP, gnn.ARMAConv, gnn.ChebConv, gnn.FAConv, gnn.GCN2Conv, gnn.GCNConv, gnn.LGConv, gnn.MixHopConv),
+    *(gnn.SGConv, gnn.SSGConv, gnn.TAGConv),
+)
 _STAGES = ("propagate", "message", "aggregate", "edge_update")
 _HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
 
@@ -67,6 +71,11 @@ def has_neighbours_and_root(layer: MessagePassing) -> bool:
 def normalises(layer: MessagePassing) -> bool:
     is_known = method(layer, "forward") in _NORMALISING_FORWARDS and getattr(layer, "normalize", True)
     return is_known and is_fusable(layer) and not is_mean(layer)
+
+
+def reads_degrees(layer: MessagePassing) -> bool:
+    """Whether a message depends on its source's degree."""
+    return isinstance(layer, _BY_DEGREE) and getattr(layer, "normalize", True)
 
 
 def hops(layer: MessagePassing) -> int:

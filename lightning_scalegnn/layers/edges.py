@@ -13,6 +13,7 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling import LocalSubgraph
+from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
 from lightning_scalegnn.tensor.copies import Copy, find_equal
 from lightning_scalegnn.utils.device import upload
@@ -112,7 +113,10 @@ class Edges(NamedTuple):
             return self._exchanged().block
 
         def with_sides() -> Block:
-            block, own = self._with_sides(subgraph.block(), subgraph.num_loops), origin(self.edge_index)
+            block, own = (
+                self._with_sides(subgraph.block(), subgraph.num_loops, subgraph.reaches),
+                origin(self.edge_index),
+            )
             assert own is not None
             return block if own.usage_sizes is None else block.compacted(subgraph.usage(), own.usage_sizes)
 
@@ -150,10 +154,10 @@ class Edges(NamedTuple):
     def _exchanged(self) -> _Pattern:
         return self.edge_index.remember(_EXCHANGED, self._exchange, self.sources, self.targets)
 
-    def _with_sides(self, matrix: Csr, num_loops: int | None = None) -> Block:
+    def _with_sides(self, matrix: Csr, num_loops: int | None = None, reaches: Sequence[Reach] = ()) -> Block:
         grid = self.sources.grid
         sides = Side.targets(grid, self.targets.target_counts()), Side.sources(grid, self.sources.source_counts())
-        return Block(matrix.to(self.sources.executor.block_device), *sides, grid, num_loops)
+        return Block(matrix.to(self.sources.executor.block_device), *sides, grid, num_loops, reaches)
 
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""

@@ -14,10 +14,10 @@ from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.executor import Executor, Product
-from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
+from lightning_scalegnn.ops.spmm import local_product, multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
-from lightning_scalegnn.tensor.deferred import Expr, may_defer, rows_of
-from lightning_scalegnn.tensor.rules.fusion import result_of
+from lightning_scalegnn.tensor.deferred import Call, Expr, may_defer, rows_of
+from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_as
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, spmm
 
@@ -42,6 +42,12 @@ class Operator(NamedTuple):
     is_last: bool  # The module's last layer may be needed for a few rows only, so it defers what it can.
 
     def __call__(self, x: Tensor, node_dim: int = 0) -> Tensor:
+        if self._trims(x) and node_dim == 0:
+            assert isinstance(x, ShardedTensor)
+            dtype = torch.promote_types(x.dtype, self.dtype or x.dtype)
+            source = source_as(x, dtype if dtype == torch.float64 else x.dtype)
+            expr = _LocalProduct(self._executor, local_product, self.block, source, dtype)
+            return result_of(expr, self.targets, x.size(1), dtype, x.device)
         local = share(x, self.sources, node_dim)
         dtype = torch.promote_types(local.dtype, self.dtype or local.dtype)
         if dtype == torch.float64:
@@ -54,7 +60,8 @@ class Operator(NamedTuple):
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """A·X·Wᵀ for a matrix X, with the sparse product on the narrower side of the weight."""
-        if len(weight) < x.size(1) or self.dtype == torch.float64 != weight.dtype:  # The sums would be too wide for it.
+        is_narrower = len(weight) < x.size(1) and not self._trims(x)  # Trimmed, the targets are far fewer.
+        if is_narrower or self.dtype == torch.float64 != weight.dtype:  # The sums would be too wide for it.
             return self(F.linear(x, weight))
         is_plain = x.dtype == weight.dtype == (self.dtype or x.dtype) and not torch.is_autocast_enabled(x.device.type)
         if is_plain and not self.is_last and len(widths := self._chunks(x)) > 1:
@@ -65,6 +72,10 @@ class Operator(NamedTuple):
     @property
     def _executor(self) -> Executor:
         return self.targets.executor
+
+    def _trims(self, x: Tensor) -> bool:
+        is_in_hops = self.targets.is_trimmed and self.sources.is_trimmed and not self.block.is_learnable
+        return is_in_hops and can_defer(x) and getattr(x, "rows", None) is self.sources
 
     def _chunks(self, h: Tensor) -> list[int]:
         return self._executor.chunk_widths(self.block, self.sources.length, h)
@@ -85,9 +96,15 @@ _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary(
 class _LocalProduct(Expr):
     """Only for a product that no transfer follows, since deferred work must not communicate."""
 
-    def __init__(self, executor: Executor, finish: Product, block: Block, columns: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, executor: Executor, finish: Product, block: Block, columns: Expr | Tensor, dtype: torch.dtype
+    ) -> None:
         super().__init__(executor, columns)
-        self.finish, self.block, self.dtype = finish, block, dtype
+        self.finish, self.block, self.dtype, self.shape = finish, block, dtype, (block.matrix.shape[0], self.width)
+
+    def call_for(self, count: int) -> tuple[Call, list[int]]:
+        block = self.block.first_rows(count)
+        return Call(lambda columns: self.finish(block, columns).to(self.dtype), self.inputs), [block.matrix.num_cols]
 
     def compute(self, indices: Tensor | None) -> Tensor:
         matrix, columns = self.block.matrix, rows_of(self.inputs[0], None)
@@ -101,7 +118,7 @@ class _LocalProduct(Expr):
             with self.executor.preparing():
                 taken = matrix.take_rows(indices.to(matrix.device))
             targets = Side(block.targets.axis, [len(indices)], [len(indices)])
-            _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, tilings={})
+            _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, reaches=(), tilings={})
         return _LAST_TAKEN[matrix][1]
 
 

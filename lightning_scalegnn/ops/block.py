@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Finish, Grid, Group, collectives, sum_dtype
+from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.sampling.usage import Usage, usage_of, usage_sizes
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, normalising
@@ -97,6 +98,7 @@ class Block:
     sources: Side
     grid: Grid
     num_loops: int | None = None  # `None` if only a search could tell
+    reaches: Sequence[Reach] = ()  # in hop order on a device
     is_compacted: bool = False  # whether its sides have been, where that was worth it
     tilings: dict[Pattern, list[Any]] = field(default_factory=dict)  # shared with the blocks derived from this one
 
@@ -105,7 +107,20 @@ class Block:
         return self.matrix.values is not None and self.matrix.values.requires_grad
 
     def t(self) -> "Block":
-        return replace(self, matrix=self.matrix.t(), targets=self.sources, sources=self.targets)
+        return replace(self, matrix=self.matrix.t(), targets=self.sources, sources=self.targets, reaches=())
+
+    def first_rows(self, count: int) -> "Block":
+        """On one rank: at least the first `count` rows, and the columns up to the last that they name."""
+        matrix, reach = self.matrix, next((reach for reach in self.reaches if reach.rows >= count), None)
+        if count == matrix.shape[0] or (reach is not None and reach.rows == matrix.shape[0] and count):
+            return self
+        if reach is not None and count:
+            count, nnz, columns, _ = reach
+        else:
+            nnz = int(matrix.indptr[count]) if count else 0
+            columns = int(matrix.indices[:nnz].max()) + 1 if nnz else 0
+        pattern = Pattern(matrix.indptr[: count + 1], matrix.indices[:nnz], columns)
+        return replace(self, matrix=pattern.matrix(None if matrix.values is None else matrix.values[:nnz]), reaches=())
 
     def compacted(self, usage: Sequence[Usage | None] = (), sizes: np.ndarray | None = None) -> "Block":
         """A block for which only the rows that it refers to travel. The entries keep their order.
@@ -159,8 +174,7 @@ class Block:
                 diagonal = torch.cat([diagonal, values[loops]])[last]
                 copy = values.clone() if values.requires_grad else _like(values).copy_(values)
                 matrix = matrix.with_values(copy.index_fill_(0, loops, 0))
-        num_loops = None if self.num_loops is None else self.num_loops + count
-        return replace(self, matrix=matrix.with_diagonal(first_row, first_col, diagonal), num_loops=num_loops)
+        return self._with_more_loops(matrix.with_diagonal(first_row, first_col, diagonal))
 
     def gcn_normalised(self, loop_weight: float | None, keep_existing: bool) -> "Block":
         """`with_loops`, unless their weight is `None`, and then `normalised` by the block's own degrees."""
@@ -176,13 +190,21 @@ class Block:
         matrix = normalising.normalised(
             matrix, loops, weights, self.targets.gather(degrees), self.sources.gather(degrees)
         )
-        return replace(self, matrix=matrix, num_loops=None if self.num_loops is None else self.num_loops + count)
+        return self._with_more_loops(matrix) if count else replace(self, matrix=matrix)
+
+    def _with_more_loops(self, matrix: Csr) -> "Block":
+        """`matrix` has one more on each node."""
+        reaches = [Reach(rows, nnz + rows, columns, loops + rows) for rows, nnz, columns, loops in self.reaches]
+        num_loops = None if self.num_loops is None else self.num_loops + self._diagonal[2]
+        return replace(self, matrix=matrix, num_loops=num_loops, reaches=reaches)
 
     def with_new_loops(self) -> "Block":
         """The pattern without its own loops, and with one on each node."""
         pattern = self.matrix.pattern
         pattern = pattern if self.num_loops == 0 else pattern.without_diagonal(*self._diagonal, self.num_loops)
-        return replace(self, matrix=pattern.with_diagonal(*self._diagonal).matrix(None), num_loops=self._diagonal[2])
+        reaches = [Reach(rows, nnz - loops, columns, 0) for rows, nnz, columns, loops in self.reaches]
+        without = replace(self, num_loops=0, reaches=reaches)
+        return without._with_more_loops(pattern.with_diagonal(*self._diagonal).matrix(None))
 
     def order_with_new_loops(self) -> Tensor:
         """Where each entry of `with_new_loops` comes from, among this block's entries and then the fibre's nodes."""

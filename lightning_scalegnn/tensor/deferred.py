@@ -3,11 +3,11 @@
 Nothing here communicates. So it does not matter when, or on which ranks, an expression is evaluated.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
-from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.ops.executor import Executor, RowFunction
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.utils.memory import memory_of
 from lightning_scalegnn.utils.profiling import Phases
@@ -23,11 +23,12 @@ from scalegnn_kernels.buffers import MIN_BYTES
 
 T = TypeVar("T")
 
-MAX_DEPTH = 32  # Evaluation recurses, and a chain keeps its inputs alive.
+MAX_DEPTH = 64  # Evaluation recurses, and a chain keeps its inputs alive.
 BIAS, NORM, ACTIVATION, DROPOUT, RESIDUAL = range(5)  # the order in which one pass applies them
 
 # Each reference removes itself. A `WeakSet` would run Python for that.
 _WAITING: "set[weakref.ref[Expr]]" = set()
+_SERIALS = itertools.count()
 _SAVED: "set[weakref.ref[_Saved]]" = set()
 
 
@@ -59,19 +60,26 @@ class Expr:
     """This rank's rows of a matrix that is yet to be computed.
 
     Attributes:
-        selections: The selections that were computed on their own, as `(indices, rows)`.
+        selections: The selections that were computed on their own, as `(indices, rows)`. A range is the first rows.
         owner: The sharded tensor that the user may hold. While it lives, the expression is not fused away.
     """
 
+    row_dim = 0
+
     def __init__(self, executor: Executor, *inputs: "Expr | Tensor") -> None:
-        self.executor, self.phases, self.inputs = executor, executor.grid.run.phases, inputs
+        self.executor, self.phases, self.inputs, self.serial = (
+            executor,
+            executor.grid.run.phases,
+            inputs,
+            next(_SERIALS),
+        )
         self.value: Tensor | None = None
-        self.selections: list[tuple[Tensor, Tensor]] = []
+        self.selections: list[tuple[Tensor | range, Tensor]] = []
         self.owner: Callable[[], object] = lambda: None
         self.records_grad, self.uses = torch.is_grad_enabled(), 0
         self.depth, self.first_version = 1, 0
         self.dtype: torch.dtype | None = None  # where it differs from the input's
-        self.width: int = inputs[0].width if isinstance(inputs[0], Expr) else inputs[0].size(1)
+        self.shape: tuple[int, ...] = inputs[0].shape  # of the local rows
         for expr in inputs:
             if isinstance(expr, Expr):
                 expr.uses += 1
@@ -81,17 +89,32 @@ class Expr:
     def __call__(self, indices: Tensor | None = None) -> Tensor:
         """All local rows, or those at `indices`."""
         if self.value is not None:
-            return select(self.value, indices)
+            return select(self.value, indices, self.row_dim)
         for known, rows in self.selections:
             if known is indices:
                 return rows
-        rows = self._compute_as_when_deferred(indices)
+        rows = self.as_when_deferred(self.compute, indices)
         if indices is None:
-            _WAITING.discard(weakref.ref(self))
-            self.value, self.first_version, self.inputs, self.depth = rows, rows._version, (), 0
+            self._keep(rows)
         else:
             self.selections.append((indices, rows))
         return rows
+
+    def _keep(self, rows: Tensor) -> None:
+        _WAITING.discard(weakref.ref(self))
+        self.value, self.first_version, self.inputs, self.depth = rows, rows._version, (), 0
+
+    def keep_first(self, rows: Tensor) -> None:
+        if (count := rows.size(self.row_dim)) == self.shape[self.row_dim]:
+            self._keep(rows)
+        else:
+            self.selections.append((range(count), rows))
+
+    def known_first(self, count: int) -> Tensor | None:
+        """At least so many of the first rows, if they have been computed."""
+        if self.value is not None:
+            return self.value
+        return next((rows for known, rows in self.selections if isinstance(known, range) and len(known) >= count), None)
 
     def compute(self, indices: Tensor | None) -> Tensor:
         if self.executor.recomputes:
@@ -101,6 +124,15 @@ class Expr:
 
     def call(self) -> Call:
         raise NotImplementedError
+
+    def call_for(self, count: int) -> tuple[Call, list[int]]:
+        """A call that gives at least the first `count` rows, and how many it needs of each of its own `rows`."""
+        call = self.call()
+        return call, [count] * len(call.rows)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
 
     @property
     def writes(self) -> int:
@@ -112,21 +144,21 @@ class Expr:
     def is_private_to(self, user: "Expr") -> bool:
         return self.value is None and self.uses == 1 and self.owner() is None and self.records_grad == user.records_grad
 
-    def _compute_as_when_deferred(self, indices: Tensor | None) -> Tensor:
+    def as_when_deferred(self, compute: Callable[..., Tensor], *args: object) -> Tensor:
         if torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled():
             with torch.inference_mode(False), torch._C._DisableAutocast():
-                return self._compute_recording(indices)
-        return self._compute_recording(indices)
+                return self._recording(compute, *args)
+        return self._recording(compute, *args)
 
-    def _compute_recording(self, indices: Tensor | None) -> Tensor:
+    def _recording(self, compute: Callable[..., Tensor], *args: object) -> Tensor:
         if torch.is_grad_enabled() != self.records_grad:
             with torch.set_grad_enabled(self.records_grad):
-                return self._compute_recording(indices)
+                return self._recording(compute, *args)
         if not self.records_grad or torch._C._autograd._top_saved_tensors_default_hooks(True) == _HOOKS:
-            return self.compute(indices)
+            return compute(*args)
         # These also hide the work from a checkpoint, which would not repeat it.
         with torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
-            return self.compute(indices)
+            return compute(*args)
 
 
 def may_defer() -> bool:
@@ -143,11 +175,11 @@ def rows_of(source: Expr | Tensor, indices: Tensor | None) -> Tensor:
     return source(indices) if isinstance(source, Expr) else select(source, indices)
 
 
-def select(rows: Tensor, indices: Tensor | None) -> Tensor:
+def select(rows: Tensor, indices: Tensor | None, dim: int = 0) -> Tensor:
     if indices is None:
         return rows
-    if isinstance(rows, Paged) or not rows.is_cpu or rows.nbytes < MIN_BYTES:  # No recycled buffer would serve.
-        return rows.index_select(0, indices)
+    if dim or isinstance(rows, Paged) or not rows.is_cpu or rows.nbytes < MIN_BYTES:  # No recycled buffer would serve.
+        return rows.index_select(dim, indices)
     shape = rows.shape
 
     def spread(grad: Tensor) -> Tensor:
@@ -217,11 +249,13 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
     # The closure must not hold the tensors, which autograd frees after backward.
     shapes = [(call.function, len(call.rows), len(call.weights)) for call in calls]
     all_rows = [rows for call in calls for rows in call.rows]
-    count = len(all_rows)
+    split = len(all_rows)
 
     def composed(*operands: Tensor | None) -> Tensor:
-        rows, rest = iter(operands[:count]), iter(operands[count:])
-        results = [inner(*islice(rows, taken), *islice(rest, others)) for inner, taken, others in shapes]
+        rows, rest = iter(operands[:split]), iter(operands[split:])
+        results = [
+            inner(*itertools.islice(rows, taken), *itertools.islice(rest, others)) for inner, taken, others in shapes
+        ]
         return function(*results, *rest)
 
     return Call(composed, all_rows, [*(weight for call in calls for weight in call.weights), *weights])
@@ -235,7 +269,7 @@ def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -
 class Linear(Expr):
     def __init__(self, executor: Executor, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(executor, source)
-        self.weight, self.bias, self.dtype, self.width = weight, bias, weight.dtype, len(weight)
+        self.weight, self.bias, self.dtype, self.shape = weight, bias, weight.dtype, (self.shape[0], weight.shape[0])
 
     def call(self) -> Call:
         return Call(partial(_linear, self.phases), self.inputs, (self.weight, self.bias))
@@ -248,6 +282,21 @@ class RowWise(Expr):
 
     def call(self) -> Call:
         return Call(self.function, self.inputs)
+
+
+class RowMap(Expr):
+    """Any function that treats each row by itself. `example` is its result for no rows, which are in `row_dim`."""
+
+    def __init__(
+        self, executor: Executor, sources: list[Expr | Tensor], function: RowFunction, example: Tensor, row_dim: int
+    ) -> None:
+        super().__init__(executor, *sources)
+        length = self.shape[getattr(sources[0], "row_dim", 0)]
+        self.function, self.row_dim, self.dtype = function, row_dim, example.dtype
+        self.shape = (*example.shape[:row_dim], length, *example.shape[row_dim + 1 :])
+
+    def call(self) -> Call:
+        return Call(lambda *rows: self.function(*rows).contiguous(), self.inputs)
 
 
 def _row_pass(phases: Phases, names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:

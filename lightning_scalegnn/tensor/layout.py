@@ -23,6 +23,7 @@ class Selection(NamedTuple):
 
     layout: "Layout"
     indices: Tensor  # which local rows
+    are_first: bool = False  # whether they are the first of those
 
 
 class Layout:
@@ -46,6 +47,9 @@ class Layout:
         self.executor = executor_of(grid)
         self.siblings: Sequence[Layout] = ()  # of a batch's nodes: those of all its types
         self.known_counts: list[int] | None = None
+        # On one rank, in hop order: then work is deferred through all layers, and done only for the first rows.
+        self.is_trimmed = False
+        self.least_trimmed = 0  # the seeds, if they are known
         self.merged_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 
@@ -87,6 +91,8 @@ class Layout:
 
     def places(self, positions: Tensor) -> Tensor:
         """The places of the rows at these positions. Collective."""
+        if self.is_trimmed:
+            return positions
         return Route(self.block_distributed(self.length, like_nodes=False), positions).fetch(self._directory())
 
     @cached_method
@@ -119,7 +125,23 @@ class Layout:
         selection.layout.known_counts = list(counts)
         return selection
 
+    def first(self, length: int, counts: list[int]) -> Selection:
+        """The first positions of a layout whose local rows are in order, given how many of them each rank has."""
+
+        def build() -> Selection:
+            count = counts[self.group.rank]
+            layout, indices, _ = self._selection(
+                torch.arange(count, device=self.keys.device), length, length, self.keys[:count]
+            )
+            layout.known_counts, layout.is_trimmed = counts, self.is_trimmed
+            return Selection(layout, indices, are_first=True)
+
+        return self.grid.memo.get(("first", self, length), build)
+
     def sliced(self, rows: range) -> Selection:
+        if self.is_trimmed and rows == range(len(rows)):
+            return self.first(len(rows), [len(rows)])
+
         def build() -> Selection:
             offsets = self.positions() - rows.start
             is_inside = (offsets >= 0) & (self.positions() < rows.stop) & (offsets % rows.step == 0)

@@ -12,10 +12,11 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.deferred import may_defer
+from lightning_scalegnn.tensor.deferred import Expr, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+from lightning_scalegnn.tensor.trimming import first_rows
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -77,12 +78,35 @@ def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
 
 
 def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
-    indices = selection.indices.to(tensor.device)
-    expr, is_few = tensor.expression, 2 * selection.layout.length <= tensor.rows.length
+    indices, dim = selection.indices.to(tensor.device), tensor.row_dim
     # The rows that a loss leaves out need not be computed. Past a half, or twice, all of them are likely wanted.
-    if expr is not None and is_few and len(expr.selections) < 2 and may_defer():
-        return ShardedTensor(expr(indices).clone(), selection.layout)
-    return ShardedTensor(tensor.to_local().index_select(tensor.row_dim, indices), selection.layout, tensor.row_dim)
+    if (expr := _untaken(tensor)) is not None:
+        if tensor.rows.is_trimmed and selection.are_first:
+            return ShardedTensor(first_rows(expr, len(indices)).clone(), selection.layout, dim)
+        if 2 * selection.layout.length <= tensor.rows.length:
+            return ShardedTensor(expr(indices).clone(), selection.layout, dim)
+    return ShardedTensor(tensor.to_local().index_select(dim, indices), selection.layout, dim)
+
+
+def take_trimmed(tensor: ShardedTensor, index: ShardedTensor) -> ShardedTensor | None:
+    """The rows at a flat index, computed no further than the last that it names; `None` if that does not apply."""
+    if not tensor.rows.is_trimmed or (expr := _untaken(tensor)) is None or index.rows.grid is not tensor.rows.grid:
+        return None
+    positions, bound = index.to_local(), index.recall(BELOW)
+    if positions.is_cpu and len(positions):
+        lowest, highest = map(int, positions.aminmax())
+        bound = None if lowest < 0 else highest + 1
+        # Other indices into the same seeds may follow, and would have to start again.
+        bound = bound and max(bound, tensor.rows.least_trimmed)
+    if bound is None or bound > tensor.rows.length:
+        return None
+    rows = first_rows(expr, bound).index_select(tensor.row_dim, positions.to(tensor.device))
+    return ShardedTensor(rows, index.rows, tensor.row_dim)
+
+
+def _untaken(tensor: ShardedTensor) -> Expr | None:
+    expr = tensor.expression
+    return expr if expr is not None and len(expr.selections) < 2 and may_defer() else None
 
 
 def whole(tensor: ShardedTensor) -> Tensor:

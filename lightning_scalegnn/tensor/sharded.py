@@ -56,7 +56,7 @@ class ShardedTensor(Tensor):
     cache: TensorCache
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
     pending: Callable[[], Tensor] | None
-    selections: Sequence[tuple[Tensor, Tensor]] = ()  # selected rows that were computed without the others
+    selections: Sequence[tuple[Tensor | range, Tensor]] = ()  # selected rows that were computed without the others
     is_gradient = False  # autograd writes to it unseen
     is_permuted = False  # whether its dims lie in memory in another order, as after `.t()`
     _local: Tensor

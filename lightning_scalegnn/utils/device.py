@@ -1,8 +1,9 @@
 """Memory, streams, pinning and generators of any accelerator. A device may lack any of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -52,6 +53,13 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, for which the host does not wait."""
     return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+
+
+def read_together(vectors: Sequence[Tensor]) -> list[list[int]]:
+    """With one wait."""
+    filled = [vector for vector in vectors if len(vector)]
+    values = iter((filled[0] if len(filled) == 1 else torch.cat(filled)).tolist() if filled else ())
+    return [list(islice(values, len(vector))) for vector in vectors]
 
 
 def finish_stream(device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """What `GATConv`, `GATv2Conv` and `TransformerConv` run on the fused tier, in place of their own `forward`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,8 @@ from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils.memory import shares_memory
 from scalegnn_kernels.attention import Operands, Settings
+
+Split = Callable[[Tensor], Tensor]  # gives a matrix the form that attention takes
 
 
 def attention(call: LayerCall) -> object:
@@ -35,12 +37,16 @@ def attention(call: LayerCall) -> object:
     if with_weights or edges.sources is not edges.targets:
         neighbours = neighbours.listed()
 
-    operands = _OPERANDS[stock](layer, *pair, edges)
+    is_trimmed = not with_weights and neighbours.are_trimmed(*pair)
+    operands = _OPERANDS[stock](layer, *pair, edges, (lambda matrix: matrix) if is_trimmed else partial(_heads, layer))
     settings = Settings(getattr(layer, "negative_slope", 0), layer.dropout * layer.training, with_scores=with_weights)
-    sums, weights = neighbours.attend(operands, settings, dropped=stock is not TransformerConv)
     dtype = operands.messages.dtype if stock is TransformerConv else _gat_dtype(operands)
-    out: Tensor = ShardedTensor((sums.flatten(1) if layer.concat else sums.mean(1)).to(dtype), edges.targets)
-    out = _with_root(layer, out, pair[1]) if stock is TransformerConv else _with_residual(layer, out, pair[1])
+    finish = partial(_joined_heads, layer.concat, dtype)
+    with_own = _with_root if stock is TransformerConv else _with_residual
+    if is_trimmed:
+        return with_own(layer, neighbours.deferred(operands, layer.heads, settings, finish), pair[1])
+    sums, weights = neighbours.attend(operands, settings, dropped=stock is not TransformerConv)
+    out = with_own(layer, ShardedTensor(finish(sums), edges.targets), pair[1])
     if isinstance(out, ShardedTensor) and out.pending is None and shares_memory(out.to_local(), sums):
         out = out.clone()  # Backward reads the sums, and the user may write to the result.
     if weights is None:
@@ -94,14 +100,18 @@ def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bo
 
 
 def _heads(layer: MessagePassing, matrix: Tensor) -> Tensor:
-    return matrix.view(len(matrix), layer.heads, layer.out_channels)
+    return matrix.view(len(matrix), layer.heads, matrix.size(1) // layer.heads)
+
+
+def _joined_heads(concat: bool, dtype: torch.dtype, sums: Tensor) -> Tensor:
+    return (sums.flatten(1) if concat else sums.mean(1)).to(dtype)
 
 
 def _projection(layer: MessagePassing, edges: Edges) -> Tensor | None:
     return None if edges.weight is None else layer.lin_edge.weight.view(layer.heads, layer.out_channels, -1)
 
 
-def _gat(layer: GATConv, sources: Tensor, targets: Tensor | None, edges: Edges) -> Operands:
+def _gat(layer: GATConv, sources: Tensor, targets: Tensor | None, edges: Edges, heads: Split) -> Operands:
     """GATv2's score, with one channel for each head."""
 
     def spread(att: Tensor) -> Tensor:
@@ -109,8 +119,10 @@ def _gat(layer: GATConv, sources: Tensor, targets: Tensor | None, edges: Edges) 
         return (torch.eye(layer.heads, dtype=att.dtype, device=att.device)[..., None] * att).flatten(1)
 
     values = (layer.lin or layer.lin_src)(sources)
-    messages = _heads(layer, values)  # Made first, its gradient arrives last, and autograd can add it in place.
-    if layer.lin is not None and targets is sources:
+    messages = heads(values)  # Made first, its gradient arrives last, and autograd can add it in place.
+    if layer.lin is not None and targets is sources and messages is values:  # A slice of columns cannot be deferred.
+        keys, queries = F.linear(values, spread(layer.att_src)), F.linear(values, spread(layer.att_dst))
+    elif layer.lin is not None and targets is sources:
         both = F.linear(values, torch.cat([spread(layer.att_src), spread(layer.att_dst)]))
         keys, queries = both[:, : layer.heads], both[:, layer.heads :]
     else:
@@ -123,18 +135,18 @@ def _gat(layer: GATConv, sources: Tensor, targets: Tensor | None, edges: Edges) 
     if projection is not None:
         projection = (projection * layer.att_edge[0, :, :, None]).sum(1, keepdim=True)
     ones = layer.att_src.new_ones(layer.heads, 1)
-    return Operands(queries[..., None], keys[..., None], messages, ones, None, projection)
+    return Operands(heads(queries), heads(keys), messages, ones, None, projection)
 
 
-def _gatv2(layer: GATv2Conv, sources: Tensor, targets: Tensor, edges: Edges) -> Operands:
+def _gatv2(layer: GATv2Conv, sources: Tensor, targets: Tensor, edges: Edges, heads: Split) -> Operands:
     keys = layer.lin_l(sources)
     queries = keys if layer.share_weights and targets is sources else layer.lin_r(targets)
-    return Operands(_heads(layer, queries), _heads(layer, keys), None, layer.att[0], None, _projection(layer, edges))
+    return Operands(heads(queries), heads(keys), None, layer.att[0], None, _projection(layer, edges))
 
 
-def _transformer(layer: TransformerConv, sources: Tensor, targets: Tensor, edges: Edges) -> Operands:
-    query = _heads(layer, layer.lin_query(targets))
-    key, value = (_heads(layer, linear(sources)) for linear in (layer.lin_key, layer.lin_value))
+def _transformer(layer: TransformerConv, sources: Tensor, targets: Tensor, edges: Edges, heads: Split) -> Operands:
+    query = heads(layer.lin_query(targets))
+    key, value = (heads(linear(sources)) for linear in (layer.lin_key, layer.lin_value))
     return Operands(query, key, value, projection=_projection(layer, edges))
 
 

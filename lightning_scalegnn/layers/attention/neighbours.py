@@ -10,9 +10,11 @@ from torch_geometric.utils.loop import compute_loop_attr
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import Tier, collectives
+from lightning_scalegnn.layers.attention.deferred import Attention
 from lightning_scalegnn.layers.edges import Edges, as_sharded
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.tensor import CacheKey, ShardedTensor, share
+from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_of
 from scalegnn_kernels.attention import Operands, Settings
 
 T = TypeVar("T")
@@ -44,7 +46,7 @@ class Neighbours(NamedTuple):
             dropped: Whether those weights are the ones after dropout.
         """
         edges, (query, key, value, att, _, projection) = self.edges, operands
-        executor, run = edges.targets.executor, edges.targets.grid.run
+        executor = edges.targets.executor
         local = Operands(
             share(query, edges.targets, 0),
             share(key, edges.sources, 0),
@@ -53,11 +55,7 @@ class Neighbours(NamedTuple):
             self._features(),
             share(projection, edges.targets, None),
         )
-        if settings.p:
-            keys = self._remember(_KEYS, self._keys)
-            settings = settings._replace(seed=run.random.next_seed(), keys=keys)
-        run.tiers_taken.add(Tier.FUSED)
-        block = self._remember(_BLOCK, self._block)
+        block, settings = self._start(settings)
         chunks = len(executor.chunk_widths(block, edges.sources.length, local.messages))
         out, scores = executor.attend(block, local, settings, chunks)
         if scores is None:
@@ -68,6 +66,33 @@ class Neighbours(NamedTuple):
             kept = executor.map_rows(lambda x, keys: kernels.dropout(x, settings.p, settings.seed, keys), rows, ())
             weights = weights.like(kept)
         return out, weights
+
+    def are_trimmed(self, sources: Tensor, targets: Tensor | None) -> bool:
+        """Whether `deferred` serves for these inputs of a layer."""
+        ends = (sources, self.edges.sources), (targets, self.edges.targets)
+        return all(rows.is_trimmed and (x is None or (can_defer(x) and x.rows is rows)) for x, rows in ends)  # type: ignore[attr-defined]
+
+    def deferred(
+        self, operands: Operands, heads: int, settings: Settings, finish: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`finish` of the sums, for queries, keys and values that are matrices with all heads side by side."""
+        (query, key, value, att, _, projection), targets = operands, self.edges.targets
+        tables = [source_of(table) for table in (query, key, value) if isinstance(table, ShardedTensor)]
+        att, projection = (None if weights is None else weights.clone() for weights in (att, projection))
+        others, (block, settings) = (att, self._features(), projection), self._start(settings)
+        expr = Attention(targets.executor, tables, heads, block, others, settings, finish)
+        messages = operands.messages
+        example = finish(torch.empty(0, heads, messages.size(1) // heads, dtype=messages.dtype, device="meta"))
+        expr.shape, expr.dtype = (targets.length, example.size(1)), example.dtype
+        return result_of(expr, targets, example.size(1), example.dtype, messages.device)
+
+    def _start(self, settings: Settings) -> tuple[Block, Settings]:
+        run = self.edges.targets.grid.run
+        if settings.p:
+            keys = self._remember(_KEYS, self._keys)
+            settings = settings._replace(seed=run.random.next_seed(), keys=keys)
+        run.tiers_taken.add(Tier.FUSED)
+        return self._remember(_BLOCK, self._block), settings
 
     def _remember(self, key: CacheKey[T], work_out: Callable[[], T]) -> T:
         edges = self.edges

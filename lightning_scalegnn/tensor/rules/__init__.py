@@ -13,6 +13,7 @@ from lightning_scalegnn.tensor.rules import (
     pointwise,
     random,
     reduce,
+    row_maps,
     scatter,
     shape,
 )

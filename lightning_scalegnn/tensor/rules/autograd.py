@@ -52,7 +52,9 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
     total = grads[0]
     for (indices, _), grad in zip(tensor.selections, grads[1:], strict=True):
         if grad is not None:
-            total = (torch.zeros_like(tensor.to_local()) if total is None else total).index_add(0, indices, grad)
+            indices = torch.arange(len(indices), device=grad.device) if isinstance(indices, range) else indices
+            total = torch.zeros_like(tensor.to_local()) if total is None else total
+            total = total.index_add(tensor.row_dim, indices, grad)
     return None if total is None else _gradient(tensor.rows, tensor.row_dim, total)
 
 

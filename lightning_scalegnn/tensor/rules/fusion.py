@@ -37,10 +37,10 @@ def source_of(tensor: ShardedTensor) -> Expr | Tensor:
 
 
 def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
-    return _owning(ShardedTensor.deferred(expr, rows, 0, (rows.length, width), dtype, device), expr)
+    return owning(ShardedTensor.deferred(expr, rows, 0, (rows.length, width), dtype, device), expr)
 
 
-def _owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
+def owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
     tensor.pending, tensor.selections, expr.owner = expr, expr.selections, weakref.ref(tensor)
     return tensor
 
@@ -63,7 +63,7 @@ def _fits(tensor: Any, input: ShardedTensor, *shapes: tuple[int, ...], any_float
     )
 
 
-def _source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
+def source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
     source = source_of(tensor)
     return source if tensor.dtype == dtype else RowWise(tensor.executor, source, lambda rows: rows.to(dtype))
 
@@ -96,7 +96,7 @@ def defers(names: str) -> Callable[[Deferral], Deferral]:
             if in_place and earlier is not None:
                 earlier.owner = lambda: None
                 input.cache = TensorCache()
-                return _owning(input, expr)
+                return owning(input, expr)
             width = len(expr.weight) if isinstance(expr, Linear) else input.shape[1]
             return result_of(expr, input.rows, width, expr.dtype or input.dtype, input.device)
 
@@ -131,9 +131,9 @@ def add(name: str, input: ShardedTensor, other: Any) -> Expr | None:
     if is_bias:
         bias = snapshot(other, input, dtype)
         bias = bias if bias.ndim == 1 else bias.view(-1)
-        expr = Stage(input.executor, deferred.BIAS, _source_as(input, dtype), bias=bias)
+        expr = Stage(input.executor, deferred.BIAS, source_as(input, dtype), bias=bias)
     else:
-        expr = Stage(input.executor, deferred.RESIDUAL, _source_as(input, dtype), _source_as(other, dtype))
+        expr = Stage(input.executor, deferred.RESIDUAL, source_as(input, dtype), source_as(other, dtype))
     expr.dtype = dtype
     return expr
 

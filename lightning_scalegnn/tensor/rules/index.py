@@ -22,6 +22,7 @@ from lightning_scalegnn.tensor.redistribute import (
     shard,
     share,
     take,
+    take_trimmed,
     vector_of,
 )
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
@@ -191,6 +192,8 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
         longest = max(index.shape)
         return rows_at(input, shard(index, input.rows.block_distributed(longest), index.shape.index(longest)), wrap)
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
+        if (out := take_trimmed(input, index)) is not None:
+            return out
         route = route_to(input.rows, index, wrap=wrap)
         return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
     return take(input, selection_by(input, index, wrap))
@@ -266,7 +269,7 @@ def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
         shape = [*input.shape[:dim], len(index), *input.shape[dim + 1 :]]
         assign_rows(input, index, value.expand(shape), wrap=True)
         return
-    rows, indices = selection_by(input, index)
+    rows, indices, _ = selection_by(input, index)
     input.to_local()[(*[_ALL] * dim, indices)] = share(value, rows, dim if value.size(dim) == rows.length else None)
 
 

@@ -10,7 +10,7 @@ from lightning_scalegnn.tensor.redistribute import share, whole
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, with_in_place
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, is_in_place
 
-_ARITHMETIC = """
+ARITHMETIC = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
     atan atan2 atanh ceil clamp clamp_max clamp_min clip conj_physical copysign cos cosh deg2rad digamma div divide
     entr erf erfc erfcx erfinv exp exp2 expit expm1 fix float_power floor floor_divide fmax fmin fmod frac frexp
@@ -24,7 +24,7 @@ _LOGIC = """
     gt isclose isfinite isinf isnan isneginf isposinf isreal le less less_equal logical_and logical_not logical_or
     logical_xor lt masked_fill ne not_equal signbit
 """
-_ACTIVATIONS = """
+ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
     softplus softshrink softsign tanh tanhshrink threshold
 """
@@ -60,7 +60,7 @@ def broadcast_locals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sha
     return lead, dim, [local(value) for value in args], {name: local(value) for name, value in kwargs.items()}
 
 
-@rule(f"{with_in_place(_ARITHMETIC + _LOGIC + _ACTIVATIONS)} {' '.join(_OPERATORS)} {_COPIES}")
+@rule(f"{with_in_place(ARITHMETIC + _LOGIC + ACTIVATIONS)} {' '.join(_OPERATORS)} {_COPIES}")
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     in_place = is_in_place(func)
     args = tuple(torch.as_tensor(value) if isinstance(value, np.ndarray) else value for value in args)

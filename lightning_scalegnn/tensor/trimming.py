@@ -1,0 +1,43 @@
+"""Computes an expression's first rows from as few rows of its inputs as that takes.
+
+In hop order, the first k rows of a layer need only the first k' of its input. That demand flows back through all
+deferred work, and each expression is then computed once, for the most rows that any of its users needs.
+"""
+
+import heapq
+
+from torch import Tensor
+
+from lightning_scalegnn.tensor.deferred import Call, Expr
+
+
+def first_rows(expr: Expr, count: int) -> Tensor:
+    """It may be a view of rows that others read."""
+    wanted, waiting = {expr: count}, [(-expr.serial, expr)]
+    steps: list[tuple[Expr, Call, list[int]]] = []
+    while waiting:  # An expression is younger than its inputs, so all of its users come before it.
+        _, user = heapq.heappop(waiting)
+        if user.known_first(wanted[user]) is not None:
+            continue
+        call, counts = user.call_for(wanted[user])
+        steps.append((user, call, counts))
+        for source, needed in zip(call.rows, counts, strict=True):
+            if isinstance(source, Expr):
+                if source not in wanted:
+                    heapq.heappush(waiting, (-source.serial, source))
+                wanted[source] = max(wanted.get(source, 0), needed)
+    for user, call, counts in reversed(steps):
+        user.keep_first(user.as_when_deferred(_run, call, counts))
+    return _first(expr, count)
+
+
+def _run(call: Call, counts: list[int]) -> Tensor:
+    return call.function(*map(_first, call.rows, counts), *call.weights)
+
+
+def _first(source: Expr | Tensor, count: int) -> Tensor:
+    if isinstance(source, Tensor):
+        return source if source.size(0) == count else source[:count]
+    rows = source.known_first(count)
+    assert rows is not None
+    return rows if rows.size(source.row_dim) == count else rows.narrow(source.row_dim, 0, count)
