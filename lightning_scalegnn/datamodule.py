@@ -1,5 +1,6 @@
 """Samples of one graph for training, and the whole graph for everything else."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +16,7 @@ from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler, options
 from lightning_scalegnn.sampling.links import SPLITS
+from lightning_scalegnn.sampling.neighbour_options import FanOuts
 from lightning_scalegnn.sampling.options import Samplers, at_least, whole_number
 
 _Source: TypeAlias = str | Path | Data | HeteroData | Dataset
@@ -24,14 +26,24 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     """Serves a graph to any strategy: as sharded batches to `"scalegnn"`, and as ordinary ones to the others.
 
     A batch is a PyG `Data` or `HeteroData` with the graph's attributes and `n_id`. Prediction gets the whole graph in
-    one batch, and so do validation and test unless `eval_batch_size` is given.
+    one batch, and so do validation and test, unless an option says otherwise.
 
     Args:
         data: A `Data` or `HeteroData`, a PyG or OGB dataset of one graph, or the path of a store, an OGB folder or a
             `.npz` file. Or three of these, for training, validation and test. It is never changed.
         batch_size: Nodes in a sample, in all or by type. `None` trains on the whole graph, one step an epoch.
+            With `num_neighbors` it counts the seeds.
+        num_neighbors: Train on neighbourhoods, as `NeighborLoader` draws them: so many neighbours in each hop, or
+            -1 for all. In a typed graph it may be a dict by edge type.
+        eval_num_neighbors: Validate, test and predict on such neighbourhoods, rather than on the whole graph.
+        shared_neighbors: Let nodes prefer the same neighbours, so that a batch is smaller.
+        disjoint: Give each seed a subgraph of its own.
+        time_attr: The name of the nodes' or edges' times. No neighbour is later than its seed.
+        temporal_strategy: `"last"` takes the latest neighbours.
+        weight_attr: The name of the edges' weights, in proportion to which neighbours are drawn.
         train_fraction: The share of each sample that is drawn from the training nodes. By default all nodes are alike.
-        eval_batch_size: Validate and test on samples of about this many nodes, which is approximate.
+        eval_batch_size: Validate and test on samples of about this many nodes, which is approximate. With
+            neighbourhoods it counts their seeds.
         rescale: Make each sum over a sample's neighbours an unbiased estimate of the whole graph's.
         seeds_first: Put the split's nodes first and set `batch.batch_size`, as `NeighborLoader` does.
         edge_batch_size: Draw each training sample by edge: this many pairs to predict, with their ends.
@@ -44,6 +56,11 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         input_train_nodes: A mask or list of node ids that becomes `train_mask`. By default the graph's own.
         input_val_nodes: The same for `val_mask`.
         input_test_nodes: The same for `test_mask`.
+        input_pred_nodes: The nodes to predict, which come first in a batch. By default all.
+        input_train_time: With `time_attr`, a time for each of those training nodes. By default their own.
+        input_val_time: The same for validation.
+        input_test_time: The same for test.
+        input_pred_time: The same for prediction.
     """
 
     def __init__(
@@ -51,6 +68,13 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         data: _Source | tuple[_Source, _Source, _Source],
         batch_size: int | dict[str, int] | None = None,
         *,
+        num_neighbors: list[int] | dict[str | tuple[str, str, str], list[int]] | None = None,
+        eval_num_neighbors: list[int] | dict[str | tuple[str, str, str], list[int]] | None = None,
+        shared_neighbors: bool = True,
+        disjoint: bool = False,
+        time_attr: str | None = None,
+        temporal_strategy: Literal["uniform", "last"] = "uniform",
+        weight_attr: str | None = None,
         train_fraction: float | None = None,
         eval_batch_size: int | None = None,
         rescale: bool = False,
@@ -65,10 +89,26 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         input_train_nodes: Any = None,
         input_val_nodes: Any = None,
         input_test_nodes: Any = None,
+        input_pred_nodes: Any = None,
+        input_train_time: Any = None,
+        input_val_time: Any = None,
+        input_test_time: Any = None,
+        input_pred_time: Any = None,
     ) -> None:
         super().__init__()
-        self.batch_size = options.batch_size(batch_size, 2 if walks is None else 1)
-        self.eval_batch_size = None if eval_batch_size is None else at_least("eval_batch_size", eval_batch_size, 2)
+        self.batch_size = options.batch_size(batch_size, 2 if walks is None and num_neighbors is None else 1)
+        least = 2 if num_neighbors is None and eval_num_neighbors is None else 1
+        self.eval_batch_size = None if eval_batch_size is None else at_least("eval_batch_size", eval_batch_size, least)
+        self.num_neighbors: FanOuts | None = num_neighbors
+        self.eval_num_neighbors: FanOuts | None = eval_num_neighbors
+        self.shared_neighbors, self.disjoint, self.weight_attr = shared_neighbors, disjoint, weight_attr
+        self.time_attr, self.temporal_strategy = time_attr, temporal_strategy
+        self._times: Mapping[str, object] = {
+            "train": input_train_time,
+            "val": input_val_time,
+            "test": input_test_time,
+            "pred": input_pred_time,
+        }
         self.seed = whole_number("seed", seed)
         self.edge_batch_size = None if edge_batch_size is None else at_least("edge_batch_size", edge_batch_size, 1)
         self.neg_sampling, self.neg_amount = neg_sampling, at_least("neg_amount", neg_amount, 1)
@@ -79,10 +119,11 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             self._graphs = {split: open_graph(source, nodes) for split, source in zip(SPLITS, data, strict=True)}
         else:
             self._graphs = dict.fromkeys(SPLITS, open_graph(data, nodes))
-        self._graph, self._nodes, self._stage_dir = self._graphs["train"], nodes, stage_dir
+        self._graph, self._stage_dir = self._graphs["train"], stage_dir
+        self._nodes: Mapping[str, object] = nodes | {"pred": input_pred_nodes}
         if stage_dir is not None and not all(map(store_path, self._graphs.values())):
             raise ValueError("`stage_dir` copies a store, but `data` is none. Write one with `scalegnn convert`.")
-        Samplers(self._graphs, self).check(has_train_nodes=input_train_nodes is not None)
+        Samplers(self._graphs, self).check()
         warn_of_oddities(self._graphs.values())
         self._walker = None if walks is None else self._walks(walks)
         self._trained_classes: list[object] | None = None  # what a checkpoint's outputs stand for
@@ -133,7 +174,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         graphs = dict.fromkeys(self._graphs.values())
         if self._stage_dir is not None:
             paths = {graph: local_copy(path, self._stage_dir) for graph in graphs if (path := store_path(graph))}
-            copies = {graph: open_graph(path, self._nodes) for graph, path in paths.items()}
+            nodes = {split: self._nodes[split] for split in SPLITS}
+            copies = {graph: open_graph(path, nodes) for graph, path in paths.items()}
             self._graphs = {split: copies[graph] for split, graph in self._graphs.items()}
             self._graph, self._stage_dir = self._graphs["train"], None
             self._walker = None if self.walks is None else self._walks(self.walks)
@@ -143,7 +185,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     def _walks(self, walks: Walks) -> WalkSampler:
         if not isinstance(walks, Walks):
             raise TypeError(f"`walks` is {walks!r}, but must be a `lightning_scalegnn.Walks`.")
-        others = ("train_fraction", "rescale", "edge_batch_size", "neg_sampling")
+        others = ("num_neighbors", "train_fraction", "rescale", "edge_batch_size", "neg_sampling")
         given = [name for name in others if getattr(self, name)]
         if given or isinstance(self.batch_size, dict):
             name = given[0] if given else "batch_size"

@@ -3,14 +3,18 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
+
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch
+from lightning_scalegnn.graph import NodeKey, TypedGraph
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import GridRank, LocalBatch, Sampler, UniformSampler
+from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler
 from lightning_scalegnn.sampling.schedule import FractionSchedule
+from lightning_scalegnn.sampling.subset import Subset
 
 # From a loader and the first step to the batches of the rest of the epoch.
 Batcher = Callable[["Loader", int], Iterator[Batch]]
@@ -87,13 +91,36 @@ class Loader:
         return state["step"]
 
 
-def workload_of(sampler: UniformSampler, training: bool) -> Workload:
-    graph, by_node = sampler.graph, sampler.by_node
-    ends = 0 if sampler.by_pair is None else 2 * sampler.by_pair.sample_size
+def workload_of(sampler: UniformSampler | NeighbourSampler, training: bool) -> Workload:
+    graph = sampler.graph
+    if isinstance(sampler, NeighbourSampler):
+        return _of_neighbourhoods(sampler, training)
+    by_node, ends = sampler.by_node, 0 if sampler.by_pair is None else 2 * sampler.by_pair.sample_size
     workload = Workload.of(graph, min(by_node.sample_size + ends, graph.num_nodes), training)
+    if isinstance(graph, TypedGraph):
+        return replace(workload, totals=_typed_totals(graph, sampler.sample(0, 0, 0).subsets))
     if isinstance(by_node, FractionSchedule):
         return replace(workload, loss_share=by_node.from_split / by_node.sample_size)
     return workload
+
+
+def _typed_totals(graph: TypedGraph, subsets: Mapping[NodeKey, Subset | None]) -> tuple[int, int]:
+    sizes = {key: nodes.num_nodes if (own := subsets[key]) is None else own.size for key, nodes in graph.nodes.items()}
+    shares = {key: size / max(graph.nodes[key].num_nodes, 1) for key, size in sizes.items()}
+    edges = sum(
+        each.num_edges * shares[source] * shares[target] for (source, _, target), each in graph.relations.items()
+    )
+    return sum(sizes.values()), round(edges)
+
+
+def _of_neighbourhoods(sampler: NeighbourSampler, training: bool) -> Workload:
+    """The first batch stands for all."""
+    local, graph = sampler.local_batch(0, 0, 0, GridRank()), sampler.graph
+    hop_nodes = np.diff(np.sum([nodes.partition.hop_bounds for nodes in local.nodes.values()], 0), prepend=0)
+    edges, features = sum(subgraph.span for subgraph in local.edges.values()), Workload.of(graph).features
+    sizes = hop_nodes / len(local.nodes), edges / max(len(local.edges), 1)
+    workload = Workload.of_hops(*sizes, features, sampler.schedule.sample_size, training)
+    return replace(workload, totals=(int(hop_nodes.sum()), edges))
 
 
 def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:

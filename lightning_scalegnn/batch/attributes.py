@@ -73,8 +73,12 @@ class Attributes(ABC):
     def copy_of(self, value: object) -> object:
         """The batch's own copy of a value that every rank holds whole."""
         if isinstance(value, Tensor):
-            return self._cast(value.clone())
+            return self.cast(value.clone())
         return copy.deepcopy(value) if is_frame(value) else copy.copy(value)
+
+    def ids(self, name: str, read: Callable[[], Tensor]) -> ShardedTensor:
+        """An integer for each row, that the sampler adds."""
+        return self._tensor(name, _NO_IDS, self.rows, 0, read)
 
     def _sparse(self, name: str, rows: Callable[[], Tensor]) -> ShardedSparse:
         """`rows` returns where the graph holds this rank's. Nothing can write to them, so later batches share them."""
@@ -82,10 +86,10 @@ class Attributes(ABC):
         def read() -> Tensor:
             if name not in self._sparse_locals:
                 with torch.inference_mode(False):
-                    self._sparse_locals[name] = self._cast(self._graph.take(name, rows()))
+                    self._sparse_locals[name] = self.cast(self._graph.take(name, rows()))
             return self._sparse_locals[name]
 
-        return ShardedSparse(read, self.rows, self._cast(self._graph.take(name, _NO_IDS)))
+        return ShardedSparse(read, self.rows, self.cast(self._graph.take(name, _NO_IDS)))
 
     def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
         example, dim = self._graph.example(name), self._graph.attributes[name].dim
@@ -102,7 +106,7 @@ class Attributes(ABC):
         kept, version = self._locals.get(name, (None, 0))
         with torch.inference_mode(False):
             if kept is None or kept._version != version:
-                kept = self._cast(self._executor.place(read()))
+                kept = self.cast(self._executor.place(read()))
             elif is_held_elsewhere(backing(kept)):
                 kept = kept.clone()  # The module has kept an earlier batch's tensor, which a write must not reach.
             self._locals[name] = kept, kept._version
@@ -112,7 +116,7 @@ class Attributes(ABC):
         """Of a tensor that must survive a write to the batch."""
         return self._executor.place(kept).clone()
 
-    def _cast(self, value: Tensor) -> Tensor:
+    def cast(self, value: Tensor) -> Tensor:
         value = upload(value, self._grid.device) if type(value) is Tensor else value.to(self._grid.device)
         return value.to(self._dtype) if self._dtype and value.is_floating_point() else value
 
@@ -150,7 +154,7 @@ class NodeAttributes(Attributes):
         return [self.rows, *self._items.values()]
 
     def n_id(self) -> ShardedTensor:
-        ids = self._tensor("n_id", _NO_IDS, self.rows, 0, lambda: self._nodes.partition.own_ids.clone())
+        ids = self.ids("n_id", lambda: self._nodes.partition.own_ids.clone())
         ids.cache.put(NODE_IDS, self.rows)
         return ids
 
@@ -189,7 +193,7 @@ class EdgeAttributes(Attributes):
 
     def set_counts(self, counts: np.ndarray) -> None:
         subgraph, grid = self._subgraph, self._grid
-        length, span = int(counts[:, 0].sum()) if counts.size else subgraph.num_edges or 0, self._graph.num_edges
+        length, span = int(counts[:, 0].sum()) if counts.size else subgraph.num_edges or 0, subgraph.span
         self._usage_sizes = counts[:, 1:] if counts.shape[1] > 1 else None
         self.rows = Layout(grid, length, span, lambda: upload(subgraph.own_edges.ids, grid.device), self.targets)
 
@@ -221,7 +225,7 @@ class EdgeAttributes(Attributes):
         if self._subgraph.is_as_given:
             return self.copy_of(value)
         ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
-        return self._graph.take(name, ids.sort().values.cpu())
+        return self._graph.take(name, self._subgraph.rows_in_order(ids))
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
         tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets, self._usage_sizes))

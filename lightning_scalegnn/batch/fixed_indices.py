@@ -63,7 +63,7 @@ def watch_index(rows: Layout, index: Any) -> None:
 
 def _watch_rows(rows: Layout, tensor: Tensor) -> None:
     """Note that an ordinary tensor is taken to have a row for each of `rows`. Only the whole graph's could fit."""
-    if isinstance(rows, NodeLayout) and rows.partition.subset is None and not rows.partition.is_in_id_order:
+    if isinstance(rows, NodeLayout) and rows.partition.is_whole and not rows.partition.is_in_id_order:
         _watch(rows, tensor, _is_kept, "a kept tensor, in the graph's order, meets the rows of the batch")
 
 
@@ -86,7 +86,7 @@ def _is_watched(rows: Layout, index: object) -> bool:
 
 
 def _number_of_batch(line: _Line, rows: NodeLayout) -> int:
-    batch = (id(rows), rows.steps) if rows.partition.subset is None else rows.checksum()
+    batch = (id(rows), rows.steps) if rows.partition.is_whole else rows.checksum()
     if batch not in line.batches:
         line.batches.append(batch)
     return line.batches.index(batch)
@@ -103,7 +103,7 @@ def _is_kept(line: _Line, rows: NodeLayout, tensor: Tensor) -> bool:
 
 
 def _is_fixed(line: _Line, rows: NodeLayout, index: Any) -> bool:
-    is_sample = rows.partition.subset is not None
+    is_sample = not rows.partition.is_whole
     positions, number = _positions(index, rows.length), _number_of_batch(line, rows)
     if positions is None or _is_right_for_any_nodes(rows, distinct := positions.unique()):
         return False
@@ -141,9 +141,10 @@ def _is_right_for_any_nodes(rows: NodeLayout, distinct: Tensor) -> bool:
     """All rows, the first of the seeds, or rows that `seeds_first` has left in their places."""
     if len(distinct) == rows.length:
         return True
-    if rows.seeds is not None and len(distinct) == int(distinct[-1]) + 1 <= rows.num_seeds:
+    has_seeds = rows.seeds is not None or rows.partition.num_seeds is not None
+    if has_seeds and len(distinct) == int(distinct[-1]) + 1 <= rows.num_seeds:
         return True
-    if rows.partition.subset is not None:
+    if not rows.partition.is_whole:
         return False
     return torch.equal(ids_of(rows.partition.on_host.places(distinct), rows.length), distinct)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.sampling import LocalNodes
+from lightning_scalegnn.sampling.hops import HopPartition
 from lightning_scalegnn.tensor import Layout, Selection
 from lightning_scalegnn.utils.caching import cached_method
 from lightning_scalegnn.utils.device import upload
@@ -24,7 +25,10 @@ class NodeLayout(Layout):
         self.graph, self.partition, self.rescale = nodes.graph, nodes.partition, rescale
         keys = upload(self.partition.own_keys(), grid.device)
         super().__init__(grid, self.partition.num_nodes, self.partition.hop_bounds[-1], keys, None)
-        self.num_seeds, self.seeds, self.steps = self.length, seeds, 0
+        self.num_seeds = self.length if self.partition.num_seeds is None else self.partition.num_seeds
+        self.seeds, self.steps = seeds, 0
+        self.is_trimmed = self.partition.is_in_hop_order and grid.replica.size == 1 and grid.offloader is None
+        self.least_trimmed = 0 if self.partition.is_whole else self.num_seeds
         self.seed_counts: list[int] | None = None  # of each rank
 
     @cached_method
@@ -50,7 +54,9 @@ class NodeLayout(Layout):
 
     def sliced(self, rows: range) -> Selection:
         """`out[:batch.batch_size]` is the first hop, which a rank can tell without the positions."""
-        first_hop, *later_hops = self.partition.hop_bounds
+        partition, (first_hop, *later_hops) = self.partition, self.partition.hop_bounds
+        if isinstance(partition, HopPartition) and rows == range(len(rows)):
+            return self.first(len(rows), partition.counts_before(len(rows)))
         if not later_hops or rows != range(self.num_seeds):
             return super().sliced(rows)
         are_seeds = self.partition.own_keys

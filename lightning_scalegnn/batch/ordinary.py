@@ -19,7 +19,9 @@ Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the win
 Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, in the graph's order
 
 
-def as_data(local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: int) -> Data | HeteroData:
+def as_data(
+    local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: Mapping[NodeKey, int]
+) -> Data | HeteroData:
     graph = local.graph
     batch = SampleData()
     if isinstance(graph, TypedGraph):
@@ -36,8 +38,8 @@ def as_data(local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], 
             store["num_nodes"] = nodes.partition.num_nodes
         if "n_id" not in store:
             store.n_id = n_ids[node_type]
-    if local.seeds is not None:
-        batch.batch_size = num_seeds
+        if local.has_seeds(node_type):
+            store.batch_size = num_seeds[node_type]
     return batch
 
 
@@ -57,22 +59,16 @@ def ordinary_batch(local: LocalBatch) -> Batch:
     values = {key: _values(local, key, node_rows) for key in stores(local.graph)}
     for (edge_type, name), pairs in local.pairs.items():
         subgraph = local.subgraph_of(edge_type, pairs)
-        rows, ids, index = _edges(subgraph)
+        rows, ids, index = subgraph.in_order()
         negatives = pairs.negatives(ids, subgraph.targets.num_nodes)
         values[edge_type] |= pairs.as_attributes(name, index, partial(pairs.graph.take, rows=rows), negatives)
-    seeds = values.get(None, {}).get(local.seeds or "")
-    num_seeds = int(seeds.sum()) if isinstance(seeds, Tensor) else sum(map(len, n_ids.values()))
+    for key, extras in local.extras.items():
+        values[key] |= {
+            name: value() if over == "edges" else _copy_of(value) for name, (value, over, *_) in extras.items()
+        }
+    masks = {node_type: values[node_type].get(local.seeds or "") for node_type in n_ids}
+    num_seeds = {key: int(mask.sum()) if isinstance(mask, Tensor) else len(n_ids[key]) for key, mask in masks.items()}
     return as_data(local, values, n_ids, num_seeds)
-
-
-def _edges(subgraph: LocalSubgraph) -> tuple[Tensor, Tensor, Tensor]:
-    """In the user's order: their `edge_rows`, their ids, and the `edge_index`."""
-    if subgraph.is_as_given:
-        rows, edge_index = subgraph.graph.listed_edges
-        return rows, torch.arange(len(rows)), edge_index.to(torch.long, copy=True)
-    edges = subgraph.own_edges
-    ids, order = edges.ids.sort()
-    return subgraph.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
 
 
 def _copy_of(value: object) -> object:
@@ -80,7 +76,7 @@ def _copy_of(value: object) -> object:
 
 
 def _adjacency(subgraph: LocalSubgraph) -> Tensor:
-    graph, (rows, _, edge_index) = subgraph.graph, _edges(subgraph)
+    graph, (rows, _, edge_index) = subgraph.graph, subgraph.in_order()
     shape = subgraph.targets.num_nodes, subgraph.sources.num_nodes
     return sparse_adjacency(edge_index, graph.take("adj_t", rows), shape, graph.sparse_layout)
 
@@ -88,7 +84,7 @@ def _adjacency(subgraph: LocalSubgraph) -> Tensor:
 def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor]) -> dict[str, object]:
     graph, rows = stores(local.graph)[key], node_rows[ends(key)[1]]
     if key in local.edges:
-        edge_rows, _, edge_index = _edges(local.edges[key])
+        edge_rows, _, edge_index = local.edges[key].in_order()
     others = Others(local, key, graph, _copy_of, len(edge_rows) if key in local.edges else None)
     values: dict[str, object] = {}
     for name, (kind, value, _) in graph.attributes.items():

@@ -17,7 +17,7 @@ from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
 from lightning_scalegnn.sampling import LocalBatch
 
 _NAMES_NODES = re.compile(r"(train|val|test|split|node).*(idx|index|indices|ids|nodes)")
-_WHOLE_GRAPH = "or train on the whole graph with `batch_size=None`."
+_WHOLE_GRAPH = "or train on the whole graph with `batch_size=None` and no `num_neighbors`."
 
 
 class Others:
@@ -32,16 +32,20 @@ class Others:
         self, local: LocalBatch, key: StoreKey, graph: Graph, copied: Callable[[Any], Any], num_edges: int | None
     ) -> None:
         self._local, self._key, self._graph, self._copied, self._num_edges = local, key, graph, copied, num_edges
-        self._partitions = [local.nodes[node_type].partition.on_host for node_type in ends(key)]
+        self._partitions = [local.nodes[node_type].partition for node_type in ends(key)]
         self._is_renumbered = not all(partition.is_in_id_order for partition in self._partitions)
-        self._is_sampled = any(partition.subset is not None for partition in self._partitions)
+        self._is_sampled = not all(partition.is_whole for partition in self._partitions)
+        self._is_of_hops = self._is_sampled and self._partitions[0].is_in_hop_order
 
     def refused(self, name: str) -> Unusable | None:
         """The stand-in for an attribute of any kind that is of no use in this batch."""
         kind, value, _ = self._graph.attributes[name]
         is_edge_list = "index" in name and getattr(value, "ndim", 0) == 2 and not isinstance(self._key, str)
-        if self._is_renumbered and is_edge_list:
-            message: str | None = (
+        if self._is_of_hops and (kind is Kind.MATRIX or (kind is Kind.OTHER and self._is_of_faces(name))):
+            message: str | None = f"`{name}` cannot follow neighbourhoods. Train without `num_neighbors`."
+            value = value if kind is Kind.OTHER else value.attributes["adj_t"].value
+        elif self._is_renumbered and is_edge_list:
+            message = (
                 f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index`, "
                 "`face` and `edge_label_index` are renumbered with them. Rename it to end in `_edge_label_index`, "
                 f"{_WHOLE_GRAPH}"
@@ -92,7 +96,11 @@ class Others:
     @cached_property
     def _faces(self) -> tuple[Tensor, Tensor] | None:
         """Which faces have all their corners in the batch, and those corners' rows. `None` if they name no nodes."""
-        face, partition, num_nodes = self._graph.attributes["face"].value, self._partitions[0], self._graph.num_nodes
+        face, partition, num_nodes = (
+            self._graph.attributes["face"].value,
+            self._partitions[0].on_host,
+            self._graph.num_nodes,
+        )
         if face.numel() and not 0 <= face.min() <= face.max() < num_nodes:
             return None
         rows = torch.full((num_nodes,), -1, device="cpu")

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch import fixed_indices  # noqa: F401  The import adds its watch to the rules.
@@ -11,9 +13,10 @@ from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttribute
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
 from lightning_scalegnn.batch.others import Others
-from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.comm import Grid, even_counts
 from lightning_scalegnn.graph import EdgeKey, Graph, Kind, StoreKey, ends, offsets_name, stores
 from lightning_scalegnn.sampling import LocalBatch, Pairs, PairsKey
+from lightning_scalegnn.sampling.local_batch import Extra
 from lightning_scalegnn.tensor import Runs, ShardedTensor
 from lightning_scalegnn.tensor.redistribute import BELOW
 from lightning_scalegnn.utils.device import upload
@@ -41,7 +44,7 @@ class ShardedBatch:
             (key, name): EdgeAttributes(local.subgraph_of(key, Pairs(value)), *self._ends(key), dtype)
             for key, graph in stores(local.graph).items()
             for name, (kind, value, _) in graph.attributes.items()
-            if kind is Kind.MATRIX
+            if kind is Kind.MATRIX and (local.is_whole or not self.node_layouts[0].partition.is_in_hop_order)
         }
         self._uncounted = {attributes: attributes.own_counts() for attributes in self._lasting()}
 
@@ -62,7 +65,7 @@ class ShardedBatch:
             pairs: In place of the `LocalBatch`'s own, for a later step on the same nodes.
         """
         values, n_ids = self.values(pairs), {node_type: nodes.n_id() for node_type, nodes in self._nodes.items()}
-        return as_data(self._local, values, n_ids, sum(nodes.num_seeds for nodes in self.node_layouts))
+        return as_data(self._local, values, n_ids, {key: nodes.rows.num_seeds for key, nodes in self._nodes.items()})
 
     def values(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Values:
         if self._uncounted:
@@ -81,7 +84,26 @@ class ShardedBatch:
             negatives = None if negatives is None else ShardedTensor(negatives, edges.rows)
             values[edge_type] |= (given := chosen.as_attributes(name, edges.edge_index(), edges.value, negatives))
             _note_bounds(given, name, *(nodes.length for nodes in self._ends(edge_type)))
+        for key, extras in local.extras.items():
+            values[key] |= {name: self._extra(key, name, extra) for name, extra in extras.items()}
         return values
+
+    def _extra(self, key: StoreKey, name: str, extra: Extra) -> object:
+        (value, over, dim, below), nodes = extra, self._nodes[ends(key)[1]]
+        if over == "nodes":
+            return nodes.ids(name, value.clone)
+        if over == "edges":
+            return self._edges[key].ids(name, value)
+        if over is None or not isinstance(value, Tensor) or value.layout != torch.strided:
+            return nodes.copy_of(value)
+        counts = even_counts(value.size(dim), self._grid.replica.size)
+        rows = self.node_layouts[0].block_distributed(value.size(dim), like_nodes=False)
+        out = ShardedTensor(nodes.cast(value.split(counts, dim)[self._grid.replica.rank].clone()), rows, dim)
+        for row, bound in enumerate(below if len(below) > 1 else ()):
+            out.current_cache().put(BELOW, bound, row)
+        if below:
+            out.current_cache().put(BELOW, max(below))
+        return out
 
     def _values_of(self, local: LocalBatch, key: StoreKey, graph: Graph) -> dict[str, object]:
         nodes, edges = self._nodes[ends(key)[1]], self._edges.get(key)

@@ -57,7 +57,7 @@ class Table:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable, and a view."""
         mirror.update(self.mirrors)
         (grid, nodes, _), length, like = self.batch(), self.rows.length, self.batch().like()
-        found = next((n for n in nodes if n.length == length and n.partition.is_in_id_order), None)
+        found = next((n for n in nodes if n.length == length and _is_laid_out_as_a_table(n)), None)
         layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
         is_spread = grid.replica.members != self.rows.group.members
         request = grid.memo.get(("own rows", self), self._share_of_replica) if is_spread else None
@@ -103,6 +103,11 @@ class Table:
         if padding is not None and len(found := (named == padding).nonzero()[:, 0]):
             padding_place = int(places[found])
         return Fetched(executor_of(grid).place(rows), places.index_select(0, where), padding_place)
+
+    def has_rows_of(self, nodes: NodeLayout) -> bool:
+        """Whether `rows_of` serves. To ask other ranks, it needs the nodes in the order of their slots."""
+        may_ask = not nodes.partition.is_in_hop_order or nodes.group.members == self.rows.group.members
+        return may_ask and nodes.graph.num_nodes == len(self)
 
     def rows_of(self, nodes: NodeLayout, sparse: bool, padding: int | None) -> Tensor:
         """For a table with a row for each of the graph's nodes: those of this rank's nodes. The host does not wait."""
@@ -187,3 +192,7 @@ class Table:
 
         served = collectives.linear_map(self.local, take, spread)
         return served if is_local else collectives.all_to_all(served, group, request.served, request.asked)
+
+
+def _is_laid_out_as_a_table(nodes: NodeLayout) -> bool:
+    return nodes.partition.is_in_id_order and not nodes.partition.is_in_hop_order

@@ -144,7 +144,7 @@ def _look_up(
         dim = index.shape.index(max(index.shape))
         index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
     nodes = index.recall(NODE_IDS)
-    if nodes in table.batch().nodes and nodes is not None and nodes.graph.num_nodes == len(table):
+    if nodes in table.batch().nodes and nodes is not None and table.has_rows_of(nodes):
         return ShardedTensor(table.rows_of(nodes, sparse, padding), nodes)
     ids = index.to_local()
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)

@@ -85,7 +85,7 @@ def splits_by_type(splits: Mapping[str, object] | None, types: Collection[str]) 
     """From `(type, nodes)` for each split."""
     by_type: dict[str, dict[str, object]] = {node_type: {} for node_type in types}
     for split, given in (splits or {}).items():
-        if given is not None:
+        if given is not None and not isinstance(given, str):  # A type alone stands for all its nodes.
             if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)):
                 raise TypeError(f"In a typed graph `input_{split}_nodes` must be a pair: the node type, and the nodes.")
             by_type[known_type(f"input_{split}_nodes", given[0], types)][split] = given[1]

@@ -1,5 +1,6 @@
 """Picks a grid, or says what would fit where none does."""
 
+import math
 from dataclasses import replace
 
 from lightning_scalegnn.comm import GridShape
@@ -36,6 +37,21 @@ def choose(replicas: int, workload: Workload, model: Model, cluster: Cluster) ->
     return min(candidates, key=lambda candidate: candidate.memory)
 
 
+def most_replicas(workload: Workload, model: Model, cluster: Cluster) -> int:
+    """Whose batches still fit. Neighbourhoods are fastest with these: replicas send little, and one rank trims."""
+    counts = (count for count in range(cluster.ranks, 1, -1) if cluster.ranks % count == 0)
+    return next((count for count in counts if choose(count, workload, model, cluster).memory <= cluster.memory), 1)
+
+
+def budget_to_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> float | None:
+    """For the evaluation of a whole graph that does not fit as it is, if a budget would do."""
+    step = estimate(shape, workload, model, cluster)
+    if workload.training or workload.is_cut_each_step or step.memory <= cluster.memory or cluster.budget < math.inf:
+        return None
+    budget = (cluster.memory - step.beside_budget) / 2  # The graph and the optimizer's state need room too.
+    return budget if budget >= _DOUBT * least_budget(workload, model) else None
+
+
 def explain(chosen: Estimate, workload: Workload, model: Model, cluster: Cluster) -> str:
     """Why `choose` took this grid, or nothing where there was no other."""
     rivals = [other for other in estimates(chosen.shape.data, workload, model, cluster) if other.shape != chosen.shape]
@@ -65,10 +81,11 @@ def _figures(step: Estimate) -> str:
 def require_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster, option: str | None) -> None:
     """Raise if a step cannot fit. `option` is the DataModule's that makes its batches smaller, if there is one."""
     needed = estimate(shape, workload, model, cluster).memory
-    if needed > _DOUBT * cluster.memory:
+    if needed > _DOUBT * cluster.memory and budget_to_fit(shape, workload, model, cluster) is None:
         raise MemoryError(
-            f"{'Training' if workload.training else 'Evaluating'} on {workload.num_nodes:,} nodes at once needs about "
-            f"{format_bytes(needed)} on each rank of the grid {shape}, but a rank has {format_bytes(cluster.memory)}. "
+            f"{'Training' if workload.training else 'Evaluating'} on {workload.batch_totals[0]:,} nodes at once needs "
+            f"about {format_bytes(needed)} on each rank of the grid {shape}, but a rank has "
+            f"{format_bytes(cluster.memory)}. "
             f"{what_would_fit(shape, workload, model, cluster, option)} If the estimate is wrong for your module, set "
             "SCALEGNN_MEMORY=inf."
         )
@@ -93,8 +110,8 @@ def what_would_fit(shape: GridShape, workload: Workload, model: Model, cluster: 
         remedies.append(f'`memory_budget="{format_budget(budget)}"`')
     if other := best() or best(replicas=1):
         remedies.append(f"`grid={other.shape.axes}`" + " without replicas" * (other.shape.data != shape.data))
-    for size in (1 << bits for bits in range(workload.num_nodes.bit_length() - 1, 0, -1) if option):
-        if estimate(shape, replace(workload, num_nodes=size), model, cluster).memory <= cluster.memory:
+    for size, smaller in workload.smaller() if option else ():
+        if estimate(shape, smaller, model, cluster).memory <= cluster.memory:
             remedies.append(f"`{option}={size}`")
             break
     ranks = 2 * cluster.ranks

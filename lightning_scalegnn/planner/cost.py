@@ -1,5 +1,6 @@
 """One step on one grid, as a typical rank sees it."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -203,7 +204,10 @@ class _Step:
         return _COMMUNICATOR_BYTES * len(groups) * self.cluster.has_communicators
 
     def live_share(self, layer: Layer) -> float:
-        """From the last graph layer on, only the rows that the loss reads are computed."""
+        """From the last graph layer on, only the rows that the loss reads are computed. One rank trims all layers."""
+        if (hops := self.workload.hops) and self.shape.replica_size == 1 and not self.general:
+            later = itertools.takewhile(lambda other: other is not layer, reversed(self.model.layers))
+            return hops[min(sum(other.hops for other in later), len(hops) - 1)]
         is_last = bool(self.sparse) and layer is self.sparse[-1] and layer in self.products
         is_last = is_last and layer.inputs <= layer.outputs
         is_narrowest = all(layer.outputs <= other.outputs for other in self.model.layers)

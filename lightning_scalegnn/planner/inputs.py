@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,6 +29,9 @@ class Workload:
         loss_share: The share of a batch's rows that the loss reads.
         degrees: Of some typical nodes. Without them, edges are taken to fall uniformly.
         is_new: Whether each batch is another graph, as from the user's loader.
+        hops: For neighbourhoods, the share of a batch's rows that each hop and those before it have.
+        batch_size: For those, the option that sets their size, in seeds or pairs.
+        totals: Of a typed batch, all its nodes and edges. The other figures are an average type's.
     """
 
     graph_nodes: int
@@ -39,6 +42,9 @@ class Workload:
     training: bool = True
     degrees: tuple[int, ...] = ()
     is_new: bool = False
+    hops: tuple[float, ...] = ()
+    batch_size: int | None = None
+    totals: tuple[int, int] | None = None
 
     @classmethod
     def of(
@@ -49,7 +55,8 @@ class Workload:
             types, relations = max(len(graph.nodes), 1), max(len(graph.relations), 1)
             values = sum(x.numel() for nodes in graph.nodes.values() if (x := nodes.tensor("x")) is not None)
             sizes = -(-graph.num_nodes // types), graph.num_edges // relations, values // graph.num_nodes
-            return cls(*sizes, -(-(num_nodes or graph.num_nodes) // types), 1.0, training, (), is_new)
+            size, totals = -(-(num_nodes or graph.num_nodes) // types), (graph.num_nodes, graph.num_edges)
+            return cls(*sizes, size, 1.0, training, (), is_new, totals=totals)
         x, mask = graph.tensor("x"), graph.tensor("train_mask")
         probed = min(graph.num_nodes, _PROBED_NODES)
         loss_share = 1.0
@@ -59,6 +66,36 @@ class Workload:
         features = 0 if x is None else x.numel() // graph.num_nodes
         size = num_nodes or graph.num_nodes
         return cls(graph.num_nodes, graph.num_edges, features, size, loss_share, training, degrees, is_new)
+
+    @classmethod
+    def of_hops(
+        cls, hop_nodes: Sequence[float], edges: float, features: int, batch_size: int, training: bool
+    ) -> "Workload":
+        """Neighbourhoods with so many new nodes in each hop, the seeds first."""
+        hops, nodes = tuple(np.cumsum(hop_nodes) / sum(hop_nodes)), math.ceil(sum(hop_nodes))
+        return cls(nodes, round(edges), features, nodes, hops[0], training, (), True, hops, batch_size)
+
+    def neighbourhoods(self, seeds: int, fan_outs: Sequence[int]) -> "Workload":
+        """Of this graph, if all nodes had the mean degree and edges fell uniformly."""
+        hop_nodes, edges, degree = [float(seeds)], 0.0, self.graph_edges / self.graph_nodes
+        for fan_out in fan_outs:
+            drawn = hop_nodes[-1] * (degree if fan_out < 0 else min(degree, fan_out))
+            hop_nodes.append((self.graph_nodes - sum(hop_nodes)) * -math.expm1(-drawn / self.graph_nodes))
+            edges += drawn
+        return self.of_hops(hop_nodes, edges, self.features, seeds, self.training)
+
+    def smaller(self) -> Iterator[tuple[int, "Workload"]]:
+        """For each lower power of two as the DataModule's batch size, the largest first."""
+        for size in (1 << bits for bits in range((self.batch_size or self.num_nodes).bit_length() - 1, 0, -1)):
+            if self.batch_size is None:
+                yield size, replace(self, num_nodes=size)
+            else:
+                nodes, edges = (-(-count * size // self.batch_size) for count in (self.num_nodes, self.graph_edges))
+                yield size, replace(self, graph_nodes=nodes, graph_edges=edges, num_nodes=nodes)
+
+    @property
+    def batch_totals(self) -> tuple[int, float]:
+        return self.totals or (self.num_nodes, self.num_edges)
 
     @property
     def share(self) -> float:

@@ -55,7 +55,7 @@ class DeviceSubgraph(LocalSubgraph):
         runs = (targets.target_counts.sum(1).tolist(), j), (sources.source_counts.sum(1).tolist(), i)
         none = started.indptr[:0]
         used = [none if mark is None else used_in_runs(mark, *run) for mark, run in zip(marks, runs, strict=True)]
-        loops = self._count_loops() if self.graph.has_loops and targets is sources else none
+        loops = self._loops_on_device() if self.graph.has_loops and targets is sources else none
 
         (nnz,), num_loops, *counts = yield [started.indptr[-1:], loops, *used]
 
@@ -75,7 +75,7 @@ class DeviceSubgraph(LocalSubgraph):
         order = lambda: torch.searchsorted(entries, resident.order()[transposed_entries].long())  # noqa: E731
         pattern.known = Transpose.cached(lambda: transposed, order)
 
-    def _count_loops(self) -> Tensor:
+    def _loops_on_device(self) -> Tensor:
         return self._of_fibre("loops", self.graph.loop_counts).sum()[None]
 
     def block(self) -> Csr:

@@ -59,7 +59,7 @@ class Pairs:
             if kind is Kind.EDGE and (suffix := pair_suffix(own)):
                 value = read(own)
                 if negatives is not None and self.mode == "binary":  # A negative has the values of its pair.
-                    value = _repeated(value, 1 + self.amount, dim)
+                    value = repeated(value, 1 + self.amount, dim)
                 values[own] = values[f"{labels_name(name)}_{suffix}"] = value
         return values
 
@@ -82,7 +82,7 @@ class Pairs:
         return adjacency.indices.numpy()[entries], adjacency.indptr.numpy().searchsorted(entries, "right") - 1
 
 
-def _repeated(value: Any, times: int, dim: int) -> object:
+def repeated(value: Any, times: int, dim: int) -> object:
     if isinstance(value, Tensor):
         return torch.cat([value] * times, dim)
     return rows_of(value, torch.arange(length_of(value, dim) or 0).repeat(times), dim)

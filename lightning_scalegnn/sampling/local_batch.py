@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends
 from lightning_scalegnn.paging import Offloader
+from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.resident import Residence
@@ -19,6 +20,11 @@ from lightning_scalegnn.sampling.subgraph import LocalSubgraph, take_in_runs
 
 _HOST = torch.device("cpu")
 _SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
+EVERY_NODE = "*"  # as `LocalBatch.seeds`
+
+
+def applies_to(seeds: str | None, nodes: Graph) -> bool:
+    return seeds is not None and (seeds == EVERY_NODE or nodes.node_mask(seeds) is not None)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,9 @@ class LocalNodes:
 
     @property
     def split_masks(self) -> list[str]:
-        """Of `train_mask` and its kin, those that are plain masks of these nodes."""
+        """Of `train_mask` and its kin, those that are plain masks of these nodes. Neighbourhoods seldom need them."""
+        if self.partition.is_in_hop_order and not self.partition.is_whole:
+            return []
         masks = (name for name in self.graph.attributes if name in _SPLIT_MASKS)
         return [name for name in masks if self.graph.node_mask(name) is not None]
 
@@ -87,6 +95,24 @@ class LocalWindows(NamedTuple):
     counts: list[int]  # the windows of each rank
 
 
+class Extra(NamedTuple):
+    """An attribute that the sampler adds, such as `batch_size`.
+
+    Attributes:
+        value: Over nodes, this rank's rows; over edges, a function that returns them; otherwise all of it.
+        dim: The one that runs over the pairs.
+        below: For positions of nodes, what they are below. A tensor of two rows has a bound for each.
+    """
+
+    value: Any
+    over: Literal["nodes", "edges", "pairs"] | None = None
+    dim: int = 0
+    below: tuple[int, ...] = ()
+
+
+Extras: TypeAlias = dict[StoreKey, dict[str, Extra]]
+
+
 @dataclass(frozen=True, eq=False)
 class LocalBatch:
     """Making it needs no other rank, so a thread can make the next one while a step runs.
@@ -108,12 +134,17 @@ class LocalBatch:
     windows: Sequence[LocalWindows] = ()
     seeds: str | None = None
     rescale: bool = False
+    extras: Extras = field(default_factory=dict)
     on_device: list[Tensor] = field(default_factory=list)
     _subgraphs: dict[tuple[StoreKey, Pairs], LocalSubgraph] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
-        return all(nodes.partition.subset is None for nodes in self.nodes.values())
+        return all(nodes.partition.is_whole for nodes in self.nodes.values())
+
+    def has_seeds(self, node_type: NodeKey) -> bool:
+        """Whether `seeds` applies to this type."""
+        return applies_to(self.seeds, self.nodes[node_type].graph)
 
     def subgraph_of(self, edge_type: StoreKey, pairs: Pairs) -> LocalSubgraph:
         """Pairs, and a second adjacency's entries, are cut out as edges are."""
@@ -121,6 +152,8 @@ class LocalBatch:
             return subgraph
         sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
         on_host = targets.partition.on_host, sources.partition.on_host
+        if isinstance(on_host[0], HopPartition) and isinstance(on_host[1], HopPartition):
+            return HopSubgraph.as_given(pairs.graph, on_host[0], on_host[1])
         return LocalSubgraph(pairs.graph, *on_host, targets.offloader, pairs.drawn)
 
     def cut_pairs(self) -> None:

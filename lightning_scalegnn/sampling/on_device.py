@@ -21,6 +21,7 @@ from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.sampling.subset import Listed, Population, Subset
+from lightning_scalegnn.utils.device import read_together
 
 
 def nodes_and_edges(
@@ -114,14 +115,7 @@ def _are_seeds(graph: Graph, mask: str | None, residence: Residence, nodes: Devi
 
 def _run_together(sizings: Sequence[Sizing]) -> None:
     asked = [next(sizing) for sizing in sizings]
-    answers = iter(_read([vector for vectors in asked for vector in vectors]))
+    answers = iter(read_together([vector for vectors in asked for vector in vectors]))
     for sizing, vectors in zip(sizings, asked, strict=True):
         with suppress(StopIteration):
             sizing.send(list(islice(answers, len(vectors))))
-
-
-def _read(vectors: Sequence[Tensor]) -> list[list[int]]:
-    """With one wait."""
-    filled = [vector for vector in vectors if len(vector)]
-    values = iter((filled[0] if len(filled) == 1 else torch.cat(filled)).tolist() if filled else ())
-    return [list(islice(values, len(vector))) for vector in vectors]

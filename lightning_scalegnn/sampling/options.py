@@ -10,20 +10,37 @@ from typing import Literal, Protocol, SupportsIndex, TypeAlias
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, TypedGraph, edge_sets, ends, known_type, node_sets
+from lightning_scalegnn.graph import (
+    AnyGraph,
+    EdgeKey,
+    Graph,
+    Kind,
+    NodeKey,
+    TypedGraph,
+    edge_sets,
+    ends,
+    known_type,
+    node_sets,
+)
+from lightning_scalegnn.sampling import neighbour_options
+from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
-from lightning_scalegnn.sampling.sample import EVERY_NODE
+from lightning_scalegnn.sampling.local_batch import EVERY_NODE, Extra, Extras
+from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
+from lightning_scalegnn.sampling.neighbours import NeighbourSampler
+from lightning_scalegnn.sampling.sample import Listing
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
+from lightning_scalegnn.sampling.seeds import Inputs, NodeInputs, PairInputs, SeedSchedule
 from lightning_scalegnn.sampling.uniform import UniformSampler
 
-_NODE_OPTIONS = ("train_fraction", "eval_batch_size", "rescale", "seeds_first")
+_OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr")
 _CHECKED_PAIRS = 10_000
 
 
 BatchSize: TypeAlias = int | dict[str, int] | None
 
 
-class Options(Protocol):
+class Options(NeighbourOptions, Protocol):
     """The DataModule's attributes, which the user may change between runs."""
 
     batch_size: BatchSize
@@ -36,6 +53,8 @@ class Options(Protocol):
     neg_amount: int
     edge_label_type: str | tuple[str, str, str] | None
     seed: int
+    _nodes: Mapping[str, object]  # `input_train_nodes` and its kin, by split
+    _times: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -43,12 +62,13 @@ class Samplers:
     graphs: Mapping[str, AnyGraph]  # by split
     options: Options
 
-    def training(self, replicas: int) -> UniformSampler:
+    def training(self, replicas: int) -> UniformSampler | NeighbourSampler:
         graph, options = self.graphs["train"], self.options
+        if options.num_neighbors is not None:
+            return self._neighbourhoods("train", "num_neighbors").among(replicas)
         schedule = self._schedule(graph, options.batch_size, replicas)
         if options.train_fraction is not None:
-            split = self._split("train", "train_fraction")
-            schedule = FractionSchedule(**vars(schedule), split=split, fraction=options.train_fraction)
+            schedule = self._fraction_schedule(schedule, options.train_fraction)
         sampler = UniformSampler(graph, schedule, self._seeds("train"), options.rescale, stage_pairs(graph, "train"))
         if options.edge_batch_size is None and options.neg_sampling is None:
             return sampler
@@ -58,14 +78,20 @@ class Samplers:
         pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
         return replace(sampler, pairs={**sampler.pairs, key: pairs}, target=key, by_pair=by_pair)
 
-    def evaluation(self, split: str) -> UniformSampler:
+    def evaluation(self, split: str) -> UniformSampler | NeighbourSampler:
         graph, options = self.graphs[split], self.options
-        whole = UniformSampler(graph, self._schedule(graph), self._seeds(split), pairs=stage_pairs(graph, split))
+        if option := self._evaluates_by:
+            return self._neighbourhoods(split, option)
+        whole = UniformSampler(graph, self._schedule(graph), pairs=stage_pairs(graph, split))
+        if options.num_neighbors is not None:
+            return whole if self._is_of_pairs(split) else replace(whole, listing=self._listing(split))
+        whole = replace(whole, seeds=self._seeds(split))
         if options.eval_batch_size is None or options.eval_batch_size >= graph.num_nodes:
             return whole
-        schedule = Schedule(graph.num_nodes, options.eval_batch_size, options.seed)
-        if (mask := self._untyped(split).attributes.get(f"{split}_mask")) is not None and mask.kind is Kind.NODE:
-            schedule = EvaluationSchedule(**vars(schedule), split=self._split(split, "eval_batch_size"))
+        schedule = self._schedule(graph, options.eval_batch_size)
+        if self._masked_types(split):
+            own = self._split(split, "eval_batch_size")
+            schedule = EvaluationSchedule(graph.num_nodes, options.eval_batch_size, options.seed, split=own)
         rank_zero_info(
             f"The {split} metrics are approximate: they are taken on {schedule.steps:,} samples of about "
             f"{schedule.sample_size:,} nodes, where a node keeps about {schedule.sample_size / graph.num_nodes:.1%} "
@@ -73,24 +99,122 @@ class Samplers:
         )
         return replace(whole, by_node=schedule, rescale=options.rescale)
 
-    def prediction(self) -> UniformSampler:
-        graph, seeds = self.graphs["test"], EVERY_NODE if self.options.seeds_first else None
-        return UniformSampler(graph, self._schedule(graph), seeds, pairs=stage_pairs(graph, "test"))
+    def prediction(self) -> UniformSampler | NeighbourSampler:
+        graph, options = self.graphs["test"], self.options
+        if option := self._evaluates_by:
+            return self._neighbourhoods("pred", option)
+        whole = UniformSampler(graph, self._schedule(graph), pairs=stage_pairs(graph, "test"))
+        if options._nodes["pred"] is not None or (options.num_neighbors is not None and not self._is_of_pairs("pred")):
+            return replace(whole, listing=self._listing("pred"))
+        return replace(whole, seeds=EVERY_NODE if options.seeds_first else None)
 
-    def check(self, has_train_nodes: bool) -> None:
-        """`has_train_nodes` says whether `input_train_nodes` was given."""
+    @property
+    def _evaluates_by(self) -> str | None:
+        """The option that has evaluation's fan-outs, unless that is on the whole graph."""
+        options = self.options
+        if options.eval_num_neighbors is not None:
+            return "eval_num_neighbors"
+        is_sampled = options.time_attr is not None or options.eval_batch_size is not None
+        return "num_neighbors" if options.num_neighbors is not None and is_sampled else None
+
+    def _is_of_pairs(self, split: str) -> bool:
+        """Whether this split's neighbourhoods start at pairs."""
+        options, graph = self.options, self.graphs["train"]
+        if options._nodes[split] is not None:
+            return False
+        if options.edge_batch_size or options.neg_sampling or options.edge_label_type:
+            return True
+        has_pairs = any(name == PAIRS for _, name in stage_pairs(graph, "train"))
+        return has_pairs and options._nodes["train"] is None and not split_type(graph, "train")
+
+    def _neighbourhoods(self, split: str, option: str) -> NeighbourSampler:
+        options, graph = self.options, self.graphs["test" if split == "pred" else split]
+        shape = neighbourhood(graph, option, options)
+        inputs: Inputs = (
+            self._pair_inputs(split, shape) if self._is_of_pairs(split) else self._node_inputs(split, shape)
+        )
+        size = (isinstance(inputs, PairInputs) and options.edge_batch_size) or options.batch_size
+        size = (split != "train" and options.eval_batch_size) or size
+        if isinstance(size, Mapping):
+            wanted = "batch_size" if split == "train" else "eval_batch_size"
+            raise ValueError(f"`batch_size` is {size}, but `{option}` needs a number of seeds. Pass one as `{wanted}`.")
+        schedule = SeedSchedule(len(inputs), size, options.seed, shuffles=split == "train")
+        return NeighbourSampler(graph, schedule, inputs, shape)
+
+    def _node_inputs(self, split: str, shape: Neighbourhood | None) -> NodeInputs:
+        options, graph, default = self.options, self.graphs["test" if split == "pred" else split], None
+        if split == "train" and isinstance(graph, Graph):
+            default = NodeInputs(graph, None, None)
+        elif split == "pred" and options._nodes[split] is None:
+            is_typed = isinstance(graph, TypedGraph)
+            default = NodeInputs(graph, self._node_inputs("train", shape).node_type if is_typed else None, None)
+        return node_inputs(graph, split, options._nodes[split], options._times[split], shape, default)
+
+    def _pair_inputs(self, split: str, shape: Neighbourhood) -> PairInputs:
+        options, split = self.options, "test" if split == "pred" else split
+        graph, (key, pairs) = self.graphs[split], self._pairs_to_train_on(stage_pairs(self.graphs["train"], "train"))
+        if split == "train":
+            pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
+        elif (held_out := stage_pairs(graph, split).get(key)) is not None and held_out.graph.num_edges:
+            pairs = held_out
+        else:
+            raise ValueError(f"The graph has no {split} pairs to start from. Give it a `{split}_edge_label_index`.")
+        return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape)
+
+    def _listing(self, split: str) -> Listing:
+        """The whole graph as one neighbourhood. Its later hops are empty, so `trim_to_layer` trims nothing."""
+        inputs, options = self._node_inputs(split, None), self.options
+        seeds = inputs.seeds(torch.arange(len(inputs)), 0, None, is_disjoint=False)
+        extras: Extras = seeds.extras
+        if options.num_neighbors is not None:
+            empty = [0] * (neighbourhood(inputs.graph, "num_neighbors", options).num_hops - 1)
+            for node_type, nodes in node_sets(inputs.graph).items():
+                first = len(inputs) * (node_type == inputs.node_type)
+                sizes = [first, nodes.num_nodes - first, *empty]
+                extras.setdefault(node_type, {})["num_sampled_nodes"] = Extra(sizes)
+            for edge_type, edges in edge_sets(inputs.graph).items():
+                extras.setdefault(edge_type, {})["num_sampled_edges"] = Extra([edges.num_edges, *empty])
+        return Listing(inputs.node_type, None if inputs.ids is None else seeds.slots[inputs.node_type], extras)
+
+    def _check_neighbourhoods(self) -> None:
+        options = self.options
+        for split, times in options._times.items():
+            if times is not None and options.time_attr is None:
+                raise ValueError(f"`input_{split}_time` needs a `time_attr`, which names the graph's times. Pass one.")
+        if options.num_neighbors is None:
+            given = [name for name in _OF_NEIGHBOURHOODS if getattr(options, name)]
+            given += ["temporal_strategy"] * (options.temporal_strategy != "uniform")
+            if given:
+                raise ValueError(f"`{given[0]}` applies to neighbourhoods, so it needs `num_neighbors`. Pass that.")
+        elif given := [name for name in ("rescale", "train_fraction") if getattr(options, name)]:
+            raise ValueError(
+                f"`{given[0]}` is for uniform samples, and `num_neighbors` draws neighbourhoods. Drop one."
+            )
+        elif isinstance((sampler := self._neighbourhoods("train", "num_neighbors")).inputs, PairInputs):
+            neighbour_options.warn_of_own_edges(sampler.inputs, "training", sampler.shape)
+            for split in SPLITS[1:] if options.time_attr is not None else ():
+                if (sampler.inputs.edge_type, PAIRS) in stage_pairs(self.graphs[split], split):
+                    neighbour_options.warn_of_own_edges(self._pair_inputs(split, sampler.shape), split, sampler.shape)
+        if options.eval_num_neighbors is not None:
+            neighbourhood(self.graphs["test"], "eval_num_neighbors", options)
+        if options._nodes["pred"] is not None:
+            self.prediction()
+
+    def check(self) -> None:
         graph, options = self.graphs["train"], self.options
+        has_train_nodes = options._nodes["train"] is not None
         if len({isinstance(graph, TypedGraph) for graph in self.graphs.values()}) > 1:
             raise TypeError("The three graphs must all be `Data` or all be `HeteroData`.")
-        given = [name for name in _NODE_OPTIONS if getattr(options, name) not in (None, False)]
-        if given and isinstance(graph, TypedGraph):
-            raise ValueError(f"`{given[0]}` works on a graph of one node type, but this one is typed. Leave it out.")
-        if options.edge_batch_size is not None and (clash := {"train_fraction", "rescale"} & set(given)):
+        given = [name for name in ("train_fraction", "rescale") if getattr(options, name) not in (None, False)]
+        if options.rescale and isinstance(graph, TypedGraph):
+            raise ValueError("`rescale` works on a graph of one node type, but this one is typed. Leave it out.")
+        if options.edge_batch_size is not None and given:
             raise ValueError(
-                f"`{min(clash)}` is for samples drawn by node, and `edge_batch_size` draws by edge. Drop one."
+                f"`{min(given)}` is for samples drawn by node, and `edge_batch_size` draws by edge. Drop one."
             )
         if options.neg_sampling not in (None, "binary", "triplet"):
             raise ValueError(f"`neg_sampling` is {options.neg_sampling!r}, but must be 'binary', 'triplet' or `None`.")
+        self._check_neighbourhoods()
         if options.train_fraction is not None:
             self._check_fraction()
         if isinstance(graph, Graph) and (mask := graph.tensor("train_mask")) is not None and not mask.any():
@@ -104,7 +228,7 @@ class Samplers:
         self._schedule(graph, options.batch_size)  # It refuses unknown types.
         if options.edge_batch_size is not None or options.neg_sampling is not None:
             self._pairs_to_train_on(stage_pairs(graph, "train"))
-        for split in SPLITS[1:]:
+        for split in SPLITS[1:] if options.time_attr is None else ():  # In time, a later edge is no leak.
             if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
                 _warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
 
@@ -139,31 +263,54 @@ class Samplers:
             )
         return (edge_types[0], PAIRS), pairs
 
-    def _untyped(self, split: str) -> Graph:
-        graph = self.graphs[split]
-        assert isinstance(graph, Graph)
-        return graph
+    def _fraction_schedule(self, schedule: Schedule, fraction: float) -> Schedule:
+        size, sizes, split = schedule.batch_size, None, self._split("train", "train_fraction")
+        if isinstance(schedule, TypedSchedule) and schedule.sizes is not None:
+            sizes = {key: min(count, schedule.sizes.get(key, count)) for key, count in schedule.counts.items()}
+            size = sum(sizes.values())
+        assert size is not None
+        return FractionSchedule(
+            schedule.num_nodes,
+            seed=schedule.seed,
+            replicas=schedule.replicas,
+            batch_size=size,
+            split=split,
+            fraction=fraction,
+            sizes=sizes,
+        )
 
     def _seeds(self, split: str) -> str | None:
         if not self.options.seeds_first:
             return None
-        self._mask(split, "seeds_first=True")
+        self._masks(split, "seeds_first=True")
         return f"{split}_mask"
 
     def _split(self, split: str, option: str) -> Split:
-        graph = self._untyped(split)
-        return Split(graph.slots_where(self._mask(split, option)).numpy(), graph.num_nodes)
+        graphs, masks = node_sets(self.graphs[split]), self._masks(split, option)
+        if len(masks) > 1:
+            raise ValueError(f"`{option}` needs one type with a `{split}_mask`, but {list(masks)} each have one.")
+        [(node_type, mask)] = masks.items()
+        counts = {key: nodes.num_nodes for key, nodes in graphs.items()}
+        return Split(graphs[node_type].slots_where(mask).numpy(), node_type, counts)
 
-    def _mask(self, split: str, option: str) -> torch.Tensor:
-        graph, name = self._untyped(split), f"{split}_mask"
-        if (mask := graph.node_mask(name)) is None:
-            given = graph.tensor(name)
-            found = "no such tensor" if given is None else f"one of dtype {given.dtype} and shape {list(given.shape)}"
-            raise ValueError(
-                f"`{option}` needs a flat boolean `{name}` of the nodes, but the graph has {found}. "
-                f"Pass `input_{split}_nodes`."
-            )
-        return mask
+    def _masked_types(self, split: str) -> list[NodeKey]:
+        kinds = {key: nodes.attributes.get(f"{split}_mask") for key, nodes in node_sets(self.graphs[split]).items()}
+        return [key for key, mask in kinds.items() if mask is not None and mask.kind is Kind.NODE]
+
+    def _masks(self, split: str, option: str) -> dict[NodeKey, torch.Tensor]:
+        graphs, name, masks = node_sets(self.graphs[split]), f"{split}_mask", {}
+        for node_type in self._masked_types(split) or list(graphs)[:1]:
+            if (mask := graphs[node_type].node_mask(name)) is None:
+                given = graphs[node_type].tensor(name)
+                found = (
+                    "no such tensor" if given is None else f"one of dtype {given.dtype} and shape {list(given.shape)}"
+                )
+                raise ValueError(
+                    f"`{option}` needs a flat boolean `{name}` of the nodes, but the graph has {found}. "
+                    f"Pass `input_{split}_nodes`."
+                )
+            masks[node_type] = mask
+        return masks
 
     def _check_fraction(self) -> None:
         fraction = self.options.train_fraction
@@ -179,7 +326,7 @@ class Samplers:
                 "`rescale=True` assumes that all nodes are equally likely to be sampled, and with `train_fraction` "
                 "they are not. Drop one of the two."
             )
-        self._mask("train", "train_fraction")
+        self._split("train", "train_fraction")
 
 
 def _warn_of_leaks(graph: AnyGraph, split: str, held_out: Mapping[PairsKey, Pairs]) -> None:

@@ -29,7 +29,11 @@ class NodePartition:
 
     Attributes:
         hop_bounds: The key at which each hop's nodes end. Seeds are the first hop, and all other nodes the second.
+        num_seeds: If every rank can tell.
     """
+
+    is_in_hop_order = False  # whether a rank's rows are in the batch's order, rather than by slot
+    num_seeds: int | None = None
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class NodePartition:
     ) -> None:
         self.graph_nodes, self.subset, self.is_seed = graph_nodes, subset, is_seed
         self.axes, self.coordinates = axes, coordinates
+        self.is_whole, self.is_in_id_order = subset is None, subset is None and is_seed is None
         self.num_nodes = graph_nodes if subset is None else subset.size
         self.hop_bounds = [graph_nodes] if is_seed is None else [graph_nodes, 2 * graph_nodes]
         (x, y, z), (i, j, k) = axes, coordinates
@@ -136,10 +141,6 @@ class NodePartition:
             return slots_of(positions, self.num_nodes)
         return self._places.to(positions.device)[positions]
 
-    @property
-    def is_in_id_order(self) -> bool:
-        return self.subset is None and self.is_seed is None
-
     @cached_property
     def _places(self) -> Tensor:
         return torch.from_numpy(self._keys(self.all_slots).numpy().argsort())
@@ -185,3 +186,18 @@ class NodePartition:
         is_whole = self.subset is None
         runs = [np.arange(run.start, run.stop) for run in self._ranges[fibres]] if is_whole else self._runs[fibres]
         return torch.from_numpy(runs[0] if len(runs) == 1 else np.concatenate(runs))
+
+
+class SeededPartition(NodePartition):
+    """All nodes, with those at `seeds`, which are distinct slots, first and in that order."""
+
+    def __init__(
+        self, graph_nodes: int, seeds: Tensor, axes: tuple[int, int, int], coordinates: tuple[int, int, int]
+    ) -> None:
+        super().__init__(graph_nodes, None, axes, coordinates)
+        self._seeds, self._numbers = seeds.sort()
+        self.hop_bounds, self.num_seeds, self.is_in_id_order = [len(seeds), len(seeds) + graph_nodes], len(seeds), False
+
+    def _keys(self, slots: Tensor) -> Tensor:
+        found = torch.searchsorted(self._seeds, slots).clamp_(max=len(self._seeds) - 1)
+        return self._numbers[found].where(self._seeds[found] == slots, super()._keys(slots) + len(self._seeds))

@@ -91,6 +91,20 @@ class Residence:
         """Of a node attribute."""
         return self.once((graph, name, slots), lambda: ResidentRows(self, graph, name, slots), graph.version_of(name))
 
+    def edge_values(self, graph: Graph, name: str) -> Tensor | None:
+        """An edge attribute in the order of the whole adjacency's entries, if there is room for it."""
+
+        def move_in() -> Tensor:
+            return _uploaded(graph, name, graph.edge_rows(torch.arange(graph.num_edges, device="cpu")), self.device)
+
+        return self.whole(
+            (graph, name), f"`{name}`", graph.attributes[name].value.nbytes, move_in, graph.version_of(name)
+        )
+
+    def edge_ids(self, graph: Graph) -> Tensor | None:
+        ids = graph.edge_ids
+        return self.whole((graph, "ids"), "the edges' ids", ids.nbytes, lambda: ids.to(self.device))
+
     def block(self, graph: Graph, targets: NodePartition, sources: NodePartition) -> "ResidentBlock | None":
         rows, columns = targets.target_range, tuple(sources.source_ranges)
 

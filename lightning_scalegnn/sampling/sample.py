@@ -2,18 +2,25 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, NodeKey, StoreKey, ends, node_sets, stores
 from lightning_scalegnn.sampling import on_device
 from lightning_scalegnn.sampling.links import Pairs, PairsKey, stage_pairs
-from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalNodes
-from lightning_scalegnn.sampling.partition import NodePartition
+from lightning_scalegnn.sampling.local_batch import EVERY_NODE, Extras, GridRank, LocalBatch, LocalNodes, applies_to
+from lightning_scalegnn.sampling.partition import NodePartition, SeededPartition
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.sampling.subset import Subset
 
-EVERY_NODE = "*"  # as `Sample.seeds`
+
+class Listing(NamedTuple):
+    """Seeds that come first in a whole graph, in this order."""
+
+    node_type: NodeKey
+    slots: Tensor | None  # `None` for all nodes, in id order
+    extras: Extras
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +31,12 @@ class Sample:
     rescale: bool = False
     pairs: Mapping[PairsKey, Pairs] | None = None  # `None` for all of the graph's, under their own names
     following: Mapping[NodeKey, Subset | None] = field(default_factory=dict)  # the next step's `subsets`, if known
+    listing: Listing | None = None
 
     def local_batch(self, rank: GridRank) -> LocalBatch:
         graphs = node_sets(self.graph)
-        partitions = {
-            key: (graph, self._partition(graph, self.subsets.get(key), rank)) for key, graph in graphs.items()
-        }
-        edge_sets = {key: graph for key, graph in stores(self.graph).items() if _has_edges(key, graph)}
+        partitions = {key: (graph, self._partition(key, graph, rank)) for key, graph in graphs.items()}
+        edge_sets = {key: graph for key, graph in stores(self.graph).items() if has_edges(key, graph)}
         pairs = stage_pairs(self.graph, None) if self.pairs is None else self.pairs
         # The whole graph is cut once, and only as far as the module needs.
         reads_ahead = rank.reads_ahead and any(subset is not None for subset in self.subsets.values())
@@ -46,13 +52,17 @@ class Sample:
                 edges[key] = LocalSubgraph(graph, targets, sources, rank.offloader)
             if reads_ahead:
                 _read_ahead(nodes.values(), edges.values())
-        local = LocalBatch(self.graph, nodes, edges, pairs, seeds=self.seeds, rescale=self.rescale, on_device=made)
+        extras = {} if self.listing is None else self.listing.extras
+        local = LocalBatch(self.graph, nodes, edges, pairs, (), self.seeds, self.rescale, extras, made)
         if reads_ahead:
             local.cut_pairs()
         return local
 
-    def _partition(self, graph: Graph, subset: Subset | None, rank: GridRank) -> NodePartition:
-        if (mask := self.seeds) is None or mask == EVERY_NODE:
+    def _partition(self, node_type: NodeKey, graph: Graph, rank: GridRank) -> NodePartition:
+        subset, mask = self.subsets.get(node_type), self.seeds
+        if self.listing is not None and self.listing.node_type == node_type and self.listing.slots is not None:
+            return SeededPartition(graph.num_nodes, self.listing.slots, rank.axes, rank.coordinates)
+        if mask is None or mask == EVERY_NODE or not applies_to(mask, graph):
             return NodePartition(graph.num_nodes, subset, rank.axes, rank.coordinates)
 
         def is_seed(slots: Tensor) -> Tensor:
@@ -61,7 +71,7 @@ class Sample:
         return NodePartition(graph.num_nodes, subset, rank.axes, rank.coordinates, is_seed)
 
 
-def _has_edges(key: StoreKey, graph: Graph) -> bool:
+def has_edges(key: StoreKey, graph: Graph) -> bool:
     return not isinstance(key, str) or bool({"edge_index", "adj_t"} & graph.attributes.keys())
 
 

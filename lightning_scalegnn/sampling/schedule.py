@@ -11,10 +11,18 @@ from scalegnn_kernels import mix
 
 
 class Split:
-    """A split's nodes, given as ascending slots, and all the others."""
+    """A split's nodes, given as ascending slots of their type, and all the others.
 
-    def __init__(self, slots: np.ndarray, num_nodes: int) -> None:
-        self.inside, self.outside = Members(slots), Others(slots, num_nodes)
+    Args:
+        counts: The nodes of each type.
+    """
+
+    def __init__(self, slots: np.ndarray, node_type: NodeKey, counts: Mapping[NodeKey, int]) -> None:
+        self.node_type, self.inside, self.outside = node_type, Members(slots), Others(slots, counts[node_type])
+        self.pools = {key: self.outside if key == node_type else Population(count) for key, count in counts.items()}
+
+    def subsets(self, inside: Draw, others: Mapping[NodeKey, Draw]) -> dict[NodeKey, Subset | None]:
+        return {key: Subset(inside, draw) if key == self.node_type else Subset(draw) for key, draw in others.items()}
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,8 @@ class Schedule:
         """`None` stands for all nodes."""
         if self.sample_size == self.num_nodes:
             return None
-        return Subset(*self._draws(mix(self.seed, epoch), step * self.replicas + replica))
+        key, index = mix(self.seed, epoch), step * self.replicas + replica
+        return Subset(_piece(Population(self.num_nodes), key, index, self.num_samples))
 
     def subsets(self, epoch: int, step: int, replica: int) -> dict[NodeKey, Subset | None]:
         """By node type."""
@@ -52,9 +61,6 @@ class Schedule:
 
     def options(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "split"}
-
-    def _draws(self, key: int, index: int) -> list[Draw]:
-        return [_piece(Population(self.num_nodes), key, index, self.num_samples)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +70,14 @@ class FractionSchedule(Schedule):
     batch_size: int
     split: Split
     fraction: float
+    sizes: Mapping[NodeKey, int] | None = None  # of each type. Without them, the other nodes are all equally likely.
 
     @property
     def from_split(self) -> int:
         """Where the split or the rest has too few nodes, the other makes up for it."""
-        wanted = max(round(self.fraction * self.sample_size), 1, self.sample_size - self.split.outside.size)
-        return min(wanted, self.split.inside.size)
+        split, size = self.split, self.sample_size
+        size, rest = (size, self._rest) if self.sizes is None else (self.sizes[split.node_type], split.outside.size)
+        return min(max(round(self.fraction * size), 1, size - rest), split.inside.size)
 
     @property
     def steps(self) -> int:
@@ -79,9 +87,25 @@ class FractionSchedule(Schedule):
     def sample_size(self) -> int:
         return min(self.batch_size, self.num_nodes)
 
-    def _draws(self, key: int, index: int) -> list[Draw]:
-        counts = (self.split.inside, self.from_split), (self.split.outside, self.sample_size - self.from_split)
-        return [Draw(population, key, index * count % population.size, count) for population, count in counts if count]
+    def subsets(self, epoch: int, step: int, replica: int) -> dict[NodeKey, Subset | None]:
+        split, key, index = self.split, mix(self.seed, epoch), step * self.replicas + replica
+        if self.sample_size == self.num_nodes:
+            return dict.fromkeys(split.pools)
+
+        def draw(population: Population, count: int) -> Draw:
+            return Draw(population, key, index * count % max(population.size, 1), count)
+
+        others = {node_type: draw(pool, self._from_pool(node_type)) for node_type, pool in split.pools.items()}
+        return split.subsets(draw(split.inside, self.from_split), others)
+
+    @property
+    def _rest(self) -> int:
+        return self.num_nodes - self.split.inside.size
+
+    def _from_pool(self, node_type: NodeKey) -> int:
+        if self.sizes is not None:
+            return self.sizes[node_type] - self.from_split * (node_type == self.split.node_type)
+        return round((self.sample_size - self.from_split) * self.split.pools[node_type].size / max(self._rest, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,14 +123,16 @@ class EvaluationSchedule(Schedule):
 
     @property
     def sample_size(self) -> int:
-        return -(-self.split.inside.size // self.steps) + -(-self.split.outside.size // self._pieces)
+        others = sum(-(-pool.size // self._pieces) for pool in self.split.pools.values())
+        return -(-self.split.inside.size // self.steps) + others
 
-    def nodes(self, epoch: int, step: int, replica: int = 0) -> Subset | None:
+    def subsets(self, epoch: int, step: int, replica: int) -> dict[NodeKey, Subset | None]:
         """Every epoch, and every replica, scores the same samples."""
+        split, key = self.split, mix(self.seed)
         if self._pieces == 1:
-            return None
-        key, (inside, outside) = mix(self.seed), (self.split.inside, self.split.outside)
-        return Subset(_piece(inside, key, step, self.steps), _piece(outside, key, step, self._pieces))
+            return dict.fromkeys(split.pools)
+        others = {node_type: _piece(pool, key, step, self._pieces) for node_type, pool in split.pools.items()}
+        return split.subsets(_piece(split.inside, key, step, self.steps), others)
 
     @property
     def _pieces(self) -> int:

@@ -21,9 +21,18 @@ from scalegnn_kernels import Csr, cut_block
 _ENTRY_BYTES = 32  # what cutting holds of an edge
 
 
+class Reach(NamedTuple):
+    """What a matrix's first `rows` hold. With it, the host can cut them off without asking a device."""
+
+    rows: int
+    entries: int
+    columns: int  # They name only so many of the first.
+    loops: int
+
+
 class OwnEdges(NamedTuple):
     entries: Tensor  # in the graph's adjacency
-    ids: Tensor  # positions in the graph's `edge_index`
+    ids: Tensor  # positions in the graph's `edge_index`, or for neighbourhoods in the batch's
     edge_index: Tensor  # in the batch's row numbers
 
 
@@ -36,7 +45,11 @@ class LocalSubgraph:
 
     Attributes:
         num_loops: In the block, if that is known without a search.
+        span: What the edges' ids are below.
+        reaches: For a block in hop order on a device, what each hop and those before it hold.
     """
+
+    reaches: Sequence[Reach] = ()
 
     def __init__(
         self,
@@ -49,7 +62,7 @@ class LocalSubgraph:
         self.graph, self.targets, self.sources, self.drawn = graph, targets, sources, drawn
         self._offloader, self.num_loops = offloader, None if graph.has_loops else 0
         self._uploaded: Csr | None = None
-        self._has_all_nodes = targets.subset is None and sources.subset is None
+        self._has_all_nodes, self.span = targets.is_whole and sources.is_whole, graph.num_edges
 
     @property
     def on_host(self) -> "LocalSubgraph":
@@ -83,9 +96,12 @@ class LocalSubgraph:
         block = self.block()
         self.usage()
         if self.num_loops is None and self.targets is self.sources:
-            self.num_loops = int(self.graph.loop_counts(self.targets.fibre).sum())
+            self.num_loops = self._count_loops()
         self._uploaded = Csr(upload(block.indptr, device), upload(block.indices, device), block.num_cols)
         return [self._uploaded.indptr, self._uploaded.indices]
+
+    def _count_loops(self) -> int:
+        return int(self.graph.loop_counts(self.targets.fibre).sum())
 
     def whole_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
         """For the nodes of this rank's fibre, the weight of their edges in the whole graph, loops aside."""
@@ -111,6 +127,19 @@ class LocalSubgraph:
     def own_values(self, name: str) -> Tensor:
         """An attribute of `own_edges`."""
         return take_in_runs(self.graph, name, self.own_edges.entries, self.graph.edge_rows, self._offloader)
+
+    def in_order(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For a rank that has all edges, in the batch's order: their `edge_rows`, their ids, and the `edge_index`."""
+        if self.is_as_given:
+            rows, edge_index = self.graph.listed_edges
+            return rows, torch.arange(len(rows)), edge_index.to(torch.long, copy=True)
+        edges = self.own_edges
+        ids, order = edges.ids.sort()
+        return self.graph.edge_rows(edges.entries[order]), ids, edges.edge_index[:, order]
+
+    def rows_in_order(self, ids: Tensor) -> Tensor:
+        """Where a graph in memory holds the batch's edges, given the ids of all ranks' `own_edges`."""
+        return ids.sort().values.cpu()
 
     def _edges_into(self, slots: Tensor, positions: Tensor) -> OwnEdges:
         adjacency = self.graph.adjacency

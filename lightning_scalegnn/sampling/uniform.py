@@ -1,5 +1,6 @@
 """The paper's sampler: a batch is the subgraph that a uniform sample of the nodes induces."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -9,7 +10,7 @@ import numpy as np
 from lightning_scalegnn.graph import AnyGraph, NodeKey, ends, node_sets
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
 from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch
-from lightning_scalegnn.sampling.sample import Sample
+from lightning_scalegnn.sampling.sample import Listing, Sample
 from lightning_scalegnn.sampling.schedule import Schedule
 from lightning_scalegnn.sampling.subset import Listed, Subset
 from scalegnn_kernels import mix
@@ -32,6 +33,7 @@ class UniformSampler:
     pairs: Mapping[PairsKey, Pairs] = field(default_factory=dict)
     target: PairsKey | None = None
     by_pair: Schedule | None = None
+    listing: Listing | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -46,6 +48,8 @@ class UniformSampler:
         if self.by_pair is not None:
             options |= {f"edge_{name}": value for name, value in self.by_pair.options().items()}
         negatives = [(pairs.mode, pairs.amount) for pairs in self.pairs.values()]
+        if self.listing is not None and self.listing.slots is not None:
+            options["seeds"] = zlib.crc32(self.listing.slots.numpy().data)
         return options | {"seeds_first": self.seeds, "rescale": self.rescale, "neg_sampling": negatives}
 
     def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
@@ -71,7 +75,7 @@ class UniformSampler:
             if drawn is not None and any(subsets[node_type] is not None for node_type in node_types):
                 for node_type, slots in zip(node_types, target.end_slots(), strict=True):
                     subsets[node_type] = self._union(node_type, subsets[node_type], slots)
-        return Sample(self.graph, subsets, self.seeds, self.rescale, pairs)
+        return Sample(self.graph, subsets, self.seeds, self.rescale, pairs, listing=self.listing)
 
     def _union(self, node_type: NodeKey, subset: Subset | None, slots: np.ndarray) -> Subset | None:
         if subset is None:

@@ -5,7 +5,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -27,7 +27,8 @@ from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import GridRank, LocalBatch, Sample, UniformSampler, WalkSampler
+from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
+from lightning_scalegnn.sampling.neighbours import as_given
 from lightning_scalegnn.strategy.feed import Feed, Prepared
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
@@ -44,7 +45,7 @@ class Batches:
 
     def __init__(self, pool: GridPool, dtype: Dtype, report: Report) -> None:
         self._pool, self._dtype, self._report = pool, dtype, report
-        self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None], ShardedBatch] = {}
+        self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
 
     def forget_graphs(self) -> None:
@@ -54,9 +55,14 @@ class Batches:
     def of_loader(self, training: bool, table_sizes: Collection[int], loader: Loader, first: int) -> Iterator[Batch]:
         pool, source = self._pool, loader.source
         if isinstance(source, UniformSampler):
-            grid = self._grid(training, partial(workload_of, source, training))
+            grid = self._grid(training, partial(workload_of, source, training), may_tile=not training)
             if training:
                 self._report.samples(source)
+        elif isinstance(source, NeighbourSampler):
+            grid = self._grid(training, workload := cache(partial(workload_of, source, training)))
+            self._report.neighbourhoods(
+                source, grid.shape, (lambda: pool.most_replicas(workload())) if training else None
+            )
         else:
             grid = pool.flat_grid(training)
         if pool.residence is not None:
@@ -118,7 +124,9 @@ class Batches:
                 grid.memo.next_batch()
             if training:
                 self._report.users_batch(graph.num_nodes, grid.shape)
-            batch = ShardedBatch(Sample(graph).local_batch(GridRank.of(grid)), grid, self._dtype)
+            is_trimmed = grid.replica.size == 1 and grid.offloader is None and _has_seeds_first(data)
+            local = as_given(graph) if is_trimmed else Sample(graph).local_batch(GridRank.of(grid))
+            batch = ShardedBatch(local, grid, self._dtype)
             self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
             return _with_values(data, batch.values(), grid)
 
@@ -127,10 +135,10 @@ class Batches:
             self._report.whole_batch(batch)
         return batch
 
-    def _grid(self, training: bool, workload: Callable[[], Workload]) -> Grid:
+    def _grid(self, training: bool, workload: Callable[[], Workload], may_tile: bool = False) -> Grid:
         """The first workload of a run settles the shape. Under a budget, each settles whether it is offloaded."""
         pool = self._pool
-        if training in pool.shapes and pool.offloader is None:
+        if training in pool.shapes and pool.offloader is None and not may_tile:
             return pool.grid(pool.shapes[training])
         grid = pool.planned_grid(work := workload())
         self._report.grid(grid, work, partial(pool.reason, work))
@@ -143,7 +151,7 @@ class Batches:
             self._pool.current[training] = CurrentBatch(grid, ahead=ahead and ahead.to(grid.device))
             return sharded_windows(local, grid)
         # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, local.graph, local.seeds
+        key = grid, local.graph, local.seeds, id(local.extras) if local.extras else 0  # The batch keeps them alive.
         batch = self._whole_graphs.pop(key, None) if local.is_whole else batch
         batch = batch or ShardedBatch(local, grid, self._dtype)
         if local.is_whole:
@@ -173,6 +181,11 @@ def _contains_shards(batch: object) -> bool:
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
     values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
     return any(isinstance(value, ShardedSparse | ShardedTensor | ShardedAdjacency) for value in values)
+
+
+def _has_seeds_first(data: Data | HeteroData) -> bool:
+    """As a batch of `NeighborLoader` or `LinkNeighborLoader` has. A wrong guess costs only time."""
+    return any(name in store for store in data.stores for name in ("input_id", "batch_size", "num_sampled_nodes"))
 
 
 def _is_one_graph(data: Data | HeteroData) -> bool:

@@ -127,7 +127,8 @@ class GridPool:
         self._cluster = self._survey()
         self._model = planner.Model((), 0)
         self.shapes: dict[bool, GridShape] = {}  # by whether it is for training
-        self._grids: dict[tuple[GridShape, bool], Grid] = {}
+        self._grids: dict[tuple[GridShape, Offloader | None], Grid] = {}
+        self._tiler: Offloader | None = None  # for evaluation, where the user has named no budget
         self.offloader: Offloader | None = None
         self.residence: Residence | None = None
         self.current: dict[bool, CurrentBatch] = {}  # by whether it is for training
@@ -143,10 +144,10 @@ class GridPool:
     def current_batch(self, training: bool) -> CurrentBatch:
         return self.current.get(training) or CurrentBatch(self.flat_grid(training))
 
-    def grid(self, shape: GridShape, offloads: bool = False) -> Grid:
-        if (shape, offloads) not in self._grids:
-            self._grids[shape, offloads] = Grid(self.world, shape, self.offloader if offloads else None)
-        return self._grids[shape, offloads]
+    def grid(self, shape: GridShape, offloader: Offloader | None = None) -> Grid:
+        if (shape, offloader) not in self._grids:
+            self._grids[shape, offloader] = Grid(self.world, shape, offloader)
+        return self._grids[shape, offloader]
 
     def planned_grid(self, workload: planner.Workload) -> Grid:
         training, model, cluster = workload.training, self._model, self._cluster
@@ -156,12 +157,16 @@ class GridPool:
             planner.require_budget(first, model, cluster)
             self.shapes[training] = self.world.everyone.broadcast_object(self._shape(first))
         shape = self.shapes[training]
-        if self.offloader is None and self.residence is None:
-            return self.grid(shape)
         step = planner.estimate(shape, workload, model, cluster)
         if self.residence is not None and _RESIDENT not in os.environ:
             self.residence.shrink_to(min(self.residence.room, step.room))  # The larger of the two steps decides.
-        return self.grid(shape, self.offloader is not None and step.offloads)
+        if budget := planner.budget_to_fit(shape, workload, model, cluster):
+            self._tiler = self._tiler or replace(self.budget, nbytes=budget).offloader(self.world)
+            return self.grid(shape, self._tiler)
+        return self.grid(shape, self.offloader if step.offloads else None)
+
+    def most_replicas(self, workload: planner.Workload) -> int:
+        return planner.most_replicas(workload, self._model, self._cluster)
 
     def flat_grid(self, training: bool) -> Grid:
         """For rows that belong to no graph."""
@@ -210,5 +215,6 @@ class GridPool:
             grid.memo.clear()
         self.current, self.residence = {}, None
         self._grids = {key: grid for key, grid in self._grids.items() if grid.offloader is None}
-        if self.offloader is not None:
-            self.offloader.close()
+        for offloader in filter(None, (self.offloader, self._tiler)):
+            offloader.close()
+        self._tiler = None

@@ -10,9 +10,10 @@ from torch import nn
 from lightning_scalegnn.comm import Grid, GridShape, Tier
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.graph import TypedGraph
+from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import Residence, UniformSampler
+from lightning_scalegnn.sampling import NeighbourSampler, Residence, UniformSampler
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -28,11 +29,11 @@ class Report:
     def grid(self, grid: Grid, workload: Workload, reason: Callable[[], str]) -> None:
         shape = grid.shape
         if self._is_new((shape, workload.training)):
-            rows = math.ceil(workload.num_nodes / shape.replica_size)
+            nodes, edges = workload.batch_totals
             self._say(
                 f"ScaleGNN {'trains' if workload.training else 'evaluates'} on the grid {shape}: each rank holds about "
-                f"{rows:,} of a batch's {workload.num_nodes:,} nodes and a block of about "
-                f"{round(workload.num_edges / (shape.x * shape.y)):,} edges."
+                f"{math.ceil(nodes / shape.replica_size):,} of a batch's {nodes:,} nodes and a block of about "
+                f"{round(edges / (shape.x * shape.y)):,} edges."
             )
             if workload.training and (why := reason()):
                 self._say(f"ScaleGNN: {why}")
@@ -87,9 +88,40 @@ class Report:
             needed = math.ceil(_FEW_NEIGHBOURS * (graph.num_nodes - 1) / degree) + 1
             steps = graph.num_nodes // (needed * schedule.replicas)
             enough = -(-graph.num_nodes // (steps * schedule.replicas)) if steps else graph.num_nodes
+            is_fraction = isinstance(schedule, FractionSchedule)
+            whole = "`batch_size=None`" + " without `train_fraction`" * is_fraction
+            instead = " in place of `rescale`" if sampler.rescale else " in place of `train_fraction`" * is_fraction
             self._warn(
                 f"A node keeps only about {neighbours:.1f} neighbours in a sample of {size:,} nodes, so the model "
-                f"learns little from the graph. Use `batch_size={enough if enough < graph.num_nodes else None}`."
+                f"learns little from the graph. Use {f'`batch_size={enough}`' if enough < graph.num_nodes else whole}, "
+                f"or sample neighbourhoods with `num_neighbors=[15, 10, 5]`{instead}."
+            )
+
+    def neighbourhoods(
+        self, sampler: NeighbourSampler, shape: GridShape, most_replicas: Callable[[], int] | None
+    ) -> None:
+        """`most_replicas` is for training."""
+        if most_replicas is None:
+            self._warn_of_missing_hops(sampler)
+        elif shape.replica_size > 1 and self._is_new("replicas") and (replicas := most_replicas()) > shape.data:
+            self._warn(
+                f"Each neighbourhood is split over {shape.replica_size} ranks, which all sample it and trim only its "
+                f"last layer. `ScaleGNNStrategy(data_parallel={replicas})` would be faster; a step then has "
+                f"{replicas} batches."
+            )
+
+    def _warn_of_missing_hops(self, sampler: NeighbourSampler) -> None:
+        """Where all neighbours are asked for, the user expects the whole graph's scores."""
+        fan_outs, layers = sampler.shape.fan_outs, self._layers.values()
+        if any(fan_out != -1 for hops in fan_outs.values() for fan_out in hops) or not self._is_new("hops"):
+            return
+        depth = -(-sum(map(catalogue.hops, layers)) // len(fan_outs))  # A typed model has a layer for each type.
+        by_degree = next((type(layer).__name__ for layer in layers if catalogue.reads_degrees(layer)), None)
+        if by_degree is not None and sampler.shape.num_hops <= depth:
+            self._warn(
+                f"{by_degree} divides by its neighbours' degrees, and the nodes of the last hop have no edges. For the "
+                f"whole graph's scores it needs one more hop than the model has: "
+                f"`eval_num_neighbors={[-1] * (depth + 1)}`."
             )
 
     def users_batch(self, num_nodes: int, shape: GridShape) -> None:

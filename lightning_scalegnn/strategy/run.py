@@ -18,7 +18,8 @@ from lightning_scalegnn.embedding import optimizer
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
-from lightning_scalegnn.sampling import UniformSampler
+from lightning_scalegnn.sampling import NeighbourSampler, UniformSampler
+from lightning_scalegnn.sampling.seeds import PairInputs
 from lightning_scalegnn.strategy import agreement, checkpoint, drift, metrics, patches, weights
 from lightning_scalegnn.strategy.batches import Batches
 from lightning_scalegnn.strategy.decisions import Decisions
@@ -142,10 +143,14 @@ class Run:
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""
         agreement.require_same_samples(self.world.everyone, loader.source)
-        if not isinstance(loader.source, UniformSampler):
+        if not isinstance(loader.source, UniformSampler | NeighbourSampler):
             return
-        smaller_by = None if self._trainer.predicting else "eval_batch_size"
-        self._pool.require_fit(workload_of(loader.source, training), "batch_size" if training else smaller_by)
+        source, is_of_pairs = loader.source, isinstance(getattr(loader.source, "inputs", None), PairInputs)
+        if training:
+            option: str | None = "edge_batch_size" if is_of_pairs else "batch_size"
+        else:
+            option = None if self._trainer.predicting and isinstance(source, UniformSampler) else "eval_batch_size"
+        self._pool.require_fit(workload_of(source, training), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
             for graph in stores(loader.source.graph).values():
                 share_on_host(graph, self.world.everyone, self.world.hosts.neighbours)

@@ -98,6 +98,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._watch: Watch | None = None
         self._restarts = Restarts()
         self._averaged = self._skipped = self._is_cut_off = False
+        self._returns_predictions = False  # from a forked or spawned rank
 
     # Ranks and devices
 
@@ -209,6 +210,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             tables.initialise()
             self._run.clip_tables()
         self._run.report.tables(tables)
+        trainer.predict_loop._return_predictions |= self._returns_predictions
 
     def model_to_device(self) -> None:
         assert self.model is not None

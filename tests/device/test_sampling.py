@@ -19,6 +19,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.sampling import GridRank, Residence
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
+from support.neighbourhoods import timed, timed_shop
 from support.training import QUIET, Classifier
 
 pytestmark = needs_triton
@@ -155,3 +156,34 @@ def test_old_graphs_leave_the_device_and_no_room_gives_the_same_losses():
     [(losses, alive)] = simulated_ranks.run(1, fit_on_new_graphs, "1GB", triton=False)
     assert alive <= 4
     assert_close(simulated_ranks.run(1, fit_on_new_graphs, "0", triton=False)[0][0], losses, rtol=1e-5, atol=1e-6)
+
+
+NEIGHBOURHOODS = {
+    "shared": (timed, {}),
+    "weighted": (timed, {"weight_attr": "edge_weight", "shared_neighbors": False}),
+    "typed": (timed_shop, {}),
+    "latest": (timed, {"time_attr": "time", "temporal_strategy": "last"}),
+    "typed pairs in time": (timed_shop, {"time_attr": "edge_time", "neg_sampling": "triplet"}),
+}
+
+
+@pytest.mark.parametrize("room", [math.inf, 3500, 0])
+@pytest.mark.parametrize("name", NEIGHBOURHOODS)
+def test_a_devices_neighbourhood_is_the_hosts(name, room):
+    def described(local):
+        out = [nodes.values("x") for nodes in local.nodes.values()]
+        out += [nodes.partition.own_ids for nodes in local.nodes.values()]
+        for edges in local.edges.values():
+            out += [edges.own_edges.edge_index, edges.own_edge_ids()]
+            out += [edges.own_values(name) for name in edges.graph.attributes if name == "edge_weight"]
+        return [tensor.cpu() for tensor in out]
+
+    def run():
+        from support.simulated_device import DEVICE
+
+        graph, options = NEIGHBOURHOODS[name]
+        sampler = ScaleGNNDataModule(graph(), 5, num_neighbors=[3, -1, 1], **options).train_dataloader().source
+        ranks = GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, room)), GridRank()
+        assert_close(*(described(sampler.local_batch(1, 2, 0, rank)) for rank in ranks), rtol=0, atol=0)
+
+    simulated_ranks.run(1, run, triton=False)

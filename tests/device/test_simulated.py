@@ -156,6 +156,7 @@ CASES = {
     "learned weights": Case(weighted_product, SAMPLED),
     "attention with edges": Case(attention_with_edges, SAMPLED),
     "batch norm": Case(batch_norm, SAMPLED),
+    "neighbourhoods": Case(product, {"batch_size": 2, "num_neighbors": [2, 2]}),
     "triplets": Case(triplets, SAMPLED | {"neg_sampling": "triplet"}),
     "sampled product, budget": Case(product, SAMPLED, budget=BUDGET),
     "learned weights, budget": Case(weighted_product, WHOLE, budget=BUDGET),
@@ -167,7 +168,18 @@ CASES = {
     "pairs, budget": Case(pairs, BY_EDGE, budget=BUDGET),
     "walks, budget": Case(skip_gram, WALKS, graphs.shop, BUDGET),
 }
-KINDS = ["product", "attention", "general", "table", "typed", "pairs", "walks", "product, budget", "attention, budget"]
+KINDS = [
+    "product",
+    "attention",
+    "general",
+    "table",
+    "typed",
+    "pairs",
+    "walks",
+    "neighbourhoods",
+    "product, budget",
+    "attention, budget",
+]
 # Every case runs on each of these grids. Those that are not named are marked `long`.
 QUICK = {(1, 1, 1): KINDS, (2, 1, 1): ["product", "table"], (1, 2, 2): []}
 

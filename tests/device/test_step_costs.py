@@ -17,6 +17,7 @@ from lightning_scalegnn.strategy.feed import Feed
 from support import graphs, simulated_ranks
 from support.graphs import CLASSES, FEATURES
 from support.marks import needs_triton
+from support.neighbourhoods import TypedSeeds, timed
 from support.training import HIDDEN, QUIET, Classifier, Embedded, Residual
 
 pytestmark = needs_triton
@@ -45,6 +46,10 @@ class WithTable(Quiet, Embedded):
 class Seeds(Plain):
     def rows(self, batch, _):
         return self(batch)[: batch.batch_size], batch.y[: batch.batch_size]
+
+
+class Typed(Quiet, TypedSeeds):
+    pass
 
 
 class Listed(Plain):
@@ -96,6 +101,15 @@ CASES = {
     "general tier": (lambda: Plain(gnn.EdgeConv(nn.Linear(2 * FEATURES, CLASSES))), graphs.directed, SAMPLED),
     "pairs": (Linked, graphs.directed, {"batch_size": 4, "edge_batch_size": 120, "neg_sampling": "binary"}),
 }
+HOPS = {"batch_size": 9, "num_neighbors": [3, -1, 2]}
+PAIRS = HOPS | {"edge_batch_size": 8, "neg_sampling": "binary"}
+NEIGHBOURHOODS = {
+    "hops of sage": (lambda: Seeds(Residual(gnn.SAGEConv, dropout=0.3)), graphs.directed, HOPS),
+    "hops of weighted gcn": (lambda: Seeds(inputs=WEIGHTED), graphs.directed, HOPS | {"weight_attr": "edge_weight"}),
+    "hops of gat in time": (lambda: Seeds(Residual(gnn.GATConv)), timed, HOPS | {"time_attr": "time"}),
+    "hops of pairs": (Linked, timed, PAIRS),
+    "typed hops": (Typed, graphs.shop, HOPS),
+}
 ON_ONE_RANK_ONLY = "general tier", "pairs"
 
 
@@ -103,7 +117,7 @@ def count(name, grid):
     """Each count for a step, and the sorts in the training thread."""
     from support.simulated_device import COUNTS, SimulatedAccelerator
 
-    (build, graph, loading), counts = CASES[name], {}
+    (build, graph, loading), counts = (CASES | NEIGHBOURHOODS)[name], {}
 
     def note(trainer, *_):
         if trainer.global_step == STEPS:
@@ -148,13 +162,21 @@ def test_a_grid_waits_once_and_has_two_host_collectives(name):
     assert of("waits") <= 1 + epochs and of("waits in the training thread") <= epochs, waits
 
 
+@pytest.mark.parametrize("name", NEIGHBOURHOODS)
+def test_a_neighbourhood_waits_once_for_each_hop_and_uploads_only_its_seeds(name):
+    of, waits = counted(name)
+    assert of("waits") <= 3 and of("waits in the training thread") == 0, waits
+    assert of("bytes to the device") <= 1024
+
+
 def test_a_table_that_replicas_share_makes_no_step_wait():
     of, waits = counted("table", replicas=2)
     assert of("waits in the training thread") <= 2 / STEPS, waits  # An epoch's end compares the ranks' weights.
 
 
-@pytest.mark.parametrize("name", ["gcn with loops and weights", "seeds"])
-def test_the_step_is_given_every_tensor_that_the_sampler_made(name):
+@pytest.mark.parametrize("name", ["gcn with loops and weights", "seeds", "hops of gat in time", "typed hops"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_step_is_given_every_tensor_that_the_sampler_made(name, size):
     """On a GPU, any other could be overwritten by the next sample while the step still reads it."""
 
     def run():
@@ -169,10 +191,10 @@ def test_the_step_is_given_every_tensor_that_the_sampler_made(name):
             return prepared
 
         with mock.patch.object(Feed, "peek", checked):
-            count(name, (2, 1, 1))
+            count(name, (size, 1, 1))
         return missed
 
-    assert simulated_ranks.run(2, run, triton=False) == [[], []]
+    assert simulated_ranks.run(size, run, triton=False) == [[]] * size
 
 
 def device_tensors(root):

@@ -36,14 +36,18 @@ def ids_in(subset, num_nodes):
 
 def epoch_of(sampler, epoch=0):
     steps = itertools.product(range(sampler.steps), range(sampler.replicas))
-    return [ids_in(sampler.nodes(epoch, *step), sampler.num_nodes).tolist() for step in steps]
+    return [ids_in(sampler.subsets(epoch, *step)[None], sampler.num_nodes).tolist() for step in steps]
 
 
 @st.composite
 def splits(draw):
     num_nodes = draw(st.integers(2, 200))
     ids = draw(st.sets(st.integers(0, num_nodes - 1), min_size=1))
-    return num_nodes, ids, Split(slots_of(torch.tensor(list(ids)), num_nodes).sort().values.numpy(), num_nodes)
+    return (
+        num_nodes,
+        ids,
+        Split(slots_of(torch.tensor(list(ids)), num_nodes).sort().values.numpy(), None, {None: num_nodes}),
+    )
 
 
 @quick
@@ -170,7 +174,7 @@ def sample_and_cut(grid, plan):
     graph, state, before = MemoryGraph(graphs.directed()), torch.get_rng_state(), grid.world.ledger.calls.copy()
     if grid.replica.rank % 2:
         return None
-    subset = plan(graph).nodes(1, 2)
+    subset = plan(graph).subsets(1, 2, 0)[None]
     entries = Sample(graph, {None: subset}).local_batch(GridRank.of(grid)).edges[None].block().nnz
     assert grid.world.ledger.calls == before
     assert torch.equal(torch.get_rng_state(), state)
@@ -178,7 +182,7 @@ def sample_and_cut(grid, plan):
 
 
 def with_fraction(graph):
-    split = Split(graph.slots_where(graph.tensor("train_mask")).numpy(), graph.num_nodes)
+    split = Split(graph.slots_where(graph.tensor("train_mask")).numpy(), None, {None: graph.num_nodes})
     return FractionSchedule(graph.num_nodes, batch_size=30, split=split, fraction=0.2)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import inspect
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,7 @@ START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 _PARENT = "SCALEGNN_PARENT_PID"
 _STOPPED = "stopped by SIGTERM"
+_PREDICTIONS = "predictions.pt"
 _EXIT_SECONDS = 10
 _OMP_PAUSE_SOFT = 1
 _IMPORTER = os.getpid()
@@ -111,8 +113,14 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
                 if threading.current_thread() is threading.main_thread():  # No other may set a handler.
                     earlier = signal.signal(signal.SIGTERM, pass_on)
                     undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-                as_child = partial(_as_child, prepare, undo.enter_context(errors.received()), trainer, function)
-                result = super().launch(as_child, *args, trainer=trainer, **kwargs)
+                folder = undo.enter_context(errors.received())
+                if trainer.state.fn == "predict":
+                    function = partial(_predict, function, folder / _PREDICTIONS)
+                result = super().launch(
+                    partial(_as_child, prepare, folder, trainer, function), *args, trainer=trainer, **kwargs
+                )
+                if (folder / _PREDICTIONS).exists():
+                    result = torch.load(folder / _PREDICTIONS, "cpu", weights_only=False)  # Its own rank wrote it.
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
@@ -152,6 +160,15 @@ def _as_child(
         return _STOPPED
     except (SystemExit, KeyboardInterrupt) as error:
         raise RuntimeError(f"Rank {trainer.global_rank} was ended by {error!r}.") from error
+
+
+def _predict(predict: Any, path: Path, /, *args: object, **kwargs: object) -> Any:
+    """Lightning returns nothing from a child, since a pipe would fill up. A file does not."""
+    call, trainer = inspect.signature(predict).bind(*args, **kwargs), predict.__self__
+    trainer.strategy._returns_predictions = call.arguments.get("return_predictions") is not False
+    call.arguments["return_predictions"] = False
+    if (result := predict(*call.args, **call.kwargs)) is not None and trainer.global_rank == 0:
+        torch.save(result, path)
 
 
 def _release_openmp_threads() -> bool:

@@ -1,0 +1,268 @@
+"""From the DataModule's options to samplers of neighbourhoods. An option that cannot work is refused by name."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from lightning_scalegnn.graph import (
+    AnyGraph,
+    EdgeKey,
+    EdgeType,
+    Graph,
+    Kind,
+    NodeKey,
+    TypedGraph,
+    edge_sets,
+    ends,
+    known_type,
+    node_sets,
+    stores,
+)
+from lightning_scalegnn.graph.attributes import pair_suffix
+from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.graph.validation import as_mask
+from lightning_scalegnn.graph.values import is_ids
+from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.links import Pairs
+from lightning_scalegnn.sampling.relations import Relation, column_of, derived, times_of
+from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
+from scalegnn_kernels.selecting import row_entries
+
+FanOuts: TypeAlias = Sequence[int] | Mapping[str | EdgeType, Sequence[int]]
+_CHECKED_PAIRS, _CHECKED_EDGES = 2_000, 1 << 22
+_RUN = 1 << 24  # A store's weights are read in runs.
+
+
+class NeighbourOptions(Protocol):
+    num_neighbors: FanOuts | None
+    eval_num_neighbors: FanOuts | None
+    shared_neighbors: bool
+    disjoint: bool
+    time_attr: str | None
+    temporal_strategy: Literal["uniform", "last"]
+    weight_attr: str | None
+
+
+def neighbourhood(graph: AnyGraph, option: str, options: NeighbourOptions) -> Neighbourhood:
+    """`option` names the fan-outs."""
+    fan_outs, time_attr = _fan_outs(graph, option, getattr(options, option)), options.time_attr
+    if options.temporal_strategy not in ("uniform", "last"):
+        raise ValueError(f"`temporal_strategy` is {options.temporal_strategy!r}, but must be 'uniform' or 'last'.")
+    takes_latest = options.temporal_strategy == "last"
+    if takes_latest and time_attr is None:
+        raise ValueError("`temporal_strategy='last'` takes the latest neighbours, so it needs a `time_attr`. Pass one.")
+    if takes_latest and options.weight_attr is not None:
+        raise ValueError("`temporal_strategy='last'` draws nothing, so `weight_attr` would do nothing. Drop one.")
+    if time_attr is not None:
+        _check_times(graph, time_attr)
+    if options.weight_attr is not None:
+        _check_weights(graph, options.weight_attr)
+    num_hops, is_disjoint = len(next(iter(fan_outs.values()))), bool(options.disjoint) or time_attr is not None
+    is_shared = bool(options.shared_neighbors)
+    return Neighbourhood(fan_outs, num_hops, is_shared, is_disjoint, time_attr, takes_latest, options.weight_attr)
+
+
+def _fan_outs(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tuple[int, ...]]:
+    types = edge_sets(graph)
+    if not types:
+        raise ValueError(
+            f"`{option}` samples along edges, but the graph has no edge type. Add one, or drop the option."
+        )
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(types, _hops(option, given))
+    by_type = {known_type(option, name, types): _hops(f"{option}[{name!r}]", hops) for name, hops in given.items()}
+    if missing := [edge_type for edge_type in types if edge_type not in by_type]:
+        raise ValueError(
+            f"`{option}` leaves out the edge type {missing[0]!r}. Give it zeros if it is not to be sampled."
+        )
+    if len({len(hops) for hops in by_type.values()}) > 1:
+        lengths = ", ".join(f"{len(hops)} for {edge_type!r}" for edge_type, hops in by_type.items())
+        raise ValueError(f"`{option}` has lists of different lengths: {lengths}. Pad the shorter ones with zeros.")
+    return {edge_type: by_type[edge_type] for edge_type in types}
+
+
+def _hops(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        hops = tuple(map(operator.index, given))
+    except TypeError:
+        raise TypeError(
+            f"`{name}` is {given!r}, but must list a whole number for each hop, such as [15, 10]."
+        ) from None
+    if not hops or min(hops) < -1:
+        raise ValueError(
+            f"`{name}` is {given!r}, but needs at least one hop, each of 0 or more neighbours, or -1 for all."
+        )
+    return hops
+
+
+def _columns(graph: AnyGraph, option: str, name: str, kinds: Sequence[Kind], units: str) -> list[tuple[Graph, Kind]]:
+    """The types that have this attribute."""
+    found = []
+    for key, each in stores(graph).items():
+        if (attribute := each.attributes.get(name)) is not None:
+            value = attribute.value
+            if attribute.kind not in kinds or not isinstance(value, Tensor) or value.shape[1:].numel() != 1:
+                has = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
+                raise ValueError(
+                    f"`{option}={name!r}` must name a tensor with one number for each {units}, but `{name}`"
+                    f"{f' of {key!r}' if key else ''} {has}."
+                )
+            found.append((each, attribute.kind))
+    if not found:
+        names = sorted(
+            {own for each in stores(graph).values() for own, a in each.attributes.items() if a.kind in kinds}
+        )
+        raise ValueError(f"`{option}` is {name!r}, but the graph has no such attribute. It has {names}.")
+    return found
+
+
+def _check_times(graph: AnyGraph, name: str) -> None:
+    found = _columns(graph, "time_attr", name, (Kind.NODE, Kind.EDGE), "node or edge")
+    for each, _ in found:
+        _require_whole(f"`time_attr={name!r}`", each.attributes[name].value)
+    if len({kind for _, kind in found}) > 1:
+        raise ValueError(f"`time_attr={name!r}` names times of nodes and also of edges. Rename one of the two.")
+
+
+def _require_whole(what: str, times: Tensor) -> None:
+    if not is_ids(times):
+        raise TypeError(
+            f"{what} has dtype {times.dtype}, but times must be integers, such as seconds. Convert the original values "
+            "with `.long()`: float32 cannot tell today's seconds apart."
+        )
+
+
+def _check_weights(graph: AnyGraph, name: str) -> None:
+    def first_wrong(weights: Tensor) -> list[float]:
+        runs = (run[~((run >= 0) & run.isfinite())] for run in weights.reshape(-1).split(_RUN))
+        return next((run[:1].tolist() for run in runs if len(run)), [])
+
+    for each, _ in _columns(graph, "weight_attr", name, (Kind.EDGE,), "edge"):
+        if wrong := derived(each, "wrong", name, lambda each=each: first_wrong(each.attributes[name].value)):  # type: ignore[misc]
+            raise ValueError(f"`weight_attr={name!r}` holds {wrong[0]}, but weights must be finite and 0 or more.")
+
+
+def split_type(graph: AnyGraph, split: str) -> list[NodeKey]:
+    """The node types that have this split."""
+    names = {f"{split}_{suffix}" for suffix in ("mask", "idx", "index")}
+    return [node_type for node_type, nodes in node_sets(graph).items() if names & nodes.attributes.keys()]
+
+
+def node_inputs(
+    graph: AnyGraph, split: str, given: Any, times: Any, shape: Neighbourhood | None, default: NodeInputs | None = None
+) -> NodeInputs:
+    """`given` and `times` are the options `input_<split>_nodes` and `input_<split>_time`.
+
+    Args:
+        shape: `None` for the whole graph.
+        default: For a graph without this split.
+    """
+    option = f"input_{split}_nodes"
+    if given is None and default is not None and not split_type(graph, split):
+        inputs = default
+    else:
+        node_type, nodes = _own_split(graph, split) if given is None else _typed(graph, option, given)
+        inputs = _listed(graph, node_type, option, nodes)
+    if len(inputs) == 0:
+        raise ValueError(f"There is no {split} node to start from. Pass some as `{option}`.")
+    may_repeat = shape is not None and shape.is_disjoint
+    if inputs.are_listed and not may_repeat and inputs.ids is not None and len(inputs.ids.unique()) < len(inputs):
+        raise ValueError(f"`{option}` lists a node twice, which needs a `time_attr`. List each node once.")
+    if shape is None or shape.time_attr is None:
+        return inputs
+    option = f"input_{split}_time"
+    if times is None:
+        if column_of(inputs.nodes, shape.time_attr, Kind.NODE) is None:
+            raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
+        return inputs
+    times = torch.as_tensor(times).cpu()
+    _require_whole(f"`{option}`", times)
+    if times.shape != (len(inputs),):
+        raise ValueError(
+            f"`{option}` has shape {list(times.shape)}, but needs one time for each of {len(inputs)} seeds."
+        )
+    return NodeInputs(graph, inputs.node_type, inputs.ids, inputs.are_listed, times.to(torch.long, copy=True))
+
+
+def _typed(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, object]:
+    if not isinstance(graph, TypedGraph):
+        return None, given
+    given = (given, None) if isinstance(given, str) else given
+    if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)):
+        raise TypeError(f"In a typed graph `{option}` must be a pair: the node type, and the nodes.")
+    return known_type(option, given[0], graph.nodes), given[1]
+
+
+def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, object]:
+    if len(types := split_type(graph, split)) != 1:
+        found = f"the types {types} each have a" if types else "the graph has no"
+        raise ValueError(f"Neighbourhoods need seeds, but {found} `{split}_mask`. Pass `input_{split}_nodes`.")
+    nodes = node_sets(graph)[types[0]]
+    name = next(name for suffix in ("mask", "idx", "index") if (name := f"{split}_{suffix}") in nodes.attributes)
+    kind, value, _ = nodes.attributes[name]
+    if kind is Kind.NODE and not nodes.has_rows_by_id:  # A store has it by slot.
+        by_id = torch.empty_like(value)
+        by_id[ids_of(torch.arange(nodes.num_nodes), nodes.num_nodes)] = value
+        return types[0], by_id
+    return types[0], value
+
+
+def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
+    if given is None:
+        return NodeInputs(graph, node_type, None)
+    mask, values = as_mask(option, given, node_sets(graph)[node_type].num_nodes), torch.as_tensor(given).cpu()
+    if mask.ndim > 1:
+        raise ValueError(f"The seeds' mask has shape {list(mask.shape)}. Pass one of its columns as `{option}`.")
+    if values.dtype == torch.bool:
+        return NodeInputs(graph, node_type, mask.nonzero()[:, 0])
+    return NodeInputs(graph, node_type, values.to(torch.long, copy=True).reshape(-1), are_listed=True)
+
+
+def pair_inputs(graph: AnyGraph, split: str, edge_type: EdgeKey, pairs: Pairs, shape: Neighbourhood) -> PairInputs:
+    if shape.time_attr is None:
+        return PairInputs(graph, edge_type, pairs, None)
+    names = [name for name in pairs.graph.attributes if pair_suffix(name) == "time"] + [shape.time_attr]
+    name = next((name for name in names if column_of(pairs.graph, name, Kind.EDGE) is not None), None)
+    if name is None:
+        raise ValueError(f"With `time_attr`, the {split} pairs need times. Give them an `edge_label_time`.")
+    _require_whole(f"`{name}`", pairs.graph.attributes[name].value)
+    return PairInputs(graph, edge_type, pairs, name)
+
+
+def warn_of_own_edges(inputs: PairInputs, split: str, shape: Neighbourhood) -> None:
+    """Looks some pairs up among the edges that are not later than they are, in both directions."""
+    graph, times = inputs.graph, times_of(inputs.pairs.graph, inputs.time_name, Kind.EDGE)
+    if times is None:
+        return
+    entries, sources, targets = inputs.ends_of(torch.arange(0, len(inputs), -(-len(inputs) // _CHECKED_PAIRS)))
+    for edge_type in edge_sets(graph):
+        relation = Relation.of(graph, edge_type, shape.time_attr, None)
+        ways = [(sources, targets)] if edge_type == inputs.edge_type else []
+        ways += [(targets, sources)] if ends(edge_type) == ends(inputs.edge_type)[::-1] else []
+        if any(shape.fan_outs[edge_type]) and any(_is_seen(relation, *way, times[entries]) for way in ways):
+            warnings.warn(
+                f"A {split} pair's own edge{f' of type {edge_type}' if edge_type else ''} can be sampled, which gives "
+                "the answer away: an edge at the same time counts as past. List the pairs as `edge_label_index`, with "
+                "an `edge_label_time` of one less than their edges'.",
+                stacklevel=5,
+            )
+            return
+
+
+def _is_seen(relation: Relation, sources: Tensor, targets: Tensor, times: Tensor) -> bool:
+    """An earlier edge between the same nodes is history. Only one at the pair's own time is taken for the pair."""
+    indptr = relation.adjacency.indptr
+    count = max(1, int(((indptr[targets + 1] - indptr[targets]).cumsum(0) <= _CHECKED_EDGES).sum()))
+    bounds, entries = row_entries(indptr, targets[:count])
+    pair = torch.repeat_interleave(bounds.diff())
+    is_pair = relation.adjacency.indices[entries] == sources[pair]
+    entries, pair = entries[is_pair], pair[is_pair]
+    if relation.times is None:
+        return len(entries) > 0
+    if relation.times_of_sources:
+        return bool((relation.times[sources[pair]] <= times[pair]).any())
+    return bool((relation.times[entries] == times[pair]).any())

@@ -1,0 +1,190 @@
+"""Where a batch of neighbourhoods starts: at nodes, or at the ends of pairs. It is worked out on the host."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import scalegnn_kernels as kernels
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, NodeKey, ends, ids_of, node_sets, slots_of
+from lightning_scalegnn.graph.attributes import pair_suffix
+from lightning_scalegnn.sampling.links import PAIRS, Pairs, repeated
+from lightning_scalegnn.sampling.local_batch import Extra, Extras
+from lightning_scalegnn.sampling.relations import derived, times_of
+from lightning_scalegnn.sampling.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeedSchedule(Schedule):
+    """`num_nodes` counts the inputs. Batches are full, but the replicas share an epoch's last step evenly."""
+
+    shuffles: bool
+
+    @property
+    def sample_size(self) -> int:
+        return min(self.batch_size or self.num_nodes, -(-self.num_nodes // self.replicas))
+
+    def numbers(self, epoch: int, step: int, replica: int) -> Tensor:
+        """Which inputs. If the last step has fewer than replicas, the epoch's first ones come again."""
+        size = (self.batch_size or self.num_nodes) * self.replicas
+        count = max(min(self.num_nodes - step * size, size), self.replicas)
+        first, end = (step * size + count * edge // self.replicas for edge in (replica, replica + 1))
+        turns = torch.arange(first, end, device="cpu") % self.num_nodes
+        return kernels.permute(turns, self.num_nodes, kernels.mix(self.seed, epoch)) if self.shuffles else turns
+
+
+class Seeds(NamedTuple):
+    """In disjoint batches each seed has a *tree*. Trees are numbered through the types, in this order."""
+
+    slots: Mapping[NodeKey, Tensor]
+    times: Tensor | None  # of each tree
+    extras: Extras
+    num_inputs: int
+
+
+@dataclass(frozen=True, eq=False)
+class NodeInputs:
+    """The nodes that a stage's batches start from.
+
+    Attributes:
+        ids: `None` for all.
+        are_listed: Whether the user gave a list. As in PyG, `input_id` is then a position in it, and otherwise the id.
+        times: Of each, if the user gave them.
+    """
+
+    graph: AnyGraph
+    node_type: NodeKey
+    ids: Tensor | None
+    are_listed: bool = False
+    times: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.nodes.num_nodes if self.ids is None else len(self.ids)
+
+    @property
+    def nodes(self) -> Graph:
+        return node_sets(self.graph)[self.node_type]
+
+    def describe(self) -> object:
+        tensors = (tensor.contiguous().numpy().data for tensor in (self.ids, self.times) if tensor is not None)
+        return self.node_type, len(self), *map(zlib.crc32, tensors)
+
+    def seeds(self, numbers: Tensor, key: int, time_attr: str | None, is_disjoint: bool) -> Seeds:
+        ids = numbers if self.ids is None else self.ids[numbers]
+        slots, own = slots_of(ids, self.nodes.num_nodes), {"input_id": Extra(numbers if self.are_listed else ids)}
+        if self.times is not None:
+            own["seed_time"] = Extra(times := self.times[numbers])
+        elif (of_nodes := times_of(self.nodes, time_attr, Kind.NODE)) is not None:
+            times = of_nodes[slots]
+        own["batch_size"] = Extra(len(ids))
+        return Seeds({self.node_type: slots}, None if time_attr is None else times, {self.node_type: own}, len(ids))
+
+
+@dataclass(frozen=True, eq=False)
+class PairInputs:
+    """`time_name` is the attribute of the pairs that has their times."""
+
+    graph: AnyGraph
+    edge_type: EdgeKey
+    pairs: Pairs
+    time_name: str | None
+
+    def __len__(self) -> int:
+        return self.pairs.graph.num_edges
+
+    def describe(self) -> object:
+        return self.edge_type, len(self), self.pairs.mode, self.pairs.amount
+
+    def ends_of(self, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The entries of the pairs at these positions of `edge_label_index`, and their sources' and targets' slots."""
+        graph = self.pairs.graph
+        entries = derived(graph, "entries", None, lambda: _inverse(graph.edge_ids))[numbers].long()
+        targets = torch.searchsorted(graph.adjacency.indptr, entries, right=True) - 1
+        return entries, graph.adjacency.indices[entries].long(), targets
+
+    def seeds(self, numbers: Tensor, key: int, time_attr: str | None, is_disjoint: bool) -> Seeds:
+        """Named, ordered and drawn as by PyG's `LinkNeighborLoader`."""
+        (entries, *slots), types, mode = self.ends_of(numbers), ends(self.edge_type), self.pairs.mode
+        times = (
+            None if (all_times := times_of(self.pairs.graph, self.time_name, Kind.EDGE)) is None else all_times[entries]
+        )
+        for end in {None: (), "triplet": (1,), "binary": (0, 1)}[mode]:
+            negatives = self._negatives(types[end], numbers, kernels.mix(key, end), time_attr, times)
+            slots[end] = torch.cat([slots[end], negatives])
+        by_type = {types[0]: torch.cat(slots)} if types[0] == types[1] else dict(zip(types, slots, strict=True))
+        rows = []
+        for node_type, given in by_type.items():
+            rows.append(torch.arange(len(given), device="cpu"))
+            if not is_disjoint:
+                count = node_sets(self.graph)[node_type].num_nodes
+                ids, rows[-1] = ids_of(given, count).unique(return_inverse=True)
+                by_type[node_type] = slots_of(ids, count)
+        sources, targets = torch.cat(rows).split([len(each) for each in slots])
+        bounds = len(by_type[types[0]]), len(by_type[types[1]])
+        extras = self._extras(numbers, entries, sources, targets, bounds, times)
+        trees = None if times is None else times.repeat(sum(map(len, slots)) // len(numbers))
+        return Seeds(by_type, trees, extras, len(numbers))
+
+    def _negatives(
+        self, node_type: NodeKey, numbers: Tensor, key: int, time_attr: str | None, times: Tensor | None
+    ) -> Tensor:
+        """Uniform among the nodes that exist at each pair's time, or else the earliest node."""
+        nodes, amount = node_sets(self.graph)[node_type], self.pairs.amount
+        high, low = kernels.uniform(key, numbers, 2 * amount).double().split(amount, 1)
+        shares = (high + low * 2.0**-24).t()
+        if times is None or (born := times_of(nodes, time_attr, Kind.NODE)) is None:
+            return (shares * nodes.num_nodes).long().reshape(-1)
+        ascending, slots = derived(nodes, "by time", time_attr, lambda: born.sort(stable=True))
+        return slots[(shares * torch.searchsorted(ascending, times, right=True)).long().reshape(-1)]
+
+    def _extras(
+        self,
+        numbers: Tensor,
+        entries: Tensor,
+        sources: Tensor,
+        targets: Tensor,
+        bounds: tuple[int, int],
+        times: Tensor | None,
+    ) -> Extras:
+        graph, mode, amount, count = self.pairs.graph, self.pairs.mode, self.pairs.amount, len(numbers)
+        rows, copies = graph.edge_rows(entries), 1 + amount if mode == "binary" else 1
+        own = {"input_id": Extra(numbers)}
+        extras: Extras = {self.edge_type: own}
+        for name, (kind, _, dim) in graph.attributes.items():
+            if (
+                kind is Kind.EDGE
+                and (suffix := pair_suffix(name))
+                and not (mode == "triplet" and name == self.time_name)
+            ):
+                own[f"edge_label_{suffix}"] = Extra(repeated(graph.take(name, rows), copies, dim), "pairs", dim)
+        if mode == "triplet":
+            of_sources, of_targets = (extras.setdefault(node_type, {}) for node_type in ends(self.edge_type))
+            of_sources["src_index"] = Extra(sources, "pairs", below=bounds[:1])
+            of_targets["dst_pos_index"] = Extra(targets[:count], "pairs", below=bounds[1:])
+            negatives = targets[count:].view(amount, count).t().squeeze(1).contiguous()
+            of_targets["dst_neg_index"] = Extra(negatives, "pairs", below=bounds[1:])
+            if times is not None:
+                of_sources["seed_time"] = of_targets["seed_time"] = Extra(times)
+            return extras
+        own[PAIRS] = Extra(torch.stack([sources, targets]), "pairs", 1, bounds)
+        labels = graph.take("edge_label", rows) if self.pairs.has_labels else None
+        if mode == "binary":
+            labels = torch.ones(count, device="cpu") if labels is None else labels
+            labels = torch.cat([labels, *[torch.zeros_like(labels)] * amount])
+        if labels is not None:
+            own["edge_label"] = Extra(labels, "pairs")
+        if times is not None:
+            own["edge_label_time"] = Extra(times.repeat(copies), "pairs")
+        return extras
+
+
+Inputs = NodeInputs | PairInputs
+
+
+def _inverse(order: Tensor) -> Tensor:
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order), dtype=order.dtype, device=order.device)
+    return inverse
