@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn.models import GraphSAGE
 
-from lightning_scalegnn import ScaleGNNDataModule, datasets  # ScaleGNN
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, datasets  # ScaleGNN
 
 
 class Classifier(L.LightningModule):
@@ -50,9 +50,9 @@ def main(args=None):
 
     L.seed_everything(0)
     module = Classifier(data.num_features, int(data.y.max()) + 1)
-    datamodule = ScaleGNNDataModule(data, batch_size=data.num_nodes // 4, seeds_first=True)  # ScaleGNN
+    datamodule = ScaleGNNDataModule(data, batch_size=256, num_neighbors=[10, 10])  # ScaleGNN
     trainer = L.Trainer(
-        strategy="scalegnn",  # ScaleGNN
+        strategy=ScaleGNNStrategy(data_parallel=args.devices),  # ScaleGNN
         devices=args.devices,
         max_epochs=args.epochs,
         logger=False,

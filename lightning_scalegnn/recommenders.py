@@ -30,7 +30,7 @@ class HashedEmbeddingBag(nn.EmbeddingBag):
         return super().forward(((ids >> 31) & 0x1FFFFFFFF ^ ids) % self.num_embeddings, offsets, per_sample_weights)
 
 
-class _Table(nn.Embedding):
+class Table(nn.Embedding):
     """torch's unit variance would drown the dot products."""
 
     def reset_parameters(self) -> None:
@@ -86,7 +86,7 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
         # One pass over a table is several times faster than Adam's usual seven.
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], fused=may_fuse)
 
-    def _table(self, rows: int, table_class: type[nn.Module] = _Table, **options: bool) -> nn.Module:
+    def _table(self, rows: int, table_class: type[nn.Module] = Table, **options: bool) -> nn.Module:
         device = "meta" if self.hparams["meta_tables"] else None
         table = table_class(rows, self.hparams["channels"], device=device, **options)
         table.register_load_state_dict_pre_hook(_make_room)
@@ -108,7 +108,10 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
         return losses.sum() / max(losses.numel(), 1)
 
     def _links(self, batch: Data | HeteroData) -> tuple[EdgeType, Data | EdgeStorage]:
-        found = [(edge_type, store) for edge_type, store in _edge_stores(batch).items() if "edge_label_index" in store]
+        stores = {
+            edge_type: _with_triplets(batch, edge_type, store) for edge_type, store in _edge_stores(batch).items()
+        }
+        found = [(edge_type, store) for edge_type, store in stores.items() if "edge_label_index" in store]
         if len(found) != 1:
             raise ValueError(
                 f"{type(self).__name__} needs pairs to predict on one edge type, but got them on {len(found)}. "
@@ -120,6 +123,11 @@ class _LinkPredictor(lightning.pytorch.LightningModule):
     def _score(self, batch: Data | HeteroData, split: str) -> None:
         """Each source ranks all the targets that it has no edge to."""
         (source, _, target), links = self._links(batch)
+        if "input_id" in links:
+            raise ValueError(
+                f"{type(self).__name__} ranks all targets, which needs the whole graph. Drop `time_attr`, "
+                "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own."
+            )
         z = self(batch)
         positives = links.edge_label_index[:, links.edge_label > 0] if "edge_label" in links else links.edge_label_index
         scores = rank_links(z[source], z[target], positives, self.hparams["k"], exclude=links.edge_index)
@@ -305,3 +313,12 @@ def _node_stores(batch: Data | HeteroData) -> dict[str, Data | NodeStorage]:
 
 def _edge_stores(batch: Data | HeteroData) -> dict[EdgeType, Data | EdgeStorage]:
     return dict(batch.edge_items()) if isinstance(batch, HeteroData) else {_UNTYPED_EDGES: batch}
+
+
+def _with_triplets(batch: Data | HeteroData, edge_type: EdgeType, store: Data | EdgeStorage) -> Data | EdgeStorage:
+    """Neighbourhoods have their triplets on the nodes, as PyG's loader does."""
+    sources, targets = (_node_stores(batch)[node_type] for node_type in edge_type[::2])
+    if "input_id" not in store or "edge_label_index" in store or "src_index" not in sources:
+        return store
+    pairs = torch.stack([sources.src_index, targets.dst_pos_index])
+    return Data(edge_label_index=pairs, dst_neg_index=targets.dst_neg_index)

@@ -29,6 +29,15 @@ def test_example_learns_from_the_graph_without_gathering(script, epochs):
     assert first > USES_THE_GRAPH
 
 
+def test_a_link_predictor_in_time_beats_the_most_popular_items_on_two_replicas():
+    def run():
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            return runpy.run_path(str(EXAMPLES / "links_in_time.py"))["main"](["--epochs", "3"])
+
+    first, second = ranks.run(2, run)
+    assert first == second and first["test_auroc"] > max(0.8, first["most_popular"])
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_starts_its_own_ranks(script, tmp_path):

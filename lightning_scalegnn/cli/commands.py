@@ -173,15 +173,21 @@ def _saved_model(path: str) -> dict[str, object]:
 def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
     """Fill in the sizes that the model's options leave as `None`."""
     options, graph, walker = model.get("init_args", Namespace()), datamodule._graph, datamodule._walker
-    for name, size in (task.structure(graph, walker) | (task.sizes(graph) if isinstance(graph, Graph) else {})).items():
+    found, labelled = task.structure(graph, walker), graph if isinstance(graph, Graph) else None
+    if isinstance(graph, Graph):
+        found |= task.sizes(graph)
+    elif "node_type" in options and (node_type := task.labelled_type(graph, options["node_type"])) is not None:
+        found = task.sizes(labelled := graph.nodes[node_type]) | found | {"node_type": node_type}
+    for name, size in found.items():
         if name in options and options[name] is None:
-            if name == "out_channels" and isinstance(graph, Graph) and isinstance(size, int):
-                task.check_classes(graph, size, " For a model that does not classify, pass `--model.out_channels`.")
+            if name == "out_channels" and labelled is not None and isinstance(size, int):
+                task.check_classes(labelled, size, " For a model that does not classify, pass `--model.out_channels`.")
             options[name] = size
     if model.class_path == _CLASSIFIER:
         if not isinstance(graph, Graph):
             raise Mistake(
-                "NodeClassifier takes a graph of one node type, but this one is typed. Name another `--model`."
+                "NodeClassifier takes a graph of one node type, but this one is typed. Name another `--model`, such as "
+                "`lightning_scalegnn.models.TypedNodeClassifier`."
             )
         splits = STAGES.get(stage, ["train", "test"])
         if "train" in splits and (val_mask := graph.tensor("val_mask")) is not None and val_mask.any():

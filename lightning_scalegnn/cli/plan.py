@@ -22,24 +22,31 @@ _MEMORY = {"cpu": "16GB", "gpu": "80GB"}
 
 def main(args: list[str]) -> None:
     options = _parser().parse_args(args)
-    workload, classes = _workload(options)
+    graph, classes = _workload(options)
+    workload = _neighbourhoods(graph, options) if options.num_neighbors else graph
     cluster, model = _cluster(options), _model(options, workload.features, classes)
     chosen = planner.choose(options.data_parallel, workload, model, cluster)
     estimates = planner.estimates(options.data_parallel, workload, model, cluster)
-    whole = replace(workload, num_nodes=workload.graph_nodes, training=False, loss_share=1.0)
+    whole = replace(graph, num_nodes=graph.graph_nodes, training=False, loss_share=1.0)
     evaluation = planner.choose(1, whole, model, cluster)
+    replicas = planner.most_replicas(workload, model, cluster) if workload.hops else None
     if options.json:
         grids = [_as_json(estimate, cluster) for estimate in estimates]
-        print(json.dumps({"grids": grids, "auto": chosen.shape.axes, "evaluation": _as_json(evaluation, cluster)}))
+        found = {"grids": grids, "auto": chosen.shape.axes, "evaluation": _as_json(evaluation, cluster)}
+        print(json.dumps(found | ({"data_parallel": replicas} if replicas else {})))
     else:
-        _describe(options, workload, cluster)
+        _describe(options, graph, workload, cluster)
         shown = estimates[: options.top]
         _print_estimates(shown if chosen in shown else [*shown, chosen], chosen, cluster)
         if reason := planner.explain(chosen, workload, model, cluster):
             print(f"\n{reason}")
+        if replicas:
+            print(f"\nNeighbourhoods are fastest with as many replicas as fit: use `data_parallel={replicas}`.")
         needs = f"{format_seconds(evaluation.seconds)} and {format_bytes(evaluation.memory)} a rank"
         print(f"\nEvaluating the whole graph on the grid {evaluation.shape} takes about {needs}.")
-        if evaluation.memory > cluster.memory:
+        if planner.budget_to_fit(evaluation.shape, whole, model, cluster):
+            print("That does not fit at once, so it will be tiled.")
+        elif evaluation.memory > cluster.memory:
             print(f"That does not fit. {what_would_fit(evaluation.shape, whole, model, cluster, 'eval_batch_size')}")
     if chosen.memory > cluster.memory:
         advice = what_would_fit(chosen.shape, workload, model, cluster, "batch_size")
@@ -78,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--features", type=_count)
     add("--classes", type=_count)
     add("--loss-share", type=_rate, help="of a batch's nodes that the loss reads (default: the graph's, or 1)")
-    add("--batch-size", type=_count, help="nodes in a sample (default: the whole graph)")
+    add("--batch-size", type=_count, help="nodes in a sample, or its seeds (default: the whole graph)")
+    add("--num-neighbors", type=int, nargs="+", metavar="FAN_OUT", help="plan for neighbourhoods; -1 takes all")
     add = parser.add_argument_group("the model").add_argument
     add("--architecture", choices=ARCHITECTURES, default="residual_gcn", help="(default: %(default)s)")
     add("--hidden-channels", type=_count, default=256, help="(default: %(default)s)")
@@ -130,6 +138,12 @@ def _workload(options: argparse.Namespace) -> tuple[planner.Workload, int]:
     return replace(workload, num_nodes=num_nodes, loss_share=loss_share), stated["classes"]
 
 
+def _neighbourhoods(graph: planner.Workload, options: argparse.Namespace) -> planner.Workload:
+    if options.batch_size is None or min(options.num_neighbors) < -1:
+        raise Mistake("`--num-neighbors` takes fan-outs of 0 or more, or -1, and needs the seeds' `--batch-size`.")
+    return graph.neighbourhoods(graph.num_nodes, options.num_neighbors)
+
+
 def _model(options: argparse.Namespace, features: int, classes: int) -> planner.Model:
     layers = {name: getattr(options, name) for name in ("architecture", "hidden_channels", "num_layers", "heads")}
     with torch.device("meta"):
@@ -148,9 +162,11 @@ def _cluster(options: argparse.Namespace) -> planner.Cluster:
     return replace(planner.Cluster.of(options.device, ranks, options.ranks_per_host, memory, options.cores), **rates)
 
 
-def _describe(options: argparse.Namespace, workload: planner.Workload, cluster: planner.Cluster) -> None:
+def _describe(
+    options: argparse.Namespace, graph: planner.Workload, workload: planner.Workload, cluster: planner.Cluster
+) -> None:
     print(
-        f"Graph: {workload.graph_nodes:,} nodes, {workload.graph_edges:,} edges, {workload.features:,} features.\n"
+        f"Graph: {graph.graph_nodes:,} nodes, {graph.graph_edges:,} edges, {graph.features:,} features.\n"
         f"Batch: {workload.num_nodes:,} nodes, about {round(workload.num_edges):,} edges.\n"
         f"Model: {options.architecture}, {options.num_layers} layers of width {options.hidden_channels}.\n"
         f"Cluster: {options.hosts:,} x {options.ranks_per_host} {options.device.upper()} ranks with "

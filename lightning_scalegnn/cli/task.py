@@ -7,7 +7,7 @@ from jsonargparse import Namespace
 from torch import Tensor
 
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.graph import AnyGraph, Graph, Kind, node_sets
+from lightning_scalegnn.graph import AnyGraph, Graph, Kind, TypedGraph, node_sets
 from lightning_scalegnn.sampling import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
@@ -51,6 +51,11 @@ def structure(graph: AnyGraph, walker: WalkSampler | None) -> dict[str, object]:
         return {"num_nodes": graph.num_nodes, "slots": lists[None]}
     edge_types = [list(edge_type) for edge_type in graph.relations]
     return {"num_nodes": num_nodes, "slots": lists, "edge_types": edge_types, "in_channels": in_channels}
+
+
+def labelled_type(graph: TypedGraph, named: str | None) -> str | None:
+    types = [node_type for node_type, nodes in graph.nodes.items() if nodes.tensor("y") is not None]
+    return named if named in types else types[0] if len(types) == 1 and named is None else None
 
 
 def require(graph: Graph, splits: Iterable[str], options: Mapping[str, int] | Namespace) -> None:

@@ -9,7 +9,9 @@ from sklearn.metrics import roc_auc_score
 from torch_geometric.data import Data, InMemoryDataset
 
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.models import NodeClassifier
+from lightning_scalegnn.io.memory import source_of_hetero_data
+from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.models import NodeClassifier, TypedNodeClassifier
 from support import ROOT, graphs
 from support.commands import scalegnn
 from support.marks import long
@@ -54,6 +56,22 @@ def test_an_example_config_reports_ogbs_metric(name, tmp_path):
         assert scores.size(1) == graphs.CLASSES
     assert float(re.findall(rf"{metric}[ │]+([\d.]+)", done.out)[-1]) == pytest.approx(expected, abs=1e-5)
     assert "ogb" not in sys.modules
+
+
+def test_the_config_for_a_typed_graph_classifies_its_labelled_type(tmp_path):
+    data = graphs.shop()
+    data["user"].y, data["tag"].x, data["tag"].num_nodes = data["user"].y[:, None], None, 2
+    store = write_store(source_of_hetero_data(data), tmp_path / "store", progress=False).path
+    small = "--trainer.accelerator cpu --trainer.max_epochs 2 --data.batch_size 20 --trainer.strategy.strict true"
+    config = f"--config {ROOT}/examples/ogbn_mag.yaml --data.data {store}"
+    scalegnn(tmp_path, f"fit {config} {small}")
+    (checkpoint,) = tmp_path.rglob("best.ckpt")
+    done = scalegnn(tmp_path, f"test {config} --ckpt_path {checkpoint} --trainer.accelerator cpu")
+
+    (batch,) = ScaleGNNDataModule(data).test_dataloader()
+    module, users = TypedNodeClassifier.load_from_checkpoint(checkpoint, weights_only=True).eval(), batch["user"]
+    expected = (module(batch).argmax(1) == users.y[:, 0])[users.test_mask].float().mean()
+    assert float(re.findall(r"test_acc[ │]+([\d.]+)", done.out)[-1]) == pytest.approx(float(expected), abs=1e-5)
 
 
 class NodeProperties(InMemoryDataset):
