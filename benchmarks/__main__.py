@@ -20,6 +20,7 @@ BENCHMARKS = [
     "slow_link",
     "small_graph",
     "host",
+    "neighbours",
     "startup",
     "accuracy",
     "time_to_accuracy",

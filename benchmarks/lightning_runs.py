@@ -34,6 +34,12 @@ class Classifier(L.LightningModule):
         return torch.optim.Adam(self.parameters(), self.lr, weight_decay=self.weight_decay)
 
 
+class SeedClassifier(Classifier):
+    def training_step(self, batch: Data, _: int) -> Tensor:
+        out = self.net(batch.x, batch.edge_index)
+        return nn.functional.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
+
+
 def datamodule(graph: dict[str, Tensor], share: float, seed: int = 0) -> ScaleGNNDataModule:
     """Serves samples of this share of the nodes."""
     return ScaleGNNDataModule(Data(**graph), math.ceil(share * len(graph["y"])) if share < 1 else None, seed=seed)

@@ -1,6 +1,7 @@
 """The models, and the training loop of the peers that have no Lightning."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,3 +101,7 @@ def score(out: Tensor, y: Tensor) -> float:
     return 100 * float(
         binary_auroc(out.softmax(1)[:, 1], y) if out.size(1) == 2 else (out.argmax(1) == y).float().mean()
     )
+
+
+def forever(loader: Iterable[Any]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.repeat(loader))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -125,7 +125,7 @@ class WithNeighborLoader(Trainee):
         options = {"batch_size": setting.batch, "shuffle": True, "is_sorted": True}
         loader = NeighborLoader(self._data, list(setting.fan_out), self.graph["train_mask"], **options)
         start()
-        models.train(net, map(self._trimmed, _forever(loader)), after, setting.lr)
+        models.train(net, map(self._trimmed, models.forever(loader)), after, setting.lr)
 
     @staticmethod
     def _trimmed(data: Any) -> Batch:
@@ -157,7 +157,7 @@ class WithClusterLoader(Trainee):
         from torch_geometric.loader import ClusterLoader
 
         loader = ClusterLoader(self._clusters, batch_size=math.ceil(setting.batch * len(self._clusters)), shuffle=True)
-        labelled = (data for data in _forever(loader) if data.train_mask.any())
+        labelled = (data for data in models.forever(loader) if data.train_mask.any())
         start()
         models.train(net, (Batch(d.x, _normalised(d), d.y, d.train_mask) for d in labelled), after, setting.lr)
 
@@ -194,7 +194,3 @@ def _normalised(data: Any) -> Any:
 
     source, target = data.edge_index
     return gcn_norm(SparseTensor(row=target, col=source, sparse_sizes=(data.num_nodes,) * 2, trust_data=True))
-
-
-def _forever(loader: Any) -> Iterator[Any]:
-    return itertools.chain.from_iterable(itertools.repeat(loader))
