@@ -14,10 +14,11 @@ from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.sampling import WalkSampler, options
+from lightning_scalegnn.sampling import WalkSampler, sizes
 from lightning_scalegnn.sampling.links import SPLITS
 from lightning_scalegnn.sampling.neighbour_options import FanOuts
-from lightning_scalegnn.sampling.options import Samplers, at_least, whole_number
+from lightning_scalegnn.sampling.options import Samplers
+from lightning_scalegnn.sampling.sizes import at_least, whole_number
 
 _Source: TypeAlias = str | Path | Data | HeteroData | Dataset
 
@@ -96,7 +97,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         input_pred_time: Any = None,
     ) -> None:
         super().__init__()
-        self.batch_size = options.batch_size(batch_size, 2 if walks is None and num_neighbors is None else 1)
+        self.batch_size = sizes.batch_size(batch_size, 2 if walks is None and num_neighbors is None else 1)
         least = 2 if num_neighbors is None and eval_num_neighbors is None else 1
         self.eval_batch_size = None if eval_batch_size is None else at_least("eval_batch_size", eval_batch_size, least)
         self.num_neighbors: FanOuts | None = num_neighbors

@@ -1,29 +1,26 @@
 """From the DataModule's options to each stage's sampler. An option that cannot work is refused by name."""
 
 import numbers
-import operator
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, SupportsIndex, TypeAlias
+from typing import Literal, Protocol
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_scalegnn.graph import (
     AnyGraph,
-    EdgeKey,
     Graph,
     Kind,
     NodeKey,
     TypedGraph,
     edge_sets,
-    ends,
     known_type,
     node_sets,
 )
 from lightning_scalegnn.sampling import neighbour_options
 from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.leaks import warn_of_leaks
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE, Extra, Extras
 from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
@@ -31,13 +28,10 @@ from lightning_scalegnn.sampling.neighbours import NeighbourSampler
 from lightning_scalegnn.sampling.sample import Listing
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
 from lightning_scalegnn.sampling.seeds import Inputs, NodeInputs, PairInputs, SeedSchedule
+from lightning_scalegnn.sampling.sizes import BatchSize
 from lightning_scalegnn.sampling.uniform import UniformSampler
 
 _OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr")
-_CHECKED_PAIRS = 10_000
-
-
-BatchSize: TypeAlias = int | dict[str, int] | None
 
 
 class Options(NeighbourOptions, Protocol):
@@ -230,7 +224,7 @@ class Samplers:
             self._pairs_to_train_on(stage_pairs(graph, "train"))
         for split in SPLITS[1:] if options.time_attr is None else ():  # In time, a later edge is no leak.
             if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
-                _warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
+                warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
 
     def _schedule(self, graph: AnyGraph, size: BatchSize = None, replicas: int = 1) -> Schedule:
         sizes = None
@@ -327,64 +321,3 @@ class Samplers:
                 "they are not. Drop one of the two."
             )
         self._split("train", "train_fraction")
-
-
-def _warn_of_leaks(graph: AnyGraph, split: str, held_out: Mapping[PairsKey, Pairs]) -> None:
-    """Looks up some positive pairs among the training edges of their type, and reversed in any type that leads back."""
-    for (edge_type, name), pairs in held_out.items():
-        entries = torch.arange(0 if name.startswith("neg_") else min(pairs.graph.num_edges, _CHECKED_PAIRS))
-        if pairs.has_labels and (labels := pairs.graph.tensor("edge_label")) is not None and labels.ndim == 1:
-            entries = entries[labels[pairs.graph.edge_rows(entries)] > 0]
-        adjacency = pairs.graph.adjacency
-        sources = adjacency.indices[entries].long()
-        targets = torch.searchsorted(adjacency.indptr, entries, right=True) - 1
-        for other, edges in edge_sets(graph).items():
-            ways = [(sources, targets)] if other == edge_type else []
-            if _leads_back(other, edge_type):
-                ways.append((targets, sources))
-            if len(entries) and any(_share_found(edges, *way) > 0.5 for way in ways):
-                warnings.warn(
-                    f"Most {split} pairs are among the training graph's edges{f' of type {other}' if other else ''}, "
-                    "in one direction or the other, so they carry messages. For `RandomLinkSplit`, set `is_undirected` "
-                    "or `rev_edge_types`.",
-                    stacklevel=4,
-                )
-
-
-def _leads_back(other: EdgeKey, edge_type: EdgeKey) -> bool:
-    return ends(other) == ends(edge_type)[::-1]
-
-
-def _share_found(edges: Graph, sources: torch.Tensor, targets: torch.Tensor) -> float:
-    if int(targets.max()) >= edges.num_nodes or int(sources.max()) >= edges.num_sources:
-        return 0
-    rows, where = targets.unique(return_inverse=True)
-    block = edges.adjacency.take_rows(rows)
-    keys = block.row_indices() * edges.num_sources + block.indices
-    return float(torch.isin(where * edges.num_sources + sources, keys).float().mean())
-
-
-def batch_size(value: BatchSize, least: int) -> BatchSize:
-    if isinstance(value, Mapping):
-        sizes = {key: whole_number("batch_size", size) for key, size in value.items()}
-        return {key: at_least(f"batch_size[{key!r}]", size, 1) for key, size in sizes.items()}
-    return None if value is None else at_least("batch_size", value, least)
-
-
-def at_least(name: str, value: SupportsIndex, least: int) -> int:
-    size = whole_number(name, value)
-    if size >= least:
-        return size
-    if least == 1:
-        raise ValueError(f"`{name}` is {size}, but must be 1 or more.")
-    raise ValueError(
-        f"`{name}` is {size}, but a sample needs at least 2 nodes to hold an edge. Pass the number of nodes in a "
-        "sample, or `None` for the whole graph."
-    )
-
-
-def whole_number(name: str, value: SupportsIndex) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` is {value!r}, but must be a whole number.") from None
