@@ -37,7 +37,7 @@ BENCHMARKS = [
     "cluster",
 ]
 ON_GPU = ["on_gpu", "tiles", "product", "fused_pass", "attention", "step", "offload"]
-GRAPHS = ["synthetic", "amazon_computers", "tolokers"]
+GRAPHS = ["synthetic", "wordnet", "few_labels", "amazon_computers", "tolokers"]
 
 
 def main() -> None:
@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=3, help="fresh processes, or seeds, for each side (default: %(default)s)")
     add("--nodes", type=int, default=245_000, help="of the synthetic graph (default: %(default)s)")
     add = parser.add_argument_group("time_to_accuracy").add_argument
-    add("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS, help="(default: all)")
+    add("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS[:3], help="(default: the first three)")
     add("--cap", type=float, default=600, metavar="SECONDS", help="of training in one run (default: %(default)s)")
     add("--curves", type=Path, metavar="PATH", help="a JSON file for the curves; those of other graphs in it are kept")
     add("--plot", type=Path, metavar="PATH", help="a PNG or SVG file for their plot; needs the extra `bench`")

@@ -1,12 +1,11 @@
-"""One fast evaluation of the residual GCN's weights on the whole graph, for every side of Time to accuracy."""
+"""One fast evaluation of the residual SAGE's weights on the whole graph, for every side of Time to accuracy."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn.conv.gcn_conv import GCNConv, gcn_norm
 
-from benchmarks import graphs, models
+from benchmarks import graphs, models, trainees
 from scalegnn_kernels import Csr, spmm
 
 
@@ -14,8 +13,8 @@ class Evaluator:
     """Computes only the rows that reach a validation node."""
 
     def __init__(self, graph: dict[str, Tensor]) -> None:
-        size = len(graph["y"])
-        (source, target), values = gcn_norm(graph["edge_index"], num_nodes=size)
+        source, target = graph["edge_index"]
+        values = 1 / target.bincount()[target]
         self._y, self._layers = graph["y"][graph["val_mask"]], []
         outputs = graph["val_mask"]
         for _ in range(models.LAYERS):
@@ -36,11 +35,12 @@ class Evaluator:
         first = torch.cat([weights["first.weight"], weights["first.bias"][:, None]], 1)
         x = F.linear(self._x, first)
         for layer, (block, kept) in enumerate(self._layers):
-            weight, bias = weights[f"convs.{layer}.lin.weight"], weights[f"convs.{layer}.bias"]
+            weight, bias = weights[f"convs.{layer}.lin_l.weight"], weights[f"convs.{layer}.lin_l.bias"]
             if layer == 0:
                 h = F.linear(self._aggregated_x, weight @ first, bias)
             else:
                 h, x = F.linear(spmm(block, x), weight, bias), x[kept]
+            h.addmm_(x, weights[f"convs.{layer}.lin_r.weight"].T)
             h = F.layer_norm(h, h.shape[1:], weights[f"norms.{layer}.weight"], weights[f"norms.{layer}.bias"])
             x += h.relu_()
         return F.linear(x, weights["last.weight"], weights["last.bias"])
@@ -49,7 +49,7 @@ class Evaluator:
 @torch.no_grad()
 def check_against_pyg() -> None:
     graph = graphs.load(graphs.tiny())
-    net = models.ResidualGCN(*models.sizes(graph), GCNConv).eval()
+    net = trainees.residual_sage(graph).eval()
     for parameter in net.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     expected = net(graph["x"], graph["edge_index"])[graph["val_mask"]]

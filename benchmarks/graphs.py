@@ -20,12 +20,23 @@ import torch
 from benchmarks import products_like
 
 Arrays = dict[str, np.ndarray]
+_GENERATOR = hashlib.sha256(Path(products_like.__file__).read_bytes()).hexdigest()[:8]
 
 
 def synthetic(num_nodes: int) -> str:
     """The path of the synthetic graph."""
-    version = hashlib.sha256(Path(products_like.__file__).read_bytes()).hexdigest()[:8]
-    return _cached(f"synthetic-{num_nodes}-{version}", lambda: products_like.products_like(num_nodes))
+    return _cached(f"synthetic-{num_nodes}-{_GENERATOR}", lambda: products_like.products_like(num_nodes))
+
+
+def few_labels(num_nodes: int) -> str:
+    """The path of a synthetic graph of degree 29 with 1.1% training nodes, as ogbn-papers100M has."""
+
+    def build() -> Arrays:
+        arrays = products_like.products_like(num_nodes, 29)
+        arrays["train_mask"][arrays["train_mask"].nonzero()[0][round(0.011 * num_nodes) :]] = False
+        return arrays
+
+    return _cached(f"few-labels-{num_nodes}-{_GENERATOR}", build)
 
 
 def tiny() -> str:

@@ -1,8 +1,8 @@
 """Time to accuracy: training time until the validation score is within a point of NeighborLoader's best.
 
-The best is that of one long run for each fan-out. Then each side searches on one seed: three batch sizes, and the
-other learning rate at the best of them. A run is abandoned once it is slower than its side's best so far. Only the
-winner runs the other seeds.
+The best is that of one long run for each fan-out. Then each side searches on one seed: the fan-outs, then the batch
+sizes at the best of them, then the learning rates. A run is abandoned once it is slower than its side's best so far.
+Only the winner runs the other seeds.
 """
 
 import json
@@ -10,7 +10,7 @@ import math
 import multiprocessing
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -22,12 +22,14 @@ from benchmarks.evaluator import Evaluator, check_against_pyg
 from benchmarks.harness import Options, Side, launch, print_table
 from benchmarks.trainees import SNAPSHOTS_PER_DOUBLING, Setting, Snapshot
 
-OURS, PEER, CLUSTERS, NO_EDGES = "scalegnn", "NeighborLoader", "ClusterLoader", "scalegnn, no edges"
+OURS, UNIFORM = "scalegnn, neighbourhoods", "scalegnn, uniform"
+UNCHANGED, TRIMMED = "NeighborLoader", "NeighborLoader, trimmed"
+SIDES = (OURS, UNIFORM, UNCHANGED, TRIMMED)
 # The likeliest winners come first, so that the others are abandoned early.
-LEARNING_RATES = (0.003, 0.01)
-BATCHES = {OURS: (1 / 8, 1 / 32, 1 / 2), PEER: (256, 64, 1024), CLUSTERS: (1 / 8, 1 / 32, 1 / 2)}
-FAN_OUTS = [(5, 5, 5), (15, 10, 5)]
+NEIGHBOURHOODS = {"fan_out": ((10, 3, 1), (5, 5, 5), (15, 10, 5)), "batch": (256, 64, 1024), "lr": (0.003, 0.01)}
+SAMPLES = {"batch": (1 / 8, 1 / 32, 1 / 2), "lr": NEIGHBOURHOODS["lr"]}
 NEAR = 2.0  # points below the target within which every snapshot is evaluated
+PATIENCE = 4  # A later seed is abandoned after so many times the first one's time.
 LEVEL = 0.1  # A run has levelled off if the last half of its time gained fewer points.
 
 
@@ -85,17 +87,17 @@ class Contestant:
 
     name: str
     pipe: Connection
-    spent: float  # on partitioning, where each run's clock starts
     evaluator: Evaluator
     cap: float
+    versions: str = ""
 
     def train(self, setting: Setting, target: float, seed: int = 0, limit: float = math.inf, hint: float = 0) -> Run:
         """Train until the target, `limit` or the cap. `hint` is a likely time, which spares early evaluations."""
-        run, end = Run(setting, self.evaluator), min(limit, self.spent + self.cap)
+        run, end = Run(setting, self.evaluator), min(limit, self.cap)
         self.pipe.send((setting, seed))
-        pause = (min(hint, end) - self.spent) / 2 if hint else min(self.cap / 16, 1)
+        pause = min(hint, end) / 2 if hint else min(self.cap / 16, 1)
         while True:
-            self.pipe.send(min(self.spent + pause, end))
+            self.pipe.send(min(pause, end))
             run.snapshots += self.pipe.recv()
             run.score(len(run.snapshots) - 1)
             if run.time_to(target) < math.inf:
@@ -103,11 +105,12 @@ class Contestant:
             if run.seconds >= end:
                 run.ending = "abandoned" if end == limit else "hit the cap"
                 break
-            if not hint and run.seconds - self.spent >= self.cap / 4 and run.has_levelled_off():
+            if not hint and run.seconds >= self.cap / 16 and run.has_levelled_off():
                 run.ending = "levelled off"
                 break
-            pause = 1.5 * (run.seconds - self.spent)
+            pause = 1.3 * run.seconds
         self.pipe.send(None)
+        self.versions = self.pipe.recv()
         if run.time_to(target) < math.inf:
             run.ending = ""
         outcome = f"{run.ending} at {run.seconds:.2f} s" if run.ending else f"{run.time_to(target):.2f} s"
@@ -115,25 +118,24 @@ class Contestant:
         print(f"- {self.name}, {setting}, seed {seed}: {outcome} (best {run.best:.2f}, {steps} steps run)", flush=True)
         return run
 
-    def search(self, target: float, done: list[Run]) -> Run:
+    def search(self, target: float, start: Setting, done: Sequence[Run] = (), limit: float = math.inf) -> Run:
         """The fastest run; or, if none gets to the target, the one that comes closest."""
         runs = list(done)
 
-        def rank(run: Run) -> tuple[float, float]:
-            return run.time_to(target), -run.best
+        def leader() -> Run:
+            return min(runs, key=lambda run: (run.time_to(target), -run.best))
 
         def attempt(setting: Setting) -> None:
             if all(run.setting != setting for run in runs):
-                limit = min((run.time_to(target) for run in runs), default=math.inf)
-                runs.append(self.train(setting, target, limit=limit, hint=limit if limit < math.inf else 0))
+                end = min([limit, *(run.time_to(target) for run in runs)])
+                runs.append(self.train(setting, target, limit=end, hint=end if end < math.inf else 0))
 
-        for fan_out in FAN_OUTS if self.name == PEER else [()]:
-            for batch in BATCHES[self.name]:
-                attempt(Setting(batch, LEARNING_RATES[0], fan_out))
-            leader = min((run for run in runs if run.setting.fan_out == fan_out), key=rank)
-            for lr in LEARNING_RATES[1:]:
-                attempt(leader.setting._replace(lr=lr))
-        return min(runs, key=rank)
+        attempt(start)
+        for option, values in (NEIGHBOURHOODS if start.fan_out else SAMPLES).items():
+            best = leader().setting
+            for value in values:
+                attempt(best._replace(**{option: value}))
+        return leader()
 
 
 def run(options: Options) -> None:
@@ -143,9 +145,8 @@ def run(options: Options) -> None:
     check_against_pyg()
     results = json.loads(options.curves.read_text()) if options.curves and options.curves.exists() else {}
     for name in options.graphs:
-        paths = {name: graphs.synthetic(options.nodes)} if name == "synthetic" else graphs.real(options.data, name)
-        if paths and (result := _race(name, paths[name], options)):
-            results[name] = result
+        if path := _graph(name, options):
+            results[name] = _race(name, path, options)
             if options.curves:
                 options.curves.write_text(json.dumps(results) + "\n")
     if options.plot and results:
@@ -158,64 +159,72 @@ def plot(results: dict[str, Any], path: Path) -> None:
 
     figure = Figure(figsize=(4.2 * len(results), 3.6), layout="constrained")
     for axes, (name, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
-        for colour, side in enumerate([OURS, PEER, CLUSTERS, NO_EDGES]):
-            if side in result["sides"]:
-                axes.plot(*zip(*result["sides"][side]["curve"], strict=True), ".-", color=f"C{colour}", label=side)
+        for side in SIDES:
+            axes.plot(*zip(*result["sides"][side]["curve"], strict=True), ".-", label=side)
         axes.axhline(result["target"], color="grey", linestyle=":", label="target")
         axes.set(title=name, xscale="log", xlabel="training time, s", ylabel=f"validation {result['metric']}, %")
-        bests = [side["best"] for side in result["sides"].values()]
-        axes.set_ylim(min(bests) - 12, max(*bests, result["target"]) + 2)
+        axes.set_ylim(result["target"] - 25, result["target"] + 3)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=min(5, 2 * len(results)))
     figure.savefig(path, dpi=150)
 
 
-def _race(name: str, path: str, options: Options) -> dict[str, Any] | None:
+def _graph(name: str, options: Options) -> str | None:
+    if name == "synthetic":
+        return graphs.synthetic(options.nodes)
+    if name == "few_labels":
+        return graphs.few_labels(options.nodes * 300 // 245)
+    return graphs.real(options.data, name).get(name)
+
+
+def _race(name: str, path: str, options: Options) -> dict[str, Any]:
     print(f"\n## Time to accuracy: {name}, at most {options.cap:g} s of training in a run\n", flush=True)
     graph = graphs.load(path)
     evaluator, metric = Evaluator(graph), "ROC AUC" if graph["y"].max() == 1 else "accuracy"
     with ExitStack() as stack:
-        started = [stack.enter_context(_started(side, path, evaluator, options)) for side in (OURS, PEER, CLUSTERS)]
-        sides = {side.name: side for side in started if side}
-        if PEER not in sides:
-            return None
-        long_runs = [sides[PEER].train(Setting(BATCHES[PEER][0], LEARNING_RATES[0], f), math.inf) for f in FAN_OUTS]
+        sides = {side: stack.enter_context(_started(side, path, evaluator, options)) for side in SIDES}
+        # Trimming changes no result, so the faster form of the peer sets the target.
+        first = _first(NEIGHBOURHOODS)
+        long_runs = [sides[TRIMMED].train(first._replace(fan_out=f), math.inf) for f in NEIGHBOURHOODS["fan_out"]]
         for run in long_runs:
             run.score_second_half()
         target = max(run.best for run in long_runs) - 1
         print(f"- The target is a validation {metric} of {target:.2f}.")
         for run in long_runs:
             seconds = run.time_to(target)
-            print(f"- {PEER}, {run.setting}, seed 0: " + (f"{seconds:.2f} s" if seconds < math.inf else "never there"))
+            print(f"- {TRIMMED}, {run.setting}, seed 0: {f'{seconds:.2f} s' if seconds < math.inf else 'never there'}")
 
-        runs = {name: [side.search(target, long_runs if name == PEER else [])] for name, side in sides.items()}
+        trimmed = sides[TRIMMED].search(target, first, long_runs)
+        runs = {side: [sides[side].search(target, trimmed.setting)] for side in (OURS, UNCHANGED)}
+        runs[UNIFORM] = [sides[UNIFORM].search(target, _first(SAMPLES), limit=trimmed.time_to(target))]
+        runs[TRIMMED] = [trimmed]
         for seed in range(1, options.rounds):
             for side, (winner, *_) in runs.items():
                 if (seconds := winner.time_to(target)) < math.inf:
-                    runs[side].append(sides[side].train(winner.setting, target, seed, hint=seconds))
-        print("- With no edges in the samples, for as long as the slower of scalegnn and NeighborLoader took:")
-        limit = max(_median(runs[side], target).seconds for side in (OURS, PEER))
-        runs[NO_EDGES] = [sides[OURS].train(runs[OURS][0].setting._replace(edges=False), target, limit=limit)]
+                    runs[side].append(sides[side].train(winner.setting, target, seed, PATIENCE * seconds, seconds))
+        for side in sides.values():
+            print(f"- {side.name}: {side.versions}")
 
-    summaries = {side: _summary(seeds, target) for side, seeds in runs.items()}
+    summaries = {side: _summary(runs[side], target) for side in SIDES}
     _print_results(summaries)
     return {"metric": metric, "target": target, "cap": options.cap, "sides": summaries}
 
 
+def _first(choices: Mapping[str, Sequence[Any]]) -> Setting:
+    return Setting(**{option: values[0] for option, values in choices.items()})
+
+
 @contextmanager
-def _started(name: str, path: str, evaluator: Evaluator, options: Options) -> Iterator[Contestant | None]:
+def _started(name: str, path: str, evaluator: Evaluator, options: Options) -> Iterator[Contestant]:
     ours, theirs = multiprocessing.Pipe()
-    side = Side(name, trainees.serve, {"name": name, "path": path}, needs=None if name == OURS else "sparse")
-    process = subprocess.Popen(
-        **launch(side, options, os.devnull, descriptor=theirs.fileno()), pass_fds=[theirs.fileno()]
-    )
+    peer = name in (UNCHANGED, TRIMMED)
+    arguments = {"path": path, "descriptor": theirs.fileno(), "peer": peer, "trimmed": name == TRIMMED}
+    side = Side(name, trainees.serve, arguments, needs="sparse" if peer else None)
+    process = subprocess.Popen(**launch(side, options, os.devnull), pass_fds=[theirs.fileno()])
     theirs.close()
     try:
-        spent, text = ours.recv()
-        print(f"Left out: {name}: {text}" if spent is None else f"- {name}: {text}", flush=True)
-        if spent:
-            print(f"- {name}: each run's time includes {spent:.2f} s of partitioning.")
-        yield None if spent is None else Contestant(name, ours, spent, evaluator, options.cap)
+        ours.recv()  # The next side starts only once this one is idle.
+        yield Contestant(name, ours, evaluator, options.cap)
     finally:
         process.kill()
         process.wait()
@@ -240,7 +249,8 @@ def _summary(runs: list[Run], target: float) -> dict[str, Any]:
 
 
 def _print_results(summaries: dict[str, dict[str, Any]]) -> None:
-    ours, rows = summaries[OURS], [["", "best setting", "seeds", "best score", "median s", "/ first"]]
+    ours = min(summaries[OURS], summaries[UNIFORM], key=lambda side: (bool(side["ending"]), side["seconds"]))
+    rows = [["", "best setting", "seeds", "best score", "median s", "/ our better"]]
     for name, side in summaries.items():
         seconds = f"over {side['seconds']:.2f}, {side['ending']}" if side["ending"] else f"{side['seconds']:.2f}"
         bound = "over " if side["ending"] else "under " if ours["ending"] else ""
