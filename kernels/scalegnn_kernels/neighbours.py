@@ -1,6 +1,7 @@
 """Choosing some of each row's entries.
 
 Every entry gets an integer *priority*, and a row keeps those with the lowest. So all forms choose alike, bit for bit.
+The longest rows are left to `hubs`.
 """
 
 from functools import cache
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels import hubs
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.hashing import draw, draw_in_torch, stream, stream_in_torch
@@ -38,6 +40,7 @@ class Choice(NamedTuple):
         limits: With those, each row's latest time.
         latest: Whether to take the latest entries, rather than random ones.
         weights: fp32, for each of the graph's entries. They are drawn in proportion, without replacement.
+        timeline: Of the graph and `times`. Without it, hubs with times are read like other rows.
     """
 
     fan_out: int
@@ -50,10 +53,18 @@ class Choice(NamedTuple):
     limits: Tensor | None = None
     latest: bool = False
     weights: Tensor | None = None
+    timeline: hubs.Timeline | None = None
 
     @property
     def most(self) -> int:
         return 2**62 if self.fan_out < 0 else self.fan_out
+
+    @property
+    def longest_read(self) -> int | None:
+        """A row with more entries is treated as a hub. `None` if all rows are read."""
+        if self.weights is not None or self.most > hubs.HUB or (self.times is not None and self.timeline is None):
+            return None
+        return hubs.SHARING_HUB if self.by_column and self.streams is None else hubs.HUB
 
     @property
     def excludes(self) -> bool:
@@ -61,7 +72,7 @@ class Choice(NamedTuple):
 
 
 class Chosen(NamedTuple):
-    """Each row's entries are in the graph's order. On a device, -1 fills the room after the last."""
+    """On a device, -1 fills the room after the last entry."""
 
     indptr: Tensor
     entries: Tensor  # positions in the graph
@@ -81,7 +92,7 @@ def choose(graph: Csr, rows: Tensor, choice: Choice, room: int | None = None) ->
     room = int(room_for(graph.indptr, rows, choice.fan_out).sum()) if room is None else room
     if room == 0:
         return Chosen(rows.new_zeros(len(rows) + 1), rows[:0], rows[:0])
-    return Chosen(*_choose_in_triton(rows.contiguous(), graph.indptr, graph.indices, choice, room))
+    return Chosen(*_choose_in_triton(rows.contiguous(), graph.indptr, graph.indices, choice, choice.longest_read, room))
 
 
 @cache
@@ -91,7 +102,9 @@ def exponentials(device: torch.device) -> Tensor:
     return torch.from_numpy(np.rint(np.append(values, values[-1] + 2) * 2**32).astype(np.int64)).to(device)
 
 
-def _choose_in_torch(rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, room: int) -> tuple[Tensor, ...]:
+def _choose_in_torch(
+    rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, longest_read: int | None, room: int
+) -> tuple[Tensor, ...]:
     scanned, entries = row_entries(indptr, rows)
     row, columns = row_indices(scanned, len(entries)), indices[entries].long()
     offsets = entries - indptr[rows][row]
@@ -99,8 +112,25 @@ def _choose_in_torch(rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choi
     order = priorities.argsort(stable=True)
     ranks = torch.empty_like(offsets).index_copy_(0, order[row[order].argsort(stable=True)], offsets)
     kept = ((ranks < choice.most) & (priorities != NEVER)).nonzero()[:, 0]
+    bounds, entries = torch.searchsorted(kept, scanned), entries[kept]
+    if longest_read is not None:
+        allowed = torch.cat([rows.new_zeros(1), (priorities != NEVER).cumsum(0)])[scanned].diff()
+        at = (scanned.diff() > longest_read).nonzero()[:, 0]
+        hub, turn, picked = _pick_in_torch(rows[at], at, allowed[at], choice)
+        entries[bounds[at][hub] + turn] = indptr[rows[at]][hub] + picked
     padding = rows.new_full((room - len(kept),), -1)
-    return torch.searchsorted(kept, scanned), torch.cat([entries[kept], padding]), torch.cat([columns[kept], padding])
+    return bounds, torch.cat([entries, padding]), torch.cat([indices[entries].long(), padding])
+
+
+def _pick_in_torch(rows: Tensor, at: Tensor, allowed: Tensor, choice: Choice) -> tuple[Tensor, Tensor, Tensor]:
+    """For each entry that these hubs take: which hub's it is, its number there, and its offset in the row."""
+    streams = torch.zeros_like(at) if choice.streams is None else choice.streams[at]
+    states, turns = stream_in_torch(stream_in_torch(choice.seed, streams), rows), torch.arange(choice.most).to(at)
+    hub, turn = (turns < allowed[:, None]).nonzero().unbind(1)
+    offsets = turn if choice.latest else hubs.pick_in_torch(states, allowed, choice.most)[hub, turn]
+    if choice.timeline is not None:
+        offsets = choice.timeline.offsets[(choice.timeline.indptr[rows + 1] - allowed)[hub] + offsets]
+    return hub, turn, offsets
 
 
 def _priorities_in_torch(choice: Choice, row: Tensor, entries: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
@@ -118,7 +148,9 @@ def _priorities_in_torch(choice: Choice, row: Tensor, entries: Tensor, columns: 
     return out
 
 
-def _example(rows: Tensor, _: Tensor, indices: Tensor, choice: Choice, __: int) -> tuple[Any, ...]:
+def _example(
+    rows: Tensor, _: Tensor, indices: Tensor, choice: Choice, longest_read: int | None, __: int
+) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     indptr, indices = examples.pattern(rng, indices)
     rows, nnz = examples.like([5, 3, 0, 1, 6, 5], rows), len(indices)
@@ -133,8 +165,12 @@ def _example(rows: Tensor, _: Tensor, indices: Tensor, choice: Choice, __: int) 
     tensors: dict[str, Any] = {
         name: examples.like(values[name], model) for name, model in given.items() if model is not None
     }
+    if choice.timeline is not None:
+        graph = Csr(indptr.cpu(), indices.cpu(), examples.num_columns())
+        timeline = hubs.timeline(graph, tensors["times"].cpu(), choice.times_of_columns) or ()
+        tensors["timeline"] = hubs.Timeline(*(tensor.to(rows.device) for tensor in timeline))
     choice = choice._replace(fan_out=2, **tensors)
-    return rows, indptr, indices, choice, int(room_for(indptr, rows, 2).sum())
+    return rows, indptr, indices, choice, longest_read and hubs.HUB, int(room_for(indptr, rows, 2).sum())
 
 
 _choose_in_triton = guard.Guard("neighbours.choose", _choose_in_torch, _example)
@@ -143,7 +179,8 @@ _choose_in_triton = guard.Guard("neighbours.choose", _choose_in_torch, _example)
 def _choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
     arrays = as_array(graph.indptr), as_array(graph.indices), as_array(rows)
     bounds = np.zeros(len(rows) + 1, np.int64)
-    scanned = _make_room(arrays[0], arrays[2], choice.most, bounds)
+    longest_read = choice.longest_read or NEVER
+    scanned = _make_room(arrays[0], arrays[2], choice.most, longest_read, bounds)
     entries, columns = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
     streams, times, limits = (
         _NONE if v is None else as_array(v) for v in (choice.streams, choice.times, choice.limits)
@@ -151,7 +188,8 @@ def _choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
     repeats = _NONE.view(np.bool_) if choice.repeats is None else as_array(choice.repeats)
     weights = _NONE.view(np.float32) if choice.weights is None else as_array(choice.weights)
     randomness = np.uint64(choice.seed), streams, choice.by_column, repeats
-    limited = times, choice.times_of_columns, limits, choice.latest
+    timeline = (_NONE, _NONE) if choice.timeline is None else map(as_array, choice.timeline)
+    limited = times, choice.times_of_columns, limits, choice.latest, *timeline, longest_read
     counts, table = np.empty(len(rows), np.int64), as_array(exponentials(rows.device))
     launch(
         _choose, count_parts(scanned), *arrays, *randomness, *limited, weights, table, bounds, entries, columns, counts
@@ -162,12 +200,12 @@ def _choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
 
 
 @kernel
-def _make_room(indptr: np.ndarray, rows: np.ndarray, most: int, bounds: np.ndarray) -> int:
-    """Returns the entries that the rows have."""
+def _make_room(indptr: np.ndarray, rows: np.ndarray, most: int, longest_read: int, bounds: np.ndarray) -> int:
+    """Returns about how many entries will be read."""
     scanned = 0
     for at in range(len(rows)):
         degree = indptr[rows[at] + 1] - indptr[rows[at]]
-        bounds[at + 1], scanned = bounds[at] + min(degree, most), scanned + degree
+        bounds[at + 1], scanned = bounds[at] + min(degree, most), scanned + min(degree, longest_read)
     return scanned
 
 
@@ -184,6 +222,9 @@ def _choose(
     times_of_columns: bool,
     limits: np.ndarray,
     latest: bool,
+    timeline_indptr: np.ndarray,
+    timeline: np.ndarray,
+    longest_read: int,
     weights: np.ndarray,
     table: np.ndarray,
     bounds: np.ndarray,
@@ -196,7 +237,7 @@ def _choose(
     start, stop = even_range(len(rows), part, parts)
     longest, is_uniform = 0, len(times) == 0 and len(weights) == 0
     for at in range(start, stop):
-        longest = max(longest, indptr[rows[at] + 1] - indptr[rows[at]])
+        longest = max(longest, min(indptr[rows[at] + 1] - indptr[rows[at]], longest_read))
     priorities, kept = np.empty(longest, np.int64), np.empty(longest, np.int64)
     as_floats = priorities.view(np.float64)
     for at in range(start, stop):
@@ -205,11 +246,21 @@ def _choose(
         prefetch(indices, ahead + 16)
         first, room = indptr[rows[at]], bounds[at + 1] - bounds[at]
         degree, count = indptr[rows[at] + 1] - first, room
+        state = stream(seed, streams[at] if len(streams) else 0)
         if is_uniform and room == degree:
             for offset in range(degree):
                 kept[offset] = offset
+        elif degree > longest_read and is_uniform:
+            hubs.pick(stream(state, rows[at]), degree, count, kept)
+        elif degree > longest_read:
+            offsets = timeline[timeline_indptr[rows[at]] : timeline_indptr[rows[at] + 1]]
+            late = hubs.count_late(offsets, first, indices, times, times_of_columns, limits[at])
+            count = min(room, degree - late)
+            if not latest:
+                hubs.pick(stream(state, rows[at]), degree - late, count, kept)
+            for number in range(count):
+                kept[number] = offsets[late + (number if latest else kept[number])]
         else:
-            state = stream(seed, streams[at] if len(streams) else 0)
             _draw(priorities, degree, state, indices, first, by_column, repeats)
             if len(weights):
                 _weigh(priorities, as_floats, degree, weights, first, table)

@@ -174,6 +174,7 @@ class Expansion:
             limits=self._times[trees] if is_timed and self._times is not None else None,
             latest=shape.takes_latest and is_timed,
             weights=relation.weights,
+            timeline=relation.timeline,
         )
         return choose(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
 

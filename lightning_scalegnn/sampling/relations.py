@@ -1,6 +1,7 @@
 """What sampling reads of an edge type: its adjacency, and its times and weights in the adjacency's order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, ends, node_sets
 from lightning_scalegnn.sampling.resident import Residence
 from scalegnn_kernels import Csr
+from scalegnn_kernels.hubs import Timeline, timeline
 from scalegnn_kernels.numbering import Repeats
 
 T = TypeVar("T")
@@ -65,6 +67,7 @@ class Relation(NamedTuple):
     adjacency: Csr
     times: Tensor | None
     times_of_sources: bool
+    timeline: Timeline | None
     weights: Tensor | None
     repeats: Callable[[Tensor], Tensor | None]  # see `Repeats.among`
 
@@ -74,7 +77,11 @@ class Relation(NamedTuple):
         own = times_of(edges, time_attr, Kind.EDGE)
         times = times_of(sources, time_attr, Kind.NODE) if own is None else own
         repeats = derived(edges, "repeats", None, lambda: Repeats(edges.adjacency))
-        return cls(edges, edges.adjacency, times, own is None, _weights_of(edges, weight_attr), repeats.among)
+        weights, ordered = _weights_of(edges, weight_attr), None
+        if times is not None and weights is None:
+            order = partial(timeline, edges.adjacency, times, own is None)
+            ordered = derived(sources if own is None else edges, f"timeline of {edge_type}", time_attr, order)
+        return cls(edges, edges.adjacency, times, own is None, ordered, weights, repeats.among)
 
     def in_residence(self, residence: Residence, is_shared: bool) -> "Relation | None":
         """`None` if the device has no room for it. Only shared choices need the repeats."""
@@ -91,6 +98,8 @@ class Relation(NamedTuple):
             "the adjacency's rows": self.adjacency.indptr,
             "the adjacency": self.adjacency.indices,
             "the times": self.times,
+            "the timeline's rows": self.timeline and self.timeline.indptr,
+            "the timeline": self.timeline and self.timeline.offsets,
             "the weights": self.weights,
             "the repeated edges": derived(self.graph, "all repeats", None, all_repeats) if is_shared else None,
         }
@@ -99,7 +108,8 @@ class Relation(NamedTuple):
             moved.append(None if tensor is None else kept(name, tensor))
             if tensor is not None and moved[-1] is None:
                 return None
-        indptr, indices, times, weights, repeats = moved
+        indptr, indices, times, starts, offsets, weights, repeats = moved
         assert indptr is not None and indices is not None
         adjacency = Csr(indptr, indices, self.adjacency.num_cols)
-        return Relation(self.graph, adjacency, times, self.times_of_sources, weights, lambda _: repeats)
+        ordered = None if starts is None or offsets is None else Timeline(starts, offsets)
+        return Relation(self.graph, adjacency, times, self.times_of_sources, ordered, weights, lambda _: repeats)

@@ -19,7 +19,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.sampling import GridRank, Residence
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
-from support.neighbourhoods import timed, timed_shop
+from support.neighbourhoods import timed, timed_shop, timed_with_hubs
 from support.training import QUIET, Classifier
 
 pytestmark = needs_triton
@@ -163,6 +163,8 @@ NEIGHBOURHOODS = {
     "weighted": (timed, {"weight_attr": "edge_weight", "shared_neighbors": False}),
     "typed": (timed_shop, {}),
     "latest": (timed, {"time_attr": "time", "temporal_strategy": "last"}),
+    "hubs": (timed_with_hubs, {}),
+    "hubs in time": (timed_with_hubs, {"time_attr": "time", "num_neighbors": [3, 2]}),
     "typed pairs in time": (timed_shop, {"time_attr": "edge_time", "neg_sampling": "triplet"}),
 }
 
@@ -182,7 +184,7 @@ def test_a_devices_neighbourhood_is_the_hosts(name, room):
         from support.simulated_device import DEVICE
 
         graph, options = NEIGHBOURHOODS[name]
-        sampler = ScaleGNNDataModule(graph(), 5, num_neighbors=[3, -1, 1], **options).train_dataloader().source
+        sampler = ScaleGNNDataModule(graph(), 5, **{"num_neighbors": [3, -1, 1]} | options).train_dataloader().source
         ranks = GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, room)), GridRank()
         assert_close(*(described(sampler.local_batch(1, 2, 0, rank)) for rank in ranks), rtol=0, atol=0)
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from scalegnn_kernels import Csr, mix
+from scalegnn_kernels import Csr, hubs, mix
 from scalegnn_kernels.neighbours import Choice
 
 COLUMNS = 60
@@ -16,6 +16,8 @@ FORMS = {
     "in time": ("streams", "by_column", "times", "limits", "times_of_columns"),
     "weighted in time": ("streams", "weights", "times", "limits"),
     "latest": ("times", "limits", "latest"),
+    "latest columns": ("times", "limits", "latest", "times_of_columns"),
+    "in time, own": ("streams", "times", "limits"),
 }
 
 
@@ -31,6 +33,10 @@ def random_choice(lengths, form, fan_out, seed, device="cpu"):
         "limits": first_time + rng.integers(20, size=5),
     }
     options = {name: torch.tensor(values[name]).to(device) if name in values else True for name in names}
+    if "times" in names and (
+        timeline := hubs.timeline(graph, torch.tensor(values["times"]), "times_of_columns" in names)
+    ):
+        options["timeline"] = hubs.Timeline(*(tensor.to(device) for tensor in timeline))
     return graph.to(device), torch.tensor(rows).to(device), Choice(fan_out, mix(seed), **options)
 
 

@@ -11,13 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from neighbour_cases import FORMS, chosen_lists, random_choice
 
-from scalegnn_kernels import Csr, jit, mix
+from scalegnn_kernels import Csr, hubs, jit, mix
 from scalegnn_kernels.neighbours import Choice, choose
 from scalegnn_kernels.numbering import Repeats, number
 
 SEEDED = settings(
     max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
+LENGTHS = st.integers(0, 200) | st.sampled_from([hubs.HUB, hubs.HUB + 1, 700, hubs.SHARING_HUB + 1])
 
 
 def one_row(columns):
@@ -40,7 +41,7 @@ def assert_distributed(counts, chances):
 
 @pytest.mark.parametrize("form", FORMS)
 @SEEDED
-@given(st.lists(st.integers(0, 200), min_size=1, max_size=6), st.sampled_from([-1, 1, 2, 7, 90]), st.integers(0, 999))
+@given(st.lists(LENGTHS, min_size=1, max_size=6), st.sampled_from([-1, 1, 2, 7, 90, 512, 513]), st.integers(0, 999))
 def test_the_kernel_chooses_as_torch_does_and_nothing_that_is_excluded(form, lengths, fan_out, seed):
     graph, rows, choice = random_choice(lengths, form, fan_out, seed)
     got = chosen_lists(choose(graph, rows, choice))
@@ -86,6 +87,23 @@ def test_each_part_of_a_hub_is_equally_likely():
     counts = subsets(one_row(range(150_000)), 200, fan_out=10, by_column=True)
     tenths = Counter(entry // 15_000 for entries in counts.elements() for entry in entries)
     assert_distributed(tenths, dict.fromkeys(range(10), 0.1))
+
+
+@pytest.mark.parametrize("fan_out", [1, 2, 3, 6])
+def test_each_subset_of_a_hubs_past_is_equally_likely(fan_out):
+    graph, times, past = one_row(range(1000)), torch.full((1000,), 2**62 + 1), [0, 17, 400, 401, 999]
+    times[past] = 2**62 - torch.tensor([3, 0, 9, 0, 1])
+    options = {"times": times, "limits": torch.full((6000,), 2**62), "timeline": hubs.timeline(graph, times, False)}
+    counts = Counter(map(frozenset, subsets(graph, fan_out=fan_out, **options).elements()))
+    possible = list(map(frozenset, itertools.combinations(past, min(fan_out, len(past)))))
+    assert counts.keys() == set(possible)
+    if len(possible) > 1:
+        assert_distributed(counts, dict.fromkeys(possible, 1 / len(possible)))
+
+
+def test_hubs_of_one_stream_and_length_choose_independently():
+    graph = Csr(torch.arange(0, 20_001, 10_000), torch.arange(10_000).repeat(2).int(), 10_000)
+    assert len(choose(graph, torch.arange(2), Choice(4, mix(2), by_column=True)).columns.unique()) == 8
 
 
 @SEEDED

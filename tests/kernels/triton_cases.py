@@ -160,8 +160,10 @@ def check_draws(device):
 
 
 def check_neighbours(device):
-    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, -1, 1, 4), strict=True)):
-        on_host, on_device = (random_choice([0, 3, 150, 9], form, fan_out, seed, where) for where in ("cpu", device))
+    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, 5, -1, 4, 1, 7), strict=True)):
+        on_host, on_device = (
+            random_choice([0, 600, 150, 3, 513], form, fan_out, seed, where) for where in ("cpu", device)
+        )
         assert chosen_lists(neighbours.choose(*on_device)) == chosen_lists(by_numba(neighbours.choose, *on_host)), form
 
 

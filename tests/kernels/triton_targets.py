@@ -23,6 +23,7 @@ from scalegnn_kernels.gpu import (
     product,
     randomness,
 )
+from scalegnn_kernels.hubs import Timeline
 from scalegnn_kernels.neighbours import Choice
 from scalegnn_kernels.normalising import Loops
 from scalegnn_kernels.stages import Stages
@@ -57,8 +58,16 @@ def launch_sparse(dtype, width, index_dtype, optional):
     moments.moments(dense)
     shared = Choice(3, 2**63, rows, True, floats > 0, indptr, False, rows, False, floats)
     neighbours.choose(
-        rows, indptr, indices, shared if optional else Choice(3, 1, None, times=indptr, limits=rows, latest=True), 3
+        rows,
+        indptr,
+        indices,
+        shared if optional else Choice(3, 1, None, times=indptr, limits=rows, latest=True),
+        None,
+        3,
     )
+    hubs = {"times": indptr, "limits": rows, "timeline": Timeline(indptr, rows), "times_of_columns": optional}
+    for choice in (Choice(1, 1), Choice(100, 1, rows, latest=not optional, **hubs)):
+        neighbours.choose(rows, indptr, indices, choice, 512, 3)
     permutation.walk(rows, 5, 2**63, optional)
     randomness.uniform(rows, 2**63, 2)
     randomness.step(rows, rows, indptr, indices, 2**63, 0)

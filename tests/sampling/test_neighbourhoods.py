@@ -17,7 +17,7 @@ from lightning_scalegnn.io.writer import write_store
 from support import graphs
 from support.forms import assert_form, assert_pairs
 from support.graphs import BUYS
-from support.neighbourhoods import HOPS, NOW, timed, timed_shop, times
+from support.neighbourhoods import HOPS, NOW, timed, timed_shop, timed_with_hubs, times
 
 SEEDED = settings(max_examples=8, deadline=None, derandomize=True, database=None)
 FAN_OUTS = st.lists(st.sampled_from([-1, 0, 1, 2, 5]), min_size=1, max_size=3)
@@ -112,14 +112,26 @@ def test_replicas_share_an_epoch_and_none_is_empty(count, replicas):
     assert set().union(*seeds) == set(range(count)) and sum(map(len, seeds)) < count + replicas
 
 
-@pytest.mark.parametrize("graph", [timed, timed_shop])
+@pytest.mark.parametrize("form", FORMS)
+def test_hubs_have_their_fan_out_and_nothing_from_the_future(form):
+    data, options = timed_with_hubs(), FORMS[form] | {"num_neighbors": [3, 2]}
+    if options.get("time_attr") == "edge_time":
+        options["input_train_time"] = 2 * times(int(data.train_mask.sum()))
+    datamodule = ScaleGNNDataModule(data, 9, **options)
+    for _ in range(2):
+        assert_form(data, next(iter(datamodule.train_dataloader())), options)
+        for name in ("time", "edge_time"):  # The order of a hub's times is kept, and must not go stale.
+            data[name].copy_(data[name].flip(0))
+
+
+@pytest.mark.parametrize("graph", [timed, timed_shop, timed_with_hubs])
 @pytest.mark.parametrize(
     "options",
     [FORMS["weighted"], FORMS["nodes in time"], FORMS["latest edges"] | {"neg_sampling": "binary"}],
 )
 def test_a_store_gives_the_same_batches_and_its_times_are_exact(graph, options, tmp_path):
     write_store(
-        (source_of_data if graph is timed else source_of_hetero_data)(graph()), tmp_path / "store", progress=False
+        (source_of_hetero_data if graph is timed_shop else source_of_data)(graph()), tmp_path / "store", progress=False
     )
     for stored, expected in zip(epoch(tmp_path / "store", **options), epoch(graph(), **options), strict=True):
         for got, wanted in zip(stored.stores, expected.stores, strict=True):

@@ -17,11 +17,16 @@ def times(count, seed=0):
     return NOW + torch.randint(40, (count,), generator=torch.Generator().manual_seed(seed))
 
 
-def timed():
+def timed(num_edges=450):
     """With times of both kinds, and pairs for each split that are no edges of their time."""
-    data = graphs.directed()
+    data = graphs.directed(num_edges=num_edges)
     data.time, data.edge_time = times(data.num_nodes), 2 * times(data.num_edges)
     return _with_pairs(data, data, (67, 67))
+
+
+def timed_with_hubs():
+    """Its rows have from no entries to about 10,000."""
+    return timed(80_000)
 
 
 def timed_shop():

@@ -13,19 +13,23 @@ _OPTIONS = {"ENTRIES": 64, "num_warps": 1}
 _NEVER, _STEP_BITS = tl.constexpr(neighbours.NEVER), tl.constexpr(neighbours.STEP_BITS)
 
 
-def choose(rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, room: int) -> tuple[Tensor, ...]:
+def choose(
+    rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, longest_read: int | None, room: int
+) -> tuple[Tensor, ...]:
     table = None if choice.weights is None else neighbours.exponentials(rows.device)
     bounds, chosen = rows.new_zeros(len(rows) + 1), rows.new_full((2, room), -1)
-    tensors = choice.streams, choice.repeats, choice.times, choice.limits, choice.weights, table
-    arguments = rows, indptr, indices, *tensors, bounds, *chosen, choice.most, signed(choice.seed)
+    timeline = choice.timeline or (None, None)
+    tensors = choice.streams, choice.repeats, choice.times, choice.limits, choice.weights, table, *timeline
+    arguments = rows, indptr, indices, *tensors, bounds, *chosen, choice.most, longest_read or 0, signed(choice.seed)
     flags = {"BY_COLUMN": choice.by_column, "OF_COLUMNS": choice.times_of_columns, "LATEST": choice.latest} | _OPTIONS
+    flags["PICKS"] = triton.next_power_of_2(choice.most) if longest_read else 0
     _choose[(len(rows),)](*arguments, COUNTS=True, **flags)
     bounds.cumsum_(0)
     _choose[(len(rows),)](*arguments, COUNTS=False, **flags)
     return bounds, *chosen
 
 
-@triton.jit(do_not_specialize=["most", "seed"])
+@triton.jit(do_not_specialize=["most", "longest_read", "seed"])
 def _choose(
     rows: tl.tensor,
     indptr: tl.tensor,
@@ -36,15 +40,19 @@ def _choose(
     limits: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
+    timeline_indptr: tl.tensor,
+    timeline: tl.tensor,
     bounds: tl.tensor,
     entries: tl.tensor,
     columns: tl.tensor,
     most: tl.int64,
+    longest_read: tl.int64,
     seed: tl.int64,
     COUNTS: tl.constexpr,
     BY_COLUMN: tl.constexpr,
     OF_COLUMNS: tl.constexpr,
     LATEST: tl.constexpr,
+    PICKS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
     at, zero = tl.program_id(0), tl.zeros((), tl.int64)
@@ -52,6 +60,25 @@ def _choose(
     first, stop = tl.load(indptr + row), tl.load(indptr + row + 1)
     state = stream(seed, zero if streams is None else tl.load(streams + at))
     limit = zero if limits is None else tl.load(limits + at)
+    if PICKS > 0:  # noqa: SIM102 (the outer test is made when the kernel is compiled)
+        if stop - first > longest_read:
+            allowed = stop - first
+            if timeline is not None:
+                end = tl.load(timeline_indptr + row + 1)
+                allowed -= _count_late(timeline + end - allowed, allowed, first, indices, times, limit, OF_COLUMNS)
+            count, turns = tl.minimum(allowed, most), tl.arange(0, PICKS).to(tl.int64)
+            if COUNTS:
+                tl.store(bounds + at + 1, count)
+            else:
+                picked = turns if LATEST else _pick(stream(state, row), allowed, count, turns)
+                if timeline is not None:
+                    picked = tl.load(timeline + end - allowed + picked, turns < count, 0)
+                targets = tl.load(bounds + at) + turns
+                tl.store(entries + targets, first + picked, turns < count)
+                tl.store(
+                    columns + targets, tl.load(indices + first + picked, turns < count, 0).to(tl.int64), turns < count
+                )
+            return
     # Fewer than `most` priorities are at most `low`, and enough are at most `high`.
     low, high, below, within = zero - 1, zero + (1 << 32), zero, stop - first
     if times is not None or weights is not None:
@@ -129,3 +156,34 @@ def _priorities(
         if LATEST:
             out = tl.minimum(tl.maximum(-1 - time, -_NEVER), _NEVER - 1)
     return tl.where(is_allowed, out, _NEVER)
+
+
+@triton.jit
+def _count_late(
+    offsets: tl.tensor,
+    degree: tl.tensor,
+    first: tl.tensor,
+    indices: tl.tensor,
+    times: tl.tensor,
+    limit: tl.tensor,
+    OF_COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    low, high = tl.zeros((), tl.int64), degree
+    while low < high:
+        middle = (low + high) >> 1
+        entry = first + tl.load(offsets + middle)
+        is_late = tl.load(times + (tl.load(indices + entry).to(tl.int64) if OF_COLUMNS else entry)) > limit
+        low, high = tl.where(is_late, middle + 1, low), tl.where(is_late, high, middle)
+    return low
+
+
+@triton.jit
+def _pick(state: tl.tensor, places: tl.tensor, count: tl.tensor, turns: tl.tensor) -> tl.tensor:
+    picked, turn = turns * 0 - 1, tl.zeros((), tl.int64)
+    while turn < count:
+        last = places - count + turn
+        place = (draw(state, 2 * turn).to(tl.int64) << 31 ^ draw(state, 2 * turn + 1).to(tl.int64)) % (last + 1)
+        is_taken = tl.max((picked == place).to(tl.int32)) > 0
+        picked = tl.where(turns == turn, tl.where(is_taken, last, place), picked)
+        turn += 1
+    return picked
