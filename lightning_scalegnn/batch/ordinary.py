@@ -64,7 +64,8 @@ def ordinary_batch(local: LocalBatch) -> Batch:
         values[edge_type] |= pairs.as_attributes(name, index, partial(pairs.graph.take, rows=rows), negatives)
     for key, extras in local.extras.items():
         values[key] |= {
-            name: value() if over == "edges" else _copy_of(value) for name, (value, over, *_) in extras.items()
+            name: local.edges[key].edge_ids_in_order() if over == "edges" else _copy_of(value)
+            for name, (value, over, *_) in extras.items()
         }
     masks = {node_type: values[node_type].get(local.seeds or "") for node_type in n_ids}
     num_seeds = {key: int(mask.sum()) if isinstance(mask, Tensor) else len(n_ids[key]) for key, mask in masks.items()}

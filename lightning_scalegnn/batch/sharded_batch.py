@@ -85,15 +85,15 @@ class ShardedBatch:
             values[edge_type] |= (given := chosen.as_attributes(name, edges.edge_index(), edges.value, negatives))
             _note_bounds(given, name, *(nodes.length for nodes in self._ends(edge_type)))
         for key, extras in local.extras.items():
-            values[key] |= {name: self._extra(key, name, extra) for name, extra in extras.items()}
+            values[key] |= {name: self._extra(local, key, name, extra) for name, extra in extras.items()}
         return values
 
-    def _extra(self, key: StoreKey, name: str, extra: Extra) -> object:
+    def _extra(self, local: LocalBatch, key: StoreKey, name: str, extra: Extra) -> object:
         (value, over, dim, below), nodes = extra, self._nodes[ends(key)[1]]
         if over == "nodes":
             return nodes.ids(name, value.clone)
         if over == "edges":
-            return self._edges[key].ids(name, value)
+            return self._edges[key].ids(name, local.edges[key].own_edge_ids)
         if over is None or not isinstance(value, Tensor) or value.layout != torch.strided:
             return nodes.copy_of(value)
         counts = even_counts(value.size(dim), self._grid.replica.size)

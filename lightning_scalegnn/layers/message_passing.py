@@ -103,6 +103,7 @@ def _uncached(layer: MessagePassing) -> Iterator[None]:
 def _tier_recorded(layer: MessagePassing, run: RunContext) -> Iterator[None]:
     """A layer's tier is the costliest that anything inside its calls took."""
     outer, run.tiers_taken = run.tiers_taken, set()
+    run.layers_called.append(layer)
     try:
         yield
         run.layer_tiers[layer] = max(run.layer_tiers.get(layer, Tier.FUSED), max(run.tiers_taken, default=Tier.GENERAL))

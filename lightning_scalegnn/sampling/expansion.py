@@ -173,7 +173,7 @@ class Expansion:
             times_of_columns=relation.times_of_sources,
             limits=self._times[trees] if is_timed and self._times is not None else None,
             latest=shape.takes_latest and is_timed,
-            weights=relation.weights,
+            weights=relation.weights if fan_out > 0 else None,
             timeline=relation.timeline,
         )
         return choose(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))

@@ -162,11 +162,13 @@ class HopSubgraph(LocalSubgraph):
         return OwnEdges(self._entries[numbers], numbers, torch.stack([matrix.indices[numbers].long(), rows]))
 
     def own_edge_ids(self) -> Tensor:
-        """The positions of `own_edges` in the graph's `edge_index`."""
         ids = self.graph.edge_ids if self._residence is None else self._residence.edge_ids(self.graph)
         if ids is None:
             return self.on_host.own_edge_ids()
         return ids[self._entries if self._is_alone else self.own_edges.entries].long()
+
+    def edge_ids_in_order(self) -> Tensor:
+        return self.own_edge_ids()
 
     def own_values(self, name: str) -> Tensor:
         return self.block_values(name) if self._is_alone else super().own_values(name)

@@ -99,7 +99,7 @@ class Extra(NamedTuple):
     """An attribute that the sampler adds, such as `batch_size`.
 
     Attributes:
-        value: Over nodes, this rank's rows; over edges, a function that returns them; otherwise all of it.
+        value: Over nodes, this rank's rows; over edges, nothing, as that is `EDGE_IDS`; otherwise all of it.
         dim: The one that runs over the pairs.
         below: For positions of nodes, what they are below. A tensor of two rows has a bound for each.
     """
@@ -110,6 +110,7 @@ class Extra(NamedTuple):
     below: tuple[int, ...] = ()
 
 
+EDGE_IDS = Extra(None, "edges")  # `e_id`, which is read only if a step asks for it
 Extras: TypeAlias = dict[StoreKey, dict[str, Extra]]
 
 

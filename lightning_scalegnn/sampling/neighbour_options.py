@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
@@ -25,7 +25,6 @@ from lightning_scalegnn.graph import (
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.validation import as_mask
-from lightning_scalegnn.graph.values import is_ids
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import Pairs
 from lightning_scalegnn.sampling.relations import Relation, column_of, derived, times_of
@@ -34,6 +33,7 @@ from scalegnn_kernels.selecting import row_entries
 
 FanOuts: TypeAlias = Sequence[int] | Mapping[str | EdgeType, Sequence[int]]
 _CHECKED_PAIRS, _CHECKED_EDGES = 2_000, 1 << 22
+_MOST = 1 << 62  # No node has more neighbours.
 _RUN = 1 << 24  # A store's weights are read in runs.
 
 
@@ -75,6 +75,8 @@ def _fan_outs(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tup
     if not isinstance(given, Mapping):
         return dict.fromkeys(types, _hops(option, given))
     by_type = {known_type(option, name, types): _hops(f"{option}[{name!r}]", hops) for name, hops in given.items()}
+    if len(by_type) < len(given):
+        raise ValueError(f"`{option}` names an edge type twice, among {list(given)}. Keep one list for each.")
     if missing := [edge_type for edge_type in types if edge_type not in by_type]:
         raise ValueError(
             f"`{option}` leaves out the edge type {missing[0]!r}. Give it zeros if it is not to be sampled."
@@ -87,7 +89,9 @@ def _fan_outs(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tup
 
 def _hops(name: str, given: Any) -> tuple[int, ...]:
     try:
-        hops = tuple(map(operator.index, given))
+        if isinstance(given, Set) or any(isinstance(hop, bool) for hop in given):
+            raise TypeError
+        hops = tuple(min(operator.index(hop), _MOST) for hop in given)
     except TypeError:
         raise TypeError(
             f"`{name}` is {given!r}, but must list a whole number for each hop, such as [15, 10]."
@@ -129,7 +133,7 @@ def _check_times(graph: AnyGraph, name: str) -> None:
 
 
 def _require_whole(what: str, times: Tensor) -> None:
-    if not is_ids(times):
+    if times.dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         raise TypeError(
             f"{what} has dtype {times.dtype}, but times must be integers, such as seconds. Convert the original values "
             "with `.long()`: float32 cannot tell today's seconds apart."
@@ -165,10 +169,10 @@ def node_inputs(
     if given is None and default is not None and not split_type(graph, split):
         inputs = default
     else:
-        node_type, nodes = _own_split(graph, split) if given is None else _typed(graph, option, given)
+        node_type, option, nodes = _own_split(graph, split) if given is None else _typed(graph, option, given)
         inputs = _listed(graph, node_type, option, nodes)
     if len(inputs) == 0:
-        raise ValueError(f"There is no {split} node to start from. Pass some as `{option}`.")
+        raise ValueError(f"There is no {split} node to start from. Pass some as `input_{split}_nodes`.")
     may_repeat = shape is not None and shape.is_disjoint
     if inputs.are_listed and not may_repeat and inputs.ids is not None and len(inputs.ids.unique()) < len(inputs):
         raise ValueError(f"`{option}` lists a node twice, which needs a `time_attr`. List each node once.")
@@ -179,7 +183,13 @@ def node_inputs(
         if column_of(inputs.nodes, shape.time_attr, Kind.NODE) is None:
             raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
         return inputs
-    times = torch.as_tensor(times).cpu()
+    try:
+        times = torch.as_tensor(times).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"`{option}` is {times!r:.60}, but must list integers, in the unit of `{shape.time_attr}`. For dates, "
+            "use `.astype('int64')`."
+        ) from error
     _require_whole(f"`{option}`", times)
     if times.shape != (len(inputs),):
         raise ValueError(
@@ -188,16 +198,17 @@ def node_inputs(
     return NodeInputs(graph, inputs.node_type, inputs.ids, inputs.are_listed, times.to(torch.long, copy=True))
 
 
-def _typed(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, object]:
+def _typed(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, str, object]:
     if not isinstance(graph, TypedGraph):
-        return None, given
+        return None, option, given
     given = (given, None) if isinstance(given, str) else given
     if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)):
         raise TypeError(f"In a typed graph `{option}` must be a pair: the node type, and the nodes.")
-    return known_type(option, given[0], graph.nodes), given[1]
+    return known_type(option, given[0], graph.nodes), option, given[1]
 
 
-def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, object]:
+def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, str, object]:
+    """The seeds' type, the name of the attribute that holds them, and its value."""
     if len(types := split_type(graph, split)) != 1:
         found = f"the types {types} each have a" if types else "the graph has no"
         raise ValueError(f"Neighbourhoods need seeds, but {found} `{split}_mask`. Pass `input_{split}_nodes`.")
@@ -207,8 +218,8 @@ def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, object]:
     if kind is Kind.NODE and not nodes.has_rows_by_id:  # A store has it by slot.
         by_id = torch.empty_like(value)
         by_id[ids_of(torch.arange(nodes.num_nodes), nodes.num_nodes)] = value
-        return types[0], by_id
-    return types[0], value
+        return types[0], name, by_id
+    return types[0], name, value
 
 
 def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
@@ -216,7 +227,7 @@ def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> 
         return NodeInputs(graph, node_type, None)
     mask, values = as_mask(option, given, node_sets(graph)[node_type].num_nodes), torch.as_tensor(given).cpu()
     if mask.ndim > 1:
-        raise ValueError(f"The seeds' mask has shape {list(mask.shape)}. Pass one of its columns as `{option}`.")
+        raise ValueError(f"The seeds' mask has shape {list(mask.shape)}. Make `{option}` one of its columns.")
     if values.dtype == torch.bool:
         return NodeInputs(graph, node_type, mask.nonzero()[:, 0])
     return NodeInputs(graph, node_type, values.to(torch.long, copy=True).reshape(-1), are_listed=True)

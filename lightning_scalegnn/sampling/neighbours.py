@@ -11,7 +11,7 @@ from lightning_scalegnn.graph import AnyGraph, EdgeKey, Kind, NodeKey, StoreKey,
 from lightning_scalegnn.sampling.expansion import Expansion, Neighbourhood
 from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import stage_pairs
-from lightning_scalegnn.sampling.local_batch import Extra, GridRank, LocalBatch, LocalNodes
+from lightning_scalegnn.sampling.local_batch import EDGE_IDS, Extra, GridRank, LocalBatch, LocalNodes
 from lightning_scalegnn.sampling.relations import Relation
 from lightning_scalegnn.sampling.sample import has_edges
 from lightning_scalegnn.sampling.seeds import Inputs, SeedSchedule
@@ -62,7 +62,7 @@ class NeighbourSampler:
             )
             own["num_sampled_edges"] = Extra(hop_sizes)
             if "e_id" not in relation.graph.attributes:
-                own["e_id"] = Extra(subgraph.own_edge_ids, "edges")
+                own["e_id"] = EDGE_IDS
             if residence is not None:
                 subgraph.reaches, subgraph.num_loops = reaches, reaches[-1].loops
                 made += [matrix.indptr, matrix.indices, entries]

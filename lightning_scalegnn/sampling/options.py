@@ -18,11 +18,11 @@ from lightning_scalegnn.graph import (
     known_type,
     node_sets,
 )
-from lightning_scalegnn.sampling import neighbour_options
+from lightning_scalegnn.sampling import listing, neighbour_options
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.leaks import warn_of_leaks
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
-from lightning_scalegnn.sampling.local_batch import EVERY_NODE, Extra, Extras
+from lightning_scalegnn.sampling.local_batch import EVERY_NODE
 from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
 from lightning_scalegnn.sampling.neighbours import NeighbourSampler
 from lightning_scalegnn.sampling.sample import Listing
@@ -32,6 +32,7 @@ from lightning_scalegnn.sampling.sizes import BatchSize
 from lightning_scalegnn.sampling.uniform import UniformSampler
 
 _OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr")
+_OF_PAIRS = ("edge_batch_size", "neg_sampling", "edge_label_type")
 
 
 class Options(NeighbourOptions, Protocol):
@@ -78,7 +79,7 @@ class Samplers:
             return self._neighbourhoods(split, option)
         whole = UniformSampler(graph, self._schedule(graph), pairs=stage_pairs(graph, split))
         if options.num_neighbors is not None:
-            return whole if self._is_of_pairs(split) else replace(whole, listing=self._listing(split))
+            return replace(whole, listing=self._listing(split))
         whole = replace(whole, seeds=self._seeds(split))
         if options.eval_batch_size is None or options.eval_batch_size >= graph.num_nodes:
             return whole
@@ -98,7 +99,7 @@ class Samplers:
         if option := self._evaluates_by:
             return self._neighbourhoods("pred", option)
         whole = UniformSampler(graph, self._schedule(graph), pairs=stage_pairs(graph, "test"))
-        if options._nodes["pred"] is not None or (options.num_neighbors is not None and not self._is_of_pairs("pred")):
+        if options._nodes["pred"] is not None or options.num_neighbors is not None:
             return replace(whole, listing=self._listing("pred"))
         return replace(whole, seeds=EVERY_NODE if options.seeds_first else None)
 
@@ -108,7 +109,7 @@ class Samplers:
         options = self.options
         if options.eval_num_neighbors is not None:
             return "eval_num_neighbors"
-        is_sampled = options.time_attr is not None or options.eval_batch_size is not None
+        is_sampled = options.disjoint or options.time_attr is not None or options.eval_batch_size is not None
         return "num_neighbors" if options.num_neighbors is not None and is_sampled else None
 
     def _is_of_pairs(self, split: str) -> bool:
@@ -116,7 +117,7 @@ class Samplers:
         options, graph = self.options, self.graphs["train"]
         if options._nodes[split] is not None:
             return False
-        if options.edge_batch_size or options.neg_sampling or options.edge_label_type:
+        if any(getattr(options, name) for name in _OF_PAIRS):
             return True
         has_pairs = any(name == PAIRS for _, name in stage_pairs(graph, "train"))
         return has_pairs and options._nodes["train"] is None and not split_type(graph, "train")
@@ -156,25 +157,28 @@ class Samplers:
         return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape)
 
     def _listing(self, split: str) -> Listing:
-        """The whole graph as one neighbourhood. Its later hops are empty, so `trim_to_layer` trims nothing."""
-        inputs, options = self._node_inputs(split, None), self.options
-        seeds = inputs.seeds(torch.arange(len(inputs)), 0, None, is_disjoint=False)
-        extras: Extras = seeds.extras
-        if options.num_neighbors is not None:
-            empty = [0] * (neighbourhood(inputs.graph, "num_neighbors", options).num_hops - 1)
-            for node_type, nodes in node_sets(inputs.graph).items():
-                first = len(inputs) * (node_type == inputs.node_type)
-                sizes = [first, nodes.num_nodes - first, *empty]
-                extras.setdefault(node_type, {})["num_sampled_nodes"] = Extra(sizes)
-            for edge_type, edges in edge_sets(inputs.graph).items():
-                extras.setdefault(edge_type, {})["num_sampled_edges"] = Extra([edges.num_edges, *empty])
-        return Listing(inputs.node_type, None if inputs.ids is None else seeds.slots[inputs.node_type], extras)
+        options, stage = self.options, "test" if split == "pred" else split
+        graph, pairs = self.graphs[stage], stage_pairs(self.graphs[stage], stage)
+        num_hops = 0 if options.num_neighbors is None else neighbourhood(graph, "num_neighbors", options).num_hops
+        if not self._is_of_pairs(split):
+            return listing.of_nodes(self._node_inputs(split, None), num_hops)
+        key, _ = self._pairs_to_train_on(stage_pairs(self.graphs["train"], "train"))
+        return listing.of_pairs(graph, key[0], pairs.get(key), num_hops)
 
     def _check_neighbourhoods(self) -> None:
         options = self.options
         for split, times in options._times.items():
             if times is not None and options.time_attr is None:
                 raise ValueError(f"`input_{split}_time` needs a `time_attr`, which names the graph's times. Pass one.")
+            if times is not None and self._is_of_pairs(split):
+                raise ValueError(
+                    f"`input_{split}_time` is for nodes, but the seeds are pairs. Give them an `edge_label_time`."
+                )
+        of_pairs = [name for name in _OF_PAIRS if getattr(options, name)]
+        if of_pairs and options.num_neighbors is not None and options._nodes["train"] is not None:
+            raise ValueError(
+                f"`{of_pairs[0]}` starts neighbourhoods at pairs, and `input_train_nodes` at nodes. Drop one."
+            )
         if options.num_neighbors is None:
             given = [name for name in _OF_NEIGHBOURHOODS if getattr(options, name)]
             given += ["temporal_strategy"] * (options.temporal_strategy != "uniform")
@@ -191,8 +195,11 @@ class Samplers:
                     neighbour_options.warn_of_own_edges(self._pair_inputs(split, sampler.shape), split, sampler.shape)
         if options.eval_num_neighbors is not None:
             neighbourhood(self.graphs["test"], "eval_num_neighbors", options)
-        if options._nodes["pred"] is not None:
+        if options._nodes["pred"] is not None or options._times["pred"] is not None:
             self.prediction()
+        for split in SPLITS[1:] if options.num_neighbors is not None or self._evaluates_by else ():
+            if options._nodes[split] is not None or options._times[split] is not None:
+                self.evaluation(split)
 
     def check(self) -> None:
         graph, options = self.graphs["train"], self.options

@@ -124,6 +124,14 @@ class LocalSubgraph:
         runs = (self._edges_into(slots[run], positions[run]) for run in self._runs_of_rows(slots))
         return OwnEdges(*_joined(runs, (0, 0, 1), self._offloader))
 
+    def own_edge_ids(self) -> Tensor:
+        """The positions of `own_edges` in the graph's `edge_index`."""
+        return self.own_edges.ids.clone()
+
+    def edge_ids_in_order(self) -> Tensor:
+        """The same for a rank that has all edges, in the batch's order."""
+        return self.in_order()[1]
+
     def own_values(self, name: str) -> Tensor:
         """An attribute of `own_edges`."""
         return take_in_runs(self.graph, name, self.own_edges.entries, self.graph.edge_rows, self._offloader)

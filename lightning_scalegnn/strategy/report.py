@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import NeighbourSampler, Residence, UniformSampler
+from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -25,6 +26,7 @@ class Report:
     def __init__(self, say: Callable[[str], None], is_first_rank: bool, module: nn.Module) -> None:
         self._say, self._is_first_rank, self._layers = say, is_first_rank, layers_of(module)
         self._said: set[Hashable] = set()
+        self._evaluates_on: Neighbourhood | None = None
 
     def grid(self, grid: Grid, workload: Workload, reason: Callable[[], str]) -> None:
         shape = grid.shape
@@ -102,7 +104,7 @@ class Report:
     ) -> None:
         """`most_replicas` is for training."""
         if most_replicas is None:
-            self._warn_of_missing_hops(sampler)
+            self._evaluates_on = sampler.shape
         elif shape.replica_size > 1 and self._is_new("replicas") and (replicas := most_replicas()) > shape.data:
             self._warn(
                 f"Each neighbourhood is split over {shape.replica_size} ranks, which all sample it and trim only its "
@@ -110,14 +112,16 @@ class Report:
                 f"{replicas} batches."
             )
 
-    def _warn_of_missing_hops(self, sampler: NeighbourSampler) -> None:
-        """Where all neighbours are asked for, the user expects the whole graph's scores."""
-        fan_outs, layers = sampler.shape.fan_outs, self._layers.values()
+    def hops(self, layers: Sequence[nn.Module]) -> None:
+        """After a step of evaluation called these. Who asks for all neighbours expects the whole graph's scores."""
+        if self._evaluates_on is None:
+            return
+        fan_outs, num_hops = self._evaluates_on.fan_outs, self._evaluates_on.num_hops
         if any(fan_out != -1 for hops in fan_outs.values() for fan_out in hops) or not self._is_new("hops"):
             return
         depth = -(-sum(map(catalogue.hops, layers)) // len(fan_outs))  # A typed model has a layer for each type.
         by_degree = next((type(layer).__name__ for layer in layers if catalogue.reads_degrees(layer)), None)
-        if by_degree is not None and sampler.shape.num_hops <= depth:
+        if by_degree is not None and num_hops <= depth:
             self._warn(
                 f"{by_degree} divides by its neighbours' degrees, and the nodes of the last hop have no edges. For the "
                 f"whole graph's scores it needs one more hop than the model has: "

@@ -200,6 +200,7 @@ class Run:
         generators = draws.settle() if draws else 0
         ledger.generators, ledger.generators_differ = (0 if is_aligned else generators, False), False
         ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
+        self.context.layers_called.clear()
         try:
             with _eager():
                 yield
@@ -211,6 +212,7 @@ class Run:
             ledger.generators = ledger.generators[0], True
         self.report.layers(self.context.layer_tiers)
         if not training:
+            self.report.hops(self.context.layers_called)
             self._decisions.after_evaluation_step()
 
     def after_backward(self) -> None:

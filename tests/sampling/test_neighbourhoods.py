@@ -147,7 +147,37 @@ def test_evaluation_is_on_the_whole_graph_with_the_listed_seeds_first():
     assert torch.equal(predicted.n_id[predicted.edge_index], data.edge_index)
 
 
-@pytest.mark.parametrize("options", [{"time_attr": "time"}, {"eval_batch_size": 9}, {"eval_num_neighbors": [3, 2]}])
+@pytest.mark.parametrize("graph", [timed, timed_shop])
+@pytest.mark.parametrize("options", [{}, {"edge_batch_size": 9}, {"disjoint": True}])
+def test_evaluation_has_the_attributes_of_training(graph, options):
+    datamodule = ScaleGNNDataModule(data := graph(), **HOPS, **options)
+    loaders = (getattr(datamodule, f"{stage}_dataloader")() for stage in ("train", "val", "test", "predict"))
+    trained, *evaluated = (next(iter(loader)) for loader in loaders)
+    for batch in evaluated:
+        for store, expected in zip(batch.stores, trained.stores, strict=True):
+            assert set(store.keys()) >= set(expected.keys())
+        for store, whole in zip(batch.edge_stores, data.edge_stores, strict=True):
+            sources = batch if graph is timed else batch[store._key[0]]
+            assert torch.equal(sources.n_id[store.edge_index[0]], whole.edge_index[0, store.e_id])
+            assert sum(store.num_sampled_edges) == len(store.e_id)
+
+
+def test_all_neighbours_include_those_of_weight_zero():
+    data = graphs.directed()
+    data.edge_weight[::2] = 0
+    assert_form(data, epoch(data, weight_attr="edge_weight", num_neighbors=[-1])[0], {"num_neighbors": [-1]})
+    assert epoch(data, weight_attr="edge_weight", num_neighbors=[2**70])[0].edge_weight.all()
+
+
+def test_times_may_be_narrow_integers():
+    wide, narrow = timed(), timed()
+    narrow.time = (wide.time - NOW).to(torch.uint8)
+    assert_close(*([batch.e_id for batch in epoch(data, time_attr="time")] for data in (wide, narrow)))
+
+
+@pytest.mark.parametrize(
+    "options", [{"time_attr": "time"}, {"disjoint": True}, {"eval_batch_size": 9}, {"eval_num_neighbors": [3, 2]}]
+)
 def test_sampled_evaluation_keeps_the_seeds_in_order(options):
     data = timed()
     batches = list(ScaleGNNDataModule(data, **HOPS, **options).test_dataloader())
@@ -200,6 +230,16 @@ def changed(graph, **attributes):
         (timed, {"num_neighbors": None, "disjoint": True}, "`disjoint` .* needs `num_neighbors`"),
         (timed, {"input_train_nodes": [1, 1]}, "lists a node twice"),
         (timed, {"input_pred_nodes": [67]}, "`input_pred_nodes`.*67"),
+        (timed, {"input_test_nodes": [1, 1]}, "`input_test_nodes` lists a node twice"),
+        (timed, {"time_attr": "time", "input_val_time": [1]}, "`input_val_time` has shape"),
+        (timed, {"time_attr": "time", "input_pred_time": [1]}, "`input_pred_time` has shape"),
+        (timed, {"time_attr": "time", "input_train_time": np.array(["2020"], "M8[s]")}, "must list integers"),
+        (timed, {"time_attr": "time", "edge_batch_size": 2, "input_train_time": [1]}, "the seeds are pairs"),
+        (timed, {"neg_sampling": "binary", "input_train_nodes": [1]}, "`neg_sampling` starts neighbourhoods at pairs"),
+        (timed, {"num_neighbors": {2, 3}}, "must list a whole number"),
+        (timed, {"num_neighbors": [True]}, "must list a whole number"),
+        (timed_shop, {"num_neighbors": {"buys": [1], BUYS: [2]}}, "names an edge type twice"),
+        (changed(timed, train_mask=timed().train_mask.float()), {}, "`train_mask` has dtype torch.float32"),
         (timed_shop, {"batch_size": {"user": 4}}, "needs a number of seeds"),
     ],
 )

@@ -32,6 +32,14 @@ class ReadsAll(Seeds):
         return self.net(batch.x + age, batch.edge_index, batch.edge_weight + batch.e_id / 450)
 
 
+class TrimsByHand(Seeds):
+    """Its evaluation, on the whole graph, needs the hops and `e_id` too."""
+
+    def forward(self, batch):
+        hops = {f"num_sampled_{kind}_per_hop": batch[f"num_sampled_{kind}"] for kind in ("nodes", "edges")}
+        return self.net(batch.x, batch.edge_index, batch.e_id / 450, **hops)
+
+
 GAT = partial(gnn.GATConv, edge_dim=EDGE_FEATURES)
 PAIRS = HOPS | {"edge_batch_size": 12, "neg_amount": 2}
 CASES = {
@@ -39,6 +47,7 @@ CASES = {
     "gat": (lambda: Seeds(Residual(GAT), ("x", "edge_index", "edge_attr")), graphs.directed, HOPS | {"disjoint": True}),
     "general": (lambda: Seeds(gnn.EdgeConv(nn.Linear(2 * FEATURES, CLASSES))), graphs.directed, HOPS),
     "in time": (ReadsAll, timed, HOPS | {"time_attr": "time", "weight_attr": "edge_weight"}),
+    "by hand": (lambda: TrimsByHand(gnn.GCN(FEATURES, 8, 2, CLASSES)), graphs.directed, HOPS),
     "table": (WithTable, graphs.directed, HOPS | {"disjoint": True, "input_pred_nodes": [9, 1, 66]}),
     "no edges": (Seeds, graphs.directed, HOPS | {"input_train_nodes": [65, 66], "eval_num_neighbors": [0]}),
     "typed": (TypedSeeds, graphs.shop, HOPS | {"num_neighbors": [2]}),
@@ -116,9 +125,15 @@ def test_all_neighbours_score_a_few_nodes_exactly(conv, hops):
     assert_close(torch.cat(predictions(net, hops)), net(data.x, data.edge_index)[[9, 1, 66]])
 
 
-def test_a_layer_that_divides_by_degrees_asks_for_another_hop():
+def one_layer_twice():
+    conv = gnn.GCNConv(FEATURES, FEATURES)
+    return gnn.Sequential("x, edge_index", [(conv, "x, edge_index -> x")] * 2)
+
+
+@pytest.mark.parametrize("net", [Residual, one_layer_twice])
+def test_a_layer_that_divides_by_degrees_asks_for_another_hop(net):
     with pytest.warns(UserWarning, match=r"GCNConv .* `eval_num_neighbors=\[-1, -1, -1\]`"):
-        predictions(Residual(), 2)
+        predictions(net(), 2)
 
 
 def test_written_predictions_name_their_seeds(tmp_path):
