@@ -63,7 +63,7 @@ class Decisions:
         """One collective carries the step's flags and digest, and the next batch's sizes."""
         trainer, world, replica = self._trainer, self._pool.world, self._pool.replica(training=True)
         has_drawn = replica.size > 1 and (self._draws.look() or self._draws.were_seen)
-        flags = [self._sigterm, self._requeue_signal, trainer.should_stop, has_drawn, *world.ledger.marks]
+        flags = [self._sigterm, self._requeue_signal, bool(trainer.should_stop), has_drawn, *world.ledger.marks]
         upcoming = self._batches.upcoming()
         table = self._everyone.all_gather_ints(flags + (upcoming[0].own_counts() if upcoming else []))
         require_in_step(table[world.hosts.by_host, 4 : len(flags)], replica.size)

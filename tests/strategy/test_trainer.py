@@ -218,7 +218,7 @@ def test_logger_monitor_and_best_checkpoint_match_one_device(tmp_path):
 
 def test_should_stop_on_one_rank_stops_all():
     def stop(trainer, *_):
-        trainer.should_stop = trainer.global_rank == 1
+        trainer.should_stop = trainer.global_rank == 1 or None  # Lightning takes any truth value.
 
     outcomes = ranks.run(2, fit, GRID, options=lambda: {"callbacks": callbacks.LambdaCallback(on_train_batch_end=stop)})
     assert [outcome["steps"] for outcome in outcomes] == [1, 1]
