@@ -65,12 +65,13 @@ class _Buffer:
         # Room to grow costs nothing until it is touched. The mapping is private, so a forked child has its own.
         capacity = math.ceil(nbytes * _TOLERANCE / _HUGE_PAGE) * _HUGE_PAGE
         self.memory = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
-        self.touched = nbytes
+        self.first = self.touched = nbytes
         with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
             self.memory.madvise(mmap.MADV_HUGEPAGE, 0, nbytes // _HUGE_PAGE * _HUGE_PAGE)
 
     def fits(self, nbytes: int) -> bool:
-        return self.touched / _TOLERANCE <= nbytes <= len(self.memory)
+        """Judged by the first tensor. If it grew with each one, the buffer would leave its size to a new one."""
+        return self.first / _TOLERANCE <= nbytes <= self.first * _TOLERANCE
 
 
 class Pool:

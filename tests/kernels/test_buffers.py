@@ -56,6 +56,20 @@ def test_pool_holds_little_more_than_the_peak(pool):
     assert held_bytes(pool) == 0
 
 
+def test_a_step_of_several_sizes_soon_needs_no_new_buffer(pool):
+    def step():
+        for counts in ([5500], [3600, 3650], [5400, 3550]):
+            live = [rows(count) for count in counts]
+            del live
+
+    pool.slack = 100
+    step()
+    pool.make = None
+    for _ in range(3):
+        step()
+    assert held_bytes(pool) == (5500 + 3600 + 3650) * 1024
+
+
 def test_threads_never_share_a_buffer():
     def work(value):
         return all(rows(1100).fill_(value)[::50].eq(value).all() for _ in range(50))
