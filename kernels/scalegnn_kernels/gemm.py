@@ -42,16 +42,16 @@ def multiply(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor) -> None:
     else:
         parts = min(count_parts(work), -(-depth // (4 * num_rows)))
         partials = empty((parts - 1, num_rows, width), out.dtype, out.device)
-    others = as_array(partials)
+    # Allocated here, as a torch call in a part would make the threads hand Python's lock back and forth.
+    others, scratches = as_array(partials), as_array(out.new_empty(parts, -(-scratch_size // _LINE) * _LINE))
 
     def multiply_part(part: int, parts: int) -> None:
-        scratch = as_array(out.new_empty(scratch_size))
         if len(others):
             span = (0, num_rows, depth * part // parts, depth * (part + 1) // parts)
         else:
             span = (num_rows * part // parts, num_rows * (part + 1) // parts, 0, depth)
         ends = (target[:0], others[part - 1]) if len(others) and part else (start, target)
-        _multiply_span(*operands, *span, *ends, scratch)
+        _multiply_span(*operands, *span, *ends, scratches[part])
 
     launch(multiply_part, parts)
     for partial in partials:

@@ -6,9 +6,13 @@ deferred work, and each expression is then computed once, for the most rows that
 
 import heapq
 
+import torch
 from torch import Tensor
 
 from lightning_scalegnn.tensor.deferred import Call, Expr
+
+# By source, count and whether gradients are on. Users share a slice, as backward pads each one to its source's size.
+_Slices = dict[tuple[int, int, bool], Tensor]
 
 
 def first_rows(expr: Expr, count: int) -> Tensor:
@@ -26,13 +30,18 @@ def first_rows(expr: Expr, count: int) -> Tensor:
                 if source not in wanted:
                     heapq.heappush(waiting, (-source.serial, source))
                 wanted[source] = max(wanted.get(source, 0), needed)
+    slices: _Slices = {}
     for user, call, counts in reversed(steps):
-        user.keep_first(user.as_when_deferred(_run, call, counts))
+        user.keep_first(user.as_when_deferred(_run, call, counts, slices))
     return _first(expr, count)
 
 
-def _run(call: Call, counts: list[int]) -> Tensor:
-    return call.function(*map(_first, call.rows, counts), *call.weights)
+def _run(call: Call, counts: list[int], slices: _Slices) -> Tensor:
+    keys = [(id(source), count, torch.is_grad_enabled()) for source, count in zip(call.rows, counts, strict=True)]
+    for key, source in zip(keys, call.rows, strict=True):
+        if key not in slices:
+            slices[key] = _first(source, key[1])
+    return call.function(*(slices[key] for key in keys), *call.weights)
 
 
 def _first(source: Expr | Tensor, count: int) -> Tensor:
