@@ -17,6 +17,7 @@ from torch import nn
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, Walks
 from support import graphs, simulated_ranks
 from support.graphs import BUYS, CLASSES, FEATURES
+from support.marks import sweep
 from support.training import QUIET, Classifier, Embedded, assert_same
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
@@ -204,14 +205,7 @@ def fit(name, grid, is_simulated):
     return {"losses": module.losses, "metrics": metrics, "weights": module.state_dict()}
 
 
-@pytest.mark.parametrize(
-    ("grid", "name"),
-    [
-        pytest.param(grid, name, id=f"{name} on {grid}", marks=() if name in quick else pytest.mark.long)
-        for grid, quick in QUICK.items()
-        for name in CASES
-    ],
-)
+@sweep(CASES, QUICK)
 def test_training_equals_the_cpus(grid, name):
     [expected] = simulated_ranks.run(1, fit, name, (1, 1, 1), False)
     assert_same(simulated_ranks.run(math.prod(grid), fit, name, grid, True), expected)

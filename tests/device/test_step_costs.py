@@ -16,7 +16,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.strategy.feed import Feed
 from support import graphs, simulated_ranks
 from support.graphs import CLASSES, FEATURES
-from support.marks import needs_triton
+from support.marks import needs_triton, sweep
 from support.neighbourhoods import TypedSeeds, timed
 from support.training import HIDDEN, QUIET, Classifier, Embedded, Residual
 
@@ -153,9 +153,9 @@ def test_only_the_samplers_thread_waits_and_once(name):
     assert of("sorts") <= 1 or name in ("seeds", *ON_ONE_RANK_ONLY)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ON_ONE_RANK_ONLY])
-def test_a_grid_waits_once_and_has_two_host_collectives(name):
-    of, waits = counted(name, (2, 2, 1))
+@sweep([name for name in CASES if name not in ON_ONE_RANK_ONLY], {(2, 2, 1): ["gcn", "gat", "table"]})
+def test_a_grid_waits_once_and_has_two_host_collectives(grid, name):
+    of, waits = counted(name, grid)
     # Each collective of four ranks is four messages. An epoch has three more, and its end waits for the weights.
     epochs = 1 if name == "index list" else 1 / STEPS
     assert of("host collectives") <= 4 * (2 + 3 * epochs)

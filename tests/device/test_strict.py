@@ -14,7 +14,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.comm import Grid, GridShape, World, averaging, process_groups
 from support import graphs, simulated_ranks
 from support.jobs import SCRIPTS
-from support.marks import long, needs_triton
+from support.marks import needs_triton, sweep
 from support.training import QUIET, Classifier, Embedded, Residual, assert_same
 
 pytestmark = needs_triton
@@ -51,6 +51,13 @@ CASES = {
     "empty shards": (Classifier, graphs.directed, {"batch_size": 3}, {}),
     "int16": (WithOddDtypes, graphs.directed, SAMPLED, {}),
 }
+QUICK = {
+    (1, 1, 1): ["skipped layer and table"],
+    (2, 1, 1): ["gat", "skipped layer and table", "synced norm", "empty shards", "int16"],
+    (1, 2, 1): [],
+    (1, 1, 2): [],
+    (2, 2, 1): [],
+}
 
 
 def fit(name, grid, is_simulated, **strategy):
@@ -69,8 +76,7 @@ def fit(name, grid, is_simulated, **strategy):
     return {"losses": module.losses, "weights": module.state_dict()}
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("grid", [(1, 1, 1), (2, 1, 1), *long((1, 2, 1), (1, 1, 2), (2, 2, 1))], ids=str)
+@sweep(CASES, QUICK)
 def test_four_ranks_train_as_on_the_cpu(grid, name):
     """The other ranks are replicas."""
     expected = simulated_ranks.run(4, fit, name, grid, False)

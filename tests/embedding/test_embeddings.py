@@ -18,6 +18,7 @@ from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.strategy.batches import made_whole
 from support import DATA, graphs, ranks
 from support.graphs import FEATURES
+from support.marks import sweep
 from support.trainers import trainer_on
 from support.training import (
     NODES,
@@ -116,10 +117,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    "grid", [(3, 1, 1), *(pytest.param(g, marks=pytest.mark.long) for g in [(1, 1, 1), (2, 2, 2)])]
-)
+@sweep(CASES, {(2, 1, 1): CASES, (3, 1, 1): ["adam, clipped", "slots"], (1, 1, 1): [], (2, 2, 2): []})
 def test_tables_train_as_plain_ones(name, grid):
     build, loading, options = CASES[name]
     if "precision" in options:  # Plain Lightning does not cast a `Data`.

@@ -40,12 +40,18 @@ def test_interpreted_sweep():
     run_script("triton_cases.py", "sweep", TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("extent", ["one variant", pytest.param("sweep", marks=pytest.mark.long)])
-def test_kernels_compile_for_nvidia_and_amd(extent, tmp_path):
-    compiled = run_script("triton_targets.py", extent, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+@pytest.mark.parametrize(
+    ("extent", "targets"),
+    [
+        ("one variant", ["sm_90", "gfx942"]),
+        pytest.param("sweep", ["sm_80", "sm_90", "gfx90a", "gfx942"], marks=pytest.mark.long),
+    ],
+)
+def test_kernels_compile_for_nvidia_and_amd(extent, targets, tmp_path):
+    compiled = run_script("triton_targets.py", extent, *targets, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
     kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander", "_choose"]
-    expected = itertools.product(["sm_80", "sm_90", "gfx90a", "gfx942"], kernels)
+    expected = itertools.product(targets, kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 
 

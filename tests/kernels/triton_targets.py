@@ -38,8 +38,8 @@ TARGETS = {
 
 def compile_instead(kernel, *args, grid, warmup, **keywords):
     """Specialise the arguments as a launch does: by dtype, alignment, and constants for `None` and 1."""
-    for name, target in TARGETS.items():
-        backend = make_backend(target)
+    for name in sys.argv[2:]:
+        backend = make_backend(target := TARGETS[name])
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **keywords)
         options, *specialisation = kernel._pack_args(backend, keywords, *bound)
         compiled = triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__)

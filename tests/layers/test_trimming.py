@@ -14,7 +14,7 @@ import scalegnn_kernels
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from support import graphs, simulated_ranks
 from support.graphs import CLASSES, EDGE_FEATURES, FEATURES
-from support.marks import needs_triton
+from support.marks import long, needs_triton
 from support.neighbourhoods import Linked, Seeds, TypedSeeds, timed, timed_shop, typed_convs, typed_sage
 from support.training import HIDDEN, QUIET, Residual, assert_same
 
@@ -181,7 +181,7 @@ def test_edges_that_the_module_drops_are_trimmed_too():
 @pytest.mark.parametrize(
     "name", ["sage", "weighted gcn", "gat with edges", "by hand", "HeteroConv", "pairs", "typed triplets in time"]
 )
-@pytest.mark.parametrize("is_users_loader", [False, True])
+@pytest.mark.parametrize("is_users_loader", [False, *long(True)])
 def test_the_simulated_device_trims_alike(name, is_users_loader):
     def run(is_simulated):
         from support.simulated_device import SimulatedAccelerator

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule
 from support import DATA, graphs, ranks
+from support.marks import long
 from support.trainers import trainer_on
 from support.training import Classifier, Residual
 
@@ -72,6 +73,7 @@ LIMITS = {
     "epochs, no validation": {"limit_val_batches": 0},
     "steps, no validation": {"max_epochs": -1, "max_steps": STEPS * EPOCHS, "limit_val_batches": 0},
 }
+SOME_LIMITS = ["epochs", "steps, no validation", *long("steps", "epochs, no validation")]
 MOMENTS = {
     "in mid-epoch": ({"every_n_train_steps": 1}, 6),
     "at the last batch": ({"every_n_train_steps": 1}, 4),
@@ -81,7 +83,7 @@ MOMENTS = {
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.parametrize("limits", LIMITS)
+@pytest.mark.parametrize("limits", SOME_LIMITS)
 def test_resuming_on_another_grid_equals_an_unbroken_run(moment, limits, tmp_path):
     (saving, step), options = MOMENTS[moment], LIMITS[limits]
     if moment == "after validation" and "no validation" in limits:
@@ -93,7 +95,7 @@ def test_resuming_on_another_grid_equals_an_unbroken_run(moment, limits, tmp_pat
 
 
 @pytest.mark.parametrize("step", [6, 4], ids=["in mid-epoch", "at the last batch"])
-@pytest.mark.parametrize("limits", LIMITS)
+@pytest.mark.parametrize("limits", SOME_LIMITS)
 def test_sigterm_to_one_rank_leaves_a_checkpoint_that_resumes(step, limits, tmp_path):
     options = LIMITS[limits]
     stopped = ranks.run(2, fit, (1, 2, 1), sigterm_at=step, default_root_dir=tmp_path, **options)

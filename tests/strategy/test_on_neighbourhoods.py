@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, ShardedPredictionWriter
 from support import graphs, ranks
 from support.graphs import CLASSES, EDGE_FEATURES, FEATURES
-from support.marks import long
+from support.marks import sweep
 from support.neighbourhoods import HOPS, Linked, Seeds, TypedSeeds, timed, timed_shop
 from support.training import QUIET, Embedded, Residual, assert_same, on_grid, on_plain_lightning, outcome
 
@@ -64,10 +64,16 @@ CASES = {
         {"batch_size": {"user": 30}, "seeds_first": True, "train_fraction": 0.7},
     ),
 }
+QUICK = {
+    (1, 1, 1): CASES,
+    (2, 2, 1): ["in time", "table", "typed triplets"],
+    (2, 1, 1): [],
+    (1, 2, 2): [],
+    (2, 2, 2): [],
+}
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("grid", [(1, 1, 1), (2, 2, 1), *long((2, 1, 1), (1, 2, 2), (2, 2, 2))], ids=str)
+@sweep(CASES, QUICK)
 def test_grids_equal_plain_lightning(grid, name):
     build, graph, loading = CASES[name]
     assert_same(on_grid(grid, build, graph(), loading), on_plain_lightning(build, graph(), loading))

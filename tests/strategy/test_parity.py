@@ -5,6 +5,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 
 from support import graphs
+from support.marks import sweep
 from support.training import Classifier, Residual, assert_same, on_grid, on_plain_lightning
 
 WEIGHTED = ("x", "edge_index", "edge_weight")
@@ -16,8 +17,7 @@ MODULES = {
 
 
 @pytest.mark.parametrize("loading", [{}, {"batch_size": 30}], ids=["whole graph", "sampled"])
-@pytest.mark.parametrize("name", MODULES)
-def test_grids_equal_plain_lightning(name, loading):
+@sweep(MODULES, {(1, 1, 1): MODULES, (1, 3, 1): MODULES, (2, 2, 2): ["sage with batch norm"]})
+def test_grids_equal_plain_lightning(grid, name, loading):
     expected = on_plain_lightning(MODULES[name], graphs.directed(), loading)
-    for grid in [(1, 1, 1), (1, 3, 1), (2, 2, 2)]:
-        assert_same(on_grid(grid, MODULES[name], graphs.directed(), loading), expected)
+    assert_same(on_grid(grid, MODULES[name], graphs.directed(), loading), expected)

@@ -1,6 +1,5 @@
 """Layers and models in the many forms in which people use them."""
 
-
 import torch
 import torch_geometric.nn as gnn
 import torch_geometric.transforms as T
