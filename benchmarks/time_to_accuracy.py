@@ -157,7 +157,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(4.2 * len(results), 3.6), layout="constrained")
+    figure = Figure(figsize=(1.2 + 4.2 * len(results), 3.6), layout="constrained")
     for axes, (name, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for side in SIDES:
             axes.plot(*zip(*result["sides"][side]["curve"], strict=True), ".-", label=side)
