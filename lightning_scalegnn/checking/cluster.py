@@ -25,15 +25,25 @@ TOLERANCE = 1e-3
 _PROBE_BYTES, _PINGS, _STEPS, _RATE = 4 << 20, 20, 2, 0.1
 
 
+class _Net(torch.nn.Module):
+    """Not PyG's `Sequential`, which may run the `forward` of another instance in the same process."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.first, self.norm = gnn.GCNConv(width, 32), torch.nn.LayerNorm(32)
+        self.last = gnn.GATConv(32, classes, 2, concat=False)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.last(self.norm(self.first(x, edge_index)).tanh(), edge_index)
+
+
 class Examination(lightning.pytorch.LightningModule):
     """Two steps of a small model. When they end, `finish` gets the findings on every rank."""
 
     def __init__(self, finish: Callable[[dict[str, Any]], None]) -> None:
         super().__init__()
         self.finish, self.data = finish, synthetic()
-        width, classes = self.data.x.size(1), int(self.data.y.max()) + 1
-        layers = [(gnn.GCNConv(width, 32), "x, e -> x"), torch.nn.LayerNorm(32), torch.nn.Tanh()]
-        self.net = gnn.Sequential("x, e", [*layers, (gnn.GATConv(32, classes, 2, concat=False), "x, e -> x")])
+        self.net = _Net(self.data.x.size(1), int(self.data.y.max()) + 1)
 
     def train_dataloader(self) -> Iterable[Data]:
         return ScaleGNNDataModule(self.data).train_dataloader()

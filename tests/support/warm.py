@@ -2,13 +2,12 @@
 
 import fcntl
 import gc
-import random
 from pathlib import Path
 
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
-from torch_geometric.nn import SAGEConv, sequential
+from torch_geometric.nn import SAGEConv
 
 import lightning_scalegnn  # noqa: F401
 
@@ -32,6 +31,4 @@ Dispatcher.compile = _compile_in_turn
 cpu_target.target_context.refresh()  # Numba's first call would do this.
 # PyG generates a class's `propagate` for its first instance. After `aggr="lstm"`, no `SAGEConv` would take `adj_t`.
 SAGEConv(1, 1)
-# PyG names a `Sequential`'s generated code by a random number. After a seed, a test could get another test's code.
-sequential.random = random.SystemRandom()
 gc.freeze()  # Collections then skip the objects that the imports made.

@@ -1,5 +1,7 @@
 """Layers and models in the many forms in which people use them."""
 
+import random
+
 import torch
 import torch_geometric.nn as gnn
 import torch_geometric.transforms as T
@@ -48,6 +50,7 @@ def with_message_hook(layer):
 
 
 def sequential():
+    random.seed("sequential")  # PyG names the generated code by a random number, which another test may have drawn.
     steps = [(gnn.GCNConv(F, 8), "x, e -> a"), nn.ReLU(inplace=True), (gnn.SAGEConv(8, 8), "a, e -> b")]
     return gnn.Sequential("x, e", [*steps, (lambda a, b: [a, b], "a, b -> c"), gnn.JumpingKnowledge("max")])
 
