@@ -1,6 +1,5 @@
 """Training on the simulated device, with the Triton kernels interpreted, against the same run on the CPU."""
 
-import importlib.util
 import math
 import os
 from collections.abc import Callable
@@ -8,7 +7,6 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 import lightning as L
-import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
@@ -17,10 +15,10 @@ from torch import nn
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, Walks
 from support import graphs, simulated_ranks
 from support.graphs import BUYS, CLASSES, FEATURES
-from support.marks import sweep
+from support.marks import needs_triton, sweep
 from support.training import QUIET, Classifier, Embedded, assert_same
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+pytestmark = needs_triton
 
 NODES = 24  # The interpreter runs a kernel's programs one by one.
 

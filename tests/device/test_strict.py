@@ -52,8 +52,8 @@ CASES = {
     "int16": (WithOddDtypes, graphs.directed, SAMPLED, {}),
 }
 QUICK = {
-    (1, 1, 1): ["skipped layer and table"],
-    (2, 1, 1): ["gat", "skipped layer and table", "synced norm", "empty shards", "int16"],
+    (1, 1, 1): ["gcn", "skipped layer and table"],
+    (2, 1, 1): ["gat", "compacted sage", "skipped layer and table", "synced norm", "empty shards", "int16"],
     (1, 2, 1): [],
     (1, 1, 2): [],
     (2, 2, 1): [],
