@@ -23,7 +23,7 @@ from scalegnn_kernels.vectors import prefetch
 
 NEVER = 2**63 - 1  # the priority of an entry that may not be chosen
 STEP_BITS = 20  # of a draw, that fall between two values of `exponentials`
-_AHEAD = 4  # rows
+_AHEAD, _LINES = 4, 6  # the rows by which prefetching leads, and the most cache lines that it asks of one
 _NONE = np.empty(0, np.int64)
 
 
@@ -241,9 +241,10 @@ def _choose(
     priorities, kept = np.empty(longest, np.int64), np.empty(longest, np.int64)
     as_floats = priorities.view(np.float64)
     for at in range(start, stop):
-        ahead = indptr[rows[min(at + _AHEAD, stop - 1)]]
-        prefetch(indices, ahead)
-        prefetch(indices, ahead + 16)
+        prefetch(indptr, rows[min(at + 2 * _AHEAD, stop - 1)])
+        ahead = rows[min(at + _AHEAD, stop - 1)]
+        for line in range(_LINES):
+            prefetch(indices, min(indptr[ahead] + 16 * line, indptr[ahead + 1]))
         first, room = indptr[rows[at]], bounds[at + 1] - bounds[at]
         degree, count = indptr[rows[at] + 1] - first, room
         state = stream(seed, streams[at] if len(streams) else 0)

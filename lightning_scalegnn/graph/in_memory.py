@@ -80,7 +80,7 @@ class MemoryGraph(Graph):
         nest_pair_attributes(self, is_as_given=True)
 
     def edge_rows(self, entries: Tensor) -> Tensor:
-        return self.edge_ids[entries]
+        return self.edge_ids.index_select(0, entries)
 
     def version_of(self, name: str) -> int:
         """No counter sees a write through `.data` or NumPy, so a few rows are read too."""

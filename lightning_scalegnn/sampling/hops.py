@@ -155,7 +155,8 @@ class HopSubgraph(LocalSubgraph):
     def own_edges(self) -> OwnEdges:
         matrix, targets = self._matrix, self.targets
         if self._is_alone:
-            ends = torch.stack([matrix.indices.long(), matrix.row_indices()])
+            ends = matrix.indptr.new_empty((2, matrix.nnz))
+            ends[0], ends[1] = matrix.indices, matrix.row_indices()
             return OwnEdges(self._entries, self.block_edge_ids(), ends)
         indptr, numbers = row_entries(matrix.indptr, targets.own_positions)
         rows = targets.own_positions.repeat_interleave(indptr.diff())
@@ -165,7 +166,7 @@ class HopSubgraph(LocalSubgraph):
         ids = self.graph.edge_ids if self._residence is None else self._residence.edge_ids(self.graph)
         if ids is None:
             return self.on_host.own_edge_ids()
-        return ids[self._entries if self._is_alone else self.own_edges.entries].long()
+        return ids.index_select(0, self._entries if self._is_alone else self.own_edges.entries).long()
 
     def edge_ids_in_order(self) -> Tensor:
         return self.own_edge_ids()
