@@ -2,7 +2,7 @@
 
 The best is that of one long run for each fan-out. Then each side searches on one seed: the fan-outs, then the batch
 sizes at the best of them, then the learning rates. A run is abandoned once it is slower than its side's best so far.
-Only the winner runs the other seeds.
+Only the winner runs the other seeds. Trimming changes no result, so the peer searches in that form, the faster one.
 """
 
 import json
@@ -195,7 +195,8 @@ def _race(name: str, path: str, options: Options) -> dict[str, Any]:
             print(f"- {TRIMMED}, {run.setting}, seed 0: {f'{seconds:.2f} s' if seconds < math.inf else 'never there'}")
 
         trimmed = sides[TRIMMED].search(target, first, long_runs)
-        runs = {side: [sides[side].search(target, trimmed.setting)] for side in (OURS, UNCHANGED)}
+        runs = {OURS: [sides[OURS].search(target, trimmed.setting)]}
+        runs[UNCHANGED] = [sides[UNCHANGED].train(trimmed.setting, target, hint=trimmed.time_to(target))]
         runs[UNIFORM] = [sides[UNIFORM].search(target, _first(SAMPLES), limit=trimmed.time_to(target))]
         runs[TRIMMED] = [trimmed]
         for seed in range(1, options.rounds):
