@@ -208,7 +208,7 @@ def _race(name: str, path: str, options: Options) -> dict[str, Any]:
 
     summaries = {side: _summary(runs[side], target) for side in SIDES}
     _print_results(summaries)
-    return {"metric": metric, "target": target, "cap": options.cap, "sides": summaries}
+    return {"metric": metric, "target": target, "cap": options.cap, "threads": options.threads, "sides": summaries}
 
 
 def _first(choices: Mapping[str, Sequence[Any]]) -> Setting:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -43,12 +44,14 @@ class Recorder:
         self._pipe, self._pause_at = pipe, pipe.recv()
         self._steps, self._next_snapshot = 0, 0.0
         self._snapshots: list[Snapshot] = []
+        # Processor time leaves out what a shared machine takes away, and counts a sampler's thread too.
+        self._clock = time.process_time if torch.get_num_threads() == 1 else now
 
     def start(self) -> None:
-        self._zero = now()
+        self._zero = self._clock()
 
     def after_step(self, net: nn.Module, _: Tensor) -> bool:
-        seconds = now() - self._zero
+        seconds = self._clock() - self._zero
         self._steps += 1
         if seconds >= min(self._next_snapshot, self._pause_at):
             weights = {name: value.numpy().copy() for name, value in net.state_dict().items()}
@@ -57,7 +60,7 @@ class Recorder:
         if seconds >= self._pause_at:
             self._pipe.send(self._snapshots)
             self._snapshots, self._pause_at = [], self._pipe.recv()
-        self._zero = now() - seconds
+        self._zero = self._clock() - seconds
         return self._pause_at is None
 
 
