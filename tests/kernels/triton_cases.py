@@ -20,6 +20,7 @@ from scalegnn_kernels import (
     dropout,
     fused,
     jit,
+    maxima,
     moments,
     neighbours,
     normalising,
@@ -39,7 +40,7 @@ GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_back
 GUARDS += [cutter._write_in_triton, product._dots_in_triton, permutation._walk_in_triton, moments._moments_in_triton]
 GUARDS += [normalising._degrees_in_triton, normalising._normalise_in_triton, randomness._uniform_in_triton]
 GUARDS += [walking._step_in_triton, walking._wander_in_triton, function._triton_forward, function._triton_backward]
-GUARDS += [neighbours._choose_in_triton]
+GUARDS += [neighbours._choose_in_triton, maxima._maxima_in_triton, maxima._matched_in_triton]
 
 
 def by_numba(function, *args):
@@ -52,6 +53,22 @@ def graph_with_hubs(device):
     lengths = torch.tensor([0, 512, 5, 600, 0, 0, 2100, 1, 0])
     indptr = torch.cat([lengths[:1], lengths.cumsum(0)])
     return Csr(indptr, torch.randint(12, (int(indptr[-1]),), dtype=torch.int32), 12).to(device)
+
+
+def check_maxima(device):
+    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 3, 7], device=device))
+    for dtype, width in (torch.bfloat16, 5), (torch.float32, 3):
+        dense, values = torch.randn(12, width, device=device).round().to(dtype), torch.randn(12, width, device=device)
+        dense[:, 0], dense[matrix.indices[0], 1] = -torch.inf, torch.nan
+        top, on_host = maxima.row_maxima(matrix, dense), (matrix.to("cpu"), dense.cpu())
+        torch.testing.assert_close(top.cpu(), by_numba(maxima.row_maxima, *on_host), equal_nan=True)
+        weights = values if width == 3 else None
+        expected = by_numba(
+            maxima.matched_sums, on_host[0], top.cpu(), on_host[1], weights if weights is None else weights.cpu()
+        )
+        torch.testing.assert_close(
+            maxima.matched_sums(matrix, top, dense, weights).cpu(), expected, rtol=1e-4, atol=1e-3
+        )
 
 
 def check_product(device, cases=((torch.float32, 130, True), (torch.bfloat16, 5, False), (torch.float16, 1, True))):
@@ -187,6 +204,7 @@ def sweep(device):
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
 CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_neighbours, check_attention]
+CHECKS += [check_maxima]
 
 if __name__ == "__main__":
     jit.NUMBA_DEVICES.clear()

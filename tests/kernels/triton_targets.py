@@ -16,6 +16,7 @@ from scalegnn_kernels.gpu import (
     cut,
     fused,
     guard,
+    maxima,
     moments,
     neighbours,
     normalising,
@@ -56,6 +57,9 @@ def launch_sparse(dtype, width, index_dtype, optional):
     values, loops = floats if optional else None, Loops(0, 0, 1, 1.0, optional)
     normalising.normalise(indptr, indices, values, loops, floats, *normalising.degrees(indptr, indices, values, loops))
     moments.moments(dense)
+    maxima.matched_sums(
+        maxima.row_maxima(dense, indptr, indices), dense, dense.float() if optional else None, indptr, indices
+    )
     shared = Choice(3, 2**63, rows, True, floats > 0, indptr, False, rows, False, floats)
     neighbours.choose(
         rows,
