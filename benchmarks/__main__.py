@@ -29,6 +29,7 @@ BENCHMARKS = [
     "planner",
     "simulation",
     "attention",
+    "messages",
     "transformer",
     "offload",
     "table",

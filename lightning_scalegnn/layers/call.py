@@ -7,6 +7,8 @@ from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.tensor import Layout
 
+RETURNED_NONE = object()  # what a lowering returns where the layer's own code gave `None`
+
 
 class LayerCall(NamedTuple):
     layer: MessagePassing

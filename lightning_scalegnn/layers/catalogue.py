@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch_geometric.nn as gnn
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
-from torch_geometric.nn.aggr import MeanAggregation, SumAggregation
+from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
 _WEIGHTED = """
     APPNP ARMAConv ClusterGCNConv GatedGraphConv GCN2Conv GCNConv GraphConv LGConv MixHopConv SGConv SimpleConv SSGConv
@@ -63,6 +63,16 @@ def is_fusable(layer: MessagePassing) -> bool:
     return sends_rows(layer) and type(layer.aggr_module) in (SumAggregation, MeanAggregation) and _is_unwatched(layer)
 
 
+def takes_extremes(layer: MessagePassing) -> bool:
+    """Whether its aggregation is the maximum or minimum of its sources' rows, if they have no weights."""
+    return sends_rows(layer) and type(layer.aggr_module) in (MaxAggregation, MinAggregation) and _is_unwatched(layer)
+
+
+def has_plain_stages(layer: MessagePassing) -> bool:
+    """Whether `propagate` only calls `message`, `aggregate` and `update`, once each."""
+    return has_stock(layer, "propagate") and not _has_hooks(layer) and layer.decomposed_layers == 1
+
+
 def has_neighbours_and_root(layer: MessagePassing) -> bool:
     is_known = method(layer, "forward") in (gnn.SAGEConv.forward, gnn.GraphConv.forward)
     return is_known and not getattr(layer, "project", False) and is_fusable(layer)
@@ -103,7 +113,11 @@ def attention_class(layer: MessagePassing) -> type | None:
 def _is_unwatched(layer: MessagePassing) -> bool:
     """Whether none of the user's code sees the messages."""
     is_stock = all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
-    return is_stock and not any(map(vars(layer).get, _HOOKS)) and not layer.explain
+    return is_stock and not _has_hooks(layer)
+
+
+def _has_hooks(layer: MessagePassing) -> bool:
+    return any(map(vars(layer).get, _HOOKS)) or bool(layer.explain)
 
 
 def is_plain_linear(linear: gnn.Linear, x: object) -> bool:

@@ -1,4 +1,4 @@
-"""The fused tier's weighted sum or mean over neighbours, as one 3D product with nothing of size edges x features."""
+"""The fused tier's sum, mean or extreme over neighbours, as one op with nothing of size edges x features."""
 
 import math
 from dataclasses import replace
@@ -14,9 +14,10 @@ from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.executor import Executor, Product
+from lightning_scalegnn.ops.extremes import Extreme, extremes, of_block
 from lightning_scalegnn.ops.spmm import local_product, multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
-from lightning_scalegnn.tensor.deferred import Call, Expr, may_defer, rows_of
+from lightning_scalegnn.tensor.deferred import Call, Expr, may_defer, rows_of, saving_for_writes, select
 from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_as
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, spmm
@@ -42,7 +43,7 @@ class Operator(NamedTuple):
     is_last: bool  # The module's last layer may be needed for a few rows only, so it defers what it can.
 
     def __call__(self, x: Tensor, node_dim: int = 0) -> Tensor:
-        if self._trims(x) and node_dim == 0:
+        if self.trims(x) and node_dim == 0:
             assert isinstance(x, ShardedTensor)
             dtype = torch.promote_types(x.dtype, self.dtype or x.dtype)
             source = source_as(x, dtype if dtype == torch.float64 else x.dtype)
@@ -60,7 +61,7 @@ class Operator(NamedTuple):
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """A·X·Wᵀ for a matrix X, with the sparse product on the narrower side of the weight."""
-        is_narrower = len(weight) < x.size(1) and not self._trims(x)  # Trimmed, the targets are far fewer.
+        is_narrower = len(weight) < x.size(1) and not self.trims(x)  # Trimmed, the targets are far fewer.
         if is_narrower or self.dtype == torch.float64 != weight.dtype:  # The sums would be too wide for it.
             return self(F.linear(x, weight))
         is_plain = x.dtype == weight.dtype == (self.dtype or x.dtype) and not torch.is_autocast_enabled(x.device.type)
@@ -73,7 +74,7 @@ class Operator(NamedTuple):
     def _executor(self) -> Executor:
         return self.targets.executor
 
-    def _trims(self, x: Tensor) -> bool:
+    def trims(self, x: Tensor) -> bool:
         is_in_hops = self.targets.is_trimmed and self.sources.is_trimmed and not self.block.is_learnable
         return is_in_hops and can_defer(x) and getattr(x, "rows", None) is self.sources
 
@@ -120,6 +121,30 @@ class _LocalProduct(Expr):
             targets = Side(block.targets.axis, [len(indices)], [len(indices)])
             _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, reaches=(), tilings={})
         return _LAST_TAKEN[matrix][1]
+
+
+class _LocalExtremes(_LocalProduct):
+    def compute(self, indices: Tensor | None) -> Tensor:
+        return select(self.finish(self.block, rows_of(self.inputs[0], None)), indices)
+
+
+def extremes_of(x: Tensor, node_dim: int, edges: Edges, which: Extreme, backwards: bool) -> Tensor:
+    """For edges without weights."""
+    edges.targets.grid.run.tiers_taken.add(Tier.FUSED)
+    block = edges.block((False, backwards, None, False), lambda block: block.t() if backwards else block)
+    sources, targets = (edges.targets, edges.sources) if backwards else (edges.sources, edges.targets)
+    if isinstance(x, ShardedTensor) and node_dim == 0 and Operator(block, sources, targets, None, False).trims(x):
+        finish = lambda block, columns: of_block(block.matrix, columns, which)  # noqa: E731
+        expr = _LocalExtremes(targets.executor, finish, block, source_as(x, x.dtype), x.dtype)
+        return result_of(expr, targets, x.size(1), x.dtype, x.device)
+
+    def on_block(rows: Tensor) -> Tensor:
+        out = extremes(block, rows.reshape(len(rows), math.prod(rows.shape[1:])), which)
+        return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
+
+    local = share(x, sources, node_dim)
+    with saving_for_writes():  # PyG keeps a copy of the rows for each edge, so `x` may be written to.
+        return ShardedTensor(on_rows(on_block, local, node_dim), targets, node_dim)
 
 
 def operator(

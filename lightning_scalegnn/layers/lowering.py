@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple
 
 from torch_geometric.nn import MessagePassing
 
-from lightning_scalegnn.layers import catalogue, products
+from lightning_scalegnn.layers import catalogue, messages, products
 from lightning_scalegnn.layers.attention import convs
 from lightning_scalegnn.layers.call import LayerCall
 
 Method = Literal["forward", "propagate"]
-Op = Literal["spmm", "attend"]
+Op = Literal["spmm", "attend", "extremes", "edgewise"]
 
 
 class Lowering(NamedTuple):
@@ -30,6 +30,8 @@ LOWERINGS = [
     Lowering("forward", "spmm", catalogue.has_neighbours_and_root, products.neighbours_and_root),
     Lowering("forward", "spmm", catalogue.normalises, products.normalised),
     Lowering("propagate", "spmm", catalogue.is_fusable, products.weighted_sum),
+    Lowering("propagate", "extremes", catalogue.takes_extremes, products.extremes),
+    Lowering("propagate", "edgewise", catalogue.has_plain_stages, messages.propagate),
 ]
 
 
@@ -38,5 +40,5 @@ def lowerings(layer: MessagePassing, method: Method) -> Iterator[Lowering]:
 
 
 def expected_op(layer: MessagePassing) -> Op | None:
-    """What the layer runs as if it is called in the usual way; `None` for its own code."""
+    """What the layer runs as if it is called in the usual way; `None` for PyG's own `propagate`."""
     return next((lowering.op for lowering in LOWERINGS if lowering.suits(layer)), None)

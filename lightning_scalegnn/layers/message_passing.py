@@ -16,8 +16,9 @@ from torch_geometric.utils import is_torch_sparse_tensor
 from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, rescale
-from lightning_scalegnn.layers.call import LayerCall
+from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
 from lightning_scalegnn.layers.lowering import lowerings
+from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
 
@@ -60,8 +61,8 @@ def propagate(layer: MessagePassing, plain: Method, edge_index: Any, *args: obje
             call = LayerCall(layer, plain, kwargs | {"edge_index": edge_index}, like)
             for lowering in lowerings(layer, "propagate"):
                 if (out := lowering.lower(call)) is not None:
-                    return out
-        _start_general(layer, like)
+                    return None if out is RETURNED_NONE else out
+        start_general(layer, like)
         return plain(edge_index, *args, **kwargs)
 
 
@@ -111,16 +112,10 @@ def _tier_recorded(layer: MessagePassing, run: RunContext) -> Iterator[None]:
         run.tiers_taken |= outer
 
 
-def _start_general(layer: MessagePassing, like: Layout) -> None:
-    if rescale.edge_factor(like) is not None and catalogue.sums_plainly(layer):
-        raise rescale.refuse(type(layer).__name__, "it sums messages that its own code computes")
-    like.grid.run.tiers_taken.add(Tier.GENERAL)
-
-
 def _propagate_sparse(layer: MessagePassing, adj_t: ShardedAdjacency, kwargs: dict[str, object]) -> object:
     kwargs = _with_entries(layer, adj_t, kwargs)
     if not layer.fuse or layer.explain:
-        _start_general(layer, adj_t.edge_index.rows)
+        start_general(layer, adj_t.edge_index.rows)
         return MessagePassing.propagate(layer, adj_t.edge_index, **kwargs)
 
     def arguments_of(method: str) -> dict[str, object]:

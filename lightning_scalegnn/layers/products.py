@@ -1,15 +1,17 @@
-"""Lowers the layers that sum or average their neighbours' rows to the sparse product."""
+"""Lowers the layers that sum or average their neighbours' rows, or take their extremes, to an op on the block."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn import APPNP, GCNConv, MessagePassing, SAGEConv
+from torch_geometric.nn.aggr import MaxAggregation
 from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.layers import catalogue, fused
 from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, Pair, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
+from lightning_scalegnn.ops.extremes import Extreme
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 
 
@@ -20,6 +22,18 @@ def weighted_sum(call: LayerCall) -> Tensor | None:
     x = _pair(call.arguments["x"])[0]
     assert x is not None
     return matrix(x, call.layer.node_dim % x.ndim)
+
+
+def extremes(call: LayerCall) -> Tensor | None:
+    """`propagate`."""
+    layer = call.layer
+    if call.like.executor.recomputes or call.arguments.get(catalogue.weight_argument(layer) or "") is not None:
+        return None
+    if (found := _sources_and_edges(call)) is None:
+        return None
+    x, edges = found
+    which: Extreme = "amax" if isinstance(layer.aggr_module, MaxAggregation) else "amin"
+    return fused.extremes_of(x, layer.node_dim % x.ndim, edges, which, layer.flow == "target_to_source")
 
 
 def neighbours_and_root(call: LayerCall) -> Tensor | None:
@@ -81,6 +95,14 @@ def _normalised_operator(call: LayerCall) -> fused.Operator | None:
 
 
 def _operator(call: LayerCall) -> fused.Operator | None:
+    if (found := _sources_and_edges(call)) is None:
+        return None
+    (x, edges), layer = found, call.layer
+    name, mean, backwards = type(layer).__name__, catalogue.is_mean(layer), layer.flow == "target_to_source"
+    return fused.operator(name, edges, x.dtype, mean=mean, backwards=backwards, is_last=call.is_last)
+
+
+def _sources_and_edges(call: LayerCall) -> tuple[Tensor, Edges] | None:
     layer, _, arguments, like = call
     pair, size, backwards = _pair(arguments.get("x")), arguments.get("size"), layer.flow == "target_to_source"
     x, weight = pair[0], arguments.get(catalogue.weight_argument(layer) or "")
@@ -88,10 +110,8 @@ def _operator(call: LayerCall) -> fused.Operator | None:
         return None  # PyG's compiled and plain `propagate` read such a pair in different ways.
     if not (isinstance(x, Tensor) and _is_product(layer, x)):
         return None
-    if (edges := edges_of_call(layer, like, arguments["edge_index"], weight, pair, size)) is None:
-        return None
-    name, mean = type(layer).__name__, catalogue.is_mean(layer)
-    return fused.operator(name, edges, x.dtype, mean=mean, backwards=backwards, is_last=call.is_last)
+    edges = edges_of_call(layer, like, arguments["edge_index"], weight, pair, size)
+    return None if edges is None else (x, edges)
 
 
 def _is_gcn(layer: MessagePassing) -> bool:

@@ -18,6 +18,7 @@ from scalegnn_kernels.csr import Pattern
 from scalegnn_kernels.rows import positions_of
 
 COMPACT_BELOW = 0.75
+_ALONE = Group("alone")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Side:
     def sources(cls, grid: Grid, counts: np.ndarray) -> "Side":
         """Parts (*, j, *), given the nodes in each as an `[x, z]` array."""
         return cls(grid.x, counts.sum(1).tolist(), counts[grid.x.rank].tolist())
+
+    @classmethod
+    def alone(cls, count: int) -> "Side":
+        """Nodes that no other rank shares."""
+        return cls(_ALONE, [count], [count])
 
     @property
     def start(self) -> int:

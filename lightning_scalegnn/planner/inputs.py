@@ -180,7 +180,7 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
         inputs = _size(module, "in_channels", "channels") or next((layer.inputs for layer in inner), 0)
         outputs = _size(module, "out_channels", "channels") * (_size(module, "heads") or 1)
         outputs = outputs or next((layer.outputs for layer in reversed(inner)), 0)
-        hops, is_fused = _size(module, "K") or 1, expected_op(module) is not None
+        hops, is_fused = _size(module, "K") or 1, expected_op(module) not in (None, "edgewise")
         yield Layer(inputs, outputs, hops, len(inner), is_fused, catalogue.sends_rows(module), _attention(module))
     elif isinstance(module, nn.Linear | gnn.Linear):
         yield Layer(_size(module, "in_features", "in_channels"), _size(module, "out_features", "out_channels"))

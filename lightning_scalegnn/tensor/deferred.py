@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
+from lightning_scalegnn.ops.edgewise import Ends
 from lightning_scalegnn.ops.executor import Executor, RowFunction
 from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.utils.memory import memory_of
@@ -62,9 +64,15 @@ class Expr:
     Attributes:
         selections: The selections that were computed on their own, as `(indices, rows)`. A range is the first rows.
         owner: The sharded tensor that the user may hold. While it lives, the expression is not fused away.
+        in_chunks: For work on gathered rows, what computes it. See `edgewise.py`.
+        scattered_by: For work on a scatter's result, the scatter's index.
+        is_aliased: Whether it is a view, or has one.
     """
 
     row_dim = 0
+    in_chunks: "Callable[[Expr], Tensor] | None" = None
+    scattered_by: Ends | None = None
+    is_aliased = False
 
     def __init__(self, executor: Executor, *inputs: "Expr | Tensor") -> None:
         self.executor, self.phases, self.inputs, self.serial = (
@@ -84,12 +92,16 @@ class Expr:
             if isinstance(expr, Expr):
                 expr.uses += 1
                 self.depth = max(self.depth, expr.depth + 1)
+                self.in_chunks = self.in_chunks or expr.in_chunks
+                self.scattered_by = self.scattered_by or expr.scattered_by
         _WAITING.add(weakref.ref(self, _WAITING.discard))
 
     def __call__(self, indices: Tensor | None = None) -> Tensor:
         """All local rows, or those at `indices`."""
         if self.value is not None:
             return select(self.value, indices, self.row_dim)
+        if indices is not None and self.is_all_or_nothing:
+            return select(self(), indices)
         for known, rows in self.selections:
             if known is indices:
                 return rows
@@ -99,6 +111,15 @@ class Expr:
         else:
             self.selections.append((indices, rows))
         return rows
+
+    @property
+    def is_all_or_nothing(self) -> bool:
+        """Whether some rows cannot be computed without the others."""
+        return self.in_chunks is not None
+
+    def spare(self) -> None:
+        """Stop depending on an input's memory, which is about to be written to."""
+        self()
 
     def _keep(self, rows: Tensor) -> None:
         _WAITING.discard(weakref.ref(self))
@@ -117,6 +138,8 @@ class Expr:
         return next((rows for known, rows in self.selections if isinstance(known, range) and len(known) >= count), None)
 
     def compute(self, indices: Tensor | None) -> Tensor:
+        if self.in_chunks is not None:
+            return self.in_chunks(self)
         if self.executor.recomputes:
             return _chain(self, indices).run(self.executor)
         function, sources, weights = self.call()
@@ -127,7 +150,7 @@ class Expr:
 
     def call_for(self, count: int) -> tuple[Call, list[int]]:
         """A call that gives at least the first `count` rows, and how many it needs of each of its own `rows`."""
-        call = self.call()
+        call = Call(self, ()) if self.is_all_or_nothing else self.call()
         return call, [count] * len(call.rows)
 
     @property
@@ -139,7 +162,8 @@ class Expr:
         return 0 if self.value is None else self.value._version - self.first_version
 
     def is_untouched(self) -> bool:
-        return self.value is None and not self.selections and self.records_grad == torch.is_grad_enabled()
+        is_unseen = self.value is None and not self.selections and not self.is_aliased
+        return is_unseen and self.records_grad == torch.is_grad_enabled()
 
     def is_private_to(self, user: "Expr") -> bool:
         return self.value is None and self.uses == 1 and self.owner() is None and self.records_grad == user.records_grad
@@ -191,14 +215,19 @@ def select(rows: Tensor, indices: Tensor | None, dim: int = 0) -> Tensor:
 def before_write(target: Tensor) -> None:
     """Evaluate whatever still has to read the memory of `target`, and copy what backward will read of it."""
     memory = memory_of(target)
-    for expr in _alive(_WAITING):
+    for expr in waiting():  # A view comes before its users, which then read that memory too.
         values = (source.value if isinstance(source, Expr) else source for source in expr.inputs)
         if any(value is not None and memory_of(value) == memory for value in values):
-            expr()
+            expr.spare()
     for saved in _alive(_SAVED):
         if memory_of(saved.tensor) == memory and saved.tensor._version == saved.version:
             saved.tensor = saved.tensor.clone()
             saved.version = saved.tensor._version
+
+
+def waiting() -> list[Expr]:
+    """Those that are yet to be computed, the oldest first."""
+    return sorted(_alive(_WAITING), key=attrgetter("serial"))
 
 
 def _alive(references: "set[weakref.ref[T]]") -> list[T]:
@@ -261,7 +290,7 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
     return Call(composed, all_rows, [*(weight for call in calls for weight in call.weights), *weights])
 
 
-def _linear(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_rows(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = rows if rows.dtype is weight.dtype else rows.to(weight.dtype)  # They differ under autocast.
     return phases.timed("dense", kernels.linear, rows, weight, bias)
 
@@ -272,7 +301,7 @@ class Linear(Expr):
         self.weight, self.bias, self.dtype, self.shape = weight, bias, weight.dtype, (self.shape[0], weight.shape[0])
 
     def call(self) -> Call:
-        return Call(partial(_linear, self.phases), self.inputs, (self.weight, self.bias))
+        return Call(partial(linear_rows, self.phases), self.inputs, (self.weight, self.bias))
 
 
 class RowWise(Expr):
@@ -287,16 +316,25 @@ class RowWise(Expr):
 class RowMap(Expr):
     """Any function that treats each row by itself. `example` is its result for no rows, which are in `row_dim`."""
 
+    joins_columns = False  # whether it is a `cat` of matrices of one dtype
+
     def __init__(
-        self, executor: Executor, sources: list[Expr | Tensor], function: RowFunction, example: Tensor, row_dim: int
+        self,
+        executor: Executor,
+        sources: list[Expr | Tensor],
+        function: RowFunction,
+        example: Tensor,
+        row_dim: int,
+        weights: Sequence[Tensor] = (),
     ) -> None:
         super().__init__(executor, *sources)
         length = self.shape[getattr(sources[0], "row_dim", 0)]
-        self.function, self.row_dim, self.dtype = function, row_dim, example.dtype
+        self.function, self.weights, self.row_dim, self.dtype = function, weights, row_dim, example.dtype
         self.shape = (*example.shape[:row_dim], length, *example.shape[row_dim + 1 :])
 
     def call(self) -> Call:
-        return Call(lambda *rows: self.function(*rows).contiguous(), self.inputs)
+        function = self.function
+        return Call(lambda *operands: function(*operands).contiguous(), self.inputs, self.weights)
 
 
 def _row_pass(phases: Phases, names: Sequence[str], settings: dict[str, Any], *tensors: Tensor) -> Tensor:
@@ -321,7 +359,7 @@ class Stage(Expr):
             first, source = source, source.inputs[0]
             options.update(first.options)
         if self.order == BIAS and isinstance(source, Linear) and source.is_private_to(self) and source.bias is None:
-            return Call(partial(_linear, self.phases), source.inputs, (source.weight, options["bias"]))
+            return Call(partial(linear_rows, self.phases), source.inputs, (source.weight, options["bias"]))
         rows |= {"x": source} | ({"keys": options.pop("keys")} if "keys" in options else {})
         weights = {name: options.pop(name) for name in ("bias", "weight", "shift") if name in options}
         function = partial(_row_pass, self.phases, [*rows, *weights], options)

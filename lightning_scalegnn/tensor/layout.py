@@ -50,6 +50,7 @@ class Layout:
         # On one rank, in hop order: then work is deferred through all layers, and done only for the first rows.
         self.is_trimmed = False
         self.least_trimmed = 0  # the seeds, if they are known
+        self.has_gathers = False  # whether these are edges, for which some gather has been deferred
         self.merged_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 

@@ -88,8 +88,8 @@ def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
     return ShardedTensor(tensor.to_local().index_select(dim, indices), selection.layout, dim)
 
 
-def take_trimmed(tensor: ShardedTensor, index: ShardedTensor) -> ShardedTensor | None:
-    """The rows at a flat index, computed no further than the last that it names; `None` if that does not apply."""
+def trimmed_for(tensor: ShardedTensor, index: ShardedTensor) -> tuple[Tensor, Tensor] | None:
+    """The rows as far as the last that a flat index names, and its values; `None` if trimming does not apply."""
     if not tensor.rows.is_trimmed or (expr := _untaken(tensor)) is None or index.rows.grid is not tensor.rows.grid:
         return None
     positions, bound = index.to_local(), index.recall(BELOW)
@@ -100,13 +100,14 @@ def take_trimmed(tensor: ShardedTensor, index: ShardedTensor) -> ShardedTensor |
         bound = bound and max(bound, tensor.rows.least_trimmed)
     if bound is None or bound > tensor.rows.length:
         return None
-    rows = first_rows(expr, bound).index_select(tensor.row_dim, positions.to(tensor.device))
-    return ShardedTensor(rows, index.rows, tensor.row_dim)
+    return first_rows(expr, bound), positions.to(tensor.device)
 
 
 def _untaken(tensor: ShardedTensor) -> Expr | None:
     expr = tensor.expression
-    return expr if expr is not None and len(expr.selections) < 2 and may_defer() else None
+    return (
+        expr if expr is not None and len(expr.selections) < 2 and not expr.is_all_or_nothing and may_defer() else None
+    )
 
 
 def whole(tensor: ShardedTensor) -> Tensor:

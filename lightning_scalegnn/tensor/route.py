@@ -57,6 +57,11 @@ class Route:
         """From the layout's local rows to one row for each position."""
         return self.answer(rows.index_select(0, self.indices.to(rows.device)))
 
+    def fetch_distinct(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For a route that is not local: the rows that were named, and which of them each position is."""
+        served = rows.index_select(0, self.indices.to(rows.device))
+        return collectives.all_to_all(served, self._group, self._served, self._asked), self._inverse.to(rows.device)
+
     def answer(self, rows: Tensor) -> Tensor:
         """From one row for each of `indices` to one for each position."""
         if self.is_local:

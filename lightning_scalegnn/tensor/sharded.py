@@ -1,6 +1,7 @@
 """A tensor whose rows are spread over a replica's ranks, with the shape and meaning of the whole."""
 
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -89,9 +90,10 @@ class ShardedTensor(Tensor):
         shape: Shape,
         dtype: torch.dtype,
         device: torch.device,
+        strides: Shape | None = None,
     ) -> "ShardedTensor":
         """A tensor whose local rows are computed when something first needs them."""
-        self = cls._empty(shape, None, dtype, device, rows, row_dim)
+        self = cls._empty(shape, strides, dtype, device, rows, row_dim)
         self.pending = compute
         return self
 
@@ -120,6 +122,12 @@ class ShardedTensor(Tensor):
     def expression(self) -> Expr | None:
         """What will compute the local rows, unless that has happened."""
         return self.pending if isinstance(self.pending, Expr) and self.pending.value is None else None
+
+    @property
+    def is_near_edges(self) -> bool:
+        """Whether it is yet to be computed, as part of messages or from their reduction."""
+        expr = self.expression
+        return expr is not None and (self.rows.has_gathers or expr.scattered_by is not None)
 
     def operand(self) -> "ShardedTensor":
         """The form in which it meets a batch's tensors. Only a table's tensors have another."""
@@ -255,6 +263,11 @@ class ShardedTensor(Tensor):
         if any(frame.f_globals.get("__name__", "").startswith("torch._functorch") for _, frame in frames()):
             raise RuntimeError(_NO_TRANSFORMS)
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
+
+
+def owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
+    tensor.pending, tensor.selections, expr.owner = expr, expr.selections, weakref.ref(tensor)
+    return tensor
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def test_adapting_leaves_no_trace_on_classes_instances_or_pickles():
 
 def test_the_registry_tells_the_planner_each_layers_op():
     layers = [gnn.GCNConv(F, 4), Doubled(F, 4), Squared(F, 4), gnn.SAGEConv(F, 4, aggr="max"), gnn.GATConv(F, 4)]
-    assert [expected_op(layer) for layer in layers] == ["spmm", "spmm", None, None, "attend"]
+    assert [expected_op(layer) for layer in layers] == ["spmm", "spmm", "edgewise", "extremes", "attend"]
 
 
 def test_a_layers_tier_is_the_one_that_its_arguments_led_to():

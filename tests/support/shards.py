@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from datetime import timedelta
 from functools import cache
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
@@ -16,6 +17,7 @@ from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.ops.edgewise.program import CHUNK_BYTES
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
@@ -36,6 +38,11 @@ def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **option
     world = World(torch.device(device), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))
+
+
+def small_chunks(cpu=4096, **sizes):
+    """The tests' graphs then have several chunks of edges on a rank, or on some ranks."""
+    return mock.patch.dict(CHUNK_BYTES, cpu=cpu, **sizes)
 
 
 def sharded_batch(sample, grid):
@@ -75,7 +82,7 @@ def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=
     expected = _values_and_gradients(function, plain, plain_batch(sample).to(grid.device), differentiate)
     grid.run.gathers.clear()
     grid.memo.next_batch()
-    with adapted(module or torch.nn.Module()):
+    with adapted(module or torch.nn.Module()), small_chunks():
         got = _values_and_gradients(function, module, sharded_batch(sample, grid), differentiate)
     for kind, items in expected.items():
         assert len(got[kind]) == len(items)

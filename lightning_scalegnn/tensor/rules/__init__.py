@@ -4,6 +4,7 @@ from lightning_scalegnn.tensor.rules import (
     autograd,
     bags,
     convert,
+    edgewise,
     fusion,
     index,
     join,

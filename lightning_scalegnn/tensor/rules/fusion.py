@@ -3,8 +3,8 @@
 A call is deferred only if its arguments are known to be valid, so an error still points at the user's line.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +17,14 @@ from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, Linear, RowWise, Stage
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, ShardedTensor, writes_in_place
+from lightning_scalegnn.tensor.sharded import (
+    DEFERRING_RULES,
+    Rule,
+    ShardedTensor,
+    TorchFunction,
+    owning,
+    writes_in_place,
+)
 
 # A weight is copied when its use is deferred, as the optimizer may change it first. This bounds the copy.
 _LARGEST_WEIGHT = 1 << 24
@@ -38,11 +45,6 @@ def source_of(tensor: ShardedTensor) -> Expr | Tensor:
 
 def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
     return owning(ShardedTensor.deferred(expr, rows, 0, (rows.length, width), dtype, device), expr)
-
-
-def owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
-    tensor.pending, tensor.selections, expr.owner = expr, expr.selections, weakref.ref(tensor)
-    return tensor
 
 
 def snapshot(tensor: Tensor | None, input: ShardedTensor, dtype: torch.dtype) -> Any:
@@ -70,6 +72,22 @@ def source_as(tensor: ShardedTensor, dtype: torch.dtype) -> Expr | Tensor:
 
 def _autocast_would_widen(input: ShardedTensor) -> bool:
     return input.dtype.itemsize < 4 and torch.is_autocast_enabled(input.device.type)
+
+
+def defer_also(names: str) -> Callable[[Rule], Rule]:
+    """The decorated `rule(func, ...)` is asked for the calls that no earlier one defers."""
+
+    def register(rule: Rule) -> Rule:
+        for func in set(functions(names)):
+            DEFERRING_RULES[func] = partial(_first_of, DEFERRING_RULES[func], rule) if func in DEFERRING_RULES else rule
+        return rule
+
+    return register
+
+
+def _first_of(earlier: Rule, later: Rule, func: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
+    out = earlier(func, *args, **kwargs)
+    return later(func, *args, **kwargs) if out is None else out
 
 
 def defers(names: str) -> Callable[[Deferral], Deferral]:

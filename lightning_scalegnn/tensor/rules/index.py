@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.fallback import mirrored_whole
+from lightning_scalegnn.tensor.gathering import gathered
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import (
@@ -17,12 +18,9 @@ from lightning_scalegnn.tensor.redistribute import (
     SELECTION,
     bounded_as,
     is_vector,
-    on_rows,
-    route_to,
     shard,
     share,
     take,
-    take_trimmed,
     vector_of,
 )
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
@@ -192,10 +190,7 @@ def rows_at(input: ShardedTensor, index: Tensor, wrap: bool = True) -> Tensor:
         longest = max(index.shape)
         return rows_at(input, shard(index, input.rows.block_distributed(longest), index.shape.index(longest)), wrap)
     if isinstance(index, ShardedTensor) and index.dtype != torch.bool:
-        if (out := take_trimmed(input, index)) is not None:
-            return out
-        route = route_to(input.rows, index, wrap=wrap)
-        return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
+        return gathered(input, index, wrap)
     return take(input, selection_by(input, index, wrap))
 
 

@@ -1,6 +1,7 @@
-"""Where rows are trimmed, any other row-wise call on deferred work is deferred too, so that it needs no more rows."""
+"""Other row-wise calls on deferred work are deferred too, where rows are trimmed or edges are computed in chunks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,37 +9,42 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import fusion, pointwise
-from lightning_scalegnn.tensor.rules.registry import argument, functions
-from lightning_scalegnn.tensor.sharded import DEFERRING_RULES, Rule, ShardedTensor, TorchFunction, writes_in_place
+from lightning_scalegnn.tensor.rules.registry import argument
+from lightning_scalegnn.tensor.sharded import ShardedTensor, TorchFunction, owning, writes_in_place
 
 # From a call's first sharded operand and its arguments to the result's row dim, or `None` if it is not row-wise.
 RowDim = Callable[[ShardedTensor, tuple[Any, ...], dict[str, Any]], int | None]
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
-_LARGEST_OPERAND = 1 << 16  # An ordinary one is copied.
+_LARGEST_OPERAND = 1 << 22  # An ordinary one is copied.
 
 
-def _row_map(func: TorchFunction, row_dim: RowDim, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any) -> Tensor | None:
     near = args[0] if args and isinstance(args[0], tuple | list) else args
-    lead = next((arg for arg in near if isinstance(arg, ShardedTensor) and arg.expression is not None), None)
-    if lead is None or not lead.rows.is_trimmed or not lead.is_floating_point():
+    lead = next((arg for arg in near if _is_waiting(arg)), None)
+    if lead is None or not (lead.rows.is_trimmed or lead.is_near_edges):
         return None
-    leaves, spec = tree_flatten((args, kwargs))
-    if writes_in_place(func, kwargs) or not deferred.may_defer() or not all(_suits(leaf, lead) for leaf in leaves):
+    if writes_in_place(func, kwargs) or not deferred.may_defer():
         return None
-    if (dim := row_dim(lead, args, kwargs)) is None:
+    (leaves, spec), takes_weights = tree_flatten((args, kwargs)), row_dim in _WITH_WEIGHTS
+    if lead.is_near_edges and not takes_weights:
+        leaves = [shard(leaf, lead.rows) if _has_rows_of(lead, leaf) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(leaves, spec)
+    if not all(_suits(leaf, lead, takes_weights) for leaf in leaves):
         return None
-    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, ShardedTensor)]
-    sharded = [leaves[at] for at in places]
-    kept = [
-        None if at in places else leaf.clone() if isinstance(leaf, Tensor) else leaf for at, leaf in enumerate(leaves)
-    ]
+    if (dim := row_dim(lead, args, kwargs)) is None or (dim and (lead.is_near_edges or not lead.rows.is_trimmed)):
+        return None
+    tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    sharded = {at: tensor for at, tensor in tensors.items() if isinstance(tensor, ShardedTensor)}
+    ordinary = {at: tensor for at, tensor in tensors.items() if at not in sharded}
+    places, kept = [*sharded, *ordinary], [None if at in tensors else leaf for at, leaf in enumerate(leaves)]
     kind = lead.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
-    def on_rows(*rows: Tensor) -> Tensor:
-        given = dict(zip(places, rows, strict=True))
+    def on_rows(*operands: Tensor) -> Tensor:
+        given = dict(zip(places, operands, strict=True))
         args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(kept)], spec)
         if autocast is None:
             return func(*args, **kwargs)
@@ -47,17 +53,36 @@ def _row_map(func: TorchFunction, row_dim: RowDim, args: tuple[Any, ...], kwargs
 
     try:
         with torch.no_grad():
-            example = on_rows(*(nothing := [_no_rows(tensor) for tensor in sharded]))
+            example = on_rows(*(nothing := [_no_rows(tensor) for tensor in sharded.values()]), *ordinary.values())
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None  # The call's own rule will raise.
     if not isinstance(example, Tensor) or any(example is tensor for tensor in nothing):
         return None
     shape = [*example.shape[:dim], lead.rows.length, *example.shape[dim + 1 :]]
-    expr = deferred.RowMap(lead.executor, [fusion.source_of(tensor) for tensor in sharded], on_rows, example, dim)
-    return fusion.owning(ShardedTensor.deferred(expr, lead.rows, dim, shape, example.dtype, lead.device), expr)
+    sources = [fusion.source_of(tensor) for tensor in sharded.values()]
+    weights = [fusion.snapshot(tensor, lead, tensor.dtype) for tensor in ordinary.values()]
+    expr = deferred.RowMap(lead.executor, sources, on_rows, example, dim, weights)
+    expr.joins_columns = row_dim is _joined and lead.ndim == 2 and {t.dtype for t in nothing} == {example.dtype}
+    return owning(ShardedTensor.deferred(expr, lead.rows, dim, shape, example.dtype, lead.device), expr)
 
 
-def _suits(value: object, lead: ShardedTensor) -> bool:
+def _is_waiting(value: object) -> bool:
+    return isinstance(value, ShardedTensor) and value.expression is not None and value.is_floating_point()
+
+
+def _has_rows_of(lead: ShardedTensor, value: object) -> bool:
+    """Such as PyG's `degree`, which is an ordinary tensor."""
+    if not isinstance(value, Tensor) or (value.ndim, value.layout, value.device) != (
+        lead.ndim,
+        lead.layout,
+        lead.device,
+    ):
+        return False
+    is_usable = type(value) in (Tensor, torch.nn.Parameter, ShardedTensor) and getattr(value, "row_dim", 0) == 0
+    return is_usable and lead.row_dim == 0 and 1 < len(value) == len(lead)
+
+
+def _suits(value: object, lead: ShardedTensor, takes_weights: bool) -> bool:
     """Whether it has the rows of `lead`, or is the same for all of them."""
     if isinstance(value, ShardedTensor):
         is_alike = value.rows is lead.rows and (value.ndim, value.row_dim) == (lead.ndim, lead.row_dim)
@@ -70,7 +95,7 @@ def _suits(value: object, lead: ShardedTensor) -> bool:
     if type(value) in (Tensor, torch.nn.Parameter):
         assert isinstance(value, Tensor)
         dim = value.ndim - lead.ndim + lead.row_dim
-        is_broadcast = value.ndim <= lead.ndim and (dim < 0 or value.size(dim) == 1)
+        is_broadcast = takes_weights or (value.ndim <= lead.ndim and (dim < 0 or value.size(dim) == 1))
         return is_broadcast and value.layout == torch.strided and value.numel() <= _LARGEST_OPERAND
     return isinstance(value, _PLAIN)
 
@@ -96,6 +121,31 @@ def _prelu(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return 0 if (lead.ndim, lead.row_dim) == (2, 0) and lead is args[0] else None
 
 
+def _linear(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    return 0 if lead.ndim > 1 and _is_only_sharded(lead, args, kwargs) else None
+
+
+def _matmul(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    if len(args) != 2 or lead.row_dim or not isinstance(args[0], ShardedTensor) or not isinstance(args[1], Tensor):
+        return None
+    return 0 if (lead.ndim > 2 if isinstance(args[1], ShardedTensor) else lead.ndim > 1 and args[1].ndim <= 2) else None
+
+
+def _norm(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    shape = argument(args, kwargs, 1, "normalized_shape")
+    is_within_rows = isinstance(shape, tuple | list) and len(shape) < lead.ndim
+    return 0 if is_within_rows and _is_only_sharded(lead, args, kwargs) else None
+
+
+def _is_only_sharded(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    others = *args[1:], *kwargs.values()
+    return lead is args[0] and lead.row_dim == 0 and not any(isinstance(other, ShardedTensor) for other in others)
+
+
+def _of_three(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    return lead.row_dim if len(args) == 3 else None
+
+
 def _along(position: int, default: int | None, change: int) -> RowDim:
     """For a call along another dim than the rows'. `change` is the dims that it adds, or unless `keepdim` drops."""
 
@@ -113,25 +163,24 @@ def _along(position: int, default: int | None, change: int) -> RowDim:
     return row_dim
 
 
-def _deferring(earlier: Rule | None, row_dim: RowDim) -> Rule:
-    def rule(func: TorchFunction, *args: Any, **kwargs: Any) -> Tensor | None:
-        if earlier is not None and (out := earlier(func, *args, **kwargs)) is not None:
-            return out
-        return _row_map(func, row_dim, args, kwargs)
-
-    return rule
-
-
+_joined, _WITH_WEIGHTS = _along(1, 0, 0), (_linear, _matmul, _norm)
 _OPERATORS = " ".join(f"__{form}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for form in ("", "r"))
 _ROW_DIMS = {
     f"{pointwise.ARITHMETIC} {pointwise.ACTIVATIONS} {_OPERATORS} __neg__ clone": _each,
+    "__ge__ __gt__ __le__ __lt__ ge gt le lt masked_fill": _each,
     "max min": _of_two,
+    "where": _of_three,
+    "F.linear": _linear,
+    "__matmul__ bmm matmul mm": _matmul,
+    "F.layer_norm F.rms_norm": _norm,
+    "log_softmax softmax": _along(1, None, 0),
+    "torch.norm Tensor.norm linalg.norm linalg.vector_norm": _along(2, None, -1),
     "to float double half bfloat16": _cast,
     "prelu": _prelu,
-    "cat concat concatenate": _along(1, 0, 0),
+    "cat concat concatenate": _joined,
     "stack": _along(1, 0, 1),
     "sum mean amax amin": _along(1, None, -1),
     "F.normalize": _along(2, 1, 0),
 }
 for _names, _row_dim in _ROW_DIMS.items():
-    DEFERRING_RULES.update({func: _deferring(DEFERRING_RULES.get(func), _row_dim) for func in set(functions(_names))})
+    fusion.defer_also(_names)(partial(_row_map, _row_dim))

@@ -29,7 +29,7 @@ from lightning_scalegnn.tensor import ShardedTensor
 from support import ranks, simulated_ranks
 from support.fuzz.programs import ODD_FLAGS, execute, generate
 from support.fuzz.scope import graph, new_net, scope, variables
-from support.shards import make_grid
+from support.shards import make_grid, small_chunks
 
 _AT_ONCE = 25  # programs in one call to the ranks
 _MOST_FAULTS = 8  # Shortening one takes seconds.
@@ -103,7 +103,7 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
                 tensor.to_local()
 
     names = scope(net, next_batch)
-    with adapted(net), warnings.catch_warnings():
+    with adapted(net), small_chunks(128), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The Triton kernel")
         return execute(names, program.lines, backward, after_line=evaluate)

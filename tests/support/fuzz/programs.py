@@ -88,10 +88,19 @@ def _filled(template, pool, shape, rng):
         if field[0] == "k":
             chosen[field] = rng.randint(0, 3) + 2 * len(field[1:])
             continue
+        if field in "Mm":
+            chosen[field] = _message(rng, 3) if field == "m" else f"own[{rng.randrange(7)}]"
+            continue
         test = fits.get(field[0], lambda _: True)
         names = [name for name, tensor in pool.items() if test(tensor) and (field != "v" or name[0] == "v")]
         chosen[field] = rng.choices(names, [1.7**age for age in range(len(names))])[0]
     return template.format(**chosen)
+
+
+def _message(rng, depth):
+    if depth == 0 or rng.random() < 0.25:
+        return rng.choice("ijjt")
+    return re.sub("@", lambda _: _message(rng, depth - 1), rng.choice(templates.MESSAGES))
 
 
 def _array(value):

@@ -75,6 +75,14 @@ def inferred(layer, *args):
     return out.clone()
 
 
+class Passing(gnn.MessagePassing):
+    def forward(self, x, edge_index, edge_attr, message):
+        return self.propagate(edge_index, x=x, t=edge_attr, function=message)
+
+    def message(self, x_i, x_j, t, index, function):
+        return function(x_i, x_j, t, index)
+
+
 class Net(nn.Module):
     def __init__(self, n, f):
         super().__init__()
@@ -85,6 +93,8 @@ class Net(nn.Module):
         self.gate, self.tr = gnn.GATv2Conv(f, f, edge_dim=f), gnn.TransformerConv(f, f, edge_dim=f)
         self.gine, self.lg, self.gcn = gnn.GINEConv(nn.Identity()), gnn.LGConv(), gnn.GCNConv(f, f)
         self.noisy = gnn.GATConv(f, f, dropout=0.3)
+        self.wide, self.top = nn.Linear(3 * f, f), gnn.SimpleConv("max")
+        self.own = nn.ModuleList(map(Passing, ["sum", "mean", "max", "min", "var", "softmax", ["sum", "max"]]))
 
 
 @cache
@@ -114,5 +124,6 @@ def scope(net, next_batch):
     names |= {"net": net, "Reverse": Reverse, "Scale": Scale, "halve": halve, "inferred": inferred}
     names |= {name: partial(getattr(torch, name), device=net.q.device) for name in ("arange", "ones", "tensor")}
     names |= dict(net.named_children()) | dict(net.named_parameters(recurse=False))
+    names["keep"] = lambda tensor: names.update(v19=tensor) or tensor
     names["fresh"] = lambda: variables_of(next_batch())
     return names | names["fresh"]()

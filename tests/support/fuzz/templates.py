@@ -3,6 +3,7 @@
 H: [nodes, features] floats. A: any floats. B: floats of A's shape. R: a mask of A's rows. I: indices of A's rows.
 G: a tensor that needs a gradient. E: edges. W and T: their weights and features. K: any mask. J: any integers.
 V: any tensor. v: one that the program made. U: features of the second node type. k: a small number.
+M: a layer that takes its message as a function. m: a message, made of `MESSAGES`.
 """
 
 
@@ -41,6 +42,19 @@ checkpoint(lambda t: lin(t).relu(), {H}, use_reentrant=False) | checkpoint(lin, 
 checkpoint(lambda t: {H}.detach() @ t, p, use_reentrant=False) | Reverse.apply({H}) | Scale.apply({H}, b)
 torch.autograd.grad({G}.square().sum(), {G2}, retain_graph=True)[0] | {G}.grad * 1 | lin.weight.grad * 1
 torch.autograd.grad({G}.tanh().sum(), {G2}, create_graph=True)[0] | inferred(gat, {H}, {E}) | inferred(gcn, {H}, {E})
+top({H}, {E}) | {H}[{E}[1]] | wide(torch.cat([{H}[{E}[0]], {T}, {H2}[{E}[1]]], 1)) | {H}[{E}[0]] * {T}
+utils.scatter({T} * {H}[{E}[0]], {E}[1], 0, n, 'max') | utils.softmax({T} + {H}[{E}[0]], {E}[1], num_nodes=n)
+""")
+EXPRESSIONS += ["{M}({H}, {E}, {T}, lambda i, j, t, index: {m})"] * 12
+
+# Of an edge's target `i`, source `j` and features `t`. Each `@` is another message. Some look across edges, or store.
+MESSAGES = _split("""
+lin(@) | lin(@).relu_() | wide(torch.cat([@, @, @], -1)) | wide(torch.cat([j, t, i], 1)) | ln(@) | @.tanh() | @.relu()
+(@ + @) | (@ * @) | (@ - b) | (@ / 2) | (@).matmul(p) | @.detach() | @.softmax(-1) | (@ * @.sum(-1, keepdim=True))
+torch.where(@ > 0.123, @, @) | (@.unsqueeze(1) * @.unsqueeze(2)).mean(1) | (@ * @[:, :1]) | @.view(-1, 1, f).flatten(1)
+(@ * utils.softmax(@.mean(-1), index, num_nodes=n).view(-1, 1)) | utils.softmax(@, index, num_nodes=n)
+@.mul(2).add_(1) | utils.scatter(@, index, 0, n, 'mean')[index] | bn(@) | (@ - @.mean(0)) | @.softmax(0)
+keep(@) | keep(@)
 """)
 
 STATEMENTS = _split("""

@@ -1,0 +1,91 @@
+"""Messages of a layer's own give PyG's numbers, and need nothing of size edges x features."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.tensor.redistribute import whole
+from support import graphs
+from support.cases.messages import CASES, IN_CHUNKS, MLP, WHOLE, WIDTH, Own, applying, check
+from support.marks import long
+from support.shards import make_grid, on_ranks, plain_batch, sharded_batch, small_chunks
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("axes", [(1, 1, 1), (1, 2, 2), *long((3, 1, 1), (2, 2, 2))])
+def test_messages_equal_pyg(name, axes):
+    assert not CASES.result(name, axes)
+
+
+@pytest.mark.parametrize("name", ["several at once", "a softmax for each head", "a detached end", "fused max"])
+@pytest.mark.parametrize("edges", [graphs.tiny().edge_index, torch.tensor([[0, 1, 2, 3, 4, 5] * 40, [2] * 240])])
+def test_ranks_without_edges_keep_step_with_one_that_has_many(name, edges):
+    data = graphs.tiny()
+    data.edge_index, data.edge_attr = edges, torch.randn(edges.size(1), 3, generator=torch.Generator().manual_seed(0))
+    del data.edge_weight
+    assert on_ranks((2, 2, 1), check, CASES[name], data) == [{}] * 4
+
+
+class LargestTensor(TorchDispatchMode):
+    floats = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        for tensor in tree_leaves(out):
+            if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_floating_point():
+                self.floats = max(self.floats, tensor.untyped_storage().nbytes() // tensor.itemsize)
+        return out
+
+
+def floats_for_each_edge(case):
+    """In the largest tensor of a step."""
+    data, module = graphs.directed(40, 3000), case[0]()
+    data.edge_index[1] = torch.arange(data.num_edges) * 7 % 40  # A hub's edges would be one chunk.
+    batch = sharded_batch(data, make_grid((1, 1, 1)))
+    with adapted(module), small_chunks(1 << 14), LargestTensor() as largest:
+        sum(out.square().sum() for out in tree_leaves(applying(case[1])(module, batch))).backward()
+    return largest.floats / data.num_edges
+
+
+@pytest.mark.parametrize("name", IN_CHUNKS)
+def test_no_tensor_has_all_messages(name):
+    assert floats_for_each_edge(IN_CHUNKS[name]) < WIDTH / 2
+
+
+def test_a_message_that_looks_across_edges_is_computed_whole():
+    assert floats_for_each_edge(WHOLE["a batch norm"]) >= WIDTH
+
+
+def with_dropout(grid, chunk_bytes):
+    torch.manual_seed(0)
+    layer = Own(f"F.dropout(F.dropout({MLP}, 0.3).view(-1, 3, 4), 0.5)")
+    batch = sharded_batch(graphs.directed(), grid)
+    grid.run.random.start_batch((0, 0))
+    with adapted(layer), small_chunks(chunk_bytes):
+        out = layer(batch.x.requires_grad_(), batch.edge_index, batch.edge_attr)
+        return whole(out).detach(), whole(torch.autograd.grad(out.square().sum(), batch.x)[0])
+
+
+def test_dropout_depends_on_neither_the_chunks_nor_the_grid():
+    expected = with_dropout(make_grid((1, 1, 1)), 1 << 30)
+    assert 0.02 < (expected[0][:-2] == 0).float().mean() < 0.5
+    assert_close(with_dropout(make_grid((1, 1, 1)), 2048), expected, rtol=1e-4, atol=1e-3)
+    assert_close(on_ranks((2, 1, 1), with_dropout, 2048)[0], expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("aggregation", ["mean", "max"])
+def test_autocast_gives_pygs_dtype_and_nearly_its_numbers(aggregation):
+    torch.manual_seed(0)
+    layer, sample, results = Own(MLP, aggregation), graphs.sample_of(graphs.directed()), []
+    for batch in (plain_batch(sample), sharded_batch(sample, make_grid((1, 1, 1)))):
+        with adapted(layer), small_chunks(), torch.autocast("cpu"):
+            out = layer(batch.x, batch.edge_index, batch.edge_attr)
+            loss = out.float().square().sum()
+        results.append((out.dtype, loss.detach(), torch.autograd.grad(loss, layer.first.weight)[0]))
+    (dtype, loss, grad), (own_dtype, own_loss, own_grad) = results
+    assert own_dtype == dtype == torch.bfloat16
+    assert_close(own_loss, loss, rtol=0.02, atol=0)
+    assert (own_grad - grad).norm() < 0.15 * grad.norm()
