@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import GPSConv, GroupAddRev, HeteroDictLinear, HeteroLinear, MessagePassing
 from torch_geometric.nn.models.polynormer import Polynormer
 from torch_geometric.nn.models.sgformer import SGModule
 
-from lightning_scalegnn.layers import message_passing
-from lightning_scalegnn.layers.attention import linear
+from lightning_scalegnn.layers import message_passing, relations, reversible
+from lightning_scalegnn.layers.attention import linear, padded
 from lightning_scalegnn.layers.message_passing import Method
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode
@@ -35,6 +35,13 @@ _REPLACEMENTS: dict[type, dict[str, Method]] = {
     nn.SyncBatchNorm: {"forward": _sync_batch_norm},
     SGModule: {"forward": linear.forward},
     Polynormer: {"forward": linear.forward},
+    GPSConv: {"forward": padded.forward},
+    GroupAddRev: {"_fn_apply": reversible.apply},
+}
+# A subclass's own method may take other arguments, and do anything.
+_OF_STOCK_FORWARD: dict[object, Method] = {
+    HeteroLinear.forward: relations.typed_linear,
+    HeteroDictLinear.forward: relations.dict_linear,
 }
 
 
@@ -74,6 +81,8 @@ def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Method]]:
         for layer_class, replacements in _REPLACEMENTS.items():
             if isinstance(layer, layer_class):
                 yield from ((layer, name, replacement) for name, replacement in replacements.items())
+        if (replacement := _OF_STOCK_FORWARD.get(type(layer).forward)) is not None:
+            yield layer, "forward", replacement
 
 
 @contextmanager

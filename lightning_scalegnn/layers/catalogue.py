@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch_geometric.nn as gnn
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
@@ -35,7 +35,7 @@ _NORMALISING_FORWARDS: dict[object, Callable[[MessagePassing], int]] = {
 
 _ATTENTION_LAYERS = (gnn.GATConv, gnn.GATv2Conv, gnn.TransformerConv)
 # Their sums are over softmax weights, which a sample does not bias.
-_SOFTMAX_LAYERS = (*_ATTENTION_LAYERS, gnn.AGNNConv, gnn.PointTransformerConv, gnn.SuperGATConv)
+_SOFTMAX_LAYERS = (*_ATTENTION_LAYERS, gnn.AGNNConv, gnn.HGTConv, gnn.PointTransformerConv, gnn.SuperGATConv)
 
 _BY_DEGREE = (
     *(gnn.APPNP, gnn.ARMAConv, gnn.ChebConv, gnn.FAConv, gnn.GCN2Conv, gnn.GCNConv, gnn.LGConv, gnn.MixHopConv),
@@ -98,6 +98,14 @@ def is_stock_attention(layer: MessagePassing) -> bool:
     return attention_class(layer) is not None
 
 
+def is_stock_hgt(layer: MessagePassing) -> bool:
+    names = "forward", "message", "_cat", "_construct_src_node_feat"
+    if not isinstance(layer, gnn.HGTConv) or any(method(layer, n) is not getattr(gnn.HGTConv, n) for n in names):
+        return False
+    are_plain = all(type(lin) is gnn.HeteroLinear and not _has_module_hooks(lin) for lin in (layer.k_rel, layer.v_rel))
+    return are_plain and layer.flow == "source_to_target" and _is_unwatched(layer)
+
+
 def attention_class(layer: MessagePassing) -> type | None:
     """The attention layer of PyG's whose very code this one runs, or `None`."""
     stock = next((stock for stock in _ATTENTION_LAYERS if isinstance(layer, stock)), None)
@@ -122,10 +130,13 @@ def _has_hooks(layer: MessagePassing) -> bool:
 
 def is_plain_linear(linear: gnn.Linear, x: object) -> bool:
     """Whether the weight may be applied to `x` in another way than by a call, with nobody watching."""
-    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    if type(linear) is not gnn.Linear or "forward" in vars(linear) or any(getattr(linear, name) for name in hooks):
+    if type(linear) is not gnn.Linear or "forward" in vars(linear) or _has_module_hooks(linear):
         return False
     return isinstance(x, Tensor) and x.shape[1:] == linear.weight.shape[1:]
+
+
+def _has_module_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, f"_{way}{pre}_hooks") for way in ("forward", "backward") for pre in ("", "_pre"))
 
 
 def sends_rows(layer: MessagePassing) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.layers import catalogue, messages, products
-from lightning_scalegnn.layers.attention import convs
+from lightning_scalegnn.layers.attention import convs, typed
 from lightning_scalegnn.layers.call import LayerCall
 
 Method = Literal["forward", "propagate"]
@@ -27,6 +27,7 @@ class Lowering(NamedTuple):
 
 LOWERINGS = [
     Lowering("forward", "attend", catalogue.is_stock_attention, convs.attention),
+    Lowering("forward", "attend", catalogue.is_stock_hgt, typed.attention),
     Lowering("forward", "spmm", catalogue.has_neighbours_and_root, products.neighbours_and_root),
     Lowering("forward", "spmm", catalogue.normalises, products.normalised),
     Lowering("propagate", "spmm", catalogue.is_fusable, products.weighted_sum),

@@ -10,12 +10,12 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, RGCNConv
 from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
-from lightning_scalegnn.layers import catalogue, fused, rescale
+from lightning_scalegnn.layers import catalogue, fused, relations, rescale
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
 from lightning_scalegnn.layers.lowering import lowerings
 from lightning_scalegnn.layers.messages import start_general
@@ -45,7 +45,8 @@ def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: objec
                 arguments = dict(zip(names, args, strict=False)) | kwargs
                 if (out := lowering.lower(LayerCall(layer, plain, arguments, like))) is not None:
                     return out
-            return plain(*args, **kwargs)
+            with relations.without_segment_matmul() if isinstance(layer, RGCNConv) else _NOTHING:
+                return plain(*args, **kwargs)
 
 
 def propagate(layer: MessagePassing, plain: Method, edge_index: Any, *args: object, **kwargs: Any) -> object:

@@ -7,10 +7,10 @@ This one lets go of each as soon as it has been used.
 from typing import Any
 
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import FastRGCNConv, MessagePassing
 
 from lightning_scalegnn.comm import Tier
-from lightning_scalegnn.layers import catalogue, rescale
+from lightning_scalegnn.layers import catalogue, relations, rescale
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
 from lightning_scalegnn.tensor import Layout, ShardedTensor
 
@@ -34,7 +34,10 @@ def propagate(call: LayerCall) -> object:
     collected.clear()
     out = layer.message(**for_message)
     for_message.clear()
-    out = layer.aggregate(out, **for_aggregate)
+    is_by_relation = catalogue.method(layer, "aggregate") is FastRGCNConv.aggregate
+    out = (
+        relations.by_relation(layer, out, **for_aggregate) if is_by_relation else layer.aggregate(out, **for_aggregate)
+    )
     for_aggregate.clear()
     out = layer.update(out, **for_update)
     return RETURNED_NONE if out is None else out

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.ops.edgewise import Ends
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import CacheKey
@@ -10,6 +11,7 @@ from lightning_scalegnn.tensor.deferred import Expr
 from lightning_scalegnn.tensor.edgewise import Gather
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import on_rows, route_to, trimmed_for
+from lightning_scalegnn.tensor.route import checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor, owning
 
 _ENDS = CacheKey[Ends]()
@@ -44,6 +46,27 @@ def gathered(input: ShardedTensor, index: ShardedTensor, wrap: bool) -> ShardedT
         source, positions = route_to(input.rows, index, wrap=wrap).fetch_distinct(input.to_local())
         ends = Ends(positions, len(source))
     return _deferred(input, index, source, ends)
+
+
+def looked_up(table: Tensor, index: ShardedTensor, wrap: bool) -> ShardedTensor | None:
+    """An ordinary tensor's rows for each edge, such as its relation's weight; `None` if that should not wait."""
+    edges, grid = index.rows, index.rows.grid
+    is_plain = (
+        type(table) in (Tensor, torch.nn.Parameter) and table.layout == torch.strided and table.device == grid.device
+    )
+    if not (is_plain and edges.has_gathers and table.is_floating_point() and index.shape == (edges.length,)):
+        return None
+    if index.dtype != torch.long or len(table) >= len(index) or table.shape[1:].numel() < 2 or not deferred.may_defer():
+        return None
+
+    def checked() -> Ends:
+        rows = edges.block_distributed(len(table), like_nodes=False)
+        return Ends(checked_positions(rows, index.to_local(), wrap).clone(), len(table))
+
+    expr = Gather(index.executor, enter(table, grid).clone(), index.remember(_ENDS, checked, len(table), wrap))
+    return owning(
+        ShardedTensor.deferred(expr, edges, 0, (len(index), *table.shape[1:]), table.dtype, table.device), expr
+    )
 
 
 def _may_wait(input: ShardedTensor, index: ShardedTensor) -> bool:

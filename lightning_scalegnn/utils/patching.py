@@ -1,4 +1,4 @@
-"""Changes one of the Trainer's objects for the length of a run."""
+"""Changes an attribute of another package's object for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

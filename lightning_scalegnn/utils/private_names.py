@@ -32,7 +32,8 @@ NAMES = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.utils._python_dispatch": "return_and_correct_aliasing",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
-    "torch_geometric.nn": "MessagePassing._check_input MessagePassing._collect",
+    "torch_geometric.nn": "GroupAddRev._fn_apply HGTConv._cat HGTConv._construct_src_node_feat "
+    "MessagePassing._check_input MessagePassing._collect",
     "torchmetrics.metric": "gather_all_tensors",
     "lightning.fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
     "lightning.fabric.strategies.launchers.multiprocessing": "_disable_module_memory_sharing",

@@ -66,7 +66,7 @@ def _edges(call: LayerCall, pair: Sequence[Tensor], with_weights: bool) -> Edges
     layer, _, arguments, like = call
     edge_index, features, size = arguments["edge_index"], arguments.get("edge_attr"), arguments.get("size")
     is_gat = isinstance(layer, GATConv)
-    if len(pair) != 2 or not _is_matrix(pair[0]) or not (_is_matrix(pair[1]) or (is_gat and pair[1] is None)):
+    if len(pair) != 2 or not is_matrix(pair[0]) or not (is_matrix(pair[1]) or (is_gat and pair[1] is None)):
         return None
     if not isinstance(edge_index, Tensor):
         return None
@@ -85,7 +85,7 @@ def _edges(call: LayerCall, pair: Sequence[Tensor], with_weights: bool) -> Edges
     return edges._replace(weight=features, may_be_cut=not with_weights)
 
 
-def _is_matrix(x: object) -> bool:
+def is_matrix(x: object) -> bool:
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         return False
     return x.ndim == 2 and x.is_floating_point() and getattr(x, "row_dim", 0) == 0
@@ -94,7 +94,7 @@ def _is_matrix(x: object) -> bool:
 def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bool:
     is_flat = features.ndim == 1 and not isinstance(layer, TransformerConv)
     matrix = features[:, None] if is_flat else features
-    fits = _is_matrix(matrix) and len(matrix) == num_edges and catalogue.is_plain_linear(layer.lin_edge, matrix)
+    fits = is_matrix(matrix) and len(matrix) == num_edges and catalogue.is_plain_linear(layer.lin_edge, matrix)
     fits = fits and layer.lin_edge.bias is None  # PyG's own has none, and the kernels take none.
     return fits and (matrix.dtype == layer.lin_edge.weight.dtype or torch.is_autocast_enabled(matrix.device.type))
 

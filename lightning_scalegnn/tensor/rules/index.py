@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.fallback import mirrored_whole
-from lightning_scalegnn.tensor.gathering import gathered
+from lightning_scalegnn.tensor.gathering import gathered, looked_up
 from lightning_scalegnn.tensor.layout import Selection
 from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import (
@@ -220,6 +220,12 @@ def _ordinary_at(input: Tensor, index: _Index) -> Tensor:
         return input[index.tensor_key(index.tensors)]
     if isinstance(first, ShardedTensor) and first.dtype == torch.bool:
         return shard(input, first.rows, start + first.row_dim)[index.tensor_key(index.tensors)]
+    if (
+        isinstance(first, ShardedTensor)
+        and list(index.tensors) == [0]
+        and (out := looked_up(input, first, True)) is not None
+    ):
+        return out
     require(list(index.tensors) == list(range(start, start + len(tensors))))
     operands = broadcast_locals(tensors, {})
     if operands is None or any(tensor.dtype == torch.bool for tensor in tensors):
@@ -274,6 +280,8 @@ def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
     require(index.ndim == 1 and index.dtype in (torch.long, torch.int) and input.layout == torch.strided)
     if not isinstance(input, ShardedTensor):
         index = sharded(index)
+        if dim == 0 and (out := looked_up(input, index, wrap=False)) is not None:
+            return out
         return index.like(share(input, index.rows, None).index_select(dim, index.to_local()), dim)
     if dim != input.row_dim:
         return input.like(input.to_local().index_select(dim, share(index, input.rows, None)))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
@@ -120,3 +121,27 @@ def attention_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, 
     require(query.row_dim < query.ndim - 2 and query.ndim == key.ndim == value.ndim)
     require(options.get("attn_mask") is None and not options.get("dropout_p"))
     return query.like(func(*(share(t, query.rows, query.row_dim) for t in (query, key, value)), **options))
+
+
+@rule("F.multi_head_attention_forward")
+def heads_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+    """For `[sequence, rows, features]`."""
+    rows, padding, dropout = sharded(query).rows, options.pop("key_padding_mask"), args[7]
+    require(query.ndim == 3 and not (dropout and options["training"]))
+    require(all(options[name] is None for name in ("static_k", "static_v")))
+    require(options["attn_mask"] is None or options["attn_mask"].ndim == 2)
+
+    def local(tensor: Tensor, dim: int) -> Tensor:
+        own = loaded(share(tensor, rows, dim))
+        return (
+            own if rows.size else torch.cat([own, own.sum(dim, keepdim=True, dtype=own.dtype)], dim)
+        )  # It needs a row.
+
+    inputs = {id(tensor): tensor for tensor in (query, key, value)}
+    inputs = {name: local(tensor, 1) for name, tensor in inputs.items()}
+    args, options = tree_map(lambda weight: share(weight, rows, None), (args, options))
+    options["key_padding_mask"] = None if padding is None else local(padding, 0)
+    out, weights = func(inputs[id(query)], inputs[id(key)], inputs[id(value)], *args, **options)
+    return ShardedTensor(out[:, : rows.size], rows, 1), None if weights is None else ShardedTensor(
+        weights[: rows.size], rows
+    )

@@ -100,6 +100,8 @@ IN_CHUNKS = {
     ),
     "GINEConv": after_linear(lambda: gnn.GINEConv(mlp(WIDTH), edge_dim=EDGE_FEATURES), "m[1](m[0](x), e, a)"),
     "PNAConv": after_linear(lambda: gnn.PNAConv(WIDTH, WIDTH, towers=2, **PNA)),
+    "a weight for each relation": after_linear(lambda: gnn.FastRGCNConv(WIDTH, WIDTH, 2), "m[1](m[0](x), e, e[0] % 2)"),
+    "RGATConv": after_linear(lambda: gnn.RGATConv(WIDTH, WIDTH, 2), "m[1](m[0](x), e, e[0] % 2)"),
     "by hand": (ByHand, "m(x, e, a)"),
     "fused max": after_linear(lambda: gnn.SAGEConv(WIDTH, 4, aggr="max"), "m[1](m[0](x).relu(), e)"),
     "fused min": after_linear(lambda: gnn.SimpleConv("min"), "m[1](m[0](x).round(), e)"),
