@@ -17,7 +17,16 @@ from lightning_scalegnn.ops.executor import Executor, Product
 from lightning_scalegnn.ops.extremes import Extreme, extremes, of_block
 from lightning_scalegnn.ops.spmm import local_product, multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
-from lightning_scalegnn.tensor.deferred import Call, Expr, may_defer, rows_of, saving_for_writes, select
+from lightning_scalegnn.tensor.deferred import (
+    Call,
+    Expr,
+    Linear,
+    linear_rows,
+    may_defer,
+    rows_of,
+    saving_for_writes,
+    select,
+)
 from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_as
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, spmm
@@ -107,6 +116,27 @@ class _LocalProduct(Expr):
         block = self.block.first_rows(count)
         return Call(lambda columns: self.finish(block, columns).to(self.dtype), self.inputs), [block.matrix.num_cols]
 
+    def then_linear(self, count: int, weight: Tensor, bias: Tensor | None) -> tuple[Call, list[int]] | None:
+        """A·(X·V + c)·W is (A·X)·(V·W) + (A·1)·(c·W), which spares the outermost hop, the largest, a linear layer."""
+        first = self.inputs[0]
+        if not isinstance(first, Linear) or first.owner() is not None or first.value is not None or self.selections:
+            return None
+        source, block = first.inputs[0], self.block.first_rows(count)
+        is_exact = weight.dtype == first.weight.dtype == self.dtype and weight.itemsize >= 4
+        if not is_exact or first.records_grad != self.records_grad or block.matrix.num_cols < 2 * block.matrix.shape[0]:
+            return None
+        finish, phases = self.finish, self.phases
+
+        def merged(columns: Tensor, inner: Tensor, shift: Tensor | None, outer: Tensor, bias: Tensor | None) -> Tensor:
+            out = linear_rows(phases, finish(block, columns.to(inner.dtype)), outer @ inner, bias)
+            return (
+                out
+                if shift is None
+                else out.addmm(block.matrix.row_sums().to(out.dtype)[:, None], (outer @ shift)[None])
+            )
+
+        return Call(merged, [source], (first.weight, first.bias, weight, bias)), [block.matrix.num_cols]
+
     def compute(self, indices: Tensor | None) -> Tensor:
         matrix, columns = self.block.matrix, rows_of(self.inputs[0], None)
         if indices is not None and not matrix.indptr.is_cpu:  # The host would have to wait for a smaller block's size.
@@ -124,6 +154,9 @@ class _LocalProduct(Expr):
 
 
 class _LocalExtremes(_LocalProduct):
+    def then_linear(self, count: int, weight: Tensor, bias: Tensor | None) -> None:
+        return None
+
     def compute(self, indices: Tensor | None) -> Tensor:
         return select(self.finish(self.block, rows_of(self.inputs[0], None)), indices)
 

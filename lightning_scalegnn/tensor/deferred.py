@@ -151,7 +151,15 @@ class Expr:
     def call_for(self, count: int) -> tuple[Call, list[int]]:
         """A call that gives at least the first `count` rows, and how many it needs of each of its own `rows`."""
         call = Call(self, ()) if self.is_all_or_nothing else self.call()
+        if is_linear(call.function) and isinstance(source := call.rows[0], Expr) and source.is_private_to(self):
+            weight, bias = call.weights
+            if weight is not None and (merged := source.then_linear(count, weight, bias)) is not None:
+                return merged
         return call, [count] * len(call.rows)
+
+    def then_linear(self, count: int, weight: Tensor, bias: Tensor | None) -> tuple[Call, list[int]] | None:
+        """`call_for` of a linear layer on these rows, if the two together are cheaper."""
+        return None
 
     @property
     def width(self) -> int:
@@ -293,6 +301,10 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
 def linear_rows(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = rows if rows.dtype is weight.dtype else rows.to(weight.dtype)  # They differ under autocast.
     return phases.timed("dense", kernels.linear, rows, weight, bias)
+
+
+def is_linear(function: Callable[..., Tensor]) -> bool:
+    return getattr(function, "func", None) is linear_rows
 
 
 class Linear(Expr):

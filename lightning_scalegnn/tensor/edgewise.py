@@ -15,7 +15,7 @@ from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.edgewise import CHUNK, Access, Chunk, Ends, Program, Reduction
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.tensor import deferred
-from lightning_scalegnn.tensor.deferred import Call, Expr, Linear, RowMap, RowWise, Stage, rows_of
+from lightning_scalegnn.tensor.deferred import Call, Expr, Linear, RowMap, RowWise, Stage, is_linear, rows_of
 
 
 class Gather(Expr):
@@ -173,7 +173,7 @@ class _Compiler:
         if isinstance(expr, Scatter):
             return self._scattered(expr, passes)
         function, sources, weights = expr.call()
-        if _is_linear(function) and (parts := self._parts(expr, sources[0])):
+        if is_linear(function) and (parts := self._parts(expr, sources[0])):
             weight, bias = weights
             assert weight is not None
             return self._linear_before_gather(function, parts, weight, bias)
@@ -188,7 +188,7 @@ class _Compiler:
         if is_last and scatter.how == "sum" and _is_dense(scatter.ends):
             assert isinstance(source, Expr)
             function, (rows, *_), weights = source.call()
-            if _is_linear(function) and not self._parts(source, rows):
+            if is_linear(function) and not self._parts(source, rows):
                 slots = [program.read(weight, Access.ALL) for weight in weights if weight is not None]
                 slots = [CHUNK, self._slot(rows, Access.EDGES), *slots]
                 self._saves_memory = True
@@ -227,10 +227,6 @@ class _Compiler:
                 columns = program.read(weight[:, start:stop].contiguous(), Access.ALL)
                 terms.append(program.call(partial(linear, bias=None), [self._slot(part, Access.EDGES), columns]))
         return program.call(_sum, terms)
-
-
-def _is_linear(function: Callable[..., Tensor]) -> bool:
-    return getattr(function, "func", None) is deferred.linear_rows
 
 
 def _is_dense(ends: Ends) -> bool:

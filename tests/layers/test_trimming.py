@@ -75,6 +75,7 @@ TRIMMED = {
     "gcn": residual(gnn.GCNConv),
     "weighted gcn": residual(gnn.GCNConv, WEIGHTED),
     "graph conv": residual(gnn.GraphConv, WEIGHTED),
+    "max": basic(gnn.GraphSAGE, aggr="max"),
     "gin": basic(gnn.GIN, train_eps=True),
     "gat": basic(gnn.GAT, heads=2),
     "gat with edges": residual(gnn.GATConv, FEATURED, edge_dim=EDGE_FEATURES, residual=True),
@@ -99,7 +100,6 @@ WHOLE = {
     "centred": between(lambda _, h: h - h.mean(0)),
     "written rows": between(lambda _, h: h.index_fill_(0, torch.tensor([1, 7], device=h.device), 0)),
     "backwards": residual(gnn.GCNConv, flow="target_to_source"),
-    "max": residual(gnn.SAGEConv, aggr="max"),
     "all rows afterwards": lambda: Afterwards(lambda h, out, loss: loss + out.square().mean() + h.mean()),
     "more rows afterwards": lambda: Afterwards(
         lambda h, out, loss: loss + out[:6].mean() + h[:2].mean() + out[:7].std()
@@ -162,6 +162,26 @@ def test_results_are_pygs_and_no_layer_computes_more_rows_than_it_must(name, is_
 def test_other_precisions_equal_pygs(name, precision):
     got, expected = (fit(name, strategy, precision=precision)[0] for strategy in ("scalegnn", "auto"))
     assert_same([got], expected, 1e-9 if precision == "64-true" else 0.05)  # bf16 has eight bits.
+
+
+class Encoded(nn.Module):
+    def __init__(self, conv, keeps):
+        super().__init__()
+        self.encoder, self.conv, self.keeps = nn.Linear(FEATURES, HIDDEN), conv(HIDDEN, CLASSES), keeps
+
+    def forward(self, x, edge_index):
+        hidden = self.encoder(x)
+        self.kept = hidden if self.keeps else None
+        return self.conv(hidden, edge_index)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("conv", [gnn.SAGEConv, gnn.GCNConv, gnn.GraphConv])
+def test_an_encoder_that_nobody_holds_is_applied_after_the_first_product(conv, keeps):
+    with mock.patch.dict(CASES, encoded=(lambda: Seeds(Encoded(conv, keeps)), graphs.directed, {})):
+        got, rows = fit("encoded", "scalegnn")
+        assert_same([got], fit("encoded", "auto")[0])
+    assert (max(rows[0]) > LOADING["batch_size"]) == keeps
 
 
 def test_edges_that_the_module_drops_are_trimmed_too():
