@@ -30,6 +30,7 @@ BENCHMARKS = [
     "simulation",
     "attention",
     "messages",
+    "mesh",
     "transformer",
     "offload",
     "table",

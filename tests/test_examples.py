@@ -38,6 +38,15 @@ def test_a_link_predictor_in_time_beats_the_most_popular_items_on_two_replicas()
     assert first == second and first["test_auroc"] > max(0.8, first["most_popular"])
 
 
+def test_a_mesh_model_learns_a_wave_without_gathering():
+    def run():
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            return runpy.run_path(str(EXAMPLES / "waves.py"))["main"](["--side", "46", "--steps", "30"])
+
+    first, second = ranks.run(2, run)
+    assert first == second and first["test_error"] < first["no_change"] / 10
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_starts_its_own_ranks(script, tmp_path):

@@ -1,7 +1,7 @@
 """From an `edge_index` and its weights to this rank's adjacency block."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,13 +15,9 @@ from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling import LocalSubgraph
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
-from lightning_scalegnn.tensor.copies import Copy, find_equal
+from lightning_scalegnn.tensor.copies import once_for
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr
-
-T = TypeVar("T")
-
-_KNOWN_EDGES = 4  # sets of ordinary edges of one shape whose blocks are kept
 
 
 class _Pattern(NamedTuple):
@@ -53,17 +49,7 @@ def as_sharded(edge_index: Tensor, like: Layout) -> ShardedTensor:
     def distribute() -> ShardedTensor:
         return shard(edge_index, like.block_distributed(edge_index.size(1), like_nodes=False), 1)
 
-    return once_for([edge_index], like, distribute)
-
-
-def once_for(arrays: Sequence[Tensor], like: Layout, build: Callable[[], T]) -> T:
-    """`build()`, or an earlier result for ordinary tensors with the same values."""
-    shapes = tuple((array.shape, array.dtype, array.device) for array in arrays)
-    known: list[tuple[Copy, T]] = like.grid.memo.get(("ordinary edges", like.nodes, shapes), list)
-    if (result := find_equal(known, arrays)) is None:
-        result = build()
-        known[:] = [*known[1 - _KNOWN_EDGES :], (Copy(arrays), result)]
-    return result
+    return once_for([edge_index], like.grid.memo, ("ordinary edges", like.nodes), distribute)
 
 
 class Edges(NamedTuple):

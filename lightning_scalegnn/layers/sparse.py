@@ -7,8 +7,9 @@ from torch import Tensor
 from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
 from lightning_scalegnn.layers import fused
-from lightning_scalegnn.layers.edges import Edges, once_for
+from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
+from lightning_scalegnn.tensor.copies import once_for
 from lightning_scalegnn.tensor.rules.registry import functions, require
 from lightning_scalegnn.tensor.sharded import RULES, Rule
 from lightning_scalegnn.tensor.sparse import SPARSE_RULES
@@ -33,7 +34,8 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     if adj_t.requires_grad or adj_t.layout not in _ARRAYS:
         return distribute()
     description = torch.tensor([*adj_t.shape, list(_ARRAYS).index(adj_t.layout)], device="cpu")
-    return once_for([description, *(array(adj_t) for array in _ARRAYS[adj_t.layout])], like, distribute)
+    arrays = [description, *(array(adj_t) for array in _ARRAYS[adj_t.layout])]
+    return once_for(arrays, like.grid.memo, ("ordinary edges", like.nodes), distribute)
 
 
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:

@@ -32,6 +32,7 @@ from lightning_scalegnn.sampling.neighbours import as_given
 from lightning_scalegnn.strategy.feed import Feed, Prepared
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
+from lightning_scalegnn.strategy.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 
@@ -43,8 +44,8 @@ _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its grap
 class Batches:
     """Lasts for one run."""
 
-    def __init__(self, pool: GridPool, dtype: Dtype, report: Report) -> None:
-        self._pool, self._dtype, self._report = pool, dtype, report
+    def __init__(self, pool: GridPool, dtype: Dtype, report: Report, tensors: PlainTensors | None = None) -> None:
+        self._pool, self._dtype, self._report, self._tensors = pool, dtype, report, tensors
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
 
@@ -108,7 +109,9 @@ class Batches:
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:
-        """Each graph in the batch is sharded. Anything else stays whole, which is exact but not shared."""
+        """Each graph in the batch is sharded. Unless plain tensors are too, they stay whole: exact, but not shared."""
+        if self._tensors is not None:
+            self._tensors.forget()
         if _contains_shards(batch):
             return batch
         replica = self._pool.replica(training)
@@ -131,8 +134,14 @@ class Batches:
             return _with_values(data, batch.values(), grid)
 
         batch = apply_to_collection(batch, (Data, HeteroData), sharded)
-        if not grids and replica.size > 1:
-            self._report.whole_batch(batch)
+        is_split = bool(grids)
+        if not is_split and self._tensors is not None:
+            grid = self._pool.grid(self._pool.flat_grid(training).shape, self._pool.offloader)
+            grid.memo.next_batch()
+            self._pool.current[training] = CurrentBatch(grid)
+            batch, is_split = self._tensors.sharded(batch, grid)
+        if not is_split and replica.size > 1:
+            self._report.whole_batch(batch, self._tensors is not None)
         return batch
 
     def _grid(self, training: bool, workload: Callable[[], Workload], may_tile: bool = False) -> Grid:

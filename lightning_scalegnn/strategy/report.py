@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from torch import nn
 
+from lightning_scalegnn.batch.tensors import MIN_LENGTH
 from lightning_scalegnn.comm import Grid, GridShape, Tier
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.graph import TypedGraph
@@ -138,12 +139,14 @@ class Report:
                 f"ranks. `ScaleGNNStrategy(data_parallel={world_size // best})` would be faster."
             )
 
-    def whole_batch(self, batch: object) -> None:
+    def whole_batch(self, batch: object, shards_tensors: bool) -> None:
         if self._is_new("whole"):
+            lacks = f", and no tensor or buffer has a dim of {MIN_LENGTH:,} or more" if shards_tensors else ""
+            option = "" if shards_tensors else " pass `shard_tensors=True` to split plain tensors and buffers,"
             self._warn(
-                f"The batch, a {type(batch).__name__}, holds no PyG graph that can be sharded, so every rank "
-                "of a replica computes all of it. Yield a `Data` or `HeteroData`, or set `data_parallel` to the "
-                "number of devices."
+                f"The batch, a {type(batch).__name__}, holds no PyG graph that can be sharded{lacks}, so every rank "
+                f"of a replica computes all of it. Yield a `Data` or `HeteroData`,{option} or set `data_parallel` to "
+                "the number of devices."
             )
 
     def _is_new(self, topic: Hashable) -> bool:

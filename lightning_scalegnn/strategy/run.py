@@ -27,6 +27,7 @@ from lightning_scalegnn.strategy.generators import Draws, Generators
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.sharing import share_on_host
+from lightning_scalegnn.strategy.tensors import PlainTensors
 from lightning_scalegnn.utils.patching import replaced
 from lightning_scalegnn.utils.profiling import Phases, add_traffic_to_summary
 from lightning_scalegnn.utils.randomness import RandomStream
@@ -43,6 +44,7 @@ class RunOptions(NamedTuple):
     strict: bool
     comm_dtype: str
     overlap: bool
+    shard_tensors: bool = False
 
 
 class Run:
@@ -81,7 +83,9 @@ class Run:
         patches.patch_torchmetrics()
         self.context = self._undo.enter_context(self._context(options))
         self.report = Report(lightning.utilities.rank_zero_info, everyone.rank == 0, module)
-        self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report)
+        self.tensors = PlainTensors(module)
+        tensors = self.tensors if options.shard_tensors else None
+        self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report, tensors)
         self._undo.callback(self.batches.forget_graphs)
         self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)
@@ -202,7 +206,7 @@ class Run:
         ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
         self.context.layers_called.clear()
         try:
-            with _eager():
+            with _eager(), self.tensors.step():
                 yield
         finally:
             ledger.is_in_step = False

@@ -53,7 +53,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         memory_budget: Bytes, or text such as `"8GiB"`: the fast memory that a rank may use for node and edge data.
         offload_dir: Where CPU ranks keep the rest. By default the system's temporary folder.
         shard_tables: Split embedding tables that have a row for each node, or exceed 64 MiB, across all ranks.
-        sharded_checkpoints: Let each rank write its own rows of those. By default, only if no rank could hold them.
+        shard_tensors: Split batches of plain tensors, and the module's buffers, along their longest dim.
+        sharded_checkpoints: Let each rank write its own rows of tables. By default, only if no rank could hold them.
         process_group_backend: `"gloo"`, `"nccl"` or `"mpi"`. By default NCCL on GPUs and Gloo otherwise.
         start_method: As on `DDPStrategy`. By default `"popen"`, or `"fork"` in a notebook.
         timeout: How long a rank waits for the others.
@@ -73,6 +74,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         memory_budget: int | float | str | None = None,
         offload_dir: str | os.PathLike | None = None,
         shard_tables: bool = True,
+        shard_tensors: bool = False,
         sharded_checkpoints: bool | None = None,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] | None = None,
@@ -88,7 +90,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         refusals.check_timeout(timeout)
         self._grid_options = GridOptions.parse(grid, data_parallel)
         self._budget = Budget.parse(memory_budget, offload_dir)
-        self._run_options = RunOptions(strict, comm_dtype, overlap)
+        self._run_options = RunOptions(strict, comm_dtype, overlap, shard_tensors)
         self._backend, self._start_method, self._timeout = process_group_backend, start_method, timeout
         self._tables, self._sharded_checkpoints = Tables(shard_tables), sharded_checkpoints
         self.num_nodes = 1
@@ -299,10 +301,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
         module, precision = self._trainer.lightning_module, self.precision_plugin
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
-        with deferred_mean(self._parameters() if self.world_size > 1 else [], self._active_run.world):
+        run, parameters = self._active_run, self._parameters() if self.world_size > 1 else []
+        with deferred_mean(parameters, run.world), run.tensors.in_place_of_buffers():
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         self._averaged = True
-        self._active_run.after_backward()
+        run.after_backward()
         closure_loss = precision.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss

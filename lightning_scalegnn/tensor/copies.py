@@ -3,11 +3,13 @@
 Only the values can tell: no version counter sees a write through `.data` or NumPy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from lightning_scalegnn.comm.memo import Memo
 
 T = TypeVar("T")
 
@@ -44,6 +46,16 @@ def find_equal(known: Sequence[tuple[Copy, T]], tensors: Sequence[Tensor]) -> T 
             copy.follow(tensors)
             return result
     return None
+
+
+def once_for(tensors: Sequence[Tensor], memo: Memo, key: Hashable, build: Callable[[], T], keeps: int = 4) -> T:
+    """`build()`, or an earlier result for the same values. So many are kept for each `key` and shape."""
+    shapes = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+    known: list[tuple[Copy, T]] = memo.get((key, shapes), list)
+    if (result := find_equal(known, tensors)) is None:
+        result = build()
+        known[:] = [*known, (Copy(tensors), result)][-keeps:]
+    return result
 
 
 def _identity(tensors: Sequence[Tensor]) -> list[tuple[object, ...]] | None:

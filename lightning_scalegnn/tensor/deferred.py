@@ -69,7 +69,6 @@ class Expr:
         is_aliased: Whether it is a view, or has one.
     """
 
-    row_dim = 0
     in_chunks: "Callable[[Expr], Tensor] | None" = None
     scattered_by: Ends | None = None
     is_aliased = False
@@ -88,6 +87,7 @@ class Expr:
         self.depth, self.first_version = 1, 0
         self.dtype: torch.dtype | None = None  # where it differs from the input's
         self.shape: tuple[int, ...] = inputs[0].shape  # of the local rows
+        self.row_dim: int = inputs[0].row_dim if isinstance(inputs[0], Expr) else 0
         for expr in inputs:
             if isinstance(expr, Expr):
                 expr.uses += 1
@@ -101,7 +101,7 @@ class Expr:
         if self.value is not None:
             return select(self.value, indices, self.row_dim)
         if indices is not None and self.is_all_or_nothing:
-            return select(self(), indices)
+            return select(self(), indices, self.row_dim)
         for known, rows in self.selections:
             if known is indices:
                 return rows
@@ -300,6 +300,8 @@ def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weig
 
 def linear_rows(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = rows if rows.dtype is weight.dtype else rows.to(weight.dtype)  # They differ under autocast.
+    if rows.ndim > 2:
+        return linear_rows(phases, rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
     return phases.timed("dense", kernels.linear, rows, weight, bias)
 
 
@@ -307,10 +309,19 @@ def is_linear(function: Callable[..., Tensor]) -> bool:
     return getattr(function, "func", None) is linear_rows
 
 
+class Known(Expr):
+    """Rows that exist already. A plain tensor cannot say that they are in another dim than the first."""
+
+    def __init__(self, executor: Executor, rows: Tensor, row_dim: int) -> None:
+        super().__init__(executor, rows)
+        self.row_dim = row_dim
+        self._keep(rows)
+
+
 class Linear(Expr):
     def __init__(self, executor: Executor, source: Expr | Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(executor, source)
-        self.weight, self.bias, self.dtype, self.shape = weight, bias, weight.dtype, (self.shape[0], weight.shape[0])
+        self.weight, self.bias, self.dtype, self.shape = weight, bias, weight.dtype, (*self.shape[:-1], len(weight))
 
     def call(self) -> Call:
         return Call(partial(linear_rows, self.phases), self.inputs, (self.weight, self.bias))
@@ -328,7 +339,7 @@ class RowWise(Expr):
 class RowMap(Expr):
     """Any function that treats each row by itself. `example` is its result for no rows, which are in `row_dim`."""
 
-    joins_columns = False  # whether it is a `cat` of matrices of one dtype
+    joins_columns = False  # whether it is a `cat` along the last dim, of one dtype
 
     def __init__(
         self,
@@ -340,7 +351,7 @@ class RowMap(Expr):
         weights: Sequence[Tensor] = (),
     ) -> None:
         super().__init__(executor, *sources)
-        length = self.shape[getattr(sources[0], "row_dim", 0)]
+        length = self.shape[self.row_dim]
         self.function, self.weights, self.row_dim, self.dtype = function, weights, row_dim, example.dtype
         self.shape = (*example.shape[:row_dim], length, *example.shape[row_dim + 1 :])
 

@@ -4,7 +4,8 @@ Nothing has to decide whether a layer's `message` treats each edge by itself. It
 do, and any other call needs its operands' values, which are then computed whole.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -15,7 +16,11 @@ from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.edgewise import CHUNK, Access, Chunk, Ends, Program, Reduction
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.tensor import deferred
-from lightning_scalegnn.tensor.deferred import Call, Expr, Linear, RowMap, RowWise, Stage, is_linear, rows_of
+from lightning_scalegnn.tensor.deferred import Call, Expr, Known, Linear, RowMap, RowWise, Stage, is_linear, rows_of
+
+
+def with_length(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
+    return *shape[:dim], length, *shape[dim + 1 :]
 
 
 class Gather(Expr):
@@ -23,11 +28,12 @@ class Gather(Expr):
 
     def __init__(self, executor: Executor, source: Expr | Tensor, ends: Ends) -> None:
         super().__init__(executor, source)
-        self.ends, self.shape = ends, (len(ends.index), *self.shape[1:])
+        self.ends, self.shape = ends, with_length(self.shape, self.row_dim, len(ends.index))
         self.in_chunks, self.scattered_by = _in_chunks, None
 
     def spare(self) -> None:
-        self.inputs = (self.as_when_deferred(lambda: rows_of(self.inputs[0], None).clone()),)
+        copy = self.as_when_deferred(lambda: rows_of(self.inputs[0], None).clone())
+        self.inputs = (Known(self.executor, copy, self.row_dim),)
 
 
 class Scatter(Expr):
@@ -35,7 +41,7 @@ class Scatter(Expr):
 
     def __init__(self, executor: Executor, source: Expr, ends: Ends, how: Reduction) -> None:
         super().__init__(executor, source)
-        self.ends, self.how, self.shape = ends, how, (ends.count, *self.shape[1:])
+        self.ends, self.how, self.shape = ends, how, with_length(self.shape, self.row_dim, ends.count)
         self.in_chunks, self.scattered_by = None, ends
 
     @property
@@ -57,7 +63,8 @@ class View(Expr):
         self, executor: Executor, source: Expr, function: Callable[[Tensor], Tensor], shape: tuple[int, ...]
     ) -> None:
         super().__init__(executor, source)
-        self.function, self.shape, self.is_aliased, source.is_aliased = function, (self.shape[0], *shape), True, True
+        self.function, self.shape = function, with_length(shape, self.row_dim, self.shape[self.row_dim])
+        self.is_aliased = source.is_aliased = True
 
     @property
     def is_all_or_nothing(self) -> bool:
@@ -126,11 +133,14 @@ def _siblings(scatter: Scatter) -> list[Expr]:
 
 
 class _Compiler:
-    """Makes one program of the `roots` and of all that only they need. Anything else is computed first, and read."""
+    """Makes one program of the `roots` and of all that only they need. Anything else is computed first, and read.
+
+    The program has the rows of every tensor in its first dim.
+    """
 
     def __init__(self, roots: list[Expr], targets: Ends | None) -> None:
         self._roots, self._targets = roots, targets
-        self._program = Program(roots[0].shape[0] if targets is None else len(targets.index), targets)
+        self._program = Program(roots[0].shape[roots[0].row_dim] if targets is None else len(targets.index), targets)
         self._slots: dict[tuple[int, Access], int] = {}
         self._widest, self._saves_memory = 0, False
         self._inside = set(roots)
@@ -138,15 +148,25 @@ class _Compiler:
         for expr in sorted(_ancestors(roots), key=lambda expr: -expr.serial):
             users = [user for user in waiting if any(source is expr for source in user.inputs)]
             # A tensor that the user holds must be one that autograd knows. A gather is cheap to repeat.
-            if expr.owner() is None and (isinstance(expr, Gather) or all(map(self._computes_inputs, users))):
-                is_row_wise = isinstance(expr, _ROW_WISE) and expr.row_dim == 0
-                if is_row_wise or isinstance(expr, Gather) or (isinstance(expr, Scatter) and expr.ends is targets):
-                    self._inside.add(expr)
+            is_free = expr.owner() is None and (isinstance(expr, Gather) or all(map(self._computes_inputs, users)))
+            if is_free and (
+                expr.ends is targets if isinstance(expr, Scatter) else isinstance(expr, (*_ROW_WISE, Gather))
+            ):
+                self._inside.add(expr)
 
     def run(self) -> list[Tensor]:
         access = Access.EDGES if self._targets is None else Access.TARGETS
         outputs = [self._slot(root, access) for root in self._roots]
-        return list(self._program.run(outputs, 4 * self._widest if self._saves_memory else 0))
+        results = zip(
+            self._program.run(outputs, 4 * self._widest if self._saves_memory else 0), self._roots, strict=True
+        )
+        # A view has no `detach_`, and a write to it drops its hooks.
+        return [
+            _moved(rows, 0, root.row_dim).clone(memory_format=torch.contiguous_format)
+            if root.row_dim or rows._is_view()
+            else rows
+            for rows, root in results
+        ]
 
     def _computes_inputs(self, user: Expr) -> bool:
         return user in self._inside and (not isinstance(user, Gather) or user.ends is self._targets)
@@ -159,9 +179,9 @@ class _Compiler:
             if isinstance(source, Expr) and self._is_inside(source):
                 self._slots[key] = self._step(source, access)
             else:
-                self._slots[key] = self._program.read(rows_of(source, None), access)
+                self._slots[key] = self._program.read(_rows_first(source), access)
             if access is Access.EDGES:
-                self._widest = max(self._widest, torch.Size(source.shape[1:]).numel())
+                self._widest = max(self._widest, math.prod(with_length(source.shape, _row_dim(source), 1)))
                 self._saves_memory |= self._is_inside(source) and source not in self._roots
         return self._slots[key]
 
@@ -177,6 +197,8 @@ class _Compiler:
             weight, bias = weights
             assert weight is not None
             return self._linear_before_gather(function, parts, weight, bias)
+        if not is_linear(function) and any(dims := [*map(_row_dim, (expr, *sources))]):
+            function = partial(_in_own_dims, function, dims)
         slots = [self._slot(source, access) for source in sources]
         slots += [program.read(weight, Access.ALL) for weight in weights if weight is not None]
         return program.call(partial(_with_weights, function, [weight is not None for weight in weights]), slots, passes)
@@ -198,7 +220,7 @@ class _Compiler:
     def _gathered(self, source: Expr | Tensor, ends: Ends) -> int:
         if ends is self._targets:
             return self._program.call(Chunk.spread, [CHUNK, self._slot(source, Access.TARGETS)])
-        return self._program.read(rows_of(source, None), ends)
+        return self._program.read(_rows_first(source), ends)
 
     def _parts(self, linear: Expr, source: Expr | Tensor) -> list[Expr | Tensor]:
         """The runs of columns that make up a linear layer's input, if some have fewer rows before their gather."""
@@ -217,16 +239,34 @@ class _Compiler:
     ) -> int:
         program, terms = self._program, []
         for part, (start, stop) in zip(
-            parts, pairwise(accumulate((p.shape[1] for p in parts), initial=0)), strict=True
+            parts, pairwise(accumulate((p.shape[-1] for p in parts), initial=0)), strict=True
         ):
             if isinstance(part, Gather) and self._expands(part):
-                table = linear(rows_of(part.inputs[0], None), weight[:, start:stop], bias)
+                table = linear(_rows_first(part.inputs[0]), weight[:, start:stop], bias)
                 terms.append(self._gathered(table, part.ends))
                 bias, self._saves_memory = None, True
             else:
                 columns = program.read(weight[:, start:stop].contiguous(), Access.ALL)
                 terms.append(program.call(partial(linear, bias=None), [self._slot(part, Access.EDGES), columns]))
         return program.call(_sum, terms)
+
+
+def _row_dim(source: Expr | Tensor) -> int:
+    return source.row_dim if isinstance(source, Expr) else 0
+
+
+def _moved(rows: Tensor, source: int, destination: int) -> Tensor:
+    return rows if source == destination else rows.movedim(source, destination)
+
+
+def _rows_first(source: Expr | Tensor) -> Tensor:
+    return _moved(rows_of(source, None), _row_dim(source), 0)
+
+
+def _in_own_dims(function: Callable[..., Tensor], dims: list[int], *operands: Tensor) -> Tensor:
+    """`dims` are the row dims of the result, and of the first operands."""
+    rows = [_moved(operand, 0, dim) for operand, dim in zip(operands, dims[1:], strict=False)]
+    return _moved(function(*rows, *operands[len(rows) :]), dims[0], 0)
 
 
 def _is_dense(ends: Ends) -> bool:
@@ -237,7 +277,11 @@ def _linear_after_sum(
     linear: Callable[..., Tensor], chunk: Chunk, rows: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     out = linear(chunk.reduce("sum", rows), weight, None)
-    return out if bias is None else out + (chunk.degrees()[:, None] * bias.to(sum_dtype(bias.dtype))).to(out.dtype)
+    return (
+        out
+        if bias is None
+        else out + (chunk.degrees().view(-1, *[1] * (out.ndim - 1)) * bias.to(sum_dtype(bias.dtype))).to(out.dtype)
+    )
 
 
 def _reduce(how: Reduction, chunk: Chunk, rows: Tensor) -> Tensor:

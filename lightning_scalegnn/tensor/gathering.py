@@ -7,8 +7,8 @@ from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.ops.edgewise import Ends
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.deferred import Expr
-from lightning_scalegnn.tensor.edgewise import Gather
+from lightning_scalegnn.tensor.deferred import Expr, Known
+from lightning_scalegnn.tensor.edgewise import Gather, with_length
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import on_rows, route_to, trimmed_for
 from lightning_scalegnn.tensor.route import checked_positions
@@ -27,25 +27,27 @@ def ends_of(rows: Layout, index: ShardedTensor, wrap: bool = False) -> Ends | No
 def gathered(input: ShardedTensor, index: ShardedTensor, wrap: bool) -> ShardedTensor:
     """For a flat index."""
     dim, is_deferred = input.row_dim, _may_wait(input, index)
-    source: Expr | Tensor
     expr = input.expression
     # As in a softmax over each target's edges: the chunk that reduces them can spread the result again.
     if is_deferred and expr is not None and (own := expr.scattered_by) and own is ends_of(input.rows, index, wrap):
-        return _deferred(input, index, expr if expr.depth < deferred.MAX_DEPTH else input.to_local(), own)
+        if expr.depth >= deferred.MAX_DEPTH:
+            input.to_local()
+        return _deferred(input, index, expr, own)
     if (trimmed := trimmed_for(input, index)) is not None:
         source, positions = trimmed
         if not is_deferred:
             return ShardedTensor(source.index_select(dim, positions), index.rows, dim)
-        ends = Ends(positions.to(torch.long, copy=True), len(source))
+        ends = Ends(positions.to(torch.long, copy=True), source.size(dim))
     elif not is_deferred:
         route = route_to(input.rows, index, wrap=wrap)
         return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
     elif (own := ends_of(input.rows, index, wrap)) is not None:
         source, ends = input.to_local(), own
     else:
-        source, positions = route_to(input.rows, index, wrap=wrap).fetch_distinct(input.to_local())
-        ends = Ends(positions, len(source))
-    return _deferred(input, index, source, ends)
+        route = route_to(input.rows, index, wrap=wrap)
+        source = on_rows(route.fetch_distinct, input.to_local(), dim)
+        ends = Ends(route.among_distinct, source.size(dim))
+    return _deferred(input, index, Known(input.executor, source, dim), ends)
 
 
 def looked_up(table: Tensor, index: ShardedTensor, wrap: bool) -> ShardedTensor | None:
@@ -72,18 +74,20 @@ def looked_up(table: Tensor, index: ShardedTensor, wrap: bool) -> ShardedTensor 
 def _may_wait(input: ShardedTensor, index: ShardedTensor) -> bool:
     """From global sizes, so that all ranks decide alike."""
     rows, edges, grid = input.rows, index.rows, input.rows.grid
-    if input.row_dim or input.is_permuted or input.is_gradient or not input.is_floating_point():
+    if input.is_permuted or input.is_gradient or not input.is_floating_point():
         return False
     is_plain = edges.grid is grid and rows.nodes.tensor_class is None and input.device == index.device == grid.device
     is_reduced = input.expression is not None and input.expression.scattered_by is not None
     are_nodes = edges is edges.nodes or edges in edges.nodes.siblings
-    saves_memory = edges.length > rows.length and not are_nodes and input.shape[1:].numel() > (0 if is_reduced else 1)
+    width = input.shape.numel() // max(rows.length, 1)
+    saves_memory = edges.length > rows.length and not are_nodes and width > (0 if is_reduced else 1)
     return is_plain and saves_memory and not input.executor.recomputes and deferred.may_defer()
 
 
-def _deferred(input: ShardedTensor, index: ShardedTensor, source: Expr | Tensor, ends: Ends) -> ShardedTensor:
-    expr, rows = Gather(input.executor, source, ends), index.rows
+def _deferred(input: ShardedTensor, index: ShardedTensor, source: Expr, ends: Ends) -> ShardedTensor:
+    expr, rows, dim = Gather(input.executor, source, ends), index.rows, input.row_dim
     rows.has_gathers = True
     return owning(
-        ShardedTensor.deferred(expr, rows, 0, (rows.length, *input.shape[1:]), input.dtype, input.device), expr
+        ShardedTensor.deferred(expr, rows, dim, with_length(input.shape, dim, rows.length), input.dtype, input.device),
+        expr,
     )

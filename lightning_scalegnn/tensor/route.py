@@ -47,33 +47,33 @@ class Route:
             self.indices = places - start
             return
         if merge:
-            places, self._inverse = places.unique(return_inverse=True)
+            places, self.among_distinct = places.unique(return_inverse=True)
         else:
             places, order = places.sort(stable=True)
-            self._inverse = order.argsort()
+            self.among_distinct = order.argsort()
         self._asked, self._served, self.indices = group.ask(places, bounds)
 
     def fetch(self, rows: Tensor) -> Tensor:
         """From the layout's local rows to one row for each position."""
         return self.answer(rows.index_select(0, self.indices.to(rows.device)))
 
-    def fetch_distinct(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """For a route that is not local: the rows that were named, and which of them each position is."""
+    def fetch_distinct(self, rows: Tensor) -> Tensor:
+        """For a route that is not local: the rows that were named. `among_distinct` has each position's."""
         served = rows.index_select(0, self.indices.to(rows.device))
-        return collectives.all_to_all(served, self._group, self._served, self._asked), self._inverse.to(rows.device)
+        return collectives.all_to_all(served, self._group, self._served, self._asked)
 
     def answer(self, rows: Tensor) -> Tensor:
         """From one row for each of `indices` to one for each position."""
         if self.is_local:
             return rows
         rows = collectives.all_to_all(rows, self._group, self._served, self._asked)
-        return rows.index_select(0, self._inverse.to(rows.device))
+        return rows.index_select(0, self.among_distinct.to(rows.device))
 
     def send(self, rows: Tensor) -> Tensor:
         """From one row for each position to one for each of `indices`. Merged rows are summed."""
         if self.is_local:
             return rows
-        rows = summed_at(rows, 0, self._inverse.to(rows.device), sum(self._asked))
+        rows = summed_at(rows, 0, self.among_distinct.to(rows.device), sum(self._asked))
         return collectives.all_to_all(rows, self._group, self._asked, self._served)
 
 

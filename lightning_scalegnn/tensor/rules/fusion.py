@@ -40,7 +40,9 @@ def can_defer(tensor: Any) -> bool:
 
 def source_of(tensor: ShardedTensor) -> Expr | Tensor:
     expr = tensor.expression
-    return expr if expr is not None and expr.depth < deferred.MAX_DEPTH else tensor.to_local()
+    if expr is not None and expr.depth < deferred.MAX_DEPTH:
+        return expr
+    return deferred.Known(tensor.executor, tensor.to_local(), tensor.row_dim) if tensor.row_dim else tensor.to_local()
 
 
 def result_of(expr: Expr, rows: Layout, width: int, dtype: torch.dtype, device: torch.device) -> ShardedTensor:
@@ -129,7 +131,7 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
     outputs, device_type = weight.shape[:1], input.device.type
     operands = (tensor for tensor in (input, weight, bias) if tensor is not None)
     is_cast = torch.is_autocast_enabled(device_type) and all(tensor.dtype != torch.float64 for tensor in operands)
-    if not _fits(weight, input, (*outputs, input.shape[1]), any_float=is_cast) or weight.numel() > _LARGEST_WEIGHT:
+    if not _fits(weight, input, (*outputs, input.shape[-1]), any_float=is_cast) or weight.numel() > _LARGEST_WEIGHT:
         return None
     if bias is not None and not _fits(bias, input, outputs, any_float=is_cast):
         return None

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.rules import fusion, pointwise
-from lightning_scalegnn.tensor.rules.registry import argument
+from lightning_scalegnn.tensor.rules.registry import argument, with_in_place
 from lightning_scalegnn.tensor.sharded import ShardedTensor, TorchFunction, owning, writes_in_place
 
 # From a call's first sharded operand and its arguments to the result's row dim, or `None` if it is not row-wise.
@@ -26,15 +27,20 @@ def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any)
     lead = next((arg for arg in near if _is_waiting(arg)), None)
     if lead is None or not (lead.rows.is_trimmed or lead.is_near_edges):
         return None
-    if writes_in_place(func, kwargs) or not deferred.may_defer():
+    in_place, earlier = writes_in_place(func, kwargs), lead.expression
+    assert earlier is not None
+    # As in `fusion.defers`, a write to a tensor without memory is just a new expression.
+    if not deferred.may_defer() or (
+        in_place and not (lead is args[0] and lead.is_near_edges and earlier.is_untouched())
+    ):
         return None
     (leaves, spec), takes_weights = tree_flatten((args, kwargs)), row_dim in _WITH_WEIGHTS
     if lead.is_near_edges and not takes_weights:
-        leaves = [shard(leaf, lead.rows) if _has_rows_of(lead, leaf) else leaf for leaf in leaves]
+        leaves = [shard(leaf, lead.rows, lead.row_dim) if _has_rows_of(lead, leaf) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(leaves, spec)
     if not all(_suits(leaf, lead, takes_weights) for leaf in leaves):
         return None
-    if (dim := row_dim(lead, args, kwargs)) is None or (dim and (lead.is_near_edges or not lead.rows.is_trimmed)):
+    if (dim := row_dim(lead, args, kwargs)) is None:
         return None
     tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     sharded = {at: tensor for at, tensor in tensors.items() if isinstance(tensor, ShardedTensor)}
@@ -44,7 +50,7 @@ def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any)
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def on_rows(*operands: Tensor) -> Tensor:
-        given = dict(zip(places, operands, strict=True))
+        given = dict(zip(places, (operands[0].clone(), *operands[1:]) if in_place else operands, strict=True))
         args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(kept)], spec)
         if autocast is None:
             return func(*args, **kwargs)
@@ -62,7 +68,11 @@ def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any)
     sources = [fusion.source_of(tensor) for tensor in sharded.values()]
     weights = [fusion.snapshot(tensor, lead, tensor.dtype) for tensor in ordinary.values()]
     expr = deferred.RowMap(lead.executor, sources, on_rows, example, dim, weights)
-    expr.joins_columns = row_dim is _joined and lead.ndim == 2 and {t.dtype for t in nothing} == {example.dtype}
+    is_of_columns = dim < example.ndim - 1 and example.size(-1) == sum(tensor.size(-1) for tensor in nothing)
+    expr.joins_columns = row_dim is _joined and is_of_columns and {t.dtype for t in nothing} == {example.dtype}
+    if in_place:
+        earlier.owner, lead.cache = lambda: None, TensorCache()
+        return owning(lead, expr)
     return owning(ShardedTensor.deferred(expr, lead.rows, dim, shape, example.dtype, lead.device), expr)
 
 
@@ -72,26 +82,17 @@ def _is_waiting(value: object) -> bool:
 
 def _has_rows_of(lead: ShardedTensor, value: object) -> bool:
     """Such as PyG's `degree`, which is an ordinary tensor."""
-    if not isinstance(value, Tensor) or (value.ndim, value.layout, value.device) != (
-        lead.ndim,
-        lead.layout,
-        lead.device,
-    ):
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter, ShardedTensor):
         return False
-    is_usable = type(value) in (Tensor, torch.nn.Parameter, ShardedTensor) and getattr(value, "row_dim", 0) == 0
-    return is_usable and lead.row_dim == 0 and 1 < len(value) == len(lead)
+    dim, is_alike = lead.row_dim, (value.ndim, value.layout, value.device) == (lead.ndim, lead.layout, lead.device)
+    return is_alike and getattr(value, "row_dim", dim) == dim and 1 < value.size(dim) == lead.rows.length
 
 
 def _suits(value: object, lead: ShardedTensor, takes_weights: bool) -> bool:
     """Whether it has the rows of `lead`, or is the same for all of them."""
     if isinstance(value, ShardedTensor):
         is_alike = value.rows is lead.rows and (value.ndim, value.row_dim) == (lead.ndim, lead.row_dim)
-        has_rows_first = value.row_dim == 0 or (
-            value.expression is not None and value.expression.depth < deferred.MAX_DEPTH
-        )
-        return (
-            is_alike and has_rows_first and not (value.is_permuted or value.is_gradient) and value.device == lead.device
-        )
+        return is_alike and not (value.is_permuted or value.is_gradient) and value.device == lead.device
     if type(value) in (Tensor, torch.nn.Parameter):
         assert isinstance(value, Tensor)
         dim = value.ndim - lead.ndim + lead.row_dim
@@ -121,25 +122,18 @@ def _prelu(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return 0 if (lead.ndim, lead.row_dim) == (2, 0) and lead is args[0] else None
 
 
-def _linear(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    return 0 if lead.ndim > 1 and _is_only_sharded(lead, args, kwargs) else None
-
-
 def _matmul(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    if len(args) != 2 or lead.row_dim or not isinstance(args[0], ShardedTensor) or not isinstance(args[1], Tensor):
+    if len(args) != 2 or not isinstance(args[0], ShardedTensor) or not isinstance(args[1], Tensor):
         return None
-    return 0 if (lead.ndim > 2 if isinstance(args[1], ShardedTensor) else lead.ndim > 1 and args[1].ndim <= 2) else None
+    within = lead.ndim - lead.row_dim - 1  # the dims after the rows'
+    is_row_wise = within > 1 if isinstance(args[1], ShardedTensor) else within > 0 and args[1].ndim <= 2
+    return lead.row_dim if is_row_wise else None
 
 
 def _norm(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    shape = argument(args, kwargs, 1, "normalized_shape")
-    is_within_rows = isinstance(shape, tuple | list) and len(shape) < lead.ndim
-    return 0 if is_within_rows and _is_only_sharded(lead, args, kwargs) else None
-
-
-def _is_only_sharded(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    others = *args[1:], *kwargs.values()
-    return lead is args[0] and lead.row_dim == 0 and not any(isinstance(other, ShardedTensor) for other in others)
+    shape, others = argument(args, kwargs, 1, "normalized_shape"), (*args[1:], *kwargs.values())
+    is_within_rows = isinstance(shape, tuple | list) and len(shape) < lead.ndim - lead.row_dim
+    return lead.row_dim if is_within_rows and not any(isinstance(other, ShardedTensor) for other in others) else None
 
 
 def _of_three(lead: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
@@ -163,14 +157,15 @@ def _along(position: int, default: int | None, change: int) -> RowDim:
     return row_dim
 
 
-_joined, _WITH_WEIGHTS = _along(1, 0, 0), (_linear, _matmul, _norm)
-_OPERATORS = " ".join(f"__{form}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for form in ("", "r"))
+_joined, _WITH_WEIGHTS = _along(1, 0, 0), (_matmul, _norm)
+_OPERATORS = " ".join(
+    f"__{form}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for form in ("", "r", "i")
+)
 _ROW_DIMS = {
-    f"{pointwise.ARITHMETIC} {pointwise.ACTIVATIONS} {_OPERATORS} __neg__ clone": _each,
+    f"{with_in_place(pointwise.ARITHMETIC + pointwise.ACTIVATIONS)} {_OPERATORS} __neg__ clone": _each,
     "__ge__ __gt__ __le__ __lt__ ge gt le lt masked_fill": _each,
     "max min": _of_two,
     "where": _of_three,
-    "F.linear": _linear,
     "__matmul__ bmm matmul mm": _matmul,
     "F.layer_norm F.rms_norm": _norm,
     "log_softmax softmax": _along(1, None, 0),

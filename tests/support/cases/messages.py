@@ -102,6 +102,14 @@ IN_CHUNKS = {
     "PNAConv": after_linear(lambda: gnn.PNAConv(WIDTH, WIDTH, towers=2, **PNA)),
     "a weight for each relation": after_linear(lambda: gnn.FastRGCNConv(WIDTH, WIDTH, 2), "m[1](m[0](x), e, e[0] % 2)"),
     "RGATConv": after_linear(lambda: gnn.RGATConv(WIDTH, WIDTH, 2), "m[1](m[0](x), e, e[0] % 2)"),
+    "a batch of states": after_linear(
+        lambda: gnn.EdgeConv(mlp(2 * WIDTH), "mean"), "m[1](torch.stack([h := m[0](x), h.tanh()]), e)"
+    ),
+    "a batch by hand": after_linear(
+        lambda: mlp(2 * WIDTH),
+        "(h := m[0](torch.stack([x, x * x]))), "
+        "scatter(m[1](torch.cat([h[:, e[0]], h[:, e[1]]], 2)).mul_(2)[..., :5], e[1], 1, len(x), 'max')",
+    ),
     "by hand": (ByHand, "m(x, e, a)"),
     "fused max": after_linear(lambda: gnn.SAGEConv(WIDTH, 4, aggr="max"), "m[1](m[0](x).relu(), e)"),
     "fused min": after_linear(lambda: gnn.SimpleConv("min"), "m[1](m[0](x).round(), e)"),

@@ -1,0 +1,114 @@
+"""With `shard_tensors=True`, a batch's plain tensors are split, and so are the module's buffers during a step.
+
+The module keeps its whole buffers, so checkpoints and hooks see those.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_scalegnn.batch.tensors import layouts_of, long_dim, split
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.tensor import Layout, ShardedTensor, mirror, share, whole
+from lightning_scalegnn.tensor.copies import once_for
+from lightning_scalegnn.tensor.redistribute import gather_rows
+
+
+class _Buffer(NamedTuple):
+    owner: nn.Module
+    name: str
+    whole: Tensor
+
+
+class PlainTensors:
+    """Lasts for one run."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._layouts: dict[int, Layout] = {}  # of the current batch
+        self._shards: dict[str, tuple[_Buffer, ShardedTensor]] = {}  # of the current step, by their state's key
+
+    def forget(self) -> None:
+        self._layouts, self._shards = {}, {}
+
+    def sharded(self, batch: object, grid: Grid) -> tuple[object, bool]:
+        """With whether anything is split."""
+        leaves: list[Tensor] = []
+        apply_to_collection(batch, Tensor, leaves.append, allow_frozen=True)
+        names = {id(value): name for name, value in batch.items()} if isinstance(batch, dict) else {}
+        own = {f"{id(t)}.{names.get(id(t), '')}": t for t in leaves if long_dim(t) is not None}
+        buffers = self._long_buffers(grid.device)
+        if not own and not buffers:
+            return batch, False
+        layouts = self._layouts = layouts_of(own | {key: buffer.whole for key, buffer in buffers.items()}, grid)
+        shards = {id(tensor): split(tensor, layouts) for tensor in own.values()}
+        return apply_to_collection(batch, Tensor, lambda t: shards.get(id(t), t), allow_frozen=True), True
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """The buffers are split only now, since a hook may have changed them after the batch came."""
+        self._shards, layouts = {}, list(self._layouts.values())
+        for key, buffer in self._long_buffers(layouts[0].grid.device).items() if layouts else ():
+            if max(buffer.whole.shape) in self._layouts:
+                self._shards[key] = buffer, (shard := _mirrored(buffer.whole, self._layouts, layouts[0].grid))
+                shard.cache.keep_only_for(layouts)
+        with self.in_place_of_buffers():
+            yield
+
+    @contextmanager
+    def in_place_of_buffers(self) -> Iterator[None]:
+        """Also around backward, which may run a checkpointed part again."""
+        swapped = [(b, shard) for b, shard in self._shards.values() if b.owner._buffers.get(b.name) is b.whole]
+        if not swapped:
+            yield
+            return
+        for buffer, shard in swapped:
+            buffer.owner._buffers[buffer.name] = shard
+        try:
+            with self._module.register_state_dict_post_hook(partial(self._with_whole_buffers)):  # It sets an attribute.
+                yield
+        finally:
+            for buffer, shard in swapped:
+                if buffer.owner._buffers.get(buffer.name) is shard:
+                    buffer.owner._buffers[buffer.name] = buffer.whole
+        for owner in self._module.modules():  # The step may have assigned to a buffer.
+            owner._buffers.update({name: whole(t) for name, t in owner._buffers.items() if type(t) is ShardedTensor})
+
+    def _with_whole_buffers(self, _: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+        for key, (buffer, shard) in self._shards.items():
+            if prefix + key in state and buffer.owner._buffers.get(buffer.name) is shard:
+                state[prefix + key] = buffer.whole.detach()
+
+    def _long_buffers(self, device: torch.device) -> dict[str, _Buffer]:
+        return {
+            f"{path}.{name}".lstrip("."): _Buffer(owner, name, tensor)
+            for path, owner in self._module.named_modules()
+            if not hasattr(owner, "running_mean")  # A norm's are over features.
+            for name, tensor in owner._buffers.items()
+            if tensor is not None and long_dim(tensor) is not None and not tensor.requires_grad
+            if tensor.device == device and not tensor.is_inference()
+        }
+
+
+def _mirrored(buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> ShardedTensor:
+    """A write to either reaches the other. While the values stay, so does the shard, with its routes."""
+
+    @torch.inference_mode(False)
+    def build() -> ShardedTensor:
+        shard = split(buffer, layouts)
+        rows, dim = shard.rows, shard.row_dim
+
+        def write(local: Tensor, copy: Tensor) -> None:
+            local.copy_(share(copy, rows, dim))
+
+        read = partial(gather_rows, rows=rows, dim=dim)
+        shard.mirrors.append(mirror.Mirror(shard.to_local(), buffer.detach(), read, write, rows.group))
+        return shard
+
+    memory = buffer.data_ptr(), buffer.stride(), buffer._version  # The mirror holds it, so no other tensor gets it.
+    return once_for([buffer], grid.memo, ("buffer", memory, layouts[max(buffer.shape)]), build, keeps=1)
