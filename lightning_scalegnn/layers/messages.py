@@ -6,13 +6,19 @@ This one lets go of each as soon as it has been used.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.nn import FastRGCNConv, MessagePassing
 
 from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.layers import catalogue, relations, rescale
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
-from lightning_scalegnn.tensor import Layout, ShardedTensor
+from lightning_scalegnn.layers.edges import Size, edges_of_call
+from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, on_rows
+from lightning_scalegnn.tensor.redistribute import route_to
+from lightning_scalegnn.tensor.rules.registry import sharded
+
+_MOVED = CacheKey[ShardedTensor]()
 
 
 def start_general(layer: MessagePassing, like: Layout) -> None:
@@ -24,7 +30,9 @@ def start_general(layer: MessagePassing, like: Layout) -> None:
 def propagate(call: LayerCall) -> object:
     layer, arguments = call.layer, dict(call.arguments)
     edge_index, size = arguments.pop("edge_index"), arguments.pop("size", None)
-    if not isinstance(edge_index, ShardedTensor) or not _is_usual(layer, arguments):
+    if not isinstance(edge_index, Tensor) or not _is_usual(layer, arguments):
+        return None
+    if not isinstance(edge_index := _with_targets(layer, call.like, edge_index, arguments, size), ShardedTensor):
         return None
     start_general(layer, call.like)
     collected = layer._collect(layer._user_args, edge_index, layer._check_input(edge_index, size), arguments)
@@ -41,6 +49,30 @@ def propagate(call: LayerCall) -> object:
     for_aggregate.clear()
     out = layer.update(out, **for_update)
     return RETURNED_NONE if out is None else out
+
+
+def _with_targets(
+    layer: MessagePassing, like: Layout, edge_index: Tensor, arguments: dict[str, Any], size: Size
+) -> Tensor:
+    """The same edges, each on the rank that reduces its message, so that no message has to travel."""
+    ends = (arguments[name[:-2]] for name in sorted(layer._user_args) if name[-2:] in ("_i", "_j"))
+    pairs = (value if isinstance(value, tuple | list) else (value, value) for value in ends)
+    pair = next((pair for pair in pairs if any(isinstance(x, ShardedTensor) for x in pair)), None)
+    is_plain = type(edge_index) in (Tensor, ShardedTensor) and edge_index.layout == torch.strided
+    if pair is None or not is_plain or like.executor.recomputes or (pair[1] is None and size is None):
+        return edge_index
+    if (edges := edges_of_call(layer, like, edge_index, None, pair, size)) is None:
+        return edge_index
+    index, end = edges.edge_index, int(layer.flow == "source_to_target")
+    targets = edges.targets if end else edges.sources
+
+    def moved() -> ShardedTensor:
+        route, rows = route_to(targets, sharded(index[end]), merge=False), index.rows
+        homes = Layout(rows.grid, rows.length, rows.span, route.send(rows.keys), rows.nodes)
+        return ShardedTensor(on_rows(route.send, index.to_local(), 1), homes, 1)
+
+    is_home = targets.group.size == 1 or route_to(targets, sharded(index[end])).is_local
+    return index if is_home else index.remember(_MOVED, moved, targets, end)
 
 
 def _is_usual(layer: MessagePassing, arguments: dict[str, Any]) -> bool:

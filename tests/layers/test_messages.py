@@ -40,23 +40,29 @@ class LargestTensor(TorchDispatchMode):
         return out
 
 
-def floats_for_each_edge(case):
+def floats_for_each_edge(grid, case):
     """In the largest tensor of a step."""
     data, module = graphs.directed(40, 3000), case[0]()
-    data.edge_index[1] = torch.arange(data.num_edges) * 7 % 40  # A hub's edges would be one chunk.
-    batch = sharded_batch(data, make_grid((1, 1, 1)))
+    numbers = torch.arange(data.num_edges)
+    data.edge_index = torch.stack([numbers // 3, numbers * 7]) % 40  # A hub's edges would be one chunk.
+    batch = sharded_batch(data, grid)
     with adapted(module), small_chunks(1 << 14), LargestTensor() as largest:
         sum(out.square().sum() for out in tree_leaves(applying(case[1])(module, batch))).backward()
-    return largest.floats / data.num_edges
+    return largest.floats * grid.replica.size / data.num_edges
 
 
 @pytest.mark.parametrize("name", IN_CHUNKS)
 def test_no_tensor_has_all_messages(name):
-    assert floats_for_each_edge(IN_CHUNKS[name]) < WIDTH / 2
+    assert floats_for_each_edge(make_grid((1, 1, 1)), IN_CHUNKS[name]) < WIDTH / 2
+
+
+@pytest.mark.parametrize("name", ["sum", "to the sources", "ordinary edges"])
+def test_no_message_travels(name):
+    assert max(on_ranks((2, 1, 1), floats_for_each_edge, IN_CHUNKS[name])) < WIDTH / 2
 
 
 def test_a_message_that_looks_across_edges_is_computed_whole():
-    assert floats_for_each_edge(WHOLE["a batch norm"]) >= WIDTH
+    assert floats_for_each_edge(make_grid((1, 1, 1)), WHOLE["a batch norm"]) >= WIDTH
 
 
 def with_dropout(grid, chunk_bytes):

@@ -94,6 +94,8 @@ IN_CHUNKS = {
     ),
     "distances": own("x_j * torch.exp(-(x_i - x_j + 0.1).norm(dim=-1, keepdim=True))"),
     "a detached end": own("torch.where(x_j > 0.2, x_j.detach(), 2 * x_i.detach()) * self.of_edges(e)"),
+    "to the sources": own(MLP, "max", flow="target_to_source"),
+    "ordinary edges": own(MLP, "mean", call="m(x, torch.tensor(e.tolist()), a)"),
     "unsorted edges": own(MLP, "max", call="m(x, *add_self_loops(e, a, 1.0, len(x)))"),
     "two layers and a write": after_linear(
         lambda: gnn.EdgeConv(mlp(2 * WIDTH)), "m[1]((h := m[0](x)).add_(m[1](h, e)), e)"
@@ -129,7 +131,6 @@ WHOLE = {
     "a write to a view's base": own(f"[(h := {MLP}).view(-1, 3, 4), h.relu_()][0]"),
     "an update that returns nothing": own(MLP, update="self.kept.append(out)", call="m(x, e, a) is None, m.kept"),
     "a product": own(f"{MLP}.tanh()", "mul"),
-    "to the sources": own(MLP, "max", flow="target_to_source"),
     "few targets": own(MLP, "mean", call="m(x, e[:, (kept := e[1] < 9)], a[kept], slice(9))"),
     "second derivatives": own(
         f"{MLP}.tanh()",
