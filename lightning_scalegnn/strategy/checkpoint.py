@@ -1,5 +1,6 @@
 """Checkpoints are the plain module's, written atomically, plus one entry for the random state."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
@@ -11,12 +12,20 @@ from lightning_scalegnn.comm.checkpoint import Checkpoint
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.utils.patching import replaced
+from lightning_scalegnn.utils.randomness import RandomStream
 
 KEY, VERSION = "scalegnn", 1
 
 
-def finished(checkpoint: Checkpoint, seed: int, device: torch.device) -> Checkpoint:
-    return {**made_whole(checkpoint), KEY: {"version": VERSION, "seed": seed, "generators": Generators(device).state()}}
+def finished(checkpoint: Checkpoint, random: RandomStream, device: torch.device) -> Checkpoint:
+    entry = {"version": VERSION, "seed": random.seed, "generators": Generators(device).state()}
+    return {**made_whole(checkpoint), KEY: entry | {"rules": 1 if random.first_rules else 2}}
+
+
+def random_stream(resumed: Mapping[str, Any] | None) -> RandomStream:
+    if resumed is None:
+        return RandomStream(torch.initial_seed())
+    return RandomStream(resumed["seed"], first_rules=resumed.get("rules", 1) == 1)
 
 
 def read_entry(checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any] | None:

@@ -73,7 +73,8 @@ class Run:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
         self._draws = Draws(self.generators)
-        self.seed = torch.initial_seed() if resumed is None else resumed["seed"]
+        random = checkpoint.random_stream(resumed)
+        self.seed = random.seed
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
             if isinstance(datamodule := vars(trainer).get("datamodule"), ScaleGNNDataModule):
                 datamodule._load(is_compared=everyone.size > 1)
@@ -81,7 +82,7 @@ class Run:
         patches.patch_autograd()
         patches.patch_stored_applies(module)
         patches.patch_torchmetrics()
-        self.context = self._undo.enter_context(self._context(options))
+        self.context = self._undo.enter_context(self._context(options, random))
         self.report = Report(lightning.utilities.rank_zero_info, everyone.rank == 0, module)
         self.tensors = PlainTensors(module)
         tensors = self.tensors if options.shard_tensors else None
@@ -94,7 +95,7 @@ class Run:
         self._undo.callback(pool.end_run)
         if pool.offloader is not None:
             pool.offloader.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
-        self._undo.enter_context(adapted(module))
+        self._undo.enter_context(adapted(module, random.first_rules))
         self._undo.enter_context(metrics.synced_over(replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -112,7 +113,7 @@ class Run:
             self._undo.callback(callbacks.remove, combine)
 
     @contextmanager
-    def _context(self, options: RunOptions) -> Iterator[RunContext]:
+    def _context(self, options: RunOptions, random: RandomStream) -> Iterator[RunContext]:
         trainer, world, profiler = self._trainer, self.world, self._trainer.profiler  # type: ignore[attr-defined]
         by_precision = torch.bfloat16 if trainer.precision.startswith("bf16") else None
         context = RunContext(
@@ -120,7 +121,7 @@ class Run:
             sync_batchnorm=vars(trainer.strategy)["_layer_sync"] is not None,
             wire_dtype=_WIRE_DTYPES.get(options.comm_dtype, by_precision),
             overlap=options.overlap,
-            random=RandomStream(self.seed),
+            random=random,
             phases=Phases(None if type(profiler).__name__ == "PassThroughProfiler" else profiler),
         )
         world.start_run(context)

@@ -35,6 +35,7 @@ from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.run import Run, RunOptions
+from lightning_scalegnn.utils.randomness import RandomStream
 
 T = TypeVar("T")
 
@@ -379,8 +380,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
         if self._watch is not None:
             self._watch.require_sound_device()
-        seed = self._pool.world.run.random.seed if self._pool else 0
-        finish = partial(checkpoints.finished, seed=seed, device=self.root_device)
+        random = self._pool.world.run.random if self._pool else RandomStream()
+        finish = partial(checkpoints.finished, random=random, device=self.root_device)
         if self._writes_shards(table_files.sharded_bytes(checkpoint)):
             table_files.save(checkpoint, filepath, self._everyone, finish)
         elif self.is_global_zero or not self._is_cut_off:
