@@ -84,7 +84,8 @@ def _methods(module: nn.Module, first_rules: bool) -> Iterator[tuple[nn.Module, 
         for layer_class, replacements in (_REPLACEMENTS if first_rules else _REPLACEMENTS | _LATER).items():
             if isinstance(layer, layer_class):
                 yield from ((layer, name, replacement) for name, replacement in replacements.items())
-        if not first_rules and (replacement := _OF_STOCK_FORWARD.get(type(layer).forward)) is not None:
+        forward = getattr(type(layer), "forward", None)  # A scripted module's class has none.
+        if not first_rules and (replacement := _OF_STOCK_FORWARD.get(forward)) is not None:
             yield layer, "forward", replacement
 
 

@@ -28,6 +28,7 @@ BY_MODULE = {
     "normalising": triton_cases.check_normalising,
     "randomness": triton_cases.check_draws,
     "neighbours": triton_cases.check_neighbours,
+    "maxima": triton_cases.check_maxima,
     "attention": triton_cases.check_attention,
 }
 CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass}

@@ -306,4 +306,7 @@ def test_the_report_names_the_tier_that_a_layer_took():
         return Typed(gnn.HGTConv(-1, graphs.CLASSES, graphs.shop().metadata()))
 
     first, _ = ranks.run(2, report, build, ScaleGNNDataModule(graphs.shop()), strict=False)
-    assert [line for line in first if "layers" in line] == ["ScaleGNN layers net: HGTConv, gather tier."]
+    assert [line for line in first if "layers" in line] == ["ScaleGNN layers net: HGTConv, fused tier."]
+    gathering = Classifier(gnn.SuperGATConv(graphs.FEATURES, graphs.CLASSES))
+    first, _ = ranks.run(2, report, lambda: gathering, ScaleGNNDataModule(graphs.directed()), strict=False)
+    assert [line for line in first if "layers" in line] == ["ScaleGNN layers net: SuperGATConv, gather tier."]
