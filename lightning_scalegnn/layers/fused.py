@@ -129,11 +129,9 @@ class _LocalProduct(Expr):
 
         def merged(columns: Tensor, inner: Tensor, shift: Tensor | None, outer: Tensor, bias: Tensor | None) -> Tensor:
             out = linear_rows(phases, finish(block, columns.to(inner.dtype)), outer @ inner, bias)
-            return (
-                out
-                if shift is None
-                else out.addmm(block.matrix.row_sums().to(out.dtype)[:, None], (outer @ shift)[None])
-            )
+            if shift is None:
+                return out
+            return out.addmm(block.matrix.row_sums().to(out.dtype)[:, None], (outer @ shift)[None])
 
         return Call(merged, [source], (first.weight, first.bias, weight, bias)), [block.matrix.num_cols]
 

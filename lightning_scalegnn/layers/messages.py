@@ -59,7 +59,7 @@ def _with_targets(
     pairs = (value if isinstance(value, tuple | list) else (value, value) for value in ends)
     pair = next((pair for pair in pairs if any(isinstance(x, ShardedTensor) for x in pair)), None)
     is_plain = type(edge_index) in (Tensor, ShardedTensor) and edge_index.layout == torch.strided
-    if pair is None or not is_plain or like.executor.recomputes or (pair[1] is None and size is None):
+    if pair is None or not is_plain or (pair[1] is None and size is None):
         return edge_index
     if (edges := edges_of_call(layer, like, edge_index, None, pair, size)) is None:
         return edge_index

@@ -53,7 +53,7 @@ class _MapRows(torch.autograd.Function):
         ctx.offloader, ctx.work = offloader, work
         ctx.save_for_backward(*operands)
         function, operands_by_row, results_by_row, row_bytes, is_gradient = work
-        dims = [0 if by_row else None for by_row in operands_by_row]
+        dims = [0 if by_row and t is not None else None for t, by_row in zip(operands, operands_by_row, strict=True)]
         placings: list[Placing] = [0 if by_row else add_widely for by_row in results_by_row]
         with torch._C._DisableAutocast():
             results = in_chunks(offloader, function, operands, dims, placings, row_bytes, may_alias=is_gradient)
@@ -64,7 +64,7 @@ class _MapRows(torch.autograd.Function):
         """The gradients are such a map themselves, so they can be differentiated again."""
         work, needed = ctx.work, ctx.needs_input_grad[2:]
         by_row = [*work.operands_by_row, *work.results_by_row]
-        function, is_last = partial(_pull_back, work.function, needed), not torch.is_grad_enabled()
+        function, is_last = partial(pull_back, work.function, needed), not torch.is_grad_enabled()
         pullback = _Map(function, by_row, work.operands_by_row, work.row_bytes, is_gradient=is_last)
         found = _MapRows.apply(ctx.offloader, pullback, *ctx.saved_tensors, *grads)
         if is_last:  # Autograd copies a gradient that is passed on only if it is the same object.
@@ -72,14 +72,17 @@ class _MapRows(torch.autograd.Function):
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
 
 
-def _pull_back(function: _RowFunction, needed: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
+def pull_back(function: _RowFunction, needed: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
+    """The gradients of `function`'s inputs. `operands` are those inputs, and then its results' gradients."""
     inputs, grads, is_nested = list(operands[: len(needed)]), operands[len(needed) :], torch.is_grad_enabled()
     with torch.enable_grad():
         for index in (index for index, need in enumerate(needed) if need):
             tensor = inputs[index]
             inputs[index] = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-        pairs = zip(function(*inputs), grads, strict=True)
-        outputs, grads = zip(*((o, grad) for o, grad in pairs if o is not None and o.requires_grad), strict=True)
+        results = zip(function(*inputs), grads, strict=True)
+        if not (pairs := [(o, grad) for o, grad in results if o is not None and o.requires_grad and grad is not None]):
+            return [None] * len(needed)
+        outputs, grads = zip(*pairs, strict=True)
         wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=is_nested, materialize_grads=True))
+        found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=is_nested, allow_unused=True))
     return [next(found) if need else None for need in needed]

@@ -40,13 +40,14 @@ def choose(replicas: int, workload: Workload, model: Model, cluster: Cluster) ->
 def most_replicas(workload: Workload, model: Model, cluster: Cluster) -> int:
     """Whose batches still fit. Neighbourhoods are fastest with these: replicas send little, and one rank trims."""
     counts = (count for count in range(cluster.ranks, 1, -1) if cluster.ranks % count == 0)
-    return next((count for count in counts if choose(count, workload, model, cluster).memory <= cluster.memory), 1)
+    return next((count for count in counts if choose(count, workload, model, cluster).most_memory <= cluster.memory), 1)
 
 
 def budget_to_fit(shape: GridShape, workload: Workload, model: Model, cluster: Cluster) -> float | None:
     """For the evaluation of a whole graph that does not fit as it is, if a budget would do."""
     step = estimate(shape, workload, model, cluster)
-    if workload.training or workload.is_cut_each_step or step.memory <= cluster.memory or cluster.budget < math.inf:
+    fits = step.most_memory <= cluster.memory
+    if workload.training or workload.is_cut_each_step or fits or cluster.budget < math.inf:
         return None
     budget = (cluster.memory - step.beside_budget) / 2  # The graph and the optimizer's state need room too.
     return budget if budget >= _DOUBT * least_budget(workload, model) else None

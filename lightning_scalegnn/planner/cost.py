@@ -8,6 +8,7 @@ from itertools import permutations
 from lightning_scalegnn import paging
 from lightning_scalegnn.comm import GridShape
 from lightning_scalegnn.ops.block import COMPACT_BELOW
+from lightning_scalegnn.ops.edgewise.memory import CHUNK_BYTES
 from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.
@@ -16,7 +17,8 @@ _ROW_PASSES = 5  # A norm, an activation, dropout and a residual read and write 
 _BLOCK_BYTES, _FORWARD_BLOCK_BYTES = 26, 17  # an edge: its column and value, with the transpose and the order for it
 _PATTERN_BYTES = 16  # the same without values
 _NODE_BYTES = 40  # a node along a block: its slot, offsets and degree
-_EDGE_TENSORS = 3  # of edges x width that a general layer keeps
+_EDGE_TENSORS = 3  # of edges x width that a general layer makes
+_INDEX_BYTES = 56  # an edge of a general layer: its ends, as the module and as the chunks name them
 _SOFTMAX_BYTES = 384  # Attention's work on an edge, whatever its heads, costs as much as fetching this.
 _MARGIN = 3  # What a step does between its layers is unknown, so a budget must be this ample to be ignored.
 _TABLE_COPIES = 3  # the table and Adam's moments; its gradient may be sparse
@@ -39,6 +41,11 @@ class Estimate:
     bytes_between_hosts: float = 0  # that leave one host
     room: float = 0  # what the step leaves of a device's memory, for the graph to stay there
     resident: float = 0  # what the graph would take there
+    whole_messages: float = 0  # what is added if the general layers' messages cannot be computed in chunks
+
+    @property
+    def most_memory(self) -> float:
+        return self.memory + self.whole_messages
 
     @property
     def seconds(self) -> float:
@@ -51,16 +58,15 @@ def estimate(shape: GridShape, workload: Workload, model: Model, cluster: Cluste
     traffic = step.traffic()
     nestings = map("".join, permutations("xyz")) if shape.replica_size > cluster.ranks_per_host else ["xyz"]
     step.shape = shape = replace(shape, nesting=min(nestings, key=lambda nesting: step.leaving(traffic, nesting)))
-    memory, beside = step.memory(), step.weights() + step.bookkeeping()
-    offloads = _MARGIN * max(memory - step.weights(), step.least_data()) > cluster.budget
-    room = min(most_room(cluster), cluster.budget - _STEP_DOUBT * (memory - step.weights()))
-    memory, beside = min(memory, cluster.budget + beside) + step.communicators(), beside + step.communicators()
-    room = max(0, min(room, _RESIDENT_SHARE * cluster.memory - _STEP_DOUBT * memory)) * cluster.has_devices
+    memory, beside, whole = step.memory(), step.weights() + step.bookkeeping(), step.whole_messages()
+    offloads = _MARGIN * max(memory + whole - step.weights(), step.least_data()) > cluster.budget
+    room = min(most_room(cluster), cluster.budget - _STEP_DOUBT * (memory + whole - step.weights()))
+    memory, most = (min(need, cluster.budget + beside) + step.communicators() for need in (memory, memory + whole))
+    room = max(0, min(room, _RESIDENT_SHARE * cluster.memory - _STEP_DOUBT * most)) * cluster.has_devices
     seconds = max(step.computing(), step.streaming(room)), step.communicating(traffic)
-    leaving = step.leaving(traffic, shape.nesting)
-    return Estimate(
-        shape, *seconds, sum(traffic.values()), memory, offloads, beside, leaving, room, sum(step.resident())
-    )
+    leaving, beside = step.leaving(traffic, shape.nesting), beside + step.communicators()
+    sent, resident = sum(traffic.values()), sum(step.resident())
+    return Estimate(shape, *seconds, sent, memory, offloads, beside, leaving, room, resident, most - memory)
 
 
 def most_room(cluster: Cluster) -> float:
@@ -243,12 +249,12 @@ class _Step:
         axes = (x, self.sources), (y, self.targets)
         exchanged = max((size - 1) * kept * (2 + (kept < 1)) for size, kept in axes) + 3 * (z > 1)
         values += product * (self.side_rows() / z + self.rows * (exchanged - 2))
-        values += (self.own_edges() * _EDGE_TENSORS + self.fetched_rows()) * max(general, default=0)
+        values += (2 * self.rows + self.fetched_rows()) * (sum(general) if workload.training else max([0, *general]))
         values += max((self.attention_buffers(*pair) for pair in self.attending), default=0)
         if workload.training:
             values += self.rows * z * sum(self.head_share(a) * (a.queries + a.sources) for _, a in self.attending)
             kept = (self.live_share(layer) * (layer.inputs + layer.outputs) for layer in self.sparse)
-            values += self.rows * sum(kept) + self.own_edges() * sum(general) * (_EDGE_TENSORS - 1)
+            values += self.rows * sum(kept)
             dense = [layer for layer in model.layers if not layer.hops and layer is not self.first]
             values += self.rows * sum(self.live_share(layer) * layer.inputs for layer in dense)
             # A layer that widens feeds an activation, and a norm usually comes before it. Both keep their inputs.
@@ -259,7 +265,15 @@ class _Step:
         depths = [attention.edge_features for _, attention in self.attending]
         block += 4 * self.block_edges * (max(depths, default=0) + sum(depths) * workload.training)
         block += self.rows * z * (x + y) * _NODE_BYTES * (product > 0 or bool(self.attending))
+        chunk = CHUNK_BYTES["device" if self.cluster.has_devices else "cpu"]
+        block += self.own_edges() * _INDEX_BYTES * bool(general) + min(self.whole_messages(), 2 * _EDGE_TENSORS * chunk)
         return values * model.value_bytes + block + self.weights()
+
+    def whole_messages(self) -> float:
+        """Whether a layer's messages look across edges shows only when it runs."""
+        widths = [layer.message_width for layer in self.general]
+        kept = _EDGE_TENSORS * max(widths, default=0) + (_EDGE_TENSORS - 1) * sum(widths) * self.workload.training
+        return self.own_edges() * kept * self.model.value_bytes
 
     def weights(self) -> float:
         tables = self.model.in_tables / self.cluster.ranks * (_TABLE_COPIES if self.workload.training else 1)

@@ -4,6 +4,7 @@ Nothing here communicates. So it does not matter when, or on which ranks, an exp
 """
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -148,6 +149,13 @@ class Expr:
     def call(self) -> Call:
         raise NotImplementedError
 
+    def call_on_first_dims(self) -> Call:
+        """`call`, for operands and a result that have their rows in the first dim."""
+        call = self.call()
+        if is_linear(call.function) or not any(dims := [*map(row_dim_of, (self, *call.rows))]):
+            return call
+        return call._replace(function=partial(_in_own_dims, call.function, dims))
+
     def call_for(self, count: int) -> tuple[Call, list[int]]:
         """A call that gives at least the first `count` rows, and how many it needs of each of its own `rows`."""
         call = Call(self, ()) if self.is_all_or_nothing else self.call()
@@ -207,15 +215,39 @@ def rows_of(source: Expr | Tensor, indices: Tensor | None) -> Tensor:
     return source(indices) if isinstance(source, Expr) else select(source, indices)
 
 
+def row_dim_of(source: Expr | Tensor) -> int:
+    return source.row_dim if isinstance(source, Expr) else 0
+
+
+def row_size(source: Expr | Tensor) -> int:
+    return math.prod(size for dim, size in enumerate(source.shape) if dim != row_dim_of(source))
+
+
+def rows_first(source: Expr | Tensor, indices: Tensor | None = None) -> Tensor:
+    return _moved(rows_of(source, indices), row_dim_of(source), 0)
+
+
+def _moved(rows: Tensor, source: int, destination: int) -> Tensor:
+    return rows if source == destination else rows.movedim(source, destination)
+
+
+def _in_own_dims(function: Callable[..., Tensor], dims: list[int], *operands: Tensor) -> Tensor:
+    """`dims` are the row dims of the result, and of the first operands."""
+    rows = [_moved(operand, 0, dim) for operand, dim in zip(operands, dims[1:], strict=False)]
+    return _moved(function(*rows, *operands[len(rows) :]), dims[0], 0)
+
+
 def select(rows: Tensor, indices: Tensor | None, dim: int = 0) -> Tensor:
     if indices is None:
         return rows
-    if dim or isinstance(rows, Paged) or not rows.is_cpu or rows.nbytes < MIN_BYTES:  # No recycled buffer would serve.
+    # torch's backward takes a new buffer for its zeros, and copies paged ones.
+    if dim or not (isinstance(rows, Paged) or (rows.is_cpu and rows.nbytes >= MIN_BYTES)):
         return rows.index_select(dim, indices)
     shape = rows.shape
 
     def spread(grad: Tensor) -> Tensor:
-        return kernels.empty(shape, grad.dtype, grad.device).zero_().index_add_(0, indices, grad)
+        out = grad.new_empty(shape) if isinstance(grad, Paged) else kernels.empty(shape, grad.dtype, grad.device)
+        return out.zero_().index_add_(0, indices, grad)
 
     return linear_map(rows, lambda rows: rows.index_select(0, indices), spread)
 
@@ -245,12 +277,14 @@ def _alive(references: "set[weakref.ref[T]]") -> list[T]:
 class _Chain(NamedTuple):
     """A call on tensors, which also computes those of its inputs that are never stored."""
 
-    call: Call
+    call: Call  # with the rows in the first dim
     width: int  # of all that it makes of a row
+    row_dim: int  # of the result
 
     def run(self, executor: Executor) -> Tensor:
-        itemsize = max(4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point()))
-        return executor.map_rows(*self.call, row_bytes=self.width * itemsize)
+        itemsize = max([4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point())])
+        rows = executor.map_rows(*self.call, row_bytes=self.width * itemsize)
+        return rows.movedim(0, self.row_dim).contiguous() if self.row_dim else rows
 
     def is_worth_keeping(self, width: int, executor: Executor) -> bool:
         """Backward reads a kept result, or else the inputs from which to compute it again.
@@ -264,18 +298,18 @@ class _Chain(NamedTuple):
 
 
 def _chain(expr: Expr, indices: Tensor | None) -> _Chain:
-    (function, sources, weights), executor = expr.call(), expr.executor
+    (function, sources, weights), executor = expr.call_on_first_dims(), expr.executor
     inputs: list[Call | Tensor] = []
-    width = expr.width
+    width = row_size(expr)
     for source in sources:
-        if not (executor.recomputes and isinstance(source, Linear | RowWise | Stage) and source.is_private_to(expr)):
-            inputs.append(rows_of(source, indices))
-        elif (inner := _chain(source, indices)).is_worth_keeping(source.width, executor):
-            inputs.append(inner.run(executor))
+        if not (isinstance(source, Linear | RowWise | Stage) and source.is_private_to(expr)):
+            inputs.append(rows_first(source, indices))
+        elif (inner := _chain(source, indices)).is_worth_keeping(row_size(source), executor):
+            inputs.append(inner._replace(row_dim=0).run(executor))
         else:
             inputs.append(inner.call)
             width += inner.width
-    return _Chain(_composed(function, inputs, weights), width)
+    return _Chain(_composed(function, inputs, weights), width, expr.row_dim)
 
 
 def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weights: Sequence[Tensor | None]) -> Call:

@@ -4,7 +4,6 @@ Nothing has to decide whether a layer's `message` treats each edge by itself. It
 do, and any other call needs its operands' values, which are then computed whole.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,7 +15,19 @@ from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.edgewise import CHUNK, Access, Chunk, Ends, Program, Reduction
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.tensor import deferred
-from lightning_scalegnn.tensor.deferred import Call, Expr, Known, Linear, RowMap, RowWise, Stage, is_linear, rows_of
+from lightning_scalegnn.tensor.deferred import (
+    Call,
+    Expr,
+    Known,
+    Linear,
+    RowMap,
+    RowWise,
+    Stage,
+    is_linear,
+    row_size,
+    rows_first,
+    rows_of,
+)
 
 
 def with_length(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
@@ -94,6 +105,11 @@ def has_gradient(expr: Expr | Tensor) -> bool:
     return of(expr)
 
 
+def widest_row(messages: Expr) -> int:
+    """The values of an edge, in the widest step of the work on it."""
+    return max(row_size(expr) for expr in (messages, *_ancestors([messages])) if expr.in_chunks is not None)
+
+
 _ROW_WISE = (Linear, RowMap, RowWise, Stage, View)
 
 
@@ -139,8 +155,9 @@ class _Compiler:
     """
 
     def __init__(self, roots: list[Expr], targets: Ends | None) -> None:
-        self._roots, self._targets = roots, targets
-        self._program = Program(roots[0].shape[roots[0].row_dim] if targets is None else len(targets.index), targets)
+        self._roots, self._targets, self._executor = roots, targets, roots[0].executor
+        num_edges = roots[0].shape[roots[0].row_dim] if targets is None else len(targets.index)
+        self._program = Program(self._executor.grid, num_edges, targets)
         self._slots: dict[tuple[int, Access], int] = {}
         self._widest, self._saves_memory = 0, False
         self._inside = set(roots)
@@ -149,24 +166,15 @@ class _Compiler:
             users = [user for user in waiting if any(source is expr for source in user.inputs)]
             # A tensor that the user holds must be one that autograd knows. A gather is cheap to repeat.
             is_free = expr.owner() is None and (isinstance(expr, Gather) or all(map(self._computes_inputs, users)))
-            if is_free and (
-                expr.ends is targets if isinstance(expr, Scatter) else isinstance(expr, (*_ROW_WISE, Gather))
-            ):
+            can_join = expr.ends is targets if isinstance(expr, Scatter) else isinstance(expr, (*_ROW_WISE, Gather))
+            if is_free and can_join:
                 self._inside.add(expr)
 
     def run(self) -> list[Tensor]:
         access = Access.EDGES if self._targets is None else Access.TARGETS
         outputs = [self._slot(root, access) for root in self._roots]
-        results = zip(
-            self._program.run(outputs, 4 * self._widest if self._saves_memory else 0), self._roots, strict=True
-        )
-        # A view has no `detach_`, and a write to it drops its hooks.
-        return [
-            _moved(rows, 0, root.row_dim).clone(memory_format=torch.contiguous_format)
-            if root.row_dim or rows._is_view()
-            else rows
-            for rows, root in results
-        ]
+        results = self._program.run(outputs, 4 * self._widest, self._saves_memory)
+        return [_in_dim(rows, root.row_dim) for rows, root in zip(results, self._roots, strict=True)]
 
     def _computes_inputs(self, user: Expr) -> bool:
         return user in self._inside and (not isinstance(user, Gather) or user.ends is self._targets)
@@ -179,9 +187,9 @@ class _Compiler:
             if isinstance(source, Expr) and self._is_inside(source):
                 self._slots[key] = self._step(source, access)
             else:
-                self._slots[key] = self._program.read(_rows_first(source), access)
+                self._slots[key] = self._program.read(rows_first(source), access)
             if access is Access.EDGES:
-                self._widest = max(self._widest, math.prod(with_length(source.shape, _row_dim(source), 1)))
+                self._widest = max(self._widest, row_size(source))
                 self._saves_memory |= self._is_inside(source) and source not in self._roots
         return self._slots[key]
 
@@ -192,13 +200,11 @@ class _Compiler:
             return slot if passes else program.call(Tensor.detach, [slot], False)
         if isinstance(expr, Scatter):
             return self._scattered(expr, passes)
-        function, sources, weights = expr.call()
+        function, sources, weights = expr.call_on_first_dims()
         if is_linear(function) and (parts := self._parts(expr, sources[0])):
             weight, bias = weights
             assert weight is not None
             return self._linear_before_gather(function, parts, weight, bias)
-        if not is_linear(function) and any(dims := [*map(_row_dim, (expr, *sources))]):
-            function = partial(_in_own_dims, function, dims)
         slots = [self._slot(source, access) for source in sources]
         slots += [program.read(weight, Access.ALL) for weight in weights if weight is not None]
         return program.call(partial(_with_weights, function, [weight is not None for weight in weights]), slots, passes)
@@ -220,7 +226,7 @@ class _Compiler:
     def _gathered(self, source: Expr | Tensor, ends: Ends) -> int:
         if ends is self._targets:
             return self._program.call(Chunk.spread, [CHUNK, self._slot(source, Access.TARGETS)])
-        return self._program.read(_rows_first(source), ends)
+        return self._program.read(rows_first(source), ends)
 
     def _parts(self, linear: Expr, source: Expr | Tensor) -> list[Expr | Tensor]:
         """The runs of columns that make up a linear layer's input, if some have fewer rows before their gather."""
@@ -238,11 +244,12 @@ class _Compiler:
         self, linear: Callable[..., Tensor], parts: list[Expr | Tensor], weight: Tensor, bias: Tensor | None
     ) -> int:
         program, terms = self._program, []
-        for part, (start, stop) in zip(
-            parts, pairwise(accumulate((p.shape[-1] for p in parts), initial=0)), strict=True
-        ):
+        bounds = pairwise(accumulate((part.shape[-1] for part in parts), initial=0))
+        for part, (start, stop) in zip(parts, bounds, strict=True):
             if isinstance(part, Gather) and self._expands(part):
-                table = linear(_rows_first(part.inputs[0]), weight[:, start:stop], bias)
+                row_bytes = weight.itemsize * len(weight) * row_size(part) // max(1, stop - start)
+                rows, weights = [rows_first(part.inputs[0])], [weight[:, start:stop], bias]
+                table = self._executor.map_rows(linear, rows, weights, row_bytes)
                 terms.append(self._gathered(table, part.ends))
                 bias, self._saves_memory = None, True
             else:
@@ -251,22 +258,9 @@ class _Compiler:
         return program.call(_sum, terms)
 
 
-def _row_dim(source: Expr | Tensor) -> int:
-    return source.row_dim if isinstance(source, Expr) else 0
-
-
-def _moved(rows: Tensor, source: int, destination: int) -> Tensor:
-    return rows if source == destination else rows.movedim(source, destination)
-
-
-def _rows_first(source: Expr | Tensor) -> Tensor:
-    return _moved(rows_of(source, None), _row_dim(source), 0)
-
-
-def _in_own_dims(function: Callable[..., Tensor], dims: list[int], *operands: Tensor) -> Tensor:
-    """`dims` are the row dims of the result, and of the first operands."""
-    rows = [_moved(operand, 0, dim) for operand, dim in zip(operands, dims[1:], strict=False)]
-    return _moved(function(*rows, *operands[len(rows) :]), dims[0], 0)
+def _in_dim(rows: Tensor, dim: int) -> Tensor:
+    """As a tensor of its own: a view has no `detach_`, and a write to it drops its hooks."""
+    return rows.movedim(0, dim).clone(memory_format=torch.contiguous_format) if dim or rows._is_view() else rows
 
 
 def _is_dense(ends: Ends) -> bool:
@@ -277,11 +271,10 @@ def _linear_after_sum(
     linear: Callable[..., Tensor], chunk: Chunk, rows: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     out = linear(chunk.reduce("sum", rows), weight, None)
-    return (
-        out
-        if bias is None
-        else out + (chunk.degrees().view(-1, *[1] * (out.ndim - 1)) * bias.to(sum_dtype(bias.dtype))).to(out.dtype)
-    )
+    if bias is None:
+        return out
+    degrees = chunk.degrees().view(-1, *[1] * (out.ndim - 1))
+    return out + (degrees * bias.to(sum_dtype(bias.dtype))).to(out.dtype)
 
 
 def _reduce(how: Reduction, chunk: Chunk, rows: Tensor) -> Tensor:

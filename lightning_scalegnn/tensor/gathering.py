@@ -8,13 +8,13 @@ from lightning_scalegnn.ops.edgewise import Ends
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.deferred import Expr, Known
-from lightning_scalegnn.tensor.edgewise import Gather, with_length
+from lightning_scalegnn.tensor.edgewise import Gather, widest_row, with_length
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import on_rows, route_to, trimmed_for
 from lightning_scalegnn.tensor.route import checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor, owning
 
-_ENDS = CacheKey[Ends]()
+_ENDS, _DEGREE = CacheKey[Ends](), CacheKey[list[int]]()
 
 
 def ends_of(rows: Layout, index: ShardedTensor, wrap: bool = False) -> Ends | None:
@@ -22,6 +22,14 @@ def ends_of(rows: Layout, index: ShardedTensor, wrap: bool = False) -> Ends | No
     if index.rows.grid is not rows.grid or not (route := route_to(rows, index, wrap=wrap)).is_local:
         return None
     return index.remember(_ENDS, lambda: Ends(route.indices, rows.size), rows)
+
+
+def has_large_hub(index: ShardedTensor, ends: Ends, messages: Expr) -> bool:
+    """Whether, on any rank, one target's edges are too many for a chunk under `memory_budget`. Collective."""
+    if (offloader := index.rows.grid.offloader) is None:
+        return False
+    [degree] = index.remember(_DEGREE, lambda: index.rows.group.all_reduce_ints([ends.largest_degree()], "max"), ends)
+    return degree * 4 * widest_row(messages) > offloader.chunk_bytes
 
 
 def gathered(input: ShardedTensor, index: ShardedTensor, wrap: bool) -> ShardedTensor:
@@ -81,7 +89,7 @@ def _may_wait(input: ShardedTensor, index: ShardedTensor) -> bool:
     are_nodes = edges is edges.nodes or edges in edges.nodes.siblings
     width = input.shape.numel() // max(rows.length, 1)
     saves_memory = edges.length > rows.length and not are_nodes and width > (0 if is_reduced else 1)
-    return is_plain and saves_memory and not input.executor.recomputes and deferred.may_defer()
+    return is_plain and saves_memory and deferred.may_defer()
 
 
 def _deferred(input: ShardedTensor, index: ShardedTensor, source: Expr, ends: Ends) -> ShardedTensor:

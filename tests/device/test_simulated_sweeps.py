@@ -10,8 +10,8 @@ import torch
 
 from lightning_scalegnn.paging import Offloader
 from support import simulated_ranks
-from support.cases import layer_sweep, rules
-from support.shards import make_grid
+from support.cases import layer_sweep, messages, rules
+from support.shards import make_grid, small_chunks
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")]
 
@@ -61,6 +61,12 @@ def check_layer(name, axes, budget):
         return layer_sweep.check(kept_grid(axes, budget), layer_sweep.CASES[name])
 
 
+def check_message(name, axes, budget):
+    names = mock.patch.dict(messages.NAMES, torch=TorchOnDevice())
+    with names, small_chunks(device=4096), simulated_ranks.quick_permutations():
+        return messages.check(kept_grid(axes, budget), messages.CASES[name])
+
+
 def on_device(check, name, axes, budget):
     for start, reason in UNSUPPORTED.items():
         if name.startswith(start):
@@ -79,3 +85,9 @@ def test_operation_equals_torch(axes, budget, name):
 @pytest.mark.parametrize(("axes", "budget"), SETTINGS)
 def test_layer_equals_pyg(axes, budget, name):
     on_device(check_layer, name, axes, budget)
+
+
+@pytest.mark.parametrize("name", ["sum", "several at once", "a softmax for each head", "a batch of states", "by hand"])
+@pytest.mark.parametrize(("axes", "budget"), [*SETTINGS, pytest.param((2, 1, 1), 60_000, id="two with a budget")])
+def test_messages_equal_pyg(axes, budget, name):
+    assert not on_device(check_message, name, axes, budget)

@@ -1,5 +1,7 @@
 """Messages of a layer's own give PyG's numbers, and need nothing of size edges x features."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.ops.edgewise import Chunk
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.cases.messages import CASES, IN_CHUNKS, MLP, WHOLE, WIDTH, Own, applying, check
@@ -65,6 +68,31 @@ def test_a_message_that_looks_across_edges_is_computed_whole():
     assert floats_for_each_edge(make_grid((1, 1, 1)), WHOLE["a batch norm"]) >= WIDTH
 
 
+def test_a_budget_keeps_no_messages_in_slow_memory_either():
+    grid = make_grid((1, 1, 1), 80_000)
+    assert floats_for_each_edge(grid, IN_CHUNKS["sum"]) < WIDTH / 2
+    assert grid.offloader.moved["bytes"] > 0
+
+
+@pytest.mark.parametrize("name", ["sum", "a softmax for each head"])
+def test_a_hub_that_exceeds_the_budget_is_no_chunk(name):
+    def largest_chunk(grid, case):
+        data, sizes, reduce = graphs.directed(40, 600), [0], Chunk.reduce
+        data.edge_index[1, :500] = 7
+        with mock.patch.object(Chunk, "reduce", lambda *args: sizes.append(args[2].numel()) or reduce(*args)):
+            check(grid, case, data)
+        return max(sizes)
+
+    assert largest_chunk(make_grid((1, 1, 1)), CASES[name]) >= 500 * WIDTH
+    assert max(on_ranks((2, 1, 1), largest_chunk, CASES[name], budget=80_000)) < 500 * WIDTH / 2
+
+
+def test_second_derivatives_need_no_tensor_of_all_messages():
+    build, call = IN_CHUNKS["sum"]
+    twice = f"torch.autograd.grad({call}.square().sum(), x.requires_grad_(), create_graph=True)"
+    assert floats_for_each_edge(make_grid((1, 1, 1)), (build, f"x.requires_grad_() * {twice}[0]")) < WIDTH / 2
+
+
 def with_dropout(grid, chunk_bytes):
     torch.manual_seed(0)
     layer = Own(f"F.dropout(F.dropout({MLP}, 0.3).view(-1, 3, 4), 0.5)")
@@ -80,6 +108,7 @@ def test_dropout_depends_on_neither_the_chunks_nor_the_grid():
     assert 0.02 < (expected[0][:-2] == 0).float().mean() < 0.5
     assert_close(with_dropout(make_grid((1, 1, 1)), 2048), expected, rtol=1e-4, atol=1e-3)
     assert_close(on_ranks((2, 1, 1), with_dropout, 2048)[0], expected, rtol=1e-4, atol=1e-3)
+    assert_close(with_dropout(make_grid((1, 1, 1), 30_000), 2048), expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("aggregation", ["mean", "max"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cases import attention, fusion, layers, rules
+from support.cases import attention, fusion, layers, messages, rules
 from support.shards import CopyingOffloader
 
 SUITES = {
@@ -10,6 +10,7 @@ SUITES = {
     "layers": (layers.CASES, []),
     "attention": (attention.CASES, ["directed"]),
     "fusion": (fusion.CASES, []),
+    "messages": (messages.CASES, []),
 }
 SETTINGS = {
     "one rank, copies": ((1, 1, 1), {"budget": 12_000, "offloader": CopyingOffloader}),

@@ -149,7 +149,8 @@ def test_each_remedy_for_a_run_that_cannot_fit_does_fit():
 @pytest.mark.parametrize(
     ("build", "workload", "memory"),
     [
-        (lambda: gnn.SAGEConv(8, 512, aggr="max"), whole(10**4, 10**6, 8), 5e8),  # 8 values an edge, not 512
+        (lambda: gnn.SAGEConv(8, 512, aggr="max"), whole(10**4, 10**6, 8), 5e8),
+        (lambda: gnn.EdgeConv(torch.nn.Linear(16, 512)), whole(10**4, 10**6, 8), 5e8),  # Its messages take 2 GB.
         (lambda: torch.nn.Embedding(10**6, 100).requires_grad_(False), whole(10**4, 10**5, 8), 5e8),
     ],
 )
@@ -157,6 +158,12 @@ def test_a_module_that_fits_is_not_refused(build, workload, memory):
     with torch.device("meta"):
         model = Model.of(build())
     require_fit(GridShape(1, 1, 1), workload, model, cluster(1, memory=memory), "batch_size")
+
+
+def test_a_budget_is_not_ignored_on_the_hope_that_messages_run_in_chunks():
+    model, workload = Model.of(gnn.EdgeConv(torch.nn.Linear(16, 512))), whole(10**4, 10**6, 8)
+    step = estimate(GridShape(1, 1, 1), workload, model, replace(cluster(1), budget=4e9))
+    assert step.offloads and step.memory < 5e8
 
 
 def fit_in(memory, **loading):

@@ -85,10 +85,11 @@ class Ends:
         return Chunk(slice(None), range(self.count), self.index)
 
     def chunks(self, size: int) -> list[Chunk]:
-        """Of about `size` edges, or all of a hub's. The host waits for a device the first time."""
+        """Of about `size` edges and targets, or all of a hub's. The host waits for a device the first time."""
         if size not in self._chunks:
             indptr, index, order = self._sorted
-            cuts = torch.searchsorted(indptr, torch.arange(size, len(index), size, device=index.device))
+            work = indptr + torch.arange(len(indptr), device=index.device)
+            cuts = torch.searchsorted(work, torch.arange(size, len(index) + self.count, size, device=index.device))
             cuts = torch.cat([cuts.new_zeros(1), cuts, cuts.new_full((1,), self.count)])
             bounds = list(dict.fromkeys(zip(*torch.stack([cuts, indptr[cuts]]).tolist(), strict=True)))
             longest = max(stop - start for (_, start), (_, stop) in pairwise(bounds))
@@ -100,6 +101,9 @@ class Ends:
                 edges = slice(start, stop) if order is None else order[start:stop]
                 chunks.append(Chunk(edges, range(first, last), own, matrix))
         return self._chunks[size]
+
+    def largest_degree(self) -> int:
+        return int(self._sorted[0].diff().max()) if self.count else 0
 
     @cached_property
     def _sorted(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -1,27 +1,18 @@
-"""Runs a list of calls on each chunk of edges, and again in backward, so that no result between them is ever whole."""
+"""A list of calls that runs on each chunk of edges, so that no result between them is ever whole."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import scalegnn_kernels as kernels
-from lightning_scalegnn.comm import sum_dtype
-from lightning_scalegnn.ops.edgewise.chunks import Chunk, Ends, rows_at
+from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.ops.edgewise.chunks import Chunk, Ends
+from lightning_scalegnn.ops.edgewise.memory import Memory, OffloadedMemory
+from lightning_scalegnn.ops.edgewise.passes import Access, Pass
 
-# The size of a chunk's widest tensor. On the CPU a few of them stay in the cache; a GPU wants few, long launches.
-CHUNK_BYTES = {"cpu": 2 << 20, "device": 256 << 20}
 CHUNK = -1  # the slot of the chunk itself
-
-
-class Access(Enum):
-    """Which rows of an operand a chunk reads. With `Ends` in its place, those that its edges name."""
-
-    EDGES = auto()
-    TARGETS = auto()
-    ALL = auto()
 
 
 class _Step(NamedTuple):
@@ -37,12 +28,11 @@ class Program:
         targets: If given, the results have a row for each of these, and otherwise one for each edge.
     """
 
-    def __init__(self, num_edges: int, targets: Ends | None) -> None:
-        self.num_edges, self.targets = num_edges, targets
+    def __init__(self, grid: Grid, num_edges: int, targets: Ends | None) -> None:
+        self._grid, self._num_edges, self._targets = grid, num_edges, targets
         self._operands: list[Tensor] = []
         self._access: list[Access | Ends] = []
         self._steps: list[_Step] = []
-        self._outputs: Sequence[int] = ()
 
     def read(self, operand: Tensor, access: Access | Ends) -> int:
         number = len(self._operands)
@@ -52,53 +42,48 @@ class Program:
         return len(self._steps) - 1
 
     def call(self, function: Callable[..., Tensor], inputs: Sequence[int], has_gradient: bool = True) -> int:
-        reaches = [self._steps[slot].reaches for slot in inputs if slot != CHUNK and has_gradient]
-        self._steps.append(
-            _Step(function if has_gradient else _constant(function), inputs, frozenset().union(*reaches))
-        )
+        reaches = frozenset().union(*(self._steps[slot].reaches for slot in inputs if slot != CHUNK and has_gradient))
+        self._steps.append(_Step(function if has_gradient else _constant(function), inputs, reaches))
         return len(self._steps) - 1
 
-    def run(self, outputs: Sequence[int], row_bytes: int) -> Sequence[Tensor]:
-        """Once. With `row_bytes` of 0, or few edges, it is one chunk and plain autograd."""
-        operands, self._operands, self._outputs = self._operands, [], outputs
-        most = CHUNK_BYTES["cpu" if operands[0].is_cpu else "device"] // max(row_bytes, 1)
-        # Ranks differ in their chunks, so either way backward must reach the same tensors, and their collectives.
-        reached = {self._steps[slot].reaches for slot in outputs} - {frozenset()}
-        if row_bytes == 0 or self.num_edges <= max(most, 1) or len(reached) > 1:
-            return [out.contiguous() for out in self.whole(operands)]
-        size = 1 << max(most, 1).bit_length() - 1  # Layers of similar widths then share their chunks.
-        if self.targets is None:
-            chunks = [Chunk(slice(start, start + size)) for start in range(0, self.num_edges, size)]
-        else:
-            chunks = self.targets.chunks(size)
-        wanted = frozenset().union(*reached)
-        return _InChunks.apply(self, chunks, *(t if at in wanted else t.detach() for at, t in enumerate(operands)))
+    def run(self, outputs: Sequence[int], row_bytes: int, saves_memory: bool) -> list[Tensor]:
+        """`row_bytes` is an edge's share of the widest slot."""
+        operands, steps, targets, offloader = self._operands, self._steps, self._targets, self._grid.offloader
+        memory = Memory(operands[0].device) if offloader is None else OffloadedMemory(offloader)
+        chunks = self._chunks(max(1, memory.chunk_size(operands, max(row_bytes, 1), len(steps))), saves_memory)
+        # Plain autograd reaches fewer tensors in a second derivative, and so fewer collectives. Ranks differ in their
+        # chunks, so only a rank that is alone may go by those.
+        if offloader is None and (not saves_memory or len(chunks) == self._grid.replica.size == 1):
+            pairs = zip(operands, self._access, strict=True)
+            pieces = [t.index_select(0, access.index) if isinstance(access, Ends) else t for t, access in pairs]
+            return [out.contiguous() for out in _on_pieces(steps, outputs, chunks[0], *pieces)]
+        place, length = (Access.EDGES, self._num_edges) if targets is None else (Access.TARGETS, targets.count)
+        results: dict[int, Any] = {}
+        # One pass for the results whose gradients reach the same operands, and constants go along.
+        for reach in sorted({steps[slot].reaches for slot in outputs}, key=sorted, reverse=True):
+            if own := [slot for slot in outputs if slot not in results and steps[slot].reaches in (reach, set())]:
+                function = partial(_on_pieces, steps, own)
+                work = Pass(function, chunks, memory, self._access, [place] * len(own), [length] * len(own))
+                found = work([operand if at in reach else operand.detach() for at, operand in enumerate(operands)])
+                results.update(zip(own, found, strict=True))
+        return [results[slot] if steps[slot].reaches else results[slot].detach() for slot in outputs]
 
-    def whole(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        pairs = zip(operands, self._access, strict=True)
-        pieces = [t.index_select(0, access.index) if isinstance(access, Ends) else t for t, access in pairs]
-        return self.on_pieces(Chunk(slice(None)) if self.targets is None else self.targets.whole(), pieces)
+    def _chunks(self, most: int, saves_memory: bool) -> Sequence[Chunk]:
+        targets = self._targets
+        is_small = self._num_edges + (0 if targets is None else targets.count) <= most
+        if is_small or not (saves_memory or self._grid.offloader):
+            return [Chunk(slice(None)) if targets is None else targets.whole()]
+        size = 1 << most.bit_length() - 1  # Layers of similar widths then share their chunks.
+        if targets is None:
+            return [Chunk(slice(start, start + size)) for start in range(0, self._num_edges, size)]
+        return targets.chunks(size)
 
-    def on_pieces(self, chunk: Chunk, pieces: Sequence[Tensor]) -> list[Tensor]:
-        slots: dict[int, Any] = {CHUNK: chunk}
-        for slot, (function, inputs, _) in enumerate(self._steps):
-            slots[slot] = pieces[inputs[0]] if function is None else function(*[slots[each] for each in inputs])
-        return [slots[slot] for slot in self._outputs]
 
-    def rows_read(self, chunk: Chunk) -> list[slice | Tensor | None]:
-        rows = {Access.EDGES: chunk.edges, Access.TARGETS: _targets(chunk), Access.ALL: None}
-        return [
-            _cut(access.index, chunk.edges) if isinstance(access, Ends) else rows[access] for access in self._access
-        ]
-
-    def rows_written(self, chunk: Chunk) -> slice | Tensor:
-        return chunk.edges if self.targets is None else _targets(chunk)
-
-    def is_read_once(self, operand: int) -> bool:
-        return self._access[operand] in (Access.EDGES, Access.TARGETS)
-
-    def constants(self) -> list[bool]:
-        return [not self._steps[slot].reaches for slot in self._outputs]
+def _on_pieces(steps: Sequence[_Step], outputs: Sequence[int], chunk: Chunk, *pieces: Tensor) -> list[Tensor]:
+    slots: dict[int, Any] = {CHUNK: chunk}
+    for slot, (function, inputs, _) in enumerate(steps):
+        slots[slot] = pieces[inputs[0]] if function is None else function(*[slots[each] for each in inputs])
+    return [slots[slot] for slot in outputs]
 
 
 def _constant(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -107,84 +92,3 @@ def _constant(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return function(*inputs).detach()
 
     return without_gradient
-
-
-def _targets(chunk: Chunk) -> slice:
-    return slice(chunk.targets.start, chunk.targets.stop)
-
-
-def _cut(tensor: Tensor, rows: slice | Tensor | None) -> Tensor:
-    return (
-        tensor.detach()
-        if rows is None
-        else rows_at(tensor, rows)
-        if isinstance(rows, Tensor)
-        else tensor.detach()[rows]
-    )
-
-
-class _InChunks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, program: Program, chunks: list[Chunk], *operands: Tensor) -> tuple[Tensor, ...]:
-        length = program.num_edges if program.targets is None else program.targets.count
-        outputs: list[Tensor] = []
-        for chunk in chunks:
-            results = program.on_pieces(chunk, list(map(_cut, operands, program.rows_read(chunk))))
-            outputs = outputs or [kernels.empty((length, *out.shape[1:]), out.dtype, out.device) for out in results]
-            for output, result in zip(outputs, results, strict=True):
-                output[program.rows_written(chunk)] = result
-        ctx.program, ctx.chunks = program, chunks
-        ctx.save_for_backward(*operands)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(out for out, is_constant in zip(outputs, program.constants(), strict=True) if is_constant)
-        )
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = [at for at, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed]
-        given = {at: grad for at, grad in enumerate(grads) if grad is not None and not ctx.program.constants()[at]}
-        found: dict[int, Tensor] = {}
-        if given:
-            backward = _backward_whole if torch.is_grad_enabled() else _backward_in_chunks
-            with torch.enable_grad(), torch._C._DisableAutocast():
-                found = backward(ctx.program, ctx.chunks, ctx.saved_tensors, wanted, given)
-        return None, None, *(found.get(at) for at in range(len(ctx.needs_input_grad) - 2))
-
-
-def _backward_whole(
-    program: Program, _: list[Chunk], operands: Sequence[Tensor], wanted: list[int], grads: dict[int, Tensor]
-) -> dict[int, Tensor]:
-    """For second derivatives, whose graph keeps every chunk's tensors anyway."""
-    aliases = [operand.view_as(operand) for operand in operands]  # One operand may have been computed from another.
-    results = program.whole(aliases)
-    inputs = [aliases[at] for at in wanted]
-    found = torch.autograd.grad([results[at] for at in grads], inputs, list(grads.values()), create_graph=True)
-    return dict(zip(wanted, found, strict=True))
-
-
-def _backward_in_chunks(
-    program: Program, chunks: list[Chunk], operands: Sequence[Tensor], wanted: list[int], grads: dict[int, Tensor]
-) -> dict[int, Tensor]:
-    totals = {}
-    for at in wanted:
-        shape, dtype, device = operands[at].shape, operands[at].dtype, operands[at].device
-        is_summed = not program.is_read_once(at)
-        total = kernels.empty(shape, sum_dtype(dtype) if is_summed else dtype, device)
-        totals[at] = total.zero_() if is_summed else total
-    for chunk in chunks:
-        rows = program.rows_read(chunk)
-        pieces = list(map(_cut, operands, rows))
-        inputs = [pieces[at].requires_grad_() for at in wanted]
-        results = program.on_pieces(chunk, pieces)
-        seeds = [_cut(grad, program.rows_written(chunk)) for grad in grads.values()]
-        for at, grad in zip(wanted, torch.autograd.grad([results[at] for at in grads], inputs, seeds), strict=True):
-            if (place := rows[at]) is None:
-                totals[at] += grad
-            elif program.is_read_once(at):
-                totals[at][place] = grad
-            else:
-                assert isinstance(place, Tensor)
-                totals[at].index_add_(0, place, grad.to(totals[at].dtype))
-    return {at: total.to(operands[at].dtype) for at, total in totals.items()}

@@ -13,7 +13,7 @@ from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, RowMap
 from lightning_scalegnn.tensor.edgewise import Scatter, View, has_gradient, with_length
-from lightning_scalegnn.tensor.gathering import ends_of
+from lightning_scalegnn.tensor.gathering import ends_of, has_large_hub
 from lightning_scalegnn.tensor.redistribute import is_vector, on_rows
 from lightning_scalegnn.tensor.rules import fusion
 from lightning_scalegnn.tensor.rules.fusion import defer_also
@@ -145,10 +145,9 @@ def scatter(func: TorchFunction, out: Any = None, *args: Any, **options: Any) ->
         return None
     if bool(how) != ("reduce" in func.__name__) or (expr := _waiting(source)) is None or expr.in_chunks is None:
         return None
-    if (
-        not _fits(out, dim, index, source, is_flat="index" in func.__name__)
-        or (ends := ends_of(out.rows, index)) is None
-    ):
+    if not _fits(out, dim, index, source, is_flat="index" in func.__name__):
+        return None
+    if (ends := ends_of(out.rows, index)) is None or has_large_hub(index, ends, expr):
         return None
     reduced = Scatter(out.executor, expr, ends, how[0] if how else "sum")
     if not is_in_place(func):

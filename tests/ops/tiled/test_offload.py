@@ -279,6 +279,17 @@ def test_row_wise_maps_can_be_differentiated_twice():
     assert offloader.moved["bytes"] > 0
 
 
+def test_second_derivatives_pass_rows_that_need_no_gradient():
+    offloader = offloaders.FileOffloader(512, tempfile.gettempdir())
+    x, mask = torch.randn(9, 3, dtype=torch.float64, requires_grad=True), torch.rand(9, 3) < 0.5
+
+    def function(x):
+        curved = map_rows(offloader, lambda x, m: (x * m).sin(), [paged(x, offloader), paged(mask, offloader)])
+        return loaded(map_rows(offloader, lambda x: 2 * x, [curved]))
+
+    assert torch.autograd.gradgradcheck(function, (x,), fast_mode=True)
+
+
 def resident_growth(conv, budget):
     """Of this process, mapped scratch pages included, over two whole-graph steps."""
     from benchmarks.measure import peak_memory, reset_peak_memory
