@@ -60,6 +60,11 @@ def release_buffers() -> None:
     _pool.release()
 
 
+def idle_bytes() -> int:
+    """What `release_buffers` would give back."""
+    return _pool.idle_bytes()
+
+
 class _Buffer:
     def __init__(self, nbytes: int) -> None:
         # Room to grow costs nothing until it is touched. The mapping is private, so a forked child has its own.
@@ -100,6 +105,11 @@ class Pool:
         view = memoryview(buffer.memory)[:nbytes]
         weakref.finalize(view, self.returned.append, buffer).atexit = False
         return view
+
+    def idle_bytes(self) -> int:
+        with self.lock:
+            self._collect()
+            return sum(buffer.touched for buffer in self.idle)
 
     def release(self) -> None:
         with self.lock:

@@ -50,7 +50,7 @@ def in_chunks(
     length = cut[0][0].size(cut[0][1])
     widths = [operand.nbytes // max(1, length) for operand, _ in cut]
     result_bytes, is_slow = max(result_bytes, *widths), any(offloader.is_slow(operand) for operand, _ in cut)
-    fits = not is_slow and offloader.has_room(length * result_bytes)
+    fits = not is_slow and offloader.has_room(length * result_bytes * bool(placings))
     chunks = [slice(0, length)] if fits else spans(offloader, length, sum(widths) + result_bytes)
     # A scalar on the host is a valid operand on any device.
     whole = [

@@ -22,7 +22,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import scratch
 from lightning_scalegnn.utils.device import can_pin, default_stream, on_stream, pinned
 from lightning_scalegnn.utils.prefetch import one_ahead
-from scalegnn_kernels.buffers import entries_from
+from scalegnn_kernels.buffers import entries_from, idle_bytes
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -31,7 +31,7 @@ Combine = Callable[[Tensor, Tensor, Tensor], object]  # writes values into rows 
 
 # Shares of the budget. A product holds its targets' sums and two pieces of sources. Row-wise work holds two chunks,
 # and temporaries of a few times their size.
-TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.12, 0.85
+TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.2, 0.85
 _HOLES = 0.15
 _WORK_TENSORS = 5  # No operation needs more room than this many copies of the largest tensor.
 _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two operands.
@@ -71,8 +71,10 @@ class Offloader(ABC):
         return int(min(_CHUNK * self.budget, self.largest_chunk))
 
     def has_room(self, nbytes: int) -> bool:
-        work = min(_WORK * self.budget, _WORK_TENSORS * max(self._largest, nbytes))
-        return sum(self._resident.copy().values()) + nbytes + work <= self.budget
+        return nbytes <= self._room(max(self._largest, nbytes))
+
+    def _room(self, largest: int) -> float:
+        return self.budget - sum(self._resident.copy().values()) - min(_WORK * self.budget, _WORK_TENSORS * largest)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -160,7 +162,11 @@ class Offloader(ABC):
             yield
 
     def make_room(self) -> None:
-        """Before work whose buffers have other sizes than those that lie idle."""
+        """Before work whose buffers have other sizes than those that lie idle. New ones cost page faults."""
+        if idle_bytes() > self._room(self._largest) or _WORK_TENSORS * self._largest > _WORK * self.budget:
+            self._give_back()
+
+    def _give_back(self) -> None:
         kernels.release_buffers()
 
     def stow(self, tensor: Tensor) -> Tensor:
@@ -249,8 +255,8 @@ class FileOffloader(Offloader):
         if private > self._floor + max(_HOLES * self.budget, 8 << 20):
             self._trim()
 
-    def make_room(self) -> None:
-        super().make_room()
+    def _give_back(self) -> None:
+        super()._give_back()
         self._trim()
 
     def _trim(self) -> None:

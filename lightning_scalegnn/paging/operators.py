@@ -156,6 +156,22 @@ def _pointwise(offloader: Offloader, func: OpOverload, *args: object, **kwargs: 
     return _cut(offloader, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
 
 
+@operators("add")
+def _add(offloader: Offloader, func: OpOverload, input: Any, other: Any, *args: object, **kwargs: object) -> object:
+    """Autograd sums paged gradients out of place. A CPU can write such a sum straight to where it stays."""
+    is_alike = all(isinstance(t, Paged) and (t.shape, t.dtype) == (input.shape, input.dtype) for t in (input, other))
+    if args or kwargs or not (is_alike and input.is_cpu and input.is_contiguous() and input.numel() > 1):
+        return _pointwise(offloader, func, input, other, *args, **kwargs)
+
+    def on_chunk(out: Tensor, left: Tensor, right: Tensor) -> tuple[()]:
+        torch.add(left, right, out=out)
+        return ()
+
+    out = offloader.empty(input.shape, input.dtype)
+    in_chunks(offloader, on_chunk, (out, input, other), [_longest(out.shape)] * 3, [], writes_first=True)
+    return Paged(out, offloader)
+
+
 @operators("add_")
 def _add_in_place(offloader: Offloader, func: OpOverload, input: Tensor, other: Tensor, **kwargs: Any) -> object:
     """With `sparse_mask`, it is how optimizers touch just the rows of a sparse gradient."""

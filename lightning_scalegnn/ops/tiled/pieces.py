@@ -34,7 +34,7 @@ class _Demand(NamedTuple):
 def deliveries(block: Block, chunks: list[Tensor], limit: int) -> Iterator[list[Delivery]]:
     """For each chunk. No rank contributes more than `limit` rows to one."""
     held = [torch.empty(0, dtype=torch.long, device="cpu")] * len(block.sources.fibre)
-    demands = chain((_demand(block, rows) for rows in chunks), [None])
+    demands = chain((_demand(block, rows, limit) for rows in chunks), [None])
     for number, (demand, following) in enumerate(pairwise(demands)):
         assert demand is not None
         wanted_next = following.parts if following else [part[:0] for part in held]
@@ -45,11 +45,13 @@ def deliveries(block: Block, chunks: list[Tensor], limit: int) -> Iterator[list[
         yield _deliver(block, demand, list(zip(*by_part, strict=True)))
 
 
-def _demand(block: Block, rows: Tensor) -> _Demand:
+def _demand(block: Block, rows: Tensor, limit: int) -> _Demand:
     side, named = block.sources, named_columns(block.matrix, rows)
     counts, askers, asked = side.axis.ask(named, [0, *accumulate(side.counts)])
     wanted = asked.new_zeros(sum(side.fibre), dtype=torch.bool).index_fill_(0, asked, True).split(side.fibre)
-    parts = [(mask | (mask.sum() >= _NEARLY_ALL * len(mask))).nonzero()[:, 0] for mask in wanted]
+    # A CPU maps a run rather than copying it, so if one piece holds all rows, those that it never reads cost nothing.
+    is_free = block.grid.replica.size == 1 and block.grid.device.type == "cpu" and sum(side.fibre) <= limit
+    parts = [(mask | is_free | (mask.sum() >= _NEARLY_ALL * len(mask))).nonzero()[:, 0] for mask in wanted]
     return _Demand(named, counts, asked, askers, parts)
 
 
