@@ -7,6 +7,7 @@ if every rank were like this one. So sizes, calls and memory are real, but the v
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from time import process_time
 from typing import Any
 from unittest import mock
 
@@ -18,7 +19,7 @@ from torch_geometric.nn import GCNConv
 
 from benchmarks import models
 from benchmarks.harness import Options, Side, print_table, run_side
-from benchmarks.measure import Measurement, now, peak_memory, reset_peak_memory
+from benchmarks.measure import Measurement, peak_memory, reset_peak_memory
 from lightning_scalegnn import planner
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.averaging import deferred_mean
@@ -88,9 +89,9 @@ def _steps(graph: Graph, grid: Grid) -> dict[str, float]:
     )
     for step in range(2):
         grid.memo.clear()
-        start, sent, calls = now(), ledger.bytes_sent.total(), ledger.calls.total()
+        start, sent, calls = process_time(), ledger.bytes_sent.total(), ledger.calls.total()
         local = Sample(graph, schedule.subsets(0, step, 0)).local_batch(GridRank.of(grid))
-        sampled, batch = now(), ShardedBatch(local, grid).data()
+        sampled, batch = process_time(), ShardedBatch(local, grid).data()
         with adapted(net):
             loss = models.masked_loss(net(batch.x, batch.edge_index), batch)
         with deferred_mean(list(net.parameters()), grid.world):
@@ -102,7 +103,7 @@ def _steps(graph: Graph, grid: Grid) -> dict[str, float]:
             "block edges": local.edges[None].block().nnz,
             "collectives": ledger.calls.total() - calls,
             "ms sampling, one CPU core": 1000 * (sampled - start),
-            "ms computing, one CPU core": 1000 * (now() - sampled),
+            "ms computing, one CPU core": 1000 * (process_time() - sampled),
             "MB sent": (ledger.bytes_sent.total() - sent) / 1e6,
         }
         del local, batch, loss
