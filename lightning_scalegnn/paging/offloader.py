@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import scratch
 from lightning_scalegnn.utils.device import can_pin, default_stream, on_stream, pinned
+from lightning_scalegnn.utils.heap import Heap
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels.buffers import entries_from, idle_bytes
 
@@ -229,7 +230,7 @@ class FileOffloader(Offloader):
         super().__init__(budget, torch.device("cpu"))
         self._scratch, self._is_sweeping = scratch.Scratch(folder), False
         self._in_files: set[int] = set()
-        self._floor = scratch.private_bytes()
+        self._heap = Heap()
 
     def is_slow(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._in_files
@@ -250,18 +251,11 @@ class FileOffloader(Offloader):
             if tensor is not None and self.is_slow(tensor):
                 storage = tensor.untyped_storage()
                 scratch.unmap(storage.data_ptr(), storage.nbytes())
-        # Temporaries of many sizes leave holes in the heap, which nothing reuses and the allocator does not return.
-        self._floor = min(self._floor, private := scratch.private_bytes())
-        if private > self._floor + max(_HOLES * self.budget, 8 << 20):
-            self._trim()
+        self._heap.trim_if_grown(max(_HOLES * self.budget, 8 << 20))
 
     def _give_back(self) -> None:
         super()._give_back()
-        self._trim()
-
-    def _trim(self) -> None:
-        scratch.trim_heap()
-        self._floor = scratch.private_bytes()
+        self._heap.trim()
 
     def close(self) -> None:
         self._scratch.close()

@@ -53,26 +53,6 @@ def unmap(address: int, nbytes: int) -> None:
     _libc().madvise(address - address % mmap.PAGESIZE, nbytes + address % mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
-def private_bytes() -> int:
-    """This process's resident memory that no file backs; 0 where the system does not tell."""
-    try:
-        resident, shared = os.pread(_statistics(os.getpid()), 128, 0).split()[1:3]
-    except OSError:
-        return 0
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
-
-
-@functools.cache
-def _statistics(process: int) -> int:
-    return os.open(f"/proc/{process}/statm", os.O_RDONLY)
-
-
-def trim_heap() -> None:
-    """glibc holds on to freed blocks of up to 32 MB."""
-    if hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
-
-
 def check_folder(folder: str) -> None:
     _File(folder, 1)
 

@@ -17,6 +17,9 @@ from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.tensor import Layout, ShardedTensor, mirror, share, whole
 from lightning_scalegnn.tensor.copies import once_for
 from lightning_scalegnn.tensor.redistribute import gather_rows
+from lightning_scalegnn.utils.heap import Heap
+
+_HOLES = 128 << 20
 
 
 class _Buffer(NamedTuple):
@@ -29,7 +32,7 @@ class PlainTensors:
     """Lasts for one run."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self._module, self._heap = module, Heap()
         self._layouts: dict[int, Layout] = {}  # of the current batch
         self._shards: dict[str, tuple[_Buffer, ShardedTensor]] = {}  # of the current step, by their state's key
 
@@ -45,6 +48,8 @@ class PlainTensors:
         buffers = self._long_buffers(grid.device)
         if not own and not buffers:
             return batch, False
+        if grid.device.type == "cpu":  # Split, a step's tensors are small enough for the heap.
+            self._heap.trim_if_grown(_HOLES)
         layouts = self._layouts = layouts_of(own | {key: buffer.whole for key, buffer in buffers.items()}, grid)
         shards = {id(tensor): split(tensor, layouts) for tensor in own.values()}
         return apply_to_collection(batch, Tensor, lambda t: shards.get(id(t), t), allow_frozen=True), True
