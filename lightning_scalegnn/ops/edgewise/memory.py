@@ -13,8 +13,9 @@ from lightning_scalegnn.paging.offloader import Rows
 
 T = TypeVar("T")
 
-# The size of a chunk's widest tensor. On the CPU a few of them stay in the cache; a GPU wants few, long launches.
-CHUNK_BYTES = {"cpu": 2 << 20, "device": 256 << 20}
+# The size of a chunk's widest tensor. On the CPU a few of them stay in the last-level cache, and smaller ones would
+# be mostly Python. A GPU wants few, long launches.
+CHUNK_BYTES = {"cpu": 8 << 20, "device": 256 << 20}
 
 
 class Memory:
