@@ -32,7 +32,7 @@ Combine = Callable[[Tensor, Tensor, Tensor], object]  # writes values into rows 
 
 # Shares of the budget. A product holds its targets' sums and two pieces of sources. Row-wise work holds two chunks,
 # and temporaries of a few times their size.
-TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.2, 0.85
+TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.12, 0.85
 _HOLES = 0.15
 _WORK_TENSORS = 5  # No operation needs more room than this many copies of the largest tensor.
 _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two operands.
