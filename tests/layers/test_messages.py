@@ -87,6 +87,19 @@ def test_a_hub_that_exceeds_the_budget_is_no_chunk(name):
     assert max(on_ranks((2, 1, 1), largest_chunk, CASES[name], budget=80_000)) < 500 * WIDTH / 2
 
 
+WRITES_TO_ZEROS = [
+    "[o := scatter((h := m(x))[e[0]], e[0], 0, len(h)), o[:, 0].zero_()][0]",
+    "[z := (v := m(x)[e[0]]).new_zeros(len(x), 12), z[:, :4].copy_(scatter(v[:, :4], e[1], 0, len(x)))][0]",
+    "[z := (h := m(x))[e[0]].new_zeros(len(x), 12).add_(h), z[:, 0].mul_(2)][0]",
+]
+
+
+@pytest.mark.parametrize("budget", [12_000, 400_000])
+@pytest.mark.parametrize("call", WRITES_TO_ZEROS)
+def test_a_write_through_a_view_reaches_a_scatters_zeros_under_a_budget(call, budget):
+    assert not check(make_grid((1, 1, 1), budget), (lambda: torch.nn.Linear(graphs.FEATURES, WIDTH), call))
+
+
 def test_second_derivatives_need_no_tensor_of_all_messages():
     build, call = IN_CHUNKS["sum"]
     twice = f"torch.autograd.grad({call}.square().sum(), x.requires_grad_(), create_graph=True)"

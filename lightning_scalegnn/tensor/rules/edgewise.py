@@ -9,6 +9,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
+from lightning_scalegnn.paging import Paged
 from lightning_scalegnn.tensor import deferred
 from lightning_scalegnn.tensor.cache import TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, RowMap
@@ -113,12 +114,16 @@ def _result(expr: Expr, like: ShardedTensor) -> ShardedTensor:
 class _Zeros:
     """As a tensor's `pending`, it shows that nothing has seen or changed its values."""
 
-    def __init__(self, shape: tuple[int, ...], like: Tensor) -> None:
+    def __init__(self, shape: tuple[int, ...], like: ShardedTensor) -> None:
         self._shape, self._dtype, self._device = shape, like.dtype, like.device
+        self._offloader = like.rows.grid.offloader if like.device == like.rows.grid.device else None
 
     def __call__(self) -> Tensor:
         with torch.inference_mode(False):
-            return torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+            if self._offloader is None:
+                return torch.zeros(self._shape, dtype=self._dtype, device=self._device)
+            # Or each view would be paged by itself, and lose its link to the base.
+            return Paged(self._offloader.empty(self._shape, self._dtype), self._offloader).zero_()
 
 
 @defer_also("new_zeros")
