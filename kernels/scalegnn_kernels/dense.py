@@ -11,13 +11,16 @@ from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.vectors import FEATURES
 
 # MKL keeps its best code for Intel's processors. Only AMD's have SSE4a.
-PREFERS_KERNEL = {"+avx2", "+fma", "+sse4a"} <= set(FEATURES)
+_HAS_WIDE_VECTORS = {"+avx2", "+fma"} <= set(FEATURES)
+PREFERS_KERNEL = _HAS_WIDE_VECTORS and "+sse4a" in FEATURES
 # With fewer multiplications than this, the call costs more than the kernel gains.
 MIN_WORK = 2**23
 # A narrower result would leave most of a tile empty.
 MIN_SIDE = 8
 # The rows that repay copying a transposed right operand.
 MIN_ROWS_TO_TRANSPOSE = 128
+# With so few, writing the result is most of the work, and MKL passes over it once more for a bias.
+_FEW_INPUTS = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,8 +68,15 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         grad_x = None if weight is None else linear(grad, weight.t())
-        grad_weight = None if x is None else linear(grad.t(), x.t())
+        grad_weight = None if x is None else _weight_gradient(grad, x)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """The product's columns fill the vectors, so a few inputs, such as an edge's features, become its rows."""
+    if x.shape[1] <= _FEW_INPUTS < grad.shape[1]:
+        return linear(x.t(), grad.t()).t()
+    return linear(grad.t(), x.t())
 
 
 def _multiply(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None) -> Tensor:
@@ -90,7 +100,7 @@ def _suits_torch(x: Tensor, weight: Tensor) -> bool:
 def _suits_kernel(a: Tensor, b: Tensor, *others: Tensor) -> bool:
     (num_rows, depth), width = a.shape, b.shape[1]
     return (
-        PREFERS_KERNEL
+        (PREFERS_KERNEL or (_HAS_WIDE_VECTORS and depth <= _FEW_INPUTS))
         and num_rows * depth * width >= MIN_WORK
         and min(num_rows, width) >= MIN_SIDE
         and (b.stride(1) == 1 or num_rows >= MIN_ROWS_TO_TRANSPOSE)

@@ -85,3 +85,9 @@ def test_bad_arguments_are_refused():
         linear(a, a, torch.zeros(3))
     with pytest.raises(RuntimeError, match="dtype"):
         linear(a, a.double())
+
+
+def test_the_gradient_of_a_weight_with_few_inputs():
+    x, weight, grad = (integers(*shape, device="cpu") for shape in ((50, 3), (40, 3), (50, 40)))
+    linear(x, weight.requires_grad_()).backward(grad)
+    assert torch.equal(weight.grad, grad.t() @ x)
