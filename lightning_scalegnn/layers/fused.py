@@ -17,8 +17,8 @@ from lightning_scalegnn.ops.executor import Executor, Product
 from lightning_scalegnn.ops.extremes import Extreme, extremes, of_block
 from lightning_scalegnn.ops.spmm import local_product, multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
+from lightning_scalegnn.tensor.calls import Call
 from lightning_scalegnn.tensor.deferred import (
-    Call,
     Expr,
     Linear,
     linear_rows,

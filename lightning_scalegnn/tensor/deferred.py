@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.ops.edgewise import Ends
 from lightning_scalegnn.ops.executor import Executor, RowFunction
 from lightning_scalegnn.paging import Paged
+from lightning_scalegnn.tensor.calls import Call, Chain, compose
 from lightning_scalegnn.utils.memory import memory_of
 from lightning_scalegnn.utils.profiling import Phases
 from scalegnn_kernels.buffers import MIN_BYTES
@@ -49,14 +50,6 @@ class _Saved:
 
 
 _HOOKS = _Saved, _Saved.unpack
-
-
-class Call(NamedTuple):
-    """`function(*rows, *weights)` works on each row by itself."""
-
-    function: Callable[..., Tensor]
-    rows: Sequence[Any]  # expressions or tensors
-    weights: Sequence[Tensor | None] = ()
 
 
 class Expr:
@@ -274,30 +267,7 @@ def _alive(references: "set[weakref.ref[T]]") -> list[T]:
     return [item for reference in references.copy() if (item := reference()) is not None]
 
 
-class _Chain(NamedTuple):
-    """A call on tensors, which also computes those of its inputs that are never stored."""
-
-    call: Call  # with the rows in the first dim
-    width: int  # of all that it makes of a row
-    row_dim: int  # of the result
-
-    def run(self, executor: Executor) -> Tensor:
-        itemsize = max([4, *(rows.itemsize for rows in self.call.rows if rows.is_floating_point())])
-        rows = executor.map_rows(*self.call, row_bytes=self.width * itemsize)
-        return rows.movedim(0, self.row_dim).contiguous() if self.row_dim else rows
-
-    def is_worth_keeping(self, width: int, executor: Executor) -> bool:
-        """Backward reads a kept result, or else the inputs from which to compute it again.
-
-        A kept result is also written, and read by the next call; and with gradients, the inputs are read either way.
-        """
-        _, rows, weights = self.call
-        has_gradient = any(tensor is not None and tensor.requires_grad for tensor in (*rows, *weights))
-        moves_less = torch.is_grad_enabled() and not has_gradient and 3 * width < sum(r.shape[1:].numel() for r in rows)
-        return moves_less or executor.has_room(4 * width * len(rows[0]))
-
-
-def _chain(expr: Expr, indices: Tensor | None) -> _Chain:
+def _chain(expr: Expr, indices: Tensor | None) -> Chain:
     (function, sources, weights), executor = expr.call_on_first_dims(), expr.executor
     inputs: list[Call | Tensor] = []
     width = row_size(expr)
@@ -309,27 +279,7 @@ def _chain(expr: Expr, indices: Tensor | None) -> _Chain:
         else:
             inputs.append(inner.call)
             width += inner.width
-    return _Chain(_composed(function, inputs, weights), width, expr.row_dim)
-
-
-def _composed(function: Callable[..., Tensor], inputs: list[Call | Tensor], weights: Sequence[Tensor | None]) -> Call:
-    """`function` of the results of `inputs`, as one call on all their rows and weights."""
-    if not any(isinstance(source, Call) for source in inputs):
-        return Call(function, inputs, weights)
-    calls = [source if isinstance(source, Call) else Call(lambda rows: rows, [source]) for source in inputs]
-    # The closure must not hold the tensors, which autograd frees after backward.
-    shapes = [(call.function, len(call.rows), len(call.weights)) for call in calls]
-    all_rows = [rows for call in calls for rows in call.rows]
-    split = len(all_rows)
-
-    def composed(*operands: Tensor | None) -> Tensor:
-        rows, rest = iter(operands[:split]), iter(operands[split:])
-        results = [
-            inner(*itertools.islice(rows, taken), *itertools.islice(rest, others)) for inner, taken, others in shapes
-        ]
-        return function(*results, *rest)
-
-    return Call(composed, all_rows, [*(weight for call in calls for weight in call.weights), *weights])
+    return Chain(compose(function, inputs, weights), width, expr.row_dim)
 
 
 def linear_rows(phases: Phases, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,8 +15,8 @@ from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.edgewise import CHUNK, Access, Chunk, Ends, Program, Reduction
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.tensor.calls import Call
 from lightning_scalegnn.tensor.deferred import (
-    Call,
     Expr,
     Known,
     Linear,
@@ -200,11 +200,9 @@ class _Compiler:
             return slot if passes else program.call(Tensor.detach, [slot], False)
         if isinstance(expr, Scatter):
             return self._scattered(expr, passes)
+        if terms := self._linear_before_gather(expr):
+            return program.call(_sum, terms)
         function, sources, weights = expr.call_on_first_dims()
-        if is_linear(function) and (parts := self._parts(expr, sources[0])):
-            weight, bias = weights
-            assert weight is not None
-            return self._linear_before_gather(function, parts, weight, bias)
         slots = [self._slot(source, access) for source in sources]
         slots += [program.read(weight, Access.ALL) for weight in weights if weight is not None]
         return program.call(partial(_with_weights, function, [weight is not None for weight in weights]), slots, passes)
@@ -212,16 +210,36 @@ class _Compiler:
     def _scattered(self, scatter: Scatter, passes: bool) -> int:
         """A linear layer commutes with a sum, after which it has fewer rows."""
         program, source = self._program, scatter.inputs[0]
-        is_last = isinstance(source, Linear | Stage) and self._is_inside(source) and source.is_private_to(scatter)
-        if is_last and scatter.how == "sum" and _is_dense(scatter.ends):
-            assert isinstance(source, Expr)
+        if scatter.how != "sum":
+            return program.call(partial(_reduce, scatter.how), [CHUNK, self._slot(source, Access.EDGES)], passes)
+        if isinstance(source, Linear | Stage) and self._serves_only(source, scatter) and _is_dense(scatter.ends):
             function, (rows, *_), weights = source.call()
             if is_linear(function) and not self._parts(source, rows):
                 slots = [program.read(weight, Access.ALL) for weight in weights if weight is not None]
-                slots = [CHUNK, self._slot(rows, Access.EDGES), *slots]
                 self._saves_memory = True
+                slots = [CHUNK, self._summed(rows, source, passes), *slots]
                 return program.call(partial(_linear_after_sum, function), slots, passes)
-        return program.call(partial(_reduce, scatter.how), [CHUNK, self._slot(source, Access.EDGES)], passes)
+        return self._summed(source, scatter, passes)
+
+    def _summed(self, rows: Expr | Tensor, user: Expr, passes: bool) -> int:
+        """The ReLU of a sum is applied while the messages are summed."""
+        program = self._program
+        if terms := self._rectified_terms(rows, user):
+            self._widest, self._saves_memory = max(self._widest, row_size(rows)), True
+            return program.call(_rectified_sum, [CHUNK, *terms], passes)
+        return program.call(partial(_reduce, "sum"), [CHUNK, self._slot(rows, Access.EDGES)], passes)
+
+    def _rectified_terms(self, rows: Expr | Tensor, user: Expr) -> list[int]:
+        if not (isinstance(rows, Stage) and rows.options.get("activation") == "relu" and self._serves_only(rows, user)):
+            return []
+        if not (isinstance(total := rows.inputs[0], Expr) and self._serves_only(total, rows)):
+            return []
+        if isinstance(total, Stage) and total.order == deferred.RESIDUAL:
+            return [self._slot(source, Access.EDGES) for source in total.inputs]
+        return self._linear_before_gather(total)
+
+    def _serves_only(self, source: Expr, user: Expr) -> bool:
+        return self._is_inside(source) and source.is_private_to(user)
 
     def _gathered(self, source: Expr | Tensor, ends: Ends) -> int:
         if ends is self._targets:
@@ -240,22 +258,27 @@ class _Compiler:
             return False
         return _is_dense(part.ends)
 
-    def _linear_before_gather(
-        self, linear: Callable[..., Tensor], parts: list[Expr | Tensor], weight: Tensor, bias: Tensor | None
-    ) -> int:
-        program, terms = self._program, []
+    def _linear_before_gather(self, expr: Expr) -> list[int]:
+        """The terms whose sum is `expr`, if it is a linear layer on gathered rows."""
+        if not isinstance(expr, Linear | Stage):
+            return []
+        linear, sources, weights = expr.call()
+        if not is_linear(linear) or not (parts := self._parts(expr, sources[0])):
+            return []
+        program, terms, (weight, bias) = self._program, [], weights
+        assert weight is not None
         bounds = pairwise(accumulate((part.shape[-1] for part in parts), initial=0))
         for part, (start, stop) in zip(parts, bounds, strict=True):
             if isinstance(part, Gather) and self._expands(part):
                 row_bytes = weight.itemsize * len(weight) * row_size(part) // max(1, stop - start)
-                rows, weights = [rows_first(part.inputs[0])], [weight[:, start:stop], bias]
-                table = self._executor.map_rows(linear, rows, weights, row_bytes)
+                rows = [rows_first(part.inputs[0])]
+                table = self._executor.map_rows(linear, rows, [weight[:, start:stop], bias], row_bytes)
                 terms.append(self._gathered(table, part.ends))
                 bias, self._saves_memory = None, True
             else:
                 columns = program.read(weight[:, start:stop].contiguous(), Access.ALL)
                 terms.append(program.call(partial(linear, bias=None), [self._slot(part, Access.EDGES), columns]))
-        return program.call(_sum, terms)
+        return terms
 
 
 def _in_dim(rows: Tensor, dim: int) -> Tensor:
@@ -268,9 +291,9 @@ def _is_dense(ends: Ends) -> bool:
 
 
 def _linear_after_sum(
-    linear: Callable[..., Tensor], chunk: Chunk, rows: Tensor, weight: Tensor, bias: Tensor | None = None
+    linear: Callable[..., Tensor], chunk: Chunk, sums: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    out = linear(chunk.reduce("sum", rows), weight, None)
+    out = linear(sums, weight, None)
     if bias is None:
         return out
     degrees = chunk.degrees().view(-1, *[1] * (out.ndim - 1))
@@ -279,6 +302,10 @@ def _linear_after_sum(
 
 def _reduce(how: Reduction, chunk: Chunk, rows: Tensor) -> Tensor:
     return chunk.reduce(how, rows)
+
+
+def _rectified_sum(chunk: Chunk, first: Tensor, *others: Tensor) -> Tensor:
+    return chunk.rectified_sum(first, _sum(*others)) if others else chunk.reduce("sum", first.relu())
 
 
 def _with_weights(function: Callable[..., Tensor], are_given: list[bool], *tensors: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import heapq
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor.deferred import Call, Expr
+from lightning_scalegnn.tensor.calls import Call
+from lightning_scalegnn.tensor.deferred import Expr
 
 # By source, count and whether gradients are on. Users share a slice, as backward pads each one to its source's size.
 _Slices = dict[tuple[int, int, bool], Tensor]

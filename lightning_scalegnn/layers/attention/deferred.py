@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.executor import Executor
-from lightning_scalegnn.tensor.deferred import Call, Expr, rows_of, select
+from lightning_scalegnn.tensor.calls import Call
+from lightning_scalegnn.tensor.deferred import Expr, rows_of, select
 from scalegnn_kernels.attention import Operands, Settings
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.ops import extremes
-from scalegnn_kernels import Csr
+from scalegnn_kernels import Csr, rectified
 from scalegnn_kernels.csr import Pattern, Transpose
 
 Reduction = Literal["sum", "amax", "amin"]
@@ -44,6 +44,12 @@ class Chunk(NamedTuple):
         if how == "sum":
             return linear_map(rows, self._summed, self._copied)
         return _shaped_like(extremes.of_block(self.matrix, _flat(rows), how), rows)
+
+    def rectified_sum(self, first: Tensor, second: Tensor) -> Tensor:
+        """The sum of `relu(first + second)`."""
+        if self.matrix is not None and rectified.suits(first, second):
+            return rectified.sums(self.matrix.indptr, first, second)
+        return self.reduce("sum", (first + second).relu_())
 
     def degrees(self) -> Tensor:
         assert self.target is not None

@@ -82,6 +82,11 @@ PNA = {"aggregators": ["mean", "min", "max", "std"], "scalers": ["identity", "am
 IN_CHUNKS = {
     **{name: own(MLP, name) for name in ("sum", "mean", "max", "min", "var")},
     "several at once": own(MLP, ["sum", "mean", "max", "min", "var"]),
+    "a ReLU that ends a sum": own("(x_j + self.of_edges(e)).relu()", "mean"),
+    "a ReLU of zeros": own("F.relu(x_j + -x_i, inplace=True)"),
+    "a ReLU that two reductions share": own("(x_j + self.of_edges(e)).relu()", ["sum", "max"]),
+    "a ReLU between linear layers": own("self.lin(self.mlp[0](torch.cat([x_i, x_j, e], -1)).relu())", "mean"),
+    "a ReLU of one linear layer": own("self.lin(x_j).relu()"),
     "ties": own("x_j * (x_i > 0.1)", ["max", "min"]),
     "variance without a gradient for the squares": own(MLP, ["sum", aggr.VarAggregation(semi_grad=True)]),
     "a softmax for each feature": own(MLP, "softmax", aggr_kwargs={"learn": True}),
@@ -135,6 +140,10 @@ WHOLE = {
     "second derivatives": own(
         f"{MLP}.tanh()",
         ["sum", "max"],
+        call="torch.autograd.grad(m(x, e, a).square().sum(), [x, a], create_graph=True)",
+    ),
+    "second derivatives of a ReLU's sum": own(
+        "(x_j * x_j + self.of_edges(e)).relu()",
         call="torch.autograd.grad(m(x, e, a).square().sum(), [x, a], create_graph=True)",
     ),
     "second derivatives of a fused max": after_linear(
