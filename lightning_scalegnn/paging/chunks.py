@@ -50,7 +50,8 @@ def in_chunks(
     length = cut[0][0].size(cut[0][1])
     widths = [operand.nbytes // max(1, length) for operand, _ in cut]
     result_bytes, is_slow = max(result_bytes, *widths), any(offloader.is_slow(operand) for operand, _ in cut)
-    fits = not is_slow and offloader.has_room(length * result_bytes * bool(placings))
+    new_bytes = length * result_bytes if placings else 0  # Work in place has no result.
+    fits = not is_slow and offloader.has_room(new_bytes)
     chunks = [slice(0, length)] if fits else spans(offloader, length, sum(widths) + result_bytes)
     # A scalar on the host is a valid operand on any device.
     whole = [

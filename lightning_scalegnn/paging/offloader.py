@@ -164,7 +164,8 @@ class Offloader(ABC):
 
     def make_room(self) -> None:
         """Before work whose buffers have other sizes than those that lie idle. New ones cost page faults."""
-        if idle_bytes() > self._room(self._largest) or _WORK_TENSORS * self._largest > _WORK * self.budget:
+        work_fills_budget = _WORK_TENSORS * self._largest > _WORK * self.budget
+        if work_fills_budget or idle_bytes() > self._room(self._largest):
             self._give_back()
 
     def _give_back(self) -> None:
