@@ -102,8 +102,12 @@ def is_stock_hgt(layer: MessagePassing) -> bool:
     names = "forward", "message", "_cat", "_construct_src_node_feat"
     if not isinstance(layer, gnn.HGTConv) or any(method(layer, n) is not getattr(gnn.HGTConv, n) for n in names):
         return False
-    are_plain = all(type(lin) is gnn.HeteroLinear and not _has_module_hooks(lin) for lin in (layer.k_rel, layer.v_rel))
-    return are_plain and layer.flow == "source_to_target" and _is_unwatched(layer)
+    linears = layer.k_rel, layer.v_rel
+    are_plain = all(
+        type(lin) is gnn.HeteroLinear and lin.bias is None and not _has_module_hooks(lin) for lin in linears
+    )
+    sums = type(layer.aggr_module) is gnn.SumAggregation
+    return are_plain and sums and layer.flow == "source_to_target" and _is_unwatched(layer)
 
 
 def attention_class(layer: MessagePassing) -> type | None:

@@ -45,7 +45,7 @@ def typed_linear(layer: HeteroLinear, plain: Callable[..., Tensor], x: Tensor, t
 def by_relation(layer: FastRGCNConv, messages: Tensor, edge_type: Tensor, index: Tensor, dim_size: int) -> Tensor:
     """In place of `FastRGCNConv.aggregate`, which writes all edges' types into one ordinary matrix."""
     if layer.aggr == "mean":
-        is_of_type = F.one_hot(edge_type, layer.num_relations).to(messages.dtype)
+        is_of_type = F.one_hot(edge_type.long(), layer.num_relations).to(messages.dtype)
         counts = (scatter(is_of_type, index, 0, dim_size)[index] * is_of_type).sum(1, keepdim=True)
         messages = messages * counts.reciprocal()
     return scatter(messages, index, layer.node_dim, dim_size)

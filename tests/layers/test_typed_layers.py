@@ -41,6 +41,7 @@ LAYERS = {
     "RGCNConv with blocks": (lambda: gnn.RGCNConv(F, F, 4, num_blocks=F), RELATIONAL),
     "FastRGCNConv with bases": (lambda: gnn.FastRGCNConv(F, 4, 4, num_bases=2), RELATIONAL),
     "FastRGCNConv with blocks": (lambda: gnn.FastRGCNConv(F, F, 3, num_blocks=F, aggr="sum"), RELATIONAL),
+    "FastRGCNConv with int32 types": (lambda: gnn.FastRGCNConv(F, 4, 3), "m(x, e, (e[0] % 3).int())"),
     "FastRGCNConv without features": (lambda: gnn.FastRGCNConv(67, 4, 3), "m(None, e, e[0] % 3)"),
     "RGATConv within relations": (lambda: gnn.RGATConv(F, 4, 3, attention_mechanism="within-relation"), RELATIONAL),
     "RGATConv, scaled": (lambda: gnn.RGATConv(F, 4, 3, 2, mod="f-scaled", heads=2), RELATIONAL),
@@ -87,6 +88,30 @@ def check_hgt(grid):
 @pytest.mark.parametrize("axes", [(1, 1, 1), (2, 2, 1), *long((1, 1, 3))])
 def test_hgt_equals_pyg_without_gathering(axes):
     assert not any(on_ranks(axes, check_hgt))
+
+
+@pytest.mark.parametrize("change", ["aggregation", "bias"])
+def test_a_changed_hgt_equals_pyg(change):
+    data = graphs.shop()
+
+    def build():
+        layer = gnn.HGTConv({node_type: x.size(1) for node_type, x in data.x_dict.items()}, 6, data.metadata())
+        if change == "aggregation":
+            layer.aggr_module = gnn.MaxAggregation()
+        else:
+            layer.v_rel.bias = nn.Parameter(torch.randn(len(data.edge_types), 6))
+        return layer
+
+    apply = lambda layer, batch: layer(batch.x_dict, batch.edge_index_dict)  # noqa: E731
+    compare(make_grid((1, 1, 1)), Sample(in_memory(data)), apply, build, ())
+
+
+def test_hgt_warns_of_edge_types_in_another_order():
+    data = graphs.shop()
+    batch, sizes = sharded_batch(Sample(in_memory(data)), make_grid((1, 1, 1))), -1
+    layer = gnn.HGTConv(sizes, 6, (data.node_types, data.edge_types[::-1]))
+    with adapted(layer), pytest.warns(UserWarning, match="Pass `edge_index_dict` in that order"):
+        layer(batch.x_dict, batch.edge_index_dict)
 
 
 def test_pyg_libs_products_are_not_used_on_shards():

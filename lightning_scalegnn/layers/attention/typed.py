@@ -3,6 +3,7 @@
 Its sources have a row for each pair of a node and an edge type that leaves it, with that type's key and value.
 """
 
+import warnings
 from itertools import accumulate
 
 import torch
@@ -26,6 +27,7 @@ def attention(call: LayerCall) -> dict[str, Tensor] | None:
     layer, features, edges = call.layer, call.arguments["x_dict"], call.arguments["edge_index_dict"]
     if call.like.grid.run.random.first_rules or not _is_usual(layer, features, edges):
         return None
+    _warn_of_order(layer, list(edges))
     heads, width = layer.heads, layer.out_channels
     keys, queries, values = {}, {}, {}
     for node_type, rows in layer.kqv_lin(features).items():
@@ -65,6 +67,15 @@ def _is_usual(layer: HGTConv, features: dict[str, Tensor], edges: dict[EdgeType,
         return is_known and is_dense and index.shape[:-1] == (2,) and getattr(index, "row_dim", 1) == 1  # type: ignore[attr-defined]
 
     return bool(edges) and all(map(is_matrix, features.values())) and all(map(fits, edges, edges.values()))
+
+
+def _warn_of_order(layer: HGTConv, edge_types: list[EdgeType]) -> None:
+    if edge_types != (ordered := sorted(edge_types, key=layer.edge_types_map.__getitem__)):
+        warnings.warn(
+            f"HGTConv got the edge types {edge_types}, but its metadata has the order {ordered}. PyG then mixes up "
+            "their weights and this strategy does not, so the two differ. Pass `edge_index_dict` in that order.",
+            stacklevel=2,
+        )
 
 
 def _joined(edges: dict[EdgeType, Tensor], counts: dict[str, int], like: Layout) -> ShardedTensor:
