@@ -69,9 +69,10 @@ class PlainTensors:
     def in_place_of_buffers(self) -> Iterator[None]:
         """Also around backward, which may run a checkpointed part again."""
         swapped = [(b, shard) for b, shard in self._shards.values() if b.owner._buffers.get(b.name) is b.whole]
-        if not swapped:
+        if not self._layouts:
             yield
             return
+        forms = [_form(shard) for _, shard in swapped]
         for buffer, shard in swapped:
             buffer.owner._buffers[buffer.name] = shard
         try:
@@ -81,8 +82,15 @@ class PlainTensors:
             for buffer, shard in swapped:
                 if buffer.owner._buffers.get(buffer.name) is shard:
                     buffer.owner._buffers[buffer.name] = buffer.whole
+        for (buffer, shard), (mirrors, shape) in zip(swapped, forms, strict=True):
+            if shard.mirrors is not mirrors or _form(shard)[1] != shape:  # as after `.data =` or `t_()`
+                buffer.whole.data = whole(shard.detach())
+            if shard.requires_grad and shard.is_leaf:
+                buffer.whole.requires_grad_().grad = None if shard.grad is None else whole(shard.grad)
         for owner in self._module.modules():  # The step may have assigned to a buffer.
-            owner._buffers.update({name: whole(t) for name, t in owner._buffers.items() if type(t) is ShardedTensor})
+            for name, tensor in list(owner._buffers.items()):
+                if type(tensor) is ShardedTensor:
+                    owner._buffers[name] = whole(tensor)
 
     def _with_whole_buffers(self, _: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
         for key, (buffer, shard) in self._shards.items():
@@ -98,6 +106,11 @@ class PlainTensors:
             if tensor is not None and long_dim(tensor) is not None and not tensor.requires_grad
             if tensor.device == device and not tensor.is_inference()
         }
+
+
+def _form(shard: ShardedTensor) -> tuple[object, object]:
+    """What a mirror does not pass on."""
+    return shard.mirrors, (shard.shape, shard.stride())
 
 
 def _mirrored(buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> ShardedTensor:

@@ -98,6 +98,47 @@ def assign(module):
     module.height = module.height.sin() + 1
 
 
+def assign_data(module):
+    module.height.data = module.height.sin() + 1
+
+
+def transpose(module):
+    module.square.add_(module.height).t_()
+
+
+def differentiate(module):
+    if module.height.grad is not None:
+        module.losses.append(module.height.grad.sum().item())
+    module.height.requires_grad_()
+
+
+def with_more(meddle=None):
+    module = Weather(meddle)
+    module.register_buffer("square", torch.rand(GRID, GRID))
+    module.register_buffer("hashes", torch.full((2 * GRID + 1,), 2**63 - 1))
+    module.scripted = torch.jit.script(nn.Tanh())
+    return module
+
+
+class Carrying(L.LightningModule):
+    """It has no buffer until a step assigns one."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.losses = nn.Linear(3, 3), []
+        self.register_buffer("last", None)
+
+    def training_step(self, batch):
+        self.last = batch["state"] + 1
+        return self.linear(self.last).square().mean()
+
+    def predict_step(self, batch):
+        return self.linear(batch["state"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
 class Square(Weather):
     """A dense matrix has two dims of equal length."""
 
@@ -115,6 +156,8 @@ MODULES = {
     "in no order": lambda: Weather(order=torch.randperm(MESH)),
     "two dims of equal length": Square,
     **{f.__name__: lambda f=f: Weather(f) for f in (between_steps, write, write_through_a_view, assign)},
+    **{f.__name__: lambda f=f: with_more(f) for f in (assign_data, transpose, differentiate)},
+    "a first buffer": Carrying,
 }
 
 
@@ -137,7 +180,7 @@ def outcome(name, grid, strategy=None, **options):
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("grid", [(2, 1, 1), *long((1, 1, 1), (1, 3, 1))])
 def test_results_are_plain_lightnings(name, grid):
-    strategy = {"strict": name != "two dims of equal length"}
+    strategy = {"strict": name not in ("two dims of equal length", "transpose")}
     assert_same(ranks.run(math.prod(grid), outcome, name, grid, strategy), ranks.run(1, outcome, name, None)[0])
 
 
