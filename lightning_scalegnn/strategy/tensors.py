@@ -84,9 +84,11 @@ class PlainTensors:
                     buffer.owner._buffers[buffer.name] = buffer.whole
         for (buffer, shard), (mirrors, shape) in zip(swapped, forms, strict=True):
             if shard.mirrors is not mirrors or _form(shard)[1] != shape:  # as after `.data =` or `t_()`
-                buffer.whole.data = whole(shard.detach())
+                buffer.whole.data = whole(shard).detach()
             if shard.requires_grad and shard.is_leaf:
-                buffer.whole.requires_grad_().grad = None if shard.grad is None else whole(shard.grad)
+                buffer.whole.requires_grad_().grad = (
+                    whole(grad) if isinstance(grad := shard.grad, ShardedTensor) else grad
+                )
         for owner in self._module.modules():  # The step may have assigned to a buffer.
             for name, tensor in list(owner._buffers.items()):
                 if type(tensor) is ShardedTensor:

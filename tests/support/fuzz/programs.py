@@ -30,9 +30,13 @@ def counted(line):
     out, so only the forward pass of such a program is compared.
     """
     line = re.sub(r"([\w.]+)\.data = ([^;]+)", r"\1.data = \2; torch.autograd.graph.increment_version(\1)", line)
-    # Without this, torch itself crashes on a view whose base was written to.
-    line = re.sub(r"(\w+)\.register_hook", r"\1.grad_fn; \1.register_hook", line) if "weight" not in line else line
-    return re.sub(r"\.data\b(?! = )", ".detach()", line)
+    return re.sub(r"\.data\b(?! = )", ".detach()", survivable(line))
+
+
+def survivable(line):
+    """torch itself crashes at a hook on an ordinary view whose base was written to, unless its `grad_fn` is read."""
+    guarded = r'hasattr(\1, "to_local") or \1.grad_fn; \1.register_hook'
+    return line if "weight" in line else re.sub(r"(\w+)\.register_hook", guarded, line)
 
 
 def generate(rng, is_typed=False, is_random=False):
@@ -139,7 +143,7 @@ def execute(names, lines, backward, is_plain=False, after_line=lambda: None):
         for line in lines:
             if is_plain and backward and _gives_odd_gradients(line, names):
                 return {"error": ("Only the forward pass is compared.", "<backward>", [])}
-            exec(counted(line) if is_plain else line, names)
+            exec(counted(line) if is_plain else survivable(line), names)
             after_line()
             has_odd_flags |= is_plain and any(map(_is_view_without_grad, variables(names).values()))
         line, tensors = "<reading>", dict(reversed(variables(names).items()))
