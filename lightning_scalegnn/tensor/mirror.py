@@ -78,7 +78,7 @@ class Mirror:
                     self.copy.copy_(self._read(shard))
         else:
             before_write(self.copy)
-            with _recording(shard, self.copy) if self._has_gradient else torch.no_grad():
+            with _recording(shard, self.copy) if self._has_gradient and not _is_cut_off(shard) else torch.no_grad():
                 self.copy.copy_(self._read(shard))
 
     def _versions(self) -> tuple[int, int]:
@@ -94,6 +94,12 @@ class Alias(Mirror):
     def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
         if from_shard != from_copy:
             torch.autograd.graph.increment_version(self.copy if from_shard else rows_of(self.shard, None))
+
+
+def _is_cut_off(tensor: Tensor) -> bool:
+    """A view that was taken under `no_grad`. Once its base has been written to, torch refuses to record it."""
+    autograd = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) == autograd.CreationMeta.NO_GRAD_MODE
 
 
 def _recording(source: Tensor, target: Tensor) -> torch.set_grad_enabled:

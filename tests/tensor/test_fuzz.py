@@ -48,12 +48,15 @@ def test_a_write_may_change_what_backward_would_read_again(setting):
     assert verdicts(setting, programs) == [("same", None)] * len(writes)
 
 
-@pytest.mark.parametrize("setting", [Setting(), Setting((2, 1, 1))], ids=["one rank", "two ranks"])
+@pytest.mark.parametrize(
+    "setting", [Setting(), Setting((2, 1, 1)), Setting(budget=12_000)], ids=["one", "two", "a budget"]
+)
 def test_what_is_done_without_gradients_leaves_a_tensor_usable(setting):
     programs = [
         ["v0 = a[:, :2]", "with torch.no_grad(): v0.data = v0.flip(0)", "v1 = v0.view(-1)", "v1.mul_(2)"],
         ["v0 = lin(a)", "with torch.no_grad(): v1 = v0[:, 0]", "v2 = v1[3:]", "v2.data.mul_(2)"],
         ["with torch.no_grad(): a.t_()", "a += b[:, None]"],
+        ["with torch.no_grad(): v0 = x.flatten()", "v0[0] += 1", "x += b"],
     ]
     assert verdicts(setting, [Program((9, 9, 4), lines) for lines in programs]) == [("same", None)] * len(programs)
 

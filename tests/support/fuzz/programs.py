@@ -143,6 +143,7 @@ def execute(names, lines, backward, is_plain=False, after_line=lambda: None):
         for line in lines:
             if is_plain and backward and _gives_odd_gradients(line, names):
                 return {"error": ("Only the forward pass is compared.", "<backward>", [])}
+            has_odd_flags |= is_plain and "requires_grad_" in line and _gives_odd_gradients(line, names)
             exec(counted(line) if is_plain else survivable(line), names)
             after_line()
             has_odd_flags |= is_plain and any(map(_is_view_without_grad, variables(names).values()))
