@@ -17,28 +17,32 @@ def suits(first: Tensor, second: Tensor) -> bool:
     return is_alike and runs_numba(first) and first.dtype in (torch.float32, torch.float64)
 
 
-def sums(indptr: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Differentiable. Row `r` sums the rows from `indptr[r]` to `indptr[r + 1]`, and the runs cover all rows."""
-    return _Sums.apply(indptr, first, second)
+def sums(indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool = True) -> Tensor:
+    """Differentiable. Row `r` sums the rows from `indptr[r]` to `indptr[r + 1]`, and the runs cover all rows.
+
+    Without `needs_values` the result is uninitialised, and serves only for its gradient.
+    """
+    return _Sums.apply(indptr, first, second, needs_values)
 
 
 class _Sums(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, indptr: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    def forward(ctx: Any, indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool) -> Tensor:
         ctx.save_for_backward(indptr, first, second)
         out = empty((len(indptr) - 1, *first.shape[1:]), first.dtype, first.device)
-        _launch(_sum, indptr, first, second, out)
+        if needs_values:
+            _launch(_sum, indptr, first, second, out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
         indptr, first, second = ctx.saved_tensors
         if torch.is_grad_enabled():
             out = grad.repeat_interleave(indptr.diff(), 0).masked_fill(first + second <= 0, 0)
         else:
             out = empty(first.shape, first.dtype, first.device)
             _launch(_spread, indptr, first, second, grad, out)
-        return None, out, out
+        return None, out, out, None
 
 
 def _launch(task: Any, indptr: Tensor, *tensors: Tensor) -> None:

@@ -24,6 +24,7 @@ class Chunk(NamedTuple):
     targets: range = range(0)
     target: Tensor | None = None  # each edge's target, counted from the first
     matrix: Csr | None = None  # from the edges to their targets, if they are sorted by those
+    needs_values: bool = True  # Backward computes the last step again only to differentiate it.
 
     def spread(self, rows: Tensor) -> Tensor:
         """From a row for each target to one for each edge."""
@@ -48,7 +49,7 @@ class Chunk(NamedTuple):
     def rectified_sum(self, first: Tensor, second: Tensor) -> Tensor:
         """The sum of `relu(first + second)`."""
         if self.matrix is not None and rectified.suits(first, second):
-            return rectified.sums(self.matrix.indptr, first, second)
+            return rectified.sums(self.matrix.indptr, first, second, self.needs_values)
         return self.reduce("sum", (first + second).relu_())
 
     def degrees(self) -> Tensor:

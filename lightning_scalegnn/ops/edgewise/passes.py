@@ -97,4 +97,4 @@ class _Pass(torch.autograd.Function):
 def _pull_back(
     function: Callable[..., Sequence[Tensor | None]], needed: Sequence[bool], chunk: Chunk, *pieces: Tensor
 ) -> list[Tensor | None]:
-    return pull_back(partial(function, chunk), needed, *pieces)
+    return pull_back(partial(function, chunk._replace(needs_values=False)), needed, *pieces)

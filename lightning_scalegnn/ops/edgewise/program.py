@@ -80,8 +80,10 @@ class Program:
 
 
 def _on_pieces(steps: Sequence[_Step], outputs: Sequence[int], chunk: Chunk, *pieces: Tensor) -> list[Tensor]:
-    slots: dict[int, Any] = {CHUNK: chunk}
+    slots: dict[int, Any] = {}
+    inner, read = chunk._replace(needs_values=True), {each for step in steps if step.function for each in step.inputs}
     for slot, (function, inputs, _) in enumerate(steps):
+        slots[CHUNK] = inner if slot in read else chunk
         slots[slot] = pieces[inputs[0]] if function is None else function(*[slots[each] for each in inputs])
     return [slots[slot] for slot in outputs]
 
