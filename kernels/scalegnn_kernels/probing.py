@@ -42,10 +42,10 @@ def _equal(left: np.ndarray, start: int, stop: int, right: np.ndarray, right_sta
 
 
 @kernel
-def insert_all(buckets: np.ndarray, offsets: np.ndarray, content: np.ndarray) -> tuple[int, int]:
-    """Fill empty `buckets`. Returns the first node that repeats a string and the node it repeats, or -1 twice."""
+def insert_all(buckets: np.ndarray, offsets: np.ndarray, content: np.ndarray, first: int = 0) -> tuple[int, int]:
+    """Insert the nodes from `first` on. Returns the first that repeats a string and the one it repeats, or -1 twice."""
     codes = np.empty(GROUP, np.int64)
-    for base in range(0, len(offsets) - 1, GROUP):
+    for base in range(first, len(offsets) - 1, GROUP):
         size = min(GROUP, len(offsets) - 1 - base)
         for i in range(size):
             codes[i] = _hash(content, offsets[base + i], offsets[base + i + 1])

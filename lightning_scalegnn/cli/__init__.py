@@ -1,5 +1,6 @@
 """The `scalegnn` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def main(args: Sequence[str] | None = None) -> None:
     command, *options = (sys.argv[1:] if args is None else args) or ["--help"]
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # so that `--model my_file.MyModule` is found, as under `python -m`
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have characters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with told_once():
         if command in ("-h", "--help"):
             print(_USAGE)

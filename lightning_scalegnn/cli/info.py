@@ -12,9 +12,10 @@ from tqdm import tqdm
 from lightning_scalegnn.graph import Attribute, EdgeType, Kind
 from lightning_scalegnn.graph.store import Store, verify
 from lightning_scalegnn.graph.store.format import dtype_name
+from lightning_scalegnn.graph.store.summary import split_sizes
 
 _SHOWN_CLASSES = 10
-_OF_NODES = ("num_nodes", "classes", "class_names", "splits", "original_ids")
+_OF_NODES = ("num_nodes", "classes", "class_names", "splits", "original_ids", "columns", "statistics")
 _OF_EDGES = ("num_edges", "degrees", "loops", "added_edges")
 
 
@@ -61,6 +62,9 @@ def _contents(store: Store, without: tuple[str, ...] = ()) -> dict[str, object]:
         "num_nodes": store.num_nodes,
         "num_edges": store.num_edges,
         **store.summary,
+        "splits": {split: _split_sizes(store, split) for split in store.summary["splits"]},
+        "columns": store.manifest.get("columns"),
+        "statistics": store.manifest.get("statistics"),
         "class_names": store.class_names,
         "original_ids": "text" if "id_offsets" in store.arrays else ids and ids["dtype"],
         "attributes": {name: _attribute(store, attribute) for name, attribute in store.attributes.items()},
@@ -91,10 +95,26 @@ def _lines(store: Store, found: dict[str, Any]) -> Iterator[str]:
         yield _row("In-degree", text.format(**found["degrees"]))
     if "splits" in found:
         yield _row("Classes", _classes(store))
-        yield _row("Splits", ", ".join(f"{split} {count:,}" for split, count in found["splits"].items()) or "none")
+        yield _row("Splits", _splits(found["splits"], "y" in store.attributes))
     for position, (name, about) in enumerate(found["attributes"].items()):
         yield _row("" if position else "Attributes", f"{name}: {_in_words(about)}")
     yield from found["notes"]
+
+
+def _split_sizes(store: Store, split: str) -> int | list[int]:
+    """Release 0.1.0 recorded the nodes in any of several splits."""
+    mask = store.attributes[f"{split}_mask"].value
+    return store.summary["splits"][split] if mask.ndim == 1 else split_sizes(mask)
+
+
+def _splits(sizes: dict[str, Any], has_labels: bool) -> str:
+    several = max((len(size) for size in sizes.values() if isinstance(size, list)), default=0)
+    first = ", ".join(
+        f"{split} {size[0] if isinstance(size, list) else size:,}" for split, size in sizes.items() if size != []
+    )
+    if several:
+        return f"{several}, of which the first has {first}. `convert --split K` keeps one"
+    return first or ("none. `convert` takes `--random-split` or `--split-column`" if has_labels else "none")
 
 
 def _row(title: str, text: str) -> str:
@@ -126,7 +146,10 @@ def _classes(store: Store) -> str:
     if (classes := store.summary["classes"]) is None:
         return "none: `y` is not one class for each node" if "y" in store.attributes else "none"
     names = store.class_names or range(classes["count"])
-    sizes = [f"{name}: {size:,}" for name, size in zip(names[:_SHOWN_CLASSES], classes["sizes"], strict=False)]
+    sizes = [
+        f"{name if str(name).isprintable() else repr(name)}: {size:,}"
+        for name, size in zip(names[:_SHOWN_CLASSES], classes["sizes"], strict=False)
+    ]
     if classes["count"] > _SHOWN_CLASSES:
         sizes.append("...")
     return f"{classes['count']:,} ({', '.join(sizes)}); {classes['unlabelled']:,} nodes have no label"

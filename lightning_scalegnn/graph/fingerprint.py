@@ -38,7 +38,7 @@ def _contents(graph: Graph) -> dict[str, str]:
         masks = {
             f"`{name}`": _checksum(given.value)
             for name, given in graph.attributes.items()
-            if given.kind is Kind.NODE and given is not own.get(name)
+            if name.endswith("_mask") and given is not own.get(name)
         }
         return {"store": f"checksum {manifest_checksum(graph.store.manifest):08x}"} | masks
     found = {"edges": _checksum(graph.adjacency.indptr, graph.adjacency.indices, graph.edge_ids)}

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind
+from lightning_scalegnn.graph.columns import Columns
 from lightning_scalegnn.graph.ownership import ids_of
+from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 from lightning_scalegnn.graph.values import rows_of
 from scalegnn_kernels import Csr, empty
 from scalegnn_kernels.selecting import row_entries
@@ -28,6 +30,8 @@ class Graph(ABC):
         adjacency: Row r lists the sources of the edges that end in slot r, as slots.
         edge_ids: For each entry of `adjacency`, the edge's position in the user's `edge_index`.
         class_names: What the values of `y` stand for, if the labels were text.
+        columns: What those of `x` and `categories` stand for, if they come from a table.
+        has_gaps: Whether `x` is known to have missing values.
     """
 
     attributes: dict[str, Attribute]
@@ -35,6 +39,8 @@ class Graph(ABC):
     has_rows_by_id = False  # in its node attributes, or else by slot
     sparse_layout = torch.strided
     class_names: list[str] | None = None
+    columns: Columns | None = None
+    has_gaps = False
 
     def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
         self.adjacency, self.edge_ids = adjacency, edge_ids
@@ -105,6 +111,10 @@ class Graph(ABC):
         if mask is None or self.attributes[name].kind is not Kind.NODE:
             return None
         return mask if mask.dtype == torch.bool and mask.ndim == 1 else None
+
+    def statistics(self, name: str) -> Statistics:
+        """Of a node attribute's columns, among the training nodes if there are any."""
+        return statistics_of(self.attributes[name].value.reshape(self.num_nodes, -1), self.node_mask("train_mask"))
 
     @cached_property
     def listed_edges(self) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import re
 import struct
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -34,24 +34,36 @@ def spooled(blocks: Iterable[bytes | memoryview], scratch: Path | None, title: s
         return np.frombuffer(mmap.mmap(file.fileno(), 0) if file.tell() else bytearray(), np.uint8)
 
 
-def load_npz(path: Path) -> Arrays:
-    """A `.npz` file's arrays, in memory."""
+def is_npz(path: Path) -> bool:
+    """By its contents if its name does not tell, since `torch.save` writes zip files too."""
+    if path.suffix.lower() == ".npz":
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
+
+
+def load_npz(path: Path, skipped: Collection[str] = ()) -> Arrays:
+    """A `.npz` file's arrays, in memory. Those named in `skipped` are left out if they are pickled."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Pass the path of a `.npz` file, or a PyG `Data`.")
     with _opened_npz(path, blames_disk=False) as archive:
-        size = sum(_array_bytes(archive, info) for info in archive.infolist())
-    limits.require_memory(f"The arrays in {path}", size, limits.TO_STORE)
+        sizes = {
+            info.filename.removesuffix(".npy"): _array_bytes(archive, info, skipped) for info in archive.infolist()
+        }
+    limits.require_memory(f"The arrays in {path}", sum(sizes.values()), limits.TO_STORE)
     with _opened_npz(path, blames_disk=False), np.load(path, allow_pickle=False) as file:
-        # Other members, such as those that an archiver adds, come back as bytes.
-        return {name: array for name, array in file.items() if isinstance(array, np.ndarray)}
+        return {name: file[name] for name, size in sizes.items() if size}
 
 
-def map_npz(path: Path, scratch: Path | None) -> Arrays:
+def map_npz(path: Path, scratch: Path | None, skipped: Collection[str] = ()) -> Arrays:
     """A `.npz` file's arrays. Compressed ones are unpacked into `scratch`, and the others are mapped in place."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Check the path.")
     with _opened_npz(path, blames_disk=True) as archive:
-        arrays = {info.filename: _member(path, archive, info, scratch) for info in archive.infolist()}
+        arrays = {info.filename: _member(path, archive, info, scratch, skipped) for info in archive.infolist()}
     return {name.removesuffix(".npy"): array for name, array in arrays.items() if array is not None}
 
 
@@ -78,13 +90,15 @@ class _Header(NamedTuple):
     dtype: np.dtype
 
 
-def _read_header(member: IO[bytes], info: zipfile.ZipInfo) -> _Header | None:
-    """`None` for something that an archiver added."""
+def _read_header(member: IO[bytes], info: zipfile.ZipInfo, skipped: Collection[str]) -> _Header | None:
+    """`None` for something that an archiver added, or that is skipped."""
     magic = member.read(8)
     if not magic.startswith(np.lib.format.MAGIC_PREFIX):
         return None
     read = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
     header = _Header(*read(member))
+    if header.dtype.hasobject and info.filename.removesuffix(".npy") in skipped:
+        return None
     if header.dtype.hasobject:
         raise ValueError(f"`{info.filename}` holds pickled objects")
     if info.file_size - member.tell() < math.prod(header.shape) * header.dtype.itemsize:
@@ -93,14 +107,16 @@ def _read_header(member: IO[bytes], info: zipfile.ZipInfo) -> _Header | None:
     return header
 
 
-def _array_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> int:
+def _array_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo, skipped: Collection[str]) -> int:
     with archive.open(info) as member:
-        return info.file_size if _read_header(member, info) else 0
+        return info.file_size if _read_header(member, info, skipped) else 0
 
 
-def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, scratch: Path | None) -> np.ndarray | None:
+def _member(
+    path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, scratch: Path | None, skipped: Collection[str]
+) -> np.ndarray | None:
     with archive.open(info) as member:
-        if (found := _read_header(member, info)) is None:
+        if (found := _read_header(member, info, skipped)) is None:
             return None
         shape, is_fortran, dtype = found
         header = member.tell()

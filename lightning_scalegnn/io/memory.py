@@ -30,6 +30,11 @@ _COPIES = 4  # of a row, on its way through the sort
 
 
 def read_saved(path: str | os.PathLike) -> Source | TypedSource:
+    data = load_saved(path)
+    return source_of_hetero_data(data) if isinstance(data, HeteroData) else source_of_data(data)
+
+
+def load_saved(path: str | os.PathLike) -> Data | HeteroData:
     """A saved `Data` or `HeteroData`, its dict, or the file in which a PyG data set keeps its one processed graph."""
     path = Path(path).expanduser()
     saved = load_weights_only(path)
@@ -40,7 +45,7 @@ def read_saved(path: str | os.PathLike) -> Source | TypedSource:
     if isinstance(saved, dict) and "_global_store" in saved:
         saved = HeteroData.from_dict(saved)
     if isinstance(saved, HeteroData):
-        return source_of_hetero_data(saved)
+        return saved
     if isinstance(saved, dict) and ("edge_index" in saved or "adj_t" in saved):
         saved = Data.from_dict(saved)
     if not isinstance(saved, Data):
@@ -49,7 +54,7 @@ def read_saved(path: str | os.PathLike) -> Source | TypedSource:
         )
     if "_store" not in vars(saved):
         raise ValueError(f"{path} was saved by PyG 1. Build the `Data` again, and save it with PyG 2.")
-    return source_of_data(saved)
+    return saved
 
 
 def _count_graphs(slices: Sized) -> int:

@@ -2,10 +2,12 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
@@ -14,11 +16,13 @@ from lightning_scalegnn.graph import EdgeType, Kind, is_pairs_name, offsets_name
 from lightning_scalegnn.graph.attributes import FEATURES
 from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.archives import Arrays, load_npz, map_npz
-from lightning_scalegnn.io.arrays import Lazy, chunks, lazy, ranges
+from lightning_scalegnn.io.arrays import Lazy, chunks, lazy
 from lightning_scalegnn.io.memory import constant, source_of_arrays
+from lightning_scalegnn.io.published import CSR_PARTS, PICKLED, csr_fault, in_own_layout
+from lightning_scalegnn.io.rounding import rounding_notice
 from lightning_scalegnn.io.source import Source, TypedSource
 
-_CSR_KEYS = ("x_data", "x_indices", "x_indptr", "x_shape")
+_CSR_KEYS = tuple(f"x_{part}" for part in CSR_PARTS)
 _COUNTS = {"num_users": "user", "num_items": "item"}
 _HELD_OUT = {"val_edge_index": "val_edge_label_index", "test_edge_index": "test_edge_label_index"}
 _INTEGERS = (*_COUNTS, "num_nodes", "x_indices", "x_indptr", "x_shape")
@@ -28,10 +32,11 @@ _SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 def read_npz(path: str | os.PathLike) -> Data | HeteroData:
     """Each array becomes an attribute. Features may be stored as CSR, under `x_data`, `x_indices` and so on.
 
-    A file with `num_users` and `num_items` lists user-item pairs, and gives a `HeteroData`.
+    A file with `num_users` and `num_items` lists user-item pairs, and gives a `HeteroData`. The layouts
+    of gnn-benchmark and heterophilous-graphs are read too.
     """
     path = Path(path).expanduser()
-    arrays = _checked(path, load_npz(path))
+    arrays = _checked(path, in_own_layout(path, load_npz(path, PICKLED)))
     if by_type := _user_item_types(path, arrays):
         return HeteroData.from_dict({key: _attributes(own, _whole) for key, own in by_type.items()})
     data = Data()
@@ -48,11 +53,22 @@ def read_npz(path: str | os.PathLike) -> Data | HeteroData:
 def stream_npz(path: str | os.PathLike, scratch: Path | None = None) -> Source | TypedSource:
     """The graph that `read_npz` gives. Compressed arrays are unpacked into `scratch`."""
     path = Path(path).expanduser()
-    arrays = _checked(path, map_npz(path, scratch))
+    given = map_npz(path, scratch, PICKLED)
+    arrays = _checked(path, in_own_layout(path, given, scratch))
     if by_type := _user_item_types(path, arrays):
         return _typed_source(by_type)
     x = _take_csr_features(path, arrays)
-    return source_of_arrays(({"x": x} if x else {}) | _attributes(arrays, _streamed))
+    source = source_of_arrays(({"x": x} if x else {}) | _attributes(arrays, _streamed))
+    left_out = {name: array for name, array in given.items() if name not in arrays and array.dtype.kind == "U"}
+    if (ids := left_out.get("node_names")) is not None and ids.shape == (source.num_nodes,):
+        source.original_ids = (pa.array(chunk.tolist()) for chunk in chunks(ids))
+    if (names := left_out.get("class_names")) is not None and names.ndim == 1 and _are_classes(arrays.get("y"), names):
+        source.class_names = names.tolist()
+    return source
+
+
+def _are_classes(y: np.ndarray | None, names: np.ndarray) -> bool:
+    return y is not None and y.ndim == 1 and y.dtype.kind in "iu" and y.max(initial=0) < len(names)
 
 
 def _typed_source(by_type: dict[str | EdgeType, Arrays]) -> TypedSource:
@@ -88,18 +104,26 @@ def _dtype(name: str, array: np.ndarray) -> type[np.generic]:
     """NumPy's habits (float64, narrow or unsigned integers) become the dtypes that PyG modules expect."""
     if name.endswith("_mask") and _is_binary(array):
         return np.bool_
-    if name in ("x", "edge_weight"):
+    if name in ("x", "edge_weight") or (name in FEATURES and array.dtype.kind == "f"):
+        _warn_of_rounding(name, array)
         return np.float32
     if array.dtype.kind != "f":
         return np.bool_ if array.dtype.kind == "b" else np.int64
     # float32 would merge ids and time stamps, which are whole numbers above 2**24.
     are_large = (((np.abs(chunk) > np.float64(2**24)) & np.isfinite(chunk)).any() for chunk in chunks(array))
-    return np.float64 if name not in FEATURES and any(are_large) else np.float32
+    return np.float64 if any(are_large) else np.float32
+
+
+def _warn_of_rounding(name: str, array: np.ndarray) -> None:
+    if notice := next(filter(None, map(rounding_notice, chunks(array))), None):
+        warnings.warn(f"`{name}` {notice}. Save times or ids under a name of their own.", stacklevel=2)
 
 
 def _checked(path: Path, arrays: Arrays) -> Arrays:
     if "edge_index" not in arrays:
-        raise ValueError(f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`.")
+        raise ValueError(
+            f"{path} has the arrays {sorted(arrays)}, but needs one named `edge_index`, `edges` or `adj_data`."
+        )
     for name, array in arrays.items():
         if array.size == 0 and (_is_ends(name) or offsets_name(name) in arrays):  # NumPy makes `[]` flat, of floats.
             arrays[name] = np.empty((2, 0) if _is_ends(name) else 0, np.int64)
@@ -182,7 +206,8 @@ def _take_csr_features(path: Path, arrays: Arrays) -> Lazy | None:
     if missing := [key for key in _CSR_KEYS if key not in arrays]:
         raise ValueError(f"{path} stores its features as CSR, but lacks {missing}. Save all of {list(_CSR_KEYS)}.")
     values, columns, indptr, shape = (arrays.pop(key) for key in _CSR_KEYS)
-    if fault := _csr_fault(values, columns, indptr, shape):
+    _warn_of_rounding("x_data", np.atleast_1d(values))
+    if fault := csr_fault("x", values, columns, indptr, shape):
         raise _csr_error(path, fault)
     limits.check_count(f"The number of columns in `x_shape` of {path}", int(shape[1]))
 
@@ -201,18 +226,3 @@ def _csr_error(path: Path, fault: object) -> ValueError:
         f"The CSR features in {path} do not fit together: {fault}. Save the `data`, `indices`, `indptr` and `shape` "
         "of one SciPy CSR matrix."
     )
-
-
-def _csr_fault(values: np.ndarray, columns: np.ndarray, indptr: np.ndarray, shape: np.ndarray) -> str | None:
-    if shape.shape != (2,) or shape.min() < 0:
-        return f"`x_shape` is {shape.tolist()}, not the numbers of rows and columns"
-    if indptr.shape != (int(shape[0]) + 1,):
-        return f"`x_indptr` has shape {list(indptr.shape)}, for {shape[0]} rows"
-    if values.ndim != 1 or columns.shape != values.shape:
-        return f"`x_data` has shape {list(values.shape)}, and `x_indices` {list(columns.shape)}"
-    falls = any((indptr[1:][start:stop] < indptr[start:stop]).any() for start, stop in ranges(indptr[1:].shape))
-    if falls or indptr[0] != 0 or indptr[-1] != len(values):
-        return f"`x_indptr` does not rise from 0 to {len(values)}"
-    if len(columns) and not 0 <= columns.min() <= columns.max() < shape[1]:
-        return f"`x_indices` leaves the range 0 to {shape[1] - 1}"
-    return None

@@ -13,6 +13,9 @@ from lightning_scalegnn.graph.store.admission import admit
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
 from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.io import limits, ogb
+from lightning_scalegnn.io.archives import is_npz
+from lightning_scalegnn.io.formats import refuse_other_files
+from lightning_scalegnn.io.memory import load_saved
 from lightning_scalegnn.io.npz import read_npz
 
 
@@ -23,10 +26,11 @@ def open_graph(source: object, splits: Mapping[str, object] | None = None) -> An
     path = Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(
-            f"There is no file at {path}. Pass the path of a store, an OGB folder or a `.npz` file, or a PyG `Data`."
+            f"There is no file at {path}. Pass the path of a store, an OGB folder, a `.npz` file or a saved `Data`."
         )
     if not path.is_dir():
-        return _in_memory(read_npz(path), splits)
+        refuse_other_files(path)
+        return _in_memory(read_npz(path) if is_npz(path) else load_saved(path), splits)
     is_ogb = not is_store(path) and ogb.is_ogb_folder(path)
     store = ogb.store_of_ogb(path) if is_ogb else Store(path)
     admit(store)
@@ -58,6 +62,6 @@ def _one_graph(source: object) -> Data | HeteroData:
     if not isinstance(source, Data | HeteroData):
         raise TypeError(
             f"`data` is a {type(source).__name__}, but must be a PyG `Data` or `HeteroData`, a dataset of one graph, "
-            "or the path of a store, an OGB folder or a `.npz` file."
+            "or the path of a store, an OGB folder, a `.npz` file or a saved `Data`."
         )
     return source

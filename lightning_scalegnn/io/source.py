@@ -7,6 +7,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from lightning_scalegnn.graph import EdgeType
+from lightning_scalegnn.graph.columns import Columns
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Source:
             other name. A graph without edges may yield no run.
         original_ids: Runs of the nodes' ids in the user's files, in id order: all strings, all int64 or all uint64.
         class_names: What the values of `y` stand for, if the labels were text. A missing class is -1.
+        columns: What those of `x` and `categories` stand for, if they come from a table. `x` may then have NaN.
         num_edges: If it is known ahead, for the progress bar.
         notes: Sentences that tell the user how the files were read.
         num_sources: If there are only edges, which lead from so many nodes to `num_nodes` others.
@@ -46,6 +48,7 @@ class Source:
     constants: dict[str, object] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     added_edges: int = 0
+    columns: Columns | None = None
 
 
 @dataclass

@@ -130,12 +130,18 @@ def test_tables_convert_wherever_out_stands(line, tmp_path):
         ("graph.pt store --separator ;", "needs `--edges`"),
         ("graph.pt edges.csv/store", "Check the paths"),
         ("--edges edges.csv --nodes edges.csv", "needs OUT"),
-        ("--edges edges.csv store", "`--edges` needs `--nodes`"),
+        ("--nodes edges.csv store", "`--nodes` needs `--edges`"),
+        ("--edges edges.csv store --label-columns -1", "Pass their table as `--nodes`"),
+        ("--edges edges.csv store --time-column when", "no table has such a column"),
+        ("--edges edges.csv store --random-split 60,20,20", "three shares whose sum is at most 1"),
+        ("--edges edges.csv store --random-split most", "must be written as in"),
+        ("graph.json store", "graph.json is JSON"),
     ],
 )
 def test_a_wrong_command_gets_one_message(line, message, tmp_path, capsys):
     for name in ("edges.csv", "graph.pt"):
         (tmp_path / name).write_text("0,1\n")
+    (tmp_path / "graph.json").write_text('{"nodes": []}')
     assert message in refusal(convert, line, capsys)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists
+from lightning_scalegnn.graph.columns import Columns
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import MANIFEST, REPAIR
@@ -28,6 +29,7 @@ class Store:
         edge_ids: Each entry's position in the original order of the edges. They ascend within a row.
         attributes: In the batch's order. Nodes' rows are in slot order, and edges' rows in entry order.
         class_names: What the values of `y` stand for, if the labels were text.
+        columns: What those of `x` and `categories` stand for, if they come from a table.
         summary: `degrees`, `loops`, `added_edges`, `classes` and `splits`, as counted at conversion.
         notes: Sentences on how the graph was converted.
         arrays: Every file's contents, by name.
@@ -41,6 +43,7 @@ class Store:
         self.num_sources: int = manifest.get("num_sources", self.num_nodes)
         self.num_edges: int = manifest["num_edges"]
         self.class_names: list[str] | None = manifest["class_names"]
+        self.columns = Columns.of_plain(manifest.get("columns"))
         self.summary: dict[str, Any] = manifest["summary"]
         self.notes: list[str] = manifest["notes"]
         self.has_loops: bool = self.summary["loops"] > 0
@@ -65,6 +68,11 @@ class Store:
 
     def with_parts(self) -> list["Store"]:
         return [self, *(store for part in self.parts.values() for store in part.with_parts())]
+
+    @property
+    def ids_checksum(self) -> list[int] | None:
+        arrays = self.manifest["arrays"]
+        return [arrays[name]["crc32"] for name in ("ids", "id_offsets") if name in arrays] or None
 
     def original_ids(self, slots: Tensor) -> pa.Array | None:
         """These nodes' ids in the user's files: `large_string`, int64 or uint64. `None` if the files had none."""

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.graph.statistics import statistics_of
 from lightning_scalegnn.graph.store.format import spans
 
 _MAX_CLASSES = 1 << 16
+_MAX_FEATURES = 100_000  # Every rank reads the manifest.
 
 
 def summarise(indptr: Tensor, nodes: Mapping[str, Tensor], num_class_names: int) -> dict[str, object]:
@@ -16,7 +18,7 @@ def summarise(indptr: Tensor, nodes: Mapping[str, Tensor], num_class_names: int)
     return {
         "degrees": _degrees(indptr),
         "classes": _classes(nodes["y"], num_class_names) if "y" in nodes else None,
-        "splits": {split: _count(mask) for split, mask in masks.items() if mask is not None},
+        "splits": {split: split_sizes(mask) for split, mask in masks.items() if mask is not None},
     }
 
 
@@ -49,7 +51,18 @@ def _classes(y: Tensor, at_least: int) -> dict[str, object] | None:
     return {"count": len(sizes), "sizes": sizes.tolist(), "unlabelled": len(y) - int(sizes.sum())}
 
 
-def _count(mask: Tensor) -> int:
-    """The nodes that are selected, in any column if the mask has one for each of several splits."""
+def split_sizes(mask: Tensor) -> int | list[int]:
+    """The nodes that are selected; for each split, if the mask has a column for each of several."""
     rows = mask.view(len(mask), math.prod(mask.shape[1:]))
-    return sum(int(rows[start:stop].bool().any(1).sum()) for start, stop in spans(len(rows), rows[:1].nbytes))
+    sizes = torch.zeros(rows.size(1), dtype=torch.long)
+    for start, stop in spans(len(rows), 8 * rows.size(1)):
+        sizes += rows[start:stop].bool().sum(0)
+    return int(sizes) if len(sizes) == 1 else sizes.tolist()
+
+
+def recorded_statistics(nodes: Mapping[str, Tensor]) -> dict[str, object] | None:
+    """Those of `x`, from the training nodes if there is one split."""
+    x, mask = nodes.get("x"), nodes.get("train_mask")
+    if x is None or x.ndim != 2 or x.is_complex() or x.size(1) > _MAX_FEATURES:
+        return None
+    return dict(statistics_of(x, mask if mask is not None and mask.ndim == 1 and mask.dtype == torch.bool else None))

@@ -1,11 +1,13 @@
 """A run of rows that knows where it came from."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 
 @dataclass
@@ -33,6 +35,21 @@ class Batch:
     def refuse_any(self, is_bad: np.ndarray | pa.Array, column: int, problem: str) -> None:
         if (is_bad := np.asarray(is_bad)).any():
             self.refuse(int(is_bad.argmax()), column, problem)
+
+
+def words_in(batch: Batch, column: int) -> pa.Array:
+    """Any column as trimmed text in Unicode's composed form, which is empty for a null."""
+    cells = batch.columns[column]
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    try:
+        words = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+    except pa.ArrowException:
+        batch.refuse(0, column, f"is in a column of type {cells.type}. Save it as text or as numbers, one to a cell.")
+    if pc.all(pc.string_is_ascii(words)).as_py():
+        return words
+    coded = words.dictionary_encode()  # PyArrow's `utf8_normalize` does not compose.
+    return pa.array([unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]).take(coded.indices)
 
 
 def shown(value: object) -> str:

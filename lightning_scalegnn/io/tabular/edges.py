@@ -1,143 +1,123 @@
-"""A table of edges or of pairs to predict, read once."""
+"""A table of edges or of pairs to predict. It is read once, or twice where no table lists the nodes."""
 
-import dataclasses
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.io.tabular import edge_layout, layout
 from lightning_scalegnn.io.tabular.batch import Batch
-from lightning_scalegnn.io.tabular.cells import Numbers
-from lightning_scalegnn.io.tabular.ids import id_text
-from lightning_scalegnn.io.tabular.layout import SOURCE, TARGET, Head, Layout, edges_layout, repeated_header
-from lightning_scalegnn.io.tabular.nodes import NodeTable
-from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, matches
+from lightning_scalegnn.io.tabular.ends import are_of_two_types, find_ends
+from lightning_scalegnn.io.tabular.ids import IdIndex, id_text, names_of_ids
+from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.table import Table
+from lightning_scalegnn.io.tabular.times import Times
+
+# Missing values, comments, and integers that pandas or a spreadsheet has turned into floats
+_NO_ID = rf"{MISSING}|{layout.SPREADSHEET_ERROR}|[#%]|-?\d+\.0|\d[.,]\d+e\+\d+"
+_OPTIONS = {"edge_attr": "edge_feature_columns", "edge_weight": "weight_column", "edge_label": "pair_label_column"}
 
 
 class EdgeTable:
-    """`ends` are the sources' and the targets' tables. With a `split`, the rows are pairs, and may have a label."""
+    """`ends` are the sources' and the targets' ids. With a `split`, the rows are pairs, and may have a label."""
 
     def __init__(
-        self,
-        entries: list[str],
-        options: TableOptions,
-        scratch: Path,
-        ends: tuple[NodeTable, NodeTable],
-        split: str | None = None,
+        self, entries: list[str], options: TableOptions, scratch: Path, ends: tuple[IdIndex, IdIndex], split: str | None
     ) -> None:
-        if split:
-            options = dataclasses.replace(options, weight_column=None, edge_feature_columns=None)
-        self._options, self._nodes, self._split = options, ends, split
+        self._options, self._ids, self._split = options, ends, split
         self._has_header = True  # as a first file in Parquet has
-        self._table = table = Table(entries, options, scratch, self._layout)
-        sizes = [file.num_rows for file in table.files]
-        self.size = None if None in sizes else sum(size or 0 for size in sizes)
-        if not table.files:
-            raise ValueError(
-                f"There is no table in {', '.join(entries)}. For a graph without edges, write only `source,target`."
-            )
-        self._weight = table.columns([options.weight_column] if options.weight_column else None, "weight-column")
-        self._features = table.columns(options.edge_feature_columns, "edge-feature-columns")
-        self._label = []
-        if split and (options.pair_label_column or table.find("label") is not None):
-            self._label = [table.column(options.pair_label_column or "label", "pair-label-column")]
-        self._ends = self._find_ends()
-        self.notes = [*table.notes, *self._describe()]
+        self.table = table = Table("edges", entries, options, scratch, self._layout)
+        self._numbers = Numbers(options.decimal, table.first.separator)
+        self._values = {name: columns for name, columns in self._value_columns().items() if columns}
+        self.time, self._time_name = table.find(options.time_column), "edge_label_time" if split else "edge_time"
+        self._ends, title = self._find_ends(), f"Pairs ({split})" if split else "Edges"
+        if table.first.header is None:
+            table.notes.append(f"{title}: there is no header, so the first row counts and the columns are numbered.")
+        roles = {"the source and the target are": self._ends, **self._values, self._time_name: self.time}
+        table.describe(
+            title, roles, "`--pair-label-column`" if split else "`--weight-column`, `--edge-feature-columns`"
+        )
 
-    def _layout(self, head: Head, names: list[str] | None) -> Layout:
-        options = self._options
+    def _value_columns(self) -> dict[str, list[int]]:
+        if self._split:
+            return {"edge_label": self.table.flagged("pair_label_column") or self.table.find("label")}
+        return {name: self.table.flagged(_OPTIONS[name]) for name in ("edge_attr", "edge_weight")}
+
+    def _layout(self, head: layout.Head, names: list[str] | None) -> layout.Layout:
+        options, has_header = self._options, self._options.edges_header
+        given = [options.source_column, options.target_column, options.weight_column, options.time_column]
+        given += [
+            *(options.edge_feature_columns or []),
+            *(name for ids in self._ids for name in names_of_ids(ids.node_type)),
+        ]
         if names and self._has_header:
-            if layout := repeated_header(head, names):
-                return layout
-            return edges_layout(head, None, [], self._known)
-        flagged = [options.source_column, options.target_column, options.weight_column]
-        given = [name for name in [*flagged, *(options.edge_feature_columns or [])] if name]
-        given += [name for nodes in self._nodes for name in nodes.own_names]
-        layout = edges_layout(head, options.edges_header, given, self._known)
-        if names is None:
-            self._has_header = layout.header is not None
-        return layout
-
-    def _known(self, cells: set[str]) -> set[str]:
-        return self._nodes[0].ids.known(cells) | self._nodes[1].ids.known(cells)
+            if found := layout.find_header(head, set(names)):
+                return found
+            given, has_header = [], None
+        found = edge_layout.find(head, has_header, list(filter(None, given)), self._ids)
+        self._has_header = found.header is not None if names is None else self._has_header
+        return found
 
     def _find_ends(self) -> list[int]:
-        table, options = self._table, self._options
-        source = table.column(options.source_column, "source-column") if options.source_column else None
-        target = table.column(options.target_column, "target-column") if options.target_column else None
-        if self._nodes[0] is not self._nodes[1]:  # By position, integer ids of two types could be swapped unnoticed.
-            own = [table.find_first(nodes.own_names) for nodes in self._nodes]
-            source = own[0] if source is None else source
-            target = own[1] if target is None else target
-        taken = {source, target, *self._weight, *self._features, *self._label}
-        free = [column for column in range(len(table.names)) if column not in taken and not table.is_index(column)]
-
-        def named(pattern: re.Pattern[str]) -> int | None:
-            # Further right, `from` and `end` are as likely to be dates.
-            sure = [c for c in free if re.match("source|src|target|tgt|dst|dest", table.names[c], re.IGNORECASE)]
-            return next((column for column in free[:2] + sure if pattern.fullmatch(table.names[column])), None)
-
-        ends = [named(SOURCE) if source is None else source, named(TARGET) if target is None else target]
-        if None in ends:  # a lone `source` further right says where the row came from
-            ends = [end if end in (source, target, *free[:2]) else None for end in ends]
-        rest = (column for column in free if column not in ends)
-        found = [next(rest, -1) if end is None else end for end in ends]
-        if -1 in found or found[0] == found[1]:
+        table, is_of_one_type, given = self.table, self._ids[0] is self._ids[1], []
+        for ids, option in zip(self._ids, ("source_column", "target_column"), strict=True):
+            # By position, integer ids of two types could be swapped unnoticed.
+            own = (column for name in names_of_ids(ids.node_type) if not is_of_one_type for column in table.find(name))
+            given.append(next(iter(table.flagged(option) or own), None))
+        free = table.others([*given, *self.time, *(column for own in self._values.values() for column in own)])
+        found = find_ends({column: table.names[column] for column in free}, *given)
+        if len(set(found)) < 2:
             raise ValueError(
-                f"{table.files[0].path}: edges need a column of sources and another of targets, but the columns are "
-                f"{table.listed(range(len(table.names)))}. Pass `--separator`, `--source-column` or `--target-column`."
+                f"{table.first.path}: there is no telling which of {table.listed(range(len(table.names)))} hold the "
+                "edges' sources and targets. Pass `--source-column` and `--target-column`, or `--separator`."
+            )
+        may_mix = is_of_one_type and not self._ids[0].has_table and given == [None, None]
+        if may_mix and are_of_two_types(*(table.names[end] for end in found)):
+            raise ValueError(
+                f"{table.first.path}: {table.listed(found)} seem to be two types of nodes, whose ids would be mixed. "
+                "Write `--edges user,rates,item=FILE`, or pass `--source-column` if they are of one type."
             )
         return found
 
-    def _describe(self) -> Iterator[str]:
-        table, title = self._table, f"Pairs ({self._split})" if self._split else "Edges"
-        if table.files[0].header is None:
-            row = "a pair" if self._split else "an edge"
-            yield f"{title}: there is no header, so the first row is {row} and the columns are numbered."
-        yield f"{title}: from {table.listed(self._ends[:1])} to {table.listed(self._ends[1:])}."
-        for name, columns in ("edge_weight", self._weight), ("edge_attr", self._features), ("edge_label", self._label):
-            if columns:
-                yield f"{title}: `{name}` is {table.listed(columns)}."
-        if left_out := sorted(set(range(len(table.names))) - set(self._used)):
-            flags = "`--pair-label-column`" if self._split else "`--weight-column` and `--edge-feature-columns`"
-            yield f"{title}: left out {table.listed(left_out)}. See {flags}."
+    def collect_ids(self) -> None:
+        """Number the nodes that have no table as they first occur, row by row."""
+        growing = dict.fromkeys(ids for ids in self._ids if not ids.has_table)
+        for batch in self.table.batches(self._ends) if growing else ():
+            for ids in growing:
+                rows, new = zip(*(self._new_ids(batch, end) for end in (0, 1) if self._ids[end] is ids), strict=True)
+                ids.add_new(pa.concat_arrays(new).take(np.concatenate(rows).argsort(kind="stable")))
 
-    @property
-    def _used(self) -> list[int]:
-        return [*self._ends, *self._weight, *self._features, *self._label]
+    def _new_ids(self, batch: Batch, end: int) -> tuple[np.ndarray, pa.Array]:
+        column, rows = self._ends[end], np.flatnonzero(self._find(batch, end) < 0)
+        ids, name = id_text(batch, column).take(rows), self.table.names[column]
+        is_header = np.asarray(pc.equal(ids, name)) & (self._has_header and not name.isdecimal())
+        if (is_bad := is_header | matches(ids, _NO_ID)).any():
+            problem = "looks like no id. Correct or remove the row, or list the nodes in a table for `--nodes`."
+            batch.refuse(int(rows[is_bad.argmax()]), column, problem)
+        return rows, ids
+
+    def _find(self, batch: Batch, end: int) -> np.ndarray:
+        return self._ids[end].find(id_text(batch, self._ends[end]))
 
     def runs(self) -> Iterator[dict[str, Tensor]]:
-        numbers = Numbers(self._options.decimal, self._table.files[0].separator)
-        for batch in self._table.batches(self._used):
-            run = {"edge_index": self._edge_index(batch)}
-            if self._features:
-                run["edge_attr"] = numbers.matrix(batch, self._features, "pass other `--edge-feature-columns`")
-            if self._weight:
-                weights = numbers.matrix(batch, self._weight, "pass another `--weight-column`")
-                if weights.shape[1] != 1:
-                    batch.refuse(0, self._weight[0], "is not one weight. Pass the column in `--edge-feature-columns`.")
-                run["edge_weight"] = weights[:, 0]
-            if self._label:
-                labels = numbers.matrix(batch, self._label, "pass another `--pair-label-column`")
-                if labels.shape[1] != 1:
-                    batch.refuse(0, self._label[0], "is not one label. Pass another `--pair-label-column`.")
-                run["edge_label"] = labels[:, 0]
+        times = Times(self._options)
+        for batch in self.table.batches(self._ends, self.time, *self._values.values()):
+            run = {"edge_index": np.stack([self._find(batch, 0), self._find(batch, 1)])}
+            if run["edge_index"].min(initial=0) < 0:
+                row, end = np.argwhere(run["edge_index"].T < 0)[0]
+                of_type = f" of the type {node_type!r}" if (node_type := self._ids[end].node_type) else ""
+                fix = f"Add that node, remove the {'pair' if self._split else 'edge'}, or spell the id as it does."
+                batch.refuse(int(row), self._ends[end], f"is not the id of a node{of_type}. {fix}")
+            for name, columns in self._values.items():
+                values = self._numbers.matrix(batch, columns, fix := f"change `{flag_of(_OPTIONS[name])}`")
+                if name != "edge_attr" and values.shape[1] != 1:
+                    batch.refuse(0, columns[0], f"is not one number. Split the column, or {fix}.")
+                run[name] = values if name == "edge_attr" else values[:, 0]
+            run |= {self._time_name: times.read(batch, self.time[0])} if self.time else {}
             yield {name: torch.from_numpy(rows) for name, rows in run.items()}
-
-    def _edge_index(self, batch: Batch) -> np.ndarray:
-        edge_index = np.stack(
-            [nodes.ids.find(id_text(batch, column)) for nodes, column in zip(self._nodes, self._ends, strict=True)]
-        )
-        if edge_index.min(initial=0) < 0:
-            row, end = np.argwhere(edge_index.T < 0)[0]
-            of_type = f" of the type {node_type!r}" if (node_type := self._nodes[end].node_type) else ""
-            problem = (
-                f"is not the id of a node{of_type}. Add that node, remove the {'pair' if self._split else 'edge'}, or "
-                "spell the id exactly as it does."
-            )
-            batch.refuse(int(row), self._ends[end], problem)
-        return edge_index
+        self.table.report(self._numbers.rounded)

@@ -1,33 +1,23 @@
 """Finding a table's files, and opening them whatever they are called."""
 
-import codecs
 import glob
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from lightning_scalegnn.io.formats import HEAD_BYTES, unread_format
 
 MAX_LINE = 2**24
 CHUNK = 2**22
 
-_OTHER_FORMATS = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook",
-    rb"BZh[1-9]1AY": "compressed with bzip2",
-    rb"\xfd7zXZ": "compressed with xz",
-    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    rb"\x1f\x8b": "gzipped twice",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive",
-    rb"ARROW1\0": "an Arrow file",
-    rb"\x93NUMPY": "a NumPy file",
-}
+_FIX = "Save the file as UTF-8, or name its encoding, as in `--encoding cp1252`."
 _ENCODINGS = {  # by a byte-order mark, or else by the zeros in ASCII characters
-    re.escape(codecs.BOM_UTF32_LE): "utf-32-le",
-    re.escape(codecs.BOM_UTF32_BE): "utf-32-be",
-    re.escape(codecs.BOM_UTF8): "utf-8",
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xef\xbb\xbf": "utf-8",
     rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
     rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
 }
@@ -39,9 +29,8 @@ def find_files(entries: list[str]) -> list[Path]:
     for path in (path for entry in entries for path in _expand(Path(entry).expanduser())):
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file. Pass files, or the folder that directly holds the parts.")
-        if path.resolve() in files:
+        if files.setdefault(path.resolve(), path) is not path:
             raise ValueError(f"{path} is given twice. Pass each part once.")
-        files[path.resolve()] = path
     return list(files.values())
 
 
@@ -49,71 +38,54 @@ def _expand(entry: Path) -> list[Path]:
     if entry.exists() and not entry.is_dir():
         return [entry]
     found = entry.iterdir() if entry.is_dir() else map(Path, glob.glob(str(entry), recursive=True))
-    files = [path for path in found if not path.name.startswith(("_", ".")) and path.suffix != ".crc"]
-    if not files:
+    if not (files := [path for path in found if not path.name.startswith(("_", ".")) and path.suffix != ".crc"]):
         raise ValueError(f"There is no file at {entry}. Pass a file, a folder of parts or a glob.")
     return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(32), str(path)), path))
-
-
-def is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     """The file's bytes, unpacked if it is gzipped."""
     try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield file
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is a truncated or damaged gzip file ({error}). Copy or export it again.") from None
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def is_parquet(path: Path) -> bool:
+def first_bytes(path: Path) -> bytes:
+    """Refuses what is no table."""
     with opened(path) as file:
-        head = file.read(512)
-    for magic, name in _OTHER_FORMATS.items():
-        if re.match(magic, head):
+        if name := unread_format(head := file.read(HEAD_BYTES)):
             raise ValueError(f"{path} is {name}. Save the table as CSV, TSV or Parquet, plain or gzipped.")
-    return re.match(rb"PAR1([\0-\x08\x0e-\x1f]|\Z)", head) is not None  # PAR1 is also a gene, and may be an id
+    return head
 
 
-def text_chunks(path: Path, encoding: str | None) -> Generator[str, None, None]:
+def is_parquet(path: Path) -> bool:
+    return re.match(rb"PAR1([\0-\x08\x0e-\x1f]|\Z)", first_bytes(path)) is not None  # PAR1 is also a gene
+
+
+def text_chunks(path: Path, encoding: str | None) -> Iterator[str]:
     """Runs of whole lines, each ended by one line feed."""
+    head, line = first_bytes(path), 1
+    encoding = next((name for mark, name in _ENCODINGS.items() if re.match(mark, head)), encoding or "utf-8")
     with opened(path) as file:
-        head = file.read(4)
-        file.seek(0)
-        encoding = next((name for mark, name in _ENCODINGS.items() if re.match(mark, head)), encoding or "utf-8")
         # Bytes that do not decode travel on as surrogates, so that the error can name their line.
         stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-        line, is_first = 1, True
         try:
             while text := stream.read(CHUNK):
-                if not text.endswith("\n"):
-                    text += stream.readline(MAX_LINE + 1)
-                if is_first:
-                    text, is_first = text.lstrip("\ufeff"), False
-                if not text.endswith("\n"):
-                    text = text.removesuffix("\x1a") + "\n"  # DOS ends a file with Ctrl-Z
-                _check(text, path, line, encoding)
+                text += "" if text.endswith("\n") else stream.readline(MAX_LINE + 1)
+                text = text.lstrip("\ufeff") if line == 1 else text
+                text = text if text.endswith("\n") else text.removesuffix("\x1a") + "\n"  # DOS ends with Ctrl-Z
+                if ("\0" in text or not text.isascii()) and (bad := re.search("[\0\udc80-\udcff]", text)):
+                    above = text[: bad.end()].split("\n")
+                    where = f"{path}, line {line + len(above) - 1}, character {len(above[-1])}"
+                    raise ValueError(f"{where}: the byte {ord(bad[0]) & 255:#04x} is not {encoding} text. {_FIX}")
                 line += text.count("\n")
+                if len(text) - text.rfind("\n", 0, -1) > MAX_LINE + 2:
+                    raise ValueError(f"{path}, line {line - 1}: a line may have {MAX_LINE:,} characters.")
                 yield text
         except UnicodeError:
-            raise ValueError(f"{path} is truncated, or is not {encoding} text. Pass `--encoding`.") from None
-
-
-def _check(text: str, path: Path, line: int, encoding: str) -> None:
-    last = text.rfind("\n", 0, -1) + 1
-    if len(text) - last > MAX_LINE + 1:
-        line += text.count("\n", 0, last)
-        raise ValueError(f"{path}, line {line}: a line may have {MAX_LINE:,} characters. Is this file a table?")
-    if ("\0" in text or not text.isascii()) and (bad := re.search("[\0\udc80-\udcff]", text)):
-        line += text.count("\n", 0, bad.start())
-        character = bad.start() - text.rfind("\n", 0, bad.start())
-        raise ValueError(
-            f"{path}, line {line}, character {character}: the byte {ord(bad[0]) & 255:#04x} is not {encoding} text. "
-            "Save the file as UTF-8, or name its encoding, as in `--encoding cp1252`."
-        )
+            raise ValueError(f"{path} is truncated, or is not {encoding} text. {_FIX}") from None

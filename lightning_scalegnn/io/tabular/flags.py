@@ -3,42 +3,47 @@
 import glob
 import re
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.graph import EdgeType, known_type
+from lightning_scalegnn.graph import EdgeType, NodeKey, StoreKey, known_type
 from lightning_scalegnn.io.source import Source, TypedSource
-from lightning_scalegnn.io.tabular.options import TableOptions
-from lightning_scalegnn.io.tabular.read import read_tables, read_typed_tables
+from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
+from lightning_scalegnn.io.tabular.read import read_tables
 
 _TYPED = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
 _OF_EDGES = {"source_column", "target_column", "weight_column", "edge_feature_columns", "pair_label_column"}
-_OF_FILES = {"separator", "decimal", "encoding"}
+_OF_BOTH = {"separator", "decimal", "encoding", "time_column", "time_format"}
 FlagValue = bool | list[str]  # the text of each use of the flag, unless it is a switch
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+_OF_NODES = {"id_column", "label_columns", "split_column", "feature_columns", "categorical_columns", "slot_columns"}
 
 
 def read_flags(
     edges: list[str], nodes: list[str], pairs: Mapping[str, list[str]], values: Mapping[str, FlagValue], scratch: Path
 ) -> Source | TypedSource:
     """`pairs` are by split. `values` are by field of `TableOptions`."""
+    if not nodes and (stray := _OF_NODES.intersection(values)):
+        raise ValueError(f"`{flag_of(min(stray))}` names a column of the nodes. Pass their table as `--nodes`.")
     if not any(map(_is_typed, [*nodes, *edges])):
-        return read_tables(edges, nodes, _options(values), scratch, pairs)
-    given_nodes = _by_type("--nodes", nodes, "user=FILE")
-    given_edges = _by_type("--edges", edges, "user,buys,item=FILE")
-    by_node = {_node_type(name): files for name, files in given_nodes.items()}
-    by_edge = {_edge_type(name, by_node): files for name, files in given_edges.items()}
-    by_pair: dict[EdgeType, dict[str, list[str]]] = {}
+        return read_tables(
+            {None: dict([(None, edges), *pairs.items()])}, {None: nodes}, {None: _options(values)}, scratch
+        )
+    by_node = {_node_type(name): files for name, files in _by_type("--nodes", nodes, "user=FILE").items()}
+    by_edge: dict[Any, dict[str | None, list[str]]] = {
+        _edge_type(name): {None: files} for name, files in _by_type("--edges", edges, "user,buys,item=FILE").items()
+    }
+    ends = dict.fromkeys(end for key in by_edge for end in (key[0], key[2]))
+    if by_node.keys() - ends:  # Beside a table that no edge uses, a type without one is a slip.
+        for end in ends:
+            known_type("--edges", end, by_node)
     for split, entries in pairs.items():
         for name, files in _by_type(flag := f"--{split}-pairs", entries, "user,buys,item=FILE").items():
-            by_pair.setdefault(known_type(flag, name, by_edge), {}).setdefault(split, []).extend(files)
-    keys: list[str | EdgeType] = [*by_node, *by_edge]
+            by_edge[known_type(flag, name, by_edge)].setdefault(split, []).extend(files)
+    tables: dict[NodeKey, list[str]] = {end: by_node.get(end, []) for end in [*by_node, *ends]}
+    keys: list[StoreKey] = [*tables, *by_edge]
     options = {key: _options({name: _own(name, given, key, keys) for name, given in values.items()}) for key in keys}
-    return read_typed_tables(by_edge, by_node, options, scratch, by_pair)
+    return read_tables(by_edge, tables, options, scratch)
 
 
 def _is_typed(entry: str) -> bool:
@@ -56,11 +61,11 @@ def _node_type(name: str | tuple[str, ...]) -> str:
     return name
 
 
-def _edge_type(name: str | tuple[str, ...], node_types: Collection[str]) -> EdgeType:
+def _edge_type(name: str | tuple[str, ...]) -> EdgeType:
     if isinstance(name, str) or len(name) != 3 or not all(name):
         text = name if isinstance(name, str) else ",".join(name)
         raise ValueError(f"`--edges` names {text!r}, but an edge type has three parts. Write `user,buys,item=FILE`.")
-    return known_type("--edges", name[0], node_types), name[1], known_type("--edges", name[2], node_types)
+    return name[0], name[1], name[2]
 
 
 def _by_type(flag: str, entries: list[str], example: str) -> dict[str | tuple[str, ...], list[str]]:
@@ -72,11 +77,11 @@ def _by_type(flag: str, entries: list[str], example: str) -> dict[str | tuple[st
     return files
 
 
-def _own(name: str, given: FlagValue, key: str | EdgeType, keys: list[str | EdgeType]) -> FlagValue:
+def _own(name: str, given: FlagValue, key: StoreKey, keys: list[StoreKey]) -> FlagValue:
     """A flag's values for one type: those that name it, or else those that name none."""
     if isinstance(given, bool):
         return given
-    if name not in _OF_FILES:
+    if name not in _OF_BOTH:
         keys = [other for other in keys if isinstance(other, tuple if name in _OF_EDGES else str)]
     matches = [match for text in given if (match := _TYPED.fullmatch(text))]
     own = [match[2] for match in matches if known_type(flag_of(name), _type_name(match[1]), keys) == key]
@@ -90,7 +95,7 @@ def _options(values: Mapping[str, FlagValue]) -> TableOptions:
         if isinstance(given, bool):
             fields[name] = given
         elif given and list[str] in typing.get_args(hints[name]):
-            fields[name] = [item for text in given for item in text.split(",") if item]
+            fields[name] = [item for text in given for item in text.split(",") if item.strip()]
         elif given:
             fields[name] = given[-1]
     return TableOptions(**fields)

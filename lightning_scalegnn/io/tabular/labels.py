@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_scalegnn.io.tabular.batch import Batch, listed
-from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, count_numbers, matches, trimmed
+from lightning_scalegnn.io.tabular.batch import Batch, listed, words_in
+from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, count_numbers, matches
 from lightning_scalegnn.io.tabular.options import TableOptions
 
 MAX_CLASSES = 1_000_000
@@ -17,18 +17,8 @@ _NO_SPLIT = f"{MISSING}|none|unused|unlabell?ed"
 _AS_TEXT = "pass `--label-type text` to make each value a class"
 
 
-def _words(batch: Batch, column: int) -> pa.Array:
-    cells = batch.columns[column]
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells)
-    try:
-        return trimmed(cells.cast(pa.string()))
-    except pa.ArrowException:
-        batch.refuse(0, column, f"is in a column of type {cells.type}. Save it as text or as numbers, one to a cell.")
-
-
 def split_masks(batch: Batch, column: int) -> dict[str, np.ndarray]:
-    words = _words(batch, column).dictionary_encode()
+    words = words_in(batch, column).dictionary_encode()
     codes = words.indices.to_numpy()
     is_valid = matches(words.dictionary, "|".join([*SPLITS.values(), _NO_SPLIT]))
     batch.refuse_any(~is_valid[codes], column, "is no split. Write train, val or test, or leave the cell empty.")
@@ -46,11 +36,7 @@ class Labels:
         self._counts = np.zeros(2, np.int64)
 
     def _cells(self, batch: Batch, column: int) -> pa.Array:
-        words = _words(batch, column)
-        if not pc.all(pc.string_is_ascii(words)).as_py():  # an accent may be a character of its own
-            coded = words.dictionary_encode()
-            composed = [unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]
-            words = pa.array(composed, pa.string()).take(coded.indices)
+        words = words_in(batch, column)
         return pc.if_else(pc.is_in(words, pa.array(["", *(self._options.missing_labels or [])])), None, words)
 
     def survey(self, batch: Batch) -> None:
@@ -82,7 +68,7 @@ class Labels:
         classes = [value for value in values if value is not None and 0 <= value < MAX_CLASSES]
         top = int(max(classes, default=-1))
         unused = f", of which {top + 1 - len(classes):,} have no node" if len(classes) <= top else ""
-        return f"classes 0 to {top}{unused}" if classes else "all missing"
+        return f"the classes 0 to {top}{unused}" if classes else "no labels"
 
     def read(self, batch: Batch, is_in_split: np.ndarray) -> np.ndarray:
         columns = []
@@ -97,10 +83,8 @@ class Labels:
     def _text(self, batch: Batch, column: int) -> np.ndarray:
         cells = self._cells(batch, column)
         if self._options.label_type is None:
-            is_unclear = matches(cells.fill_null("-"), MISSING)
-            batch.refuse_any(
-                is_unclear, column, f"may be a class or no label. List it in `--missing-labels`, or {_AS_TEXT}."
-            )
+            problem = f"may be a class or no label. List it in `--missing-labels`, or {_AS_TEXT}."
+            batch.refuse_any(matches(cells.fill_null("-"), MISSING), column, problem)
             if self._twins and (is_twin := np.asarray(pc.is_in(cells, pa.array(list(self._twins))))).any():
                 twin = self._twins[cells[int(is_twin.argmax())].as_py()]
                 batch.refuse_any(is_twin, column, f"may be the class {twin!a}. Spell them alike, or {_AS_TEXT}.")
@@ -116,14 +100,11 @@ class Labels:
         y = (Numbers(".", None) if is_typed else self._numbers).parse(cells, refuse)
         batch.refuse_any(np.abs(y) > np.finfo(np.float32).max, column, "is not a finite number in float32. Correct it.")
         if self.label_type == "number":
+            self._numbers.watch(y, column)
             return y.astype(np.float32)
         y = np.nan_to_num(y, nan=-1)
-        batch.refuse_any(
-            (y < -1) | (y >= MAX_CLASSES) | (y % 1 != 0),
-            column,
-            f"is no class from 0 to {MAX_CLASSES - 1:,}. Pass `--label-type number` for float targets, list it in "
-            f"`--missing-labels`, or {_AS_TEXT}.",
-        )
+        if (is_bad := (y < -1) | (y >= MAX_CLASSES) | (y % 1 != 0)).any():
+            refuse(int(is_bad.argmax()), f"is no class from 0 to {MAX_CLASSES - 1:,}. Pass `--label-type number`")
         return y.astype(np.int64)
 
 

@@ -9,8 +9,6 @@ import pyarrow.compute as pc
 from lightning_scalegnn.io.tabular.batch import Batch, is_list, is_text, shown
 from lightning_scalegnn.io.tabular.cells import MISSING, matches, trimmed
 
-_RANGE = range(-(2**63), 2**64)
-
 
 def id_lists(batch: Batch, column: int) -> tuple[np.ndarray, np.ndarray]:
     """The column's ids in int64, where unsigned ones keep their bits, and the row of each."""
@@ -35,17 +33,13 @@ def id_lists(batch: Batch, column: int) -> tuple[np.ndarray, np.ndarray]:
         return ids.to_numpy().astype(np.int64), rows
     if not is_text(ids.type):
         refuse(0, f"is in a column of type {cells.type}. Save the ids as integers")
-    ids = ids.cast(pa.string())
     if (is_bad := ~matches(ids, r"-?\d{1,20}")).any():
         position = int(is_bad.argmax())
         refuse(position, f"holds {shown(ids[position].as_py())}, but ids are 64-bit integers. Write them in digits")
-    is_negative = pc.starts_with(ids, "-")
-    try:
-        signed = pc.if_else(is_negative, ids, "0").cast(pa.int64()).to_numpy()
-        return signed + pc.if_else(is_negative, "0", ids).cast(pa.uint64()).to_numpy().astype(np.int64), rows
-    except pa.ArrowInvalid:
-        position = next(position for position, text in enumerate(ids.to_pylist()) if int(text) not in _RANGE)
-        refuse(position, f"holds {ids[position]}, which does not fit in 64 bits. Hash it to fewer")
+    low, high = np.frombuffer(ids.cast(pa.decimal128(38)).buffers()[1], np.int64, 2 * len(ids)).reshape(-1, 2).T
+    if (is_bad := (high != 0) & ((high != -1) | (low >= 0))).any():
+        refuse(int(is_bad.argmax()), f"holds {ids[is_bad.argmax()]}, which does not fit in 64 bits. Hash it to fewer")
+    return low.copy(), rows
 
 
 def _split(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

@@ -6,14 +6,20 @@ import io
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_scalegnn.io.tabular.records import BLANKS, COLONS
+
 
 def _flag(help: str) -> Any:
     return field(default=None, metadata={"help": help})
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 @dataclass(frozen=True)
 class TableOptions:
-    """`None` leaves a choice to the reader. A column is given by its name or its position, from 1."""
+    """`None` leaves a choice to the reader. A column is given by its name or its position: 1 or -1, and on."""
 
     source_column: str | None = _flag("The edges' column of source ids. Default: the first.")
     target_column: str | None = _flag("The edges' column of target ids. Default: the second.")
@@ -26,9 +32,12 @@ class TableOptions:
     missing_labels: list[str] | None = _flag("Labels that mean 'no label', as an empty cell does.")
     split_column: str | None = _flag("The nodes' column that holds train, val or test. Default: `split`.")
     feature_columns: list[str] | None = _flag("The nodes' columns that become `x`. Default: the other numeric ones.")
+    categorical_columns: list[str] | None = _flag("The nodes' columns that become `categories`. Default: none.")
+    time_column: str | None = _flag("The column that becomes `time` or `edge_time`, exactly. Default: none.")
+    time_format: str | None = _flag("Such as `%d/%m/%Y`, or `seconds`. Default: whole numbers, or ISO dates.")
     slot_columns: list[str] | None = _flag("The nodes' columns that hold lists of 64-bit ids. Default: none.")
     ignore_columns: list[str] | None = _flag("The nodes' columns to leave out.")
-    separator: str | None = _flag("One character, `tab` or `space`. Default: detected in each file.")
+    separator: str | None = _flag("One character, `::`, `tab` or `space`. Default: detected in each file.")
     decimal: str | None = _flag("The decimal mark, `.` or `,`. Default: detected.")
     encoding: str | None = _flag("Such as `cp1252`. Default: UTF-8, or what a byte-order mark says.")
     edges_header: bool | None = _flag("Whether the edges' text files name their columns. Default: detected.")
@@ -40,7 +49,7 @@ class TableOptions:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`--decimal` is {self.decimal!r}. Pass `.` or `,`.")
         if (mark := self.delimiter) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
-            raise ValueError(f"`--separator` is {mark!r}. Pass one ASCII character, `tab` or `space`.")
+            raise ValueError(f"`--separator` is {mark!r}. Pass one ASCII character, `::`, `tab` or `space`.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -49,4 +58,5 @@ class TableOptions:
     @property
     def delimiter(self) -> str | None:
         """The separator's character. A space stands for any run of blanks."""
-        return self.separator and {"tab": "\t", "\\t": "\t", "space": " "}.get(self.separator.lower(), self.separator)
+        named = {"tab": "\t", "\\t": "\t", "space": BLANKS, "::": COLONS}
+        return self.separator and named.get(self.separator.lower(), self.separator)

@@ -1,6 +1,7 @@
 """One Parquet file."""
 
 import functools
+import gzip
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,21 +12,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_scalegnn.io.tabular.batch import Batch, is_text
-from lightning_scalegnn.io.tabular.files import is_gzipped, opened
+from lightning_scalegnn.io.tabular.files import opened
 
 BATCH_BYTES = 2**25
 BATCH_ROWS = 2**18
 
 
 class ParquetFile:
-    separator = None
+    separator, skipped = None, list[str]()
 
     def __init__(self, path: Path, scratch: Path) -> None:
         self.path = self.plain = self.top = path
-        if is_gzipped(path):  # Parquet is read from its end, which gzip cannot seek
-            with opened(path) as packed, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as plain:
-                shutil.copyfileobj(packed, plain)
-            self.plain = Path(plain.name)
+        with opened(path) as packed:
+            if isinstance(packed, gzip.GzipFile):  # Parquet is read from its end, which gzip cannot seek.
+                with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as plain:
+                    shutil.copyfileobj(packed, plain)
+                self.plain = Path(plain.name)
         with self._opened() as file:
             self.num_rows: int = file.metadata.num_rows
             self.names: list[str] = file.schema_arrow.names

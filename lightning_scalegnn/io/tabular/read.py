@@ -1,88 +1,56 @@
 """The tables as one source."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from lightning_scalegnn.graph import EdgeType
+from lightning_scalegnn.graph import EdgeKey, NodeKey, StoreKey, ends
+from lightning_scalegnn.io.matrix_market import MatrixTable, are_matrices
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.tabular.edges import EdgeTable
+from lightning_scalegnn.io.tabular.ids import IdIndex
 from lightning_scalegnn.io.tabular.nodes import NodeTable
 from lightning_scalegnn.io.tabular.options import TableOptions
 
+Files = Mapping[str | None, list[str]]  # those of the pairs by split, and of the edges under `None`
+_OCCURRING = "Nodes: they are the ids in the edges. If the ends are of two types, write `--edges user,rates,item=FILE`."
+
 
 def read_tables(
-    edges: list[str],
-    nodes: list[str],
-    options: TableOptions,
+    edges: Mapping[EdgeKey, Files],
+    nodes: Mapping[NodeKey, list[str]],
+    options: Mapping[StoreKey, TableOptions],
     scratch: Path,
-    pairs: Mapping[str, list[str]] | None = None,
-) -> Source:
-    """Index the nodes' ids now, and read the rest as the source's streams are consumed.
+) -> Source | TypedSource:
+    """Index the nodes' ids in `scratch` now, and read the rest as the source's streams are consumed.
 
-    Args:
-        edges: Files, globs or folders of files.
-        nodes: Likewise. Node i is their i-th row.
-        scratch: A folder for the index. The caller removes it when the streams are done.
-        pairs: For "train", "val" or "test", the table of pairs to predict.
-
-    Raises:
-        ValueError: Here or from a stream, with the file, line and column of what cannot be read for sure.
+    Node i is the i-th row of its type's files, globs or folders. A type that has none gets the ids in the edges.
     """
-    table = NodeTable(nodes, options, scratch)
-    return _with_edges(_of_nodes(table), (table, table), edges, pairs or {}, options, scratch)
+    listed = {key: NodeTable(entries, options[key], scratch, key) for key, entries in nodes.items() if entries}
+    ids = {key: listed[key].ids if key in listed else IdIndex(scratch, key) for key in nodes}
+    tables: dict[tuple[EdgeKey, str | None], EdgeTable] = {}
+    for key, files in edges.items():
+        for split, entries in files.items():
+            kind, (source, target) = MatrixTable if are_matrices(entries) else EdgeTable, ends(key)
+            tables[key, split] = kind(entries, options[key], scratch, (ids[source], ids[target]), split)
+            tables[key, split].collect_ids()
+    timed = [key for key, own in listed.items() if own.time] + [key for (key, _), own in tables.items() if own.time]
+    if lacking := {own.time_column for own in options.values()} - {None, *(options[key].time_column for key in timed)}:
+        raise ValueError(f"`--time-column` is {lacking.pop()!r}, but no table has such a column. Check its name.")
 
-
-def read_typed_tables(
-    edges: Mapping[EdgeType, list[str]],
-    nodes: Mapping[str, list[str]],
-    options: Mapping[str | EdgeType, TableOptions],
-    scratch: Path,
-    pairs: Mapping[EdgeType, Mapping[str, list[str]]],
-) -> TypedSource:
-    """As `read_tables`, with each argument by type."""
-    tables = {name: NodeTable(entries, options[name], scratch, name) for name, entries in nodes.items()}
-    source = TypedSource({name: _of_nodes(table) for name, table in tables.items()}, {})
-    for edge_type, entries in edges.items():
-        ends = tables[edge_type[0]], tables[edge_type[2]]
-        own_pairs = pairs.get(edge_type, {})
-        source.relations[edge_type] = _with_edges(_between(ends), ends, entries, own_pairs, options[edge_type], scratch)
-    return source
-
-
-def _of_nodes(table: NodeTable) -> Source:
-    return Source(
-        num_nodes=table.ids.size,
-        nodes=table.runs(),
-        edges=(),
-        original_ids=table.ids.runs(),
-        class_names=table.labels.class_names,
-        notes=table.notes,
-        list_names=list(table.list_columns),
-        lists=table.lists(),
+    sets = {key: Source(own.size, (), (), own.runs(), notes=[] if key else [_OCCURRING]) for key, own in ids.items()}
+    sets |= {key: table.source() for key, table in listed.items()}
+    relations = {}
+    for (key, split), table in tables.items():
+        own = Source(ids[ends(key)[1]].size, (), (), num_sources=ids[ends(key)[0]].size)
+        if split is None:
+            own = relations[key] = sets[None] if key is None else own
+        else:
+            relations[key].pairs[f"{split}_edge_label_index"] = own
+        own.edges, own.num_edges, own.holds_out = table.runs(), table.table.num_rows, split is None
+        relations[key].notes += table.table.notes
+        table.table.notes = relations[key].notes  # Reading the rows may add more.
+    if None in sets:
+        return sets[None]
+    return TypedSource(
+        {key: own for key, own in sets.items() if key}, {key: own for key, own in relations.items() if key}
     )
-
-
-def _between(ends: tuple[NodeTable, NodeTable]) -> Source:
-    return Source(ends[1].ids.size, (), (), num_sources=ends[0].ids.size)
-
-
-def _with_edges(
-    source: Source,
-    ends: tuple[NodeTable, NodeTable],
-    edges: list[str],
-    pairs: Mapping[str, list[str]],
-    options: TableOptions,
-    scratch: Path,
-) -> Source:
-    table = EdgeTable(edges, options, scratch, ends)
-    source.edges, source.num_edges = table.runs(), table.size
-    source.holds_out = True
-    source.notes += table.notes
-    for split, entries in pairs.items():
-        table = EdgeTable(entries, options, scratch, ends, split)
-        source.pairs[f"{split}_edge_label_index"] = dataclasses.replace(
-            _between(ends), edges=table.runs(), num_edges=table.size
-        )
-        source.notes += table.notes
-    return source

@@ -2,16 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-import pyarrow as pa
-
 from lightning_scalegnn.io.tabular.batch import Batch, listed
-from lightning_scalegnn.io.tabular.files import find_files, is_parquet, text_chunks
-from lightning_scalegnn.io.tabular.layout import Head, Layout, folded
-from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.files import find_files, is_parquet
+from lightning_scalegnn.io.tabular.layout import Head, Layout, folded, is_position
+from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.parquet import ParquetFile
 from lightning_scalegnn.io.tabular.text import TextFile
 
@@ -20,97 +17,88 @@ FindLayout = Callable[[Head, list[str] | None], Layout]  # from a file's start a
 
 
 class Table:
-    """Columns are known by their position in the first file. Other files are matched to it by name."""
+    """Of "nodes" or "edges". Columns are known by their position in the first file, and others match it by name."""
 
-    def __init__(self, entries: list[str], options: TableOptions, scratch: Path, find_layout: FindLayout) -> None:
+    def __init__(self, role: str, entries: list[str], options: TableOptions, scratch: Path, find: FindLayout) -> None:
         self.files: list[File] = []
-        self.notes: list[str] = []
+        self._options, self._advice = options, f" If this row is no header, pass `--no-{role}-header`."
         for path in find_files(entries):
             if is_parquet(path):
                 self.files.append(ParquetFile(path, scratch))
-            elif file := self._text_file(path, options, find_layout):
-                self.files.append(file)
-        self.names = self.files[0].names if self.files else []
+                continue
+            head = Head.of(path, options)
+            file = TextFile(head, find(head, self.files[0].names if self.files else None), options.encoding)
+            self.files += [file] if file.width else []
+        if not self.files:
+            raise ValueError(f"There is no table in {', '.join(entries)}. Write at least a header for the {role}.")
+        self.first, self.names = self.files[0], self.files[0].names
+        sizes = [file.num_rows for file in self.files if file.num_rows is not None]
+        self.num_rows = sum(sizes) if len(sizes) == len(self.files) else None
         self._orders = [self._order(file) for file in self.files]
-
-    def _text_file(self, path: Path, options: TableOptions, find_layout: FindLayout) -> TextFile | None:
-        text = ""
-        with closing(text_chunks(path, options.encoding)) as chunks:
-            while len(text) < 2**22 and (chunk := next(chunks, None)):
-                text += chunk
-            has_more = next(chunks, None) is not None
-        head = Head.of(path, text, options.delimiter)
-        names = self.files[0].names if self.files else None
-        file = TextFile(head, find_layout(head, names), options.encoding)
-        if not file.width:
-            if has_more:
-                raise ValueError(f"{path} has no row in its first {len(text):,} characters. Remove what is above it.")
-            return None
-        if file.has_title and not self.notes:
-            self.notes.append(f"Skipped the title or comments above {file.top}.")
-        return file
+        self.notes = [f"Skipped {listed(file.skipped)} above {file.top}." for file in self.files if file.skipped][:10]
 
     def _order(self, file: File) -> list[int]:
         """Where each of the table's columns is in `file`."""
         if repeated := [name for name, count in Counter(file.names).items() if name and count > 1]:
-            raise ValueError(f"{file.top}: more than one column is named {listed(repeated)}. Rename or remove one.")
+            raise ValueError(f"{file.top}: more than one column is named {listed(repeated)}. Rename one.{self._advice}")
         own, names = folded(file.names), folded(self.names)
         if file.header is None and len(own) == len(names):
-            if self._is_reordered(file):
+            if any(other.header and folded(other.header) != names for other in self.files[: self.files.index(file)]):
                 raise ValueError(f"{file.top}: this part has no header, and those before it differ in order. Add one.")
-            file.names = self.names
-            return list(range(len(names)))
+            file.names, own = self.names, names
         if own == names:
             return list(range(len(names)))
         if sorted(own) == sorted(names) and len(set(own)) == len(own):
             return [own.index(name) for name in names]
         raise ValueError(
-            f"{file.top}: the columns are {listed(file.names)}, but in {self.files[0].path} they are "
+            f"{file.top}: the columns are {listed(file.names)}, but in {self.first.path} they are "
             f"{listed(self.names)}. Give all parts the same columns."
         )
 
-    def _is_reordered(self, file: File) -> bool:
-        before = self.files[: self.files.index(file)]
-        return any(other.header and folded(other.header) != folded(self.names) for other in before)
+    def has_type(self, column: int, test: Callable[..., bool]) -> bool:
+        return any(test(file.types[order[column]]) for file, order in zip(self.files, self._orders, strict=True))
 
-    def types(self, column: int) -> list[pa.DataType]:
-        """The column's type in each file."""
-        return [file.types[order[column]] for file, order in zip(self.files, self._orders, strict=True)]
+    def others(self, taken: Iterable[int | None]) -> list[int]:
+        """Without a column that pandas, R or Dask wrote to number the rows."""
+        index, used = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__"), set(taken)
+        return [column for column, name in enumerate(self.names) if column not in used and not index.fullmatch(name)]
 
-    def is_index(self, column: int) -> bool:
-        """Whether pandas, R or Dask wrote it to number the rows."""
-        return bool(re.fullmatch(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__", self.names[column]))
-
-    def find(self, name: str) -> int | None:
-        """The column of that name, in any letter case, or at that position from 1."""
-        if name in self.names:
-            return self.names.index(name)
+    def find(self, name: str | None) -> list[int]:
+        """The column, if any, of that name in any letter case, or at that position: 1 is the first and -1 the last."""
+        if not name or name in self.names:
+            return [self.names.index(name)] if name else []
         matches = [column for column, own in enumerate(folded(self.names)) if [own] == folded([name])]
         if len(matches) > 1:
-            raise ValueError(f"{self.files[0].path}: {name!r} may be any of {self.listed(matches)}. Rename one.")
-        if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
-            return int(name) - 1
-        return matches[0] if matches else None
+            raise ValueError(f"{self.first.path}: {name!r} may be any of {self.listed(matches)}. Rename one.")
+        if not matches and is_position(name) and 1 <= abs(position := int(name)) <= len(self.names):
+            return [position - 1 if position > 0 else len(self.names) + position]
+        return matches
 
-    def find_first(self, names: list[str]) -> int | None:
-        return next((column for column in map(self.find, names) if column is not None), None)
-
-    def column(self, name: str, flag: str) -> int:
-        if (column := self.find(name)) is None:
-            raise ValueError(
-                f"{self.files[0].top}: there is no column {name!r} among {listed(self.names)}. "
-                f"Pass `--{flag}` with a column's name, or its position from 1."
-            )
-        return column
-
-    def columns(self, names: list[str] | None, flag: str) -> list[int]:
-        return [self.column(name, flag) for name in names or []]
+    def flagged(self, option: str, *required: str) -> list[int]:
+        """The columns that an option names, or else the `required` ones."""
+        given = getattr(self._options, option) or required
+        names = [given] if isinstance(given, str) else given
+        if missing := [name for name in names if not self.find(name)]:
+            fix = f"Pass `{flag_of(option)}` with a column's name or position.{self._advice * bool(self.first.header)}"
+            raise ValueError(f"{self.first.top}: there is no column {missing[0]!r} among {listed(self.names)}. {fix}")
+        return [column for name in names for column in self.find(name)]
 
     def listed(self, columns: Iterable[int]) -> str:
         return listed([self.names[column] for column in columns])
 
-    def batches(self, columns: Iterable[int]) -> Iterator[Batch]:
-        wanted = list(columns)
+    def describe(self, title: str, roles: Mapping[str, list[int]], flags: str) -> None:
+        """A role is an attribute's name, or the start of a sentence."""
+        starts = {role: role if role.startswith("the ") else f"`{role}` is" for role in roles if roles[role]}
+        self.notes += [f"{title}: {start} {self.listed(roles[role])}." for role, start in starts.items()]
+        if left_out := self.others(column for columns in roles.values() for column in columns):
+            self.notes.append(f"{title}: left out {self.listed(left_out)}. See {flags} and `--time-column`.")
+
+    def report(self, rounded: Mapping[int, str]) -> None:
+        advice = "Pass times as `--time-column`, and ids as `--categorical-columns` or `--slot-columns`."
+        self.notes += [f"Column {self.listed([column])} {notice}. {advice}" for column, notice in rounded.items()]
+
+    def batches(self, *groups: Iterable[int]) -> Iterator[Batch]:
+        wanted = [column for columns in groups for column in columns]
         for file, order in zip(self.files, self._orders, strict=True):
             yield from file.batches({column: order[column] for column in wanted})
 

@@ -4,14 +4,18 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from typing import NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_scalegnn.io.tabular.batch import Batch, shown
 from lightning_scalegnn.io.tabular.files import MAX_LINE, text_chunks
-from lightning_scalegnn.io.tabular.layout import Head, Layout
-from lightning_scalegnn.io.tabular.records import MAX_COLUMNS, MAX_FIELD, BadQuote, parse_regular, split_record
+from lightning_scalegnn.io.tabular.layout import HEAD_SIZE, Head, Layout
+from lightning_scalegnn.io.tabular.records import COLONS, cells_of, marked, parse, row_end, whole_rows
+
+MAX_FIELD = 2**20
+MAX_COLUMNS = 100_000
 
 
 class TextFile:
@@ -21,6 +25,7 @@ class TextFile:
         header: The columns' names, if the file gives them.
         width: The cells in each row, of which those past the header's are empty.
         start: The characters above the first row of data.
+        skipped: The lines of a title or of comments.
     """
 
     num_rows = None
@@ -35,11 +40,12 @@ class TextFile:
         self.width = len(self.header) if self.header else max(widths, key=widths.__getitem__, default=0)
         if header and first and len(first.cells) > self.width and not any(first.cells[self.width :]):
             self.width = len(first.cells)
-        below_header = header.end if header else len(head.text)
-        self.start = first.start if first else below_header
-        top = header or first
+        self.start, top = first.start if first else header.end if header else len(head.text), header or first
         self.top = f"{self.path}, line {head.line(top) if top else 1}"
-        self.has_title = any(top and row.start < top.start for row in head.rows[self.separator])
+        above = head.text[: head.text.rfind("\n", 0, top.start) + 1] if top else ""
+        self.skipped = [line for line in above.split("\n") if line.strip(f' \t"{self.separator}')]
+        if not self.width and len(head.text) >= HEAD_SIZE:
+            raise ValueError(f"{self.path} has no row in its first {HEAD_SIZE:,} characters. Remove what is above it.")
         if self.width > MAX_COLUMNS:
             raise ValueError(f"{self.top}: a table may have {MAX_COLUMNS:,} columns.")
         self.names = self.header or [str(column + 1) for column in range(self.width)]
@@ -50,58 +56,55 @@ class TextFile:
         line, skip, rest = 1, self.start, ""
         for chunk in text_chunks(self.path, self.encoding):
             line += chunk.count("\n", 0, skip)
-            text, skip = rest + chunk[skip:], max(0, skip - len(chunk))
-            arrays, end = parse_regular(text, self.separator, self.width), len(text)
-            if arrays is None:
-                rows, end = [], 0
-                for _, cells, stop in self._rows(text, line, is_last=False):
-                    rows.append(cells)
-                    end = stop
-                filled = [cells for cells in rows if any(cells)]
-                arrays = [pa.array(cells, pa.string()) for cells in zip(*filled, strict=True)]
-            if arrays and len(arrays[0]):
+            text, skip = rest + marked(chunk[skip:], self.separator), max(0, skip - len(chunk))
+            rows, end, is_padded = whole_rows(text, self.separator)
+            try:
+                arrays = parse(rows, self.separator, self.width, is_padded)
+            except pa.ArrowInvalid:
+                self._refuse_width(text, line)
+            if len(arrays[0]):
                 whole = Batch(len(arrays[0]), dict(enumerate(arrays)), functools.partial(self._place, text, line))
-                for extra in range(len(self.names), self.width):
-                    whole.refuse_any(pc.not_equal(arrays[extra], ""), extra, "has no name in the header. Add one.")
+                self._check(whole)
                 yield whole.select(columns)
             line, rest = line + text.count("\n", 0, end), text[end:]
-        list(self._rows(rest, line, is_last=True))  # what is left has an open quote
-
-    def _rows(self, text: str, line: int, is_last: bool) -> Iterator[tuple[int, list[str], int]]:
-        """Each row's line, cells and end, up to a quote that the next chunk may close."""
-        start = 0
-        while start < len(text):
-            try:
-                cells, end = split_record(text, start, self.separator)
-            except BadQuote as quote:
-                may_close = len(text) - quote.offset <= MAX_FIELD and len(text) - start <= MAX_LINE
-                if quote.is_open and may_close and not is_last:
-                    return
-                where = self._where(line + text.count("\n", start, quote.offset), quote.column)
-                value = shown(text[quote.offset : text.index("\n", quote.offset)])
-                raise ValueError(
-                    f"{where}: the quote in {value} is not closed at the cell's end, within {MAX_FIELD:,} characters. "
-                    'Close it, and write a quote inside quotes as "".'
-                ) from None
-            if any(cells):
-                self._check(cells, line, end - start)
-            yield line, cells, end
-            line, start = line + text.count("\n", start, end), end
-
-    def _check(self, cells: list[str], line: int, length: int) -> None:
-        if length > MAX_FIELD and len(longest := max(cells, key=len)) > MAX_FIELD:
-            where = self._where(line, cells.index(longest))
-            raise ValueError(f"{where}: {shown(longest)} is too long. A cell may have {MAX_FIELD:,} characters.")
-        if len(cells) != self.width:
+            if len(rest) > MAX_LINE:
+                break
+        if rest:
+            start, column = row_end(rest, 0, self.separator)
+            where, cell = self._where(line + rest.count("\n", 0, start), column or 0), rest[start:].partition("\n")[0]
             raise ValueError(
-                f"{self._where(line, min(len(cells), self.width))}: the row {shown(self.separator.join(cells))} has "
-                f"{len(cells)} cell(s) instead of {self.width}. Give each row a cell for each column, and quote a cell "
-                f"that holds the separator, {self.separator!r}."
+                f"{where}: the quote in {shown(cell)} is not closed at the cell's end. Close it, and write a quote "
+                'inside quotes as "".'
             )
 
+    def _check(self, batch: Batch) -> None:
+        for column, cells in batch.columns.items():
+            if column >= len(self.names):
+                batch.refuse_any(pc.not_equal(cells, ""), column, "has no name in the header. Add one.")
+            if cells.nbytes > MAX_FIELD and pc.max(pc.binary_length(cells)).as_py() > MAX_FIELD:
+                is_long = pc.greater(pc.utf8_length(cells), MAX_FIELD)
+                batch.refuse_any(is_long, column, f"is too long. A cell may have {MAX_FIELD:,} characters.")
+
+    def _rows(self, text: str, line: int) -> Iterator[tuple[int, list[str]]]:
+        """The line and the cells of each row that is not blank. Only an error needs them."""
+        start = 0
+        while start < len(text):
+            end, _ = row_end(text, start, self.separator)
+            if any(cells := cells_of(text[start:end], self.separator)):
+                yield line, cells
+            line, start = line + text.count("\n", start, end), end
+
+    def _refuse_width(self, text: str, line: int) -> NoReturn:
+        line, cells = next(row for row in self._rows(text, line) if len(row[1]) != self.width)
+        mark = self.separator.replace(COLONS, "::")
+        raise ValueError(
+            f"{self._where(line, min(len(cells), self.width))}: the row {shown(mark.join(cells))} has {len(cells)} "
+            f"cell(s) instead of {self.width}. Give each row a cell for each column, and quote a cell that holds the "
+            f"separator, {mark!r}, or pass another `--separator`."
+        ) from None
+
     def _place(self, text: str, line: int, row: int, column: int) -> str:
-        filled = ((line, cells) for line, cells, _ in self._rows(text, line, is_last=False) if any(cells))
-        line, cells = next(itertools.islice(filled, row, None))
+        line, cells = next(itertools.islice(self._rows(text, line), row, None))
         return self._where(line + sum(cell.count("\n") for cell in cells[:column]), column)
 
     def _where(self, line: int, column: int) -> str:

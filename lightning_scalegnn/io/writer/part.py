@@ -14,14 +14,15 @@ from lightning_scalegnn.graph import slots_of, validation
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store
-from lightning_scalegnn.graph.store.summary import longest, summarise
+from lightning_scalegnn.graph.store.summary import longest, recorded_statistics, summarise
 from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.source import Source
 from lightning_scalegnn.io.writer.held_out import PairSet, held_out_pairs
 from lightning_scalegnn.io.writer.lists import write_lists
-from lightning_scalegnn.io.writer.records import Columns, check_dtype
+from lightning_scalegnn.io.writer.records import Records, check_dtype
 from lightning_scalegnn.io.writer.reverses import Reverses
 from lightning_scalegnn.io.writer.sorter import Sorter
+from lightning_scalegnn.io.writer.splits import MASKS, RandomSplit, picked
 from lightning_scalegnn.utils import atomic
 from scalegnn_kernels.jit import index_dtype
 
@@ -35,6 +36,7 @@ class Job(NamedTuple):
     scratch: Path
     dtype: torch.dtype | None
     progress: bool
+    split: int | None = None  # the one to keep, of several
 
 
 class PartWriter:
@@ -55,8 +57,9 @@ class PartWriter:
         self.pairs: dict[str, Store] = {}
         self.added_edges = source.added_edges
         self.num_edges = self.loops = self.left_out = 0
+        self.has_picked = self._has_gaps = False
         self._is_doubled = self.added_edges > 0  # by the source
-        self._edges = Columns("edge")
+        self._edges = Records("edge")
         self._by_target = Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
         self._held_out = PairSet(job.scratch, self.num_sources)
 
@@ -69,10 +72,12 @@ class PartWriter:
 
     def write_nodes(self) -> None:
         self._require_disk(self.num_nodes, "nodes", _OFFSET_BYTES)
-        columns = Columns("node", self.job.dtype)
+        columns = Records("node", self.job.dtype, warns=self.source.columns is None)
         sorter = Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
         with self._bar("Reading nodes", self.num_nodes) as bar:
             for run in filter(None, self.source.nodes):
+                if self.job.split is not None and any(run[name].ndim == 2 for name in MASKS if name in run):
+                    run, self.has_picked = picked(run, self.job.split), True
                 name, first = next(iter(run.items()))
                 stop = columns.count + len(first)
                 if stop > self.num_nodes:
@@ -85,6 +90,7 @@ class PartWriter:
                 bar.update(len(slots))
         for name in columns.layout:
             validation.check_length(name, columns.count, self.num_nodes, "node")
+        self._has_gaps = "x" in columns.not_finite
         writers = self._attribute_arrays(columns)
         with self._bar("Writing nodes", columns.count) as bar:
             for records in sorter.runs():
@@ -97,6 +103,28 @@ class PartWriter:
             lists[name] = values, self._array(f"{values.name}_bounds", torch.int64)
             self.attributes[name]["bounds"] = lists[name][1].name
         write_lists(self.source.lists, lists, self.num_nodes, self.job.scratch)
+
+    def node_rows(self, name: str) -> Tensor | None:
+        """What has been written of a node attribute."""
+        if self.attributes.get(name, {}).get("kind") != "node":
+            return None
+        array = self.arrays[self.attributes[name]["array"]]
+        return map_array(self.folder, array.name, array.finish())
+
+    def write_split(self, split: RandomSplit) -> None:
+        if masks := [name for name in MASKS if name in self.attributes]:
+            raise ValueError(
+                f"The graph has a split already, in `{masks[0]}`. Drop `--random-split`, or leave a table's split out "
+                "with `--ignore-columns`."
+            )
+        y = self.node_rows("y")
+        arrays = {name: self._attribute_array(name, "node", torch.bool, ()) for name in MASKS}
+        for run in split.runs(self.num_nodes, y):
+            for name, mask in run.items():
+                arrays[name].append(mask)
+        self.source.notes.append(
+            f"Split the {'' if y is None else 'labelled '}nodes at random, with seed {split.seed}."
+        )
 
     def _write_ids(self) -> None:
         if self.source.original_ids is None:
@@ -187,8 +215,20 @@ class PartWriter:
         newer = types | ({} if source.num_sources is None else {"num_sources": self.num_sources})
         if self.parts:
             newer["parts"] = {part.folder.name: part.checksum for part in self.parts}
+        self.version: int = max(
+            [
+                format.TYPED_VERSION if newer or source.list_names else format.PLAIN_VERSION,
+                *(part.version for part in self.parts),
+            ]
+        )
+        if source.columns is not None:
+            self.version, newer["columns"] = format.VERSION, source.columns.as_plain()
+        if recorded := recorded_statistics(nodes):
+            newer["statistics"] = recorded | {"has_gaps": self._has_gaps}
+        if self._has_gaps and source.columns is not None:
+            notes = ["Missing cells are NaN in `x`, which the ready-made models fill in.", *notes]
         manifest = {
-            "version": format.VERSION if newer or source.list_names else format.PLAIN_VERSION,
+            "version": self.version,
             "num_nodes": self.num_nodes,
             "num_edges": self.num_edges,
             "arrays": arrays,
@@ -248,7 +288,7 @@ class PartWriter:
             self.arrays[name] = ArrayWriter(self.folder, name, dtype, row_shape)
         return self.arrays[name]
 
-    def _attribute_arrays(self, columns: Columns) -> dict[str, ArrayWriter]:
+    def _attribute_arrays(self, columns: Records) -> dict[str, ArrayWriter]:
         return {name: self._attribute_array(name, columns.kind, *row) for name, row in columns.layout.items()}
 
     def _attribute_array(self, name: str, kind: str, dtype: torch.dtype, row_shape: tuple[int, ...]) -> ArrayWriter:

@@ -14,19 +14,20 @@ from lightning_scalegnn.graph.validation import first_not_finite, not_finite
 from lightning_scalegnn.utils.memory import as_bytes
 
 
-class Columns:
+class Records:
     """The attributes of the nodes, or of the edges. The first run fixes their names, dtypes and shapes.
 
     Args:
         kind: "node" or "edge".
         feature_dtype: What `x` is cast to, if anything.
+        warns: Whether features that are not finite get a warning.
     """
 
-    def __init__(self, kind: str, feature_dtype: torch.dtype | None = None) -> None:
-        self.kind, self.count = kind, 0
+    def __init__(self, kind: str, feature_dtype: torch.dtype | None = None, warns: bool = True) -> None:
+        self.kind, self.count, self._warns = kind, 0, warns
         self.layout: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         self._feature_dtype = feature_dtype
-        self._warned_of: set[str] = set()
+        self.not_finite: set[str] = set()
 
     def pack(self, keys: Mapping[str, Tensor], run: Mapping[str, Tensor]) -> np.ndarray:
         """One record a row, with the integer fields `keys`, and the attributes' bytes under "values"."""
@@ -68,10 +69,11 @@ class Columns:
                 f"{self.kind}."
             )
         check_dtype(name, value)
-        is_watched = name in FEATURES and name not in self._warned_of
+        is_watched = name in FEATURES and name not in self.not_finite
         if is_watched and (message := not_finite(name, value, self.kind, self.count)):
-            self._warned_of.add(name)
-            warnings.warn(message, stacklevel=2)
+            self.not_finite.add(name)
+            if self._warns:
+                warnings.warn(message, stacklevel=2)
         if name != "x" or self._feature_dtype in (None, value.dtype):
             return value
         cast = value.to(self._feature_dtype)

@@ -11,6 +11,7 @@ from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.typed import blamed_on
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.writer.part import Job, PartWriter
+from lightning_scalegnn.io.writer.splits import RandomSplit
 from lightning_scalegnn.io.writer.staging import staged
 
 FEATURE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -24,6 +25,8 @@ def write_store(
     dtype: torch.dtype | str | None = None,
     force: bool = False,
     progress: bool = True,
+    split: int | None = None,
+    random_split: RandomSplit | None = None,
 ) -> Store:
     """Write the store `out`, which appears only once it is whole.
 
@@ -33,26 +36,29 @@ def write_store(
             get an edge type of reverses, `rev_<name>`.
         dtype: What `x` is stored as: fp32, fp16 or bf16. By default it keeps its dtype.
         force: Replace a store that is at `out`.
+        split: Which column to keep of masks that have one for each of several splits.
+        random_split: For a graph that has no split.
     """
     if dtype is not None and dtype not in (*FEATURE_DTYPES, *FEATURE_DTYPES.values()):
         raise ValueError(f"`dtype` is {dtype!r}, but must be one of {list(FEATURE_DTYPES)}.")
     out = Path(out).expanduser().resolve()
     with staged(out, force) as (folder, scratch):
-        job = Job(scratch, FEATURE_DTYPES[dtype] if isinstance(dtype, str) else dtype, progress)
+        job = Job(scratch, FEATURE_DTYPES[dtype] if isinstance(dtype, str) else dtype, progress, split)
         graph = source if isinstance(source, Source | TypedSource) else source(scratch)
         node_sets = graph.nodes.values() if isinstance(graph, TypedSource) else [graph]
         if not any(nodes.num_nodes > 0 for nodes in node_sets):
             raise ValueError("The graph has no nodes. Give it features `x`, or set `num_nodes`.")
         if isinstance(graph, TypedSource):
-            _write_typed(graph, folder, job, undirected)
+            _write_typed(graph, folder, job, undirected, random_split)
         else:
-            _write_plain(graph, folder, job, undirected)
+            _write_plain(graph, folder, job, undirected, random_split)
     return Store(out)
 
 
-def _write_plain(source: Source, folder: Path, job: Job, undirected: bool) -> None:
+def _write_plain(source: Source, folder: Path, job: Job, undirected: bool, split: RandomSplit | None) -> None:
     writer = PartWriter(source, folder, job, undirected=undirected)
     writer.write_nodes()
+    _split([writer], job, split)
     writer.write_pairs()
     for ends in writer.held_out_pairs():
         writer.hold_out(ends)
@@ -60,12 +66,15 @@ def _write_plain(source: Source, folder: Path, job: Job, undirected: bool) -> No
     writer.finish([_reverses_note(writer.added_edges, undirected)])
 
 
-def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) -> None:
+def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool, split: RandomSplit | None) -> None:
     root = PartWriter(Source(0, (), (), constants=source.constants, notes=source.notes), folder, job, edges=False)
     nodes = {node_type: root.part(own, edges=False) for node_type, own in source.nodes.items()}
     for node_type, writer in nodes.items():
         with blamed_on(node_type):
             writer.write_nodes()
+    _split(list(nodes.values()), job, split)
+    for node_type, writer in nodes.items():
+        with blamed_on(node_type):
             writer.finish()
 
     given = {}
@@ -97,6 +106,15 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool) 
         node_types=[[node_type, writer.folder.name] for node_type, writer in nodes.items()],
         edge_types=[[edge_type, writer.folder.name] for edge_type, writer in (given | added).items()],
     )
+
+
+def _split(nodes: list[PartWriter], job: Job, split: RandomSplit | None) -> None:
+    """The types that have labels are split, or else all."""
+    if job.split is not None and not any(writer.has_picked for writer in nodes):
+        raise ValueError(f"`--split` is {job.split}, but no mask has a column for each of several splits. Drop it.")
+    if split is not None:
+        for writer in [writer for writer in nodes if writer.node_rows("y") is not None] or nodes:
+            writer.write_split(split)
 
 
 def _reversed(edge_type: EdgeType) -> EdgeType:

@@ -4,19 +4,16 @@ import csv
 import gzip
 import io
 import re
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_scalegnn.io.tabular import TableOptions, files, parquet, read_tables
+from lightning_scalegnn.io.tabular import files
 from scalegnn_kernels import probing
+from support.tables import NO_EDGES, as_bytes, read
 
 NODES = "id,label,split,age,score,city\nann,cat,train,31,0.5,Bern\n007,dog,val,45,-2.25,Köln\n7,,,28,1000.5,Oslo\n"
 EDGES = "source,target\nann,007\n7,ann\n007,7\n"
@@ -30,45 +27,6 @@ CLEAN = {
     "ids": ["ann", "007", "7"],
     "classes": ["cat", "dog"],
 }
-NO_EDGES = "source,target\n"
-
-
-def as_bytes(table):
-    if isinstance(table, dict):
-        pq.write_table(pa.table(table), sink := io.BytesIO(), row_group_size=2)
-        return sink.getvalue()
-    return table.encode() if isinstance(table, str) else table
-
-
-def read(nodes=NODES, edges=NO_EDGES, notes=None, **options):
-    """A table is text, bytes, Parquet's columns, or a list of such parts."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for role, table in ("nodes", nodes), ("edges", edges):
-            if isinstance(table, list):
-                (folder / role).mkdir()
-                for litter in "_SUCCESS", ".part-9.crc":
-                    (folder / role / litter).write_bytes(b"\0")
-                for number, part in enumerate(table, 9):
-                    (folder / role / f"part-{number}").write_bytes(as_bytes(part))
-            else:
-                (folder / role).write_bytes(as_bytes(table))
-        source = read_tables([f"{name}/edges"], [f"{name}/nodes"], TableOptions(**options), folder)
-        runs = [*source.nodes, *source.edges]
-        keys = {key for run in runs for key in run}
-        graph = {key: torch.cat([run[key] for run in runs if key in run], int(key == "edge_index")) for key in keys}
-        ids = pa.chunked_array(source.original_ids).to_pylist()
-        assert source.num_nodes == len(ids)
-        if notes is not None:
-            notes += source.notes
-        return {key: rows.tolist() for key, rows in graph.items()} | {"ids": ids, "classes": source.class_names}
-
-
-@pytest.fixture(params=[False, True], ids=["whole", "in-chunks"])
-def chunks(request, monkeypatch):
-    if request.param:
-        monkeypatch.setattr(files, "CHUNK", 5)
-        monkeypatch.setattr(parquet, "BATCH_ROWS", 1)
 
 
 def each_line(change):
@@ -156,7 +114,8 @@ def test_parquet_gives_the_same_graph_and_says_how(chunks):
         "city": ["Bern", "Köln", None],
     }
     assert read(nodes, EDGES, notes := []) == CLEAN
-    assert {"Nodes: `x` is 'age', 'rest'.", "Nodes: left out 'city'.", "Edges: from 'source' to 'target'."} < set(notes)
+    assert {"Nodes: `x` is 'age', 'rest'.", "Edges: the source and the target are 'source', 'target'."} < set(notes)
+    assert any(note.startswith("Nodes: left out 'city'.") for note in notes)
 
 
 def test_flags_name_other_columns():
@@ -256,9 +215,15 @@ def test_float_labels_in_parquet_are_classes():
         (NODES, b"PK\x03\x04", "is a zip archive or an Excel workbook"),
         ('id,t\na,"x\ny"\n\nb,z\na,z\n', NO_EDGES, "line 6, column 1 ('id'): the id 'a' is repeated from"),
         ('t,id,f\n"x\ny",a,oops\nz,b,1\nz,c,2\n', NO_EDGES, "line 3, column 3 ('f'): 'oops' is not a number"),
-        ("id,f\na,1\nb,\n", NO_EDGES, "line 3, column 2 ('f'): an empty cell is not a number"),
+        ("id,f\na,1\nb,inf\n", NO_EDGES, "line 3, column 2 ('f'): 'inf' is not a finite number"),
         ("id,f\na,5%\nb,6%\n", NO_EDGES, "line 2, column 2 ('f'): '5%' is not a number"),
-        ("id,f\na,1\nb,nan\n", NO_EDGES, "line 3, column 2 ('f'): 'nan' is not a finite number"),
+        ("id\n1\n2\n", "#N/A,2\n1,2\n", "edges, line 1, column 1: '#N/A' is not the id"),
+        ("7,0.5\n8,1.5\n", NO_EDGES, "If this row is no header, pass `--no-nodes-header`"),
+        ("7\t0\t0\n8\t1\t0\n", NO_EDGES, "If this row is no header, pass `--no-nodes-header`"),
+        (NODES, '{"nodes": [], "links": []}', "edges is JSON"),
+        (NODES, '[\n  {"source": 7, "target": 7}\n]', "edges is JSON"),
+        (NODES, '<?xml version="1.0"?>\n<graphml>', "edges is XML, such as GraphML"),
+        (NODES, "edge_id,from_here,thither,note\n1,7,7,x\n", "Pass `--source-column` and `--target-column`"),
         ("id,f\na,1\nb,1e39\n", NO_EDGES, "line 3, column 2 ('f'): '1e39' is not a finite number"),
         ('id,f\na,"1,234"\n', NO_EDGES, "line 2, column 2 ('f'): '1,234' may have a decimal mark or a thousands"),
         ("id;f\na;1.234\n", NO_EDGES, "line 2, column 2 ('f'): '1.234' may have a decimal mark or a thousands"),
@@ -281,7 +246,7 @@ def test_float_labels_in_parquet_are_classes():
         ("id,label\na,EU\nb,NA\n", NO_EDGES, "line 3, column 2 ('label'): 'NA' may be a class or no label"),
         ("id,label\na,Cat\nb,cat\n", NO_EDGES, "line 3, column 2 ('label'): 'cat' may be the class 'Cat'"),
         ({"id": [1, 2], "f": [[1, 2], [3]]}, NO_EDGES, "row 2, column 2 ('f'): [3] does not have the first row's 2"),
-        ({"id": [1, 2], "f": [[1], [2]], "g": [1, None]}, NO_EDGES, "row 2, column 3 ('g'): an empty cell is not a"),
+        ({"id": [1, 2], "f": [[1], None]}, NO_EDGES, "row 2, column 2 ('f'): an empty cell is no list of numbers"),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) and "\n" not in value else "",
 )

@@ -59,6 +59,17 @@ def test_typed_tables_give_each_type_its_ids_and_flags(capsys):
     assert "Left out 1 of the edges" in capsys.readouterr().out
 
 
+def test_a_type_without_a_table_has_the_ids_that_occur():
+    Path("later.csv").write_text("user,item,amount\neve,7,9\n")
+    run("store --nodes item=items.csv --edges user,buys,item=buys.csv --test-pairs buys=later.csv --time-column amount")
+    graph = open_graph("store")
+    assert graph.nodes["user"].original_ids(slots_of(torch.arange(4), 4)).to_pylist() == ["7", "ann", "bob", "eve"]
+    buys = graph.relations["user", "buys", "item"]
+    assert edges_of(buys) == [[0, 1], [1, 0], [2, 0], [2, 1]]
+    assert buys.take("edge_time", buys.listed_edges[0]).tolist() == [1, 2, 3, 4]
+    assert buys.attributes["test_edge_label_index"].value.tensor("edge_label_time").tolist() == [9]
+
+
 def test_a_held_out_pair_is_no_edge_of_a_given_reverse_type():
     run(f"{SHOP} item,rev_buys,user=buys.csv --val-pairs user,buys,item=later.csv")
     assert edges_of(open_graph("store").relations["item", "rev_buys", "user"]) == [[1, 2], [0, 0], [1, 1]]
@@ -136,7 +147,7 @@ def test_a_bad_list_is_refused_with_its_place(cells, message):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ("user,sees,ad=buys.csv", "unknown type 'ad'. The graph has 'user', 'item'"),
+        ("user,sees,ad=buys.csv --nodes ads=items.csv", "unknown type 'ad'. The graph has 'user', 'item', 'ads'"),
         ("sees=buys.csv", "three parts"),
         ("follows.csv", "needs a type and a file"),
         ("user,likes,item=follows.csv", "line 1, column 2: 'bob' is not the id of a node of the type 'item'"),

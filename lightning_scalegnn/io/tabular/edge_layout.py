@@ -1,0 +1,105 @@
+"""Where a text file's edges start. Ids tell an edge from a header or a title."""
+
+import re
+from typing import NoReturn
+
+from lightning_scalegnn.io.tabular.batch import listed
+from lightning_scalegnn.io.tabular.ends import names_an_end
+from lightning_scalegnn.io.tabular.ids import IdIndex
+from lightning_scalegnn.io.tabular.layout import Head, Layout, Row, folded, is_number, plain_layout, usual_width
+from lightning_scalegnn.io.tabular.records import BLANKS
+
+
+def find(head: Head, has_header: bool | None, names: list[str], ends: tuple[IdIndex, IdIndex]) -> Layout:
+    """`names` are those that the header may have, beside the usual ones."""
+    if not all(ids.has_table for ids in ends):
+        return _of_edge_list(head, plain_layout(head, has_header=False).separator, has_header, names)
+    cells = {cell for rows in head.rows.values() for row in rows for cell in row.cells}
+    ids = ends[0].known(cells) | ends[1].known(cells)
+
+    def fit(separator: str) -> tuple[int, bool]:
+        rows = head.rows[separator]
+        return sum(min(2, sum(cell in ids for cell in row.cells)) for row in rows), usual_width(rows) > 1
+
+    return _among_ids(head, max(head.rows, key=fit), has_header, names, ids)
+
+
+def _of_edge_list(head: Head, separator: str, has_header: bool | None, names: list[str]) -> Layout:
+    """Where no table lists the nodes, the rows below one show what ids look like."""
+    rows, width = head.rows[separator], usual_width(head.rows[separator])
+    full = [row for row in rows if not row.is_comment and len(row.cells) == width and sum(map(bool, row.cells)) > 1]
+    for place, row in enumerate(full[:3] if has_header is not False else ()):
+        below = {cell for other in full[place + 1 :] if other.cells != row.cells for cell in other.cells[:2]}
+        if _is_header(row, rows, below, names):
+            return head.below(separator, row)
+        if all(is_number(cell) or cell in below for cell in row.cells[:2]):
+            break
+    ids = {cell for row in full[1:] for cell in row.cells[:2]}
+    for first, *others in zip(*(row.cells[:2] for row in full), strict=True):
+        if re.search(r"\d", first) and _shape(first) in map(_shape, others or [first]):
+            ids.add(first)
+        elif has_header is None and others and all(map(is_number, others)) and not is_number(first):
+            _refuse_as_unclear(head, full[0])
+    return _among_ids(head, separator, has_header, names, ids)
+
+
+def _among_ids(head: Head, separator: str, has_header: bool | None, names: list[str], ids: set[str]) -> Layout:
+    rows, width = head.rows[separator], usual_width(head.rows[separator])
+
+    def is_edge(row: Row) -> bool:
+        is_hashtag = re.fullmatch(r"[#%]\w+", row.cells[0]) and any(
+            other[0] == row.cells[0][0] for other in ids if other
+        )
+        has_id = bool(is_hashtag) if row.is_comment else not ids.isdisjoint(row.cells)
+        return row.cells[0] in ids or (len(row.cells) == width and has_id)
+
+    def is_row(row: Row) -> bool:
+        filled = [cell for cell in row.cells if cell]
+        is_full = len(row.cells) == width and len(filled) > 1
+        return is_edge(row) or (not row.is_comment and (is_full or all(map(is_number, filled))))
+
+    first, edge = next(filter(is_row, rows), None), next(filter(is_edge, rows), None)
+    if has_header is False:
+        return Layout(separator, None, first)
+    above = [row for row in rows if edge is None or row.start < edge.start]
+    for row in above:
+        if not row.is_comment and _is_named(row, names) and (len(row.cells) == width or separator != BLANKS):
+            return head.below(separator, row)
+    for row in (row.uncommented() for row in reversed(above) if row.is_comment and first is edge):
+        if len(row.cells) == width and _is_named(row, names):
+            return Layout(separator, row, first)
+    if first is None:  # Nothing here is an edge, so any prose is to be refused.
+        return Layout(separator, None, next((row for row in rows if not row.is_comment), None))
+    is_index = first.cells[0] == "" and width > 2  # which pandas leaves unnamed
+    if (is_header := has_header or is_index or _is_header(first, rows, ids, names)) is None:
+        _refuse_as_unclear(head, first)
+    return head.below(separator, first) if is_header else Layout(separator, None, first)
+
+
+def _refuse_as_unclear(head: Head, row: Row) -> NoReturn:
+    where, flags = f"{head.path}, line {head.line(row)}, column 1", "`--edges-header` or `--no-edges-header`"
+    raise ValueError(f"{where}: {listed(row.cells)} may be a header or an edge. Pass {flags}.")
+
+
+def _is_named(row: Row, names: list[str]) -> bool:
+    is_given = any(cell in folded(names) and not is_number(cell) for cell in folded(row.cells))
+    return is_given or sum(map(names_an_end, row.cells)) > 1
+
+
+def _is_header(first: Row, rows: list[Row], ids: set[str], names: list[str]) -> bool | None:
+    """Whether the first row is a header, or `None` if there is no telling."""
+    if sum(cell in ids for cell in first.cells) > 1:
+        return None if _is_named(first, names) and not any(map(is_number, first.cells)) else False
+    if _is_named(first, names) or not ids.isdisjoint(first.cells) or any(map(is_number, first.cells[:2])):
+        return _is_named(first, names)
+    below = [row.cells for row in rows if row.start > first.start and len(row.cells) == len(first.cells)]
+    for name, cells in zip(first.cells, zip(*filter(first.cells.__ne__, below), strict=True), strict=False):
+        # A word above numbers, or a name in snake case above ids that have no underscore.
+        stands_out = all(re.search(r"\d", cell) for cell in cells) or ("_" in name and "_" not in "".join(cells))
+        if stands_out and re.fullmatch(r"\D+\d?", name) and _shape(name) not in map(_shape, cells):
+            return True
+    return None
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", cell))
