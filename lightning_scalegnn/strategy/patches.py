@@ -12,7 +12,9 @@ from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
 import lightning_fabric.plugins.environments as standalone
+import pytorch_lightning
 import torch
+import torch_geometric.data.lightning
 import torchmetrics.metric
 from lightning.pytorch.trainer.connectors import accelerator_connector
 from pytorch_lightning.trainer.connectors import accelerator_connector as standalone_connector
@@ -73,6 +75,13 @@ def patch_torchmetrics() -> None:
     if "gather_all_tensors" not in torchmetrics.metric.Metric.sync.__code__.co_names:
         unsupported("torchmetrics", "`Metric.sync` passes its patch by, so rows would be counted several times")
     torchmetrics.metric.gather_all_tensors = metrics.gather_by_stage  # type: ignore[assignment]
+
+
+def patch_pygs_datamodules() -> None:
+    """From the import on. They subclass `lightning`'s once that is installed, which `pytorch_lightning` refuses."""
+    base = torch_geometric.data.lightning.datamodule.LightningDataModule
+    if not issubclass(base, pytorch_lightning.LightningDataModule):
+        base.__bases__ += (pytorch_lightning.LightningDataModule,)
 
 
 def patch_cluster_detection() -> None:

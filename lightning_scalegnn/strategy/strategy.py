@@ -456,4 +456,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
 
 patches.patch_cluster_detection()
+patches.patch_pygs_datamodules()
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")
