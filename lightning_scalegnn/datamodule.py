@@ -6,8 +6,12 @@ from typing import Any, Literal, TypeAlias
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 from torch_geometric.data import Data, Dataset, HeteroData
 
+from lightning_scalegnn import schema
+from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.graph.oddities import warn_of_oddities
 from lightning_scalegnn.graph.walks import Walks
@@ -30,8 +34,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     one batch, and so do validation and test, unless an option says otherwise.
 
     Args:
-        data: A `Data` or `HeteroData`, a PyG or OGB dataset of one graph, or the path of a store, an OGB folder or a
-            `.npz` file. Or three of these, for training, validation and test. It is never changed.
+        data: A `Data` or `HeteroData`, a PyG or OGB dataset of one graph, or the path of a store, an OGB folder, a
+            `.npz` file or a saved graph. Or three of these, for training, validation and test. It is never changed.
         batch_size: Nodes in a sample, in all or by type. `None` trains on the whole graph, one step an epoch.
             With `num_neighbors` it counts the seeds.
         num_neighbors: Train on neighbourhoods, as `NeighborLoader` draws them: so many neighbours in each hop, or
@@ -121,18 +125,19 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         else:
             self._graphs = dict.fromkeys(SPLITS, open_graph(data, nodes))
         self._graph, self._stage_dir = self._graphs["train"], stage_dir
+        self._schema = schema.of_graph(self._graph)  # as it is stored, before it is matched to a module's
         self._nodes: Mapping[str, object] = nodes | {"pred": input_pred_nodes}
         if stage_dir is not None and not all(map(store_path, self._graphs.values())):
             raise ValueError("`stage_dir` copies a store, but `data` is none. Write one with `scalegnn convert`.")
         Samplers(self._graphs, self).check()
         warn_of_oddities(self._graphs.values())
         self._walker = None if walks is None else self._walks(walks)
-        self._trained_classes: list[object] | None = None  # what a checkpoint's outputs stand for
 
     def train_dataloader(self) -> Loader:
         rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         repeats = bool(getattr(self.trainer, "overfit_batches", 0))
         if self._walker is not None:
+            self._match_module()
             return Loader(self._walker.among(world_size), rank, repeats)
         return Loader(self._samplers.training(world_size), rank, repeats)
 
@@ -145,25 +150,18 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
     def predict_dataloader(self) -> Loader:
         return Loader(self._samplers.prediction())
 
-    def setup(self, stage: str) -> None:
-        if stage == "fit":  # A checkpoint, if there is one, is loaded after this.
-            self._trained_classes = None
-
     def state_dict(self) -> dict[str, object]:
-        names = self._trained_classes or self._graph.class_names
-        return {"class_names": names} if names else {}
+        trained = schema.of_module(self._module) or schema.of_graph(self._graph)
+        names = trained.get(None, schema.NodeSchema()).class_names  # where release 0.1.0 looks for them
+        return ({"class_names": names} if names else {}) | schema.saved(trained)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Each store numbers its own text labels, so a number may stand for another class in the checkpoint."""
-        trained, own = state_dict.get("class_names") or [], self._graph.class_names or []
-        is_predicting = self.trainer is not None and self.trainer.predicting
-        for number, (theirs, ours) in enumerate(zip(trained, own, strict=False)):
-            if theirs != ours and not is_predicting:
-                raise ValueError(
-                    f"Class {number} is {theirs!r} in the checkpoint, but {ours!r} in this graph. Convert tables with "
-                    "the same set of labels, or load just the weights with `load_from_checkpoint`."
-                )
-        self._trained_classes = trained if is_predicting or len(trained) > len(own) else None
+        if self._module is not None:
+            schema.remember(self._module, schema.loaded(state_dict))
+
+    @property
+    def _module(self) -> nn.Module | None:
+        return getattr(self.trainer, "lightning_module", None)
 
     @property
     def _samplers(self) -> Samplers:
@@ -177,11 +175,45 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             paths = {graph: local_copy(path, self._stage_dir) for graph in graphs if (path := store_path(graph))}
             nodes = {split: self._nodes[split] for split in SPLITS}
             copies = {graph: open_graph(path, nodes) for graph, path in paths.items()}
-            self._graphs = {split: copies[graph] for split, graph in self._graphs.items()}
-            self._graph, self._stage_dir = self._graphs["train"], None
-            self._walker = None if self.walks is None else self._walks(self.walks)
+            self._stage_dir = None
+            self._replace(copies)
+        self._match_module()
         for graph in self._graphs.values() if is_compared else ():
             fingerprint(graph)
+
+    def _match_module(self) -> None:
+        """Serve the columns that the module was trained on, and refuse what would mean something else to it."""
+        module, trained = self._module, schema.of_module(self._module)
+        if module is None or self.trainer is None:
+            return self._match(self._schema)
+        if self.trainer.state.fn == "fit" and (trained is None or self.trainer.ckpt_path is None):
+            return self._start_training(module, trained)
+        self._match(trained or self._schema)
+        for graph in dict.fromkeys(self._graphs.values()):
+            schema.check_nodes(graph, trained or {}, module)
+            if self.trainer.state.fn != "predict":
+                schema.check_classes(graph, trained or {})
+
+    def _start_training(self, module: nn.Module, trained: schema.Schema | None) -> None:
+        """Weights from another graph are a starting point, whatever its columns were."""
+        try:
+            self._match(self._schema | {key: own for key, own in (trained or {}).items() if own.columns})
+        except ValueError as error:
+            self._match(self._schema)
+            rank_zero_warn(f"{error} This run goes on with the graph's own columns.")
+        schema.remember(module, schema.of_graph(self._graph))
+        has_gaps = any(nodes.has_gaps and nodes.columns for nodes in node_sets(self._graph).values())
+        if has_gaps and not getattr(module, "fills_gaps", False):
+            rank_zero_warn("`x` has NaN for missing cells. Unless the module replaces those, they make its loss NaN.")
+
+    def _match(self, wanted: schema.Schema) -> None:
+        self._replace({graph: schema.matched(graph, wanted) for graph in dict.fromkeys(self._graphs.values())})
+
+    def _replace(self, graphs: Mapping[AnyGraph, AnyGraph]) -> None:
+        if any(new is not old for old, new in graphs.items()):
+            self._graphs = {split: graphs[graph] for split, graph in self._graphs.items()}
+            self._graph = self._graphs["train"]
+            self._walker = None if self.walks is None else self._walks(self.walks)
 
     def _walks(self, walks: Walks) -> WalkSampler:
         if not isinstance(walks, Walks):

@@ -1,19 +1,17 @@
 """Ready-made LightningModules. They are plain PyG, so they run under any strategy."""
 
-from itertools import pairwise
 from typing import Any, Literal, get_args
 
-import lightning.pytorch
-import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import scatter
-from torchmetrics import Metric
-from torchmetrics import classification as scores
-from torchmetrics.utilities import dim_zero_cat
 
+from lightning_scalegnn.encoder import Encoder
+from lightning_scalegnn.graph import NodeKey
+from lightning_scalegnn.networks import ResidualGCN, Stack, Transformer
+from lightning_scalegnn.node_task import NodeTask
 from lightning_scalegnn.recommenders import HashedEmbeddingBag, LightGCN, LinkSAGE, MetaPath2Vec, Table
 
 __all__ = ["HashedEmbeddingBag", "LightGCN", "LinkSAGE", "MetaPath2Vec", "NodeClassifier", "TypedNodeClassifier"]
@@ -22,71 +20,7 @@ Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp
 ARCHITECTURES = get_args(Architecture)
 
 
-class _Classifier(lightning.pytorch.LightningModule):
-    """Scores a neighbourhood's seeds, and in any other batch the nodes of the split's mask."""
-
-    multilabel: bool
-    metrics: nn.ModuleDict
-
-    def training_step(self, batch: Data | HeteroData, batch_idx: int) -> Tensor:
-        logits, y = self._rows(batch, "train")
-        loss = self._loss(logits, y)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(y))
-        return loss
-
-    def validation_step(self, batch: Data | HeteroData, batch_idx: int) -> None:
-        if "val_mask" in self._nodes(batch):
-            self._score(batch, "val")
-
-    def test_step(self, batch: Data | HeteroData, batch_idx: int) -> None:
-        self._score(batch, "test")
-
-    def predict_step(self, batch: Data | HeteroData, batch_idx: int) -> Tensor:
-        """The probabilities of each node, or of each seed, `[nodes, out_channels]`."""
-        nodes, logits = self._nodes(batch), self._logits(batch)
-        return self._probabilities(logits[: nodes.batch_size] if "input_id" in nodes else logits)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
-
-    def _logits(self, batch: Any) -> Tensor:
-        raise NotImplementedError
-
-    def _nodes(self, batch: Any) -> Any:
-        """The store of those that are classified."""
-        return batch
-
-    def _rows(self, batch: Data | HeteroData, split: str) -> tuple[Tensor, Tensor]:
-        nodes = self._nodes(batch)
-        mask = slice(nodes.batch_size) if "input_id" in nodes else nodes[f"{split}_mask"]
-        y = nodes.y[mask].long()  # Only now: nodes outside the split may have NaN for a label.
-        return self._logits(batch)[mask], y if self.multilabel or y.ndim == 1 else y.squeeze(1)
-
-    def _loss(self, logits: Tensor, y: Tensor) -> Tensor:
-        """The mean, but 0 for a sample without a training node."""
-        if self.multilabel:
-            total = F.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="sum")
-        else:
-            total = F.cross_entropy(logits, y, reduction="sum")
-        return total / max(y.numel(), 1)
-
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        return logits.float().sigmoid() if self.multilabel else logits.float().softmax(-1)
-
-    def _score(self, batch: Data | HeteroData, split: str) -> None:
-        logits, y = self._rows(batch, split)
-        if len(y) == 0:
-            return
-        self.log(f"{split}_loss", self._loss(logits, y), batch_size=len(y))
-        probabilities = self._probabilities(logits)
-        is_binary = not self.multilabel and logits.size(1) == 2
-        for name, metric in self.metrics[split].named_children():
-            assert isinstance(metric, Metric)
-            metric.update(probabilities[:, 1] if is_binary else probabilities, y)
-            self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=len(y))
-
-
-class NodeClassifier(_Classifier):
+class NodeClassifier(NodeTask):
     """Predicts `y` from `x` and the edges, on the nodes of `train_mask`, `val_mask` and `test_mask`.
 
     In a graph without `x`, a node's features are the mean `edge_attr` of the edges that end in it.
@@ -102,6 +36,10 @@ class NodeClassifier(_Classifier):
         dropout: Its probability, after each hidden layer.
         lr: Adam's learning rate.
         weight_decay: Adam's weight decay.
+        regression: Whether `y` holds numbers to predict, `out_channels` of them, rather than classes.
+        standardize: `True` standardises the features, and `False` does not. Both fill in missing values.
+        categories: For each column of the graph's `categories`, its number of values.
+        num_nodes: Without features or categories, each of so many nodes gets an embedding.
     """
 
     def __init__(
@@ -116,45 +54,68 @@ class NodeClassifier(_Classifier):
         dropout: float = 0.3,
         lr: float = 0.003,
         weight_decay: float = 0.0,
+        regression: bool | None = None,
+        standardize: bool | None = None,
+        categories: list[int] | None = None,
+        num_nodes: int | None = None,
     ) -> None:
         super().__init__()
-        if in_channels is None or out_channels is None:
+        if out_channels is None or (in_channels is None and not (categories or num_nodes)):
             raise ValueError("NodeClassifier needs `in_channels` and `out_channels`: the features and the classes.")
         # A NumPy or tensor scalar among these would keep the checkpoint from loading with `weights_only=True`.
         sizes = {
-            "in_channels": int(in_channels),
+            "in_channels": int(in_channels or 0),
             "out_channels": int(out_channels),
             "hidden_channels": int(hidden_channels),
             "num_layers": int(num_layers),
             "heads": int(heads),
         }
         rates = {"dropout": float(dropout), "lr": float(lr), "weight_decay": float(weight_decay)}
-        _check_options(architecture, sizes, rates)
-        self.save_hyperparameters({"architecture": str(architecture), "multilabel": bool(multilabel)} | sizes | rates)
-        self.multilabel = bool(multilabel)
+        inputs = {"categories": categories and [*map(int, categories)], "num_nodes": num_nodes and int(num_nodes)}
+        _check_options(architecture, sizes, rates, bool(regression), any(inputs.values()))
+        task = {"multilabel": bool(multilabel), "regression": bool(regression), "standardize": standardize}
+        given = {"architecture": str(architecture)} | task | sizes | rates | inputs
+        self.save_hyperparameters({name: value for name, value in given.items() if value is not None})
         in_channels, out_channels, width, num_layers, heads = sizes.values()
+        self._encoder = Encoder(in_channels, categories, standardize)
+        self._table = None if self._encoder.out_channels or not num_nodes else Table(int(num_nodes), width)
+        in_channels = self._encoder.out_channels or width
         self.net: nn.Module
         if architecture == "residual_gcn":
-            self.net = _ResidualGCN(in_channels, width, out_channels, num_layers, dropout)
+            self.net = ResidualGCN(in_channels, width, out_channels, num_layers, dropout)
         elif architecture == "transformer":
-            self.net = _Transformer(in_channels, width, out_channels, num_layers, heads, dropout)
+            self.net = Transformer(in_channels, width, out_channels, num_layers, heads, dropout)
         else:
-            self.net = _Stack(architecture, [in_channels, *[width] * (num_layers - 1), out_channels], heads, dropout)
-        self.metrics = nn.ModuleDict({split: _metrics(out_channels, self.multilabel) for split in ("val", "test")})
+            self.net = Stack(architecture, [in_channels, *[width] * (num_layers - 1), out_channels], heads, dropout)
+        self._set_task(out_channels, multilabel, regression)
 
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        """The logits, `[num_nodes, out_channels]`."""
+    def forward(
+        self,
+        x: Tensor | None,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        categories: Tensor | None = None,
+        n_id: Tensor | None = None,
+    ) -> Tensor:
+        """The logits, or the standardised values, `[num_nodes, out_channels]`."""
+        x = self._encoder(x, categories, self.dtype) if self._table is None else self._table(n_id)
         return self.net(x, edge_index, edge_weight)
 
     def _logits(self, batch: Data) -> Tensor:
         x = batch.x
-        if x is None:  # as in ogbn-proteins
+        if x is None and self._encoder.in_channels:  # as in ogbn-proteins
             x = scatter(batch.edge_attr, batch.edge_index[1], dim_size=batch.num_nodes, reduce="mean")
-        return self(x.to(self.dtype), batch.edge_index, batch.edge_weight)
+        others = {"categories": batch.get("categories")} if self._encoder.categories else {}
+        others |= {} if self._table is None else {"n_id": batch.n_id}
+        x = x.to(self.dtype) if x is not None and self._encoder.scaler is None else x
+        return self(x, batch.edge_index, batch.edge_weight, **others)
+
+    def _encoders(self) -> dict[NodeKey, Encoder]:
+        return {None: self._encoder}
 
 
-class TypedNodeClassifier(_Classifier):
-    """Predicts `y` of one node type, by a `SAGEConv` for each edge type and layer. A type without `x` gets a table.
+class TypedNodeClassifier(NodeTask):
+    """Predicts `y` of one node type, by a `SAGEConv` for each edge type and layer. A featureless type gets a table.
 
     Args:
         num_nodes: By type. The command line reads it, and the next five, from the graph.
@@ -168,6 +129,9 @@ class TypedNodeClassifier(_Classifier):
         dropout: Its probability, after each layer.
         lr: Adam's learning rate.
         weight_decay: Adam's weight decay.
+        regression: Whether `y` holds numbers to predict, `out_channels` of them, rather than classes.
+        standardize: `True` standardises the features, and `False` does not. Both fill in missing values.
+        categories: For each type that has `categories`, each column's number of values.
     """
 
     def __init__(
@@ -183,6 +147,9 @@ class TypedNodeClassifier(_Classifier):
         dropout: float = 0.3,
         lr: float = 0.003,
         weight_decay: float = 0.0,
+        regression: bool | None = None,
+        standardize: bool | None = None,
+        categories: dict[str, list[int]] | None = None,
     ) -> None:
         super().__init__()
         if not (num_nodes and edge_types and out_channels) or node_type not in num_nodes:
@@ -191,25 +158,27 @@ class TypedNodeClassifier(_Classifier):
                 "`node_type`. The command line finds them in a typed graph of which one type has `y`."
             )
         sizes = {"out_channels": out_channels, "hidden_channels": hidden_channels, "num_layers": num_layers}
-        _check_options("sage", sizes, {"dropout": dropout, "lr": lr, "weight_decay": weight_decay})
+        _check_options("sage", sizes, {"dropout": dropout, "lr": lr, "weight_decay": weight_decay}, bool(regression))
         self.save_hyperparameters()
-        self.multilabel, widths, width = bool(multilabel), in_channels or {}, hidden_channels
+        widths, counts, width = in_channels or {}, categories or {}, hidden_channels
+        encoders = [Encoder(widths.get(name, 0), counts.get(name), standardize) for name in num_nodes]
+        self.encoders = nn.ModuleList(encoders)
         self.inputs = nn.ModuleList(
-            nn.Linear(widths[name], width) if name in widths else Table(count, width)
-            for name, count in num_nodes.items()
+            nn.Linear(encoder.out_channels, width) if encoder.out_channels else Table(count, width)
+            for encoder, count in zip(encoders, num_nodes.values(), strict=True)
         )
         self.convs = nn.ModuleList(
             gnn.HeteroConv({tuple(key): gnn.SAGEConv(width, width) for key in edge_types}) for _ in range(num_layers)
         )
         self.last = nn.Linear(width, out_channels)
-        self.metrics = nn.ModuleDict({split: _metrics(out_channels, self.multilabel) for split in ("val", "test")})
+        self._set_task(out_channels, multilabel, regression)
 
     def forward(self, batch: HeteroData) -> Tensor:
-        """The logits of the nodes of `node_type`."""
-        x = {
-            name: first(batch[name].x.to(self.dtype) if isinstance(first, nn.Linear) else batch[name].n_id)
-            for name, first in zip(self.hparams["num_nodes"], self.inputs, strict=True)
-        }
+        """The logits, or the standardised values, of the nodes of `node_type`."""
+        x = {}
+        for name, encoder, first in zip(self.hparams["num_nodes"], self.encoders, self.inputs, strict=True):
+            nodes, is_table = batch[name], isinstance(first, Table)
+            x[name] = first(nodes.n_id if is_table else encoder(nodes.get("x"), nodes.get("categories"), self.dtype))
         for conv in self.convs:
             for name, heard in conv(x, batch.edge_index_dict).items():
                 x[name] = x[name] + F.dropout(F.relu(heard), self.hparams["dropout"], self.training)
@@ -218,104 +187,22 @@ class TypedNodeClassifier(_Classifier):
     def _logits(self, batch: HeteroData) -> Tensor:
         return self(batch)
 
+    def _encoders(self) -> dict[NodeKey, Encoder]:
+        return dict(zip(self.hparams["num_nodes"], self.encoders, strict=True))  # type: ignore[arg-type]
+
     def _nodes(self, batch: HeteroData) -> Any:
         return batch[self.hparams["node_type"]]
 
 
-class _Stack(nn.Module):
-    def __init__(self, architecture: str, widths: list[int], heads: int, dropout: float) -> None:
-        super().__init__()
-        self.dropout, self.layers = dropout, nn.ModuleList()
-        for depth, (width, next_width) in enumerate(pairwise(widths), 2):
-            if architecture == "gat":
-                count = heads if depth < len(widths) else 1
-                self.layers.append(gnn.GATConv(width, next_width // count, count))
-            else:
-                layer = {"gcn": gnn.GCNConv, "sage": gnn.SAGEConv, "mlp": nn.Linear}[architecture]
-                self.layers.append(layer(width, next_width))
-
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
-        for depth, layer in enumerate(self.layers):
-            if depth:
-                x = F.dropout(F.relu(x), self.dropout, self.training)
-            if isinstance(layer, gnn.GCNConv):
-                x = layer(x, edge_index, edge_weight)
-            else:
-                x = layer(x) if isinstance(layer, nn.Linear) else layer(x, edge_index)
-        return x
-
-
-class _ResidualGCN(nn.Module):
-    def __init__(self, in_channels: int, width: int, out_channels: int, num_layers: int, dropout: float) -> None:
-        super().__init__()
-        self.dropout = dropout
-        self.first = nn.Linear(in_channels, width)
-        self.convs = nn.ModuleList(gnn.GCNConv(width, width) for _ in range(num_layers))
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(num_layers))
-        self.last = nn.Linear(width, out_channels)
-
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
-        x = self.first(x)
-        for conv, norm in zip(self.convs, self.norms, strict=True):
-            x = x + F.dropout(F.relu(norm(conv(x, edge_index, edge_weight))), self.dropout, self.training)
-        return self.last(x)
-
-
-class _Transformer(nn.Module):
-    def __init__(self, inputs: int, width: int, outputs: int, num_layers: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.first = nn.Linear(inputs, width)
-        self.blocks = nn.ModuleList(_TransformerBlock(width, heads, dropout) for _ in range(num_layers))
-        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
-
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        x = self.first(x)
-        for block in self.blocks:
-            x = block(x, edge_index)
-        return self.last(x)
-
-
-class _TransformerBlock(nn.Module):
-    """Adds attention over a node's edges, and then a feed-forward layer, each of its normalised input."""
-
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.norm, self.attention = nn.LayerNorm(width), gnn.TransformerConv(width, width // heads, heads)
-        inner = 2 * width
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
-        )
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.norm(x), edge_index))
-        return x + self.dropout(self.feed_forward(x))
-
-
-class _MeanAUROC(scores.MultilabelAUROC):
-    """OGB's metric: the mean over the labels of which both values occur. The others have no ROC curve."""
-
-    def compute(self) -> Tensor:  # type: ignore[override]
-        lowest, highest = dim_zero_cat(self.target).aminmax(dim=0)
-        return super().compute()[lowest != highest].mean()
-
-
-def _metrics(outputs: int, multilabel: bool) -> nn.ModuleDict:
-    # Validating its arguments makes a metric look at all labels at once.
-    options: dict[str, Any] = {"validate_args": False}
-    if multilabel:
-        accuracy = scores.MultilabelAccuracy(outputs, average="micro", **options)
-        return nn.ModuleDict({"acc": accuracy, "auroc": _MeanAUROC(outputs, average=None, **options)})
-    if outputs == 2:
-        return nn.ModuleDict({"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)})
-    return nn.ModuleDict({"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)})
-
-
-def _check_options(architecture: str, sizes: dict[str, int], rates: dict[str, float]) -> None:
+def _check_options(
+    architecture: str, sizes: dict[str, int], rates: dict[str, float], regression: bool, has_other_inputs: bool = False
+) -> None:
     if architecture not in ARCHITECTURES:
         raise ValueError(f"`architecture` is {architecture!r}, but must be one of {ARCHITECTURES}.")
     for name, size in sizes.items():
-        if size < (least := 2 if name == "out_channels" else 1):
+        if size < (
+            least := {"out_channels": 1 if regression else 2, "in_channels": 0 if has_other_inputs else 1}.get(name, 1)
+        ):
             raise ValueError(f"`{name}` is {size}, but must be {least} or more.")
     for name, rate in rates.items():
         if not rate >= 0 or (name == "dropout" and rate > 1):

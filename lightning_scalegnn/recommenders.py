@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import lightning.pytorch
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
@@ -14,6 +13,7 @@ from torch_geometric.utils import scatter
 from lightning_scalegnn.graph import EdgeType, offsets_name
 from lightning_scalegnn.ranking import rank_links
 from lightning_scalegnn.sampling.walks import first_ids
+from lightning_scalegnn.schema import KeepsSchema
 
 UNTYPED = "node"  # the name of the one type of a graph without types
 _UNTYPED_EDGES = (UNTYPED, "to", UNTYPED)
@@ -43,7 +43,7 @@ def _make_room(table: nn.Embedding | nn.EmbeddingBag, state: dict[str, Tensor], 
         table.weight = nn.Parameter(torch.empty_like(table.weight, device="cpu"))
 
 
-class _LinkPredictor(lightning.pytorch.LightningModule):
+class _LinkPredictor(KeepsSchema):
     """Scores a pair by the dot product of its ends' embeddings."""
 
     def __init__(self) -> None:

@@ -66,6 +66,33 @@ def test_a_strict_grid_gives_plain_lightnings_predictions_and_scikit_learns_scor
             assert scores["test_auroc"] == pytest.approx(area)
 
 
+@pytest.mark.parametrize("targets", [1, 2])
+def test_regression_on_raw_features_gives_plain_lightnings_predictions_and_their_errors(targets):
+    data, options = graphs.directed(), {"out_channels": targets, "regression": True, "standardize": True}
+    data.y = (1000 + 50 * data.x[:, :targets]).squeeze(1)
+    data.x[:, 0], data.x[::5, 1] = (3 * data.x[:, 0]).exp(), torch.nan
+    ((_, expected),) = ranks.run(1, fit_test_predict, data, options)
+    for scores, predictions in ranks.run(2, fit_test_predict, data, options, (2, 1, 1)):
+        assert_close(predictions, expected, rtol=2e-4, atol=0)
+        errors = (predictions - data.y)[data.test_mask]
+        assert scores["test_mae"] == pytest.approx(float(errors.abs().mean()), rel=1e-4)
+        assert scores["test_rmse"] == pytest.approx(float(errors.square().mean().sqrt()), rel=1e-4)
+
+
+def test_a_subclass_written_for_the_first_release_still_trains():
+    class Mine(NodeClassifier):
+        def __init__(self):
+            super().__init__(4, CLASSES)
+            self.encoder = torch.nn.Linear(FEATURES, 4)
+
+        def forward(self, x, edge_index, edge_weight=None):
+            return super().forward(self.encoder(x), edge_index, edge_weight)
+
+    trainer = L.Trainer(max_epochs=1, **QUIET)
+    trainer.fit(Mine(), datamodule=ScaleGNNDataModule(graphs.directed()))
+    assert trainer.callback_metrics["train_loss"].isfinite()
+
+
 @pytest.mark.parametrize("architecture", ["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"])
 def test_only_the_mlp_ignores_the_edges(architecture):
     data, module = graphs.directed(), NodeClassifier(FEATURES, CLASSES, architecture=architecture).eval()

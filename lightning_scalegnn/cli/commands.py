@@ -3,7 +3,6 @@
 import json
 import os
 import warnings
-from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ import torch
 from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import register_type
 
-from lightning_scalegnn import checking
+from lightning_scalegnn import checking, schema
 from lightning_scalegnn.checking.report import Axes
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake, condensed, unwrapped
@@ -25,6 +24,7 @@ from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
+_TYPED_CLASSIFIER = "lightning_scalegnn.models.TypedNodeClassifier"
 _STRATEGY = "lightning_scalegnn.ScaleGNNStrategy"
 _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
 
@@ -34,7 +34,10 @@ class _ParseError(Mistake):
 
 
 class _OtherModel(Exception):
-    """Parse again without the default model, whose defaults would pass to arguments of the same names."""
+    """Parse again with another default model, or none. Its defaults would pass to arguments of the same names."""
+
+    def __init__(self, default: str | None) -> None:
+        self.default = default
 
 
 def run(stage: str, options: list[str]) -> None:
@@ -59,9 +62,11 @@ def _in_the_models_package(args: list[str], run: bool) -> lightning.pytorch.cli.
     for package in (lightning.pytorch, pytorch_lightning):
         try:
             with unwrapped():
-                with suppress(_OtherModel):
-                    return _command_line(package, has_default=package is lightning.pytorch)(args, run)
-                return _command_line(package, has_default=False)(args, run)
+                try:
+                    return _command_line(package, _CLASSIFIER if package is lightning.pytorch else None)(args, run)
+                except _OtherModel as other:
+                    default = other.default
+                return _command_line(package, default)(args, run)
         except _ParseError as error:
             if "does not correspond to a subclass" not in str(error):
                 raise Mistake(condensed(str(error))) from error
@@ -81,7 +86,7 @@ def _duration(value: object) -> timedelta:
     return timedelta(seconds=sum(float(part) * 60**place for place, part in enumerate(parts)))
 
 
-def _command_line(package: Any, has_default: bool) -> Any:
+def _command_line(package: Any, default_model: str | None) -> Any:
     class Parser(package.cli.LightningArgumentParser):
         def error(self, message: str, ex: Exception | None = None) -> NoReturn:
             raise _ParseError(message) from ex  # without the pages of usage that would bury it
@@ -111,8 +116,8 @@ def _command_line(package: Any, has_default: bool) -> Any:
 
         def add_arguments_to_parser(self, parser: ArgumentParser) -> None:
             parser.set_defaults({"data": {"class_path": "lightning_scalegnn.ScaleGNNDataModule"}})
-            if has_default:
-                parser.set_defaults({"model": {"class_path": _CLASSIFIER}})
+            if default_model:
+                parser.set_defaults({"model": {"class_path": default_model}})
             if self._stage == "predict":
                 parser.add_argument("--output", default="predictions", help="A folder for the Parquet files.")
             if self._stage == "check":
@@ -122,18 +127,24 @@ def _command_line(package: Any, has_default: bool) -> Any:
         def _parse_ckpt_path(self) -> None:
             path = self.config.get(f"{self._stage}.ckpt_path")
             is_local = path and "://" not in str(path) and path not in ("best", "last", "hpc")
-            if is_local and (model := _saved_model(path)):
-                self.config = self.parser.parse_object({self._stage: {"model": model}}, self.config)
+            checkpoint = _checkpoint(path) if is_local else {}
+            self._schema, self._is_trained = schema.loaded(checkpoint), bool(path)
+            if saved := _saved_model(checkpoint):
+                self.config = self.parser.parse_object({self._stage: {"model": saved}}, self.config)
             model = self.config.get(f"{self._stage}.model" if self.config.get("subcommand") else "model")
-            if has_default and model is not None and model.class_path != _CLASSIFIER:
-                raise _OtherModel
+            if default_model and model is not None and model.class_path != default_model:
+                raise _OtherModel(model.class_path if "class_path" in saved else None)
 
         def instantiate_classes(self) -> None:
             """The data comes first, as the model's sizes depend on it."""
             config = self.config[self.subcommand] if self.subcommand else self.config
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
             if isinstance(datamodule, ScaleGNNDataModule):
-                _fit_to_graph(config.model, datamodule, self._stage)
+                if default_model == _CLASSIFIER and not (self._is_trained or isinstance(datamodule._graph, Graph)):
+                    raise _OtherModel(_TYPED_CLASSIFIER)
+                if self._schema:
+                    datamodule._match(self._schema)
+                _fit_to_graph(config.model, datamodule, self._stage, self._is_trained)
             del self.config_dump  # The hyperparameters to save come from here, sizes included.
             self.parser.add_instantiator(lambda *_, **__: datamodule, type(datamodule), subclasses=False, prepend=True)
             super().instantiate_classes()
@@ -153,24 +164,28 @@ def _command_line(package: Any, has_default: bool) -> Any:
     return CommandLine
 
 
-def _saved_model(path: str) -> dict[str, object]:
-    """A checkpoint's hyperparameters, as the parser takes them."""
+def _checkpoint(path: str) -> dict[str, Any]:
     file = os.path.join(path, table_files.MAIN) if table_files.is_sharded(path) else path
     if not os.path.isfile(file):
         raise Mistake(f"There is no checkpoint at {path}.")
     try:
-        saved = dict(torch.load(file, "cpu", weights_only=True, mmap=True).get("hyper_parameters", {}))
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # A damaged file fails in zipfile, pickle or torch, each in its own way.
         raise Mistake(
             f"{path} cannot be read as a checkpoint of tensors and plain values ({type(error).__name__})."
         ) from error
+
+
+def _saved_model(checkpoint: dict[str, Any]) -> dict[str, object]:
+    """Its hyperparameters, as the parser takes them."""
+    saved = dict(checkpoint.get("hyper_parameters", {}))
     saved.pop("_instantiator", None)
     # The parser would take a plain dict for a group of options.
     saved = {name: json.dumps(v) if isinstance(v, dict) and "class_path" not in v else v for name, v in saved.items()}
     return {"class_path": saved.pop("_class_path"), "dict_kwargs": saved} if "_class_path" in saved else saved
 
 
-def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) -> None:
+def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, is_trained: bool) -> None:
     """Fill in the sizes that the model's options leave as `None`."""
     options, graph, walker = model.get("init_args", Namespace()), datamodule._graph, datamodule._walker
     found, labelled = task.structure(graph, walker), graph if isinstance(graph, Graph) else None
@@ -178,18 +193,31 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str) 
         found |= task.sizes(graph)
     elif "node_type" in options and (node_type := task.labelled_type(graph, options["node_type"])) is not None:
         found = task.sizes(labelled := graph.nodes[node_type]) | found | {"node_type": node_type}
+    is_ready_made = model.class_path in (_CLASSIFIER, _TYPED_CLASSIFIER)
+    if is_ready_made and isinstance(graph, Graph) != (model.class_path == _CLASSIFIER):
+        kinds = ("a typed graph", "has no types") if isinstance(graph, Graph) else ("a graph without types", "is typed")
+        raise Mistake("The model takes {}, but this one {}. Leave out `--model`, and fit anew.".format(*kinds))
+    if is_ready_made and not is_trained:
+        found |= task.own_options(graph, labelled, options)
     for name, size in found.items():
         if name in options and options[name] is None:
-            if name == "out_channels" and labelled is not None and isinstance(size, int):
-                task.check_classes(labelled, size, " For a model that does not classify, pass `--model.out_channels`.")
+            if (
+                name == "out_channels"
+                and labelled is not None
+                and isinstance(size, int)
+                and not found.get("regression")
+            ):
+                task.check_classes(
+                    labelled,
+                    size,
+                    " For a model that does not classify, pass `--model.regression true` or `--model.out_channels`.",
+                )
             options[name] = size
-    if model.class_path == _CLASSIFIER:
-        if not isinstance(graph, Graph):
-            raise Mistake(
-                "NodeClassifier takes a graph of one node type, but this one is typed. Name another `--model`, such as "
-                "`lightning_scalegnn.models.TypedNodeClassifier`."
-            )
-        splits = STAGES.get(stage, ["train", "test"])
-        if "train" in splits and (val_mask := graph.tensor("val_mask")) is not None and val_mask.any():
+    splits = STAGES.get(stage, ["train", "test"])
+    if is_ready_made and labelled is not None:
+        if "train" in splits and (val_mask := labelled.tensor("val_mask")) is not None and val_mask.any():
             splits = [*splits, "val"]
-        task.require(graph, splits, options)
+        if isinstance(graph, Graph):
+            task.require(graph, splits, options)
+        elif all(nodes is None for nodes in datamodule._nodes.values()):
+            task.require_labels(labelled, splits, options)

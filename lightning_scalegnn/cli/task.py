@@ -26,6 +26,31 @@ def sizes(graph: Graph) -> dict[str, Any]:
     return found
 
 
+def own_options(graph: AnyGraph, labelled: Graph | None, given: Namespace) -> dict[str, object]:
+    """What only the ready-made models are given. A graph that 0.1.0 could train on gets nothing new."""
+    sets = node_sets(graph)
+    counts = {key: nodes.columns.counts() for key, nodes in sets.items() if nodes.columns and nodes.columns.categories}
+    found: dict[str, object] = {"categories": counts.get(None, counts or None)}
+    if any(nodes.columns for nodes in sets.values()):
+        found["standardize"] = True
+    elif any(nodes.has_gaps for nodes in sets.values()):
+        found["standardize"] = False
+    if isinstance(graph, Graph) and _features(graph) is None:
+        found["in_channels"] = 0
+    if labelled is not None and (y := labelled.tensor("y")) is not None and y.ndim:
+        regression = _holds_numbers(labelled, y) if given["regression"] is None else given["regression"]
+        if regression and not given["multilabel"]:
+            found |= {"regression": True, "out_channels": y[0].numel(), "multilabel": False}
+    return found
+
+
+def _holds_numbers(graph: Graph, y: Tensor) -> bool:
+    """A table's classes are integers. Elsewhere they may be floats, so that NaN can mark a node without one."""
+    if not y.is_floating_point():
+        return False
+    return graph.columns is not None or any((run.double().frac().abs() > 0).any() for run in y.split(_RUN))
+
+
 def check_classes(graph: Graph, classes: int, advice: str = "") -> None:
     """Before `sizes` gives a model its outputs. Until then a large `y` may be a target of regression."""
     limit = max(MAX_CLASSES, graph.num_nodes)
@@ -58,27 +83,51 @@ def labelled_type(graph: TypedGraph, named: str | None) -> str | None:
     return named if named in types else types[0] if len(types) == 1 and named is None else None
 
 
-def require(graph: Graph, splits: Iterable[str], options: Mapping[str, int] | Namespace) -> None:
+def require(graph: Graph, splits: Iterable[str], options: Mapping[str, Any] | Namespace) -> None:
     """Refuse a graph on whose `splits` a NodeClassifier with these options cannot be scored."""
-    x = _features(graph)
-    if x is None or x.ndim != 2:
+    x, width = _features(graph), options.get("in_channels")
+    if width != 0 and (x is None or x.ndim != 2):
         found = "no `x`" if x is None else f"an `x` of shape {list(x.shape)}"
         raise Mistake(f"The graph has {found}, but the classifier needs features of shape [num_nodes, features].")
-    if x.size(1) != options["in_channels"]:
-        raise Mistake(f"The graph has {x.size(1)} features, but the model takes {options['in_channels']}.")
+    if width != 0 and x is not None and x.size(1) != width:
+        raise Mistake(f"The graph has {x.size(1)} features, but the model takes {width}.")
+    if width == 0 and not options.get("categories") and options.get("num_nodes") != graph.num_nodes:
+        raise Mistake(
+            f"The model has an embedding for each of {options.get('num_nodes')} nodes, but the graph has "
+            f"{graph.num_nodes}. Fit it on this graph."
+        )
+    require_labels(graph, splits, options)
+
+
+def require_labels(graph: Graph, splits: Iterable[str], options: Mapping[str, Any] | Namespace) -> None:
     for split in splits:
-        y, mask = graph.tensor("y"), graph.node_mask(f"{split}_mask")
+        y, mask, given = graph.tensor("y"), graph.node_mask(f"{split}_mask"), graph.tensor(f"{split}_mask")
         if y is None:
-            raise Mistake("The graph has no labels `y`, which the classifier needs. Add them to the file.")
+            raise Mistake("The graph has no labels `y`. Add them to the file, or convert with `--label-columns`.")
         if graph.attributes["y"].kind is not Kind.NODE:
             raise Mistake(f"`y` has shape {list(y.shape)}, but the classifier needs a label for each node.")
+        if given is not None and given.ndim == 2:
+            raise Mistake(
+                f"`{split}_mask` has a column for each of {given.size(1)} splits, but the model trains on one. Keep "
+                "one with `scalegnn convert SOURCE OUT --split 0`."
+            )
         if mask is None or not mask.any():
             raise Mistake(
                 f"The classifier needs a flat boolean `{split}_mask` that selects some nodes, and the graph has none. "
-                f"Add one to the file, or pass `--data.input_{split}_nodes`."
+                f"Make one with `scalegnn convert --random-split 0.6,0.2,0.2`, or pass `--data.input_{split}_nodes`."
             )
         for run, selected in zip(y.split(_RUN), mask.split(_RUN), strict=True):
-            _check_labels(run[selected].double(), split, options["out_channels"], bool(options["multilabel"]))
+            if options.get("regression"):
+                _check_targets(run[selected], split, options["out_channels"])
+            else:
+                _check_labels(run[selected].double(), split, options["out_channels"], bool(options["multilabel"]))
+
+
+def _check_targets(y: Tensor, split: str, outputs: int) -> None:
+    if y.ndim > 2 or y.shape[1:].numel() != outputs:
+        raise Mistake(f"A node's `y` has shape {list(y.shape[1:])}, but the model predicts {outputs} numbers.")
+    if not y.isfinite().all():
+        raise Mistake(f"A node of `{split}_mask` has no finite `y`. Leave nodes without one out of the mask.")
 
 
 def _features(graph: Graph) -> Tensor | None:
@@ -94,5 +143,5 @@ def _check_labels(y: Tensor, split: str, outputs: int, multilabel: bool) -> None
     if len(wrong):
         raise Mistake(
             f"A node of `{split}_mask` has the label {float(wrong[0]):g}, but labels must be whole numbers from 0 to "
-            f"{highest}. Leave nodes without a label out of the mask."
+            f"{highest}. Leave nodes without a label out of the mask, or pass `--model.regression true`."
         )

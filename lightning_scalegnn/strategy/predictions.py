@@ -19,6 +19,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import NodeStorage
 
+from lightning_scalegnn import schema
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import even_bounds
 from lightning_scalegnn.graph import Graph, NodeKey, node_sets, slots_of
@@ -89,7 +90,8 @@ class ShardedPredictionWriter(  # type: ignore[misc]
             where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
             if rows.nodes is None or graph is None:
                 where["batch"] = batch_idx
-            names = getattr(trainer.datamodule, "_trained_classes", None) or (graph.class_names if graph else None)
+            trained = (schema.of_module(pl_module) or {}).get(node_type, schema.NodeSchema())
+            names = trained.class_names or (graph.class_names if graph else None)
             row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
             for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
                 self._write(node_type, _table(rows, run, graph, where, names), trainer.global_rank)
