@@ -26,6 +26,7 @@ BENCHMARKS = [
     "time_to_accuracy",
     "train_fraction",
     "ten_times",
+    "tables",
     "planner",
     "simulation",
     "attention",
