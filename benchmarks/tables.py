@@ -18,6 +18,7 @@ from benchmarks.measure import Measurement
 EMPTY_SHARE = 0.05
 CASES = {
     "the clean graph": ("", ""),
+    "the same, standardised": ("", "--model.standardize true"),
     "tables with incomes and empty cells": ("store", ""),
     "the same, not standardised": ("store", "--model.standardize false"),
 }
