@@ -37,7 +37,7 @@ def _of_nodes(nodes: Graph) -> NodeSchema:
 
 
 def of_module(module: object) -> Schema | None:
-    return loaded(getattr(module, _ATTRIBUTE, {}))
+    return loaded(entry_of(module))
 
 
 def remember(module: object, schema: Schema | None) -> None:
@@ -72,15 +72,25 @@ def loaded(state: Mapping[str, Any]) -> Schema | None:
     }
 
 
+def entry_of(module: object) -> dict[str, Any]:
+    """For the top level of a checkpoint, since one of weights alone has no DataModule's state."""
+    return getattr(module, _ATTRIBUTE, {})
+
+
+def in_checkpoint(checkpoint: Mapping[str, Any]) -> Schema | None:
+    """A DataModule's state is under the name of its class."""
+    states = (state for state in (checkpoint, *checkpoint.values()) if isinstance(state, Mapping) and KEY in state)
+    return loaded(next(states, checkpoint.get("ScaleGNNDataModule", {})))
+
+
 class KeepsSchema(lightning.pytorch.LightningModule):
-    """`load_from_checkpoint`, and a checkpoint of weights alone, pass the DataModule's state by."""
+    """Under any strategy, also in a checkpoint of weights alone."""
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(getattr(self, _ATTRIBUTE, {}))
+        checkpoint.update(entry_of(self))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if KEY in checkpoint:
-            remember(self, loaded(checkpoint))
+        remember(self, in_checkpoint(checkpoint))
 
 
 def matched(graph: AnyGraph, schema: Schema) -> AnyGraph:

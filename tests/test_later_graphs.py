@@ -7,12 +7,14 @@ from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data
 
-from lightning_scalegnn import ScaleGNNDataModule, schema
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, schema
 from lightning_scalegnn.models import NodeClassifier
 from support import DATA, ranks, simulated_ranks
+from support.commands import in_fork
 from support.marks import needs_triton
 from support.tables import people, store_of
 from support.trainers import trainer_on
+from support.training import QUIET
 
 FLAGS = "--categorical-columns plan,town --ignore-columns spend --random-split .6,.2,.2"
 LATER = "--categorical-columns town,plan"
@@ -61,6 +63,7 @@ def folder(tmp_path_factory):
 def test_any_module_gets_its_columns_from_its_checkpoint(folder):
     expected = predicted(Own(), folder / "first/store")
     assert_close(predicted(Own(), folder / "later/store", ckpt_path=folder / "own.ckpt"), expected)
+    assert_close(predicted(Own.load_from_checkpoint(folder / "own.ckpt"), folder / "later/store"), expected)
     assert predicted(Own(), folder / "later/store").shape == (60, 5)
 
 
@@ -68,6 +71,21 @@ def test_a_module_that_was_just_trained_gets_its_columns(folder):
     with pytest.warns(UserWarning, match="`x` has NaN for missing cells"):
         trainer_on(None).fit(module := Own(), datamodule=ScaleGNNDataModule(folder / "first/store"))
     assert_close(predicted(module, folder / "later/store"), predicted(Own(), folder / "first/store"))
+
+
+def test_forked_ranks_hand_the_columns_to_the_parent_and_to_a_checkpoint_of_weights(folder, tmp_path):
+    def run():
+        saving = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "own", save_weights_only=True)
+        options = QUIET | {"max_epochs": 1, "devices": 2, "enable_checkpointing": True, "callbacks": saving}
+        trainer = L.Trainer(strategy=ScaleGNNStrategy(start_method="fork"), **options)
+        trainer.fit(module := Own(), datamodule=ScaleGNNDataModule(folder / "first/store"))
+        expected, later = predicted(Own(), folder / "first/store"), folder / "later/store"
+        assert_close(predicted(module, later), expected)
+        assert_close(predicted(Own.load_from_checkpoint(tmp_path / "own.ckpt"), later), expected)
+        assert_close(predicted(Own(), later, (1, 1, 1), ckpt_path=tmp_path / "own.ckpt"), expected)
+
+    done = in_fork(tmp_path, run)
+    assert done.code == 0, done.err
 
 
 def test_one_datamodule_serves_each_module_its_own_columns(folder):

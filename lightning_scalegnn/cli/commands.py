@@ -26,6 +26,7 @@ STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
 _TYPED_CLASSIFIER = "lightning_scalegnn.models.TypedNodeClassifier"
 _STRATEGY = "lightning_scalegnn.ScaleGNNStrategy"
+_IF_NO_CLASSES = " For a model that does not classify, pass `--model.regression true` or `--model.out_channels`."
 _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
 
 
@@ -128,7 +129,7 @@ def _command_line(package: Any, default_model: str | None) -> Any:
             path = self.config.get(f"{self._stage}.ckpt_path")
             is_local = path and "://" not in str(path) and path not in ("best", "last", "hpc")
             checkpoint = _checkpoint(path) if is_local else {}
-            self._schema, self._is_trained = schema.loaded(checkpoint), bool(path)
+            self._schema, self._is_trained = schema.in_checkpoint(checkpoint), bool(path)
             if saved := _saved_model(checkpoint):
                 self.config = self.parser.parse_object({self._stage: {"model": saved}}, self.config)
             model = self.config.get(f"{self._stage}.model" if self.config.get("subcommand") else "model")
@@ -201,17 +202,8 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, 
         found |= task.own_options(graph, labelled, options)
     for name, size in found.items():
         if name in options and options[name] is None:
-            if (
-                name == "out_channels"
-                and labelled is not None
-                and isinstance(size, int)
-                and not found.get("regression")
-            ):
-                task.check_classes(
-                    labelled,
-                    size,
-                    " For a model that does not classify, pass `--model.regression true` or `--model.out_channels`.",
-                )
+            if name == "out_channels" and labelled and isinstance(size, int) and "regression" not in found:
+                task.check_classes(labelled, size, _IF_NO_CLASSES)
             options[name] = size
     splits = STAGES.get(stage, ["train", "test"])
     if is_ready_made and labelled is not None:

@@ -11,8 +11,9 @@ from types import BuiltinMethodType
 from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
+import lightning.pytorch.core.saving
 import lightning_fabric.plugins.environments as standalone
-import pytorch_lightning
+import pytorch_lightning.core.saving
 import torch
 import torch_geometric.data.lightning
 import torchmetrics.metric
@@ -21,6 +22,7 @@ from pytorch_lightning.trainer.connectors import accelerator_connector as standa
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
+from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
@@ -82,6 +84,19 @@ def patch_pygs_datamodules() -> None:
     base = torch_geometric.data.lightning.datamodule.LightningDataModule
     if not issubclass(base, pytorch_lightning.LightningDataModule):
         base.__bases__ += (pytorch_lightning.LightningDataModule,)
+
+
+def patch_loading() -> None:
+    """From the import on. `load_from_checkpoint` would leave the names of the module's columns behind."""
+    for saving in (lightning.pytorch.core.saving, pytorch_lightning.core.saving):
+
+        def load_state(cls: type, checkpoint: Any, /, *args: Any, _own: Any = saving._load_state, **kwargs: Any) -> Any:
+            loaded = _own(cls, checkpoint, *args, **kwargs)
+            if isinstance(loaded, nn.Module):
+                schema.remember(loaded, schema.in_checkpoint(checkpoint))
+            return loaded
+
+        saving._load_state = load_state  # type: ignore[attr-defined]
 
 
 def patch_cluster_detection() -> None:

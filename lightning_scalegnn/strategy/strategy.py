@@ -18,6 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_scalegnn import schema
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import Group, World, collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
@@ -381,6 +382,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         if self._watch is not None:
             self._watch.require_sound_device()
         random = self._pool.world.run.random if self._pool else RandomStream()
+        checkpoint = {**checkpoint, **schema.entry_of(self.lightning_module)}
         finish = partial(checkpoints.finished, random=random, device=self.root_device)
         if self._writes_shards(table_files.sharded_bytes(checkpoint)):
             table_files.save(checkpoint, filepath, self._everyone, finish)
@@ -418,6 +420,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
+        schema.remember(self.lightning_module, schema.in_checkpoint(checkpoint))
         state = self._tables.loadable(self.lightning_module, checkpoint["state_dict"])
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
 
@@ -457,4 +460,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
+patches.patch_loading()
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

@@ -5,6 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
 _OF_LIGHTNING = {
+    "core.saving": "_load_state",
     "loops": "_Loop.restarting _FitLoop._should_accumulate _FitLoop.on_advance_end _TrainingEpochLoop.on_advance_end "
     "_TrainingEpochLoop._broadcast_sigterm_tensor _TrainingEpochLoop._get_monitor_value "
     "_TrainingEpochLoop._should_check_val_fx",

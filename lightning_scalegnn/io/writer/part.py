@@ -215,12 +215,8 @@ class PartWriter:
         newer = types | ({} if source.num_sources is None else {"num_sources": self.num_sources})
         if self.parts:
             newer["parts"] = {part.folder.name: part.checksum for part in self.parts}
-        self.version: int = max(
-            [
-                format.TYPED_VERSION if newer or source.list_names else format.PLAIN_VERSION,
-                *(part.version for part in self.parts),
-            ]
-        )
+        version = format.TYPED_VERSION if newer or source.list_names else format.PLAIN_VERSION
+        self.version: int = max([version, *(part.version for part in self.parts)])
         if source.columns is not None:
             self.version, newer["columns"] = format.VERSION, source.columns.as_plain()
         if recorded := recorded_statistics(nodes):

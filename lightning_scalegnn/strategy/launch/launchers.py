@@ -22,6 +22,7 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot, _WorkerOutput
 from pytorch_lightning.strategies import launchers as standalone
 
+from lightning_scalegnn import schema
 from lightning_scalegnn.strategy.launch import errors
 from lightning_scalegnn.strategy.launch.environments import ranks_on_this_host
 from lightning_scalegnn.strategy.refusals import check_callbacks
@@ -32,6 +33,7 @@ START_METHODS = ("popen", "spawn", "fork", "forkserver")
 _PARENT = "SCALEGNN_PARENT_PID"
 _STOPPED = "stopped by SIGTERM"
 _PREDICTIONS = "predictions.pt"
+_SCHEMA = "schema.pt"
 _EXIT_SECONDS = 10
 _OMP_PAUSE_SOFT = 1
 _IMPORTER = os.getpid()
@@ -121,6 +123,8 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
                 )
                 if (folder / _PREDICTIONS).exists():
                     result = torch.load(folder / _PREDICTIONS, "cpu", weights_only=False)  # Its own rank wrote it.
+                if (folder / _SCHEMA).exists():
+                    schema.remember(trainer.lightning_module, schema.loaded(torch.load(folder / _SCHEMA)))
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
@@ -149,7 +153,12 @@ def _as_child(
     prepare()
     try:
         with trainer.strategy._connected(os.getppid()), errors.sent(folder, trainer.global_rank):
-            return function(*args, **kwargs)
+            is_fitting, result = trainer.state.fn == "fit", function(*args, **kwargs)
+            if (
+                is_fitting and trainer.global_rank == 0
+            ):  # The parent's module gets the weights, and what they stand for.
+                torch.save(schema.entry_of(trainer.lightning_module), folder / _SCHEMA)
+            return result
     except trainer.strategy._lightning.utilities.exceptions.SIGTERMException as stop:
         trainer.state.status = type(trainer.state.status).INTERRUPTED
         trainer.strategy.on_exception(stop)
