@@ -1,7 +1,9 @@
 """A sparse matrix in the Matrix Market format, as a table of edges from its rows to its columns."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from lightning_scalegnn.io.tabular.edges import EdgeTable
 from lightning_scalegnn.io.tabular.files import find_files, first_bytes
 from lightning_scalegnn.io.tabular.ids import RUN
 from lightning_scalegnn.io.tabular.layout import Head, Layout, Row
+from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.records import BLANKS
 
 _TOP = re.compile(
@@ -29,6 +32,9 @@ def are_matrices(entries: list[str]) -> bool:
 
 
 class MatrixTable(EdgeTable):
+    def __init__(self, entries: list[str], options: TableOptions, *others: Any) -> None:
+        super().__init__(entries, dataclasses.replace(options, separator="space"), *others)
+
     def _layout(self, head: Head, names: list[str] | None) -> Layout:
         if names or not (top := _TOP.match(head.text)):
             raise ValueError(
@@ -39,7 +45,7 @@ class MatrixTable(EdgeTable):
         is_square, is_of_one_type = self._sizes[0] == self._sizes[1], self._ids[0] is self._ids[1]
         if is_of_one_type and not is_square:
             raise ValueError(f"{head.path} is not square, so it joins two types. Write `--edges user,rates,item=FILE`.")
-        first = next((row for row in head.rows.get(BLANKS, ()) if row.start >= top.end()), None)
+        first = next((row for row in head.rows[BLANKS] if row.start >= top.end()), None)
         header = Row(top.start(2), top.end(), ["row", "col", "value"][: len(first.cells) if first else 2])
         return Layout(BLANKS, header, first)
 

@@ -30,7 +30,9 @@ class Batch:
 
     def refuse(self, row: int, column: int, problem: str) -> NoReturn:
         """Raise an error in which `problem` follows the cell's place and value."""
-        raise ValueError(f"{self.place(row, column)}: {shown(self.columns[column][row].as_py())} {problem}")
+        cell = self.columns[column][row]
+        value = (cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell).as_py()
+        raise ValueError(f"{self.place(row, column)}: {shown(value)} {problem}")
 
     def refuse_any(self, is_bad: np.ndarray | pa.Array, column: int, problem: str) -> None:
         if (is_bad := np.asarray(is_bad)).any():
@@ -53,9 +55,7 @@ def words_in(batch: Batch, column: int) -> pa.Array:
 
 
 def shown(value: object) -> str:
-    if value is None or value == "":
-        return "an empty cell"
-    text = repr(value)
+    text = "an empty cell" if value is None or value == "" else repr(value)
     return text if len(text) <= 80 else f"{text[:60]}..."
 
 

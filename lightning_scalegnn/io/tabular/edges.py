@@ -18,8 +18,8 @@ from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.table import Table
 from lightning_scalegnn.io.tabular.times import Times
 
-# Missing values, comments, and integers that pandas or a spreadsheet has turned into floats
-_NO_ID = rf"{MISSING}|{layout.SPREADSHEET_ERROR}|[#%]|-?\d+\.0|\d[.,]\d+e\+\d+"
+# Missing values, comments, psql's footer, NetworkX's attributes, and integers that became floats
+_NO_ID = rf"{MISSING}|{layout.SPREADSHEET_ERROR}|[#%](\s.*)?|\(\d+( rows?\))?|.* \{{.*|-?\d+\.0|\d[.,]\d+e\+\d+"
 _OPTIONS = {"edge_attr": "edge_feature_columns", "edge_weight": "weight_column", "edge_label": "pair_label_column"}
 
 
@@ -35,6 +35,7 @@ class EdgeTable:
         self._numbers = Numbers(options.decimal, table.first.separator)
         self._values = {name: columns for name, columns in self._value_columns().items() if columns}
         self.time, self._time_name = table.find(options.time_column), "edge_label_time" if split else "edge_time"
+        self.names = {name: [table.names[column] for column in own] for name, own in self._values.items()}
         self._ends, title = self._find_ends(), f"Pairs ({split})" if split else "Edges"
         if table.first.header is None:
             table.notes.append(f"{title}: there is no header, so the first row counts and the columns are numbered.")
@@ -70,19 +71,25 @@ class EdgeTable:
             own = (column for name in names_of_ids(ids.node_type) if not is_of_one_type for column in table.find(name))
             given.append(next(iter(table.flagged(option) or own), None))
         free = table.others([*given, *self.time, *(column for own in self._values.values() for column in own)])
-        found = find_ends({column: table.names[column] for column in free}, *given)
+        batch = next(table.batches(free), None) if len(free) > 2 and all(ids.has_table for ids in self._ids) else None
+        unlikely = [column for column in free[2:] if batch and not self._has_ids(batch.columns[column][:100])]
+        found = find_ends({column: table.names[column] for column in free}, given, unlikely)
         if len(set(found)) < 2:
             raise ValueError(
                 f"{table.first.path}: there is no telling which of {table.listed(range(len(table.names)))} hold the "
                 "edges' sources and targets. Pass `--source-column` and `--target-column`, or `--separator`."
             )
         may_mix = is_of_one_type and not self._ids[0].has_table and given == [None, None]
-        if may_mix and are_of_two_types(*(table.names[end] for end in found)):
+        is_konect = any(line.startswith("% bip") for line in table.first.skipped)
+        if may_mix and (is_konect or are_of_two_types(*(table.names[end] for end in found))):
             raise ValueError(
                 f"{table.first.path}: {table.listed(found)} seem to be two types of nodes, whose ids would be mixed. "
                 "Write `--edges user,rates,item=FILE`, or pass `--source-column` if they are of one type."
             )
         return found
+
+    def _has_ids(self, cells: pa.Array) -> bool:
+        return any(ids.known({str(cell).removesuffix(".0") for cell in cells}) for ids in self._ids)
 
     def collect_ids(self) -> None:
         """Number the nodes that have no table as they first occur, row by row."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_scalegnn.graph import EdgeType, NodeKey, StoreKey, known_type
+from lightning_scalegnn.graph import StoreKey, known_type
 from lightning_scalegnn.io.source import Source, TypedSource
 from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.read import read_tables
@@ -25,25 +25,22 @@ def read_flags(
     """`pairs` are by split. `values` are by field of `TableOptions`."""
     if not nodes and (stray := _OF_NODES.intersection(values)):
         raise ValueError(f"`{flag_of(min(stray))}` names a column of the nodes. Pass their table as `--nodes`.")
+    by_node: dict[Any, list[str]] = {None: nodes}
+    by_edge: dict[Any, dict[Any, list[str]]] = {None: {None: edges} | dict(pairs)}
     if not any(map(_is_typed, [*nodes, *edges])):
-        return read_tables(
-            {None: dict([(None, edges), *pairs.items()])}, {None: nodes}, {None: _options(values)}, scratch
-        )
-    by_node = {_node_type(name): files for name, files in _by_type("--nodes", nodes, "user=FILE").items()}
-    by_edge: dict[Any, dict[str | None, list[str]]] = {
-        _edge_type(name): {None: files} for name, files in _by_type("--edges", edges, "user,buys,item=FILE").items()
-    }
+        return read_tables(by_edge, by_node, {None: _options(values)}, scratch)
+    by_node = _by_type("--nodes", nodes, "user=FILE", parts=1)
+    by_edge = {key: {None: files} for key, files in _by_type("--edges", edges, "user,buys,item=FILE", parts=3).items()}
     ends = dict.fromkeys(end for key in by_edge for end in (key[0], key[2]))
-    if by_node.keys() - ends:  # Beside a table that no edge uses, a type without one is a slip.
-        for end in ends:
-            known_type("--edges", end, by_node)
+    for end in ends if by_node.keys() - ends else ():  # Beside a table that no edge uses, a type without one is a slip.
+        known_type("--edges", end, by_node)
     for split, entries in pairs.items():
         for name, files in _by_type(flag := f"--{split}-pairs", entries, "user,buys,item=FILE").items():
             by_edge[known_type(flag, name, by_edge)].setdefault(split, []).extend(files)
-    tables: dict[NodeKey, list[str]] = {end: by_node.get(end, []) for end in [*by_node, *ends]}
-    keys: list[StoreKey] = [*tables, *by_edge]
+    by_node |= {end: [] for end in ends if end not in by_node}
+    keys = [*by_node, *by_edge]
     options = {key: _options({name: _own(name, given, key, keys) for name, given in values.items()}) for key in keys}
-    return read_tables(by_edge, tables, options, scratch)
+    return read_tables(by_edge, by_node, options, scratch)
 
 
 def _is_typed(entry: str) -> bool:
@@ -55,24 +52,14 @@ def _type_name(text: str) -> str | tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",")) if "," in text else text.strip()
 
 
-def _node_type(name: str | tuple[str, ...]) -> str:
-    if not isinstance(name, str):
-        raise ValueError(f"`--nodes` names {','.join(name)!r}, but a node type has no comma. Write `user=FILE`.")
-    return name
-
-
-def _edge_type(name: str | tuple[str, ...]) -> EdgeType:
-    if isinstance(name, str) or len(name) != 3 or not all(name):
-        text = name if isinstance(name, str) else ",".join(name)
-        raise ValueError(f"`--edges` names {text!r}, but an edge type has three parts. Write `user,buys,item=FILE`.")
-    return name[0], name[1], name[2]
-
-
-def _by_type(flag: str, entries: list[str], example: str) -> dict[str | tuple[str, ...], list[str]]:
-    files: dict[str | tuple[str, ...], list[str]] = {}
+def _by_type(flag: str, entries: list[str], example: str, parts: int | None = None) -> dict[Any, list[str]]:
+    files: dict[Any, list[str]] = {}
     for entry in entries:
         if not (match := _TYPED.fullmatch(entry)) or not match[2]:
             raise ValueError(f"`{flag}` got {entry!r}, but a typed graph needs a type and a file. Write `{example}`.")
+        if parts and [bool(part.strip()) for part in match[1].split(",")] != [True] * parts:
+            kind = "an edge type has three parts" if parts == 3 else "a node type has no comma"
+            raise ValueError(f"`{flag}` names {match[1]!r}, but {kind}. Write `{example}`.")
         files.setdefault(_type_name(match[1]), []).append(match[2])
     return files
 

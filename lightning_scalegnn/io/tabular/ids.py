@@ -100,8 +100,7 @@ def names_of_ids(node_type: str | None) -> list[str]:
 def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, content = strings.buffers()
     arrays = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset), np.frombuffer(content or b"", "u1")
-    for array in arrays:
-        array.flags.writeable = False  # one signature to compile
+    arrays[0].flags.writeable = arrays[1].flags.writeable = False  # one signature to compile
     return arrays
 
 

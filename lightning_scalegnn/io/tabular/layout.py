@@ -56,7 +56,7 @@ class Head:
             text += chunk
         hint = re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE)  # Excel's
         known = options.delimiter or (hint and hint[1].isascii() and hint[1])
-        known = known or (COLONS if re.match(r"\d+::[^\n,;\t]*::", text) else None)  # MovieLens'
+        known = known or (COLONS if re.match(r"\d+::\w+::[^\s,;]+\n", text) else None)  # MovieLens'
         text, start = marked(text, known or None), hint.end() if hint else 0
         return cls(path, text, {mark: _sample(text, start, mark) for mark in ([known] if known else SEPARATORS)})
 

@@ -69,6 +69,7 @@ class NodeTable:
     def source(self) -> Source:
         source = Source(self.ids.size, self._runs(), (), self.ids.runs(), self._labels.class_names)
         source.notes, source.columns = self._table.notes, self._columns
+        source.names = {"y": [self._table.names[column] for column in self._labels.columns]}
         source.list_names, source.lists = list(self._lists), self._list_runs()
         return source
 

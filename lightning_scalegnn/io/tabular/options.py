@@ -46,6 +46,8 @@ class TableOptions:
     def __post_init__(self) -> None:
         if self.label_type not in (None, "text", "number"):
             raise ValueError(f"`--label-type` is {self.label_type!r}. Pass `text` or `number`.")
+        if "%Z" in (self.time_format or ""):
+            raise ValueError("`--time-format` has `%Z`, but names of zones are not read. Use `%z`, for `+0100`.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`--decimal` is {self.decimal!r}. Pass `.` or `,`.")
         if (mark := self.delimiter) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):

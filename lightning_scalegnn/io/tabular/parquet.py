@@ -41,9 +41,8 @@ class ParquetFile:
             with pq.ParquetFile(self.plain, pre_buffer=False, buffer_size=2**16, page_checksum_verification=True) as f:
                 yield f
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise ValueError(
-                f"{self.path} is a truncated or damaged Parquet file ({str(error).strip()}). Copy or export it again."
-            ) from None
+            problem = f"is a truncated or damaged Parquet file ({str(error).strip()}). Copy or export it again."
+            raise ValueError(f"{self.path} {problem}") from None
 
     def batches(self, columns: dict[int, int]) -> Iterator[Batch]:
         """`columns` maps positions in the table to positions in this file."""

@@ -47,6 +47,7 @@ def read_tables(
         else:
             relations[key].pairs[f"{split}_edge_label_index"] = own
         own.edges, own.num_edges, own.holds_out = table.runs(), table.table.num_rows, split is None
+        own.names = (own.names or {}) | table.names
         relations[key].notes += table.table.notes
         table.table.notes = relations[key].notes  # Reading the rows may add more.
     if None in sets:

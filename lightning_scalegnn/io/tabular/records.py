@@ -41,7 +41,7 @@ def row_end(text: str, start: int, separator: str) -> tuple[int, int | None]:
 
 
 def _unpadded(rows: str, separator: str) -> str:
-    return _cell(separator).sub(lambda cell: cell[1] + (cell[2] or separator), rows)
+    return _cell(separator).sub(lambda cell: cell[1].strip("\xa0") + (cell[2] or separator), rows)
 
 
 def cells_of(row: str, separator: str) -> list[str]:

@@ -22,10 +22,8 @@ class TextFile:
     """A file, and what its first rows showed.
 
     Attributes:
-        header: The columns' names, if the file gives them.
-        width: The cells in each row, of which those past the header's are empty.
-        start: The characters above the first row of data.
-        skipped: The lines of a title or of comments.
+        width: The cells in each row, of which those past the `header`'s are empty.
+        start: The characters above the first row of data, of which `skipped` has the titles and comments.
     """
 
     num_rows = None

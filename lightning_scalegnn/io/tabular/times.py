@@ -53,6 +53,6 @@ class Times:
             self._type = pa.int64() if is_number else _ZONED if has_zone else _DATE
         if self._type == pa.int64():
             is_plain = pc.all(pc.ascii_is_decimal(cells)).as_py()
-            return cells if is_plain else pc.replace_substring_regex(cells, r"^\+|\.0*$", "")
+            return cells if is_plain else pc.replace_substring_regex(cells, r"^\+|\.0$", "")
         cells = pc.replace_substring_regex(cells, r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3")
         return pc.replace_substring(cells, " UTC", "Z").cast(self._type)

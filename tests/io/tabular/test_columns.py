@@ -80,6 +80,8 @@ def test_times_are_kept_exactly(cells, time_format, times, chunks):
         (["2024-01-31", "2024"], None, "'2024'"),
         (["2024-01-31", "2024-01-31T12:00Z"], None, "'2024-01-31T12:00Z'"),
         (["5", "5.5"], None, "'5.5'"),
+        (["5", "1.000"], None, "'1.000'"),
+        (pa.array([1000, 1001], pa.timestamp("ns")), None, "'1970-01-01 00:00:00.000001001'"),
         (["5", ""], None, "an empty cell"),
         (["1/2/2024", "1/2/24"], "%d/%m/%Y", "'1/2/24'"),
         (pa.array([5, None]), None, "an empty cell"),

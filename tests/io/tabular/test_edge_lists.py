@@ -33,7 +33,16 @@ def named_edges(graph):
         ("time,to_account,from_account", "{other},{target},{source}"),
         ("id,weight,FromNodeId,ToNodeId", "{other},{other},{source},{target}"),
         ("key,u,v", "{other},{source},{target}"),
-        ("src_ip,src_port,dst_ip,dst_port", "{source},{other},{target},{other}"),
+        ("transaction_id,sender_id,recipient_id", "{other},{source},{target}"),
+        ("source_name,source_id,target_id", "{other},{source},{target}"),
+        ("step,nameOrig,nameDest", "{other},{source},{target}"),
+        ("sender,recipient,to", "{source},{target},{other}"),
+        ("id,parent_id,depth", "{source},{target},{other}"),
+        ("id,target,note", "{source},{target},{other}"),
+        ("rating_user,rated_user,r", "{source},{target},{other}"),
+        ("caller,callee,start_index,end_index", "{source},{target},{other},{other}"),
+        ("tail,head", "{source},{target}"),
+        ("node_2,node_1", "{source},{target}"),
         ("id,friend,weight", "{source},{target},{other}"),
         ("buyer,seller,from,to", "{source},{target},{other},{other}"),
         ("buyer,seller,f1,f2", "{source},{target},{other},{other}"),
@@ -47,12 +56,35 @@ def test_the_header_tells_the_ends(header, row, nodes):
     assert named_edges(read(nodes, f"{header}\n{rows}")) == EDGES
 
 
-@pytest.mark.parametrize("header", ["edge_id,buyer,seller", "id,buyer,seller", "buyer,date,seller", "x,y,node1,node2"])
+def test_columns_that_hold_no_ids_raise_no_doubt():
+    assert named_edges(read(NODES, "id,friend,from,to\n1,2,2019,2020\n")) == [(1, 2)]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "edge_id,buyer,seller",
+        "tx_id,payer,payee",
+        "index,user,friend",
+        "created_at,user,friend",
+        "buyer,date,seller",
+        "x,y,node1,node2",
+        "id,friend,start,end",
+        "src_ip,src_port,dst_ip,dst_port",
+        "ride_id,start_lat,end_lat,start_station,end_station",
+    ],
+)
 def test_a_header_that_speaks_against_the_first_columns_needs_flags(header):
-    edges = f"{header}\n{'1,2,3,4'[: 2 * header.count(',') + 1]}\n"
+    edges = f"{header}\n{'1,2,3,4,5'[: 2 * header.count(',') + 1]}\n"
     with pytest.raises(ValueError, match="Pass `--source-column` and `--target-column`"):
         read(NODES, edges)
     assert named_edges(read(NODES, edges, source_column="-1", target_column="1"))[0][1] == 1
+
+
+def test_an_indented_first_edge_is_not_lost():
+    assert named_edges(read(NODES, "\xa03 \xa01\n\xa01 \xa02\n\xa05 \xa03\n")) == EDGES
+    with pytest.raises(ValueError, match="an empty cell is no id"):
+        read(NODES, "\t2\t1\n\t4\t1\n")
 
 
 def test_one_flag_leaves_the_other_end_to_its_name():
@@ -74,6 +106,8 @@ def test_every_row_that_is_skipped_is_told():
         "3,1\n1,2\n5,3\n",
         "3::1::5::978300760\n1::2::3::978302109\n5::3::3::978301968\n",
         "3;1;0,5\n1;2;1,5\n5;3;2\n",
+        "3 1 0,5\n1 2 1,5\n5 3 2,5\n",
+        "3 1 {'w': 3, 'c': 1}\n1 2 {'w': 3, 'c': 1}\n5 3 {'w': 3, 'c': 1}\n",
         "follower,followed\n3,1\n1,2\n5,3\n",
         "Exported, 2024\n\nfollower,followed\n3,1\n1,2\n5,3\n",
         "Our graph\n3,1\n1,2\n5,3\n",
@@ -106,6 +140,12 @@ def test_an_edge_list_may_have_text_for_ids(edges):
         ("Exported,2024\n1,2\n2,3\n", "may be a header or an edge"),
         ("ann,bob\neve,dan\n", "may be a header or an edge"),
         ("userId,movieId,rating\n1,1,4.5\n", "Write `--edges user,rates,item=FILE`"),
+        ("gene1,gene2\nTP53,MDM2\nBRCA1,BARD1\n", "may be a header or an edge"),
+        ("EGFR,KRAS\nTP53,MDM2\nBRCA1,BARD1\n", "may be a header or an edge"),
+        ("ann_lee,bob\ncy,di\ndi,ed\n", "may be a header or an edge"),
+        ("1\t2\n2\t3\n# From\tTo\n", "'# From' looks like no id"),
+        ("1 2\n2 3\n(2 rows)\n", "'(2' looks like no id"),
+        ("% bip unweighted\n1 1\n", "Write `--edges user,rates,item=FILE`"),
         ("1\n2\n", "there is no telling which"),
     ],
 )
@@ -127,7 +167,7 @@ def test_matrix_market_gives_scipys_matrix(symmetry, field, chunks):
     lower = scipy.sparse.coo_array(([1.5, -2.0, 3.0], ([1, 3, 3], [0, 0, 2])), (5, 5))
     matrix = {"general": lower, "skew-symmetric": lower - lower.T}.get(symmetry, lower + lower.T + scipy.sparse.eye(5))
     scipy.io.mmwrite(file := io.BytesIO(), matrix, "Made here", field, symmetry=symmetry)
-    graph = read(None, file.getvalue())
+    graph = read(None, file.getvalue(), separator=",")  # which may be meant for the nodes' table
     weights = graph.get("edge_weight", np.ones(len(graph["edge_index"][0])))
     found, expected = scipy.sparse.coo_array((weights, graph["edge_index"]), (5, 5)).toarray(), matrix.toarray()
     np.testing.assert_array_equal(found, expected if field == "real" else expected != 0)
