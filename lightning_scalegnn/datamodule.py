@@ -152,7 +152,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
 
     def state_dict(self) -> dict[str, object]:
         trained = schema.of_module(self._module) or schema.of_graph(self._graph)
-        names = trained.get(None, schema.NodeSchema()).class_names  # where release 0.1.0 looks for them
+        names = trained.get(None, schema.TypeSchema()).class_names  # where release 0.1.0 looks for them
         return ({"class_names": names} if names else {}) | schema.saved(trained)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -191,7 +191,9 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._match(trained or self._schema)
         for graph in dict.fromkeys(self._graphs.values()):
             schema.check_nodes(graph, trained or {}, module)
+            schema.check_names(graph, trained or {}, ["edge_attr", "edge_weight"])
             if self.trainer.state.fn != "predict":
+                schema.check_names(graph, trained or {}, ["y"])
                 schema.check_classes(graph, trained or {})
 
     def _start_training(self, module: nn.Module, trained: schema.Schema | None) -> None:

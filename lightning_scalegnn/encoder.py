@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_scalegnn.graph import Graph
-from lightning_scalegnn.graph.statistics import Statistics
+from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 
 CATEGORY_CHANNELS = 8
 # Embeddings start at 0, so that a category which training never saw adds nothing. This lets them catch up.
@@ -75,6 +75,8 @@ class Encoder(nn.Module):
                 raise ValueError("`standardize` takes its means from a ScaleGNNDataModule. Pass one as `datamodule`.")
             if (x := nodes.tensor("x")) is not None and x.shape[1:] == (self.in_channels,):
                 self.scaler.fit(nodes.statistics("x"), bool(self.standardize))
+            elif x is None and (edge_attr := nodes.tensor("edge_attr")) is not None and edge_attr.ndim == 2:
+                self.scaler.fit(statistics_of(edge_attr, None), bool(self.standardize))  # A node has their mean.
         if nodes is None:
             return
         if self.scaler is None and self.in_channels and nodes.has_gaps:

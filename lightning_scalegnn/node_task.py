@@ -10,16 +10,14 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as scores
 from torchmetrics.utilities import dim_zero_cat
 
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.encoder import Encoder, Scaler
-from lightning_scalegnn.graph import NodeKey, node_sets
-from lightning_scalegnn.schema import KeepsSchema
+from lightning_scalegnn.encoder import Scaler
+from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.ready_made import ReadyMade
 
 
-class NodeTask(KeepsSchema):
+class NodeTask(ReadyMade):
     """Scores a neighbourhood's seeds, and in any other batch the nodes of the split's mask."""
 
-    fills_gaps = True  # or refuses them, so the DataModule need not warn
     multilabel: bool
     metrics: nn.ModuleDict
     _targets: Scaler | None  # in regression, where the network predicts standardised values
@@ -32,27 +30,9 @@ class NodeTask(KeepsSchema):
             {split: _errors() if regression else _metrics(outputs, self.multilabel) for split in ("val", "test")}
         )
 
-    def on_fit_start(self) -> None:
-        self._prepare()
-
-    def on_validation_start(self) -> None:
-        self._prepare()
-
-    def on_test_start(self) -> None:
-        self._prepare()
-
-    def on_predict_start(self) -> None:
-        self._prepare()
-
-    def _prepare(self) -> None:
-        """A checkpoint has been loaded by now, and what it holds is never fitted again."""
-        data, sets = getattr(self.trainer, "datamodule", None), {}
-        if isinstance(data, ScaleGNNDataModule):
-            data._load()
-            sets = node_sets(data._graph)
-        for node_type, encoder in self._encoders().items():
-            encoder.prepare(sets.get(node_type))
-        labelled = sets.get(self.hparams.get("node_type"))
+    def _prepare(self, graph: AnyGraph | None) -> None:
+        super()._prepare(graph)
+        labelled = None if graph is None else node_sets(graph).get(self.hparams.get("node_type"))
         if self._targets is not None and not self._targets.is_fitted and labelled and "y" in labelled.attributes:
             self._targets.fit(labelled.statistics("y"), draws_in_tails=False)
 
@@ -79,9 +59,6 @@ class NodeTask(KeepsSchema):
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=self.hparams["weight_decay"])
 
     def _logits(self, batch: Any) -> Tensor:
-        raise NotImplementedError
-
-    def _encoders(self) -> dict[NodeKey, Encoder]:
         raise NotImplementedError
 
     def _nodes(self, batch: Any) -> Any:

@@ -10,10 +10,11 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn.graph import EdgeType, offsets_name
+from lightning_scalegnn.encoder import Encoder
+from lightning_scalegnn.graph import EdgeType, NodeKey, offsets_name
 from lightning_scalegnn.ranking import rank_links
+from lightning_scalegnn.ready_made import ReadyMade
 from lightning_scalegnn.sampling.walks import first_ids
-from lightning_scalegnn.schema import KeepsSchema
 
 UNTYPED = "node"  # the name of the one type of a graph without types
 _UNTYPED_EDGES = (UNTYPED, "to", UNTYPED)
@@ -43,7 +44,7 @@ def _make_room(table: nn.Embedding | nn.EmbeddingBag, state: dict[str, Tensor], 
         table.weight = nn.Parameter(torch.empty_like(table.weight, device="cpu"))
 
 
-class _LinkPredictor(KeepsSchema):
+class _LinkPredictor(ReadyMade):
     """Scores a pair by the dot product of its ends' embeddings."""
 
     def __init__(self) -> None:
@@ -219,6 +220,8 @@ class LinkSAGE(_LinkPredictor):
         lr: Adam's learning rate.
         k: Validation and test score the best `k` targets of each source.
         meta_tables: Build the tables on the `meta` device, so that only their shards ever exist.
+        standardize: `True` standardises the features, and `False` does not. Both fill in missing values.
+        categories: For each type that has `categories`, each column's number of values.
     """
 
     def __init__(
@@ -233,12 +236,18 @@ class LinkSAGE(_LinkPredictor):
         lr: float = 0.003,
         k: int = 20,
         meta_tables: bool = False,
+        standardize: bool | None = None,
+        categories: list[int] | dict[str, list[int]] | None = None,
     ) -> None:
         super().__init__()
         widths, self.slots = _by_type(in_channels or {}), _by_type(slots or {})
-        self.inputs, self.bags = nn.ModuleList(), nn.ModuleList()
+        self.inputs, self.bags, self._type_encoders = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for node_type, count in self.counts.items():
-            self.inputs.append(nn.Linear(widths[node_type], channels) if node_type in widths else self._table(count))
+            encoder = Encoder(widths.get(node_type, 0), _by_type(categories or {}).get(node_type), standardize)
+            self._type_encoders.append(encoder)
+            self.inputs.append(
+                nn.Linear(encoder.out_channels, channels) if encoder.out_channels else self._table(count)
+            )
             lists = self.slots.get(node_type, ())
             self.bags.append(nn.ModuleList(self._table(buckets, HashedEmbeddingBag) for _ in lists))
         keys = [tuple(edge_type) for edge_type in edge_types or [list(_UNTYPED_EDGES)]]
@@ -248,9 +257,14 @@ class LinkSAGE(_LinkPredictor):
 
     def forward(self, batch: Data | HeteroData) -> dict[str, Tensor]:
         x = {}
-        for node_type, first, bags in zip(self.counts, self.inputs, self.bags, strict=True):
+        for node_type, encoder, first, bags in zip(
+            self.counts, self._type_encoders, self.inputs, self.bags, strict=True
+        ):
             store = _node_stores(batch)[node_type]
-            x[node_type] = first(store.x.to(self.dtype) if isinstance(first, nn.Linear) else store.n_id)
+            is_encoded = isinstance(first, nn.Linear)
+            x[node_type] = first(
+                encoder(store.get("x"), store.get("categories"), self.dtype) if is_encoded else store.n_id
+            )
             for name, bag in zip(self.slots.get(node_type, ()), bags.children(), strict=True):
                 x[node_type] = x[node_type] + bag(store[name], store[offsets_name(name)])
         edges = {edge_type: store.edge_index for edge_type, store in _edge_stores(batch).items()}
@@ -258,6 +272,10 @@ class LinkSAGE(_LinkPredictor):
             heard = conv({node_type: F.relu(rows) for node_type, rows in x.items()} if depth else x, edges)
             x = {node_type: rows + heard[node_type] if node_type in heard else rows for node_type, rows in x.items()}
         return x
+
+    def _encoders(self) -> dict[NodeKey, Encoder]:
+        keys = list(self.counts) if isinstance(self.hparams["num_nodes"], dict) else [None]
+        return dict(zip(keys, self._type_encoders, strict=True))  # type: ignore[arg-type]
 
 
 class MetaPath2Vec(_LinkPredictor):

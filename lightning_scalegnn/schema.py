@@ -1,39 +1,49 @@
 """What a module's inputs and outputs stand for. It travels with the module and its checkpoints to later graphs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
-import lightning.pytorch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, TypedGraph, node_sets
+from lightning_scalegnn.graph import AnyGraph, Graph, StoreKey, TypedGraph, node_sets, stores
 from lightning_scalegnn.graph.columns import Columns
 from lightning_scalegnn.graph.stored import StoredGraph
 
 KEY, VERSION = "scalegnn_schema", 1
+_FLAGS = {"y": "--label-columns", "edge_attr": "--edge-feature-columns", "edge_weight": "--weight-column"}
 _ATTRIBUTE = "_scalegnn_schema"  # of a module
 
 
-class NodeSchema(NamedTuple):
-    """Of one node type. `ids` is a checksum of the ids in the user's files, in their order."""
+class TypeSchema(NamedTuple):
+    """Of one type, of nodes or of edges.
+
+    Attributes:
+        ids: A checksum of the ids in the user's files, in their order.
+        names: The tables' columns that make up other attributes than `x` and `categories`.
+    """
 
     columns: Columns | None = None
     class_names: list[str] | None = None
     num_nodes: int = 0
     ids: list[int] | None = None
+    names: dict[str, list[str]] | None = None
 
 
-Schema: TypeAlias = dict[NodeKey, NodeSchema]
+Schema: TypeAlias = dict[StoreKey, TypeSchema]
 
 
 def of_graph(graph: AnyGraph) -> Schema:
-    return {key: _of_nodes(nodes) for key, nodes in node_sets(graph).items()}
+    return {key: _of_type(own) for key, own in stores(graph).items()}
 
 
-def _of_nodes(nodes: Graph) -> NodeSchema:
-    ids = nodes.store.ids_checksum if isinstance(nodes, StoredGraph) else None
-    return NodeSchema(nodes.columns, nodes.class_names, nodes.num_nodes, ids)
+def _of_type(own: Graph) -> TypeSchema:
+    if not isinstance(own, StoredGraph):
+        return TypeSchema(num_nodes=own.num_nodes)
+    return TypeSchema(
+        own.columns, own.class_names, own.num_nodes, own.store.ids_checksum, own.store.manifest.get("names")
+    )
 
 
 def of_module(module: object) -> Schema | None:
@@ -55,21 +65,22 @@ def saved(schema: Schema | None) -> dict[str, Any]:
     types = [
         own._asdict() | {"type": key, "columns": own.columns and own.columns.as_plain()} for key, own in schema.items()
     ]
-    return {KEY: {"version": VERSION, "node_types": types}}
+    return {KEY: {"version": VERSION, "types": types}}
 
 
 def loaded(state: Mapping[str, Any]) -> Schema | None:
     if (entry := state.get(KEY)) is None:
-        return {None: NodeSchema(class_names=state["class_names"])} if state.get("class_names") else None
+        return {None: TypeSchema(class_names=state["class_names"])} if state.get("class_names") else None
     if entry["version"] > VERSION:
         raise ValueError(
             f"The checkpoint describes its columns in format {entry['version']}, but this lightning-scalegnn reads up "
             f"to {VERSION}. Upgrade the package."
         )
-    return {
-        own["type"]: NodeSchema(Columns.of_plain(own["columns"]), own["class_names"], own["num_nodes"], own["ids"])
-        for own in entry["node_types"]
-    }
+    schema: Schema = {}
+    for own in entry["types"]:
+        columns = Columns.of_plain(own["columns"])
+        schema[own["type"]] = TypeSchema(columns, own["class_names"], own["num_nodes"], own["ids"], own["names"])
+    return schema
 
 
 def entry_of(module: object) -> dict[str, Any]:
@@ -83,19 +94,9 @@ def in_checkpoint(checkpoint: Mapping[str, Any]) -> Schema | None:
     return loaded(next(states, checkpoint.get("ScaleGNNDataModule", {})))
 
 
-class KeepsSchema(lightning.pytorch.LightningModule):
-    """Under any strategy, also in a checkpoint of weights alone."""
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(entry_of(self))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        remember(self, in_checkpoint(checkpoint))
-
-
 def matched(graph: AnyGraph, schema: Schema) -> AnyGraph:
     """The graph with the columns that the module was trained on. It is the same object if it has those already."""
-    nodes = {key: _matched(own, schema.get(key, NodeSchema()).columns) for key, own in node_sets(graph).items()}
+    nodes = {key: _matched(own, schema.get(key, TypeSchema()).columns) for key, own in node_sets(graph).items()}
     if isinstance(graph, Graph):
         return nodes[None]
     typed = {key: own for key, own in nodes.items() if key is not None}
@@ -125,7 +126,11 @@ def _matched(nodes: Graph, wanted: Columns | None) -> Graph:
 def check_classes(graph: AnyGraph, schema: Schema) -> None:
     """Each store numbers its own text labels, so a number may stand for another class than in training."""
     for key, nodes in node_sets(graph).items():
-        trained = schema.get(key, NodeSchema()).class_names or []
+        trained = schema.get(key, TypeSchema()).class_names or []
+        if trained and nodes.columns and "y" in nodes.attributes and not nodes.class_names:
+            raise ValueError(
+                "The checkpoint's classes have names, but this graph's are numbers. Convert the same labels."
+            )
         for number, (theirs, ours) in enumerate(zip(trained, nodes.class_names or [], strict=False)):
             if theirs != ours:
                 raise ValueError(
@@ -134,12 +139,28 @@ def check_classes(graph: AnyGraph, schema: Schema) -> None:
                 )
 
 
+def check_names(graph: AnyGraph, schema: Schema, attributes: Sequence[str]) -> None:
+    """Flags list these columns, so they are in the order of training once the flag is."""
+    for (key, own), attribute in product(of_graph(graph).items(), attributes):
+        wanted = (schema.get(key, TypeSchema()).names or {}).get(attribute)
+        if not wanted or own.names is None or (attribute == "y" and len(wanted) == 1):
+            continue
+        found = own.names.get(attribute, [])
+        are_numbered = any(all(map(str.isdecimal, names)) for names in (wanted, found))
+        is_same = [name.casefold() for name in wanted] == [name.casefold() for name in found]
+        if not is_same and not (len(found) == len(wanted) and (are_numbered or attribute == "edge_weight")):
+            raise ValueError(
+                f"The model was trained with the columns {wanted} as `{attribute}`{f' of {key}' if key else ''}, but "
+                f"this graph has {found or 'none'}. Convert it with `{_FLAGS[attribute]}` naming those, in that order."
+            )
+
+
 def check_nodes(graph: AnyGraph, schema: Schema, module: nn.Module) -> None:
     """An embedding for each node is of no use where the nodes are numbered otherwise."""
     tables = {layer.num_embeddings for layer in module.modules() if isinstance(layer, nn.Embedding)}
-    total = sum(trained.num_nodes for trained in schema.values())
+    total = sum(trained.num_nodes for key, trained in schema.items() if not isinstance(key, tuple))
     for key, own in of_graph(graph).items():
-        trained = schema.get(key, NodeSchema())
+        trained = schema.get(key, TypeSchema())
         if trained.ids and own.ids and own.ids != trained.ids and tables & {trained.num_nodes, total}:
             raise ValueError(
                 f"The model has an embedding for each of the {trained.num_nodes:,} {key or 'node'} ids that it was "

@@ -142,6 +142,25 @@ def test_a_missing_column_is_named_on_every_rank(folder, tmp_path, without, flag
     assert all(ranks.run(2, run))
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "message"),
+    [
+        ("--edge-feature-columns source,target", "--edge-feature-columns target,source", "`--edge-feature-columns`"),
+        ("--weight-column source", "", "has none. Convert it with `--weight-column`"),
+        ("--label-columns p,q", "--label-columns q,p", "`--label-columns`"),
+        ("--label-columns label", "--label-columns p", "classes have names, but this graph's are numbers"),
+    ],
+)
+def test_other_attributes_must_come_from_the_same_columns(tmp_path, first, later, message):
+    nodes = PEOPLE | {"p": [0, 1] * 30, "q": [1, 0] * 30}
+    flags = "--feature-columns null,1e3 --source-column source --target-column target --random-split .5,0,.5"
+    first, later = (store_of(tmp_path / name, nodes, f"{flags} {own}") for name, own in (("a", first), ("b", later)))
+    module = classifier(categories=None, multilabel=message == "`--label-columns`")
+    trainer_on(None, max_epochs=1).fit(module, datamodule=ScaleGNNDataModule(first))
+    with pytest.raises(ValueError, match=message):
+        trainer_on(None).test(module, datamodule=ScaleGNNDataModule(later))
+
+
 def test_a_graph_without_names_gets_a_warning(tmp_path):
     store = store_of(tmp_path / "first", PEOPLE, "--feature-columns null,1e3 --random-split 1,0,0")
     trainer_on(None).fit(module := classifier(categories=None), datamodule=ScaleGNNDataModule(store))

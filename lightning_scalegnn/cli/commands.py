@@ -25,6 +25,7 @@ from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
 _TYPED_CLASSIFIER = "lightning_scalegnn.models.TypedNodeClassifier"
+_LINK_SAGE = ("lightning_scalegnn.models.LinkSAGE", "lightning_scalegnn.recommenders.LinkSAGE")
 _STRATEGY = "lightning_scalegnn.ScaleGNNStrategy"
 _IF_NO_CLASSES = " For a model that does not classify, pass `--model.regression true` or `--model.out_channels`."
 _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
@@ -139,6 +140,8 @@ def _command_line(package: Any, default_model: str | None) -> Any:
         def instantiate_classes(self) -> None:
             """The data comes first, as the model's sizes depend on it."""
             config = self.config[self.subcommand] if self.subcommand else self.config
+            if self._stage == "predict" and config.model.class_path == _TYPED_CLASSIFIER:
+                _predict_its_type(config.model, config.data.get("init_args", Namespace()))
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
             if isinstance(datamodule, ScaleGNNDataModule):
                 if default_model == _CLASSIFIER and not (self._is_trained or isinstance(datamodule._graph, Graph)):
@@ -186,6 +189,12 @@ def _saved_model(checkpoint: dict[str, Any]) -> dict[str, object]:
     return {"class_path": saved.pop("_class_path"), "dict_kwargs": saved} if "_class_path" in saved else saved
 
 
+def _predict_its_type(model: Namespace, data: Namespace) -> None:
+    """A later export has no split that would tell where neighbourhoods start."""
+    if data.get("num_neighbors") and data.get("input_pred_nodes") is None:
+        data["input_pred_nodes"] = model.get("init_args.node_type")
+
+
 def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, is_trained: bool) -> None:
     """Fill in the sizes that the model's options leave as `None`."""
     options, graph, walker = model.get("init_args", Namespace()), datamodule._graph, datamodule._walker
@@ -199,7 +208,9 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, 
         kinds = ("a typed graph", "has no types") if isinstance(graph, Graph) else ("a graph without types", "is typed")
         raise Mistake("The model takes {}, but this one {}. Leave out `--model`, and fit anew.".format(*kinds))
     if is_ready_made and not is_trained:
-        found |= task.own_options(graph, labelled, options)
+        found |= task.encoding(graph) | task.prediction(graph, labelled, options)
+    elif model.class_path in _LINK_SAGE and not is_trained:
+        found |= task.encoding(graph)
     for name, size in found.items():
         if name in options and options[name] is None:
             if name == "out_channels" and labelled and isinstance(size, int) and "regression" not in found:

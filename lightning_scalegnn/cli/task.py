@@ -1,5 +1,6 @@
 """What a graph asks of a model, found before any rank starts."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,8 +27,8 @@ def sizes(graph: Graph) -> dict[str, Any]:
     return found
 
 
-def own_options(graph: AnyGraph, labelled: Graph | None, given: Namespace) -> dict[str, object]:
-    """What only the ready-made models are given. A graph that 0.1.0 could train on gets nothing new."""
+def encoding(graph: AnyGraph) -> dict[str, object]:
+    """Only the ready-made models are given this. A store of 0.1.0 asks for none of it."""
     sets = node_sets(graph)
     counts = {key: nodes.columns.counts() for key, nodes in sets.items() if nodes.columns and nodes.columns.categories}
     found: dict[str, object] = {"categories": counts.get(None, counts or None)}
@@ -35,6 +36,12 @@ def own_options(graph: AnyGraph, labelled: Graph | None, given: Namespace) -> di
         found["standardize"] = True
     elif any(nodes.has_gaps for nodes in sets.values()):
         found["standardize"] = False
+    return found
+
+
+def prediction(graph: AnyGraph, labelled: Graph | None, given: Namespace) -> dict[str, object]:
+    """What the ready-made classifiers need beyond `sizes`."""
+    found: dict[str, object] = {}
     if isinstance(graph, Graph) and _features(graph) is None:
         found["in_channels"] = 0
     if labelled is not None and (y := labelled.tensor("y")) is not None and y.ndim:
@@ -95,6 +102,13 @@ def require(graph: Graph, splits: Iterable[str], options: Mapping[str, Any] | Na
         raise Mistake(
             f"The model has an embedding for each of {options.get('num_nodes')} nodes, but the graph has "
             f"{graph.num_nodes}. Fit it on this graph."
+        )
+    weights = graph.tensor("edge_weight") if "gcn" in options.get("architecture", "gcn") else None
+    if weights is not None and weights.numel() and weights.min() < 0:
+        warnings.warn(
+            f"`edge_weight` holds {float(weights.min()):g}, and a GCN gives NaN where a node's weights have a negative "
+            "sum. Leave the weights out, or pass `--model.architecture sage`.",
+            stacklevel=1,
         )
     require_labels(graph, splits, options)
 

@@ -21,6 +21,7 @@ class Source:
         original_ids: Runs of the nodes' ids in the user's files, in id order: all strings, all int64 or all uint64.
         class_names: What the values of `y` stand for, if the labels were text. A missing class is -1.
         columns: What those of `x` and `categories` stand for, if they come from a table. `x` may then have NaN.
+        names: In a source from tables, the columns that make up `y`, `edge_attr` and `edge_weight`.
         num_edges: If it is known ahead, for the progress bar.
         notes: Sentences that tell the user how the files were read.
         num_sources: If there are only edges, which lead from so many nodes to `num_nodes` others.
@@ -49,6 +50,7 @@ class Source:
     order: list[str] = field(default_factory=list)
     added_edges: int = 0
     columns: Columns | None = None
+    names: dict[str, list[str]] | None = None
 
 
 @dataclass

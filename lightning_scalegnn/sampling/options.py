@@ -140,6 +140,8 @@ class Samplers:
         options, graph, default = self.options, self.graphs["test" if split == "pred" else split], None
         if split == "train" and isinstance(graph, Graph):
             default = NodeInputs(graph, None, None)
+        elif split == "train" and options._nodes["pred"] is not None:  # A graph to predict on needs no split.
+            default = NodeInputs(graph, self._node_inputs("pred", None).node_type, None)
         elif split == "pred" and options._nodes[split] is None:
             is_typed = isinstance(graph, TypedGraph)
             default = NodeInputs(graph, self._node_inputs("train", shape).node_type if is_typed else None, None)

@@ -90,7 +90,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
             where = {"dataloader": dataloader_idx} if isinstance(loaders, list | tuple) and len(loaders) > 1 else {}
             if rows.nodes is None or graph is None:
                 where["batch"] = batch_idx
-            trained = (schema.of_module(pl_module) or {}).get(node_type, schema.NodeSchema())
+            trained = (schema.of_module(pl_module) or {}).get(node_type, schema.TypeSchema())
             names = trained.class_names or (graph.class_names if graph else None)
             row_bytes = sum(column[:1].nbytes for column in rows.columns.values())
             for run in torch.arange(len(rows.numbers)).split(max(_GROUP_BYTES // max(row_bytes, 1), 1)):
@@ -278,7 +278,7 @@ def _unused(name: str, taken: Container[str]) -> str:
 def _classes(values: Tensor, count: int) -> Tensor | None:
     """The classes that a column names or scores. That depends on its type alone, so all parts have one schema."""
     if values.is_floating_point():
-        return values.argmax(1) if values.shape[1:] == (count,) else None
+        return values.argmax(1).masked_fill(values.isnan().any(1), -1) if values.shape[1:] == (count,) else None
     return values if values.shape[1:] in ((), (1,)) and values.dtype != torch.bool else None
 
 

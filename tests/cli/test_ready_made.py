@@ -23,8 +23,8 @@ def fitted(folder, store, options="", epochs=1):
     return max(folder.rglob("*.ckpt"))
 
 
-def predictions(folder, store, checkpoint, part=""):
-    scalegnn(folder, f"predict --data.data {store} --ckpt_path {checkpoint} --trainer.accelerator cpu")
+def predictions(folder, store, checkpoint, part="", options=""):
+    scalegnn(folder, f"predict --data.data {store} --ckpt_path {checkpoint} --trainer.accelerator cpu {options}")
     return pq.read_table(folder / "predictions" / part).sort_by("id").to_pydict()
 
 
@@ -46,9 +46,14 @@ def test_a_typed_graph_needs_no_model_and_takes_neighbourhoods(tmp_path):
     table = predictions(tmp_path, store, checkpoint, "user")
     assert np.mean(np.equal(table["prediction_label"], PEOPLE["label"])) > 0.8
     later = {name: PEOPLE[name] for name in ("1e3", "plan", "id", "null", "spend")}
-    again = predictions(tmp_path, store_of(tmp_path / "later", later, flags, is_typed=True), checkpoint, "user")
+    later = store_of(tmp_path / "later", later, flags, is_typed=True)
+    again = predictions(tmp_path, later, checkpoint, "user", "--data.num_neighbors [3,3] --data.batch_size 30")
     assert again["prediction_label"] == table["prediction_label"]
     np.testing.assert_allclose(again["prediction"], table["prediction"], atol=1e-5)
+    tables = "--nodes user=later/nodes.csv --edges user,knows,user=later/ring.csv user,at,shop=later/shops.csv"
+    scalegnn(tmp_path, f"convert one_way {tables} {flags}")
+    refusal = scalegnn(tmp_path, f"predict --data.data one_way --ckpt_path {checkpoint}", code=2).err
+    assert "needs the types [('shop', 'rev_at', 'user')]" in refusal
 
 
 def test_nodes_without_features_get_embeddings(tmp_path):
@@ -96,3 +101,17 @@ def test_a_checkpoint_of_the_first_release_takes_a_table_as_it_is(tmp_path):
 def test_a_refusal_names_the_flag_that_helps(tmp_path, changes, message):
     save(tmp_path / "graph.npz", graphs.directed(), **changes)
     assert message in scalegnn(tmp_path, "fit --data.data graph.npz", code=2).err
+
+
+def test_a_link_model_fills_in_and_embeds_too(tmp_path):
+    store = store_of(tmp_path / "graph", PEOPLE, "--categorical-columns plan")
+    options = "--model lightning_scalegnn.models.LinkSAGE --data.neg_sampling binary --data.edge_batch_size 200"
+    scalegnn(tmp_path, f"fit --data.data {store} {options} --trainer.max_epochs 1 --trainer.accelerator cpu")
+    checkpoint = max(tmp_path.rglob("*.ckpt"))
+    assert torch.load(checkpoint)["hyper_parameters"]["categories"] == [3]
+    assert np.abs(predictions(tmp_path, store, checkpoint)["prediction"]).max() < 100
+
+
+def test_rounding_that_blurs_a_column_is_told(tmp_path, capsys):
+    store_of(tmp_path / "graph", PEOPLE | {"year": [2000 + row % 20 for row in range(200)]}, "--dtype bf16")
+    assert "rounds away much of what tells 'year' apart" in capsys.readouterr().out

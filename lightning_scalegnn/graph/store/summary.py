@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ def split_sizes(mask: Tensor) -> int | list[int]:
     return int(sizes) if len(sizes) == 1 else sizes.tolist()
 
 
-def recorded_statistics(nodes: Mapping[str, Tensor]) -> dict[str, object] | None:
+def recorded_statistics(nodes: Mapping[str, Tensor]) -> dict[str, Any] | None:
     """Those of `x`, from the training nodes if there is one split."""
     x, mask = nodes.get("x"), nodes.get("train_mask")
     if x is None or x.ndim != 2 or x.is_complex() or x.size(1) > _MAX_FEATURES:

@@ -219,8 +219,14 @@ class PartWriter:
         self.version: int = max([version, *(part.version for part in self.parts)])
         if source.columns is not None:
             self.version, newer["columns"] = format.VERSION, source.columns.as_plain()
+        if source.names is not None:
+            newer["names"] = source.names
         if recorded := recorded_statistics(nodes):
             newer["statistics"] = recorded | {"has_gaps": self._has_gaps}
+            if source.columns is not None and (
+                blurred := _blurred(source.columns.features, recorded, nodes["x"].dtype)
+            ):
+                notes = [f"`--dtype` rounds away much of what tells {blurred} apart. Convert without it.", *notes]
         if self._has_gaps and source.columns is not None:
             notes = ["Missing cells are NaN in `x`, which the ready-made models fill in.", *notes]
         manifest = {
@@ -297,3 +303,10 @@ class PartWriter:
 
     def _bar(self, title: str, total: int | None) -> tqdm:
         return tqdm(desc=title, total=total, unit="", unit_scale=True, leave=False, disable=not self.job.progress)
+
+
+def _blurred(names: list[str], statistics: dict[str, Any], dtype: torch.dtype) -> str:
+    """The columns that vary little beside their mean, as years and latitudes do, if they are stored in 16 bits."""
+    step = torch.finfo(dtype).eps if dtype.itemsize == 2 else 0
+    columns = zip(names, statistics["mean"], statistics["std"], strict=True)
+    return ", ".join([repr(name) for name, mean, std in columns if step * abs(mean) > std / 8][:12])
