@@ -104,7 +104,7 @@ class NodeTask(ReadyMade):
             self.log(f"{split}_{name}", metric, prog_bar=True, batch_size=len(y))
 
 
-class _MeanAUROC(scores.MultilabelAUROC):
+class MeanAUROC(scores.MultilabelAUROC):
     """OGB's metric: the mean over the labels of which both values occur. The others have no ROC curve."""
 
     def compute(self) -> Tensor:  # type: ignore[override]
@@ -121,7 +121,7 @@ def _metrics(outputs: int, multilabel: bool) -> nn.ModuleDict:
     options: dict[str, Any] = {"validate_args": False}
     if multilabel:
         accuracy = scores.MultilabelAccuracy(outputs, average="micro", **options)
-        return nn.ModuleDict({"acc": accuracy, "auroc": _MeanAUROC(outputs, average=None, **options)})
+        return nn.ModuleDict({"acc": accuracy, "auroc": MeanAUROC(outputs, average=None, **options)})
     if outputs == 2:
         return nn.ModuleDict({"acc": scores.BinaryAccuracy(**options), "auroc": scores.BinaryAUROC(**options)})
     return nn.ModuleDict({"acc": scores.MulticlassAccuracy(outputs, average="micro", **options)})

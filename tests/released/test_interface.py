@@ -2,7 +2,8 @@
 
 `signature` and `flags`, run on that release, gave the stored interface. The checkpoint and `config.yaml` are from
 `scalegnn fit` on `graphs.directed()`, and `metrics.csv` is the log of that run, which went on past the checkpoint.
-`objects.pt` holds a `Walks` and the first batch of that graph, as the release saved them.
+`objects.pt` holds a `Walks` and the first batch of that graph, as the release saved them, and `models.pt` its
+ready-made models, pickled whole, with their results.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
 from lightning_scalegnn import ScaleGNNDataModule, Walks
 from lightning_scalegnn.cli import main
@@ -109,3 +111,11 @@ def test_walks_and_batches_that_the_release_saved_still_load():
     assert saved["walks"] == Walks(["buys", "rev_buys"], walk_length=4, context_size=3)
     torch.testing.assert_close(saved["batch"].to_dict(), batch.to_dict())
     assert Walks.__module__ == "lightning_scalegnn.graph.walks"  # by which `safe_globals([Walks])` allows it
+
+
+def test_models_that_the_release_pickled_give_what_they_gave():
+    saved = torch.load(RELEASE / "models.pt", weights_only=False)
+    data = Data(x=saved["x"], edge_index=saved["edge_index"])
+    torch.testing.assert_close([model(data.x, data.edge_index) for model in saved["models"]], saved["logits"])
+    torch.testing.assert_close(saved["models"][1].predict_step(data, 0), saved["logits"][1].softmax(1))
+    torch.testing.assert_close(saved["link"](data), saved["embeddings"])
