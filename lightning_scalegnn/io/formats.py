@@ -36,7 +36,8 @@ def unread_format(head: bytes) -> str | None:
 
 
 def is_matrix_market(head: bytes) -> bool:
-    return re.match(_TEXT + rb"%+ *MatrixMarket\s", head) is not None
+    """In any encoding, since otherwise its sizes would pass for an edge."""
+    return re.match(rb"(?i)\W*%\W*MatrixMarket\W", head.replace(b"\0", b"")) is not None
 
 
 def refuse_other_files(path: Path) -> None:

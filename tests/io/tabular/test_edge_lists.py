@@ -186,6 +186,11 @@ def test_a_matrix_finds_its_nodes_by_id_or_else_by_row(ids, path):
     assert named_edges(graph) == [(middle, first), (first, middle), (last, middle), (middle, last)]
 
 
+@pytest.mark.parametrize("text", [PATH.encode("utf-16"), PATH.encode("utf-8-sig"), PATH.replace(" ", "\xa0", 1)])
+def test_a_matrix_is_known_however_it_was_saved(text):
+    assert read(None, text) == read(None, PATH)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
