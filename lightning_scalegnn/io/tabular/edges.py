@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.io.tabular import edge_layout, layout
-from lightning_scalegnn.io.tabular.batch import Batch
+from lightning_scalegnn.io.tabular.batch import Batch, is_numeric, is_text
 from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, matches
 from lightning_scalegnn.io.tabular.ends import are_of_two_types, find_ends
 from lightning_scalegnn.io.tabular.ids import IdIndex, id_text, names_of_ids
@@ -89,7 +89,8 @@ class EdgeTable:
         return found
 
     def _has_ids(self, cells: pa.Array) -> bool:
-        return any(ids.known({str(cell).removesuffix(".0") for cell in cells}) for ids in self._ids)
+        words = {str(cell).removesuffix(".0") for cell in cells if is_text(cells.type) or is_numeric(cells.type)}
+        return any(ids.known(words) for ids in self._ids)
 
     def collect_ids(self) -> None:
         """Number the nodes that have no table as they first occur, row by row."""

@@ -4,6 +4,7 @@ import io
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.io
 import scipy.sparse
@@ -54,6 +55,11 @@ def named_edges(graph):
 def test_the_header_tells_the_ends(header, row, nodes):
     rows = "".join(row.format(source=source, target=target, other=4) + "\n" for source, target in EDGES)
     assert named_edges(read(nodes, f"{header}\n{rows}")) == EDGES
+
+
+@pytest.mark.parametrize("dtype", [pa.timestamp("ns"), pa.duration("ns")])
+def test_a_column_that_is_left_out_may_have_any_type(dtype):
+    assert named_edges(read(NODES, {"source": [1], "target": [2], "seen": pa.array([1001], dtype)})) == [(1, 2)]
 
 
 def test_columns_that_hold_no_ids_raise_no_doubt():
