@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Grid, even_bounds, even_counts
+from lightning_scalegnn.io.limits import MAX_LENGTH
 from lightning_scalegnn.tensor import Layout, Runs, ShardedTensor, shard
 from lightning_scalegnn.tensor.copies import once_for
 from lightning_scalegnn.utils.device import upload
 
 MIN_LENGTH = 2048  # A shorter dim is more likely one of features.
-_MAX_NODES = 2**38  # Larger numbers are hashes or times.
 _SLACK = 1.25  # The last nodes of a set may have no edges.
 _TARGETS = re.compile("receiver|target|dst|dest|tgt|col", re.IGNORECASE)
 
@@ -30,7 +30,8 @@ def layouts_of(tensors: Mapping[str, Tensor], grid: Grid) -> dict[int, Layout]:
     lengths = {max(tensor.shape) for tensor in tensors.values()}
     targets = {length: found for length in lengths if (found := _targets(tensors, length)) is not None}
     ends = {length: _end(index, grid) for length, index in targets.items()}
-    node_sets = {length: _node_set(end, lengths) for length, end in ends.items() if MIN_LENGTH <= end <= _MAX_NODES}
+    # Numbers beyond any graph's size are hashes or times.
+    node_sets = {length: _node_set(end, lengths) for length, end in ends.items() if MIN_LENGTH <= end <= MAX_LENGTH}
     edges = node_sets.keys() - node_sets.values()
     nodes = tuple(sorted((lengths - edges) | set(node_sets.values()), reverse=True))
     layouts = dict(grid.memo.get(("node sets", nodes), lambda: _runs(nodes, grid)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 FEATURES = frozenset({"x", "pos", "edge_weight", "edge_attr"})  # a value that is not finite is warned of
+SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 class Kind(Enum):

@@ -37,7 +37,6 @@ class Match:
     """Turns rows that have the columns `own` into rows that have those `wanted`. An unseen category becomes 0."""
 
     def __init__(self, own: Columns, wanted: Columns) -> None:
-        self.wanted = wanted
         advice = "If it is empty or mostly text, name it in `--feature-columns`, and not in `--categorical-columns`."
         features = _positions(own.features, wanted.features, "feature", advice)
         categories = _positions([*own.categories], [*wanted.categories], "categorical", "Pass `--categorical-columns`.")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph import EdgeType, Kind, is_pairs_name, offsets_name, validation
-from lightning_scalegnn.graph.attributes import FEATURES
+from lightning_scalegnn.graph.attributes import FEATURES, SPLIT_MASKS
 from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.archives import Arrays, load_npz, map_npz
 from lightning_scalegnn.io.arrays import Lazy, chunks, lazy
@@ -26,7 +26,6 @@ _CSR_KEYS = tuple(f"x_{part}" for part in CSR_PARTS)
 _COUNTS = {"num_users": "user", "num_items": "item"}
 _HELD_OUT = {"val_edge_index": "val_edge_label_index", "test_edge_index": "test_edge_label_index"}
 _INTEGERS = (*_COUNTS, "num_nodes", "x_indices", "x_indptr", "x_shape")
-_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 def read_npz(path: str | os.PathLike) -> Data | HeteroData:
@@ -147,7 +146,7 @@ def _check_dtype(path: Path, name: str, array: np.ndarray) -> None:
         wanted = "integers"
     elif name in (*FEATURES, "x_data", "y") and not _is_real(array):
         wanted = "real numbers"
-    elif name in _SPLIT_MASKS and not (_is_real(array) and _is_binary(array)):
+    elif name in SPLIT_MASKS and not (_is_real(array) and _is_binary(array)):
         wanted = "true or false, or 0 or 1, for each node"
     else:
         return

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends
+from lightning_scalegnn.graph.attributes import SPLIT_MASKS
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import Pairs, PairsKey
@@ -19,7 +20,6 @@ from lightning_scalegnn.sampling.schedule import Schedule
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph, take_in_runs
 
 _HOST = torch.device("cpu")
-_SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 EVERY_NODE = "*"  # as `LocalBatch.seeds`
 
 
@@ -69,7 +69,7 @@ class LocalNodes:
         """Of `train_mask` and its kin, those that are plain masks of these nodes. Neighbourhoods seldom need them."""
         if self.partition.is_in_hop_order and not self.partition.is_whole:
             return []
-        masks = (name for name in self.graph.attributes if name in _SPLIT_MASKS)
+        masks = (name for name in self.graph.attributes if name in SPLIT_MASKS)
         return [name for name in masks if self.graph.node_mask(name) is not None]
 
     def values(self, name: str) -> Tensor:

@@ -72,7 +72,7 @@ class PlainTensors:
         if not self._layouts:
             yield
             return
-        forms = [_form(shard) for _, shard in swapped]
+        before = [(shard.mirrors, shard.shape, shard.stride()) for _, shard in swapped]
         for buffer, shard in swapped:
             buffer.owner._buffers[buffer.name] = shard
         try:
@@ -82,13 +82,13 @@ class PlainTensors:
             for buffer, shard in swapped:
                 if buffer.owner._buffers.get(buffer.name) is shard:
                     buffer.owner._buffers[buffer.name] = buffer.whole
-        for (buffer, shard), (mirrors, shape) in zip(swapped, forms, strict=True):
-            if shard.mirrors is not mirrors or _form(shard)[1] != shape:  # as after `.data =` or `t_()`
+        for (buffer, shard), (mirrors, shape, stride) in zip(swapped, before, strict=True):
+            # A mirror passes on writes, but not `.data =`, `t_()` or a gradient.
+            if shard.mirrors is not mirrors or (shard.shape, shard.stride()) != (shape, stride):
                 buffer.whole.data = whole(shard).detach()
             if shard.requires_grad and shard.is_leaf:
-                buffer.whole.requires_grad_().grad = (
-                    whole(grad) if isinstance(grad := shard.grad, ShardedTensor) else grad
-                )
+                grad = shard.grad
+                buffer.whole.requires_grad_().grad = whole(grad) if isinstance(grad, ShardedTensor) else grad
         for owner in self._module.modules():  # The step may have assigned to a buffer.
             for name, tensor in list(owner._buffers.items()):
                 if type(tensor) is ShardedTensor:
@@ -108,11 +108,6 @@ class PlainTensors:
             if tensor is not None and long_dim(tensor) is not None and not tensor.requires_grad
             if tensor.device == device and not tensor.is_inference()
         }
-
-
-def _form(shard: ShardedTensor) -> tuple[object, object]:
-    """What a mirror does not pass on."""
-    return shard.mirrors, (shard.shape, shard.stride())
 
 
 def _mirrored(buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> ShardedTensor:

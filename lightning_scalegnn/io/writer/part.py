@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lightning_scalegnn.graph import slots_of, validation
+from lightning_scalegnn.graph.attributes import SPLIT_MASKS
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store
@@ -22,7 +23,7 @@ from lightning_scalegnn.io.writer.lists import write_lists
 from lightning_scalegnn.io.writer.records import Records, check_dtype
 from lightning_scalegnn.io.writer.reverses import Reverses
 from lightning_scalegnn.io.writer.sorter import Sorter
-from lightning_scalegnn.io.writer.splits import MASKS, RandomSplit, picked
+from lightning_scalegnn.io.writer.splits import RandomSplit, picked
 from lightning_scalegnn.utils import atomic
 from scalegnn_kernels.jit import index_dtype
 
@@ -76,7 +77,7 @@ class PartWriter:
         sorter = Sorter(self.job.scratch, ("slot",), (0, self.num_nodes - 1))
         with self._bar("Reading nodes", self.num_nodes) as bar:
             for run in filter(None, self.source.nodes):
-                if self.job.split is not None and any(run[name].ndim == 2 for name in MASKS if name in run):
+                if self.job.split is not None and any(run[name].ndim == 2 for name in SPLIT_MASKS if name in run):
                     run, self.has_picked = picked(run, self.job.split), True
                 name, first = next(iter(run.items()))
                 stop = columns.count + len(first)
@@ -112,13 +113,13 @@ class PartWriter:
         return map_array(self.folder, array.name, array.finish())
 
     def write_split(self, split: RandomSplit) -> None:
-        if masks := [name for name in MASKS if name in self.attributes]:
+        if masks := [name for name in SPLIT_MASKS if name in self.attributes]:
             raise ValueError(
                 f"The graph has a split already, in `{masks[0]}`. Drop `--random-split`, or leave a table's split out "
                 "with `--ignore-columns`."
             )
         y = self.node_rows("y")
-        arrays = {name: self._attribute_array(name, "node", torch.bool, ()) for name in MASKS}
+        arrays = {name: self._attribute_array(name, "node", torch.bool, ()) for name in SPLIT_MASKS}
         for run in split.runs(self.num_nodes, y):
             for name, mask in run.items():
                 arrays[name].append(mask)

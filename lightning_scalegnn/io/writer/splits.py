@@ -7,15 +7,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.graph.attributes import SPLIT_MASKS
 from lightning_scalegnn.graph.store.format import spans
 from scalegnn_kernels import mix, permute
-
-MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 def picked(run: dict[str, Tensor], split: int) -> dict[str, Tensor]:
     """A flat mask holds for all splits, as WikiCS's `test_mask` does."""
-    masks = {name: run[name] for name in MASKS if name in run and run[name].ndim == 2}
+    masks = {name: run[name] for name in SPLIT_MASKS if name in run and run[name].ndim == 2}
     for name, mask in masks.items():
         if not 0 <= split < mask.size(1):
             raise ValueError(f"`--split` is {split}, but `{name}` has the splits 0 to {mask.size(1) - 1}. Pass one.")
@@ -30,7 +29,7 @@ class RandomSplit:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if len(self.shares) != len(MASKS) or not (min(self.shares) >= 0 and 0 < sum(self.shares) <= 1 + 1e-9):
+        if len(self.shares) != len(SPLIT_MASKS) or not (min(self.shares) >= 0 and 0 < sum(self.shares) <= 1 + 1e-9):
             raise ValueError(
                 f"`--random-split` is {','.join(f'{share:g}' for share in self.shares)}, but must be three shares "
                 "whose sum is at most 1. Write them as in 0.6,0.2,0.2."
@@ -54,5 +53,6 @@ class RandomSplit:
             places[has_label] = permute(torch.arange(seen, seen + own), count, mix(self.seed % 2**64))
             seen += own
             yield {
-                name: (low <= places) & (places < high) for name, (low, high) in zip(MASKS, pairwise(cuts), strict=True)
+                name: (low <= places) & (places < high)
+                for name, (low, high) in zip(SPLIT_MASKS, pairwise(cuts), strict=True)
             }

@@ -153,10 +153,10 @@ def _as_child(
     prepare()
     try:
         with trainer.strategy._connected(os.getppid()), errors.sent(folder, trainer.global_rank):
-            is_fitting, result = trainer.state.fn == "fit", function(*args, **kwargs)
-            if (
-                is_fitting and trainer.global_rank == 0
-            ):  # The parent's module gets the weights, and what they stand for.
+            is_fitting = trainer.state.fn == "fit"
+            result = function(*args, **kwargs)
+            if is_fitting and trainer.global_rank == 0:
+                # The parent's module gets the weights, and what they stand for.
                 torch.save(schema.entry_of(trainer.lightning_module), folder / _SCHEMA)
             return result
     except trainer.strategy._lightning.utilities.exceptions.SIGTERMException as stop:
