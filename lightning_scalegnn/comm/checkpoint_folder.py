@@ -11,9 +11,10 @@ from lightning_scalegnn.utils.paths import is_real_folder
 
 MAIN = "checkpoint.pt"
 KEY = "scalegnn_tables"  # the main file's entry that names its folder of tables
-_TABLES = re.compile(r"tables-[0-9a-f]{32}")
-_TABLE_FILES = re.compile(r"\.metadata|__\d+_\d+\.distcp")
-_PICKLED_ENTRY = re.compile(f"{KEY}.{{,200}}{_TABLES.pattern}".encode(), re.DOTALL)
+TABLES = re.compile(r"tables-[0-9a-f]{32}")  # that folder's name
+INDEX = ".metadata"
+PIECES = re.compile(r"__\d+_\d+\.distcp")
+_PICKLED_ENTRY = re.compile(f"{KEY}.{{,200}}{TABLES.pattern}".encode(), re.DOTALL)
 
 
 def new_tables_name() -> str:
@@ -61,8 +62,8 @@ def remove_tables(folder: Path, keep: str | None = None) -> None:
 
 
 def _tables(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if _TABLES.fullmatch(path.name) and is_real_folder(path)]
+    return [path for path in folder.iterdir() if TABLES.fullmatch(path.name) and is_real_folder(path)]
 
 
 def _is_table_file(path: Path) -> bool:
-    return bool(_TABLE_FILES.fullmatch(path.name)) and path.is_file()
+    return (path.name == INDEX or bool(PIECES.fullmatch(path.name))) and path.is_file()

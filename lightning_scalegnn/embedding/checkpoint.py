@@ -9,7 +9,6 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self, cast
 
@@ -28,7 +27,8 @@ from lightning_scalegnn.comm.checkpoint import (
     on_rank_zero,
 )
 from lightning_scalegnn.comm.checkpoint_folder import KEY, MAIN
-from lightning_scalegnn.embedding.rows import TableLayout, gathered, ids_in
+from lightning_scalegnn.embedding.rows import TableLayout, gathered
+from lightning_scalegnn.embedding.stored import StoredRows, read_index
 from lightning_scalegnn.graph.store.format import dtype_name
 from lightning_scalegnn.paging import backing
 from lightning_scalegnn.tensor import ShardedTensor
@@ -38,36 +38,6 @@ from lightning_scalegnn.utils.paths import is_real_folder, is_within
 VERSION = 1
 _MARK = "scalegnn_table"
 _CHUNK_BYTES = 64 << 20  # A reader holds one chunk at a time.
-
-
-@dataclass(frozen=True)
-class StoredRows:
-    folder: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def read_into(self, rows: TableLayout, local: Tensor) -> None:
-        self._read(backing(local), rows.own.start)
-        if rows.grid.offloader is not None:
-            rows.grid.offloader.flush(backing(local))
-
-    def whole(self) -> Tensor:
-        out, step = torch.empty(self.shape, dtype=self.dtype), _chunk_rows(self.shape, self.dtype)
-        for start in range(0, len(out), step):
-            slots = range(start, min(start + step, len(out)))
-            out[ids_in(slots, len(out))] = self._read(out.new_empty(len(slots), *self.shape[1:]), start)
-        return out
-
-    def _read(self, local: Tensor, start: int) -> Tensor:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # that no process group is used
-                dcp.load({self.key: _Run(local, start, self.shape[0])}, checkpoint_id=self.folder, no_dist=True)
-        except (OSError, dcp.CheckpointException) as error:
-            raise OSError(
-                f"The tables in {self.folder} are incomplete or damaged. Copy the whole checkpoint."
-            ) from error
-        return local
 
 
 def sharded_bytes(checkpoint: Checkpoint) -> int:
@@ -149,13 +119,25 @@ def opened(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> dict[str
             f"{path} has sharded tables of format {entry['version']}, but this lightning-scalegnn reads up to "
             f"{VERSION}. Upgrade the package."
         )
-    return _replaced(
-        checkpoint,
-        lambda value: isinstance(value, dict) and _MARK in value,
-        lambda mark: StoredRows(
-            Path(path, entry["folder"]), mark[_MARK], tuple(mark["shape"]), getattr(torch, mark["dtype"])
-        ),
-    )
+    if not checkpoint_folder.TABLES.fullmatch(str(entry["folder"])):
+        raise ValueError(
+            f"{path} says that its tables are in {entry['folder']!r}, which is no folder of a checkpoint's own. Use "
+            "another checkpoint."
+        )
+    tensors = read_index(Path(path, entry["folder"]))
+
+    def stored(mark: dict[str, Any]) -> StoredRows:
+        rows = tensors.get(mark[_MARK])
+        if rows is None or (list(rows.shape), dtype_name(rows.dtype)) != (mark["shape"], mark["dtype"]):
+            raise OSError(f"The tables in {path} are not those that its {MAIN} names. Copy the whole checkpoint again.")
+        return rows
+
+    return _replaced(checkpoint, lambda value: isinstance(value, dict) and _MARK in value, stored)
+
+
+def read_whole(value: Any) -> Any:
+    """`value`, with a tensor for each `StoredRows` in it."""
+    return _replaced(value, lambda item: isinstance(item, StoredRows), StoredRows.whole)
 
 
 def export_checkpoint(folder: str | os.PathLike[str], out: str | os.PathLike[str], weights_only: bool = False) -> None:
@@ -174,8 +156,7 @@ def export_checkpoint(folder: str | os.PathLike[str], out: str | os.PathLike[str
     if weights_only:
         checkpoint.pop("optimizer_states", None)
         checkpoint.pop("lr_schedulers", None)
-    plain = _replaced(checkpoint, lambda value: isinstance(value, StoredRows), StoredRows.whole)
-    AtomicCheckpointIO().save_checkpoint(plain, os.fspath(out))
+    AtomicCheckpointIO().save_checkpoint(read_whole(checkpoint), os.fspath(out))
 
 
 def _check_export(folder: Path, out: Path) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_scalegnn.comm import Group, sum_dtype
-from lightning_scalegnn.embedding.checkpoint import StoredRows
 from lightning_scalegnn.embedding.rows import TableLayout, copy_own
+from lightning_scalegnn.embedding.stored import StoredRows
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor import ShardedTensor

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from lightning_scalegnn.comm import Grid, GridShape, World
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import rows as split
-from lightning_scalegnn.embedding.checkpoint import StoredRows
 from lightning_scalegnn.embedding.optimizer import empty_rows, fill
 from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.stored import StoredRows
 from lightning_scalegnn.embedding.table import CurrentBatch, Table
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph import node_sets
