@@ -26,7 +26,7 @@ from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
-from lightning_scalegnn.tensor import functions
+from lightning_scalegnn.tensor import functions, scripted
 from lightning_scalegnn.tensor.interception import is_inside_patch
 from lightning_scalegnn.tensor.rules import autograd
 from lightning_scalegnn.utils.private_names import unsupported
@@ -52,9 +52,19 @@ def patch_autograd() -> None:
     owner = torch.autograd.Function if _IS_APPLY_NATIVE else _SingleLevelFunction
     owner.apply = classmethod(functions.apply)  # type: ignore[attr-defined]
     torch.autograd.backward = autograd.run_backward
+    for name in ("ScriptFunction", "ScriptMethod"):
+        script_class = getattr(torch._C, name)
+        script_class.__call__ = _script_call(script_class.__call__)
     # Only calls with a tensor subclass have this key.
     _OPERATORS.impl("_has_compatible_shallow_copy_type", autograd.may_take_memory, "PythonTLSSnapshot")
     _Probe.apply(torch.zeros(0, device="cpu"))
+
+
+def _script_call(native: Callable[..., Any]) -> Callable[..., Any]:
+    def call(script: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        return scripted.call(native, script, *args, **kwargs)
+
+    return call
 
 
 def patch_stored_applies(module: nn.Module) -> None:

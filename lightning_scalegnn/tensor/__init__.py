@@ -1,6 +1,6 @@
 """The sharded tensor and its rules."""
 
-from lightning_scalegnn.tensor import rules  # The import registers them.
+from lightning_scalegnn.tensor import bypass, rules  # The imports register them.
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.layout import Layout, Runs, Selection
 from lightning_scalegnn.tensor.redistribute import on_rows, shard, share, whole

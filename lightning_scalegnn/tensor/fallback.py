@@ -106,19 +106,4 @@ def writable(tensor: object) -> AbstractContextManager[None]:
     return torch.set_grad_enabled(torch.is_grad_enabled())
 
 
-def _bypassed(operator: TorchFunction, *args: object, **kwargs: object) -> Any:
-    """Code that calls torch's C++ directly, such as `torch.tensor(x)`, arrives below autograd."""
-    with torch.overrides.enable_reentrant_dispatch():
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.requires_grad]
-        # Autograd records the call for the ordinary tensors alone, in place of what is recorded here.
-        if torch.is_grad_enabled() and len({isinstance(tensor, ShardedTensor) for tensor in tensors}) == 2:
-            message = (
-                f"At {callsite()}, compiled code passes a batch's tensor to `{operator}`, where it would lose its "
-                "gradient. Use the Python form of that code, such as the module before `torch.jit.script`."
-            )
-            warnings.warn(message, stacklevel=1)  # TorchScript drops the text of an error.
-            raise RuntimeError(message)
-        return gather_tier(operator, *args, **kwargs)
-
-
-FALLBACKS.update(gather=gather_tier, bypassed=_bypassed)
+FALLBACKS["gather"] = gather_tier

@@ -17,7 +17,7 @@ from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.deferred import Expr, before_write, saving_for_writes
 from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.utils.callsite import frames
+from lightning_scalegnn.utils.callsite import callsite, frames
 from lightning_scalegnn.utils.memory import shares_memory
 
 T = TypeVar("T")
@@ -251,6 +251,11 @@ class ShardedTensor(Tensor):
             return NotImplemented
         if torch._C._functorch.maybe_current_level() is not None:
             raise RuntimeError(_NO_TRANSFORMS)
+        if torch._C._is_tracing():
+            raise RuntimeError(
+                f"At {callsite()}, `torch.jit.trace` records a batch's tensor, so the trace would hold one rank's "
+                "rows. Trace before the run, on ordinary tensors."
+            )
         require_intercepted()
         if torch.is_inference_mode_enabled():
             with outside_inference_mode():

@@ -66,8 +66,9 @@ class ShardedAdjacency(Tensor):
             report_gather(operation_name(func), adj_t.edge_index)
             return adj_t.whole()
 
-        if func.__name__.endswith("_") and not func.__name__.endswith("__") and isinstance(args[0], cls):
-            raise RuntimeError(f"`{func.__name__}` would change a sharded `adj_t` in place. Use its out-of-place form.")
+        name = getattr(func, "__name__", "")
+        if name.endswith("_") and not name.endswith("__") and isinstance(args[0], cls):
+            raise RuntimeError(f"`{name}` would change a sharded `adj_t` in place. Use its out-of-place form.")
         args, kwargs = tree_map_only(ShardedAdjacency, gathered, (args, kwargs))
         has_rows = any(issubclass(kind, ShardedTensor) for kind in types)
         return func(*args, **kwargs) if has_rows else on_whole_tensors(func, *args, **kwargs)

@@ -26,7 +26,7 @@ NAMES = {
     "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
     "_autograd._get_creation_meta "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
-    "_storage_Use_Count _VariableFunctions",
+    "_is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod",
     "torch._ops": "OpOverload",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",

@@ -138,10 +138,3 @@ def test_a_hook_after_accumulation_sees_the_whole_gradient():
         return module
 
     assert_same(on_grid((2, 1, 1), build, graphs.directed()), on_plain_lightning(build, graphs.directed()))
-
-
-def test_compiled_code_that_would_lose_the_gradient_is_refused():
-    script = torch.jit.CompilationUnit("def scaled(rows, factors):\n    return rows * factors\n").scaled
-    x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x.requires_grad_()
-    with pytest.warns(UserWarning, match="would lose its gradient"), pytest.raises(RuntimeError):
-        script(x, torch.ones(FEATURES, requires_grad=True))

@@ -65,6 +65,42 @@ class Scale(torch.autograd.Function):
         return grad * factors**ctx.power, (grad * rows).sum(0), None
 
 
+_SCRIPTS = """
+def swish(h):
+    return h * torch.sigmoid(h)
+
+def blend(h):
+    return 0.5 * h + 0.25 * h.relu()
+
+def affine(h, weight, bias):
+    return (h @ weight + bias).tanh()
+
+def summed(parts: List[Tensor], edges):
+    return torch.zeros_like(parts[0]).index_add(0, edges[1], parts[0][edges[0]] * parts[1][edges[1]])
+
+def doubled(h):
+    return h.mul_(2)
+
+def first(h):
+    return h[:2]
+"""
+
+
+@cache
+def compiled(f, device):
+    """They last for all programs, since TorchScript optimises a function only from its second call on."""
+    unit = torch.jit.CompilationUnit(_SCRIPTS)
+    names = {function.name: function for function in unit.get_functions()}
+    rows = torch.ones(3, f, device=device)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(3)
+        layers = nn.Sequential(nn.Linear(f, f), nn.SiLU()).to(device).requires_grad_(False)
+    names["scripted"] = torch.jit.script(layers)
+    names["traced"] = torch.jit.trace(layers, rows)
+    names["gated"] = torch.jit.trace(lambda h, gate: h * gate.sigmoid() + h.mean(0), (rows, rows))
+    return names
+
+
 def halve(leaf):
     leaf.grad.clamp_(max=0.5).mul_(0.5)
 
@@ -126,6 +162,7 @@ def scope(net, next_batch):
     names |= {"net": net, "Reverse": Reverse, "Scale": Scale, "halve": halve, "inferred": inferred}
     names |= {name: partial(getattr(torch, name), device=net.q.device) for name in ("arange", "ones", "tensor")}
     names |= dict(net.named_children()) | dict(net.named_parameters(recurse=False))
+    names |= compiled(f, net.q.device)
     names["keep"] = lambda tensor: names.update(v19=tensor) or tensor
     names["fresh"] = lambda: variables_of(next_batch())
     return names | names["fresh"]()

@@ -44,6 +44,8 @@ torch.autograd.grad({G}.square().sum(), {G2}, retain_graph=True)[0] | {G}.grad *
 torch.autograd.grad({G}.tanh().sum(), {G2}, create_graph=True)[0] | inferred(gat, {H}, {E}) | inferred(gcn, {H}, {E})
 top({H}, {E}) | {H}[{E}[1]] | wide(torch.cat([{H}[{E}[0]], {T}, {H2}[{E}[1]]], 1)) | {H}[{E}[0]] * {T}
 utils.scatter({T} * {H}[{E}[0]], {E}[1], 0, n, 'max') | utils.softmax({T} + {H}[{E}[0]], {E}[1], num_nodes=n)
+swish({A}) | blend({A}) | affine({H}, p, b) | summed([{H}, {H2}], {E}) | first({A}) | scripted({H}) | traced({H})
+gated({H}, {H2})
 """)
 EXPRESSIONS += ["{M}({H}, {E}, {T}, lambda i, j, t, index: {m})"] * 12
 
@@ -54,7 +56,7 @@ lin(@) | lin(@).relu_() | wide(torch.cat([@, @, @], -1)) | wide(torch.cat([j, t,
 torch.where(@ > 0.123, @, @) | (@.unsqueeze(1) * @.unsqueeze(2)).mean(1) | (@ * @[:, :1]) | @.view(-1, 1, f).flatten(1)
 (@ * utils.softmax(@.mean(-1), index, num_nodes=n).view(-1, 1)) | utils.softmax(@, index, num_nodes=n)
 @.mul(2).add_(1) | utils.scatter(@, index, 0, n, 'mean')[index] | bn(@) | (@ - @.mean(0)) | @.softmax(0)
-keep(@) | keep(@)
+keep(@) | keep(@) | swish(@)
 """)
 
 STATEMENTS = _split("""
@@ -75,7 +77,7 @@ old = {A}.data; {A}.data = old + 1; {A}.data = old | emb.weight.data = emb.weigh
 emb.weight.data[{k}] = 0.5 | nn.init.zeros_(emb.weight[{k}]) | with torch.no_grad(): emb.weight.mul_(0.5)
 with torch.no_grad(): emb.weight[y] += 1 | with torch.no_grad(): lin.weight.mul_(0.5); b.add_(1)
 with torch.no_grad(): gcn.lin.weight.mul_(0.5); gcn.bias.add_(1); ln.weight.add_(1)
-del {v} | del {v} | del {v} | globals().update(fresh())
+doubled({A}) | del {v} | del {v} | del {v} | globals().update(fresh())
 """)
 
 # With a second node type: `u` has its features, and `g` the edges from it to the first.
