@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import ParamSpec
 
 from lightning.pytorch.profilers import Profiler
@@ -18,12 +18,13 @@ _NOTHING = nullcontext()
 @dataclass
 class Phases:
     profiler: Profiler | None = None
+    _depths: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, name: str) -> AbstractContextManager[object]:
         # A profiler keeps one clock for each name, and this package's threads run beside the step.
         if self.profiler is None or threading.current_thread().name.startswith("scalegnn"):
             return _NOTHING
-        return self.profiler.profile(f"[ScaleGNN]{name}")
+        return self._timing(self.profiler, name)
 
     def timed(self, name: str, kernel: Callable[P, Tensor], *args: P.args, **kwargs: P.kwargs) -> Tensor:
         """Call `kernel`. Its backward counts under the same name."""
@@ -32,9 +33,28 @@ class Phases:
         with self(name):
             out = kernel(*args, **kwargs)
         if out.grad_fn is not None:
-            out.grad_fn.register_prehook(lambda *_: profiler.start(f"[ScaleGNN]{name}"))
-            out.grad_fn.register_hook(lambda *_: profiler.stop(f"[ScaleGNN]{name}"))
+            out.grad_fn.register_prehook(lambda *_: self._start(profiler, name))
+            out.grad_fn.register_hook(lambda *_: self._stop(profiler, name))
         return out
+
+    @contextmanager
+    def _timing(self, profiler: Profiler, name: str) -> Iterator[None]:
+        self._start(profiler, name)
+        try:
+            yield
+        finally:
+            self._stop(profiler, name)
+
+    def _start(self, profiler: Profiler, name: str) -> None:
+        """A phase may be entered again from within. Only the outermost entry runs the clock."""
+        self._depths[name] += 1
+        if self._depths[name] == 1:
+            profiler.start(f"[ScaleGNN]{name}")
+
+    def _stop(self, profiler: Profiler, name: str) -> None:
+        self._depths[name] -= 1
+        if self._depths[name] == 0:
+            profiler.stop(f"[ScaleGNN]{name}")
 
 
 def add_traffic_to_summary(profiler: Profiler, sent: Counter[str], rank: int) -> None:
