@@ -135,6 +135,12 @@ def opened(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> dict[str
     return _replaced(checkpoint, lambda value: isinstance(value, dict) and _MARK in value, stored)
 
 
+def opened_for_run(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> dict[str, Any]:
+    """As `opened`, but what callbacks and hooks saved is read now: they expect tensors."""
+    entries = opened(checkpoint, path).items()
+    return {key: value if key in ("state_dict", "optimizer_states") else read_whole(value) for key, value in entries}
+
+
 def read_whole(value: Any) -> Any:
     """`value`, with a tensor for each `StoredRows` in it."""
     return _replaced(value, lambda item: isinstance(item, StoredRows), StoredRows.whole)

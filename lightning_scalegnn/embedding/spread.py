@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -10,16 +11,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.embedding.rows import TableLayout
-from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, TorchFunction, on_rows
-from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode, writes_in_place
+from lightning_scalegnn.tensor import Layout, NoRule, Route, ShardedTensor, TorchFunction, on_rows
+from lightning_scalegnn.tensor.rules.registry import functions
+from lightning_scalegnn.tensor.sharded import RULES, operands, outside_inference_mode, writes_in_place
 from lightning_scalegnn.utils.callsite import callsite
 
 _LOOKUPS = {Tensor.__getitem__, Tensor.index_select, torch.index_select, F.embedding}
 _OF_AUTOGRAD = {torch.autograd.grad, Tensor.data.__set__, Tensor.grad.__set__}  # type: ignore[attr-defined, union-attr]
+_KEEP_SPARSE = {*functions("clone data detach")}
+_OF_ENTRIES = {*functions("_indices _nnz _values indices is_coalesced sparse_mask values")}
 
 
 class SpreadTensor(ShardedTensor):
     """It stays where it is until it meets something of one replica's. Then it moves to the batch's grid."""
+
+    entries: Tensor | None = None  # this rank's part of the sparse gradient that this is the dense form of
 
     def operand(self) -> ShardedTensor:
         like = _of_batch(self.rows)
@@ -38,6 +44,9 @@ class SpreadTensor(ShardedTensor):
     ) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if sparse := [tensor for tensor in tensors if isinstance(tensor, SpreadTensor) and tensor.is_sparse]:
+            with suppress(NoRule):
+                return _of_sparse(func, sparse[0], args, kwargs)
         others = [tensor for tensor in tensors if not isinstance(tensor, SpreadTensor)]
         if others and func not in _OF_AUTOGRAD and not isinstance(written_by(func, args, kwargs), SpreadTensor):
             own = next(tensor for tensor in tensors if isinstance(tensor, SpreadTensor))
@@ -45,6 +54,32 @@ class SpreadTensor(ShardedTensor):
                 if not _suit_all_ranks(func, others, own.rows):
                     return func(*operands(tuple(args)), **operands(kwargs))
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def sparse_gradient(dense: SpreadTensor, entries: Tensor | None) -> SpreadTensor:
+    """It says that it is sparse, so that code takes the branch that it takes on one device."""
+    vars(dense).update(is_sparse=True, layout=torch.sparse_coo, entries=entries)
+    return dense
+
+
+def _of_sparse(func: TorchFunction, gradient: SpreadTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Raises `NoRule` for what the dense form answers as well."""
+    if func in _OF_ENTRIES:
+        raise RuntimeError(
+            f"At {callsite()}, `{func.__name__}` asks for the entries of a sharded table's sparse gradient, but they "
+            "lie on all ranks. Use `.to_dense()`, build the table without `sparse=True`, or pass `shard_tables=False`."
+        )
+    if func is Tensor.to_dense:
+        return func(gradient.alias().clone(), *args[1:], **kwargs)
+    if func is Tensor.coalesce:
+        return gradient
+    if func is Tensor.zero_ and gradient.entries is not None:
+        gradient.entries.zero_()  # It then lists no rows, so a sparse optimizer moves none.
+        return gradient
+    if func in _KEEP_SPARSE:
+        entries = None if func in (Tensor.clone, torch.clone) else gradient.entries
+        return sparse_gradient(RULES[func](func, *args, **kwargs), entries)
+    raise NoRule
 
 
 def _of_batch(rows: Layout) -> Layout:

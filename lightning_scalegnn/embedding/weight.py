@@ -1,6 +1,6 @@
 """What a module sees as the weight of a sharded table: a sharded tensor that is a parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_scalegnn.batch.attributes import NODE_IDS
 from lightning_scalegnn.embedding.rows import gathered
-from lightning_scalegnn.embedding.spread import SpreadTensor, written_by
+from lightning_scalegnn.embedding.spread import SpreadTensor, sparse_gradient, written_by
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
@@ -17,7 +17,7 @@ from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode
+from lightning_scalegnn.tensor.sharded import RULES, operands, outside_inference_mode
 
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
 _FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
@@ -40,6 +40,7 @@ class TableWeight(SpreadTensor):
 
     _is_param = True  # for `isinstance(weight, nn.Parameter)`
     table: Table
+    emptied: Tensor | None = None  # what the user's parameter was before it became this, without its values
 
     @staticmethod
     def __new__(cls, table: Table) -> Self:
@@ -112,6 +113,10 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
     if func in _CASTS and not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         if func(probe := table.local.new_empty(0), *args, **kwargs) is probe:
             return first
+    elif func == Tensor.grad.__get__ and getattr(table.local.grad, "is_sparse", False):  # type: ignore[union-attr]
+        return sparse_gradient(RULES[func](func, first), table.local.grad)
+    elif func is Tensor.register_hook:
+        return _register_hook(first, *args, **kwargs)
     elif func in _FILLS and kwargs.get("generator") is None:
         table.fill(lambda run: func(run, *args, **kwargs))
         return first
@@ -121,6 +126,14 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
         if isinstance(key, int | slice) and not torch.is_grad_enabled():
             return first.detach()[key]  # No need to move all rows for these.
     raise NoRule
+
+
+def _register_hook(weight: TableWeight, hook: Callable[[Tensor], Any]) -> object:
+    def hooked(grad: SpreadTensor) -> object:
+        is_sparse = grad.pending is not None  # Only then has its dense form yet to be made.
+        return hook(sparse_gradient(grad, None) if is_sparse else grad)
+
+    return RULES[Tensor.register_hook](Tensor.register_hook, weight, hooked)
 
 
 def _require_own_gradients(inputs: Sequence[Tensor]) -> None:

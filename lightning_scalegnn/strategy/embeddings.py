@@ -1,64 +1,63 @@
-"""Shards a module's embedding tables for the length of a run."""
+"""Shards a module's embedding tables for the length of a run.
+
+The user's parameter itself becomes the sharded weight, so every list, optimizer and callback that holds it stays right.
+"""
 
 import copy
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn.comm import Grid, GridShape, World
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.comm import Grid, GridShape, RunContext, World
+from lightning_scalegnn.embedding import identity
 from lightning_scalegnn.embedding import rows as split
-from lightning_scalegnn.embedding.optimizer import empty_rows, fill
+from lightning_scalegnn.embedding.checkpoint import read_whole
+from lightning_scalegnn.embedding.optimizer import empty_rows, fill, shard_state
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.embedding.stored import StoredRows
 from lightning_scalegnn.embedding.table import CurrentBatch, Table
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph import node_sets
-from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.paging import Offloader, Paged
-from lightning_scalegnn.sampling import WalkSampler
-from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.strategy import table_choice
+from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.strategy.table_choice import LARGE, exists_only_in_shards
+from lightning_scalegnn.utils.randomness import RandomStream
+from lightning_scalegnn.utils.units import format_bytes
 
-LARGE = 64 << 20
 _COPIES = 12  # A table, its gradient and Adam's moments stay in fast memory only within a third of the budget.
-# Their step for one weight depends on the others.
-_WHOLE_OPTIMIZERS = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
-_ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD SparseAdam"
-_Holders = list[tuple[nn.Module, str]]  # where the module holds a weight, more than once if it is tied
 _Batch = Callable[[], CurrentBatch]
 
 
-class _Sharded(NamedTuple):
-    table: Table
-    original: Tensor  # the module's own parameter, emptied; or one on the `meta` device
-    holders: _Holders
-    is_blank: bool
+class _Planned(NamedTuple):
+    name: str
+    weight: Tensor
+    rows: TableLayout
+    batch: _Batch
 
 
 class Tables:
     def __init__(self, is_enabled: bool) -> None:
         self.is_enabled = is_enabled
-        self._sharded: list[_Sharded] = []
-        self._is_running = False
+        self._module = nn.Module()  # of the latest run
+        self._weights: list[TableWeight] = []
+        self._waiting: list[_Planned] = []  # whole until the optimizers are known
+        self._blank: list[TableWeight] = []
+        self._is_running = self._hands_over = False
         self._restored: dict[int, Tensor | StoredRows] = {}  # by the id of a parameter that cannot take them yet
 
     def __reduce__(self) -> tuple[object, ...]:
         return Tables, (self.is_enabled,)
 
     def __iter__(self) -> Iterator[Table]:
-        return (sharded.table for sharded in self._sharded)
+        return (weight.table for weight in self._weights)
 
     def __bool__(self) -> bool:
-        return bool(self._sharded)
-
-    # A run
+        return bool(self._weights)
 
     def loadable(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         """`state` for `load_state_dict`. What a table will take once it is sharded is set aside."""
@@ -67,7 +66,8 @@ class Tables:
             value = state.get(name)
             if value is None:
                 continue
-            if isinstance(value, StoredRows) or parameter.is_meta or isinstance(parameter, TableWeight):
+            is_for_later = isinstance(value, StoredRows) and not self._is_running
+            if is_for_later or exists_only_in_shards(parameter):
                 if tuple(value.shape) != tuple(parameter.shape):
                     raise ValueError(
                         f"`{name}` has shape {list(parameter.shape)}, but {list(value.shape)} in the checkpoint."
@@ -77,191 +77,141 @@ class Tables:
                 else:
                     self._restored[id(parameter)] = value
                 state[name] = parameter.detach()
-        return state
+        return read_whole(state)
 
     def shard(self, trainer: Trainer, world: World, offloader: Offloader | None, batch: _Batch) -> None:
-        """Collective."""
-        module, self._sharded, grids = trainer.lightning_module, [], {}
-        callbacks = vars(trainer)["callbacks"]
-        averages = any("WeightAveraging" in base.__name__ for c in callbacks for base in type(c).__mro__)
-        chosen = {id(weight): (name, weight) for name, weight in self._chosen(module, _node_counts(trainer), averages)}
-        shapes = [(name, tuple(weight.shape)) for name, weight in chosen.values()]
+        """Shard the tables that exist in no other form. The others wait for `shard_waiting`. Collective."""
+        self._module, self._weights, self._waiting, self._blank = trainer.lightning_module, [], [], []
+        self._is_running, self._hands_over = True, False
+        chosen = table_choice.candidates(trainer, self.is_enabled, self._restored)
+        shapes = [(name, tuple(weight.shape), exists_only_in_shards(weight)) for name, weight in chosen]
         if not world.everyone.agree(repr(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
-        for name, weight in chosen.values():
+        grids = {}
+        for name, weight in chosen:
             is_cold = offloader is not None and _COPIES * weight.nbytes / world.size > offloader.budget
             if is_cold not in grids:
                 grids[is_cold] = Grid(world, GridShape(world.size), offloader if is_cold else None)
-            holders = [(m, key) for m in module.modules() for key, p in m._parameters.items() if p is weight]
-            self._sharded.append(self._split(name, weight, TableLayout(grids[is_cold], len(weight)), holders, batch))
-        self._restored, self._is_running = {}, True
-        self._show(TableWeight)
+            planned = _Planned(name, weight, TableLayout(grids[is_cold], len(weight)), batch)
+            if exists_only_in_shards(weight):
+                self._split(planned)
+            else:
+                self._waiting.append(planned)
+        waiting = {id(planned.weight) for planned in self._waiting}
+        for parameter in self._module.parameters():
+            if id(parameter) not in waiting:
+                self._load_whole(parameter)
 
-    def initialise(self) -> None:
-        """Those that were built on the `meta` device, as their layer would."""
-        for _, _, holders, is_blank in self._sharded:
-            if is_blank:
-                layer = next(layer for layer, _ in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
-                layer.reset_parameters()
-
-    @contextmanager
-    def as_local(self) -> Iterator[None]:
-        """For moving the module and for making its optimizers, the weights are this rank's rows."""
-        self._show(lambda table: table.local)
-        try:
-            yield
-        finally:
-            self._show(TableWeight)
-
-    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
-        for optimizer, (table, original, *_) in ((o, sharded) for o in optimizers for sharded in self._sharded):
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            reason = None
-            if any(parameter is original for parameter in parameters):
-                reason = "was given it before the run began. Call `self.parameters()` in `configure_optimizers`"
-            elif isinstance(optimizer, _WHOLE_OPTIMIZERS) and any(parameter is table.local for parameter in parameters):
-                reason = "needs all of it at once. Use another optimizer" if table.rows.group.size > 1 else None
-            if reason:
-                raise ValueError(
-                    f"The table `{table.name}` is sharded, but {type(optimizer).__name__} {reason}, or pass "
-                    "`shard_tables=False`."
+    def require_room_for_handover(self, memory: float) -> None:
+        """For a `fit` whose ranks end with it. Rank 0 will hand each table to the process that started them."""
+        for table in self:
+            if (needed := 2 * table.shape.numel() * table.local.itemsize) > memory:
+                raise MemoryError(
+                    f"The trained table `{table.name}` would be lost: forked or spawned ranks end with `fit`, and "
+                    f"handing it to this process needs {format_bytes(needed)}, but a rank has {format_bytes(memory)}. "
+                    'Train from a script with `start_method="popen"`, whose ranks keep their rows.'
                 )
-            is_split = table.rows.group.size > 1 and any(parameter is table.local for parameter in parameters)
-            if is_split and not _is_elementwise(optimizer):
-                warnings.warn(
-                    f"{type(optimizer).__name__} gets only each rank's own rows of the table `{table.name}`. That is "
-                    "exact if it updates each row by itself. If it takes a norm of a whole parameter or gradient, as "
-                    "LARS, LAMB and SAM do, pass `shard_tables=False`.",
-                    stacklevel=1,
-                )
+        self._hands_over = True
 
-    def restore(self, is_in_step: bool, handover: float | None) -> None:
+    def initialise(self, world: World, strict: bool) -> None:
+        """Those that were built on the `meta` device, as their layer would. An optimizer may copy them. Collective."""
+        if not self._blank:
+            return
+        Generators(world.device).align(world.everyone)
+        world.start_run(RunContext(strict=strict, random=RandomStream(torch.initial_seed())))
+        for weight in self._blank:
+            holders = [layer for layer, _, parameter in _parameters(self._module) if parameter is weight]
+            next(layer for layer in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag)).reset_parameters()
+        self._blank = []
+
+    def left_in_place(self) -> AbstractContextManager[None]:
+        """While the module moves to its device, where a table that is still whole may not fit."""
+        large = [p.weight for p in self._waiting if p.weight.nbytes > LARGE or p.rows.grid.offloader is not None]
+        return _shown(self._module, {id(weight): None for weight in (*self._weights, *large)})
+
+    def shard_waiting(self, optimizers: list[Optimizer]) -> None:
+        """Collective."""
+        waiting, self._waiting = self._waiting, []
+        for planned in waiting:
+            name, weight, rows, _ = planned
+            allowed = table_choice.optimizers_allow(name, weight, optimizers)
+            if rows.group.all_reduce_ints([allowed], "min")[0]:
+                sharded = self._split(planned)
+                for optimizer in optimizers:
+                    shard_state(optimizer, sharded)
+            else:
+                self._load_whole(weight)
+                weight.data = weight.data.to(rows.grid.device)
+
+    def as_local(self) -> AbstractContextManager[None]:
+        """For moving the module to the host, the weights are this rank's rows."""
+        return _shown(self._module, {id(weight): weight.table.local for weight in self._weights})
+
+    def restore(self, is_in_step: bool, is_ending: bool) -> None:
         """A table that was whole is whole again. One from `meta` stays sharded, as it may fit nowhere.
 
         Args:
             is_in_step: Whether the ranks can still communicate.
-            handover: If they are about to end, the memory in which rank 0 may hand a table over.
+            is_ending: Whether they are about to end. Only after a `fit` does their parent take any weights.
         """
         self._is_running = False
-        for sharded in list(self._sharded):
-            table, original, holders, _ = sharded
+        weights, self._weights = self._weights, []
+        for weight in weights:
+            table, was_meta = weight.table, identity.emptied(weight).is_meta
             table.forget_rows()
             table.mirrors, table.local.grad = [], None
             is_alone = table.rows.group.size == 1
-            fits = handover is not None and 2 * original.nbytes <= handover
-            has_room = not original.is_meta or fits or (is_alone and not isinstance(table.local, Paged))
+            has_room = not was_meta or self._hands_over or (is_alone and not isinstance(table.local, Paged))
             if has_room and (is_in_step or is_alone):
-                whole = split.gathered(table.local, table.rows, everywhere=not (fits and original.is_meta))
-                if whole is not None and original.is_meta:
-                    original = nn.Parameter(whole, original.requires_grad)
-                elif whole is not None:
-                    original.data = whole
-            elif handover is None:
-                continue
-            elif table.rows.group.rank == 0:
-                warnings.warn(
-                    f"The table `{table.name}` ends with the ranks. Only a checkpoint keeps it.", stacklevel=1
-                )
-            self._sharded = [other for other in self._sharded if other is not sharded]
-            for layer, key in holders:
-                layer._parameters[key] = original  # type: ignore[assignment]
+                is_for_parent = was_meta and is_ending
+                identity.make_ordinary(weight, split.gathered(table.local, table.rows, everywhere=not is_for_parent))
+            elif is_ending:
+                identity.make_ordinary(weight, None)
+            else:
+                self._weights.append(weight)
 
-    # Steps
-
-    def before_optimizer_step(self) -> None:
-        for table in self:
-            table.forget_rows()
-            before_write(table.local)
-
-    def update_views(self) -> None:
-        """Collective."""
-        for table in self:
-            table.update_views()
-
-    def _chosen(self, module: nn.Module, node_counts: Collection[int], averages: bool) -> Iterator[tuple[str, Tensor]]:
-        for name, layer in module.named_modules():
-            weight = layer._parameters.get("weight") if isinstance(layer, nn.Embedding | nn.EmbeddingBag) else None
-            if weight is None or is_lazy(weight):
-                continue
-            must = weight.is_meta or isinstance(weight, TableWeight) or id(weight) in self._restored
-            obstacles = {
-                "`shard_tables=False`": not self.is_enabled,
-                "`max_norm`": layer.max_norm is not None,
-                "`scale_grad_by_freq`": layer.scale_grad_by_freq,
-                "a callback that averages weights": averages,
-            }
-            obstacle = next((what for what, holds in obstacles.items() if holds), None)
-            if must and obstacle:
-                raise ValueError(f"The table `{name}` exists only in shards, which {obstacle} rules out. Drop that.")
-            if must or (not obstacle and (len(weight) in node_counts or weight.nbytes > LARGE)):
-                yield name, weight
-            elif weight.nbytes > LARGE and self.is_enabled:
-                warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
-
-    def _split(self, name: str, weight: Tensor, rows: TableLayout, holders: _Holders, batch: _Batch) -> _Sharded:
-        local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.get(id(weight))
+    def _split(self, planned: _Planned) -> TableWeight:
+        name, weight, rows, batch = planned
+        local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.pop(id(weight), None)
+        is_blank = stored is None and weight.is_meta
         if stored is not None:
             fill(local, rows, stored)
         elif isinstance(weight, TableWeight):
             if weight.table.rows.own != rows.own:
                 raise ValueError(f"The table `{name}` was sharded over other ranks. Resume from a checkpoint instead.")
             local.copy_(weight.table.local.detach())
-        elif not weight.is_meta:
+        elif not is_blank:
             split.scatter(weight, rows, local)
-        table = Table(name, nn.Parameter(local, weight.requires_grad), rows, batch)
-        table.local.table_rows = rows  # type: ignore[attr-defined]
-        is_blank = weight.is_meta and stored is None
-        if not isinstance(weight, TableWeight):
-            for hook in (weight._backward_hooks or {}).values():
-                TableWeight(table).register_hook(hook)
-            for hook in (weight._post_accumulate_grad_hooks or {}).values():
-                TableWeight(table).register_post_accumulate_grad_hook(hook)
-        if isinstance(weight, TableWeight):
-            weight = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)
-        elif not weight.is_meta:
-            weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:], device="cpu"), None
-        return _Sharded(table, weight, holders, is_blank)
+        sharded = identity.make_sharded(weight, Table(name, nn.Parameter(local, weight.requires_grad), rows, batch))
+        self._weights.append(sharded)
+        if is_blank:
+            self._blank.append(sharded)
+        return sharded
 
-    def _show(self, form: Callable[[Table], Tensor]) -> None:
-        for table, _, holders, _ in self._sharded:
-            shown = form(table)
-            for layer, key in holders:
-                layer._parameters[key] = shown  # type: ignore[assignment]
+    def _load_whole(self, parameter: Tensor) -> None:
+        if (stored := self._restored.pop(id(parameter), None)) is not None:
+            parameter.detach().copy_(read_whole(stored))
+
+
+def meta_hidden(module: nn.Module | None) -> AbstractContextManager[None]:
+    """Lightning ends a run by moving the module to the host, which fails for a weight without values."""
+    module = nn.Module() if module is None else module
+    return _shown(module, {id(parameter): None for parameter in module.parameters() if parameter.is_meta})
 
 
 @contextmanager
-def meta_hidden(module: nn.Module | None) -> Iterator[None]:
-    """Lightning ends a run by moving the module to the host, which fails for a weight without values."""
-    layers = () if module is None else module.modules()
-    blank = [(layer, key, p) for layer in layers for key, p in layer._parameters.items() if p is not None and p.is_meta]
-    for layer, key, _ in blank:
-        layer._parameters[key] = None
+def _shown(module: nn.Module, stand_ins: dict[int, Any]) -> Iterator[None]:
+    """The module holds these in place of the parameters with those ids."""
+    places = [(layer, key, parameter) for layer, key, parameter in _parameters(module) if id(parameter) in stand_ins]
+    for layer, key, parameter in places:
+        layer._parameters[key] = stand_ins[id(parameter)]
     try:
         yield
     finally:
-        for layer, key, parameter in blank:
+        for layer, key, parameter in places:
             layer._parameters[key] = parameter
 
 
-def _node_counts(trainer: Trainer) -> set[int]:
-    """The numbers of rows that mean "one for each node", as far as the Trainer's data tells before it is loaded."""
-    loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
-    counts = set()
-    sampler: object
-    for data in (vars(trainer).get("datamodule"), *(loop._data_source.instance for loop in loops)):
-        if isinstance(data, Loader):
-            graph, sampler = data.source.graph, data.source
-        elif isinstance(data, ScaleGNNDataModule):
-            graph, sampler = data._graph, data._walker
-        else:
-            continue
-        counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
-        if isinstance(sampler, WalkSampler):
-            counts.add(sampler.num_ids)
-    return counts - {0}
-
-
-def _is_elementwise(optimizer: Optimizer) -> bool:
-    """Whether its step is one of torch's own that are."""
-    owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
-    return owner.__module__.startswith("torch.optim") and owner.__name__ in _ELEMENTWISE.split()
+def _parameters(module: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter | None]]:
+    """A tied one comes once for each of its places."""
+    return [(layer, key, parameter) for layer in module.modules() for key, parameter in layer._parameters.items()]

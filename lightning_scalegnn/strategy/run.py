@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.embedding import optimizer
+from lightning_scalegnn.embedding import optimizer, stepping
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
@@ -140,10 +140,11 @@ class Run:
     def close(self) -> None:
         self._undo.close()
 
-    def clip_tables(self) -> None:
+    def step_tables(self) -> None:
         plugin, by_norm = self._trainer.precision_plugin, partial(optimizer.clip_by_norm, self.world.everyone)
         self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
         self._undo.enter_context(replaced(plugin, "clip_grad_by_value", optimizer.clip_by_value))
+        self._undo.enter_context(stepping.own_rows_stepped(self._trainer.optimizers, getattr(plugin, "scaler", None)))
 
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""

@@ -29,13 +29,14 @@ from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
+from lightning_scalegnn.strategy.embeddings import Tables, meta_hidden
 from lightning_scalegnn.strategy.grids import Budget, GridOptions, GridPool
 from lightning_scalegnn.strategy.launch import descriptors, environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.run import Run, RunOptions
+from lightning_scalegnn.strategy.table_choice import LARGE
 from lightning_scalegnn.utils.randomness import RandomStream
 
 T = TypeVar("T")
@@ -205,25 +206,31 @@ class ScaleGNNStrategy(packages.EitherLightning):
         pool.start_run()
         self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
         tables.shard(trainer, pool.world, pool.offloader, lambda: pool.current_batch(self._training))
-        with tables.as_local():
-            super().setup(trainer)
-        tables.check_optimizers(self.optimizers if trainer.training else [])
+        if isinstance(self._launcher, launchers.ChildLauncher) and trainer.state.fn == "fit":
+            tables.require_room_for_handover(pool.world.hosts.memory)
+        tables.initialise(pool.world, self._run_options.strict)
+        super().setup(trainer)
+        tables.shard_waiting([])  # This call of the Trainer may have no optimizers.
         resumed = self._resumed if trainer.training else None
         self._run = Run(trainer, self._lightning, pool, self._run_options, self._replicas, resumed)
         if tables:
-            tables.initialise()
-            self._run.clip_tables()
+            self._run.step_tables()
         self._run.report.tables(tables)
         trainer.predict_loop._return_predictions |= self._returns_predictions
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        self.model.to(self.root_device)
+        with self._tables.left_in_place():
+            self.model.to(self.root_device)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        self._tables.shard_waiting(self.optimizers)
 
     def teardown(self) -> None:
-        if self._tables and self._pool is not None:
+        if self._tables:
             is_ending = isinstance(self._launcher, launchers.ChildLauncher)
-            self._tables.restore(not self._is_cut_off, self._pool.world.hosts.memory if is_ending else None)
+            self._tables.restore(not self._is_cut_off, is_ending)
         if self._watch is not None:
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
@@ -319,16 +326,14 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 # A bare `loss.backward()` gives each replica its own gradient. Averaging twice changes nothing.
                 average_gradients(self._parameters(), self._replicas())
             self._averaged = False
-            self._tables.before_optimizer_step()
             if self._tables and getattr(self.precision_plugin, "scaler", None) is not None:
                 table_state.share_overflow(self._everyone, optimizer)
             # A gradient scaler must be told when there is nothing to unscale.
-            has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
-            return None if self._skipped and not has_gradients else loss
+            if self._skipped and all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+                return None
+            return loss
 
-        result = super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
-        self._tables.update_views()
-        return result
+        return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
 
     def _parameters(self) -> list[Tensor]:
         """Those that every rank holds: the module's, and any others that its optimizers train."""
@@ -375,9 +380,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
-
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
         if self._watch is not None:
             self._watch.require_sound_device()
@@ -412,7 +414,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if table_files.is_sharded(checkpoint_path):
             main = super().load_checkpoint(os.path.join(checkpoint_path, table_files.MAIN), *args, **kwargs)
-            checkpoint = table_files.opened(main, checkpoint_path)
+            checkpoint = table_files.opened_for_run(main, checkpoint_path)
         else:
             checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         self._resumed = checkpoints.read_entry(checkpoint, checkpoint_path)

@@ -133,17 +133,3 @@ def test_lr_find_leaves_no_trial_step_in_a_table(tmp_path):
         return torch.equal(module.table.weight, before)
 
     assert ranks.run(2, weights) == [True, True]
-
-
-def test_an_optimizer_that_may_not_be_elementwise_gets_a_warning():
-    class Lars(torch.optim.SGD):
-        def step(self, closure):
-            return super().step(closure)
-
-    def fit():
-        module = Embedded()
-        module.configure_optimizers = lambda: Lars(module.parameters(), 0.1)
-        with pytest.warns(UserWarning, match="Lars gets only each rank's own rows of the table `table`"):
-            trainer_on((2, 1, 1), max_steps=1).fit(module, ScaleGNNDataModule(graphs.directed()))
-
-    ranks.run(2, fit)
