@@ -10,6 +10,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import EdgeType, NodeKey, offsets_name
 from lightning_scalegnn.ranking import rank_links
@@ -83,7 +84,10 @@ class _LinkPredictor(ReadyMade):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         is_clipped_in_amp = self.trainer.gradient_clip_val and self.trainer.precision.endswith("mixed")
-        may_fuse = not is_clipped_in_amp and all(type(parameter) is nn.Parameter for parameter in self.parameters())
+        tables = getattr(self.trainer.strategy, "_tables", None)
+        is_offloaded = tables is not None and tables.are_offloaded  # The fused step would load all rows at once.
+        is_ordinary = all(type(parameter) in (nn.Parameter, TableWeight) for parameter in self.parameters())
+        may_fuse = is_ordinary and not is_clipped_in_amp and not is_offloaded
         # One pass over a table is several times faster than Adam's usual seven.
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], fused=may_fuse)
 

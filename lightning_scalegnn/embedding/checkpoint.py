@@ -95,6 +95,7 @@ def _write_tables(runs: dict[str, "_Run"], folder: Path, path: str | Path, every
 
 def _publish(main: Checkpoint, tables: str, workspace: atomic.Workspace) -> None:
     new, target = workspace.new, workspace.target
+    _require_all_rows(new / tables)
     AtomicCheckpointIO().save_checkpoint(main, new / MAIN)
     _check_place(target)
     if not is_real_folder(target):  # A link is replaced like a file, so the checkpoint that it leads to stays.
@@ -103,6 +104,17 @@ def _publish(main: Checkpoint, tables: str, workspace: atomic.Workspace) -> None
     atomic.publish(new / tables, target / tables)
     atomic.publish(new / MAIN, target / MAIN)
     checkpoint_folder.remove_tables(target, keep=tables)
+
+
+def _require_all_rows(tables: Path) -> None:
+    """Before an earlier checkpoint is replaced. On a disk of each host's own, every rank's write succeeds."""
+    try:
+        read_index(tables)
+    except OSError as error:
+        raise OSError(
+            "rank 0 does not find the rows that the other ranks wrote. Save to a file system that all hosts share, or "
+            "pass `sharded_checkpoints=False`"
+        ) from error
 
 
 def is_sharded(path: object) -> bool:

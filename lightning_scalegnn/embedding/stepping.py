@@ -82,15 +82,14 @@ class _Steps:
 
     def before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self._update.close()  # An earlier update may have raised.
-        weights = [parameter for parameter in parameters_of(optimizer) if isinstance(parameter, TableWeight)]
-        if not weights or not is_elementwise(optimizer):
+        if not is_elementwise(optimizer) or not _tables_of(optimizer):
             return None
         self._hook(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
         def then_own_rows() -> object:
             loss = None if closure is None else closure()
-            for weight in weights:
+            for weight in _tables_of(optimizer):
                 self._update.enter_context(_own_state(optimizer, weight))
             self._update.enter_context(_own_parameters(optimizer))
             return loss
@@ -106,6 +105,11 @@ class _Steps:
             self._hooked.add(optimizer)
             handle = self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._update.close()))
             optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # before any of the user's
+
+
+def _tables_of(optimizer: Optimizer) -> list[TableWeight]:
+    """Each once, although an optimizer may list a tied one twice."""
+    return list({id(p): p for p in parameters_of(optimizer) if isinstance(p, TableWeight)}.values())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One table: this rank's rows, and the ways in which a step reads all of them. Reading is collective over all ranks."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
 from lightning_scalegnn.tensor.deferred import before_write
+from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.device import upload
 
 _FILLED_AT_ONCE = 1 << 20  # values
@@ -60,6 +62,8 @@ class Table:
         found = next((n for n in nodes if n.length == length and _is_laid_out_as_a_table(n)), None)
         layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
         is_spread = grid.replica.members != self.rows.group.members
+        if is_spread:
+            self._start_read(is_whole=True)
         request = grid.memo.get(("own rows", self), self._share_of_replica) if is_spread else None
 
         def read(local: Tensor) -> Tensor:
@@ -88,10 +92,10 @@ class Table:
         is_valid = highest < length and lowest >= (-length if wrap else 0)
         named, where = distinct(ids % max(length, 1) if lowest < 0 else ids, length) if is_valid else (ids, ids)
         places = ahead.find(named) if is_valid and ahead is not None and ahead.num_rows == length else None
-        below, highest, is_new = self.rows.group.all_reduce_ints([~lowest, highest, places is None], "max")
-        if highest >= length or ~below < (-length if wrap else 0):
+        lowest, highest, is_new = self._start_read(lowest, highest, is_new=places is None)
+        if highest >= length or lowest < (-length if wrap else 0):
             raise IndexError(
-                f"The id {highest if highest >= length else ~below} is beyond the table `{self.name}`, whose ids run "
+                f"The id {highest if highest >= length else lowest} is beyond the table `{self.name}`, whose ids run "
                 f"from 0 to {length - 1}. Give the table more rows, or hash the ids into it."
             )
         request = Request.of(named, length, self.rows.group) if is_new or ahead is None else ahead
@@ -117,7 +121,7 @@ class Table:
             counts = [len(slots) * (rank == group.rank) for rank in range(group.size)]
             request = Request(length, nodes.keys, slots, counts, counts, slots - self.rows.own.start)
         else:  # Another replica may come by way of `look_up`, so these are its collectives.
-            group.all_reduce_ints([~0, length - 1, True], "max")
+            self._start_read(0, length - 1)
             request = Request.of_slots(slots, nodes.keys, length, group, partition.own_counts_among(group.size))
         used = slots.new_ones(len(slots), dtype=torch.bool) if sparse else None
         return executor_of(grid).place(self._fetch(request, used, padding, is_local=request.asked is request.served))
@@ -144,6 +148,22 @@ class Table:
 
     def forget_rows(self) -> None:
         self._fetched_ahead = None
+
+    def _start_read(
+        self, lowest: int = 0, highest: int = 0, is_new: bool = True, is_whole: bool = False
+    ) -> tuple[int, int, bool]:
+        """The lowest and highest id of any rank, and whether any has ids that it did not send ahead. Collective."""
+        kind = 2 * zlib.crc32(self.name.encode()) + is_whole
+        below, highest, any_is_new, *kinds = self.rows.group.all_reduce_ints(
+            [~lowest, highest, is_new, kind, ~kind], "max"
+        )
+        if kinds != [kind, ~kind]:  # A rank would serve its rows of one table to a rank that wants another's.
+            raise RuntimeError(
+                f"At {callsite()}, this replica reads the table `{self.name}` while another reads a different one, or "
+                "in a different way. All replicas share a table's rows, so make the same lookups in the same order "
+                "on each, if need be with no ids, or pass `shard_tables=False`."
+            )
+        return ~below, highest, bool(any_is_new)
 
     def _share_of_replica(self) -> Request:
         return Request.of(TableLayout(self.batch().grid, len(self)).keys.sort().values, len(self), self.rows.group)

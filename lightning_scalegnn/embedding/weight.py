@@ -14,12 +14,14 @@ from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.mirror import Mirror
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import RULES, operands, outside_inference_mode
 
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
+_LIKE = {torch.empty_like, torch.full_like, torch.ones_like, torch.zeros_like}
 _FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
 _FILLS |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.constant_}
 _SETTERS: set[object] = {Tensor.data.__set__, Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
@@ -115,6 +117,11 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
             return first
     elif func == Tensor.grad.__get__ and getattr(table.local.grad, "is_sparse", False):  # type: ignore[union-attr]
         return sparse_gradient(RULES[func](func, first), table.local.grad)
+    elif func == Tensor.grad.__set__ and getattr(args[0], "is_sparse", False):  # type: ignore[union-attr]
+        table.local.grad = _own_entries(table, args[0])
+        return None
+    elif func in _LIKE and not table.rows.grid.world.ledger.is_in_step:
+        return func(first.detach(), *args, **kwargs)  # An optimizer's state lies where the table does.
     elif func is Tensor.register_hook:
         return _register_hook(first, *args, **kwargs)
     elif func in _FILLS and kwargs.get("generator") is None:
@@ -126,6 +133,20 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
         if isinstance(key, int | slice) and not torch.is_grad_enabled():
             return first.detach()[key]  # No need to move all rows for these.
     raise NoRule
+
+
+def _own_entries(table: Table, gradient: Tensor) -> Tensor:
+    """This rank's part of a sparse gradient that the user assigns. It stays sparse, as SparseAdam needs it."""
+    if isinstance(gradient, SpreadTensor):
+        if gradient.entries is not None and gradient.rows is table.rows:
+            return gradient.entries
+        return loaded(share(gradient, table.rows, 0)).to_sparse(1)
+    gradient = gradient.coalesce() if gradient.sparse_dim() == 1 else gradient.to_dense().to_sparse(1)
+    places = table.rows.places(gradient.indices()[0]) - table.rows.own.start
+    is_own = (places >= 0) & (places < table.rows.size)
+    return torch.sparse_coo_tensor(
+        places[is_own][None], gradient.values()[is_own], table.local.shape, check_invariants=False
+    )
 
 
 def _register_hook(weight: TableWeight, hook: Callable[[Tensor], Any]) -> object:

@@ -1,13 +1,12 @@
 """Catches ranks whose weights drift apart. Each rank steps its own optimizer, so nothing else would show that."""
 
 import inspect
-import warnings
 import zlib
 from collections.abc import Mapping
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm import Group
@@ -16,6 +15,7 @@ from lightning_scalegnn.strategy.agreement import require_alike
 from lightning_scalegnn.tensor import ShardedTensor
 
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
+_IGNORE_ADVICE = " If it is meant to differ, as a start time is, name it in `save_hyperparameters(ignore=...)`."
 # Of a parameter's norm. Ranks with other processors or thread counts may round an optimizer's step differently.
 _TOLERANCE = 1e-4
 
@@ -41,14 +41,32 @@ def _settings(trainer: Trainer) -> dict[str, object]:
     return settings
 
 
-def warn_of_other_hyperparameters(everyone: Group, trainer: Trainer) -> None:
-    """Collective. Names, paths and seeds may differ between ranks on purpose, so only fractions are compared."""
-    hyperparameters = trainer.lightning_module.hparams
-    fractions = {f"`hparams.{name}`": value for name, value in hyperparameters.items() if isinstance(value, float)}
-    try:
-        require_alike(everyone, fractions, _SEARCH_ADVICE)
-    except ValueError as difference:
-        warnings.warn(str(difference), stacklevel=1)
+def require_same_hyperparameters(everyone: Group, trainer: Trainer) -> None:
+    """Collective. Ranks with other settings would each compute their rows of another model, with equal weights.
+
+    Names, paths and seeds in `hparams` may differ on purpose, so only its fractions are compared.
+    """
+    if everyone.size == 1:
+        return
+    module = trainer.lightning_module
+    fractions = {f"`hparams.{name}`": value for name, value in module.hparams.items() if isinstance(value, float)}
+    require_alike(everyone, fractions, _SEARCH_ADVICE + _IGNORE_ADVICE)
+    settings = _layer_settings(module)
+    if not everyone.agree(repr(settings)):  # Gathering them all would be slow on many ranks.
+        require_alike(everyone, settings, _SEARCH_ADVICE)
+
+
+def _layer_settings(module: nn.Module) -> dict[str, object]:
+    """Of torch's and PyG's layers. The attributes of a user's own may be anything."""
+    settings: dict[str, object] = {}
+    for name, layer in module.named_modules():
+        if type(layer).__module__.startswith(("torch.nn.", "torch_geometric.nn.")):
+            public = {key: value for key, value in vars(layer).items() if not key.startswith("_")}
+            settings[f"the class of the layer `{name}`"] = type(layer).__name__
+            for key, value in public.items():
+                if isinstance(value, bool | int | float | str):
+                    settings[f"`{name}.{key}`"] = value
+    return settings
 
 
 def _plain(values: Mapping[str, object], owner: str) -> dict[str, object]:

@@ -26,10 +26,12 @@ from lightning_scalegnn.paging import Offloader, Paged
 from lightning_scalegnn.strategy import table_choice
 from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.table_choice import LARGE, exists_only_in_shards
+from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.randomness import RandomStream
 from lightning_scalegnn.utils.units import format_bytes
 
 _COPIES = 12  # A table, its gradient and Adam's moments stay in fast memory only within a third of the budget.
+_DROPPED_AT = "_scalegnn_dropped_at"
 _Batch = Callable[[], CurrentBatch]
 
 
@@ -58,6 +60,11 @@ class Tables:
 
     def __bool__(self) -> bool:
         return bool(self._weights)
+
+    @property
+    def are_offloaded(self) -> bool:
+        """Whether any is in slow memory, or is about to be."""
+        return any(table.rows.grid.offloader is not None for table in (*self, *self._waiting))
 
     def loadable(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         """`state` for `load_state_dict`. What a table will take once it is sharded is set aside."""
@@ -121,7 +128,8 @@ class Tables:
         world.start_run(RunContext(strict=strict, random=RandomStream(torch.initial_seed())))
         for weight in self._blank:
             holders = [layer for layer, _, parameter in _parameters(self._module) if parameter is weight]
-            next(layer for layer in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag)).reset_parameters()
+            layer = next(layer for layer in holders if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+            layer.reset_parameters()
         self._blank = []
 
     def left_in_place(self) -> AbstractContextManager[None]:
@@ -154,7 +162,7 @@ class Tables:
             is_in_step: Whether the ranks can still communicate.
             is_ending: Whether they are about to end. Only after a `fit` does their parent take any weights.
         """
-        self._is_running = False
+        self._is_running, self._restored, self._waiting = False, {}, []
         weights, self._weights = self._weights, []
         for weight in weights:
             table, was_meta = weight.table, identity.emptied(weight).is_meta
@@ -170,10 +178,17 @@ class Tables:
             else:
                 self._weights.append(weight)
 
+    def update_views(self) -> None:
+        """Collective. It also frees the copies that a step made of a table which no optimizer has."""
+        for table in self:
+            table.update_views()
+
     def _split(self, planned: _Planned) -> TableWeight:
         name, weight, rows, batch = planned
         local, stored = empty_rows(rows, weight.shape[1:], weight.dtype), self._restored.pop(id(weight), None)
         is_blank = stored is None and weight.is_meta
+        if is_blank:
+            _require_nothing_dropped(name, self._module.get_submodule(name))
         if stored is not None:
             fill(local, rows, stored)
         elif isinstance(weight, TableWeight):
@@ -191,6 +206,21 @@ class Tables:
     def _load_whole(self, parameter: Tensor) -> None:
         if (stored := self._restored.pop(id(parameter), None)) is not None:
             parameter.detach().copy_(read_whole(stored))
+
+
+def note_dropped_values(layer: nn.Embedding | nn.EmbeddingBag, loaded: object) -> None:
+    """After `load_state_dict`, which copies nothing into a weight on the `meta` device."""
+    weight = layer._parameters.get("weight")
+    if weight is not None and weight.is_meta and isinstance(loaded, Tensor) and not loaded.is_meta:
+        vars(layer)[_DROPPED_AT] = str(callsite())
+
+
+def _require_nothing_dropped(name: str, layer: nn.Module) -> None:
+    if line := vars(layer).get(_DROPPED_AT):
+        raise ValueError(
+            f"The table `{name}` would start from random values: it is on the `meta` device, so torch dropped those "
+            f"that were loaded at {line}. Pass `ckpt_path` to the Trainer, or `assign=True` to `load_state_dict`."
+        )
 
 
 def meta_hidden(module: nn.Module | None) -> AbstractContextManager[None]:

@@ -25,6 +25,7 @@ from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
+from lightning_scalegnn.strategy.embeddings import note_dropped_values
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 from lightning_scalegnn.tensor import functions, scripted
 from lightning_scalegnn.tensor.interception import is_inside_patch
@@ -107,6 +108,18 @@ def patch_loading() -> None:
             return loaded
 
         saving._load_state = load_state  # type: ignore[attr-defined]
+
+
+def patch_embedding_loading() -> None:
+    """From the import on. A table on `meta` takes no values, and a run would then initialise it as if it were new."""
+
+    def load(layer: Any, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        kind: Any = nn.Embedding if isinstance(layer, nn.Embedding) else nn.EmbeddingBag
+        super(kind, layer)._load_from_state_dict(state, prefix, *args, **kwargs)
+        note_dropped_values(layer, state.get(f"{prefix}weight"))
+
+    for kind in (nn.Embedding, nn.EmbeddingBag):
+        kind._load_from_state_dict = load  # type: ignore[method-assign, assignment]
 
 
 def patch_cluster_detection() -> None:

@@ -171,7 +171,7 @@ class Run:
     def start_training(self) -> None:
         """By now a checkpoint, or `lr_find`, has set the optimizers."""
         drift.require_same_settings(self.world.everyone, self._trainer)
-        drift.warn_of_other_hyperparameters(self.world.everyone, self._trainer)
+        drift.require_same_hyperparameters(self.world.everyone, self._trainer)
         self.split_generators(1)
         self._draws.settle()
 

@@ -228,9 +228,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._tables.shard_waiting(self.optimizers)
 
     def teardown(self) -> None:
-        if self._tables:
-            is_ending = isinstance(self._launcher, launchers.ChildLauncher)
-            self._tables.restore(not self._is_cut_off, is_ending)
+        self._tables.restore(not self._is_cut_off, is_ending=isinstance(self._launcher, launchers.ChildLauncher))
         if self._watch is not None:
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
@@ -333,7 +331,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 return None
             return loss
 
-        return super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
+        result = super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
+        self._tables.update_views()
+        return result
 
     def _parameters(self) -> list[Tensor]:
         """Those that every rank holds: the module's, and any others that its optimizers train."""
@@ -393,7 +393,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             write = partial(self.checkpoint_io.save_checkpoint, whole, filepath, storage_options=storage_options)
             on_rank_zero(write, filepath, self._everyone)
         if self.is_global_zero:
-            self._restarts.note(checkpoint, filepath)
+            self._restarts.note(checkpoint, filepath, self._trainer.should_stop)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         """A plugin would remove a sharded checkpoint's whole folder, which it did not write."""
@@ -463,4 +463,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
 patches.patch_loading()
+patches.patch_embedding_loading()
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

@@ -19,6 +19,10 @@ from support.trainers import trainer_on
 from support.training import NODES, Embedded, assert_same
 
 
+def long(*values):
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]
+
+
 def held(optimizer):
     return [p for group in optimizer.param_groups for p in group["params"]]
 
@@ -174,6 +178,19 @@ def densified(module, optimizer):
     return module.table.weight.grad.coalesce().to_dense().norm() + momentum.norm()
 
 
+def sparse_adam(module):
+    return optim.SparseAdam([module.table.weight], 0.05, eps=1e-3)
+
+
+def reassigned(module, optimizer):
+    [weight] = held(optimizer)
+    weight.grad = weight.grad.coalesce()
+    if module.global_step == 1:
+        weight.grad = torch.sparse_coo_tensor(
+            [[3, 4, 60]], torch.ones(3, FEATURES), weight.shape, check_invariants=True
+        )
+
+
 READERS = {
     "clipped one by one": partial(Trained, sgd, clip_each),
     "statistics of the state": partial(Trained, adam, statistics),
@@ -183,11 +200,12 @@ READERS = {
     "a weak reference": partial(Trained, sgd, lambda self, _: self.weak().grad.norm()),
     "an optimizer from before the run": made_early,
     "a branch on sparseness": partial(Trained, sgd, skip_sparse, sparse=True),
+    "a sparse gradient assigned": partial(Trained, sparse_adam, reassigned, sparse=True),
     "sparse gradient and momentum": partial(Trained, sgd, densified, sparse=True),
 }
 
 
-@pytest.mark.parametrize("device", [None, pytest.param("meta", marks=pytest.mark.long)])
+@pytest.mark.parametrize("device", [None, *long("meta")])
 @pytest.mark.parametrize("name", READERS)
 def test_an_elementwise_optimizer_shows_the_whole_table(name, device):
     assert_as_plain(READERS[name], device=device)
@@ -199,7 +217,8 @@ OTHERS = {
     "subclass": lambda module: Normalising(module.parameters(), 0.05, eps=1e-2),
     "wrapper": lambda module: Lookahead(adam(module)),
     "adafactor": lambda module: optim.Adafactor(module.parameters(), 0.05),
-    "muon": lambda module: optim.Muon([module.table.weight], 0.001),  # It rounds to bfloat16.
+    # Muon rounds to bfloat16, and each further iteration would triple that noise.
+    "muon": lambda module: optim.Muon([module.table.weight], 0.005, ns_steps=1),
     "lbfgs": lambda module: optim.LBFGS(module.parameters(), 0.1, max_iter=2),
 }
 
@@ -209,7 +228,7 @@ def test_any_other_optimizer_keeps_its_table_whole(name):
     assert_as_plain(partial(Trained, OTHERS[name]), is_sharded=False)
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", ["lamb", "wrapper", *long("lars", "subclass", "adafactor", "muon", "lbfgs")])
 def test_any_other_optimizer_steps_a_meta_table_as_a_sharded_tensor(name):
     assert_as_plain(partial(Trained, OTHERS[name]), device="meta", strategy={"strict": name in ("lamb", "lars")})
 
@@ -241,12 +260,12 @@ def test_zeroing_a_sparse_gradient_leaves_no_rows_listed():
         def optimizer_zero_grad(self, epoch, index, optimizer):
             (optimizer if epoch else self).zero_grad(set_to_none=False)
 
-    assert_as_plain(partial(Zeroing, lambda self: optim.SparseAdam([self.table.weight], 0.05, eps=1e-3), sparse=True))
+    assert_as_plain(partial(Zeroing, sparse_adam, sparse=True))
 
 
 def test_the_entries_of_a_sparse_gradient_are_refused_by_line():
     def attempt():
-        with pytest.raises(RuntimeError, match=r"test_optimizers.py:\d+, `_values` asks .* `shard_tables=False`"):
+        with pytest.raises(RuntimeError, match=r"At \S+:\d+, `_values` asks .* `shard_tables=False`"):
             fit(lambda: Trained(sgd, lambda self, _: self.table.weight.grad._values().norm(), sparse=True), (2, 1, 1))
 
     ranks.run(2, attempt)

@@ -71,14 +71,27 @@ def test_rounding_is_no_difference():
     assert ranks.run(2, fit, Rounded, (2, 1, 1)) == [2, 2]
 
 
-def test_another_hyperparameter_is_a_warning():
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda module: module.hparams.update(dropout=0.1 * rank()), "`hparams.dropout`"),
+        (lambda module: setattr(module.net.convs[0], "add_self_loops", rank() == 0), "`net.convs.0.add_self_loops`"),
+        (lambda module: module.add_module("act", [torch.nn.ReLU, torch.nn.Tanh][rank()]()), "the class of the layer"),
+    ],
+)
+def test_another_hyperparameter_is_refused(change, message):
+    def attempt():
+        change(module := Classifier())
+        with pytest.raises(ValueError, match=f"differ in {message}"):
+            fit(lambda: module, (2, 1, 1))
+
+    ranks.run(2, attempt)
+
+
+def test_names_and_seeds_may_differ():
     def build():
         module = Classifier()
-        module.hparams.update(dropout=0.1 * rank(), name=f"run {rank()}")
+        module.hparams.update(name=f"run {rank()}", seed=rank())
         return module
 
-    def attempt():
-        with pytest.warns(UserWarning, match="differ in `hparams.dropout`"):
-            return fit(build, (2, 1, 1))
-
-    assert ranks.run(2, attempt) == [2, 2]
+    assert ranks.run(2, fit, build, (2, 1, 1)) == [2, 2]

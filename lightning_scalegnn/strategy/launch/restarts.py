@@ -9,6 +9,8 @@ import re
 import sys
 import warnings
 import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,10 @@ from typing import Any
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.strategy.launch import rendezvous
 from lightning_scalegnn.utils import atomic
+from lightning_scalegnn.utils.patching import replaced
 
 _NOTED = 8  # The newest checkpoint may have been a temporary one, or never finished.
+_STOPPED = "\tstopped"  # ends the line of a checkpoint after which `fit` was to stop early
 _strategies = itertools.count()
 
 
@@ -39,17 +43,22 @@ class Restarts:
             self._note = Path(trainer.default_root_dir, ".scalegnn", f"{job}-{self._number}-{self._fits}")
             # Under its own name, Lightning would load the requeue's checkpoint in every later `test` and job too.
             connector.hpc_save_path = self._requeue_checkpoint
-        attempt = max(rendezvous.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
-        (is_restart,) = everyone.all_reduce_ints([attempt], "max")
-        path = everyone.broadcast_object(self._last_checkpoint(bool(is_restart)) if everyone.rank == 0 else None)
-        if path is not None:
-            connector._restore_modules_and_callbacks = partial(_restore, connector, path)
+        own = [rendezvous.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0))]
+        restarts, requeues = everyone.all_reduce_ints(own, "max")
+        line = everyone.broadcast_object(self._last_checkpoint(restarts, requeues) if everyone.rank == 0 else None)
+        if line is None:
+            return None
+        path = line.removesuffix(_STOPPED)
+        trainer.should_stop = line.endswith(_STOPPED)
+        unplaced = [callback for callback in trainer.checkpoint_callbacks if getattr(callback, "dirpath", "") is None]
+        connector._restore_modules_and_callbacks = partial(_restore, connector, path, unplaced)
         return path
 
-    def note(self, checkpoint: dict[str, object], path: str | Path) -> None:
+    def note(self, checkpoint: dict[str, object], path: str | Path, should_stop: bool) -> None:
         """On rank 0, once `path` is whole."""
         if self._note is not None and "optimizer_states" in checkpoint:
-            paths = [str(path) if "://" in str(path) else os.path.abspath(path), *self._noted()]
+            line = str(path) if "://" in str(path) else os.path.abspath(path)
+            paths = [line + _STOPPED if should_stop else line, *self._noted()]
             with atomic.writing(self._note) as file:
                 file.write_text("\n".join(paths[:_NOTED]))
 
@@ -59,15 +68,35 @@ class Restarts:
     def _noted(self) -> list[str]:
         return self._note.read_text().splitlines() if self._note is not None and self._note.exists() else []
 
-    def _last_checkpoint(self, is_restart: bool) -> str | None:
-        """A job's first attempt forgets any earlier job of its name."""
-        if self._note is not None and not is_restart:
-            self._note.unlink(missing_ok=True)
-        noted = self._noted()
-        path = next((path for path in noted if "://" in path or os.path.exists(path)), None)
-        if noted and path is None:
-            warnings.warn(f"This job was restarted, but its checkpoint {noted[0]} is gone.", stacklevel=1)
-        return path
+    def _last_checkpoint(self, restarts: int, requeues: int) -> str | None:
+        """Its line in the note, given how often torchrun and SLURM have started the job again."""
+        if self._note is None:
+            return None
+        if restarts == 0:
+            is_repeated = "SLURM_JOB_ID" in os.environ and self._count_start(requeues)
+            if requeues and is_repeated and self._noted():
+                warnings.warn(
+                    "This job runs the same command line more than once, so its checkpoints cannot be told apart, and "
+                    "it starts over. Give each run an argument of its own.",
+                    stacklevel=1,
+                )
+            if is_repeated or not requeues:  # A job's first attempt forgets any earlier job of its name.
+                self._note.unlink(missing_ok=True)
+        paths = {line: line.removesuffix(_STOPPED) for line in self._noted()}
+        found = next((line for line, path in paths.items() if "://" in path or os.path.exists(path)), None)
+        if paths and found is None:
+            newest = next(iter(paths.values()))
+            warnings.warn(f"This job was restarted, but its checkpoint {newest} is gone.", stacklevel=1)
+        return found
+
+    def _count_start(self, requeues: int) -> bool:
+        """Whether this command line has run twice in one attempt, as in a loop over an environment variable."""
+        record = Path(f"{self._note}.starts")
+        starts = record.read_text().split() if record.exists() else []
+        starts.append(str(requeues))
+        with atomic.writing(record) as file:
+            file.write_text(" ".join(starts))
+        return len(set(starts)) < len(starts)
 
 
 def _job() -> str | None:
@@ -81,7 +110,20 @@ def _job() -> str | None:
     return re.sub(r"[^\w-]", "_", f"{name}-{command:08x}")
 
 
-def _restore(connector: Any, path: str, _: object = None, *args: object, **kwargs: object) -> None:
-    """Lightning has chosen its checkpoint before the ranks can talk, so its next restore is given this one."""
+def _restore(connector: Any, path: str, unplaced: list[Any], _: object = None, *args: object, **kwargs: object) -> None:
+    """Lightning has chosen its checkpoint before the ranks can talk, so its next restore is given this one.
+
+    Args:
+        unplaced: The `ModelCheckpoint`s without a `dirpath`. In a new folder they would forget their best checkpoint.
+    """
     del connector._restore_modules_and_callbacks
-    connector._restore_modules_and_callbacks(path, *args, **kwargs)
+    with ExitStack() as undo:
+        for callback in unplaced:
+            load = partial(_load_with_folder, callback, callback.load_state_dict)
+            undo.enter_context(replaced(callback, "load_state_dict", load))
+        connector._restore_modules_and_callbacks(path, *args, **kwargs)
+
+
+def _load_with_folder(callback: Any, load: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
+    callback.dirpath = state.get("dirpath", callback.dirpath)
+    load(state)
