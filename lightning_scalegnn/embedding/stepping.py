@@ -104,7 +104,8 @@ class _Steps:
         if optimizer not in self._hooked:
             self._hooked.add(optimizer)
             handle = self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._update.close()))
-            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # before any of the user's
+            hooks: Any = optimizer._optimizer_step_post_hooks
+            hooks.move_to_end(handle.id, last=False)  # before any of the user's
 
 
 def _tables_of(optimizer: Optimizer) -> list[TableWeight]:
@@ -141,7 +142,7 @@ def _own_state(optimizer: Optimizer, weight: TableWeight) -> Iterator[None]:
         del optimizer.state[table.local]
         for name, value in state.items():
             if getattr(value, "shape", None) == table.local.shape:
-                is_current = value is own.get(name) and _wraps(earlier[name], value)
+                is_current = name in own and _wraps(earlier[name], value)
                 state[name] = earlier[name] if is_current else _sharded(value, table.rows)
         if state:
             optimizer.state[weight] = state

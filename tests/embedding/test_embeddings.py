@@ -146,8 +146,10 @@ def test_cold_rows_stay_in_the_slow_tier(name):
 
     def watched():
         def check(trainer, module, *_):
-            state = trainer.optimizers[0].state[local := module.table.weight.table.local]
-            for tensor in (local, *(value for value in state.values() if getattr(value, "ndim", 0))):
+            state = trainer.optimizers[0].state[weight := module.table.weight]
+            of_rows = [value.to_local() for value in state.values() if getattr(value, "ndim", 0)]
+            assert of_rows
+            for tensor in (weight.to_local(), *of_rows):
                 assert isinstance(tensor, Paged) and tensor.offloader.is_slow(tensor.backing)
 
         module = build()
@@ -176,8 +178,8 @@ def test_a_rank_holds_its_rows_and_sends_each_id_once():
 
     def sizes():
         module, trainer = fitted(lambda: Looking(optimizer="adam"), (3, 1, 1), loading={}, max_epochs=1)
-        states = trainer.optimizers[0].state.values()
-        return module.sent, max(len(state["exp_avg"]) for state in states), module.table.weight.shape
+        state = trainer.optimizers[0].state[module.table.weight]
+        return module.sent, len(state["exp_avg"].to_local()), module.table.weight.shape
 
     for sent, rows, shape in ranks.run(3, sizes):
         assert sent < 300 and rows in (22, 23) and shape == (NODES, FEATURES)
