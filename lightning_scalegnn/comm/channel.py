@@ -12,6 +12,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import mailbox as shm
+from lightning_scalegnn.comm.journal import JOURNAL, Journal, Stream
 from lightning_scalegnn.comm.ledger import OUT_OF_STEP_ADVICE, CollectiveError, Ledger
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.process_groups import backend_of
@@ -54,6 +55,9 @@ class Channel:
         self._in_handle: list[int] = np.argsort(members).argsort().tolist()  # torch numbers a group's ranks ascending.
         self.ledger = ledger or Ledger()
         self._phase = f"axis {name}"
+        self._stream = Stream(getattr(handle, "group_name", ""), name)
+        # A background thread's group is not in the process's journal.
+        self._journal = JOURNAL if self._stream.group in JOURNAL.groups else Journal()
         # Gloo cannot send from a CUDA device's memory.
         self._stages_cuda = handle is not None and backend_of(handle, "cuda") == "gloo"
         self._peers = [(rank + shift) % size for shift in range(1, size)]  # Each rank starts with another one.
@@ -84,12 +88,15 @@ class Channel:
             places = "; ".join(f"ranks {members} reached the {call}" for call, members in ranks.items())
             raise CollectiveError(f"The ranks fell out of step: {places}. {OUT_OF_STEP_ADVICE}")
 
-    def _announce(self, what: str) -> int:
+    def _announce(self, what: str, is_tagged: bool = True) -> int:
         """Record a collective, and return a tag that only the same call on another rank shares.
 
         Gloo matches messages by tag, so a rank that is out of step gets no data rather than the wrong data.
+        Its own collectives take no tag.
         """
-        ledger, (call, tag) = self.ledger, _described(what, self.name, callsite())
+        ledger, site = self.ledger, callsite()
+        call, tag = _described(what, self.name, site)
+        self._journal.enter(self._stream, what, site, is_tagged)
         ledger.calls[self.name] += 1
         if ledger.is_in_step:
             ledger.digest = zlib.crc32(call, ledger.digest)
@@ -169,7 +176,17 @@ class Channel:
 
     def _wait(self, works: Sequence[Any], what: str) -> None:
         with self.ledger.phases("waiting"):
-            self._attempt(what, lambda: [work.wait() for work in works])
+            self._await(what, lambda: [work.wait() for work in works])
+
+    def _await(self, what: str, call: Callable[..., Any], *args: object) -> None:
+        """Make a call that blocks until the other members have joined."""
+        journal = self._journal
+        journal.wait_for(self._stream)
+        journal.is_waiting = True
+        try:
+            self._attempt(what, call, *args)
+        finally:
+            journal.is_waiting = False
 
     def _attempt(self, what: str, call: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         try:
@@ -178,8 +195,5 @@ class Channel:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            cause = self.ledger.explain() or (
-                f"Another rank has stopped, a link is down, or the ranks fell out of step. {OUT_OF_STEP_ADVICE} "
-                "`lightning_scalegnn.check` names such a line."
-            )
+            cause = JOURNAL.verdict or self.ledger.explain() or "Another rank has stopped, or a link is down."
             raise CollectiveError(f"The {what} over '{self.name}' at {callsite()} did not finish. {cause}") from error

@@ -99,7 +99,7 @@ class Group(Channel):
 
     def start_all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Wait:
         """Start to reduce a contiguous tensor in place. Returns the wait."""
-        self._announce("all-reduce")
+        self._announce("all-reduce", is_tagged=False)
         self.ledger.bytes_sent[self.name] += 2 * tensor.nbytes * (self.size - 1) // self.size
         work = self._attempt("all-reduce", dist.all_reduce, tensor, _NATIVE[op], self.handle, async_op=True)
         return lambda: self._wait([work], "all-reduce")
@@ -113,7 +113,7 @@ class Group(Channel):
 
     def start_broadcast(self, tensor: Tensor, source: int = 0) -> Wait:
         """The same for a contiguous tensor. Returns the wait."""
-        self._announce("broadcast")
+        self._announce("broadcast", is_tagged=False)
         self.ledger.bytes_sent[self.name] += tensor.nbytes * (self.size - 1) * (self.rank == source)
         options = {"group": self.handle, "group_src": self._in_handle[source], "async_op": True}
         work = self._attempt("broadcast", dist.broadcast, as_bytes(tensor), **options)
@@ -122,18 +122,17 @@ class Group(Channel):
     def broadcast_object(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
-        self._announce("broadcast")
+        self._announce("broadcast", is_tagged=False)
         box = [value]
-        self._attempt(
-            "broadcast", dist.broadcast_object_list, box, self.members[source], self.handle, torch.device("cpu")
-        )
+        host = torch.device("cpu")
+        self._await("broadcast", dist.broadcast_object_list, box, self.members[source], self.handle, host)
         return box[0]
 
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            self._announce("all-gather")
-            self._attempt("all-gather", dist.all_gather_object, values, value, self.handle)
+            self._announce("all-gather", is_tagged=False)
+            self._await("all-gather", dist.all_gather_object, values, value, self.handle)
         return [values[place] for place in self._in_handle]
 
     def all_gather_int(self, value: int) -> list[int]:

@@ -10,9 +10,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-_groups: dict[Hashable, dist.ProcessGroup] = {}
+from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, Stream
+from lightning_scalegnn.utils.callsite import callsite
+
+_groups: dict[tuple[Hashable, ...], dist.ProcessGroup] = {}
 _aborted: set[dist.ProcessGroup] = set()
 _aborting = threading.Lock()
+_MAKING = Stream(DEFAULT_GROUP, "world")
 
 
 def backend_of(handle: dist.ProcessGroup, device_type: str) -> str | None:
@@ -35,8 +39,14 @@ def process_group(
         backend, device = "gloo", torch.device("cpu")
     key = (dist.group.WORLD, thread, backend, teams.shape, teams.tobytes(), timeout)
     if key not in _groups:
+        if not any(world is dist.group.WORLD for world, *_ in _groups):
+            JOURNAL.clear()  # A new default group numbers its groups anew.
+        JOURNAL.enter(_MAKING, "start of a process group", callsite())
+        JOURNAL.wait_for(_MAKING)
         handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout, backend, group_desc="scalegnn")
         _groups[key] = handle
+        if not thread:
+            JOURNAL.groups.append(handle.group_name)
         if device.type != "cpu" and not thread:  # NCCL needs all members in a first call; exchanges skip idle ones.
             dist.all_reduce(torch.zeros(1, device=device), group=handle)
     return _groups[key]
@@ -72,10 +82,20 @@ def destroy_at_exit() -> None:
 
 def close_all() -> None:
     """Wake the ranks that wait for this one, even if this process lives on. The next run makes new groups."""
-    handles = list(_groups.values())
+    handles = open_handles()
     _groups.clear()
+    JOURNAL.clear()
     for handle in handles:
-        # Gloo has no call for this, but closes all of a group's connections when a receive times out.
-        for peer in set(range(handle.size())) - {handle.rank()}:
-            with suppress(RuntimeError):
-                handle.recv([torch.zeros(1, device="cpu")], peer, 2).wait(timedelta(milliseconds=1))
+        disconnect(handle)
+
+
+def open_handles() -> list[Any]:
+    return list(_groups.values())
+
+
+def disconnect(handle: Any) -> None:
+    """Fail this rank's waits in a group, and those of its peers. Any thread may call it."""
+    # Gloo has no call for this, but closes all of a group's connections when a receive times out.
+    for peer in set(range(handle.size())) - {handle.rank()}:
+        with suppress(RuntimeError):
+            handle.recv([torch.zeros(1, device="cpu")], peer, 2).wait(timedelta(milliseconds=1))

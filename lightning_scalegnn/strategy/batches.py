@@ -29,12 +29,14 @@ from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
 from lightning_scalegnn.sampling.neighbours import as_given
+from lightning_scalegnn.strategy import own_splits
 from lightning_scalegnn.strategy.feed import Feed, Prepared
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
 from lightning_scalegnn.strategy.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
+from lightning_scalegnn.utils.callsite import Callsite
 
 T = TypeVar("T")
 
@@ -48,6 +50,12 @@ class Batches:
         self._pool, self._dtype, self._report, self._tensors = pool, dtype, report, tensors
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
+        self._own_splits: dict[bool, Callsite] = {}  # in training or not
+
+    def note_split(self, training: bool, site: Callsite | None) -> None:
+        """Where the user's loader splits its data by rank, if it does."""
+        if site is not None:
+            self._own_splits[training] = site
 
     def forget_graphs(self) -> None:
         self._whole_graphs.clear()
@@ -115,7 +123,7 @@ class Batches:
         if _contains_shards(batch):
             return batch
         replica = self._pool.replica(training)
-        batch = _leaders(batch, replica)
+        batch = _leaders(batch, replica, self._own_splits.get(training))
         grids: list[Grid] = []
 
         def sharded(data: Data | HeteroData) -> Data | HeteroData:
@@ -214,10 +222,12 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
     return "edge_index" not in data or data.edge_index.numel() == 0 or int(data.edge_index.max()) < data.num_nodes
 
 
-def _leaders(batch: object, replica: Group) -> object:
+def _leaders(batch: object, replica: Group, own_split: Callsite | None) -> object:
     """The first rank's batch. Loaders with workers, or with generators of their own, give each rank another."""
     if replica.size == 1 or replica.agree(_fingerprint(batch)):
         return batch
+    if own_split is not None:
+        raise own_splits.refusal(own_split, replica.size)
     return replica.broadcast_object(batch)
 
 

@@ -42,7 +42,9 @@ def gather_by_stage(state: Tensor, group: object = None, training: bool | None =
     replicas = _LATEST.replicas(training)
     if replicas.size == 1:
         return [state]
-    parts = replicas.all_gather_object(made_whole(state).detach().cpu())
+    state = made_whole(state)
+    parts = replicas.all_gather_object(state.detach().cpu())
+    parts[replicas.rank] = state  # With `dist_sync_on_step`, the value keeps this replica's gradient.
     # A replica that never updated a list state sends a placeholder of another dtype and shape.
     parts = [part for part in parts if part.numel()] or parts[:1]
     return [part.to(state.device) for part in parts]

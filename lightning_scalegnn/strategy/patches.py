@@ -4,6 +4,7 @@ None is ever undone, since sharded tensors and metrics outlive a run. All behave
 under other strategies.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -107,6 +108,23 @@ def patch_loading() -> None:
             return loaded
 
         saving._load_state = load_state  # type: ignore[attr-defined]
+
+
+def patch_trainer_sizes(strategy_class: type) -> None:
+    """From the import on. Modules scale a loss or a learning rate by these, so a replica counts as one device."""
+    sizes: dict[str, Callable[[Any], int]] = {
+        "world_size": lambda strategy: strategy.replicas_in_stage,
+        "num_nodes": lambda strategy: math.gcd(strategy.replicas_in_stage, strategy.num_nodes),
+        "num_devices": lambda strategy: strategy.replicas_in_stage // sizes["num_nodes"](strategy),
+    }
+    for package in (lightning.pytorch, pytorch_lightning):
+        for name, size in sizes.items():
+            original = getattr(package.Trainer, name).fget
+
+            def get(trainer: Any, ours: Any = size, lightnings: Any = original) -> int:
+                return ours(trainer.strategy) if isinstance(trainer.strategy, strategy_class) else lightnings(trainer)
+
+            setattr(package.Trainer, name, property(get))
 
 
 def patch_cluster_detection() -> None:

@@ -26,7 +26,16 @@ from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint, o
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
+from lightning_scalegnn.strategy import (
+    agreement,
+    default_group,
+    metrics,
+    own_splits,
+    packages,
+    patches,
+    refusals,
+    users_loaders,
+)
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
@@ -121,6 +130,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return self._grid_options.replicas_among(self.world_size)
 
     @property
+    def replicas_in_stage(self) -> int:
+        """What `trainer.world_size` gives. All ranks evaluate and predict as one replica."""
+        return self.data_parallel if self._training else 1
+
+    @property
     def grid(self) -> tuple[int, int, int] | None:
         """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
         shapes = self._pool.shapes if self._pool else {}
@@ -129,7 +143,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         place = self._pool.world.hosts.by_host.index(self.global_rank) if self._pool else self.global_rank
-        return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
+        return {"num_replicas": self.replicas_in_stage, "rank": place * self.replicas_in_stage // self.world_size}
 
     def set_world_ranks(self) -> None:
         self.cluster_environment = environments.of_this_job(
@@ -170,7 +184,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 self._use(world)
             assert self._pool is not None
             watch.attach(self._pool.world)
-            yield
+            default_group.watch(type(torch.distributed.group.WORLD))
+            with default_group.guarded(lambda: self.world_size // self.replicas_in_stage):
+                yield
         except self._lightning.utilities.exceptions.SIGTERMException:
             raise
         except BaseException as error:
@@ -203,6 +219,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
         assert self._pool is not None and self.lightning_module is not None
         pool, tables = self._pool, self._tables
         pool.start_run()
+        if self.world_size > 1:  # Lightning went by `trainer.world_size`, but each process writes a profile.
+            vars(trainer)["profiler"]._local_rank = self.local_rank
         self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
         tables.shard(trainer, pool.world, pool.offloader, lambda: pool.current_batch(self._training))
         with tables.as_local():
@@ -255,6 +273,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 self._run.admit(loader, training, is_inherited=isinstance(self._launcher, launchers.ChildLauncher))
             return loader
         refusals.check_own_loader(self._trainer)
+        if self._run is not None and replicas.size < self.world_size:
+            self._run.batches.note_split(training, own_splits.find(dataloader, self._trainer))
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
         return users_loaders.for_replica(dataloader, replicas, self._pool.world, self._trainer)
@@ -461,4 +481,5 @@ class ScaleGNNStrategy(packages.EitherLightning):
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
 patches.patch_loading()
+patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

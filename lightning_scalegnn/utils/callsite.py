@@ -49,6 +49,10 @@ def callsite() -> Callsite:
     return Callsite("a thread", 0)  # of this package, whose outermost line would differ between versions of Python
 
 
+def is_users(module: str) -> bool:
+    return _owner(module) == "user"
+
+
 def _owner(module: str) -> str:
     package = module.partition(".")[0]
     if package in _TRAINERS:

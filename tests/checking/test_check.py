@@ -79,7 +79,7 @@ def test_dropout_noise_and_rescale_are_compared_off_with_plain_pyg_and_on_with_o
 
 class DependsOnRanks(Classifier):
     def training_step(self, batch, index):
-        return super().training_step(batch, index) * (1 + 0.01 * (self.trainer.world_size - 1))
+        return super().training_step(batch, index) * (1 + 0.01 * (self.trainer.strategy.world_size - 1))
 
 
 def test_a_module_that_differs_by_one_per_cent_fails():

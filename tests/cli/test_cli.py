@@ -183,7 +183,10 @@ def test_a_checkpoint_for_another_graph_is_refused(folder, trained):
     assert f"has 3 features, but the model takes {graphs.FEATURES}" in done.err
 
 
-@pytest.mark.parametrize(("factor", "code", "verdict"), [("1", 0, "PASSED"), ("self.trainer.world_size", 1, "FAILED")])
+@pytest.mark.parametrize(
+    ("factor", "code", "verdict"),
+    [("self.trainer.world_size", 0, "PASSED"), ("self.trainer.strategy.world_size", 1, "FAILED")],
+)
 def test_check_exits_with_its_verdict(folder, factor, code, verdict):
     (folder / "own.py").write_text(OWN_MODULE.format(package="lightning", loss=f"{LOSS} * {factor}"))
     done = scalegnn(folder, "check --data.data graph.npz --model own.Own --grid [1,2,1] --steps 1", code)

@@ -48,6 +48,13 @@ def test_mpiexec_as_a_launcher_for_gloo(job, tmp_path_factory):
 
 
 @pytest.mark.long
+def test_ranks_that_are_out_of_step_abort_the_job_with_the_line(job):
+    assert job.start("--backend=mpi", "--fault=out-of-step", before=[*MPICH, "-n", "2"]).exit_code() != 0
+    job.assert_no_process_is_left(among=2)
+    assert "out of step" in job.output() and "train.py:" in job.output()
+
+
+@pytest.mark.long
 def test_an_error_on_one_rank_aborts_the_job_with_its_traceback(job):
     assert job.start("--backend=mpi", "--fault=raise", "--catch", before=[*MPICH, "-n", "2"]).exit_code() != 0
     job.assert_no_process_is_left(among=2)

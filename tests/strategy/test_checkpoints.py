@@ -33,7 +33,7 @@ class Noisy(Classifier):
         self.seen.append((self.current_epoch, index, batch.n_id.tolist(), loss.item()))
         if (
             self.trainer.fit_loop.total_batch_idx + 1 == self.sigterm_at
-            and self.global_rank == self.trainer.world_size - 1
+            and self.global_rank == self.trainer.strategy.world_size - 1
         ):
             os.kill(os.getpid(), signal.SIGTERM)
         return loss

@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from lightning_scalegnn.comm import CollectiveError, World, process_groups
 from lightning_scalegnn.comm.mpi import library, progress
-from lightning_scalegnn.strategy.launch import rendezvous
+from lightning_scalegnn.strategy.launch import rendezvous, stalls
 from lightning_scalegnn.utils.device import finish_all_streams
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Watch:
     def __init__(self, parent: int | None) -> None:
         self._parent, self._over = parent, threading.Event()
         self._store: Any = None
+        self._stalls: stalls.StallWatch | None = None
         self._cause: str | None = None
         self._device: torch.device | None = None  # one whose collectives no closed connection ends
         self._neighbour: tuple[int, psutil.Process] | None = None
@@ -57,6 +58,8 @@ class Watch:
         """Call once the process group exists."""
         run = f"scalegnn/{rendezvous.attempt()}/{next(_runs)}"
         self._store = dist.PrefixStore(run, _own_connection(dist.group.WORLD))
+        self._stalls = stalls.of_process(stalls.StallWatch, dist.group.WORLD)
+        self._stalls.on_verdict = self._note_cause
 
     def attach(self, world: World) -> None:
         """Collective. A rank that waits for its device notices no death, so each watches the next one of its host."""
@@ -85,6 +88,8 @@ class Watch:
             self._has_deadline = False
 
     def stop(self) -> None:
+        if self._stalls is not None:
+            self._stalls.on_verdict = None
         if self._device is not None and not self._over.is_set():
             _unless_stuck(lambda: self._store.set(f"done/{dist.get_rank()}", ""), _ANSWER_SECONDS)
         self._over.set()
@@ -144,6 +149,9 @@ class Watch:
             time.sleep(0.02)
         return True
 
+    def _note_cause(self, cause: str) -> None:
+        self._store.compare_set("cause", "", cause)
+
     def _read_cause(self) -> None:
         if self._cause is None and self._store is not None and self._store.check(["cause"]):
             self._cause = self._store.get("cause").decode()
@@ -179,6 +187,7 @@ class MpiWatch(Watch):
     def connect(self) -> None:
         with progress.LOCK:
             self._ranks = _own_communicator()
+        stalls.of_process(stalls.MpiStallWatch, dist.group.WORLD)
 
     def fail(self, error: BaseException) -> bool:
         self.stop()

@@ -1,7 +1,6 @@
 """Faults end every rank cleanly. The scripts train without end, so only the fault can stop them."""
 
 import signal
-from datetime import timedelta
 
 import pytest
 import torch
@@ -88,31 +87,6 @@ def test_an_error_on_one_rank_reaches_the_others_and_a_new_trainer_works(tmp_pat
     errors = [CollectiveError, CollectiveError, CollectiveError, ValueError]
     assert ranks.run(4, fail_then_fit, [3], 1, tmp_path) == [(error, 4) for error in errors]
     assert torch.load(tmp_path / "on_exception.ckpt", weights_only=True)["global_step"] == 1
-
-
-class InStep(Classifier):
-    def training_step(self, batch, index):
-        if self.global_rank == 0:
-            self.wrong = batch.x.sum().item()
-        return super().training_step(batch, index)
-
-
-class InHook(Classifier):
-    def on_train_batch_end(self, _, batch, index):
-        if self.global_rank == 0:
-            self.wrong = batch.y.sum().item()
-
-
-@pytest.mark.parametrize("build", [InStep, pytest.param(InHook, marks=pytest.mark.long)])
-def test_a_reduction_on_one_rank_is_an_error_and_never_a_number(build):
-    def run():
-        fit()  # Compiling the kernels must not use up the timeout.
-        module = build()
-        with pytest.raises(CollectiveError, match="global_rank == 0"):
-            fit(module, {"timeout": timedelta(seconds=4)})
-        return hasattr(module, "wrong")
-
-    assert ranks.run(2, run) == [False, False]
 
 
 def test_slurms_requeue_signal_is_handled_by_all_ranks_at_a_steps_end():

@@ -16,7 +16,9 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("--devices", type=int, default=2)
 parser.add_argument("--start-method")
 parser.add_argument("--backend")
-parser.add_argument("--fault", choices=["raise", "kill", "sigterm", "sigterm-parent", "kill-parent", "kill-early"])
+parser.add_argument(
+    "--fault", choices=["raise", "kill", "sigterm", "sigterm-parent", "kill-parent", "kill-early", "out-of-step"]
+)
 parser.add_argument("--rank", type=int, default=1, help="where the fault happens")
 parser.add_argument("--catch", action="store_true", help="the failing process lives on")
 parser.add_argument("--standalone", action="store_true", help="use pytorch_lightning")
@@ -48,6 +50,8 @@ class Module(Steps, package.LightningModule):
         if self.global_step == 1 and self.global_rank == options.rank:
             if options.fault == "raise":
                 raise KeyError("the planted fault")
+            if options.fault == "out-of-step":
+                batch.x.sum().item()
             if options.fault is not None:
                 target = os.getppid() if options.fault.endswith("parent") else os.getpid()
                 os.kill(target, signal.SIGTERM if options.fault.startswith("sigterm") else signal.SIGKILL)

@@ -1,0 +1,93 @@
+"""A module's own collectives on torch's default group, which counts processes where the module means replicas."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_scalegnn.comm import CollectiveError
+from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, Stream
+from lightning_scalegnn.utils.callsite import callsite
+
+_STREAM = Stream(DEFAULT_GROUP, DEFAULT_GROUP)
+# The methods of a process group, under their names in each version of torch.
+_METHODS = {
+    "all-reduce": "allreduce allreduce_coalesced",
+    "reduce": "reduce",
+    "reduce-scatter": "reduce_scatter reduce_scatter_single _reduce_scatter_base",
+    "all-gather": "allgather allgather_coalesced all_gather_single _allgather_base",
+    "gather": "gather",
+    "all-to-all": "alltoall alltoall_base all_to_all_single",
+    "scatter": "scatter",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+}
+# These give the same result however often a value is repeated.
+_UNCOUNTING_CALLS = ("broadcast", "barrier")
+_UNCOUNTING_REDUCTIONS = ("AVG", "MAX", "MIN", "BAND", "BOR")
+_replica_sizes: list[Callable[[], int]] = []  # of the current run
+
+
+@contextmanager
+def guarded(replica_size: Callable[[], int]) -> Iterator[None]:
+    """Refuse what would count a replica once for each of its ranks."""
+    _replica_sizes.append(replica_size)
+    try:
+        yield
+    finally:
+        _replica_sizes.pop()
+
+
+@cache
+def watch(group_class: type) -> None:
+    """Users import torch's functions by name, so the place to see them all is the group itself."""
+    for what, names in _METHODS.items():
+        for name in filter(vars(group_class).__contains__, names.split()):
+            setattr(group_class, name, _watched(getattr(group_class, name), what))
+
+
+def _watched(method: Callable[..., Any], what: str) -> Callable[..., Any]:
+    def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        if group is not dist.group.WORLD:
+            return method(group, *args, **kwargs)
+        options = kwargs.get("opts", args[-1] if args else None)
+        _refuse_counting(what, options)
+        if JOURNAL.is_waiting or threading.current_thread() is not threading.main_thread():
+            return method(group, *args, **kwargs)  # part of another collective, or outside the rank's order
+        JOURNAL.enter(_STREAM, what, callsite())
+        if getattr(options, "asyncOp", True):
+            return method(group, *args, **kwargs)
+        return _finished(lambda: method(group, *args, **kwargs), what)
+
+    return call
+
+
+def _finished(start: Callable[[], Any], what: str) -> Any:
+    JOURNAL.wait_for(_STREAM)
+    JOURNAL.is_waiting = True
+    try:
+        if (work := start()) is not None:
+            work.wait()
+        return work
+    except RuntimeError as error:
+        if JOURNAL.verdict is None:
+            raise
+        raise CollectiveError(f"The {what} at {callsite()} did not finish. {JOURNAL.verdict}") from error
+    finally:
+        JOURNAL.is_waiting = False
+
+
+def _refuse_counting(what: str, options: Any) -> None:
+    if not _replica_sizes or what in _UNCOUNTING_CALLS or (size := _replica_sizes[-1]()) == 1:
+        return
+    if hasattr(options, "reduceOp") and options.reduceOp.op.name in _UNCOUNTING_REDUCTIONS:
+        return
+    raise RuntimeError(
+        f"The {what} at {callsite()} runs over torch's default group. But {size} of its ranks share each batch here "
+        f"and hold the same values, so each value would count {size} times, while `trainer.world_size` counts it "
+        'once. Use `self.trainer.strategy.reduce(tensor, reduce_op="sum")` or `self.all_gather(tensor)`, which count '
+        "replicas. If you do mean every process, pass a group of your own from `torch.distributed.new_group()`."
+    )

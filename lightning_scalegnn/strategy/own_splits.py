@@ -1,0 +1,57 @@
+"""Finds a user's code that splits the data by process, as in `files[global_rank::world_size]`.
+
+The ranks of a replica all take the first one's batches, so the others' files would never be read. Such code may run
+in a loader's workers, where nothing can watch it, so it is looked for in the source.
+"""
+
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from lightning_scalegnn.utils.callsite import Callsite, is_users
+
+_RANKS = {"global_rank", "local_rank", "get_rank", "RANK", "LOCAL_RANK", "SLURM_PROCID"}
+_SIZES = {"world_size", "num_devices", "get_world_size", "WORLD_SIZE", "SLURM_NTASKS"}
+_HOOKS = ("setup", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
+
+
+def find(loader: object, trainer: Any) -> Callsite | None:
+    """The first function that makes this loader's batches, and asks for both its rank and the number of ranks."""
+    parts = [loader, *(getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
+    functions = [member for part in parts for base in type(part).__mro__ for member in vars(base).values()]
+    for owner in (trainer.datamodule, trainer.lightning_module):
+        functions += [getattr(type(owner), hook, None) for hook in _HOOKS]
+        functions += [helper for hook in _HOOKS for helper in _methods_called(type(owner), hook)]
+    for function in filter(_is_users_function, functions):
+        helpers = filter(_is_users_function, map(function.__globals__.get, _names(function.__code__)))
+        names = {name for called in (function, *helpers) for name in _names(called.__code__)}
+        if names & _RANKS and names & _SIZES:
+            return Callsite(function.__code__.co_filename, function.__code__.co_firstlineno)
+    return None
+
+
+def refusal(site: Callsite, replica_size: int) -> ValueError:
+    return ValueError(
+        f"The function at {site} splits the data by rank, and the ranks have loaded different batches. But "
+        f"{replica_size} ranks share each batch here, so some of the data would never be used. Split by replica: "
+        "`trainer.strategy.distributed_sampler_kwargs` has its `rank` and `num_replicas`."
+    )
+
+
+def _methods_called(owner: type, hook: str) -> list[object]:
+    method = getattr(owner, hook, None)
+    return [getattr(owner, name, None) for name in _names(method.__code__)] if isinstance(method, FunctionType) else []
+
+
+def _is_users_function(value: object) -> bool:
+    return isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__", ""))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    """The attributes, globals and texts that `code` mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, str):
+            yield constant
