@@ -196,6 +196,7 @@ class EdgeAttributes(Attributes):
         length, span = int(counts[:, 0].sum()) if counts.size else subgraph.num_edges or 0, subgraph.span
         self._usage_sizes = counts[:, 1:] if counts.shape[1] > 1 else None
         self.rows = Layout(grid, length, span, lambda: upload(subgraph.own_edges.ids, grid.device), self.targets)
+        self.rows.is_of_sampled_edges = type(self) is EdgeAttributes and not self.targets.partition.is_whole
 
     def edge_index(self) -> ShardedTensor:
         def read() -> Tensor:

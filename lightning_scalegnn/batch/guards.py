@@ -1,6 +1,5 @@
 """Attributes that cannot follow a sample. A batch may carry them, and a step that would go wrong with one is told."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,13 +12,14 @@ from lightning_scalegnn.batch.indexing import Lookup, lookups
 from lightning_scalegnn.tensor import ShardedTensor, TorchFunction
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
+from lightning_scalegnn.utils.callsite import callsite
 
 # What is done to every attribute when a batch is described, copied or moved.
 _DESCRIBING = frozenset(functions(f"{METADATA} grad grad_fn is_leaf requires_grad"))
 _MOVING = frozenset(
     functions("__deepcopy__ clone contiguous cpu cuda detach detach_ pin_memory record_stream share_memory_ to")
 )
-_REARRANGING = _MOVING | frozenset(
+REARRANGING = _MOVING | frozenset(
     functions("""
         __getitem__ T broadcast_to cat chunk concat data expand expand_as flatten flip index_select int long narrow
         permute repeat repeat_interleave reshape roll select split squeeze stack t transpose unbind unsqueeze view
@@ -64,12 +64,52 @@ class Unusable(Tensor):
         raise ValueError(found[0] if found else "This attribute of the graph cannot follow a sample.")
 
 
+class GraphRows(Tensor):
+    """May have a row for each node, in the graph's order, in a batch that has all nodes in another.
+
+    No shape would show the difference, so it serves only to be indexed by ids.
+    """
+
+    outranks_sharded = True
+    plain: Tensor
+    attribute: str
+
+    @classmethod
+    def of(cls, plain: Tensor, attribute: str) -> "GraphRows":
+        self: Any = plain.as_subclass(cls)
+        self.plain, self.attribute = plain, attribute
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.plain)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return GraphRows.of, (self.plain, self.attribute)
+
+    @classmethod
+    def __torch_function__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GraphRows))
+        indices = [lookup.at for lookup in lookups(func, args, kwargs) if lookup.target is self]
+        is_by_ids = any(getattr(index, "dtype", None) not in (torch.bool, np.dtype(bool)) for index in indices)
+        if not (is_by_ids or func in _DESCRIBING or func in _MOVING):
+            raise ValueError(
+                f"At {callsite()}, `{self.attribute}` is read. With shape {list(self.plain.shape)} it may have a row "
+                "for each node, and it stays in the graph's order, while this batch has its seeds first. Index it with "
+                "`batch.n_id`, or make it an attribute of its own with the nodes in dim 0."
+            )
+        args, kwargs = tree_map_only(GraphRows, lambda rows: rows.plain, (args, kwargs))
+        result = func(*args, **kwargs)
+        return cls.of(result, self.attribute) if func in _MOVING and isinstance(result, Tensor) else result
+
+
 class Renumbered(NamedTuple):
     """The rows of a batch that are not numbered as in the graph."""
 
     node_counts: Collection[int]
     edge_counts: Collection[int]
-    has_all_nodes: bool  # so that a tensor with a row for each of the graph's nodes is as long as the batch's
+    is_sharded: bool  # Then an ordinary tensor that is as long as the graph is in the graph's order.
+    has_all_nodes: bool
 
     def are_indexed_by(self, lookup: Lookup) -> bool:
         target, dim, _ = lookup
@@ -79,13 +119,7 @@ class Renumbered(NamedTuple):
             return True
         if isinstance(target, ShardedTensor):
             return dim == target.row_dim and target.size(dim) in self.node_counts
-        return dim == 0 and len(target) in self.node_counts and not self.has_all_nodes
-
-    def may_be_indexed_by(self, lookup: Lookup) -> bool:
-        """An ordinary tensor as long as the graph may be in its order or in the batch's."""
-        target, dim, _ = lookup
-        is_computed = target.requires_grad and not isinstance(target, torch.nn.Parameter)
-        return is_computed and dim == 0 and len(target) in self.node_counts
+        return dim == 0 and len(target) in self.node_counts and not (self.has_all_nodes and self.is_sharded)
 
 
 def refusal(attribute: str) -> ValueError:
@@ -131,14 +165,10 @@ class GraphIds(Tensor):
         for lookup in lookups(func, args, kwargs):
             if isinstance(lookup.at, GraphIds) and lookup.at.renumbered.are_indexed_by(lookup):
                 raise refusal(lookup.at.attribute)
-            if isinstance(lookup.at, GraphIds) and lookup.at.renumbered.may_be_indexed_by(lookup):
-                warnings.warn(
-                    f"Unless that tensor is in the graph's order: {refusal(lookup.at.attribute)}", stacklevel=2
-                )
         source = next((leaf for leaf in tree_leaves(args[:1]) if isinstance(leaf, GraphIds)), None)
         args, kwargs = tree_map_only(GraphIds, lambda ids: ids.plain, (args, kwargs))
         result = func(*args, **kwargs)
-        if source is None or (func not in _REARRANGING and func not in _SORTING):
+        if source is None or (func not in REARRANGING and func not in _SORTING):
             return result
 
         def marked(part: Tensor) -> Tensor:

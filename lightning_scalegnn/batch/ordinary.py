@@ -13,6 +13,7 @@ from lightning_scalegnn.batch.others import Others, guarded
 from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
 from lightning_scalegnn.graph.sample import SampleData
 from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs
+from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
@@ -26,8 +27,9 @@ def as_data(
     batch = SampleData()
     if isinstance(graph, TypedGraph):
         batch = HeteroData()
+        is_sharded = any(isinstance(n_id, ShardedTensor) for n_id in n_ids.values())
         for name, value in graph.others.items():
-            batch._global_store[name] = guarded(local, name, _copy_of(value), [])
+            batch._global_store[name] = guarded(local, name, _copy_of(value), [], is_sharded)
     for key, attributes in values.items():
         store = store_of(batch, key)
         for name, value in attributes.items():
@@ -101,7 +103,7 @@ def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor
             values[name], bounds = graph.take_lists(name, rows)
             values[offsets_name(name)] = bounds[:-1]
         elif kind is Kind.OTHER:
-            values[name] = others.value(name)
+            values[name] = others.value(name, is_sharded=False)
         elif kind is not Kind.PAIRS:
             values[name] = graph.take(name, rows if kind is Kind.NODE else edge_rows)
     return values

@@ -1,7 +1,6 @@
 """What a batch gets of the attributes that have a row neither for each node nor for each edge."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, Renumbered, Unusable
+from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, GraphRows, Renumbered, Unusable
 from lightning_scalegnn.graph import Graph, Kind, StoreKey, ends, ids_of, labels_name
 from lightning_scalegnn.graph.oddities import wrong_length
 from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
@@ -57,7 +56,7 @@ class Others:
         dtype = value.dtype if isinstance(value, Tensor) else torch.get_default_dtype()
         return Unusable(value.shape if hasattr(value, "shape") else (len(value),), dtype, message)
 
-    def value(self, name: str) -> object:
+    def value(self, name: str, is_sharded: bool) -> object:
         _, value, dim = self._graph.attributes[name]
         if self._is_renumbered and self._is_of_faces(name) and self._faces is not None:
             kept, face = self._faces
@@ -66,7 +65,7 @@ class Others:
             value = value.index_select(dim, kept) if isinstance(value, Tensor) else rows_of(value, kept, dim)
         value = self._copied(value.tensor if isinstance(value, Sparse) else value)
         are_edges = self._is_sampled and self._num_edges is not None and "edge" in name
-        return guarded(self._local, name, value, [self._num_edges or 0] if are_edges else [])
+        return guarded(self._local, name, value, [self._num_edges or 0] if are_edges else [], is_sharded)
 
     def _fault(self, name: str) -> str | None:
         _, value, dim = self._graph.attributes[name]
@@ -110,35 +109,27 @@ class Others:
         return kept, corners[:, kept].to(face.dtype)
 
 
-def guarded(local: LocalBatch, name: str, value: Any, edge_counts: list[int]) -> object:
+def guarded(local: LocalBatch, name: str, value: Any, edge_counts: list[int], is_sharded: bool) -> object:
     """`value`, with whatever may be an index list in it refusing to index the rows that the batch has renumbered."""
     partitions = [nodes.partition for nodes in local.nodes.values() if not nodes.partition.is_in_id_order]
     if not partitions:
         return value
     if type(value) is dict:
-        return {key: guarded(local, f"{name}[{key!r}]", item, edge_counts) for key, item in value.items()}
+        return {key: guarded(local, f"{name}[{key!r}]", item, edge_counts, is_sharded) for key, item in value.items()}
     if type(value) in (list, tuple) and value and isinstance(value[0], Tensor | Mapping):
-        return type(value)(guarded(local, f"{name}[{at}]", item, edge_counts) for at, item in enumerate(value))
+        items = (guarded(local, f"{name}[{at}]", item, edge_counts, is_sharded) for at, item in enumerate(value))
+        return type(value)(items)
     if _is_plain_index_list(value) and _NAMES_NODES.search(name):
         ids = value.view(GraphIdArray) if isinstance(value, np.ndarray) else GraphIdList(value)
         ids.attribute = name
         return ids
-    if local.is_whole and isinstance(value, Tensor) and value.is_floating_point():
-        _warn_of_node_rows(name, value, [p.num_nodes for p in partitions])
+    node_counts = [partition.num_nodes for partition in partitions]
+    may_have_rows = isinstance(value, Tensor) and any(size in node_counts for size in value.shape[:2])
+    if local.is_whole and may_have_rows and not is_ids(value):
+        return GraphRows.of(value, name)
     if not is_ids(value):
         return value
-    return GraphIds.of(value, name, Renumbered([p.num_nodes for p in partitions], edge_counts, local.is_whole))
-
-
-def _warn_of_node_rows(name: str, value: Tensor, node_counts: list[int]) -> None:
-    """With all nodes in the batch, no shape would show that its rows are in another order."""
-    if any(size in node_counts for size in value.shape[:2]):
-        warnings.warn(
-            f"`{name}` has shape {list(value.shape)}, so it may have a row for each node. It stays in the graph's "
-            "order, while `seeds_first` reorders the batch. Index it with `batch.n_id`, or make it an attribute of "
-            "its own with the nodes in dim 0.",
-            stacklevel=1,
-        )
+    return GraphIds.of(value, name, Renumbered(node_counts, edge_counts, is_sharded, local.is_whole))
 
 
 def _is_plain_index_list(value: object) -> bool:

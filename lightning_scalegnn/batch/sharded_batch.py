@@ -119,7 +119,7 @@ class ShardedBatch:
             elif kind is Kind.NODE:
                 values[name] = nodes.value(name)
             elif kind is Kind.OTHER:
-                values[name] = others.value(name)
+                values[name] = others.value(name, is_sharded=True)
             elif kind is not Kind.PAIRS:
                 values[name] = self._edges[key].value(name)
         return values

@@ -28,7 +28,6 @@ _LIGHTNING = ("lightning.", "pytorch_lightning.")
 class Recording:
     values: Values = field(default_factory=lambda: {quantity: {} for quantity in QUANTITIES})
     gathers: list[Gather] = field(default_factory=list)
-    fixed_indices: list[str] = field(default_factory=list)
     departures: list[str] = field(default_factory=list)  # what it used that plain PyG does not reproduce
 
 
@@ -88,13 +87,6 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         if isinstance(trainer.strategy, ScaleGNNStrategy):
             world = trainer.strategy._world
             world.ledger.check_call = world.everyone.check_call if world.size > 1 else None
-
-    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
-        if isinstance(trainer.strategy, ScaleGNNStrategy):
-            known = self.recording.fixed_indices
-            known += [str(site) for site in trainer.strategy._world.run.fixed_indices if str(site) not in known]
-
-    on_validation_batch_end = on_test_batch_end = on_train_batch_end
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._step += 1

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from datetime import timedelta
 
 from lightning_scalegnn.checking import departures
@@ -59,13 +60,14 @@ def check(
 
     try:
         ranks = run(axes)
-        report.gathers, report.fixed_indices = ranks[0].gathers, ranks[0].fixed_indices
+        report.gathers = ranks[0].gathers
         if used := " and ".join(ranks[0].departures):
             compare(f"Grid {axes} against one rank, with {used} on", ranks, (1, 1, 1))
             compare(f"Grid {axes} against plain PyG, with {used} off", run(axes, None, False), None, False)
         else:
             compare(f"Grid {axes} against plain PyG", ranks, None)
     except RankError as error:
+        report.fixed_indices = re.findall(r"FixedIndexError: At (.+?:\d+), ", str(error))[:1]
         if "CollectiveError" not in str(error):  # That one names its lines itself.
             print(report.traceback, end="")
     print(report)

@@ -33,7 +33,6 @@ class RunContext:
 
     gathers: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # by line and operation: the shape
     watched_lines: dict[Hashable, Any] = field(default_factory=dict)  # what each has indexed a sample's rows with
-    fixed_indices: list[Callsite] = field(default_factory=list)  # the lines where that was the same each time
     tiers_taken: set[Tier] = field(default_factory=set)  # since the current layer was called
     layer_tiers: WeakKeyDictionary[nn.Module, Tier] = field(default_factory=WeakKeyDictionary)  # each one's costliest
     layers_called: list[nn.Module] = field(default_factory=list)  # in this step

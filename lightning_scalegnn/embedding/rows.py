@@ -17,6 +17,7 @@ _ROUND_BYTES = 32 << 20
 class TableLayout(Layout):
     """So a table with a row for each node has the rows of a rank's own nodes."""
 
+    is_of_table = True
     of_batch: Callable[[], Layout]  # on a table's own grid: returns a layout on the current batch's
 
     def __init__(self, grid: Grid, length: int, nodes: Layout | None = None) -> None:

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_scalegnn.batch.attributes import NODE_IDS
-from lightning_scalegnn.embedding.rows import gathered
+from lightning_scalegnn.batch.fixed_indices import is_identity, is_renumbered
+from lightning_scalegnn.embedding.rows import TableLayout, gathered
 from lightning_scalegnn.embedding.spread import SpreadTensor, written_by
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
+from lightning_scalegnn.tensor import Layout, NoRule, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
@@ -142,7 +143,7 @@ def _look_up(
         if index.ndim == 0:
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
-        index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
+        index = shard(index.to(table.local.device), _layout_of_ids(table, index, dim), dim)
     nodes = index.recall(NODE_IDS)
     if nodes in table.batch().nodes and nodes is not None and table.has_rows_of(nodes):
         return ShardedTensor(table.rows_of(nodes, sparse, padding), nodes)
@@ -150,6 +151,15 @@ def _look_up(
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     # As torch's own result, it is no view. A write to a view would drop its hooks.
     return index.like(torch.ops.aten._unsafe_view(rows.index_select(0, places), [*ids.shape, *table.shape[1:]]))
+
+
+def _layout_of_ids(table: Table, ids: Tensor, dim: int) -> Layout:
+    """Rows that come in the graph's order, as for `torch.arange(num_nodes)`, must not pass for the batch's."""
+    like = table.batch().like()
+    rows = like.block_distributed(ids.size(dim))
+    if is_renumbered(rows) and rows.length == len(table) and is_identity(ids):
+        return rows.grid.memo.get(("table", rows.length, like), lambda: TableLayout(rows.grid, rows.length, like))
+    return rows
 
 
 def _check_options(weight: TableWeight, options: dict[str, Any]) -> int | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.batch.attributes import ORIGIN, Origin
-from lightning_scalegnn.batch.fixed_indices import watch_index
+from lightning_scalegnn.batch.fixed_indices import watch_features, watch_index
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.paging import backing, loaded
@@ -191,6 +191,8 @@ def edges_of_call(
     for x, length in zip(pair, size or (None, None), strict=True):
         if isinstance(x, Tensor) and length not in (None, x.size(layer.node_dim)):
             return None
+        if isinstance(x, Tensor):
+            watch_features(x, layer.node_dim, edge_index)
         if isinstance(x, ShardedTensor) and x.row_dim == layer.node_dim % x.ndim:
             ends.append(x.rows)
         else:

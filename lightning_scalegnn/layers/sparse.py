@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
+from lightning_scalegnn.batch.fixed_indices import watch_features, watch_rows
 from lightning_scalegnn.layers import fused
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
@@ -24,6 +25,7 @@ _ARRAYS = {
 def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     if isinstance(adj_t, ShardedAdjacency):
         return adj_t
+    watch_rows(like, adj_t)
 
     def distribute() -> ShardedAdjacency:
         coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
@@ -41,6 +43,7 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
 def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
     """The entries as edges from the rows of `x`."""
     like = adj_t.edge_index.rows
+    watch_features(x, node_dim, adj_t.edge_index)
     own = x.rows if isinstance(x, ShardedTensor) and x.row_dim == node_dim else None
     sources = own or like.block_distributed(x.size(node_dim))
     is_square = adj_t.size(0) == sources.length and not like.nodes.siblings[1:]

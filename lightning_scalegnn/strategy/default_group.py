@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch.distributed as dist
@@ -29,6 +28,7 @@ _METHODS = {
 _UNCOUNTING_CALLS = ("broadcast", "barrier")
 _UNCOUNTING_REDUCTIONS = ("AVG", "MAX", "MIN", "BAND", "BOR")
 _replica_sizes: list[Callable[[], int]] = []  # of the current run
+_watched_classes: set[type] = set()
 
 
 @contextmanager
@@ -41,9 +41,12 @@ def guarded(replica_size: Callable[[], int]) -> Iterator[None]:
         _replica_sizes.pop()
 
 
-@cache
-def watch(group_class: type) -> None:
+def watch() -> None:
     """Users import torch's functions by name, so the place to see them all is the group itself."""
+    group_class: type = type(dist.group.WORLD)
+    if group_class in _watched_classes:
+        return
+    _watched_classes.add(group_class)
     for what, names in _METHODS.items():
         for name in filter(vars(group_class).__contains__, names.split()):
             setattr(group_class, name, _watched(getattr(group_class, name), what))

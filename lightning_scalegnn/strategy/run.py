@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn import planner
+from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer
@@ -88,6 +89,8 @@ class Run:
         tensors = self.tensors if options.shard_tensors else None
         self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report, tensors)
         self._undo.callback(self.batches.forget_graphs)
+        self._provenance = Provenance({"self": module, "datamodule": datamodule})
+        self._undo.callback(self._provenance.close)
         self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
@@ -206,8 +209,9 @@ class Run:
         ledger.generators, ledger.generators_differ = (0 if is_aligned else generators, False), False
         ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
         self.context.layers_called.clear()
+        nodes = self._pool.current_batch(training).nodes
         try:
-            with _eager(), self.tensors.step():
+            with _eager(), self.tensors.step(), self._provenance.step(trainer.state.stage, nodes):
                 yield
         finally:
             ledger.is_in_step = False

@@ -184,7 +184,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 self._use(world)
             assert self._pool is not None
             watch.attach(self._pool.world)
-            default_group.watch(type(torch.distributed.group.WORLD))
+            default_group.watch()
             with default_group.guarded(lambda: self.world_size // self.replicas_in_stage):
                 yield
         except self._lightning.utilities.exceptions.SIGTERMException:

@@ -38,6 +38,8 @@ class Layout:
     """
 
     tensor_class: type | None = None  # for tensors with this layout, or one derived from it, if they need their own
+    is_of_table = False  # whether the rows are a table's, in its own order whatever the batch's is
+    is_of_sampled_edges = False
 
     def __init__(
         self, grid: Grid, length: int, span: int, keys: Tensor | Callable[[], Tensor], nodes: "Layout | None"
@@ -226,6 +228,8 @@ def joined(parts: Sequence[Layout]) -> Layout:
     def build() -> Layout:
         *offsets, span = accumulate((part.span for part in parts), initial=0)
         keys = torch.cat([part.keys + offset for part, offset in zip(parts, offsets, strict=True)])
-        return Layout(parts[0].grid, sum(part.length for part in parts), span, keys, parts[0].nodes)
+        layout = Layout(parts[0].grid, sum(part.length for part in parts), span, keys, parts[0].nodes)
+        layout.is_of_table = all(part.is_of_table for part in parts)
+        return layout
 
     return parts[0] if len(parts) == 1 else parts[0].grid.memo.get(("joined", *parts), build)

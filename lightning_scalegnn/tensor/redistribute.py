@@ -21,7 +21,7 @@ from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.units import format_bytes
 
 SELECTION = CacheKey[Selection]()  # of a mask, given the rows that it selects from
-ROW_WATCHERS: list[Callable[[Layout, Tensor], None]] = []  # told of each ordinary tensor that is laid out as some rows
+ROW_WATCHERS: list[Callable[[Layout, Tensor], None]] = []  # told of each tensor that is laid out as other rows
 COUNTS = CacheKey[list[int]]()  # the same, if the sampler has counted them: how many it selects on each rank
 BELOW = CacheKey[int]()  # of an index that the sampler made: all its values are at least 0 and below this
 _ROUTE = CacheKey[Route]()
@@ -49,6 +49,8 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
         if tensor.rows is rows:
             return tensor.to_local()
         require_no_replicas_between(tensor.rows, rows)
+        for watch in ROW_WATCHERS:
+            watch(rows, tensor)
         route = rows.grid.memo.get(("align", tensor.rows, rows), lambda: Route(tensor.rows, rows.positions()))
         return on_rows(route.fetch, tensor.to_local(), tensor.row_dim)
     if not isinstance(tensor, Tensor):

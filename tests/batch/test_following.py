@@ -160,13 +160,21 @@ def test_a_graph_that_only_carries_such_attributes_trains():
     assert_same(on_grid((3, 1, 1), Classifier, laden(), loading, max_epochs=1), expected)
 
 
-def test_seeds_first_warns_of_what_may_stay_in_the_graphs_order():
+def test_what_may_stay_in_the_graphs_order_under_seeds_first_is_read_only_by_id():
     data = graphs.directed()
     data.hops, data.ids, data.root = [data.x, 2 * data.x], torch.tensor([1, 2]), torch.tensor(5)
-    with pytest.warns(UserWarning, match=r"`hops\[\d\]` has shape"):
-        batch = first_batch(data, seeds_first=True)
-    with pytest.warns(UserWarning, match="Unless that tensor is in the graph's order: `ids`"):
-        assert torch.equal((data.x.clone().requires_grad_() * 1)[batch.ids], data.x[1:3])
+
+    def check(grid):
+        batch = first_batch(data, grid, seeds_first=True).to("cpu")
+        str(batch), pickle.loads(pickle.dumps(copy.deepcopy(made_whole(batch))))
+        assert_close(made_whole(batch.hops[1][batch.n_id]), made_whole(2 * batch.x))
+        for use in (lambda rows: batch.x + rows, lambda rows: rows[batch.val_mask], lambda rows: rows[:3]):
+            with pytest.raises(ValueError, match=r"`hops\[1\]` is read.*`batch.n_id`"):
+                use(batch.hops[1])
+        with pytest.raises(ValueError, match="`ids` indexes"):
+            (2 * batch.x)[batch.ids]
+
+    under_any_strategy(check)
     with pytest.raises(ValueError, match="`root` indexes"):
         first_batch(data, batch_size=40).x[first_batch(data, batch_size=40).root]
 

@@ -63,7 +63,7 @@ class StallWatch:
         if not (groups := self._stalled_groups()):
             return
         # The first group is new after a fault, which leaves earlier journals behind.
-        board = dist.PrefixStore(f"scalegnn/stalls/{groups[0]}", self._store)
+        board: Any = dist.PrefixStore(f"scalegnn/stalls/{groups[0]}", self._store)
         if not self._is_posted:
             board.set(str(self._rank), _report())
             board.append("ranks", f"{self._rank} ")
