@@ -204,11 +204,12 @@ def test_a_meta_table_is_the_same_on_any_grid():
         assert_same([got], expected)
 
 
-def test_forked_ranks_hand_a_meta_table_back():
+@pytest.mark.parametrize("build", [on_meta, pytest.param(Embedded, marks=pytest.mark.long)])
+def test_forked_ranks_hand_a_table_back(build):
     def weights(strategy, devices):
         torch.manual_seed(0)
         module, trainer = (
-            on_meta(),
+            build(),
             L.Trainer(strategy=strategy, devices=devices, barebones=True, max_steps=2, accelerator="cpu"),
         )
         trainer.fit(module, datamodule=ScaleGNNDataModule(graphs.directed(), 30))
