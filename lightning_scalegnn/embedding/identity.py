@@ -14,7 +14,7 @@ def make_sharded(weight: Tensor, table: Table) -> TableWeight:
     if isinstance(weight, TableWeight):
         make_ordinary(weight, None)
     if not weight.is_meta:
-        weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:], device="cpu"), None
+        weight.data, weight.grad = weight.new_empty(0, *weight.shape[1:]), None
     hooks = list((weight._backward_hooks or {}).values())
     late_hooks = list((weight._post_accumulate_grad_hooks or {}).values())
     other = TableWeight(table)
@@ -38,15 +38,18 @@ def emptied(weight: TableWeight) -> Tensor:
 
 def make_ordinary(weight: TableWeight, values: Tensor | None) -> None:
     """Without `values`, it is left empty, or on `meta` if it came from there."""
-    other, requires_grad = emptied(weight), weight.requires_grad
-    if values is not None and other.is_meta:  # `.data =` cannot leave that device.
-        attributes, other = vars(other), nn.Parameter(values)
-        vars(other).update(attributes)
-    elif values is not None:
-        other.data = values
-    _swap(weight, other)
-    parameter: Any = weight
-    parameter.requires_grad_(requires_grad)
+    requires_grad = weight.requires_grad
+    _swap(weight, emptied(weight))
+    weight.requires_grad_(requires_grad)
+    if values is not None:
+        take_values(weight, values)
+
+
+def take_values(parameter: Any, values: Tensor) -> None:
+    """As `.data =`, which cannot cross between all kinds of device."""
+    other = nn.Parameter(values, parameter.requires_grad)
+    vars(other).update(vars(parameter) | vars(other))
+    _swap(parameter, other)
     # The Python object lists its hooks, and assigning them hands them to the tensor that it now stands for.
     parameter._backward_hooks = parameter._backward_hooks
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks

@@ -102,8 +102,10 @@ class Tables:
             planned = _Planned(name, weight, TableLayout(grids[is_cold], len(weight)), batch)
             if exists_only_in_shards(weight):
                 self._split(planned)
-            else:
-                self._waiting.append(planned)
+                continue
+            self._waiting.append(planned)
+            if weight.nbytes <= LARGE and offloader is None:  # Any other may not fit there while it is whole.
+                _move(weight, world.device)
         waiting = {id(planned.weight) for planned in self._waiting}
         for parameter in self._module.parameters():
             if id(parameter) not in waiting:
@@ -133,9 +135,9 @@ class Tables:
         self._blank = []
 
     def left_in_place(self) -> AbstractContextManager[None]:
-        """While the module moves to its device, where a table that is still whole may not fit."""
-        large = [p.weight for p in self._waiting if p.weight.nbytes > LARGE or p.rows.grid.offloader is not None]
-        return _shown(self._module, {id(weight): None for weight in (*self._weights, *large)})
+        """While the module moves to its device, which may replace its parameters."""
+        weights = [*self._weights, *(planned.weight for planned in self._waiting)]
+        return _shown(self._module, {id(weight): None for weight in weights})
 
     def shard_waiting(self, optimizers: list[Optimizer]) -> None:
         """Collective."""
@@ -149,7 +151,7 @@ class Tables:
                     shard_state(optimizer, sharded)
             else:
                 self._load_whole(weight)
-                weight.data = weight.data.to(rows.grid.device)
+                _move(weight, rows.grid.device)
 
     def as_local(self) -> AbstractContextManager[None]:
         """For moving the module to the host, the weights are this rank's rows."""
@@ -206,6 +208,11 @@ class Tables:
     def _load_whole(self, parameter: Tensor) -> None:
         if (stored := self._restored.pop(id(parameter), None)) is not None:
             parameter.detach().copy_(read_whole(stored))
+
+
+def _move(weight: Tensor, device: torch.device) -> None:
+    if weight.device != device:
+        identity.take_values(weight, weight.detach().to(device))
 
 
 def note_dropped_values(layer: nn.Embedding | nn.EmbeddingBag, loaded: object) -> None:

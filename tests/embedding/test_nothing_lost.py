@@ -6,14 +6,13 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, export_checkpoint
 from lightning_scalegnn.embedding import checkpoint
 from support import graphs, ranks
 from support.graphs import FEATURES
 from support.trainers import trainer_on
-from support.training import NODES, QUIET, Embedded
+from support.training import NODES, QUIET, Embedded, assert_same
 
 
 def data():
@@ -44,10 +43,11 @@ def test_values_that_torch_dropped_are_not_replaced_by_random_ones():
     with pytest.raises(ValueError, match=r"loaded at \S+test_nothing_lost.py:\d+. .* `assign=True`"):
         trainer_on((1, 1, 1)).test(module, data(), verbose=False)
     module.load_state_dict(trained.state_dict(), assign=True)
-    assert_close(*(trainer_on(grid).test(module, data(), verbose=False) for grid in ((1, 1, 1), None)))
+    got, expected = (trainer_on(grid).test(module, data(), verbose=False) for grid in ((1, 1, 1), None))
+    assert_same([got], expected)
 
 
-@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_replicas_that_read_different_tables_are_told(is_whole):
     def read(self, batch):
         table = [self.table, self.other][self.global_rank]

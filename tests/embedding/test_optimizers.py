@@ -223,7 +223,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", ["lamb", "subclass", "wrapper", *long("lars", "adafactor", "muon", "lbfgs")])
 def test_any_other_optimizer_keeps_its_table_whole(name):
     assert_as_plain(partial(Trained, OTHERS[name]), is_sharded=False)
 
@@ -280,7 +280,10 @@ def test_a_view_from_before_the_run_keeps_its_table_whole():
     assert_as_plain(build, is_sharded=False)
 
 
-@pytest.mark.parametrize(("device", "grid"), [(None, (2, 1, 1)), ("meta", (2, 1, 1)), ("meta", (1, 1, 1))])
+@pytest.mark.parametrize(
+    ("device", "grid"),
+    [(None, (2, 1, 1)), ("meta", (2, 1, 1)), pytest.param("meta", (1, 1, 1), marks=pytest.mark.long)],
+)
 def test_hooks_and_an_optimizer_last_into_the_next_fit(device, grid):
     def twice(grid, device):
         module = fit(partial(hooked, device), grid, max_epochs=1)[0]
@@ -296,7 +299,8 @@ def test_hooks_and_an_optimizer_last_into_the_next_fit(device, grid):
     assert_same(ranks.run(grid[0], twice, grid, device), ranks.run(2, twice, None, None)[0])
 
 
-@pytest.mark.parametrize(("name", "device"), [("lamb", "meta"), ("lamb", None), ("adafactor", "meta")])
+@pytest.mark.parametrize("device", ["meta", None])
+@pytest.mark.parametrize("name", ["lamb", *long("adafactor")])
 def test_any_optimizer_resumes_from_a_sharded_checkpoint(name, device, tmp_path):
     build, path = partial(Trained, OTHERS[name]), tmp_path / "half.ckpt"
     strategy = {"sharded_checkpoints": True, "strict": False}

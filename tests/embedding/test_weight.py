@@ -97,7 +97,9 @@ def test_autograd_grad_finds_the_weight(grid, strategy):
 def test_the_weights_data_meets_each_replicas_own_batch(grid, replicas):
     def read(self, batch):
         data, own = self.table.weight.data, batch.x.mean(0)
-        pooled = (data * own).mean(0) + self.net.lin_l(data).mean() + self.net(data, batch.edge_index).mean()
+        pooled = (
+            (data * own).mean(0) + self.net.lin_l(data).mean() + self.net(data[batch.n_id], batch.edge_index).mean()
+        )
         return self.table(batch.n_id) + data[batch.n_id] + pooled
 
     outcomes = [
