@@ -1,6 +1,7 @@
 """Catches ranks whose weights drift apart. Each rank steps its own optimizer, so nothing else would show that."""
 
 import inspect
+import re
 import zlib
 from collections.abc import Mapping
 
@@ -16,6 +17,7 @@ from lightning_scalegnn.tensor import ShardedTensor
 
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
 _IGNORE_ADVICE = " If it is meant to differ, as a start time is, name it in `save_hyperparameters(ignore=...)`."
+_OF_PROCESS = re.compile(r"seed|(^|_)(rank|gpu|device|id|pid|port|time|timestamp|master|main|version)($|_)")
 # Of a parameter's norm. Ranks with other processors or thread counts may round an optimizer's step differently.
 _TOLERANCE = 1e-4
 
@@ -44,16 +46,20 @@ def _settings(trainer: Trainer) -> dict[str, object]:
 def require_same_hyperparameters(everyone: Group, trainer: Trainer) -> None:
     """Collective. Ranks with other settings would each compute their rows of another model, with equal weights.
 
-    Names, paths and seeds in `hparams` may differ on purpose, so only its fractions are compared.
+    Names, paths and seeds in `hparams` may differ on purpose, so only its other numbers are compared.
     """
     if everyone.size == 1:
         return
     module = trainer.lightning_module
-    fractions = {f"`hparams.{name}`": value for name, value in module.hparams.items() if isinstance(value, float)}
-    require_alike(everyone, fractions, _SEARCH_ADVICE + _IGNORE_ADVICE)
+    numbers = {f"`hparams.{name}`": value for name, value in module.hparams.items() if _is_setting(name, value)}
+    require_alike(everyone, numbers, _SEARCH_ADVICE + _IGNORE_ADVICE)
     settings = _layer_settings(module)
     if not everyone.agree(repr(settings)):  # Gathering them all would be slow on many ranks.
         require_alike(everyone, settings, _SEARCH_ADVICE)
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and _OF_PROCESS.search(str(name)) is None)
 
 
 def _layer_settings(module: nn.Module) -> dict[str, object]:

@@ -75,6 +75,7 @@ def test_rounding_is_no_difference():
     ("change", "message"),
     [
         (lambda module: module.hparams.update(dropout=0.1 * rank()), "`hparams.dropout`"),
+        (lambda module: module.hparams.update(hops=2 + rank()), "`hparams.hops`"),
         (lambda module: setattr(module.net.convs[0], "add_self_loops", rank() == 0), "`net.convs.0.add_self_loops`"),
         (lambda module: module.add_module("act", [torch.nn.ReLU, torch.nn.Tanh][rank()]()), "the class of the layer"),
     ],
@@ -91,7 +92,7 @@ def test_another_hyperparameter_is_refused(change, message):
 def test_names_and_seeds_may_differ():
     def build():
         module = Classifier()
-        module.hparams.update(name=f"run {rank()}", seed=rank())
+        module.hparams.update(name=f"run {rank()}", seed=rank(), local_rank=rank())
         return module
 
     assert ranks.run(2, fit, build, (2, 1, 1)) == [2, 2]
