@@ -202,8 +202,6 @@ def operator(
         )
     if factor is not None and edges.sources is not edges.targets:
         raise rescale.refuse(layer, "its sources and targets are different sets of rows")
-    if factor is None and not (mean or normalisation) and (edges.weight is None or edges.weight_name):
-        rescale.warn_of_plain_sums(layer, edges.targets)
     edges.targets.grid.run.tiers_taken.add(Tier.FUSED)
     is_double = dtype == torch.float64
 

@@ -15,9 +15,9 @@ from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
-from lightning_scalegnn.layers import catalogue, fused, relations, rescale
+from lightning_scalegnn.layers import catalogue, fused, relations, rescale, watch
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
-from lightning_scalegnn.layers.lowering import lowerings
+from lightning_scalegnn.layers.lowering import Lowering, lowerings
 from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
@@ -43,7 +43,7 @@ def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: objec
             for lowering in lowerings(layer, "forward"):
                 names = _argument_names(catalogue.method(layer, "forward"), len(args), *kwargs)
                 arguments = dict(zip(names, args, strict=False)) | kwargs
-                if (out := lowering.lower(LayerCall(layer, plain, arguments, like))) is not None:
+                if (out := _lowered(lowering, LayerCall(layer, plain, arguments, like))) is not None:
                     return out
             is_relational = isinstance(layer, RGCNConv) and not like.grid.run.random.first_rules
             with relations.without_segment_matmul() if is_relational else _NOTHING:
@@ -62,7 +62,7 @@ def propagate(layer: MessagePassing, plain: Method, edge_index: Any, *args: obje
         if not args:
             call = LayerCall(layer, plain, kwargs | {"edge_index": edge_index}, like)
             for lowering in lowerings(layer, "propagate"):
-                if (out := lowering.lower(call)) is not None:
+                if (out := _lowered(lowering, call)) is not None:
                     return None if out is RETURNED_NONE else out
         start_general(layer, like)
         return plain(edge_index, *args, **kwargs)
@@ -74,6 +74,12 @@ def edge_updater(layer: MessagePassing, plain: Method, edge_index: Any, *args: o
         return plain(edge_index, *args, **kwargs)
     adj_t = as_sharded_adjacency(edge_index, like)
     return MessagePassing.edge_updater(layer, adj_t.edge_index, **_with_entries(layer, adj_t, kwargs))
+
+
+def _lowered(lowering: Lowering, call: LayerCall) -> object:
+    if watch.current is None or lowering.op == "edgewise":
+        return lowering.lower(call)
+    return watch.current.fused(lowering.lower, call)
 
 
 def _layout_among(*values: object) -> Layout | None:
@@ -115,6 +121,8 @@ def _tier_recorded(layer: MessagePassing, run: RunContext) -> Iterator[None]:
 
 
 def _propagate_sparse(layer: MessagePassing, adj_t: ShardedAdjacency, kwargs: dict[str, object]) -> object:
+    if watch.current is not None:
+        watch.current.mark_edges(adj_t)
     kwargs = _with_entries(layer, adj_t, kwargs)
     if not layer.fuse or layer.explain:
         start_general(layer, adj_t.edge_index.rows)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.nn import FastRGCNConv, MessagePassing
 
 from lightning_scalegnn.comm import Tier
-from lightning_scalegnn.layers import catalogue, relations, rescale
+from lightning_scalegnn.layers import catalogue, relations, rescale, watch
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
 from lightning_scalegnn.layers.edges import Size, edges_of_call
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, on_rows
@@ -35,6 +35,8 @@ def propagate(call: LayerCall) -> object:
     if not isinstance(edge_index := _with_targets(layer, call.like, edge_index, arguments, size), ShardedTensor):
         return None
     start_general(layer, call.like)
+    if watch.current is not None:
+        watch.current.mark_edges(edge_index)
     collected = layer._collect(layer._user_args, edge_index, layer._check_input(edge_index, size), arguments)
     for_message, for_aggregate, for_update = (
         layer.inspector.collect_param_data(name, collected) for name in ("message", "aggregate", "update")

@@ -1,7 +1,5 @@
 """Makes sums over a sample's neighbours unbiased, or says why it cannot."""
 
-import warnings
-
 from torch import Tensor
 
 from lightning_scalegnn.batch.nodes import NodeLayout
@@ -32,15 +30,3 @@ def whole_graph_degrees(edges: Edges, outgoing: bool) -> Tensor:
     own = origin(edges.edge_index)
     assert own is not None
     return own.subgraph.whole_degrees(edges.weight_name, outgoing)
-
-
-def warn_of_plain_sums(layer: str, rows: Layout) -> None:
-    nodes = _sampled_nodes(rows)
-    if nodes is not None and rows.grid.world.rank == 0 and layer not in nodes.graph.warned_of:
-        nodes.graph.warned_of.add(layer)
-        warnings.warn(
-            f"{layer} sums over neighbours without normalising, so on the whole graph, in evaluation, it meets sums "
-            f"about {nodes.graph.num_nodes / nodes.length:.1f} times larger than on a sample. Pass "
-            "`rescale=True` to ScaleGNNDataModule to make them match.",
-            stacklevel=2,
-        )

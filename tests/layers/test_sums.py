@@ -1,0 +1,214 @@
+"""Which models sum over neighbours: by their layers, and by a watched step on ordinary and on sharded tensors."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+import torchmetrics
+from torch import nn
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.utils import degree, dropout_edge, scatter, softmax, spmm, to_dense_adj, to_torch_csr_tensor
+
+from lightning_scalegnn.layers import sums
+from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.layers.sums import Verdict
+from lightning_scalegnn.layers.watch import Watch
+from support import graphs
+from support.cases.layer_sweep import LAYERS, RELATION
+from support.graphs import CLASSES, FEATURES
+from support.shards import make_grid, on_ranks, plain_batch, sharded_batch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SUMMING = "CGConv GINConv GINEConv GatedGraphConv GraphConv LEConv MFConv NNConv PNAConv ResGatedGraphConv"
+
+
+def culprit(function, module, grid=None):
+    """Of a step on ordinary tensors, or else on this grid."""
+    data = graphs.directed()
+    data.edge_type = torch.arange(data.num_edges) % 3
+    data.adj_t = to_torch_csr_tensor(data.edge_index.flip(0), size=data.num_nodes)
+    sample, watch = graphs.sample_of(data), Watch(module, is_rescaled=False)
+    batch = plain_batch(sample) if grid is None else sharded_batch(sample, grid)
+    with adapted(module if grid else nn.Module()):
+        watch.run(lambda batch: function(module, batch), batch)
+    return watch.culprit
+
+
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"WLConv", "MeshCNNConv"}))
+def test_each_of_pygs_layers_has_the_same_verdict_unseen_and_in_a_step(name):
+    arguments, call = LAYERS[name]
+
+    def step(layer, batch):
+        names = {"x": batch.x, "e": batch.edge_index, "w": batch.edge_weight, "a": batch.edge_attr, "y": batch.y}
+        return layer(*eval(f"({call})", names | {"t": batch.edge_type, "torch": torch, "RELATION": RELATION}))
+
+    layer = getattr(gnn, name)(*arguments())
+    expected = name if name in SUMMING.split() else None
+    assert sums.first_that_sums(layer) == expected
+    assert culprit(step, layer) == culprit(step, layer, make_grid((1, 1, 1))) == expected
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        gnn.GCNConv(4, 4, normalize=False),
+        gnn.GATConv(4, 4, aggr="mean"),
+        gnn.SAGEConv(4, 4, aggr=["mean", "sum"]),
+        gnn.SAGEConv(4, 4, aggr="lstm"),
+        gnn.GeneralConv(4, 4),
+        gnn.EGConv(4, 8, ["sum"]),
+        gnn.RGATConv(4, 4, 2, mod="additive"),
+        gnn.RGCNConv(4, 4, 2, aggr="add"),
+    ],
+    ids=repr,
+)
+def test_an_option_makes_a_layer_depend_on_the_degree(layer):
+    assert sums.verdict(layer) is Verdict.SUMS
+
+
+class Messages(gnn.MessagePassing):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return (x_j - x_i).tanh()
+
+
+class Rows(gnn.MessagePassing):
+    """Its `propagate` is fused."""
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+
+class Attending(gnn.MessagePassing):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j, index, size_i):
+        return x_j * softmax((x_i * x_j).sum(-1, keepdim=True), index, num_nodes=size_i)
+
+
+class TutorialGCN(gnn.MessagePassing):
+    def forward(self, x, edge_index):
+        row, col = edge_index
+        scale = degree(col, x.size(0), dtype=x.dtype).pow(-0.5)
+        scale[scale == float("inf")] = 0
+        return self.propagate(edge_index, x=x, norm=scale[row] * scale[col])
+
+    def message(self, x_j, norm):
+        return norm.view(-1, 1) * x_j
+
+
+def added(b, x=None):
+    x = b.x if x is None else x
+    return torch.zeros_like(x).index_add_(0, b.edge_index[1], x[b.edge_index[0]])
+
+
+def degrees(b):
+    return degree(b.edge_index[1], b.num_nodes)[:, None]
+
+
+def inverse_degrees(b):
+    counts = degrees(b)
+    return torch.where(counts > 0, 1 / counts, torch.zeros_like(counts))
+
+
+def add_rows(x: torch.Tensor, edge_index: torch.Tensor):
+    return torch.zeros_like(x).index_add(0, edge_index[1], x[edge_index[0]])
+
+
+def reduced(b, how):
+    return scatter(b.x[b.edge_index[0]], b.edge_index[1], 0, b.num_nodes, how)
+
+
+def dense(b):
+    return to_dense_adj(b.edge_index, max_num_nodes=b.num_nodes)[0]
+
+
+def called(m, b):
+    return m(b.x, b.edge_index)
+
+
+def none():
+    return nn.Identity()
+
+
+SUMS = {
+    "messages": (Messages, called),
+    "rows": (Rows, called),
+    "messages on a sparse matrix": (Messages, lambda m, b: m(b.x, b.adj_t)),
+    "forward called directly": (Rows, lambda m, b: m.forward(b.x, b.edge_index)),
+    "attention that is then averaged": (lambda: Attending("mean"), called),
+    "scatter": (none, lambda m, b: reduced(b, "sum")),
+    "dropped edges": (Messages, lambda m, b: m(b.x, dropout_edge(b.edge_index)[0])),
+    "index_add": (none, lambda m, b: added(b)),
+    "normalised by the root": (none, lambda m, b: added(b) * degrees(b).clamp(min=1).rsqrt()),
+    "divided too late": (none, lambda m, b: added(b).tanh() / degrees(b)),
+    "divided by a capped degree": (none, lambda m, b: added(b) / degrees(b).clamp(1, 3)),
+    "layer norm": (none, lambda m, b: F.layer_norm(b.x + added(b), [FEATURES])),
+    "a mean, then a sum": (lambda: gnn.SimpleConv("mean"), lambda m, b: added(b, called(m, b))),
+    "a sum, then a mean": (lambda: gnn.SimpleConv("mean"), lambda m, b: m(added(b), b.edge_index)),
+    "the degree as a feature": (none, lambda m, b: torch.cat([b.x, degrees(b).log1p()], 1)),
+    "only read": (none, lambda m, b: [added(b).mean().item(), b.x][1]),
+    "only kept": (none, lambda m, b: [added(b).detach(), b.x][1]),
+    "sparse product": (none, lambda m, b: b.adj_t @ b.x),
+    "torch.sparse.mm": (none, lambda m, b: torch.sparse.mm(b.adj_t, b.x)),
+    "dense product": (none, lambda m, b: dense(b) @ b.x),
+    "scripted": (none, lambda m, b: torch.jit.script(add_rows)(b.x, b.edge_index)),
+    "the graph's weights": (gnn.SimpleConv, lambda m, b: m(b.x, b.edge_index, b.edge_weight)),
+    "a layer that this step leaves out": (lambda: gnn.GINConv(none()), lambda m, b: b.x),
+}
+STEADY = {
+    **{f"messages, {how}": (lambda how=how: Messages(how), called) for how in ("mean", "max", "std", "median")},
+    "rows, mean": (lambda: Rows("mean"), called),
+    "attention": (Attending, called),
+    "attention on a sparse matrix": (Attending, lambda m, b: m(b.x, b.adj_t)),
+    "gcn": (TutorialGCN, called),
+    **{f"scatter, {how}": (none, lambda m, b, how=how: reduced(b, how)) for how in ("mean", "max")},
+    "divided": (none, lambda m, b: added(b) / degrees(b).clamp(min=1)),
+    "divided with the root": (none, lambda m, b: (added(b) + b.x).div_(degrees(b) + 1)),
+    "divided by a count": (none, lambda m, b: added(b) / b.edge_index[1].bincount(minlength=67)[:, None]),
+    "times the inverse": (none, lambda m, b: added(b) * inverse_degrees(b)),
+    "a fused sum, divided": (Rows, lambda m, b: called(m, b) / degrees(b).clamp(min=1)),
+    "normalised outside": (
+        lambda: gnn.GCNConv(FEATURES, 4, normalize=False),
+        lambda m, b: m(b.x, *gcn_norm(b.edge_index, num_nodes=b.num_nodes)),
+    ),
+    "sparse mean": (none, lambda m, b: spmm(b.adj_t, b.x, "mean")),
+    "dense mean": (none, lambda m, b: F.normalize((adj := dense(b)) / adj.sum(1, keepdim=True).clamp(min=1) @ b.x)),
+    "pooled by class": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES) / b.y.bincount().sqrt()[:, None]),
+    "a metric": (none, lambda m, b: torchmetrics.functional.confusion_matrix(b.y, b.y, "multiclass", num_classes=5)),
+    "a sum over all edges": (none, lambda m, b: (b.x[b.edge_index[0]] * b.x[b.edge_index[1]]).sum()),
+}
+
+
+def verdicts(grid, cases):
+    return {name: culprit(step, build(), grid) is not None for name, (build, step) in cases.items()}
+
+
+@pytest.mark.parametrize("axes", [None, (1, 1, 1), (2, 1, 1)], ids=str)
+def test_a_step_shows_what_the_users_own_code_does(axes):
+    cases = SUMS | STEADY
+    found = [verdicts(None, cases)] if axes is None else on_ranks(axes, verdicts, cases)
+    for of_rank in found:
+        assert of_rank == {name: name in SUMS for name in cases}
+
+
+def test_the_culprit_is_a_layer_or_a_line():
+    assert culprit(called, Messages()) == "Messages"
+    assert culprit(lambda m, b: added(b), none()) == f"the code at test_sums.py:{added.__code__.co_firstlineno + 2}"
+
+
+def test_unseen_layers_of_the_users_own_are_judged_by_their_code():
+    found = [sums.verdict(layer) for layer in (Messages(), Messages("mean"), Attending(), TutorialGCN())]
+    assert found == [Verdict.SUMS, Verdict.UNKNOWN, Verdict.UNKNOWN, Verdict.UNKNOWN]
+
+
+def test_a_step_that_raises_leaves_nothing_behind():
+    layer, call = gnn.SAGEConv(3, 3), torch._C.ScriptFunction.__call__
+    with pytest.raises(RuntimeError, match="shapes"):
+        culprit(called, layer)
+    assert not (layer._forward_hooks or layer._forward_pre_hooks or torch.overrides.has_torch_function([torch.ones(1)]))
+    assert torch._C.ScriptFunction.__call__ is call
