@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegnn_kernels import hubs
+from scalegnn_kernels import barring, hubs
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.hashing import draw, draw_in_torch, stream, stream_in_torch
@@ -41,6 +41,8 @@ class Choice(NamedTuple):
         latest: Whether to take the latest entries, rather than random ones.
         weights: fp32, for each of the graph's entries. They are drawn in proportion, without replacement.
         timeline: Of the graph and `times`. Without it, hubs with times are read like other rows.
+        barred: Lists of entries that may not be chosen.
+        lists: With those, the list that each row obeys.
     """
 
     fan_out: int
@@ -54,6 +56,8 @@ class Choice(NamedTuple):
     latest: bool = False
     weights: Tensor | None = None
     timeline: hubs.Timeline | None = None
+    barred: barring.Barred | None = None
+    lists: Tensor | None = None
 
     @property
     def most(self) -> int:
@@ -68,7 +72,7 @@ class Choice(NamedTuple):
 
     @property
     def excludes(self) -> bool:
-        return self.times is not None or self.weights is not None
+        return self.times is not None or self.weights is not None or self.barred is not None
 
 
 class Chosen(NamedTuple):
@@ -109,6 +113,10 @@ def _choose_in_torch(
     row, columns = row_indices(scanned, len(entries)), indices[entries].long()
     offsets = entries - indptr[rows][row]
     priorities = _priorities_in_torch(choice, row, entries, columns, offsets)
+    barred_at = barred_places = rows[:0]
+    if choice.barred is not None and choice.lists is not None:
+        barred_at, barred_entries, barred_places = barring.in_rows(choice.barred, choice.lists, indptr, rows)
+        priorities[scanned[barred_at] + barred_entries - indptr[rows][barred_at]] = NEVER
     order = priorities.argsort(stable=True)
     ranks = torch.empty_like(offsets).index_copy_(0, order[row[order].argsort(stable=True)], offsets)
     kept = ((ranks < choice.most) & (priorities != NEVER)).nonzero()[:, 0]
@@ -116,20 +124,26 @@ def _choose_in_torch(
     if longest_read is not None:
         allowed = torch.cat([rows.new_zeros(1), (priorities != NEVER).cumsum(0)])[scanned].diff()
         at = (scanned.diff() > longest_read).nonzero()[:, 0]
-        hub, turn, picked = _pick_in_torch(rows[at], at, allowed[at], choice)
+        hub, turn, picked = _pick_in_torch(rows[at], at, allowed[at], choice, barred_at, barred_places)
         entries[bounds[at][hub] + turn] = indptr[rows[at]][hub] + picked
     padding = rows.new_full((room - len(kept),), -1)
     return bounds, torch.cat([entries, padding]), torch.cat([indices[entries].long(), padding])
 
 
-def _pick_in_torch(rows: Tensor, at: Tensor, allowed: Tensor, choice: Choice) -> tuple[Tensor, Tensor, Tensor]:
+def _pick_in_torch(
+    rows: Tensor, at: Tensor, allowed: Tensor, choice: Choice, barred_at: Tensor, barred_places: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each entry that these hubs take: which hub's it is, its number there, and its offset in the row."""
     streams = torch.zeros_like(at) if choice.streams is None else choice.streams[at]
     states, turns = stream_in_torch(stream_in_torch(choice.seed, streams), rows), torch.arange(choice.most).to(at)
     hub, turn = (turns < allowed[:, None]).nonzero().unbind(1)
     offsets = turn if choice.latest else hubs.pick_in_torch(states, allowed, choice.most)[hub, turn]
+    early = allowed  # the entries that are not too late
+    for own, place in zip(barred_at, barred_places, strict=True):
+        offsets = offsets + ((at[hub] == own) & (offsets >= place))
+        early = early + (at == own)
     if choice.timeline is not None:
-        offsets = choice.timeline.offsets[(choice.timeline.indptr[rows + 1] - allowed)[hub] + offsets]
+        offsets = choice.timeline.offsets[(choice.timeline.indptr[rows + 1] - early)[hub] + offsets]
     return hub, turn, offsets
 
 
@@ -165,10 +179,17 @@ def _example(
     tensors: dict[str, Any] = {
         name: examples.like(values[name], model) for name, model in given.items() if model is not None
     }
-    if choice.timeline is not None:
-        graph = Csr(indptr.cpu(), indices.cpu(), examples.num_columns())
-        timeline = hubs.timeline(graph, tensors["times"].cpu(), choice.times_of_columns) or ()
+    graph = Csr(indptr.cpu(), indices.cpu(), examples.num_columns())
+    times, limits = (torch.from_numpy(values[name]) for name in ("times", "limits"))
+    timeline = None if choice.timeline is None else hubs.timeline(graph, times, choice.times_of_columns)
+    if timeline is not None:
         tensors["timeline"] = hubs.Timeline(*(tensor.to(rows.device) for tensor in timeline))
+    if choice.barred is not None:
+        own_rows = rows.cpu()[:, None]
+        columns = graph.indices[graph.indptr[own_rows]].long()
+        barred = barring.find(graph, own_rows, columns, limits, None, times, choice.times_of_columns, timeline)
+        tensors["barred"] = barring.Barred(*(tensor.to(rows.device) for tensor in barred))
+        tensors["lists"] = torch.arange(len(rows), device=rows.device)
     choice = choice._replace(fan_out=2, **tensors)
     return rows, indptr, indices, choice, longest_read and hubs.HUB, int(room_for(indptr, rows, 2).sum())
 
@@ -190,10 +211,10 @@ def _choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
     randomness = np.uint64(choice.seed), streams, choice.by_column, repeats
     timeline = (_NONE, _NONE) if choice.timeline is None else map(as_array, choice.timeline)
     limited = times, choice.times_of_columns, limits, choice.latest, *timeline, longest_read
+    barred = (_NONE,) * 4 if choice.barred is None else map(as_array, (*choice.barred, choice.lists))
     counts, table = np.empty(len(rows), np.int64), as_array(exponentials(rows.device))
-    launch(
-        _choose, count_parts(scanned), *arrays, *randomness, *limited, weights, table, bounds, entries, columns, counts
-    )
+    results = bounds, entries, columns, counts
+    launch(_choose, count_parts(scanned), *arrays, *randomness, *limited, *barred, weights, table, *results)
     if choice.excludes:
         _close_gaps(bounds, counts, entries, columns)
     return Chosen(*map(torch.from_numpy, (bounds, entries[: bounds[-1]], columns[: bounds[-1]])))
@@ -225,6 +246,10 @@ def _choose(
     timeline_indptr: np.ndarray,
     timeline: np.ndarray,
     longest_read: int,
+    barred_indptr: np.ndarray,
+    barred_entries: np.ndarray,
+    barred_places: np.ndarray,
+    lists: np.ndarray,
     weights: np.ndarray,
     table: np.ndarray,
     bounds: np.ndarray,
@@ -235,7 +260,7 @@ def _choose(
     parts: int,
 ) -> None:
     start, stop = even_range(len(rows), part, parts)
-    longest, is_uniform = 0, len(times) == 0 and len(weights) == 0
+    longest, is_uniform = 0, len(times) == 0 and len(weights) == 0 and len(lists) == 0
     for at in range(start, stop):
         longest = max(longest, min(indptr[rows[at] + 1] - indptr[rows[at]], longest_read))
     priorities, kept = np.empty(longest, np.int64), np.empty(longest, np.int64)
@@ -254,13 +279,24 @@ def _choose(
         elif degree > longest_read and is_uniform:
             hubs.pick(stream(state, rows[at]), degree, count, kept)
         elif degree > longest_read:
-            offsets = timeline[timeline_indptr[rows[at]] : timeline_indptr[rows[at] + 1]]
-            late = hubs.count_late(offsets, first, indices, times, times_of_columns, limits[at])
-            count = min(room, degree - late)
-            if not latest:
-                hubs.pick(stream(state, rows[at]), degree - late, count, kept)
-            for number in range(count):
-                kept[number] = offsets[late + (number if latest else kept[number])]
+            listed = slice(barred_indptr[lists[at]], barred_indptr[lists[at] + 1]) if len(lists) else slice(0, 0)
+            allowed = degree - barring.count_in_row(barred_entries[listed], first, degree)
+            offsets = timeline[:0]
+            if len(times):
+                offsets = timeline[timeline_indptr[rows[at]] : timeline_indptr[rows[at] + 1]]
+                late = hubs.count_late(offsets, first, indices, times, times_of_columns, limits[at])
+                offsets = offsets[late:]
+                allowed -= late
+            count = min(room, allowed)
+            if latest:
+                for number in range(count):
+                    kept[number] = number
+            else:
+                hubs.pick(stream(state, rows[at]), allowed, count, kept)
+            barring.step_over(barred_entries[listed], barred_places[listed], first, degree, kept[:count])
+            if len(times):
+                for number in range(count):
+                    kept[number] = offsets[kept[number]]
         else:
             _draw(priorities, degree, state, indices, first, by_column, repeats)
             if len(weights):
@@ -269,6 +305,10 @@ def _choose(
                 time = times[indices[first + offset] if times_of_columns else first + offset]
                 own = min(max(~time, -NEVER), NEVER - 1) if latest else priorities[offset]
                 priorities[offset] = own if time <= limits[at] else NEVER
+            if len(lists):
+                for number in range(barred_indptr[lists[at]], barred_indptr[lists[at] + 1]):
+                    if first <= barred_entries[number] < first + degree:
+                        priorities[barred_entries[number] - first] = NEVER
             count = _keep_lowest(priorities, degree, room, is_uniform, kept)
         for number in range(count):
             entry, place = np.uint64(first + kept[number]), np.uint64(bounds[at] + number)

@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from neighbour_cases import FORMS, chosen_lists, random_choice
+from neighbour_cases import BARRED_COLUMN, FORMS, chosen_lists, random_choice
 
-from scalegnn_kernels import Csr, hubs, jit, mix
+from scalegnn_kernels import Csr, barring, hubs, jit, mix
 from scalegnn_kernels.neighbours import Choice, choose
 from scalegnn_kernels.numbering import Repeats, number
 
@@ -53,6 +53,11 @@ def test_the_kernel_chooses_as_torch_does_and_nothing_that_is_excluded(form, len
         if choice.times is not None:
             times = choice.times[graph.indices.long()] if choice.times_of_columns else choice.times
             allowed = allowed[times[allowed] <= choice.limits[at]]
+        if choice.barred is not None:
+            is_barred = graph.indices[allowed] == BARRED_COLUMN
+            if choice.times is not None and not choice.times_of_columns:
+                is_barred &= times[allowed] == choice.limits[at]
+            allowed = allowed[~is_barred]
         assert set(entries) <= set(allowed.tolist()) and len(set(entries)) == min(len(allowed), choice.most)
         if choice.latest:
             assert sorted(times[entries].tolist()) == sorted(times[allowed].tolist())[len(allowed) - len(entries) :]
@@ -99,6 +104,19 @@ def test_each_subset_of_a_hubs_past_is_equally_likely(fan_out):
     assert counts.keys() == set(possible)
     if len(possible) > 1:
         assert_distributed(counts, dict.fromkeys(possible, 1 / len(possible)))
+
+
+def test_each_subset_of_what_a_hub_has_left_is_equally_likely():
+    """Entries 17 and 999 are the barred column's at the limit, and entry 0 is its earlier one."""
+    columns, times = torch.arange(1000), torch.full((1000,), 10)
+    columns[[0, 17, 999]], times[[0, 17, 400, 401, 500, 999]] = 17, torch.tensor([3, 9, 9, 9, 1, 9])
+    graph = one_row(columns.tolist())
+    in_time = {"times": times, "timeline": hubs.timeline(graph, times, False)}
+    barred = barring.find(graph, torch.tensor([[0]]), torch.tensor([[17]]), torch.tensor([9]), times, **in_time)
+    options = {"limits": torch.full((6000,), 9), "barred": barred, "lists": torch.zeros(6000, dtype=torch.long)}
+    counts = Counter(map(frozenset, subsets(graph, fan_out=2, **in_time, **options).elements()))
+    possible = list(map(frozenset, itertools.combinations([0, 400, 401, 500], 2)))
+    assert_distributed(counts, dict.fromkeys(possible, 1 / len(possible)))
 
 
 def test_hubs_of_one_stream_and_length_choose_independently():

@@ -177,7 +177,7 @@ def check_draws(device):
 
 
 def check_neighbours(device):
-    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, 5, -1, 4, 1, 7), strict=True)):
+    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, 5, -1, 4, 1, 7, 3, 2, 9, 30), strict=True)):
         on_host, on_device = (
             random_choice([0, 600, 150, 3, 513], form, fan_out, seed, where) for where in ("cpu", device)
         )

@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
 from scalegnn_kernels.attention import Operands, Settings, Upstream
+from scalegnn_kernels.barring import Barred
 from scalegnn_kernels.gpu import (
     attention,
     cut,
@@ -70,7 +71,9 @@ def launch_sparse(dtype, width, index_dtype, optional):
         3,
     )
     hubs = {"times": indptr, "limits": rows, "timeline": Timeline(indptr, rows), "times_of_columns": optional}
-    for choice in (Choice(1, 1), Choice(100, 1, rows, latest=not optional, **hubs)):
+    barred = {"barred": Barred(indptr, rows, rows), "lists": rows}
+    timed = Choice(100, 1, rows, latest=not optional, **hubs)
+    for choice in (Choice(1, 1), timed, timed._replace(**barred) if optional else Choice(1, 1, **barred)):
         neighbours.choose(rows, indptr, indices, choice, 512, 3)
     permutation.walk(rows, 5, 2**63, optional)
     randomness.uniform(rows, 2**63, 2)

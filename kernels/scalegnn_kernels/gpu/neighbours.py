@@ -20,7 +20,9 @@ def choose(
     bounds, chosen = rows.new_zeros(len(rows) + 1), rows.new_full((2, room), -1)
     timeline = choice.timeline or (None, None)
     tensors = choice.streams, choice.repeats, choice.times, choice.limits, choice.weights, table, *timeline
-    arguments = rows, indptr, indices, *tensors, bounds, *chosen, choice.most, longest_read or 0, signed(choice.seed)
+    barred = *(choice.barred or (None, None, None)), choice.lists
+    numbers = choice.most, longest_read or 0, signed(choice.seed)
+    arguments = rows, indptr, indices, *tensors, *barred, bounds, *chosen, *numbers
     flags = {"BY_COLUMN": choice.by_column, "OF_COLUMNS": choice.times_of_columns, "LATEST": choice.latest} | _OPTIONS
     flags["PICKS"] = triton.next_power_of_2(choice.most) if longest_read else 0
     _choose[(len(rows),)](*arguments, COUNTS=True, **flags)
@@ -42,6 +44,10 @@ def _choose(
     table: tl.tensor,
     timeline_indptr: tl.tensor,
     timeline: tl.tensor,
+    barred_indptr: tl.tensor,
+    barred: tl.tensor,
+    barred_places: tl.tensor,
+    lists: tl.tensor,
     bounds: tl.tensor,
     entries: tl.tensor,
     columns: tl.tensor,
@@ -60,19 +66,26 @@ def _choose(
     first, stop = tl.load(indptr + row), tl.load(indptr + row + 1)
     state = stream(seed, zero if streams is None else tl.load(streams + at))
     limit = zero if limits is None else tl.load(limits + at)
+    list_start = zero if barred is None else tl.load(barred_indptr + tl.load(lists + at))
+    list_stop = zero if barred is None else tl.load(barred_indptr + tl.load(lists + at) + 1)
     if PICKS > 0:  # noqa: SIM102 (the outer test is made when the kernel is compiled)
         if stop - first > longest_read:
-            allowed = stop - first
+            early = stop - first  # the entries that are not too late
             if timeline is not None:
                 end = tl.load(timeline_indptr + row + 1)
-                allowed -= _count_late(timeline + end - allowed, allowed, first, indices, times, limit, OF_COLUMNS)
+                early -= _count_late(timeline + end - early, early, first, indices, times, limit, OF_COLUMNS)
+            allowed = early
+            if barred is not None:
+                allowed = early - _count_barred(barred, list_start, list_stop, first, stop)
             count, turns = tl.minimum(allowed, most), tl.arange(0, PICKS).to(tl.int64)
             if COUNTS:
                 tl.store(bounds + at + 1, count)
             else:
                 picked = turns if LATEST else _pick(stream(state, row), allowed, count, turns)
+                if barred is not None:
+                    picked = _step_over(picked, barred, barred_places, list_start, list_stop, first, stop)
                 if timeline is not None:
-                    picked = tl.load(timeline + end - allowed + picked, turns < count, 0)
+                    picked = tl.load(timeline + end - early + picked, turns < count, 0)
                 targets = tl.load(bounds + at) + turns
                 tl.store(entries + targets, first + picked, turns < count)
                 tl.store(
@@ -81,12 +94,12 @@ def _choose(
             return
     # Fewer than `most` priorities are at most `low`, and enough are at most `high`.
     low, high, below, within = zero - 1, zero + (1 << 32), zero, stop - first
-    if times is not None or weights is not None:
+    if (times is not None or weights is not None) or barred is not None:
         low, high, within, start = zero + _NEVER, zero - _NEVER, zero, first
         while start < stop:
             own = _priorities(
-                start + tl.arange(0, ENTRIES), first, stop, state, limit,
-                indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+                start + tl.arange(0, ENTRIES), first, stop, state, limit, indices, repeats,
+                times, weights, table, barred, list_start, list_stop, BY_COLUMN, OF_COLUMNS, LATEST,
             )  # fmt: skip
             low, high = tl.minimum(low, tl.min(own) - 1), tl.maximum(high, tl.max(tl.where(own == _NEVER, high, own)))
             within += tl.sum((own != _NEVER).to(tl.int64))
@@ -98,8 +111,8 @@ def _choose(
             middle, found, start = (low >> 1) + (high >> 1) + (low & high & 1), zero, first
             while start < stop:
                 own = _priorities(
-                    start + tl.arange(0, ENTRIES), first, stop, state, limit,
-                    indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+                    start + tl.arange(0, ENTRIES), first, stop, state, limit, indices, repeats,
+                    times, weights, table, barred, list_start, list_stop, BY_COLUMN, OF_COLUMNS, LATEST,
                 )  # fmt: skip
                 found += tl.sum((own <= middle).to(tl.int64))
                 start += ENTRIES
@@ -109,8 +122,8 @@ def _choose(
         while start < stop:
             scanned = start + tl.arange(0, ENTRIES)
             own = _priorities(
-                scanned, first, stop, state, limit,
-                indices, repeats, times, weights, table, BY_COLUMN, OF_COLUMNS, LATEST,
+                scanned, first, stop, state, limit, indices, repeats,
+                times, weights, table, barred, list_start, list_stop, BY_COLUMN, OF_COLUMNS, LATEST,
             )  # fmt: skip
             is_tied = (own > low) & (own <= high)
             is_kept = (own <= low) | (is_tied & (tl.cumsum(is_tied.to(tl.int64), 0) <= ties))
@@ -134,6 +147,9 @@ def _priorities(
     times: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
+    barred: tl.tensor,
+    list_start: tl.tensor,
+    list_stop: tl.tensor,
     BY_COLUMN: tl.constexpr,
     OF_COLUMNS: tl.constexpr,
     LATEST: tl.constexpr,
@@ -155,7 +171,43 @@ def _priorities(
         is_allowed &= time <= limit
         if LATEST:
             out = tl.minimum(tl.maximum(-1 - time, -_NEVER), _NEVER - 1)
+    if barred is not None:
+        listed = list_start
+        while listed < list_stop:
+            is_allowed &= entries != tl.load(barred + listed)
+            listed += 1
     return tl.where(is_allowed, out, _NEVER)
+
+
+@triton.jit
+def _count_barred(
+    barred: tl.tensor, list_start: tl.tensor, list_stop: tl.tensor, first: tl.tensor, stop: tl.tensor
+) -> tl.tensor:
+    count = tl.zeros((), tl.int64)
+    listed = list_start
+    while listed < list_stop:
+        entry = tl.load(barred + listed)
+        count += ((entry >= first) & (entry < stop)).to(tl.int64)
+        listed += 1
+    return count
+
+
+@triton.jit
+def _step_over(
+    picked: tl.tensor,
+    barred: tl.tensor,
+    places: tl.tensor,
+    list_start: tl.tensor,
+    list_stop: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+) -> tl.tensor:
+    listed = list_start
+    while listed < list_stop:
+        entry = tl.load(barred + listed)
+        picked += ((picked >= tl.load(places + listed)) & (entry >= first) & (entry < stop)).to(tl.int64)
+        listed += 1
+    return picked
 
 
 @triton.jit
