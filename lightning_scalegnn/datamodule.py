@@ -14,6 +14,7 @@ from lightning_scalegnn import schema
 from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.graph.oddities import warn_of_oddities
+from lightning_scalegnn.graph.splits import add_masks
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
@@ -43,7 +44,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         eval_num_neighbors: Validate, test and predict on such neighbourhoods, rather than on the whole graph.
         shared_neighbors: Let nodes prefer the same neighbours, so that a batch is smaller.
         disjoint: Give each seed a subgraph of its own.
-        time_attr: The name of the nodes' or edges' times. No neighbour is later than its seed.
+        time_attr: The name of the nodes' or edges' times. `time` and `edge_time` stand for each other. No neighbour
+            or edge is later than its seed, and no pair samples its own edge.
         temporal_strategy: `"last"` takes the latest neighbours.
         weight_attr: The name of the edges' weights, in proportion to which neighbours are drawn.
         train_fraction: The share of each sample that is drawn from the training nodes. By default all nodes are alike.
@@ -55,6 +57,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         neg_sampling: Give each training pair negatives, as `LinkNeighborLoader` does.
         neg_amount: How many.
         edge_label_type: The edge type that these three options apply to, where the graph does not tell.
+        allow_known_pairs: Accept validation and test pairs that are also edges or training pairs, as repeated
+            purchases are. By default such a split is refused as a leak.
         walks: Train on random walks instead, which start at `batch_size` nodes a step.
         stage_dir: A folder on each host's own disk, to which a store is copied before the first step.
         seed: Fixes the samples.
@@ -62,7 +66,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         input_val_nodes: The same for `val_mask`.
         input_test_nodes: The same for `test_mask`.
         input_pred_nodes: The nodes to predict, which come first in a batch. By default all.
-        input_train_time: With `time_attr`, a time for each of those training nodes. By default their own.
+        input_train_time: With `time_attr`, a date or an integer for each of those training nodes. By default their own.
         input_val_time: The same for validation.
         input_test_time: The same for test.
         input_pred_time: The same for prediction.
@@ -88,6 +92,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         neg_sampling: Literal["binary", "triplet"] | None = None,
         neg_amount: int = 1,
         edge_label_type: str | tuple[str, str, str] | None = None,
+        allow_known_pairs: bool = False,
         walks: Walks | None = None,
         stage_dir: str | Path | None = None,
         seed: int = 0,
@@ -119,6 +124,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self.neg_sampling, self.neg_amount = neg_sampling, at_least("neg_amount", neg_amount, 1)
         self.train_fraction, self.rescale, self.seeds_first = train_fraction, rescale, seeds_first
         self.edge_label_type, self.walks = edge_label_type, walks
+        self.allow_known_pairs = allow_known_pairs
         nodes = dict(zip(SPLITS, (input_train_nodes, input_val_nodes, input_test_nodes), strict=True))
         if isinstance(data, tuple | list) and len(data) == len(SPLITS):
             self._graphs = {split: open_graph(source, nodes) for split, source in zip(SPLITS, data, strict=True)}
@@ -178,6 +184,9 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             self._stage_dir = None
             self._replace(copies)
         self._match_module()
+        if getattr(self._module, "reads_masks", False):
+            for graph in self._graphs.values():
+                add_masks(graph)
         for graph in self._graphs.values() if is_compared else ():
             fingerprint(graph)
 
@@ -192,9 +201,12 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         for graph in dict.fromkeys(self._graphs.values()):
             schema.check_nodes(graph, trained or {}, module)
             schema.check_names(graph, trained or {}, ["edge_attr", "edge_weight"])
+            schema.check_conversion(graph, trained or {})
             if self.trainer.state.fn != "predict":
                 schema.check_names(graph, trained or {}, ["y"])
                 schema.check_classes(graph, trained or {})
+        if self.trainer.state.fn != "predict":
+            schema.check_split(self._graph, trained or {}, "test" if self.trainer.state.fn == "test" else "val")
 
     def _start_training(self, module: nn.Module, trained: schema.Schema | None) -> None:
         """Weights from another graph are a starting point, whatever its columns were."""
@@ -203,6 +215,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         except ValueError as error:
             self._match(self._schema)
             rank_zero_warn(f"{error} This run goes on with the graph's own columns.")
+        for graph in dict.fromkeys(self._graphs.values()):
+            schema.check_conversion(graph, self._schema)
         schema.remember(module, schema.of_graph(self._graph))
         has_gaps = any(nodes.has_gaps and nodes.columns for nodes in node_sets(self._graph).values())
         if has_gaps and not getattr(module, "fills_gaps", False):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_scalegnn.graph import Graph
+from lightning_scalegnn.graph.splits import training_mask
 from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 
 CATEGORY_CHANNELS = 8
@@ -74,7 +75,7 @@ class Encoder(nn.Module):
             if nodes is None:
                 raise ValueError("`standardize` takes its means from a ScaleGNNDataModule. Pass one as `datamodule`.")
             if (x := nodes.tensor("x")) is not None and x.shape[1:] == (self.in_channels,):
-                self.scaler.fit(nodes.statistics("x"), bool(self.standardize))
+                self.scaler.fit(nodes.statistics("x", training_mask(nodes)), bool(self.standardize))
             elif x is None and (edge_attr := nodes.tensor("edge_attr")) is not None and edge_attr.ndim == 2:
                 self.scaler.fit(statistics_of(edge_attr, None), bool(self.standardize))  # A node has their mean.
         if nodes is None:

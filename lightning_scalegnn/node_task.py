@@ -12,12 +12,14 @@ from torchmetrics.utilities import dim_zero_cat
 
 from lightning_scalegnn.encoder import Scaler
 from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.graph.splits import split_name, training_mask
 from lightning_scalegnn.ready_made import ReadyMade
 
 
 class NodeTask(ReadyMade):
     """Scores a neighbourhood's seeds, and in any other batch the nodes of the split's mask."""
 
+    reads_masks = True  # so the DataModule makes one of each split that is a list
     multilabel: bool
     metrics: nn.ModuleDict
     _targets: Scaler | None  # in regression, where the network predicts standardised values
@@ -33,8 +35,13 @@ class NodeTask(ReadyMade):
     def _prepare(self, graph: AnyGraph | None) -> None:
         super()._prepare(graph)
         labelled = None if graph is None else node_sets(graph).get(self.hparams.get("node_type"))
-        if self._targets is not None and not self._targets.is_fitted and labelled and "y" in labelled.attributes:
-            self._targets.fit(labelled.statistics("y"), draws_in_tails=False)
+        if labelled is None:
+            return
+        mask = labelled.node_mask("train_mask")
+        if self.trainer.state.fn == "fit" and mask is not None and not mask.any():
+            raise ValueError("The graph has no training nodes: `train_mask` selects none. Pass `input_train_nodes`.")
+        if self._targets is not None and not self._targets.is_fitted and "y" in labelled.attributes:
+            self._targets.fit(labelled.statistics("y", training_mask(labelled)), draws_in_tails=False)
 
     def training_step(self, batch: Data | HeteroData, batch_idx: int) -> Tensor:
         logits, y = self._rows(batch, "train")
@@ -43,7 +50,8 @@ class NodeTask(ReadyMade):
         return loss
 
     def validation_step(self, batch: Data | HeteroData, batch_idx: int) -> None:
-        if "val_mask" in self._nodes(batch):
+        nodes = self._nodes(batch)
+        if "input_id" in nodes or split_name(nodes, "val"):
             self._score(batch, "val")
 
     def test_step(self, batch: Data | HeteroData, batch_idx: int) -> None:
@@ -67,7 +75,7 @@ class NodeTask(ReadyMade):
 
     def _rows(self, batch: Data | HeteroData, split: str) -> tuple[Tensor, Tensor]:
         nodes = self._nodes(batch)
-        mask = slice(nodes.batch_size) if "input_id" in nodes else nodes[f"{split}_mask"]
+        mask = slice(nodes.batch_size) if "input_id" in nodes else _mask(nodes, split)
         if not isinstance(mask, slice) and mask.ndim != 1:
             raise ValueError(f"`{split}_mask` has a column for each of several splits. Keep one, as `--split` does.")
         y, logits = nodes.y[mask], self._logits(batch)[mask]
@@ -110,6 +118,17 @@ class MeanAUROC(scores.MultilabelAUROC):
     def compute(self) -> Tensor:  # type: ignore[override]
         lowest, highest = dim_zero_cat(self.target).aminmax(dim=0)
         return super().compute()[lowest != highest].mean()
+
+
+def _mask(nodes: Any, split: str) -> Tensor:
+    if f"{split}_mask" in nodes:
+        return nodes[f"{split}_mask"]
+    if name := split_name(nodes, split):  # Another loader may have numbered the rows anew.
+        raise ValueError(
+            f"The batch has `{name}`, but the model needs a `{split}_mask`. Give the graph one, or serve it with "
+            "`ScaleGNNDataModule`, which makes one."
+        )
+    raise ValueError(f"The batch has no `{split}_mask`. Give the graph one, or pass `input_{split}_nodes`.")
 
 
 def _errors() -> nn.ModuleDict:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.sampling import served
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, checked_positions, share
 from lightning_scalegnn.tensor.sharded import operands
 
@@ -32,8 +33,10 @@ def rank_links(
     """`recall`, `ndcg`, `mrr` and `hits` of `top_k`, each a mean over the queries that have a positive.
 
     Args:
+        items: All of them. Those of a sample are refused.
         positives: `[2, pairs]`, queries and the items that they should find.
     """
+    _refuse_sample(items)
     ranking = _Ranking(queries, items, k, exclude, positives)
     query, item = ranking.own_pairs("positives", positives)
     keys = (query * len(items) + item).unique()
@@ -47,6 +50,21 @@ def rank_links(
     sums = torch.stack([score.sum(dtype=torch.float64) for score in scores])
     sums = sums if ranking.rows is None else ranking.rows.group.all_reduce(sums)
     return dict(zip(("recall", "ndcg", "mrr", "hits"), (sums[:-1] / sums[-1].clamp(min=1)).float(), strict=True))
+
+
+def _refuse_sample(items: Tensor) -> None:
+    """A sample holds its pairs' targets and few other items, so that any model would find them."""
+    count = len(items)
+    rows = items.rows if isinstance(items, ShardedTensor) else None
+    while rows is not None and rows.taken_from is not None:  # as in `z[is_item]`
+        rows = rows.taken_from.layout
+        count = rows.length
+    if (total := served.sampled_from(count)) is not None:
+        raise ValueError(
+            f"`rank_links` got items from a sample, which has {count:,} of the graph's {total:,} such nodes, so its "
+            "scores would be too high. Rank on the whole graph: drop `eval_batch_size`, `eval_num_neighbors`, "
+            "`disjoint` and `time_attr`. Or pass the embeddings of all items, and name the positives by `n_id`."
+        )
 
 
 class _Ranking:

@@ -10,10 +10,12 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import EdgeType, NodeKey, offsets_name
 from lightning_scalegnn.ranking import rank_links
 from lightning_scalegnn.ready_made import ReadyMade
+from lightning_scalegnn.sampling import served
 from lightning_scalegnn.sampling.walks import first_ids
 
 UNTYPED = "node"  # the name of the one type of a graph without types
@@ -124,7 +126,8 @@ class _LinkPredictor(ReadyMade):
     def _score(self, batch: Data | HeteroData, split: str) -> None:
         """Each source ranks all the targets that it has no edge to."""
         (source, _, target), links = self._links(batch)
-        if "input_id" in links:
+        is_from_own_loader = not isinstance(getattr(self.trainer, "datamodule", None), ScaleGNNDataModule)
+        if served.is_sample(batch) or ("input_id" in links and is_from_own_loader):
             raise ValueError(
                 f"{type(self).__name__} ranks all targets, which needs the whole graph. Drop `time_attr`, "
                 "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own."

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from lightning_scalegnn.graph import AnyGraph, Graph, StoreKey, TypedGraph, node_sets, stores
+from lightning_scalegnn.graph import AnyGraph, Graph, StoreKey, TypedGraph, edge_sets, ends, node_sets, stores
 from lightning_scalegnn.graph.columns import Columns
 from lightning_scalegnn.graph.stored import StoredGraph
 
-KEY, VERSION = "scalegnn_schema", 1
+KEY, VERSION = "scalegnn_schema", 2
 _FLAGS = {"y": "--label-columns", "edge_attr": "--edge-feature-columns", "edge_weight": "--weight-column"}
 _ATTRIBUTE = "_scalegnn_schema"  # of a module
+_MOSTLY = 0.9  # of the edges
 
 
 class TypeSchema(NamedTuple):
@@ -21,7 +22,11 @@ class TypeSchema(NamedTuple):
 
     Attributes:
         ids: A checksum of the ids in the user's files, in their order.
-        names: The tables' columns that make up other attributes than `x` and `categories`.
+        names: The tables' columns that make up other attributes than `x` and `categories`, and the edges' `ends`.
+        reciprocity: In a store, the share of the edges that have a reverse, where both ends are of one type.
+        has_added_reverses: Whether the conversion added some.
+        time_unit: What the times from `--time-column` count.
+        split: In a store, a checksum of its `train_mask`.
     """
 
     columns: Columns | None = None
@@ -29,20 +34,33 @@ class TypeSchema(NamedTuple):
     num_nodes: int = 0
     ids: list[int] | None = None
     names: dict[str, list[str]] | None = None
+    reciprocity: float | None = None
+    has_added_reverses: bool = False
+    time_unit: str | None = None
+    split: int | None = None
 
 
 Schema: TypeAlias = dict[StoreKey, TypeSchema]
 
 
 def of_graph(graph: AnyGraph) -> Schema:
-    return {key: _of_type(own) for key, own in stores(graph).items()}
+    return {key: _of_type(key, own) for key, own in stores(graph).items()}
 
 
-def _of_type(own: Graph) -> TypeSchema:
+def _of_type(key: StoreKey, own: Graph) -> TypeSchema:
     if not isinstance(own, StoredGraph):
         return TypeSchema(num_nodes=own.num_nodes)
+    source, target = ends(key)
     return TypeSchema(
-        own.columns, own.class_names, own.num_nodes, own.store.ids_checksum, own.store.manifest.get("names")
+        own.columns,
+        own.class_names,
+        own.num_nodes,
+        own.store.ids_checksum,
+        own.store.manifest.get("names"),
+        own.reciprocity if source == target and own.num_edges else None,
+        own.store.summary["added_edges"] > 0,
+        own.conversion.time_unit,
+        own.store.checksum_of("train_mask"),
     )
 
 
@@ -59,8 +77,8 @@ def remember(module: object, schema: Schema | None) -> None:
 
 
 def saved(schema: Schema | None) -> dict[str, Any]:
-    """A checkpoint's entry, unless the graph has no names at all."""
-    if not schema or not any(own.columns or own.class_names or own.ids for own in schema.values()):
+    """A checkpoint's entry, unless it would tell only the graph's size."""
+    if not schema or all(own == TypeSchema(num_nodes=own.num_nodes) for own in schema.values()):
         return {}
     types = [
         own._asdict() | {"type": key, "columns": own.columns and own.columns.as_plain()} for key, own in schema.items()
@@ -78,8 +96,8 @@ def loaded(state: Mapping[str, Any]) -> Schema | None:
         )
     schema: Schema = {}
     for own in entry["types"]:
-        columns = Columns.of_plain(own["columns"])
-        schema[own["type"]] = TypeSchema(columns, own["class_names"], own["num_nodes"], own["ids"], own["names"])
+        fields = {name: own[name] for name in TypeSchema._fields if name in own}  # Format 1 has fewer.
+        schema[own["type"]] = TypeSchema(**fields | {"columns": Columns.of_plain(own["columns"])})
     return schema
 
 
@@ -152,6 +170,68 @@ def check_names(graph: AnyGraph, schema: Schema, attributes: Sequence[str]) -> N
             raise ValueError(
                 f"The model was trained with the columns {wanted} as `{attribute}`{f' of {key}' if key else ''}, but "
                 f"this graph has {found or 'none'}. Convert it with `{_FLAGS[attribute]}` naming those, in that order."
+            )
+
+
+def check_conversion(graph: AnyGraph, schema: Schema) -> None:
+    """Refuse a store whose edges or times were converted otherwise than those that the model was trained on."""
+    for key, own in of_graph(graph).items():
+        if problem := _other_conversion(schema.get(key, TypeSchema()), own):
+            raise ValueError(f"In the type {key!r}: {problem}" if key else problem)
+    for key, edges in edge_sets(graph).items():
+        reverse = key and (key[2], f"rev_{key[1]}", key[0])
+        if isinstance(edges, StoredGraph) and reverse in schema and reverse not in edge_sets(graph):
+            raise ValueError(
+                f"The model was trained with the edge type {reverse}, which this graph lacks. Convert it with "
+                "`--undirected`."
+            )
+
+
+def _other_conversion(trained: TypeSchema, own: TypeSchema) -> str | None:
+    if trained.reciprocity is not None and own.reciprocity is not None:
+        if trained.reciprocity == 1 and own.reciprocity < (1 if trained.has_added_reverses else _MOSTLY):
+            return (
+                f"The model was trained on undirected edges, but about {1 - own.reciprocity:.0%} of this graph's have "
+                "no reverse. Convert it with `--undirected`."
+            )
+        if own.has_added_reverses and trained.reciprocity < _MOSTLY:
+            return (
+                "The model was trained on directed edges, but this graph's were given reverses. Convert it without "
+                "`--undirected`."
+            )
+    if trained.time_unit and own.time_unit and trained.time_unit != own.time_unit:
+        return (
+            f"The model was trained on times in {trained.time_unit}, but this graph's are {own.time_unit}. Convert it "
+            "with the `--time-column` and `--time-format` of training."
+        )
+    if trained.names is None or own.names is None:
+        return None
+    if "edge_weight" in own.names and "edge_weight" not in trained.names:
+        return (
+            f"The model was trained without `edge_weight`, but this graph has {own.names['edge_weight']} as that. "
+            "Convert it without `--weight-column`."
+        )
+    wanted, found = trained.names.get("ends", []), own.names.get("ends", [])
+    if wanted != found and wanted == found[::-1] and own.reciprocity != 1:
+        return (
+            f"The model was trained on edges from {wanted[0]!r} to {wanted[1]!r}, but this graph's lead the other way. "
+            f"Convert it with `--source-column {wanted[0]} --target-column {wanted[1]}`."
+        )
+    return None
+
+
+def check_split(graph: AnyGraph, schema: Schema, split: str) -> None:
+    """A split that the conversion drew or picked anew holds out nodes that the model was trained on."""
+    for key, nodes in node_sets(graph).items():
+        if not isinstance(nodes, StoredGraph) or nodes.conversion.split is None or nodes.has_replaced(split):
+            continue
+        trained, own = schema.get(key, TypeSchema()), _of_type(key, nodes)
+        if trained.split is not None and (trained.split, trained.ids) != (own.split, own.ids):
+            flag = "--random-split" if nodes.conversion.split == "random" else "--split"
+            raise ValueError(
+                f"`{flag}` gave this graph another split than the model was trained on, so its {split} nodes may have "
+                f"been training nodes. Convert the same nodes with the same flags, keep the split in a column, or pass "
+                f"nodes that the model never saw as `input_{split}_nodes`."
             )
 
 

@@ -207,5 +207,5 @@ def test_a_stored_checkpoint_with_columns_and_a_store_of_version_3_give_what_the
 
 
 def test_newer_columns_are_refused():
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        schema.loaded({schema.KEY: {"version": 2}})
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+        schema.loaded({schema.KEY: {"version": 3}})

@@ -12,7 +12,7 @@ from torch_geometric.data import Data, HeteroData
 from lightning_scalegnn.batch.others import Others, guarded
 from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
 from lightning_scalegnn.graph.sample import SampleData
-from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs
+from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs, served
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
@@ -40,6 +40,7 @@ def as_data(
             store.n_id = n_ids[node_type]
         if local.has_seeds(node_type):
             store.batch_size = num_seeds[node_type]
+    served.note(batch, local)
     return batch
 
 

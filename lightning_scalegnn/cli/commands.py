@@ -20,6 +20,7 @@ from lightning_scalegnn.cli.mistakes import Mistake, condensed, unwrapped
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.graph import Graph
+from lightning_scalegnn.graph.splits import mask_of
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
@@ -218,7 +219,7 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, 
             options[name] = size
     splits = STAGES.get(stage, ["train", "test"])
     if is_ready_made and labelled is not None:
-        if "train" in splits and (val_mask := labelled.tensor("val_mask")) is not None and val_mask.any():
+        if "train" in splits and (val_mask := mask_of(labelled, "val")) is not None and val_mask.any():
             splits = [*splits, "val"]
         if isinstance(graph, Graph):
             task.require(graph, splits, options)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, TypedGraph, node_sets
+from lightning_scalegnn.graph.splits import mask_of
 from lightning_scalegnn.sampling import WalkSampler
 
 _RUN = 1 << 20  # The labels of a store are read in runs.
@@ -115,14 +116,14 @@ def require(graph: Graph, splits: Iterable[str], options: Mapping[str, Any] | Na
 
 def require_labels(graph: Graph, splits: Iterable[str], options: Mapping[str, Any] | Namespace) -> None:
     for split in splits:
-        y, mask, given = graph.tensor("y"), graph.node_mask(f"{split}_mask"), graph.tensor(f"{split}_mask")
+        y, mask = graph.tensor("y"), mask_of(graph, split)
         if y is None:
             raise Mistake("The graph has no labels `y`. Add them to the file, or convert with `--label-columns`.")
         if graph.attributes["y"].kind is not Kind.NODE:
             raise Mistake(f"`y` has shape {list(y.shape)}, but the classifier needs a label for each node.")
-        if given is not None and given.ndim == 2:
+        if mask is not None and mask.ndim == 2:
             raise Mistake(
-                f"`{split}_mask` has a column for each of {given.size(1)} splits, but the model trains on one. Keep "
+                f"`{split}_mask` has a column for each of {mask.size(1)} splits, but the model trains on one. Keep "
                 "one with `scalegnn convert SOURCE OUT --split 0`."
             )
         if mask is None or not mask.any():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.columns import Columns
+from lightning_scalegnn.graph.conversion import Conversion
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 from lightning_scalegnn.graph.values import rows_of
@@ -32,6 +33,7 @@ class Graph(ABC):
         class_names: What the values of `y` stand for, if the labels were text.
         columns: What those of `x` and `categories` stand for, if they come from a table.
         has_gaps: Whether `x` is known to have missing values.
+        added_masks: The names of the masks that only mirror a split's list of ids.
     """
 
     attributes: dict[str, Attribute]
@@ -41,6 +43,8 @@ class Graph(ABC):
     class_names: list[str] | None = None
     columns: Columns | None = None
     has_gaps = False
+    conversion = Conversion()
+    added_masks: frozenset[str] = frozenset()
 
     def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
         self.adjacency, self.edge_ids = adjacency, edge_ids
@@ -112,9 +116,9 @@ class Graph(ABC):
             return None
         return mask if mask.dtype == torch.bool and mask.ndim == 1 else None
 
-    def statistics(self, name: str) -> Statistics:
-        """Of a node attribute's columns, among the training nodes if there are any."""
-        return statistics_of(self.attributes[name].value.reshape(self.num_nodes, -1), self.node_mask("train_mask"))
+    def statistics(self, name: str, mask: Tensor | None) -> Statistics:
+        """Of a node attribute's columns, among the nodes of `mask`."""
+        return statistics_of(self.attributes[name].value.reshape(self.num_nodes, -1), mask)
 
     @cached_property
     def listed_edges(self) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """A graph that stays in its store: a rank reads the pages of its own rows and blocks, and no others."""
 
 from collections.abc import Mapping
-from typing import cast
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,15 @@ from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.columns import Columns, Match
 from lightning_scalegnn.graph.graph import Graph
+from lightning_scalegnn.graph.lookup import reciprocity
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.pairs import nest_pair_attributes
-from lightning_scalegnn.graph.statistics import Statistics
+from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 from lightning_scalegnn.graph.store import Store
 from lightning_scalegnn.graph.typed import AnyGraph, TypedGraph, splits_by_type
 from scalegnn_kernels import Csr
+
+_PROBED_EDGES = 256  # Each costs every rank a read from the disk.
 
 
 class StoredGraph(Graph):
@@ -29,7 +33,7 @@ class StoredGraph(Graph):
         super().__init__(Csr(store.indptr, store.indices, store.num_sources), store.edge_ids)
         self.store, self._splits = store, splits
         self.has_loops, self.class_names = store.has_loops, store.class_names
-        self.attributes = dict(store.attributes)
+        self.attributes, self.conversion = dict(store.attributes), store.conversion
         self.columns, self._recorded = columns or store.columns, store.manifest.get("statistics")
         self.has_gaps = bool(self._recorded and self._recorded["has_gaps"])
         self._match = Match(store.columns, columns) if store.columns and columns and columns != store.columns else None
@@ -57,20 +61,34 @@ class StoredGraph(Graph):
     def with_columns(self, columns: Columns) -> "StoredGraph":
         return StoredGraph(self.store, self._splits, columns)
 
+    def has_replaced(self, split: str) -> bool:
+        """Whether the user named other nodes for it than the store's."""
+        return (self._splits or {}).get(split) is not None
+
+    @cached_property
+    def reciprocity(self) -> float:
+        return reciprocity(self, _PROBED_EDGES)
+
     def take_as_held(self, name: str, rows: Tensor, is_pinned: bool = False) -> Tensor:
         if self._match is None or name not in self._match.positions:
             return super().take_as_held(name, rows, is_pinned)
         values = self._match.apply(name, self.store.attributes[name].value.index_select(0, rows))
         return values.pin_memory() if is_pinned else values
 
-    def statistics(self, name: str) -> Statistics:
-        if name != "x" or self._recorded is None:
-            return super().statistics(name)
-        positions = self._match.positions["x"].tolist() if self._match else range(len(self._recorded["mean"]))
-        recorded = {
-            key: [self._recorded[key][position] for position in positions] for key in Statistics.__annotations__
-        }
-        return cast(Statistics, recorded)
+    def statistics(self, name: str, mask: Tensor | None) -> Statistics:
+        if name != "x":
+            return super().statistics(name, mask)
+        stored: Any = self._recorded
+        if stored is None or mask is not self._recorded_mask():
+            stored = statistics_of(self.store.attributes["x"].value.reshape(self.num_nodes, -1), mask)
+        positions = self._match.positions["x"].tolist() if self._match else range(len(stored["mean"]))
+        served = {key: [stored[key][position] for position in positions] for key in Statistics.__annotations__}
+        return cast(Statistics, served)
+
+    def _recorded_mask(self) -> Tensor | None:
+        """The nodes that the manifest's statistics are of. `None` stands for all."""
+        kind, mask, _ = self.store.attributes.get("train_mask", Attribute(Kind.OTHER, None))
+        return mask if kind is Kind.NODE and mask.ndim == 1 and mask.dtype == torch.bool else None
 
     def edge_rows(self, entries: Tensor) -> Tensor:
         return entries

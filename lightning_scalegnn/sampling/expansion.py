@@ -14,6 +14,7 @@ from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.utils.device import read_together, upload
 from scalegnn_kernels import Csr, mix
+from scalegnn_kernels.barring import Barred
 from scalegnn_kernels.csr import Pattern
 from scalegnn_kernels.jit import index_dtype
 from scalegnn_kernels.neighbours import Choice, Chosen, choose, room_for
@@ -75,6 +76,7 @@ class Expansion:
     Args:
         sizes: The nodes that the graph has of each type.
         relations: On the device that is to do the work.
+        barred: For some edge types, a list for each input of the entries that its trees may not choose.
         key: Fixes the choices.
     """
 
@@ -84,6 +86,7 @@ class Expansion:
         relations: Mapping[EdgeKey, Relation],
         shape: Neighbourhood,
         seeds: Seeds,
+        barred: Mapping[EdgeKey, Barred],
         key: int,
         device: torch.device,
     ) -> None:
@@ -96,6 +99,8 @@ class Expansion:
                 self._num_trees += len(names)
             self.nodes[node_type] = SampledNodes(count, upload(names, device), shape.is_disjoint)
         self._times = None if seeds.times is None else upload(seeds.times, device)
+        self._num_inputs = seeds.num_inputs
+        self._barred = {key: Barred(*(upload(tensor, device) for tensor in own)) for key, own in barred.items()}
         self._edges: dict[EdgeKey, list[_HopEdges]] = {edge_type: [] for edge_type in relations}
         self._rooms: dict[EdgeKey, int] = {}  # on a device, the most edges that the next hop can have
         for edge_type, relation in relations.items() if self._is_on_device else ():
@@ -176,6 +181,8 @@ class Expansion:
             weights=relation.weights if fan_out > 0 else None,
             timeline=relation.timeline,
         )
+        if edge_type in self._barred and trees is not None:
+            choice = choice._replace(barred=self._barred[edge_type], lists=trees % self._num_inputs)
         return choose(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
 
     def _names(self, edge_type: EdgeKey, chosen: Chosen) -> Tensor:

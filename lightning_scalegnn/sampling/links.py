@@ -11,11 +11,11 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, labels_name
 from lightning_scalegnn.graph.attributes import pair_suffix
+from lightning_scalegnn.graph.splits import SPLITS
 from lightning_scalegnn.graph.values import length_of, rows_of
 from lightning_scalegnn.sampling.subset import Subset
 
 PAIRS = "edge_label_index"
-SPLITS = ("train", "val", "test")
 
 PairsKey = tuple[EdgeKey, str]  # the edge type and the attribute under which a batch has a set of pairs
 

@@ -1,7 +1,6 @@
 """From the DataModule's options to samplers of neighbourhoods. An option that cannot work is refused by name."""
 
 import operator
-import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -17,9 +16,9 @@ from lightning_scalegnn.graph import (
     NodeKey,
     TypedGraph,
     edge_sets,
-    ends,
     known_type,
     node_sets,
+    splits,
     stores,
 )
 from lightning_scalegnn.graph.attributes import pair_suffix
@@ -27,12 +26,12 @@ from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.validation import as_mask
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import Pairs
-from lightning_scalegnn.sampling.relations import Relation, column_of, derived, times_of
+from lightning_scalegnn.sampling.own_edges import OwnEdges
+from lightning_scalegnn.sampling.relations import column_of, derived, times_name
 from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
-from scalegnn_kernels.selecting import row_entries
+from lightning_scalegnn.sampling.times import check_pair_times, check_times, seed_times
 
 FanOuts: TypeAlias = Sequence[int] | Mapping[str | EdgeType, Sequence[int]]
-_CHECKED_PAIRS, _CHECKED_EDGES = 2_000, 1 << 22
 _MOST = 1 << 62  # No node has more neighbours.
 _RUN = 1 << 24  # A store's weights are read in runs.
 
@@ -58,12 +57,15 @@ def neighbourhood(graph: AnyGraph, option: str, options: NeighbourOptions) -> Ne
     if takes_latest and options.weight_attr is not None:
         raise ValueError("`temporal_strategy='last'` draws nothing, so `weight_attr` would do nothing. Drop one.")
     if time_attr is not None:
-        _check_times(graph, time_attr)
+        _columns(graph, "time_attr", time_attr, (Kind.NODE, Kind.EDGE), "node or edge")
     if options.weight_attr is not None:
         _check_weights(graph, options.weight_attr)
     num_hops, is_disjoint = len(next(iter(fan_outs.values()))), bool(options.disjoint) or time_attr is not None
     is_shared = bool(options.shared_neighbors)
-    return Neighbourhood(fan_outs, num_hops, is_shared, is_disjoint, time_attr, takes_latest, options.weight_attr)
+    shape = Neighbourhood(fan_outs, num_hops, is_shared, is_disjoint, time_attr, takes_latest, options.weight_attr)
+    if time_attr is not None:
+        check_times(graph, shape)
+    return shape
 
 
 def _fan_outs(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tuple[int, ...]]:
@@ -124,22 +126,6 @@ def _columns(graph: AnyGraph, option: str, name: str, kinds: Sequence[Kind], uni
     return found
 
 
-def _check_times(graph: AnyGraph, name: str) -> None:
-    found = _columns(graph, "time_attr", name, (Kind.NODE, Kind.EDGE), "node or edge")
-    for each, _ in found:
-        _require_whole(f"`time_attr={name!r}`", each.attributes[name].value)
-    if len({kind for _, kind in found}) > 1:
-        raise ValueError(f"`time_attr={name!r}` names times of nodes and also of edges. Rename one of the two.")
-
-
-def _require_whole(what: str, times: Tensor) -> None:
-    if times.dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
-        raise TypeError(
-            f"{what} has dtype {times.dtype}, but times must be integers, such as seconds. Convert the original values "
-            "with `.long()`: float32 cannot tell today's seconds apart."
-        )
-
-
 def _check_weights(graph: AnyGraph, name: str) -> None:
     def first_wrong(weights: Tensor) -> list[float]:
         runs = (run[~((run >= 0) & run.isfinite())] for run in weights.reshape(-1).split(_RUN))
@@ -152,8 +138,7 @@ def _check_weights(graph: AnyGraph, name: str) -> None:
 
 def split_type(graph: AnyGraph, split: str) -> list[NodeKey]:
     """The node types that have this split."""
-    names = {f"{split}_{suffix}" for suffix in ("mask", "idx", "index")}
-    return [node_type for node_type, nodes in node_sets(graph).items() if names & nodes.attributes.keys()]
+    return [node_type for node_type, nodes in node_sets(graph).items() if splits.split_name(nodes.attributes, split)]
 
 
 def node_inputs(
@@ -171,7 +156,9 @@ def node_inputs(
     else:
         node_type, option, nodes = _own_split(graph, split) if given is None else _typed(graph, option, given)
         inputs = _listed(graph, node_type, option, nodes)
-    if len(inputs) == 0:
+    if split == "train" and inputs.ids is None:
+        inputs = _without_held_out(inputs)  # If none is left, the graph may still be scored, so only training fails.
+    elif len(inputs) == 0:
         raise ValueError(f"There is no {split} node to start from. Pass some as `input_{split}_nodes`.")
     may_repeat = shape is not None and shape.is_disjoint
     if inputs.are_listed and not may_repeat and inputs.ids is not None and len(inputs.ids.unique()) < len(inputs):
@@ -180,22 +167,24 @@ def node_inputs(
         return inputs
     option = f"input_{split}_time"
     if times is None:
-        if column_of(inputs.nodes, shape.time_attr, Kind.NODE) is None:
+        if times_name(inputs.nodes, shape.time_attr, Kind.NODE) is None:
             raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
         return inputs
-    try:
-        times = torch.as_tensor(times).cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            f"`{option}` is {times!r:.60}, but must list integers, in the unit of `{shape.time_attr}`. For dates, "
-            "use `.astype('int64')`."
-        ) from error
-    _require_whole(f"`{option}`", times)
+    times = seed_times(graph, shape.time_attr, option, times)
     if times.shape != (len(inputs),):
         raise ValueError(
             f"`{option}` has shape {list(times.shape)}, but needs one time for each of {len(inputs)} seeds."
         )
-    return NodeInputs(graph, inputs.node_type, inputs.ids, inputs.are_listed, times.to(torch.long, copy=True))
+    return NodeInputs(graph, inputs.node_type, inputs.ids, inputs.are_listed, times)
+
+
+def _without_held_out(inputs: NodeInputs) -> NodeInputs:
+    """All nodes of a type, apart from those for validation and test."""
+    nodes, mask = inputs.nodes, splits.not_held_out(inputs.nodes)
+    if mask is None:
+        return inputs
+    ids = ids_of(nodes.slots_where(mask), nodes.num_nodes).sort().values
+    return NodeInputs(inputs.graph, inputs.node_type, ids)
 
 
 def _typed(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, str, object]:
@@ -213,13 +202,9 @@ def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, str, object]:
         found = f"the types {types} each have a" if types else "the graph has no"
         raise ValueError(f"Neighbourhoods need seeds, but {found} `{split}_mask`. Pass `input_{split}_nodes`.")
     nodes = node_sets(graph)[types[0]]
-    name = next(name for suffix in ("mask", "idx", "index") if (name := f"{split}_{suffix}") in nodes.attributes)
-    kind, value, _ = nodes.attributes[name]
-    if kind is Kind.NODE and not nodes.has_rows_by_id:  # A store has it by slot.
-        by_id = torch.empty_like(value)
-        by_id[ids_of(torch.arange(nodes.num_nodes), nodes.num_nodes)] = value
-        return types[0], name, by_id
-    return types[0], name, value
+    name = splits.given_name(nodes, split)
+    assert name is not None
+    return types[0], name, splits.as_given(nodes, name)
 
 
 def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
@@ -233,47 +218,17 @@ def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> 
     return NodeInputs(graph, node_type, values.to(torch.long, copy=True).reshape(-1), are_listed=True)
 
 
-def pair_inputs(graph: AnyGraph, split: str, edge_type: EdgeKey, pairs: Pairs, shape: Neighbourhood) -> PairInputs:
+def pair_inputs(
+    graph: AnyGraph, split: str, edge_type: EdgeKey, pairs: Pairs, shape: Neighbourhood, hides_own_edges: bool
+) -> PairInputs:
+    """`hides_own_edges` applies in time. Without it, a pair may sample its own edge, as in PyG."""
     if shape.time_attr is None:
         return PairInputs(graph, edge_type, pairs, None)
-    names = [name for name in pairs.graph.attributes if pair_suffix(name) == "time"] + [shape.time_attr]
+    names = [name for name in pairs.graph.attributes if pair_suffix(name) == "time"]
+    names.append(times_name(pairs.graph, shape.time_attr, Kind.EDGE) or shape.time_attr)
     name = next((name for name in names if column_of(pairs.graph, name, Kind.EDGE) is not None), None)
     if name is None:
         raise ValueError(f"With `time_attr`, the {split} pairs need times. Give them an `edge_label_time`.")
-    _require_whole(f"`{name}`", pairs.graph.attributes[name].value)
-    return PairInputs(graph, edge_type, pairs, name)
-
-
-def warn_of_own_edges(inputs: PairInputs, split: str, shape: Neighbourhood) -> None:
-    """Looks some pairs up among the edges that are not later than they are, in both directions."""
-    graph, times = inputs.graph, times_of(inputs.pairs.graph, inputs.time_name, Kind.EDGE)
-    if times is None:
-        return
-    entries, sources, targets = inputs.ends_of(torch.arange(0, len(inputs), -(-len(inputs) // _CHECKED_PAIRS)))
-    for edge_type in edge_sets(graph):
-        relation = Relation.of(graph, edge_type, shape.time_attr, None)
-        ways = [(sources, targets)] if edge_type == inputs.edge_type else []
-        ways += [(targets, sources)] if ends(edge_type) == ends(inputs.edge_type)[::-1] else []
-        if any(shape.fan_outs[edge_type]) and any(_is_seen(relation, *way, times[entries]) for way in ways):
-            warnings.warn(
-                f"A {split} pair's own edge{f' of type {edge_type}' if edge_type else ''} can be sampled, which gives "
-                "the answer away: an edge at the same time counts as past. List the pairs as `edge_label_index`, with "
-                "an `edge_label_time` of one less than their edges'.",
-                stacklevel=5,
-            )
-            return
-
-
-def _is_seen(relation: Relation, sources: Tensor, targets: Tensor, times: Tensor) -> bool:
-    """An earlier edge between the same nodes is history. Only one at the pair's own time is taken for the pair."""
-    indptr = relation.adjacency.indptr
-    count = max(1, int(((indptr[targets + 1] - indptr[targets]).cumsum(0) <= _CHECKED_EDGES).sum()))
-    bounds, entries = row_entries(indptr, targets[:count])
-    pair = torch.repeat_interleave(bounds.diff())
-    is_pair = relation.adjacency.indices[entries] == sources[pair]
-    entries, pair = entries[is_pair], pair[is_pair]
-    if relation.times is None:
-        return len(entries) > 0
-    if relation.times_of_sources:
-        return bool((relation.times[sources[pair]] <= times[pair]).any())
-    return bool((relation.times[entries] == times[pair]).any())
+    check_pair_times(graph, shape.time_attr, pairs.graph, name)
+    own_edges = OwnEdges.of(graph, edge_type, shape.time_attr) if hides_own_edges else None
+    return PairInputs(graph, edge_type, pairs, name, own_edges)

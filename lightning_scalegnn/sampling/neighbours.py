@@ -14,7 +14,7 @@ from lightning_scalegnn.sampling.links import stage_pairs
 from lightning_scalegnn.sampling.local_batch import EDGE_IDS, Extra, GridRank, LocalBatch, LocalNodes
 from lightning_scalegnn.sampling.relations import Relation
 from lightning_scalegnn.sampling.sample import has_edges
-from lightning_scalegnn.sampling.seeds import Inputs, SeedSchedule
+from lightning_scalegnn.sampling.seeds import Inputs, PairInputs, SeedSchedule
 from scalegnn_kernels import mix
 
 _HOST = torch.device("cpu")
@@ -38,10 +38,13 @@ class NeighbourSampler:
     def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
         shape, graphs = self.shape, node_sets(self.graph)
         key = mix(self.schedule.seed, epoch, step * self.schedule.replicas + replica)
-        seeds = self.inputs.seeds(self.schedule.numbers(epoch, step, replica), key, shape.time_attr, shape.is_disjoint)
-        relations, device = self._relations(rank)
+        numbers = self.schedule.numbers(epoch, step, replica)
+        seeds = self.inputs.seeds(numbers, key, shape.time_attr, shape.is_disjoint)
+        on_host = self._relations()
+        barred = self.inputs.barred(numbers, on_host) if isinstance(self.inputs, PairInputs) else {}
+        relations, device = self._placed(on_host, rank)
         sizes = {node_type: graph.num_nodes for node_type, graph in graphs.items()}
-        expansion, extras = Expansion(sizes, relations, shape, seeds, key, device), seeds.extras
+        expansion, extras = Expansion(sizes, relations, shape, seeds, barred, key, device), seeds.extras
 
         partitions: dict[NodeKey, HopPartition] = {}
         for node_type, count in sizes.items():
@@ -81,11 +84,13 @@ class NeighbourSampler:
         on_device = [tensor for tensor in made if isinstance(tensor, Tensor) and not tensor.is_cpu]
         return LocalBatch(self.graph, local, edges, extras=extras, on_device=on_device)
 
-    def _relations(self, rank: GridRank) -> tuple[dict[EdgeKey, Relation], torch.device]:
+    def _relations(self) -> dict[EdgeKey, Relation]:
+        relation = partial(Relation.of, self.graph, time_attr=self.shape.time_attr, weight_attr=self.shape.weight_attr)
+        return {key: relation(key) for key, graph in edge_sets(self.graph).items() if has_edges(key, graph)}
+
+    def _placed(self, on_host: dict[EdgeKey, Relation], rank: GridRank) -> tuple[dict[EdgeKey, Relation], torch.device]:
         """On the device, if it has room for all and the replica is one rank. A grid's blocks are cut on the host."""
         shape, residence = self.shape, rank.residence
-        relation = partial(Relation.of, self.graph, time_attr=shape.time_attr, weight_attr=shape.weight_attr)
-        on_host = {key: relation(key) for key, graph in edge_sets(self.graph).items() if has_edges(key, graph)}
         if residence is None or rank.axes != (1, 1, 1):
             return on_host, _HOST
         on_device = {}

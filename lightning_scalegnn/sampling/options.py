@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_scalegnn.graph import (
     AnyGraph,
+    EdgeKey,
     Graph,
     Kind,
     NodeKey,
@@ -20,7 +21,7 @@ from lightning_scalegnn.graph import (
 )
 from lightning_scalegnn.sampling import listing, neighbour_options
 from lightning_scalegnn.sampling.expansion import Neighbourhood
-from lightning_scalegnn.sampling.leaks import warn_of_leaks
+from lightning_scalegnn.sampling.leaks import LinkSplit
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE
 from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
@@ -47,6 +48,7 @@ class Options(NeighbourOptions, Protocol):
     neg_sampling: Literal["binary", "triplet"] | None
     neg_amount: int
     edge_label_type: str | tuple[str, str, str] | None
+    allow_known_pairs: bool
     seed: int
     _nodes: Mapping[str, object]  # `input_train_nodes` and its kin, by split
     _times: Mapping[str, object]
@@ -60,7 +62,13 @@ class Samplers:
     def training(self, replicas: int) -> UniformSampler | NeighbourSampler:
         graph, options = self.graphs["train"], self.options
         if options.num_neighbors is not None:
-            return self._neighbourhoods("train", "num_neighbors").among(replicas)
+            neighbourhoods = self._neighbourhoods("train", "num_neighbors")
+            if len(neighbourhoods.inputs) == 0:
+                raise ValueError(
+                    "The graph has no `train_mask`, and all its nodes are for validation or test. Pass the nodes to "
+                    "train on as `input_train_nodes`."
+                )
+            return neighbourhoods.among(replicas)
         schedule = self._schedule(graph, options.batch_size, replicas)
         if options.train_fraction is not None:
             schedule = self._fraction_schedule(schedule, options.train_fraction)
@@ -156,7 +164,7 @@ class Samplers:
             pairs = held_out
         else:
             raise ValueError(f"The graph has no {split} pairs to start from. Give it a `{split}_edge_label_index`.")
-        return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape)
+        return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape, hides_own_edges=True)
 
     def _listing(self, split: str) -> Listing:
         options, stage = self.options, "test" if split == "pred" else split
@@ -191,10 +199,9 @@ class Samplers:
                 f"`{given[0]}` is for uniform samples, and `num_neighbors` draws neighbourhoods. Drop one."
             )
         elif isinstance((sampler := self._neighbourhoods("train", "num_neighbors")).inputs, PairInputs):
-            neighbour_options.warn_of_own_edges(sampler.inputs, "training", sampler.shape)
             for split in SPLITS[1:] if options.time_attr is not None else ():
                 if (sampler.inputs.edge_type, PAIRS) in stage_pairs(self.graphs[split], split):
-                    neighbour_options.warn_of_own_edges(self._pair_inputs(split, sampler.shape), split, sampler.shape)
+                    self._pair_inputs(split, sampler.shape)  # It checks their times.
         if options.eval_num_neighbors is not None:
             neighbourhood(self.graphs["test"], "eval_num_neighbors", options)
         if options._nodes["pred"] is not None or options._times["pred"] is not None:
@@ -229,11 +236,17 @@ class Samplers:
                 raise ValueError(message)
             rank_zero_warn(message, stacklevel=6)
         self._schedule(graph, options.batch_size)  # It refuses unknown types.
-        if options.edge_batch_size is not None or options.neg_sampling is not None:
-            self._pairs_to_train_on(stage_pairs(graph, "train"))
-        for split in SPLITS[1:] if options.time_attr is None else ():  # In time, a later edge is no leak.
-            if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
-                warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
+        self._check_pairs()
+
+    def _check_pairs(self) -> None:
+        options = self.options
+        trained_edges: tuple[EdgeKey, ...] = ()
+        if options.edge_batch_size or options.neg_sampling or (options.edge_label_type and options.num_neighbors):
+            listed = stage_pairs(self.graphs["train"], "train")
+            key, _ = self._pairs_to_train_on(listed)
+            trained_edges = () if key in listed else (key[0],)
+        if not options.allow_known_pairs:
+            LinkSplit(self.graphs, options.time_attr, trained_edges).refuse_leaks()
 
     def _schedule(self, graph: AnyGraph, size: BatchSize = None, replicas: int = 1) -> Schedule:
         sizes = None

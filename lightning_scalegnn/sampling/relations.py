@@ -16,12 +16,14 @@ from scalegnn_kernels.numbering import Repeats
 
 T = TypeVar("T")
 
-_DERIVED: "WeakKeyDictionary[Graph, dict[object, tuple[int, object]]]" = WeakKeyDictionary()
+_RUN = 1 << 22
+_DERIVED: "WeakKeyDictionary[Graph, dict[object, tuple[object, object]]]" = WeakKeyDictionary()
 
 
-def derived(graph: Graph, what: str, name: str | None, make: Callable[[], T]) -> T:
-    """`make()`, kept for as long as the graph lives and its attribute `name` is not written to."""
-    kept, version = _DERIVED.setdefault(graph, {}), 0 if name is None else graph.version_of(name)
+def derived(graph: Graph, what: str, name: str | None, make: Callable[[], T], other_version: int = 0) -> T:
+    """`make()`, kept while the graph lives, its attribute `name` is not written to, and `other_version` stays."""
+    kept = _DERIVED.setdefault(graph, {})
+    version = 0 if name is None else graph.version_of(name), other_version
     if kept.get((what, name), (None,))[0] != version:
         with torch.inference_mode(False):
             kept[what, name] = version, make()
@@ -47,6 +49,27 @@ def times_of(graph: Graph, name: str | None, kind: Kind) -> Tensor | None:
     return None if times is None else derived(graph, "times", name, times.long)
 
 
+def times_name(graph: Graph, time_attr: str | None, kind: Kind) -> str | None:
+    """The attribute with the nodes' or the edges' times: `time`, `node_time` and `edge_time` stand for each other."""
+    if time_attr is None:
+        return None
+    stem = time_attr.removeprefix("node_").removeprefix("edge_")
+    names = (name for name in (time_attr, f"{kind.value}_{stem}", stem) if name in graph.attributes)
+    return next((name for name in names if graph.attributes[name].kind is kind), None)
+
+
+def _later_of(adjacency: Csr, edge_times: Tensor, source_times: Tensor) -> Tensor:
+    """For each entry, when both the edge and its source exist. It copies only if some edge precedes its source."""
+    out = edge_times
+    for start in range(0, len(edge_times), _RUN):
+        run = slice(start, start + _RUN)
+        later = torch.maximum(edge_times[run], source_times[adjacency.indices[run]])
+        if not torch.equal(later, edge_times[run]):
+            out = edge_times.clone() if out is edge_times else out
+            out[run] = later
+    return out
+
+
 def _weights_of(graph: Graph, name: str | None) -> Tensor | None:
     if (weights := column_of(graph, name, Kind.EDGE)) is None:
         return None
@@ -61,7 +84,13 @@ def _weights_of(graph: Graph, name: str | None) -> Tensor | None:
 
 
 class Relation(NamedTuple):
-    """`times` are the edges' own, or with `times_of_sources` their sources'."""
+    """One edge type, as the sampler reads it.
+
+    Attributes:
+        times: From when each edge may be chosen: the later of its own time and its source's. With `times_of_sources`
+            the edges have none, and these are the sources'.
+        edge_times: The edges' own. They stay on the host.
+    """
 
     graph: Graph
     adjacency: Csr
@@ -70,18 +99,24 @@ class Relation(NamedTuple):
     timeline: Timeline | None
     weights: Tensor | None
     repeats: Callable[[Tensor], Tensor | None]  # see `Repeats.among`
+    edge_times: Tensor | None = None
 
     @classmethod
     def of(cls, graph: AnyGraph, edge_type: EdgeKey, time_attr: str | None, weight_attr: str | None) -> "Relation":
         edges, sources = edge_sets(graph)[edge_type], node_sets(graph)[ends(edge_type)[0]]
-        own = times_of(edges, time_attr, Kind.EDGE)
-        times = times_of(sources, time_attr, Kind.NODE) if own is None else own
+        own_name, source_name = times_name(edges, time_attr, Kind.EDGE), times_name(sources, time_attr, Kind.NODE)
+        own, of_sources = times_of(edges, own_name, Kind.EDGE), times_of(sources, source_name, Kind.NODE)
+        version = 0 if source_name is None else sources.version_of(source_name)
+        times = of_sources if own is None else own
+        if own is not None and of_sources is not None:
+            later = partial(_later_of, edges.adjacency, own, of_sources)
+            times = derived(edges, f"later than {source_name}", own_name, later, version)
         repeats = derived(edges, "repeats", None, lambda: Repeats(edges.adjacency))
         weights, ordered = _weights_of(edges, weight_attr), None
         if times is not None and weights is None:
             order = partial(timeline, edges.adjacency, times, own is None)
-            ordered = derived(sources if own is None else edges, f"timeline of {edge_type}", time_attr, order)
-        return cls(edges, edges.adjacency, times, own is None, ordered, weights, repeats.among)
+            ordered = derived(edges, f"timeline with {source_name}", own_name, order, version)
+        return cls(edges, edges.adjacency, times, own is None, ordered, weights, repeats.among, own)
 
     def in_residence(self, residence: Residence, is_shared: bool) -> "Relation | None":
         """`None` if the device has no room for it. Only shared choices need the repeats."""

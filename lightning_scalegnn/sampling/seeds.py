@@ -13,8 +13,10 @@ from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, NodeKey, en
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.sampling.links import PAIRS, Pairs, repeated
 from lightning_scalegnn.sampling.local_batch import Extra, Extras
-from lightning_scalegnn.sampling.relations import derived, times_of
+from lightning_scalegnn.sampling.own_edges import OwnEdges
+from lightning_scalegnn.sampling.relations import Relation, derived, times_name, times_of
 from lightning_scalegnn.sampling.schedule import Schedule
+from scalegnn_kernels.barring import Barred
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +79,7 @@ class NodeInputs:
         slots, own = slots_of(ids, self.nodes.num_nodes), {"input_id": Extra(numbers if self.are_listed else ids)}
         if self.times is not None:
             own["seed_time"] = Extra(times := self.times[numbers])
-        elif (of_nodes := times_of(self.nodes, time_attr, Kind.NODE)) is not None:
+        elif (of_nodes := times_of(self.nodes, times_name(self.nodes, time_attr, Kind.NODE), Kind.NODE)) is not None:
             times = of_nodes[slots]
         own["batch_size"] = Extra(len(ids))
         return Seeds({self.node_type: slots}, None if time_attr is None else times, {self.node_type: own}, len(ids))
@@ -85,12 +87,18 @@ class NodeInputs:
 
 @dataclass(frozen=True, eq=False)
 class PairInputs:
-    """`time_name` is the attribute of the pairs that has their times."""
+    """The pairs that a stage's batches start from.
+
+    Attributes:
+        time_name: The attribute of the pairs that has their times.
+        own_edges: If it is given, no pair samples its own edge. In PyG's loader a pair may.
+    """
 
     graph: AnyGraph
     edge_type: EdgeKey
     pairs: Pairs
     time_name: str | None
+    own_edges: OwnEdges | None = None
 
     def __len__(self) -> int:
         return self.pairs.graph.num_edges
@@ -104,6 +112,14 @@ class PairInputs:
         entries = derived(graph, "entries", None, lambda: _inverse(graph.edge_ids))[numbers].long()
         targets = torch.searchsorted(graph.adjacency.indptr, entries, right=True) - 1
         return entries, graph.adjacency.indices[entries].long(), targets
+
+    def barred(self, numbers: Tensor, relations: Mapping[EdgeKey, Relation]) -> dict[EdgeKey, Barred]:
+        """By edge type, the entries that each of these pairs and its negatives may not sample."""
+        times = times_of(self.pairs.graph, self.time_name, Kind.EDGE)
+        if self.own_edges is None or times is None:
+            return {}
+        entries, sources, targets = self.ends_of(numbers)
+        return self.own_edges.barred(relations, sources, targets, times[entries])
 
     def seeds(self, numbers: Tensor, key: int, time_attr: str | None, is_disjoint: bool) -> Seeds:
         """Named, ordered and drawn as by PyG's `LinkNeighborLoader`."""
@@ -135,9 +151,10 @@ class PairInputs:
         nodes, amount = node_sets(self.graph)[node_type], self.pairs.amount
         high, low = kernels.uniform(key, numbers, 2 * amount).double().split(amount, 1)
         shares = (high + low * 2.0**-24).t()
-        if times is None or (born := times_of(nodes, time_attr, Kind.NODE)) is None:
+        name = times_name(nodes, time_attr, Kind.NODE)
+        if times is None or (born := times_of(nodes, name, Kind.NODE)) is None:
             return (shares * nodes.num_nodes).long().reshape(-1)
-        ascending, slots = derived(nodes, "by time", time_attr, lambda: born.sort(stable=True))
+        ascending, slots = derived(nodes, "by time", name, lambda: born.sort(stable=True))
         return slots[(shares * torch.searchsorted(ascending, times, right=True)).long().reshape(-1)]
 
     def _extras(

@@ -19,7 +19,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.sampling import GridRank, Residence
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
-from support.neighbourhoods import timed, timed_shop, timed_with_hubs
+from support.neighbourhoods import events_at_hubs, timed, timed_shop, timed_with_hubs
 from support.training import QUIET, Classifier
 
 pytestmark = needs_triton
@@ -162,9 +162,10 @@ NEIGHBOURHOODS = {
     "shared": (timed, {}),
     "weighted": (timed, {"weight_attr": "edge_weight", "shared_neighbors": False}),
     "typed": (timed_shop, {}),
-    "latest": (timed, {"time_attr": "time", "temporal_strategy": "last"}),
+    "latest": (timed, {"time_attr": "born", "temporal_strategy": "last"}),
     "hubs": (timed_with_hubs, {}),
-    "hubs in time": (timed_with_hubs, {"time_attr": "time", "num_neighbors": [3, 2]}),
+    "hubs in time": (timed_with_hubs, {"time_attr": "born", "num_neighbors": [3, 2]}),
+    "own edges of hubs": (events_at_hubs, {"time_attr": "time", "neg_sampling": "binary", "temporal_strategy": "last"}),
     "typed pairs in time": (timed_shop, {"time_attr": "edge_time", "neg_sampling": "triplet"}),
 }
 

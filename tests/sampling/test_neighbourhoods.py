@@ -1,6 +1,5 @@
 """Ordinary batches of neighbourhoods have the form of PyG's loaders, and bad options are refused by name."""
 
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -26,10 +25,11 @@ FORMS = {
     "unshared": {"shared_neighbors": False},
     "disjoint": {"disjoint": True},
     "weighted": {"weight_attr": "edge_weight"},
-    "nodes in time": {"time_attr": "time"},
-    "latest nodes": {"time_attr": "time", "temporal_strategy": "last"},
-    "edges in time": {"time_attr": "edge_time"},
-    "latest edges": {"time_attr": "edge_time", "temporal_strategy": "last"},
+    "nodes in time": {"time_attr": "born"},
+    "latest nodes": {"time_attr": "born", "temporal_strategy": "last"},
+    "edges in time": {"time_attr": "edge_seen"},
+    "latest edges": {"time_attr": "edge_seen", "temporal_strategy": "last"},
+    "both in time": {"time_attr": "time"},
 }
 
 
@@ -47,7 +47,7 @@ def of_seeds(data):
 @given(FAN_OUTS, st.integers(0, 99))
 def test_nodes_have_their_fan_out_and_nothing_from_the_future(graph, form, fan_outs, seed):
     data, options = graph(), FORMS[form] | {"num_neighbors": fan_outs, "seed": seed}
-    if options.get("time_attr") == "edge_time":
+    if options.get("time_attr") == "edge_seen":
         options["input_train_time"] = 2 * times(int(of_seeds(data).train_mask.sum()), seed)
     batches = epoch(data, **options)
     for batch in batches:
@@ -61,12 +61,11 @@ def test_nodes_have_their_fan_out_and_nothing_from_the_future(graph, form, fan_o
 @pytest.mark.parametrize("graph", [timed, timed_shop])
 @pytest.mark.parametrize("form", ["shared", "disjoint", "nodes in time", "latest edges"])
 @pytest.mark.parametrize("negatives", [None, "binary", "triplet"])
-@pytest.mark.filterwarnings("ignore:A .* pair's own edge")
 def test_pairs_come_once_with_their_negatives_and_attributes(graph, form, negatives):
     data, options = graph(), FORMS[form] | {"edge_batch_size": 7, "neg_sampling": negatives, "neg_amount": 2}
     batches = epoch(data, **options)
     for batch in batches:
-        assert_pairs(data, batch, HOPS | options)
+        assert_pairs(data, batch, HOPS | options, hides_own_edges=True)
     ids = torch.cat([(batch if graph is timed else batch[BUYS]).input_id for batch in batches])
     assert sorted(ids.tolist()) == list(range(31))
 
@@ -115,12 +114,12 @@ def test_replicas_share_an_epoch_and_none_is_empty(count, replicas):
 @pytest.mark.parametrize("form", FORMS)
 def test_hubs_have_their_fan_out_and_nothing_from_the_future(form):
     data, options = timed_with_hubs(), FORMS[form] | {"num_neighbors": [3, 2]}
-    if options.get("time_attr") == "edge_time":
+    if options.get("time_attr") == "edge_seen":
         options["input_train_time"] = 2 * times(int(data.train_mask.sum()))
     datamodule = ScaleGNNDataModule(data, 9, **options)
     for _ in range(2):
         assert_form(data, next(iter(datamodule.train_dataloader())), options)
-        for name in ("time", "edge_time"):  # The order of a hub's times is kept, and must not go stale.
+        for name in ("time", "born", "edge_seen"):  # The order of a hub's times is kept, and must not go stale.
             data[name].copy_(data[name].flip(0))
 
 
@@ -171,8 +170,8 @@ def test_all_neighbours_include_those_of_weight_zero():
 
 def test_times_may_be_narrow_integers():
     wide, narrow = timed(), timed()
-    narrow.time = (wide.time - NOW).to(torch.uint8)
-    assert_close(*([batch.e_id for batch in epoch(data, time_attr="time")] for data in (wide, narrow)))
+    narrow.born = (wide.born - 2 * NOW).to(torch.uint8)
+    assert_close(*([batch.e_id for batch in epoch(data, time_attr="born")] for data in (wide, narrow)))
 
 
 @pytest.mark.parametrize(
@@ -183,17 +182,6 @@ def test_sampled_evaluation_keeps_the_seeds_in_order(options):
     batches = list(ScaleGNNDataModule(data, **HOPS, **options).test_dataloader())
     assert torch.equal(torch.cat([batch.n_id[: batch.batch_size] for batch in batches]), data.test_mask.nonzero()[:, 0])
     assert_form(data, batches[0], HOPS | options)
-
-
-def test_pairs_that_can_see_their_own_edge_get_a_warning():
-    data = graphs.directed()
-    data.edge_time, options = times(data.num_edges), {"time_attr": "edge_time", "edge_batch_size": 9}
-    with pytest.warns(UserWarning, match="pair's own edge can be sampled.*one less"):
-        ScaleGNNDataModule(data, **HOPS, **options)
-    data.edge_time = 2 * data.edge_time
-    data.edge_label_index, data.edge_label_time = data.edge_index, data.edge_time - 1
-    with warnings.catch_warnings(action="error"):
-        ScaleGNNDataModule(data, **HOPS, **options)
 
 
 def changed(graph, **attributes):
@@ -217,23 +205,24 @@ def changed(graph, **attributes):
         (timed, {"time_attr": "when"}, "'when', but the graph has no such attribute.*'time'"),
         (timed, {"time_attr": "edge_weight"}, "float32, but times must be integers"),
         (timed, {"time_attr": "x"}, "one number for each node or edge"),
-        (timed, {"time_attr": "edge_time"}, "Pass their times as `input_train_time`"),
-        (timed, {"time_attr": "time", "input_train_time": [1, 2]}, r"shape \[2\], but needs one time for each"),
+        (timed, {"time_attr": "edge_seen"}, "Pass their times as `input_train_time`"),
+        (timed, {"time_attr": "time", "input_train_time": [NOW, NOW]}, r"shape \[2\], but needs one time for each"),
         (timed, {"input_val_time": [1]}, "`input_val_time` needs a `time_attr`"),
         (timed, {"temporal_strategy": "last"}, "needs a `time_attr`"),
         (timed, {"temporal_strategy": "first"}, "'uniform' or 'last'"),
         (timed, {"weight_attr": "time"}, "one number for each edge"),
         (changed(timed, edge_weight=-timed().edge_weight), {"weight_attr": "edge_weight"}, "holds -0.*0 or more"),
-        (changed(timed, edge_label_time=None), {"time_attr": "time", "edge_batch_size": 2}, "an `edge_label_time`"),
+        (changed(timed, edge_label_time=None), {"time_attr": "born", "edge_batch_size": 2}, "an `edge_label_time`"),
         (timed, {"rescale": True}, "`rescale` is for uniform samples"),
         (timed, {"train_fraction": 0.5}, "`train_fraction` is for uniform samples"),
         (timed, {"num_neighbors": None, "disjoint": True}, "`disjoint` .* needs `num_neighbors`"),
         (timed, {"input_train_nodes": [1, 1]}, "lists a node twice"),
         (timed, {"input_pred_nodes": [67]}, "`input_pred_nodes`.*67"),
         (timed, {"input_test_nodes": [1, 1]}, "`input_test_nodes` lists a node twice"),
-        (timed, {"time_attr": "time", "input_val_time": [1]}, "`input_val_time` has shape"),
-        (timed, {"time_attr": "time", "input_pred_time": [1]}, "`input_pred_time` has shape"),
-        (timed, {"time_attr": "time", "input_train_time": np.array(["2020"], "M8[s]")}, "must list integers"),
+        (timed, {"time_attr": "time", "input_val_time": [NOW]}, "`input_val_time` has shape"),
+        (timed, {"time_attr": "time", "input_pred_time": [NOW]}, "`input_pred_time` has shape"),
+        (timed, {"time_attr": "time", "input_train_time": np.array(["2020"], "M8[s]")}, "integers of no known unit"),
+        (timed, {"time_attr": "time", "input_train_time": object()}, "must list dates, or integers"),
         (timed, {"time_attr": "time", "edge_batch_size": 2, "input_train_time": [1]}, "the seeds are pairs"),
         (timed, {"neg_sampling": "binary", "input_train_nodes": [1]}, "`neg_sampling` starts neighbourhoods at pairs"),
         (timed, {"num_neighbors": {2, 3}}, "must list a whole number"),

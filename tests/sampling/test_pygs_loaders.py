@@ -14,9 +14,9 @@ from support import ROOT
 from support.jobs import SCRIPTS
 from support.neighbourhoods import timed, timed_shop
 
-SHAPES = [{}, {"disjoint": True}, {"time_attr": "time"}]
+SHAPES = [{}, {"disjoint": True}, {"time_attr": "born"}]
 PAIRS = [{"neg_sampling": mode, "neg_amount": 2} for mode in (None, "binary", "triplet")]
-EDGES = [{"time_attr": "edge_time", "temporal_strategy": "last"}]
+EDGES = [{"time_attr": "edge_seen", "temporal_strategy": "last"}]
 CASES = SHAPES + [shape | pairs for shape in SHAPES + EDGES for pairs in PAIRS]
 
 
@@ -28,7 +28,6 @@ def form(batch):
 
 @pytest.mark.long
 @pytest.mark.skipif("PYG_LIB_PYTHON" not in os.environ, reason="needs an interpreter with pyg-lib")
-@pytest.mark.filterwarnings("ignore:A .* pair's own edge")
 @pytest.mark.parametrize("graph", [timed, timed_shop])
 def test_batches_have_the_form_of_pygs(graph, tmp_path):
     data = graph().contiguous()

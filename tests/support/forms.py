@@ -16,8 +16,23 @@ def _stores(data):
     return dict(data.node_items()), dict(data.edge_items())
 
 
-def assert_form(data, batch, options, seed_times=None):
-    """`seed_times` has one for each value of `batch.batch`."""
+def _times(name, edges, sources):
+    """From when each edge may be sampled. Only `time` and `edge_time` come together."""
+    own, of_nodes = ("edge_time", "time") if name in ("edge_time", "time") else (name, name)
+    found = [edges[own]] if own and own.startswith("edge") and own in edges else []
+    if of_nodes and not of_nodes.startswith("edge") and of_nodes in sources:
+        found.append(sources[of_nodes][edges.edge_index[0]])
+    return torch.stack(found).amax(0) if found else None
+
+
+def _is_own_edge(kind, ends, pair):
+    """For edges without times. The fixtures' pairs have other times than any edge."""
+    is_forward = (ends == pair[:, None]).all(0) & (kind[1] in (None, "buys"))
+    return is_forward | ((ends.flip(0) == pair[:, None]).all(0) & (kind[1] in (None, "rev_buys")))
+
+
+def assert_form(data, batch, options, seed_times=None, hidden=None):
+    """`seed_times` has one for each value of `batch.batch`, and `hidden` a pair whose edges that seed may not see."""
     (nodes, edges), (own_nodes, own_edges), name = _stores(data), _stores(batch), options.get("time_attr")
     for kind, store in own_nodes.items():
         assert torch.equal(store.x, nodes[kind].x[store.n_id]) and sum(store.num_sampled_nodes) == len(store.x)
@@ -32,8 +47,7 @@ def assert_form(data, batch, options, seed_times=None):
         assert "batch" not in targets or torch.equal(sources.batch[source_rows], targets.batch[target_rows])
         assert "batch" in targets or len(targets.n_id.unique()) == len(targets.n_id)
         assert len({*zip(target_rows.tolist(), store.e_id.tolist(), strict=True)}) == len(target_rows)
-        times = graph[name] if name and name.startswith("edge") and name in graph else None
-        times = nodes[kind[0]][name][ends[0]] if name and not name.startswith("edge") and name in sources else times
+        times = _times(name, graph, nodes[kind[0]])
         fan_outs = options["num_neighbors"][kind] if isinstance(options["num_neighbors"], dict) else None
         rows, runs = np.cumsum([0, *targets.num_sampled_nodes]), np.cumsum([0, *store.num_sampled_edges])
         assert runs[-1] == len(target_rows)
@@ -44,18 +58,20 @@ def assert_form(data, batch, options, seed_times=None):
             for row in range(rows[hop], rows[hop + 1]):
                 allowed, drawn = ends[1] == targets.n_id[row], store.e_id[target_rows == row]
                 allowed = allowed if times is None else allowed & (times <= seed_times[targets.batch[row]])
+                if hidden is not None:
+                    allowed &= ~_is_own_edge(kind, ends, hidden[:, targets.batch[row]])
                 assert allowed[drawn].all() and len(drawn) == min(allowed.sum(), fan_out if fan_out >= 0 else np.inf)
                 if options.get("temporal_strategy") == "last" and times is not None and len(drawn):
                     assert times[drawn].min() == times[allowed].topk(len(drawn)).values[-1]
 
 
-def assert_pairs(data, batch, options):
+def assert_pairs(data, batch, options, hides_own_edges=False):
     is_typed, mode, amount = not isinstance(data, Data), options["neg_sampling"], options["neg_amount"]
     graph, own = (data[PAIRS_TYPE], batch[PAIRS_TYPE]) if is_typed else (data, batch)
     sources, targets = (batch["user"], batch["item"]) if is_typed else (batch, batch)
     given, count = graph.edge_label_index[:, own.input_id], len(own.input_id)
     times = graph.edge_label_time[own.input_id] if options.get("time_attr") else None
-    assert_form(data, batch, options, times)
+    assert_form(data, batch, options, times, given if hides_own_edges and options.get("time_attr") == "born" else None)
     if mode == "triplet":
         rows, negatives = (sources.src_index, targets.dst_pos_index), targets.dst_neg_index
         assert negatives.shape == (count, amount) and "edge_label_index" not in own

@@ -18,9 +18,13 @@ def times(count, seed=0):
 
 
 def timed(num_edges=450):
-    """With times of both kinds, and pairs for each split that are no edges of their time."""
+    """With pairs for each split that are no edges of their time.
+
+    `time` and `edge_time` are obeyed together. `born` is of the nodes alone, and `edge_seen` of the edges alone.
+    """
     data = graphs.directed(num_edges=num_edges)
-    data.time, data.edge_time = times(data.num_nodes), 2 * times(data.num_edges)
+    data.time, data.edge_time = 2 * times(data.num_nodes), 2 * times(data.num_edges)
+    data.born, data.edge_seen = data.time.clone(), data.edge_time.clone()
     return _with_pairs(data, data, (67, 67))
 
 
@@ -29,11 +33,23 @@ def timed_with_hubs():
     return timed(80_000)
 
 
+def events_at_hubs():
+    """Its pairs are some of its edges, at their times."""
+    data = graphs.directed(num_edges=80_000)
+    data.edge_time = times(data.num_edges)
+    data.edge_label_index, data.edge_label_time = data.edge_index[:, :31], data.edge_time[:31]
+    data.time = torch.full((data.num_nodes,), NOW)
+    return data
+
+
 def timed_shop():
     data = graphs.shop()
     for number, store in enumerate(data.edge_stores[:3]):
         store.edge_time = 2 * times(store.num_edges, number)
-    data["user"].time, data["item"].time = times(67), times(23)
+        store.edge_seen = store.edge_time.clone()
+    for store in (data["user"], data["item"]):
+        store.time = 2 * times(store.num_nodes)
+        store.born = store.time.clone()
     return _with_pairs(data, data[BUYS], (67, 23))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind, Lists
 from lightning_scalegnn.graph.columns import Columns
+from lightning_scalegnn.graph.conversion import Conversion
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import MANIFEST, REPAIR
@@ -44,6 +45,7 @@ class Store:
         self.num_edges: int = manifest["num_edges"]
         self.class_names: list[str] | None = manifest["class_names"]
         self.columns = Columns.of_plain(manifest.get("columns"))
+        self.conversion = Conversion(**manifest.get("conversion", {}))
         self.summary: dict[str, Any] = manifest["summary"]
         self.notes: list[str] = manifest["notes"]
         self.has_loops: bool = self.summary["loops"] > 0
@@ -73,6 +75,12 @@ class Store:
     def ids_checksum(self) -> list[int] | None:
         arrays = self.manifest["arrays"]
         return [arrays[name]["crc32"] for name in ("ids", "id_offsets") if name in arrays] or None
+
+    def checksum_of(self, name: str) -> int | None:
+        """Of an attribute that is an array."""
+        arrays = (entry.get("array") for entry in self.manifest["attributes"] if entry["name"] == name)
+        array = next(arrays, None)
+        return None if array is None else int(self.manifest["arrays"][array]["crc32"])
 
     def original_ids(self, slots: Tensor) -> pa.Array | None:
         """These nodes' ids in the user's files: `large_string`, int64 or uint64. `None` if the files had none."""
