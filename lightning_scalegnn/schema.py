@@ -97,7 +97,8 @@ def loaded(state: Mapping[str, Any]) -> Schema | None:
     schema: Schema = {}
     for own in entry["types"]:
         fields = {name: own[name] for name in TypeSchema._fields if name in own}  # Format 1 has fewer.
-        schema[own["type"]] = TypeSchema(**fields | {"columns": Columns.of_plain(own["columns"])})
+        fields["columns"] = Columns.of_plain(own["columns"])
+        schema[own["type"]] = TypeSchema(**fields)
     return schema
 
 

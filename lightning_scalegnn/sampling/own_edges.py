@@ -45,9 +45,16 @@ class OwnEdges(NamedTuple):
                 columns.append(targets)
             if not rows:
                 continue
-            positions = torch.stack(rows, 1), torch.stack(columns, 1)
-            in_time = relation.edge_times, relation.times, relation.times_of_sources, relation.timeline
-            barred = barring.find(relation.adjacency, *positions, times, *in_time)
+            barred = barring.find(
+                relation.adjacency,
+                torch.stack(rows, 1),
+                torch.stack(columns, 1),
+                times,
+                relation.edge_times,
+                relation.times,
+                relation.times_of_sources,
+                relation.timeline,
+            )
             if len(barred.entries):
                 found[edge_type] = barred
         return found

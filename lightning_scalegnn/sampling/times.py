@@ -32,11 +32,11 @@ class _Column(NamedTuple):
 def check_times(graph: AnyGraph, shape: Neighbourhood) -> None:
     """Refuse times that would let later events into a batch."""
     assert shape.time_attr is not None
-    for one, other in combinations(_columns(graph, shape.time_attr), 2):
-        if one.span and other.span and one.span.is_apart_from(other.span):
+    for one, two in combinations(_columns(graph, shape.time_attr), 2):
+        if one.span and two.span and one.span.is_apart_from(two.span):
             raise ValueError(
-                f"`time_attr={shape.time_attr!r}` obeys both {one.label}, which holds {one.span}, and {other.label}, "
-                f"which holds {other.span}. Those cannot be in one unit. Give them the same, or rename the one that "
+                f"`time_attr={shape.time_attr!r}` obeys both {one.label}, which holds {one.span}, and {two.label}, "
+                f"which holds {two.span}. Those cannot be in one unit. Give them the same, or rename the one that "
                 f"is no time. {_ONE_UNIT}"
             )
     edges = edge_sets(graph)

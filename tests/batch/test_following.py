@@ -188,5 +188,5 @@ def test_leaked_pairs_are_found_under_any_name_of_the_reverse_type():
     data[back].edge_index = data[BUYS].edge_index.flip(0)
     data["item", "rev_buys", "user"].edge_index = torch.tensor([[0, 1], [2, 3]])
     ScaleGNNDataModule(T.RandomLinkSplit(0.2, 0.2, edge_types=BUYS, rev_edge_types=back)(data))
-    with pytest.raises(ValueError, match="reversed, among the training graph's edges of type .*bought_by"):
+    with pytest.raises(ValueError, match=r"reversed, among the training graph's edges of type .*bought_by"):
         ScaleGNNDataModule(T.RandomLinkSplit(0.2, 0.2, edge_types=BUYS)(data))

@@ -124,7 +124,7 @@ def test_each_stage_gets_its_own_graph_of_a_link_split():
     for stage, expected in zip(("train", "val", "test"), split, strict=True):
         [batch] = getattr(datamodule, f"{stage}_dataloader")()
         assert_close(batch[BUYS].to_dict(), expected[BUYS].to_dict())
-    with pytest.raises(ValueError, match="100% of the val pairs .* the training graph's edges of type .*rev_buys"):
+    with pytest.raises(ValueError, match=r"100% of the val pairs .* the training graph's edges of type .*rev_buys"):
         ScaleGNNDataModule(T.RandomLinkSplit(0.2, 0.2, edge_types=BUYS)(graphs.shop()))
 
 

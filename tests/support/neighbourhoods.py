@@ -29,8 +29,12 @@ def timed(num_edges=450):
 
 
 def timed_with_hubs():
-    """Its rows have from no entries to about 10,000."""
-    return timed(80_000)
+    """Its rows have from no entries to about 10,000. Nearly any pair is an edge, so none is held out."""
+    data = timed(80_000)
+    for name in data.to_dict():
+        if name.startswith(("val_edge", "test_edge")):
+            del data[name]
+    return data
 
 
 def events_at_hubs():
