@@ -1,17 +1,19 @@
-"""Samples of one graph for training, and the whole graph for everything else."""
+"""Samples of one graph for training, and for everything else the whole graph or samples like them."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import lightning.pytorch
 import pytorch_lightning
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch_geometric.data import Data, Dataset, HeteroData
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.graph.changes import Changes
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.graph.oddities import warn_of_oddities
 from lightning_scalegnn.graph.splits import add_masks
@@ -20,19 +22,25 @@ from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler, sizes
+from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.links import SPLITS
 from lightning_scalegnn.sampling.neighbour_options import FanOuts
 from lightning_scalegnn.sampling.options import Samplers
 from lightning_scalegnn.sampling.sizes import at_least, whole_number
 
 _Source: TypeAlias = str | Path | Data | HeteroData | Dataset
+_UNSEEN = (
+    "This loader was made outside a Trainer's run, so it cannot see the model, and serves the whole graph. That suits "
+    "a mean, a maximum, a softmax and GCN's normalisation, but not a plain sum over neighbours."
+)
 
 
 class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule):  # type: ignore[misc]
     """Serves a graph to any strategy: as sharded batches to `"scalegnn"`, and as ordinary ones to the others.
 
-    A batch is a PyG `Data` or `HeteroData` with the graph's attributes and `n_id`. Prediction gets the whole graph in
-    one batch, and so do validation and test, unless an option says otherwise.
+    A batch is a PyG `Data` or `HeteroData` with the graph's attributes and `n_id`. Validation, test and prediction get
+    the whole graph in one batch, unless an option says otherwise, or the model sums over neighbours and was trained on
+    samples. They then get samples like training's.
 
     Args:
         data: A `Data` or `HeteroData`, a PyG or OGB dataset of one graph, or the path of a store, an OGB folder, a
@@ -41,7 +49,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             With `num_neighbors` it counts the seeds.
         num_neighbors: Train on neighbourhoods, as `NeighborLoader` draws them: so many neighbours in each hop, or
             -1 for all. In a typed graph it may be a dict by edge type.
-        eval_num_neighbors: Validate, test and predict on such neighbourhoods, rather than on the whole graph.
+        eval_num_neighbors: Validate, test and predict on such neighbourhoods, or with `"all"` on the whole graph.
+            By default the model and its training decide.
         shared_neighbors: Let nodes prefer the same neighbours, so that a batch is smaller.
         disjoint: Give each seed a subgraph of its own.
         time_attr: The name of the nodes' or edges' times. `time` and `edge_time` stand for each other. No neighbour
@@ -78,7 +87,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         batch_size: int | dict[str, int] | None = None,
         *,
         num_neighbors: list[int] | dict[str | tuple[str, str, str], list[int]] | None = None,
-        eval_num_neighbors: list[int] | dict[str | tuple[str, str, str], list[int]] | None = None,
+        eval_num_neighbors: list[int] | dict[str | tuple[str, str, str], list[int]] | Literal["all"] | None = None,
         shared_neighbors: bool = True,
         disjoint: bool = False,
         time_attr: str | None = None,
@@ -110,7 +119,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         least = 2 if num_neighbors is None and eval_num_neighbors is None else 1
         self.eval_batch_size = None if eval_batch_size is None else at_least("eval_batch_size", eval_batch_size, least)
         self.num_neighbors: FanOuts | None = num_neighbors
-        self.eval_num_neighbors: FanOuts | None = eval_num_neighbors
+        self.eval_num_neighbors: FanOuts | Literal["all"] | None = eval_num_neighbors
         self.shared_neighbors, self.disjoint, self.weight_attr = shared_neighbors, disjoint, weight_attr
         self.time_attr, self.temporal_strategy = time_attr, temporal_strategy
         self._times: Mapping[str, object] = {
@@ -127,9 +136,12 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self.allow_known_pairs = allow_known_pairs
         nodes = dict(zip(SPLITS, (input_train_nodes, input_val_nodes, input_test_nodes), strict=True))
         if isinstance(data, tuple | list) and len(data) == len(SPLITS):
-            self._graphs = {split: open_graph(source, nodes) for split, source in zip(SPLITS, data, strict=True)}
+            sources = dict(zip(SPLITS, data, strict=True))
+            self._graphs = {split: open_graph(source, nodes) for split, source in sources.items()}
         else:
+            sources = {"train": data}
             self._graphs = dict.fromkeys(SPLITS, open_graph(data, nodes))
+        self._changes = {split: Changes(own) for split, own in sources.items() if isinstance(own, Data | HeteroData)}
         self._graph, self._stage_dir = self._graphs["train"], stage_dir
         self._schema = schema.of_graph(self._graph)  # as it is stored, before it is matched to a module's
         self._nodes: Mapping[str, object] = nodes | {"pred": input_pred_nodes}
@@ -140,30 +152,60 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._walker = None if walks is None else self._walks(walks)
 
     def train_dataloader(self) -> Loader:
-        rank, world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        repeats = bool(getattr(self.trainer, "overfit_batches", 0))
-        if self._walker is not None:
-            self._match_module()
-            return Loader(self._walker.among(world_size), rank, repeats)
-        return Loader(self._samplers.training(world_size), rank, repeats)
+        return self._training_loader(self.trainer)
 
     def val_dataloader(self) -> Loader:
-        return Loader(self._samplers.evaluation("val"), repeats=True)
+        return self._evaluation_loader("val", self.trainer)
 
     def test_dataloader(self) -> Loader:
-        return Loader(self._samplers.evaluation("test"), repeats=True)
+        return self._evaluation_loader("test", self.trainer)
 
     def predict_dataloader(self) -> Loader:
-        return Loader(self._samplers.prediction())
+        return self._evaluation_loader("pred", self.trainer)
 
     def state_dict(self) -> dict[str, object]:
         trained = schema.of_module(self._module) or schema.of_graph(self._graph)
         names = trained.get(None, schema.TypeSchema()).class_names  # where release 0.1.0 looks for them
-        return ({"class_names": names} if names else {}) | schema.saved(trained)
+        return ({"class_names": names} if names else {}) | schema.saved(trained) | following.entry_of(self._module)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._module is not None:
             schema.remember(self._module, schema.loaded(state_dict))
+            following.restore(self._module, state_dict)
+
+    def _training_loader(self, trainer: following.Trainer | None) -> Loader:
+        samplers = self._samplers
+        rank = 0 if trainer is None else trainer.global_rank
+        world_size = 1 if trainer is None else trainer.strategy.world_size
+        sampler = samplers.training(world_size) if self._walker is None else self._walker.among(world_size)
+        loader = Loader(sampler, rank, repeats=bool(getattr(trainer, "overfit_batches", 0)))
+        loader.changes = list(self._changes.values())
+        if not following.is_running(trainer):
+            loader.for_trainer = self._training_loader
+        elif trainer.state.fn == "fit":
+            following.start_training(trainer, sampler)
+        return loader
+
+    def _evaluation_loader(self, split: str, trainer: following.Trainer | None) -> Loader:
+        samplers, module = self._samplers, getattr(trainer, "lightning_module", None)
+        training = None if module is None else following.recorded(trainer)
+        if training is None:
+            replicas = 1 if trainer is None else following.replicas_of(trainer)
+            training = following.expected(self._walker or samplers.like_training(replicas), module)
+        evaluation = Evaluation(samplers, training, split)
+        choice = evaluation.choice()
+        loader = Loader(choice.sampler, repeats=True)
+        loader.changes = list(self._changes.values())
+        loader.follows = None if samplers.is_chosen(split) else training
+        if following.is_running(trainer):
+            following.start_evaluation(trainer, evaluation, choice.is_whole)
+        else:
+            loader.for_trainer = partial(self._evaluation_loader, split)
+        if module is None and choice.is_whole and evaluation.would_mind_sums():
+            loader.doubt = f"{_UNSEEN} {evaluation.remedies()}"
+        elif choice.news is not None:
+            rank_zero_info(choice.news)
+        return loader
 
     @property
     def _module(self) -> nn.Module | None:
@@ -176,6 +218,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
 
     def _load(self, is_compared: bool = False) -> None:
         """The slow part of opening the graph, which the strategy does while the weights travel."""
+        self._follow_changes()
         graphs = dict.fromkeys(self._graphs.values())
         if self._stage_dir is not None:
             paths = {graph: local_copy(path, self._stage_dir) for graph in graphs if (path := store_path(graph))}
@@ -189,6 +232,21 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
                 add_masks(graph)
         for graph in self._graphs.values() if is_compared else ():
             fingerprint(graph)
+
+    def _follow_changes(self) -> None:
+        """Index a `Data` again if attributes were assigned to it or deleted."""
+        changed = {split: changes.data() for split, changes in self._changes.items() if changes.names()}
+        if not changed:
+            return
+        nodes = {split: self._nodes[split] for split in SPLITS}
+        opened = {self._graphs[split]: open_graph(data, nodes) for split, data in changed.items()}
+        graphs = {split: opened.get(graph, graph) for split, graph in self._graphs.items()}
+        Samplers(graphs, self).check()
+        warn_of_oddities(opened.values())
+        self._replace({graph: opened.get(graph, graph) for graph in self._graphs.values()})
+        if "train" in changed:
+            self._schema = schema.of_graph(self._graph)
+        self._changes |= {split: Changes(data) for split, data in changed.items()}
 
     def _match_module(self) -> None:
         """Serve the columns that the module was trained on, and refuse what would mean something else to it."""

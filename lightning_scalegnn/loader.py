@@ -3,38 +3,63 @@
 import copy
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch
+from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
 from lightning_scalegnn.graph import NodeKey, TypedGraph
+from lightning_scalegnn.graph.changes import Changes
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler
+from lightning_scalegnn.sampling.like_training import SeedNodes
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.sampling.subset import Subset
+from lightning_scalegnn.sampling.training import Training
 
 # From a loader and the first step to the batches of the rest of the epoch.
 Batcher = Callable[["Loader", int], Iterator[Batch]]
 
+# For each part of a loader's state, what it is and what sets it. A cause comes before its effects.
+_OF_CUT = {
+    "seed": ("the DataModule's `seed`", "that `seed`"),
+    "replicas": ("the number of replicas", "`data_parallel` and the devices"),
+    "items": ("the number of nodes or pairs to cover", "the graph and its split"),
+    "size": ("a batch's size", "`batch_size` and `edge_batch_size`"),
+    "samples": ("the number of batches", "`batch_size` and `edge_batch_size`"),
+}
+
 
 class Loader:
-    """Yields ordinary batches until the strategy takes it over.
+    """Yields ordinary batches until the strategy takes it over. Each pass is a new epoch.
 
     It is no `DataLoader`, since Lightning would give each rank of a replica different batches of one.
 
     Args:
-        repeats: Serve the first epoch's samples in every epoch, for the Trainer's `overfit_batches`.
+        repeats: Serve the first epoch's samples in every epoch, for evaluation and the Trainer's `overfit_batches`.
+
+    Attributes:
+        changes: Of the `Data` objects that its graphs were indexed from.
+        follows: The record of training by which its graphs were chosen, if they were.
+        for_trainer: If it was made outside a run, this makes it again for a Trainer's module.
+        doubt: What to warn of if it is used without that.
     """
 
     batch_sampler = None
+    changes: Sequence[Changes] = ()
+    follows: Training | None = None
+    for_trainer: Callable[[Any], "Loader"] | None = None
+    doubt: str | None = None
 
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
         self.source, self.replica = source, replica
         self._batcher: Batcher = _ordinary_batches
-        self._epoch, self._repeats = 0, repeats
+        self._repeats = repeats
+        self._epoch = 0  # of the latest pass
+        self._next_epoch = 0  # by its own count
+        self._named_epoch: int | None = None  # by `set_epoch`, for the next pass
         self._position: dict[str, int] = {"epoch": 0, "step": 0}
         self._resume_from: dict[str, int] | None = None
 
@@ -49,14 +74,17 @@ class Loader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._named_epoch = epoch
 
     def __len__(self) -> int:
         return self.source.schedule.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator: Lightning calls `iter` before `set_epoch`, so the epoch must be read at the first `next`.
-        epoch, first = self._epoch, self._first_step()
+        # A generator: Lightning calls `iter` twice, and before `set_epoch`, so a pass starts at its first `next`.
+        self._require_current_graph()
+        if self.doubt is not None:
+            warnings.warn(self.doubt, stacklevel=2)
+        epoch, first = self._start_pass()
 
         def noted(batch: Batch, step: int) -> Batch:
             self._position = {"epoch": epoch, "step": step + 1}
@@ -70,25 +98,56 @@ class Loader:
         return (self.source.local_batch(epoch, step, self.replica, rank) for step in range(first, len(self)))
 
     def state_dict(self) -> dict[str, int]:
-        schedule = self.source.schedule
-        return self._position | {"samples": schedule.num_samples, "replicas": schedule.replicas}
+        return dict(self._resume_from or self._position | self._cut())
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._resume_from, self._position = state, {"epoch": state["epoch"], "step": state["step"]}
 
-    def _first_step(self) -> int:
-        state, schedule = self._resume_from, self.source.schedule
-        self._resume_from = None
-        if state is None or state["epoch"] != self._epoch:
-            return 0
-        if (state["samples"], state["replicas"]) != (schedule.num_samples, schedule.replicas):
-            warnings.warn(
-                f"The checkpoint's epoch was cut into {state['samples']} samples for {state['replicas']} replicas, "
-                f"and this run's into {schedule.num_samples} for {schedule.replicas}, so the rest of this epoch "
-                "will repeat or skip some nodes. Keep `batch_size` and `data_parallel` to resume exactly.",
-                stacklevel=2,
+    def _require_current_graph(self) -> None:
+        if names := [name for each in self.changes for name in each.names()]:
+            raise RuntimeError(
+                f"The graph's {', '.join(dict.fromkeys(names))} was assigned or deleted after this loader was made, "
+                "and it would go on serving what was there before. Write into the tensor in place, or ask the "
+                "DataModule for a new loader, as the Trainer does with `reload_dataloaders_every_n_epochs=1`."
             )
-        return state["step"]
+
+    def _cut(self) -> dict[str, int]:
+        """What decides which of an epoch's nodes or pairs each step gets."""
+        schedule = self.source.schedule
+        sizes = {"items": schedule.num_nodes, "samples": schedule.num_samples, "size": schedule.sample_size}
+        return sizes | {"replicas": schedule.replicas, "seed": schedule.seed}
+
+    def _start_pass(self) -> tuple[int, int]:
+        """Its epoch and first step. A loaded position comes before `set_epoch`, unless that names a later epoch."""
+        state, named = self._resume_from, self._named_epoch
+        if state is None or (named is not None and named > state["epoch"]):
+            epoch = self._next_epoch if named is None else named
+            first = 0
+        elif state["step"] * state["replicas"] < state["samples"]:
+            self._require_same_cut(state)
+            epoch = state["epoch"]
+            first = state["step"]
+        elif named == state["epoch"]:  # Lightning enters an epoch again that was saved at its last batch.
+            epoch = state["epoch"]
+            first = len(self)
+        else:
+            epoch = state["epoch"] + 1
+            first = 0
+        self._resume_from = self._named_epoch = None
+        self._epoch = epoch
+        self._next_epoch = epoch + 1
+        return epoch, first
+
+    def _require_same_cut(self, state: Mapping[str, int]) -> None:
+        """Earlier releases saved only `samples` and `replicas`."""
+        cut = self._cut()
+        for name, (what, option) in _OF_CUT.items():
+            if state["step"] and state.get(name, cut[name]) != cut[name]:
+                raise ValueError(
+                    f"The checkpoint is from step {state['step']} of an epoch in which {what} was {state[name]}, but "
+                    f"in this run it is {cut[name]}, so the rest of that epoch would repeat some nodes and skip "
+                    f"others. Keep {option} until the epoch ends, or resume from a checkpoint of an epoch's end."
+                )
 
 
 def workload_of(sampler: UniformSampler | NeighbourSampler, training: bool) -> Workload:
@@ -130,4 +189,12 @@ def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
                 '`rescale=True` changes how layers sum, which only `strategy="scalegnn"` can do. Use that strategy, '
                 "or pass `rescale=False`."
             )
-        yield ordinary_batch(local)
+        yield _with_masks_of_seeds(ordinary_batch(local), local)
+
+
+def _with_masks_of_seeds(batch: Batch, local: LocalBatch) -> Batch:
+    """An ordinary batch reads the graph itself, and not what its `LocalNodes` make of that."""
+    for node_type, nodes in local.nodes.items():
+        if isinstance(nodes, SeedNodes):
+            store_of(batch, node_type)[nodes.mask][nodes.num_seeds :] = False
+    return batch

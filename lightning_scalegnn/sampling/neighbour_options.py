@@ -32,13 +32,14 @@ from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
 from lightning_scalegnn.sampling.times import check_pair_times, check_times, seed_times
 
 FanOuts: TypeAlias = Sequence[int] | Mapping[str | EdgeType, Sequence[int]]
+WHOLE_GRAPH = "all"  # as `eval_num_neighbors`
 _MOST = 1 << 62  # No node has more neighbours.
 _RUN = 1 << 24  # A store's weights are read in runs.
 
 
 class NeighbourOptions(Protocol):
     num_neighbors: FanOuts | None
-    eval_num_neighbors: FanOuts | None
+    eval_num_neighbors: FanOuts | Literal["all"] | None
     shared_neighbors: bool
     disjoint: bool
     time_attr: str | None

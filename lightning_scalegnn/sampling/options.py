@@ -1,5 +1,6 @@
 """From the DataModule's options to each stage's sampler. An option that cannot work is refused by name."""
 
+import copy
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +25,13 @@ from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.leaks import LinkSplit
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE
-from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
+from lightning_scalegnn.sampling.neighbour_options import (
+    WHOLE_GRAPH,
+    NeighbourOptions,
+    neighbourhood,
+    node_inputs,
+    split_type,
+)
 from lightning_scalegnn.sampling.neighbours import NeighbourSampler
 from lightning_scalegnn.sampling.sample import Listing
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
@@ -81,7 +88,25 @@ class Samplers:
         pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
         return replace(sampler, pairs={**sampler.pairs, key: pairs}, target=key, by_pair=by_pair)
 
+    def like_training(self, replicas: int) -> UniformSampler | NeighbourSampler:
+        """Has the shape of training's batches, even in a graph that has nothing to train on."""
+        if self.options.num_neighbors is not None:
+            return self._neighbourhoods("train", "num_neighbors").among(replicas)
+        return self.with_options(seeds_first=False).training(replicas)
+
+    def with_options(self, **changes: object) -> "Samplers":
+        options = copy.copy(self.options)
+        vars(options).update(changes)
+        return replace(self, options=options)
+
+    def is_chosen(self, split: str) -> bool:
+        """Whether the options settle what this split is evaluated on."""
+        options = self.options
+        has_size = options.eval_batch_size is not None and split != "pred"
+        return has_size or options.eval_num_neighbors is not None or self._evaluates_by is not None
+
     def evaluation(self, split: str) -> UniformSampler | NeighbourSampler:
+        """As the options alone have it. See `Evaluation` for what they leave open."""
         graph, options = self.graphs[split], self.options
         if option := self._evaluates_by:
             return self._neighbourhoods(split, option)
@@ -98,7 +123,7 @@ class Samplers:
         rank_zero_info(
             f"The {split} metrics are approximate: they are taken on {schedule.steps:,} samples of about "
             f"{schedule.sample_size:,} nodes, where a node keeps about {schedule.sample_size / graph.num_nodes:.1%} "
-            "of its neighbours. `eval_batch_size=None` is exact."
+            "of its neighbours."
         )
         return replace(whole, by_node=schedule, rescale=options.rescale)
 
@@ -115,10 +140,26 @@ class Samplers:
     def _evaluates_by(self) -> str | None:
         """The option that has evaluation's fan-outs, unless that is on the whole graph."""
         options = self.options
+        if self._takes_whole_graph:
+            return None
         if options.eval_num_neighbors is not None:
             return "eval_num_neighbors"
         is_sampled = options.disjoint or options.time_attr is not None or options.eval_batch_size is not None
         return "num_neighbors" if options.num_neighbors is not None and is_sampled else None
+
+    @property
+    def _takes_whole_graph(self) -> bool:
+        """It raises if another option says otherwise."""
+        options = self.options
+        if not (isinstance(options.eval_num_neighbors, str) and options.eval_num_neighbors == WHOLE_GRAPH):
+            return False
+        for name in ("time_attr", "disjoint", "eval_batch_size"):
+            if getattr(options, name):
+                raise ValueError(
+                    f"`eval_num_neighbors={WHOLE_GRAPH!r}` evaluates on the whole graph, but `{name}` needs samples. "
+                    "Drop one."
+                )
+        return True
 
     def _is_of_pairs(self, split: str) -> bool:
         """Whether this split's neighbourhoods start at pairs."""
@@ -202,7 +243,12 @@ class Samplers:
             for split in SPLITS[1:] if options.time_attr is not None else ():
                 if (sampler.inputs.edge_type, PAIRS) in stage_pairs(self.graphs[split], split):
                     self._pair_inputs(split, sampler.shape)  # It checks their times.
-        if options.eval_num_neighbors is not None:
+        if isinstance(options.eval_num_neighbors, str) and not self._takes_whole_graph:
+            raise ValueError(
+                f"`eval_num_neighbors` is {options.eval_num_neighbors!r}, but must list a whole number for each hop, "
+                f"such as [15, 10], or be {WHOLE_GRAPH!r} for the whole graph."
+            )
+        if self._evaluates_by == "eval_num_neighbors":
             neighbourhood(self.graphs["test"], "eval_num_neighbors", options)
         if options._nodes["pred"] is not None or options._times["pred"] is not None:
             self.prediction()

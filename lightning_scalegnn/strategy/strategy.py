@@ -18,7 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import Group, World, collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
@@ -249,6 +249,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def process_dataloader(self, dataloader: Any) -> object:
         assert self._pool is not None
         training, replicas = self._training, self._replicas()
+        dataloader = following.admitted(dataloader, self._trainer, training)
         if isinstance(dataloader, Loader):
             loader = dataloader.taken_over(partial(self._batches_of, training), replicas.rank, replicas.size)
             if self._run is not None:
@@ -383,6 +384,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             self._watch.require_sound_device()
         random = self._pool.world.run.random if self._pool else RandomStream()
         checkpoint = {**checkpoint, **schema.entry_of(self.lightning_module)}
+        checkpoint |= following.entry_of(self.lightning_module)
         finish = partial(checkpoints.finished, random=random, device=self.root_device)
         if self._writes_shards(table_files.sharded_bytes(checkpoint)):
             table_files.save(checkpoint, filepath, self._everyone, finish)
@@ -421,6 +423,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         schema.remember(self.lightning_module, schema.in_checkpoint(checkpoint))
+        following.restore(self.lightning_module, checkpoint)
         state = self._tables.loadable(self.lightning_module, checkpoint["state_dict"])
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
 
