@@ -180,7 +180,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         sampler = samplers.training(world_size) if self._walker is None else self._walker.among(world_size)
         loader = Loader(sampler, rank, repeats=bool(getattr(trainer, "overfit_batches", 0)))
         loader.changes = list(self._changes.values())
-        if not following.is_running(trainer):
+        if trainer is None or not following.is_running(trainer):
             loader.for_trainer = self._training_loader
         elif trainer.state.fn == "fit":
             following.start_training(trainer, sampler)

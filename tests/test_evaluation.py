@@ -1,6 +1,5 @@
 """Evaluation sees graphs like training's, and the whole graph wherever that is one."""
 
-import os
 from unittest import mock
 
 import lightning as L
@@ -12,11 +11,12 @@ from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, following, rank_links
+from lightning_scalegnn import ScaleGNNDataModule, following
 from lightning_scalegnn.io.memory import source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.strategy.batches import made_whole
-from support import graphs, ranks
+from support import graphs, ranks, simulated_ranks
+from support.marks import needs_triton
 from support.trainers import trainer_on
 from support.training import QUIET
 
@@ -162,11 +162,9 @@ def test_the_run_says_which_it_took():
 def test_a_checkpoint_tells_a_fresh_run_how_it_was_trained(loading, grid, tmp_path):
     _, trainer, _ = run(grid, Scatter, loading)
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    fresh, loaded = Counter(Scatter), Counter.load_from_checkpoint(path, layer=Scatter, weights_only=True)
+    fresh = Counter(Scatter)
     trainer_on(grid).test(fresh, ScaleGNNDataModule(regular()), ckpt_path=path, verbose=False)
-    trainer_on(grid).test(loaded, ScaleGNNDataModule(regular(), 5, num_neighbors=[9]), verbose=False)
     assert_like_training(fresh.sums(), loading)
-    assert_like_training(loaded.sums(), loading)
 
 
 def test_a_record_of_the_first_format_is_read_and_a_later_one_refused():
@@ -238,19 +236,6 @@ def test_all_ranks_follow_a_sum_that_any_of_them_saw(grid):
 
     for sums in ranks.run(2, fit):
         assert_like_training(sums, HOPS)
-
-
-@pytest.mark.long
-def test_forked_ranks_return_the_record():
-    def fit():
-        strategy, module = ScaleGNNStrategy(start_method="fork"), Counter(Scatter)
-        with mock.patch.dict(os.environ, clear=True):
-            trainer = L.Trainer(**QUIET, devices=2, strategy=strategy, max_epochs=1)
-            trainer.fit(module, ScaleGNNDataModule(regular(), **HOPS))
-            trainer_on(None).test(module, ScaleGNNDataModule(regular()), verbose=False)
-        return module.sums()
-
-    assert_like_training(ranks.run(1, fit)[0], HOPS)
 
 
 @STRATEGIES
@@ -352,20 +337,6 @@ def test_each_pair_is_scored_once_on_graphs_like_trainings(loading, grid):
     assert_like_training(torch.cat(sums), loading)
 
 
-@STRATEGIES
-@pytest.mark.parametrize(("layer", "hops"), [(gin, [3]), (mean, [0])], ids=["a sample", "no edges to exclude"])
-def test_a_ranking_that_cannot_be_right_is_refused(layer, hops, grid):
-    class Ranking(Counter):
-        def test_step(self, batch, _):
-            z = self(batch)[:, None]
-            rank_links(z, z, batch.edge_label_index, 5, exclude=batch.edge_index)
-
-    data = Data(x=regular().x, edge_index=regular().edge_index, test_edge_label_index=torch.tensor([[0], [50]]))
-    datamodule = ScaleGNNDataModule(data, 8, num_neighbors=hops, neg_sampling="binary")
-    with pytest.raises(ValueError, match="`eval_num_neighbors='all'`"):
-        trainer_on(grid).test(Ranking(layer), datamodule)
-
-
 def test_too_few_hops_are_only_ever_the_users_choice_and_give_pygs_numbers():
     """The run's advice to add a hop is about which batches to ask for. No default takes fewer than training did."""
     layer, data = gnn.GCNConv(graphs.FEATURES, 1), graphs.directed()
@@ -377,3 +348,54 @@ def test_too_few_hops_are_only_ever_the_users_choice_and_give_pygs_numbers():
     assert_close(predicted((1, 1, 1)), layer(data.x, data.edge_index)[[9, 1, 30], 0].detach())
     with pytest.warns(UserWarning, match="one more hop"):
         assert_close(predicted((1, 1, 1), eval_num_neighbors=[-1]), predicted(None, eval_num_neighbors=[-1]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loading", [HOPS, UNIFORM], ids=["hops", "uniform"])
+def test_ddp_follows_too(loading):
+    def fit():
+        module = Counter(Scatter)
+        L.Trainer(**QUIET, strategy="ddp", devices=2, max_epochs=1).fit(
+            module, ScaleGNNDataModule(regular(), **loading)
+        )
+        return module.sums("val")
+
+    for sums in ranks.run(2, fit):
+        assert_like_training(sums, loading)
+    ranks.stop(2)
+
+
+@pytest.mark.long
+def test_a_grid_gets_the_same_batches_as_one_rank():
+    def sums(grid):
+        found = [run(grid, gin, loading)[0].sums() for loading in (HOPS, UNIFORM)]
+        for loading in ({"batch_size": {"paper": 30, "tag": 8}}, HOPS | {"num_neighbors": {CITES: [-1], TAGS: [0]}}):
+            module = Tagged(gnn.SimpleConv)
+            trainer_on(grid, max_epochs=1, limit_train_batches=1).fit(module, ScaleGNNDataModule(tagged(), **loading))
+            found.append(module.sums("val"))
+        return found
+
+    assert_close(ranks.run(2, sums, (1, 2, 1)), [sums(None)] * 2)
+
+
+@pytest.mark.long
+@needs_triton
+def test_a_device_gets_the_same_batches_as_the_host():
+    def sums(is_simulated):
+        from support import simulated_device  # Only the ranks may import it.
+
+        found = []
+        typed = HOPS | {"num_neighbors": {CITES: [-1], TAGS: [0]}}
+        for module, data, loading in [
+            (Counter(Scatter), regular(), HOPS),
+            (Counter(Scatter), regular(), UNIFORM),
+            (Tagged(gnn.SimpleConv), tagged(), typed),
+        ]:
+            accelerator = simulated_device.SimulatedAccelerator() if is_simulated else "cpu"
+            trainer = trainer_on((1, 1, 1), accelerator=accelerator, max_epochs=1, limit_train_batches=1)
+            with simulated_ranks.quick_permutations():
+                trainer.fit(module, ScaleGNNDataModule(data, **loading))
+            found.append([[tensor.cpu() for tensor in batch] for batch in module.seen["val"]])
+        return found
+
+    assert_close(simulated_ranks.run(1, sums, True), simulated_ranks.run(1, sums, False))

@@ -112,7 +112,7 @@ class Watch(TorchFunctionMode):
                 undo.callback(layer.register_forward_hook(_after_layer, with_kwargs=True, always_call=True).remove)
             for script_class in _SCRIPTS:
                 undo.callback(setattr, script_class, "__call__", script_class.__call__)
-                script_class.__call__ = self._watching_script(script_class.__call__)  # type: ignore[assignment, method-assign]
+                script_class.__call__ = self._watching_script(script_class.__call__)  # type: ignore[method-assign]
             if "torch._dynamo" in sys.modules:  # Compiled code would hide its calls.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(self)
@@ -288,7 +288,7 @@ def _is_steady(layer: nn.Module) -> bool:
 def _foreign_code(func: Any) -> str | None:
     """The text that tells what a script or another library's operator does, and `None` for torch's functions."""
     if isinstance(func, _SCRIPTS):
-        return str(func.inlined_graph)
+        return str(func.inlined_graph)  # type: ignore[union-attr]
     library = getattr(func, "__module__", None) or ""
     if library.startswith("torch._ops.") and library != "torch._ops.aten":
         return "" if re.search("mean|max|min", func.__name__) else "scatter"

@@ -35,6 +35,7 @@ def culprit(function, module, grid=None):
     return watch.culprit
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"WLConv", "MeshCNNConv"}))
 def test_each_of_pygs_layers_has_the_same_verdict_unseen_and_in_a_step(name):
     arguments, call = LAYERS[name]
@@ -119,6 +120,11 @@ def add_rows(x: torch.Tensor, edge_index: torch.Tensor):
     return torch.zeros_like(x).index_add(0, edge_index[1], x[edge_index[0]])
 
 
+class Adding(nn.Module):
+    def forward(self, x, edge_index):
+        return add_rows(x, edge_index)
+
+
 def reduced(b, how):
     return scatter(b.x[b.edge_index[0]], b.edge_index[1], 0, b.num_nodes, how)
 
@@ -157,6 +163,7 @@ SUMS = {
     "torch.sparse.mm": (none, lambda m, b: torch.sparse.mm(b.adj_t, b.x)),
     "dense product": (none, lambda m, b: dense(b) @ b.x),
     "scripted": (none, lambda m, b: torch.jit.script(add_rows)(b.x, b.edge_index)),
+    "a scripted module": (lambda: torch.jit.script(Adding()), called),
     "the graph's weights": (gnn.SimpleConv, lambda m, b: m(b.x, b.edge_index, b.edge_weight)),
     "a layer that this step leaves out": (lambda: gnn.GINConv(none()), lambda m, b: b.x),
 }

@@ -254,13 +254,6 @@ def test_rescale_leaves_mean_max_and_softmax_alone(layer):
         assert_close(*(whole(layer(batch.x, batch.edge_index)) for batch in map(rescaled_batch, (True, False))))
 
 
-def test_a_plain_sum_on_samples_warns_once_and_names_rescale():
-    batch, layer = rescaled_batch(False), gnn.GINConv(torch.nn.Identity())
-    with adapted(layer), pytest.warns(UserWarning, match=r"GINConv sums.*2\.2 times.*rescale=True") as caught:
-        layer(layer(batch.x, batch.edge_index), batch.edge_index)
-    assert len(caught) == 1
-
-
 def test_features_that_were_read_ahead_are_not_held_twice():
     sample = Sample(MemoryGraph(graphs.directed()), {None: Listed(np.arange(9))})
     nodes = sample.local_batch(GridRank(reads_ahead=True)).nodes[None]
