@@ -37,6 +37,7 @@ def rank_links(
         positives: `[2, pairs]`, queries and the items that they should find.
     """
     _refuse_sample(items)
+    _refuse_missing_edges(exclude)
     ranking = _Ranking(queries, items, k, exclude, positives)
     query, item = ranking.own_pairs("positives", positives)
     keys = (query * len(items) + item).unique()
@@ -63,7 +64,18 @@ def _refuse_sample(items: Tensor) -> None:
         raise ValueError(
             f"`rank_links` got items from a sample, which has {count:,} of the graph's {total:,} such nodes, so its "
             "scores would be too high. Rank on the whole graph: drop `eval_batch_size`, `eval_num_neighbors`, "
-            "`disjoint` and `time_attr`. Or pass the embeddings of all items, and name the positives by `n_id`."
+            "`disjoint` and `time_attr`. Or pass the embeddings of all items, and name the positives by `n_id`. "
+            "A model that sums over neighbours gets samples by default: train it with `rescale=True`, or pass "
+            "`eval_num_neighbors='all'`."
+        )
+
+
+def _refuse_missing_edges(exclude: Tensor | None) -> None:
+    if exclude is not None and exclude.numel() == 0 and served.lacks_edges_of_pairs():
+        raise ValueError(
+            "`rank_links` got no pairs to exclude, and this batch lacks the edges of its pairs' type, since their "
+            "fan-outs are 0. Known edges would then outrank the positives. Pass your graph's own `edge_index` as "
+            "`exclude`; or, if the model does not read those edges, `eval_num_neighbors='all'` to the DataModule."
         )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning.pytorch
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import AnyGraph, NodeKey, TypedGraph, node_sets
@@ -14,10 +14,11 @@ class ReadyMade(lightning.pytorch.LightningModule):
     fills_gaps = True  # or refuses them, or reads no features, so the DataModule need not warn
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(schema.entry_of(self))
+        checkpoint.update(schema.entry_of(self) | following.entry_of(self))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         schema.remember(self, schema.in_checkpoint(checkpoint))
+        following.restore(self, checkpoint)
 
     def on_fit_start(self) -> None:
         """A checkpoint has been loaded by now, and what it holds is never fitted again."""

@@ -134,7 +134,8 @@ class _LinkPredictor(ReadyMade):
         if served.is_sample(batch) or ("input_id" in links and is_from_own_loader):
             raise ValueError(
                 f"{type(self).__name__} ranks all targets, which needs the whole graph. Drop `time_attr`, "
-                "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own."
+                "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own. Fan-outs that are 0 in "
+                "only some hops lead to samples too, unless you pass `eval_num_neighbors='all'`."
             )
         z = self(batch)
         positives = links.edge_label_index[:, links.edge_label > 0] if "edge_label" in links else links.edge_label_index

@@ -1,5 +1,6 @@
 """Evaluation sees graphs like training's, and the whole graph wherever that is one."""
 
+import os
 from unittest import mock
 
 import lightning as L
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn import ScaleGNNDataModule, following
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, following, rank_links
 from lightning_scalegnn.io.memory import source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.strategy.batches import made_whole
@@ -162,9 +163,11 @@ def test_the_run_says_which_it_took():
 def test_a_checkpoint_tells_a_fresh_run_how_it_was_trained(loading, grid, tmp_path):
     _, trainer, _ = run(grid, Scatter, loading)
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    fresh = Counter(Scatter)
+    fresh, loaded = Counter(Scatter), Counter.load_from_checkpoint(path, layer=Scatter, weights_only=True)
     trainer_on(grid).test(fresh, ScaleGNNDataModule(regular()), ckpt_path=path, verbose=False)
+    trainer_on(grid).test(loaded, ScaleGNNDataModule(regular(), 5, num_neighbors=[9]), verbose=False)
     assert_like_training(fresh.sums(), loading)
+    assert_like_training(loaded.sums(), loading)
 
 
 def test_a_record_of_the_first_format_is_read_and_a_later_one_refused():
@@ -236,6 +239,19 @@ def test_all_ranks_follow_a_sum_that_any_of_them_saw(grid):
 
     for sums in ranks.run(2, fit):
         assert_like_training(sums, HOPS)
+
+
+@pytest.mark.long
+def test_forked_ranks_return_the_record():
+    def fit():
+        strategy, module = ScaleGNNStrategy(start_method="fork"), Counter(Scatter)
+        with mock.patch.dict(os.environ, clear=True):
+            trainer = L.Trainer(**QUIET, devices=2, strategy=strategy, max_epochs=1)
+            trainer.fit(module, ScaleGNNDataModule(regular(), **HOPS))
+            trainer_on(None).test(module, ScaleGNNDataModule(regular()), verbose=False)
+        return module.sums()
+
+    assert_like_training(ranks.run(1, fit)[0], HOPS)
 
 
 @STRATEGIES
@@ -335,6 +351,20 @@ def test_each_pair_is_scored_once_on_graphs_like_trainings(loading, grid):
     scored, sums = zip(*module.seen["val"], strict=True)
     assert sorted(torch.cat(scored, 1).t().tolist()) == pairs.t().tolist()
     assert_like_training(torch.cat(sums), loading)
+
+
+@STRATEGIES
+@pytest.mark.parametrize(("layer", "hops"), [(gin, [3]), (mean, [0])], ids=["a sample", "no edges to exclude"])
+def test_a_ranking_that_cannot_be_right_is_refused(layer, hops, grid):
+    class Ranking(Counter):
+        def test_step(self, batch, _):
+            z = self(batch)[:, None]
+            rank_links(z, z, batch.edge_label_index, 5, exclude=batch.edge_index)
+
+    data = Data(x=regular().x, edge_index=regular().edge_index, test_edge_label_index=torch.tensor([[0], [50]]))
+    datamodule = ScaleGNNDataModule(data, 8, num_neighbors=hops, neg_sampling="binary")
+    with pytest.raises(ValueError, match="`eval_num_neighbors='all'`"):
+        trainer_on(grid).test(Ranking(layer), datamodule)
 
 
 def test_too_few_hops_are_only_ever_the_users_choice_and_give_pygs_numbers():

@@ -2,13 +2,19 @@
 
 import weakref
 
+from lightning_scalegnn.graph.edgeless import Edgeless
 from lightning_scalegnn.sampling.local_batch import LocalBatch
 
 _TOTALS: dict[int, dict[int, int]] = {}  # by batch: from a type's nodes in the sample to those in the graph
+_WITHOUT_EDGES: set[int] = set()  # batches with pairs of an edge type that was left out
 
 
 def note(batch: object, local: LocalBatch) -> None:
     """Call it for each batch that is handed out. A sample is forgotten when it dies, or the whole graph follows."""
+    _WITHOUT_EDGES.clear()
+    if any(key in local.edges and isinstance(local.edges[key].graph, Edgeless) for key, _ in local.pairs):
+        _WITHOUT_EDGES.add(id(batch))
+        weakref.finalize(batch, _WITHOUT_EDGES.discard, id(batch))
     if local.is_whole:
         _TOTALS.clear()
         return
@@ -22,6 +28,11 @@ def note(batch: object, local: LocalBatch) -> None:
 def sampled_from(count: int) -> int | None:
     """If a living sample has `count` nodes of some type, how many the graph has of that type."""
     return next((totals[count] for totals in list(_TOTALS.values()) if count in totals), None)
+
+
+def lacks_edges_of_pairs() -> bool:
+    """Whether the latest batch lives, and has pairs of an edge type whose edges were left out."""
+    return bool(_WITHOUT_EDGES)
 
 
 def is_sample(batch: object) -> bool:

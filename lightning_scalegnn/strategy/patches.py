@@ -23,7 +23,7 @@ from pytorch_lightning.trainer.connectors import accelerator_connector as standa
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
 from lightning_scalegnn.strategy.embeddings import note_dropped_values
@@ -106,6 +106,7 @@ def patch_loading() -> None:
             loaded = _own(cls, checkpoint, *args, **kwargs)
             if isinstance(loaded, nn.Module):
                 schema.remember(loaded, schema.in_checkpoint(checkpoint))
+                following.restore(loaded, checkpoint)
             return loaded
 
         saving._load_state = load_state  # type: ignore[attr-defined]

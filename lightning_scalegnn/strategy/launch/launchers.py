@@ -22,7 +22,7 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot, _WorkerOutput
 from pytorch_lightning.strategies import launchers as standalone
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.strategy.launch import errors
 from lightning_scalegnn.strategy.launch.environments import ranks_on_this_host
 from lightning_scalegnn.strategy.refusals import check_callbacks
@@ -124,7 +124,9 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
                 if (folder / _PREDICTIONS).exists():
                     result = torch.load(folder / _PREDICTIONS, "cpu", weights_only=False)  # Its own rank wrote it.
                 if (folder / _SCHEMA).exists():
-                    schema.remember(trainer.lightning_module, schema.loaded(torch.load(folder / _SCHEMA)))
+                    entries = torch.load(folder / _SCHEMA)
+                    schema.remember(trainer.lightning_module, schema.loaded(entries))
+                    following.restore(trainer.lightning_module, entries)
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
@@ -157,7 +159,8 @@ def _as_child(
             result = function(*args, **kwargs)
             if is_fitting and trainer.global_rank == 0:
                 # The parent's module gets the weights, and what they stand for.
-                torch.save(schema.entry_of(trainer.lightning_module), folder / _SCHEMA)
+                module = trainer.lightning_module
+                torch.save(schema.entry_of(module) | following.entry_of(module), folder / _SCHEMA)
             return result
     except trainer.strategy._lightning.utilities.exceptions.SIGTERMException as stop:
         trainer.state.status = type(trainer.state.status).INTERRUPTED
