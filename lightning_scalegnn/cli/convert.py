@@ -75,7 +75,9 @@ def _random_split(text: str, seed: int) -> RandomSplit:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("scalegnn convert", _USAGE, "Write a store, which ranks map rather than load.")
     parser.add_argument("paths", nargs="*", metavar="[SOURCE] OUT", help=f"{_SOURCES}; then the store's folder")
-    parser.add_argument("--undirected", action="store_true", help="add the reverse of each edge that has none")
+    parser.add_argument(
+        "--undirected", action="store_true", help="add the reverse of each edge that has none at its time"
+    )
     parser.add_argument("--dtype", choices=list(FEATURE_DTYPES), help="how `x` is stored (default: as it is read)")
     parser.add_argument("--split", action="append", metavar="K", help="keep split K, from 0, of masks with several")
     parser.add_argument("--random-split", metavar="0.6,0.2,0.2", help="shares for training, validation and test")

@@ -66,6 +66,7 @@ def _contents(store: Store, without: tuple[str, ...] = ()) -> dict[str, object]:
         "columns": store.manifest.get("columns"),
         "statistics": store.manifest.get("statistics"),
         "class_names": store.class_names,
+        "time_unit": store.conversion.time_unit,
         "original_ids": "text" if "id_offsets" in store.arrays else ids and ids["dtype"],
         "attributes": {name: _attribute(store, attribute) for name, attribute in store.attributes.items()},
         "notes": store.notes,
@@ -98,6 +99,8 @@ def _lines(store: Store, found: dict[str, Any]) -> Iterator[str]:
         yield _row("Splits", _splits(found["splits"], "y" in store.attributes))
     for position, (name, about) in enumerate(found["attributes"].items()):
         yield _row("" if position else "Attributes", f"{name}: {_in_words(about)}")
+    if found.get("time_unit"):
+        yield _row("Times", found["time_unit"])
     yield from found["notes"]
 
 

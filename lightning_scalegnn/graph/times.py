@@ -14,7 +14,7 @@ NUMBERS = "whole numbers"
 NAIVE = pa.timestamp("us")
 ZONED = pa.timestamp("us", "UTC")
 
-_TIME_NAME = re.compile(r"(edge_)?(time|timestamp|t|ts|date|year)")
+_TIME_NAME = re.compile(r"(edge_)?(time|times|timestamp|datetime|t|ts|date|day|year)")
 _FACTOR = 50  # Units differ by more than this, as seconds and minutes do.
 _LARGE = 10**6  # Smaller times are counters, which may well lie far apart.
 _PROBED = 1 << 14
@@ -49,7 +49,8 @@ class Span(NamedTuple):
 
 def time_name(names: Iterable[str]) -> str | None:
     """Which of the edges' attributes holds their times, where no `time_attr` says so."""
-    return next((name for name in names if _TIME_NAME.fullmatch(name)), None)
+    found = [name for name in names if _TIME_NAME.fullmatch(name)]
+    return min(found, key=lambda name: "time" not in name, default=None)  # A year may stand beside the exact time.
 
 
 def date_type(text: str) -> pa.DataType:

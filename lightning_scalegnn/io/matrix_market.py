@@ -19,6 +19,7 @@ from lightning_scalegnn.io.tabular.ids import RUN
 from lightning_scalegnn.io.tabular.layout import Head, Layout, Row
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.records import BLANKS
+from lightning_scalegnn.io.tabular.time_units import TimeUnits
 
 _TOP = re.compile(
     r"\s*%+ *MatrixMarket\s+matrix\s+coordinate\s+(?:pattern|integer|real|double)\s+(general|(?:skew-)?symmetric)"
@@ -69,9 +70,9 @@ class MatrixTable(EdgeTable):
         rows = self._numbers.matrix(batch, [self._ends[end]], "export it again", np.float64)[:, 0]
         return np.where((rows <= size) & (rows % 1 == 0), rows - 1, -1).astype(np.int64)
 
-    def runs(self) -> Iterator[dict[str, Tensor]]:
+    def runs(self, units: TimeUnits) -> Iterator[dict[str, Tensor]]:
         count, sign = 0, -1 if self._symmetry == "skew-symmetric" else 1
-        for run in super().runs():
+        for run in super().runs(units):
             ends = run.pop("edge_index")
             count += ends.size(1)
             entries = torch.arange(ends.size(1)).repeat_interleave(1 + (ends[0] != ends[1]) * self._is_mirrored())

@@ -1,6 +1,6 @@
 """A graph as streams, so that nobody has to hold it whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -21,7 +21,8 @@ class Source:
         original_ids: Runs of the nodes' ids in the user's files, in id order: all strings, all int64 or all uint64.
         class_names: What the values of `y` stand for, if the labels were text. A missing class is -1.
         columns: What those of `x` and `categories` stand for, if they come from a table. `x` may then have NaN.
-        names: In a source from tables, the columns that make up `y`, `edge_attr` and `edge_weight`.
+        names: In a source from tables, the columns that make up `y`, `edge_attr`, `edge_weight` and the edges' `ends`.
+        time_unit: In a source from tables that has times, what those count, once the streams have been read.
         num_edges: If it is known ahead, for the progress bar.
         notes: Sentences that tell the user how the files were read.
         num_sources: If there are only edges, which lead from so many nodes to `num_nodes` others.
@@ -51,6 +52,7 @@ class Source:
     added_edges: int = 0
     columns: Columns | None = None
     names: dict[str, list[str]] | None = None
+    time_unit: Callable[[], str | None] = lambda: None
 
 
 @dataclass

@@ -112,9 +112,10 @@ class LinkSplit:
                 return 0
             usual = max(usual, min(2 * reciprocity(known.edges), _MOST_BY_CHANCE))
         # Where the pairs do not say which relation or time is meant, they may repeat edges as the edges do.
-        for name in (_flat(known.edges, _RELATIONS), None if are_times_compared else known_times):
+        edges = edge_sets(self.graphs["train"]).get(known.key, known.edges)
+        for name in (_flat(edges, _RELATIONS), None if are_times_compared else self._times(edges)):
             if name is not None:
-                usual = max(usual, min(3 * _repeated_share(known, name), _MOST_REPEATED))
+                usual = max(usual, min(3 * _repeated_share(edges, known.is_reversed, name), _MOST_REPEATED))
         return share if _exceeds(share, usual, len(is_known)) else 0
 
     def _as_split(self, other: EdgeKey, edge_type: EdgeKey) -> tuple[AnyGraph, EdgeKey, EdgeKey, list[Graph]]:
@@ -190,10 +191,10 @@ def _exceeds(share: float, usual: float, count: int) -> bool:
     return count * divergence > _SURPRISE
 
 
-def _repeated_share(known: _Known, name: str) -> float:
+def _repeated_share(edges: Graph, is_reversed: bool, name: str) -> float:
     """The share of the edges that have a twin, or a reverse, with another value of this attribute."""
-    probe = Probe.of(known.edges)
-    if known.is_reversed and known.edges.num_nodes == known.edges.num_sources:
+    probe = Probe.of(edges)
+    if is_reversed and edges.num_nodes == edges.num_sources:
         probe = probe.flipped()
-    found, own = look_up(known.edges, probe, name), values_at(known.edges, name, probe.entries)
+    found, own = look_up(edges, probe, name), values_at(edges, name, probe.entries)
     return float((found.is_edge & ((found.least != own) | (found.greatest != own))).double().mean())

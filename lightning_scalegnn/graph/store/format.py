@@ -19,7 +19,8 @@ from torch import Tensor
 from lightning_scalegnn.utils.atomic import sync
 from lightning_scalegnn.utils.memory import as_bytes
 
-VERSION = 3
+VERSION = 4
+COLUMNS_VERSION = 3  # suffices without a `Conversion`
 TYPED_VERSION = 2  # suffices without named columns
 PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases read it
 MANIFEST = "scalegnn-store.json"

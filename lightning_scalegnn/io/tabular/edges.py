@@ -1,5 +1,6 @@
 """A table of edges or of pairs to predict. It is read once, or twice where no table lists the nodes."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from lightning_scalegnn.io.tabular.ends import are_of_two_types, find_ends
 from lightning_scalegnn.io.tabular.ids import IdIndex, id_text, names_of_ids
 from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.table import Table
+from lightning_scalegnn.io.tabular.time_units import TimeUnits
 from lightning_scalegnn.io.tabular.times import Times
 
 # Missing values, comments, psql's footer, NetworkX's attributes, and integers that became floats
 _NO_ID = rf"{MISSING}|{layout.SPREADSHEET_ERROR}|[#%](\s.*)?|\(\d+( rows?\))?|.* \{{.*|-?\d+\.0|\d[.,]\d+e\+\d+"
+_TIME_NAME = re.compile(r"(.*[_ ])?(t|ts|time|timestamp|date|datetime)|.*ed_(at|on)", re.IGNORECASE)
 _OPTIONS = {"edge_attr": "edge_feature_columns", "edge_weight": "weight_column", "edge_label": "pair_label_column"}
 
 
@@ -37,12 +40,27 @@ class EdgeTable:
         self.time, self._time_name = table.find(options.time_column), "edge_label_time" if split else "edge_time"
         self.names = {name: [table.names[column] for column in own] for name, own in self._values.items()}
         self._ends, title = self._find_ends(), f"Pairs ({split})" if split else "Edges"
-        if table.first.header is None:
+        if table.first.header is not None:
+            self.names["ends"] = layout.folded([table.names[end] for end in self._ends])
+        else:
             table.notes.append(f"{title}: there is no header, so the first row counts and the columns are numbered.")
         roles = {"the source and the target are": self._ends, **self._values, self._time_name: self.time}
         table.describe(
             title, roles, "`--pair-label-column`" if split else "`--weight-column`, `--edge-feature-columns`"
         )
+
+    def require_times(self) -> None:
+        """Without its times, a table of events would show every seed the future."""
+        table, wanted = self.table, self._options.time_column
+        if wanted is None or self.time:
+            return
+        unused = table.others([*self._ends, *(column for own in self._values.values() for column in own)])
+        if found := [column for column in unused if _TIME_NAME.fullmatch(table.names[column].strip())]:
+            raise ValueError(
+                f"{table.first.path} has no column {wanted!r} for `--time-column`, but {table.listed(found[:1])} seems "
+                f"to hold its times. Rename that to {wanted!r}, or in a typed graph pass `--time-column TYPE=NAME` for "
+                "each type that has times."
+            )
 
     def _value_columns(self) -> dict[str, list[int]]:
         if self._split:
@@ -112,8 +130,8 @@ class EdgeTable:
     def _find(self, batch: Batch, end: int) -> np.ndarray:
         return self._ids[end].find(id_text(batch, self._ends[end]))
 
-    def runs(self) -> Iterator[dict[str, Tensor]]:
-        times = Times(self._options)
+    def runs(self, units: TimeUnits) -> Iterator[dict[str, Tensor]]:
+        times = Times(self._options, units)
         for batch in self.table.batches(self._ends, self.time, *self._values.values()):
             run = {"edge_index": np.stack([self._find(batch, 0), self._find(batch, 1)])}
             if run["edge_index"].min(initial=0) < 0:
@@ -128,4 +146,5 @@ class EdgeTable:
                 run[name] = values if name == "edge_attr" else values[:, 0]
             run |= {self._time_name: times.read(batch, self.time[0])} if self.time else {}
             yield {name: torch.from_numpy(rows) for name, rows in run.items()}
+        units.compare_tables()
         self.table.report(self._numbers.rounded)

@@ -20,6 +20,7 @@ from lightning_scalegnn.io.tabular.labels import Labels, split_masks
 from lightning_scalegnn.io.tabular.lists import id_lists
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.table import Table
+from lightning_scalegnn.io.tabular.time_units import TimeUnits
 from lightning_scalegnn.io.tabular.times import Times
 
 _FIX = "pass the column in `--categorical-columns`, `--slot-columns` or `--ignore-columns`"
@@ -66,8 +67,8 @@ class NodeTable:
         if labels:
             table.notes.append(f"Nodes: `y` has {self._labels.decide(f'{table.first.path}, {table.listed(labels)}')}.")
 
-    def source(self) -> Source:
-        source = Source(self.ids.size, self._runs(), (), self.ids.runs(), self._labels.class_names)
+    def source(self, units: TimeUnits) -> Source:
+        source = Source(self.ids.size, self._runs(units), (), self.ids.runs(), self._labels.class_names)
         source.notes, source.columns = self._table.notes, self._columns
         source.names = {"y": [self._table.names[column] for column in self._labels.columns]}
         source.list_names, source.lists = list(self._lists), self._list_runs()
@@ -109,12 +110,9 @@ class NodeTable:
             raise ValueError(f"{second}: the id {value} is repeated from {first}. Give each node one row.")
         return sorted(typed | {column for column, (numbers, words) in counts.items() if numbers and numbers >= words})
 
-    def _runs(self) -> Iterator[dict[str, Tensor]]:
-        table, times, (features, categorical, time, labels, split) = (
-            self._table,
-            Times(self._options),
-            self._roles.values(),
-        )
+    def _runs(self, units: TimeUnits) -> Iterator[dict[str, Tensor]]:
+        table, times = self._table, Times(self._options, units)
+        features, categorical, time, labels, split = self._roles.values()
         # A spreadsheet's row of totals would pass for a node without edges.
         may_have_totals = re.fullmatch(r"(grand )?(totals?|sum):?", self.ids.text(self.ids.size - 1), re.IGNORECASE)
         sums = last = np.zeros(1)
@@ -130,6 +128,7 @@ class NodeTable:
         if ((last != 0) & np.isclose(sums, 2 * last, rtol=1e-4)).sum() * 2 >= max(1, np.count_nonzero(last)):
             where = table.place(self.ids.size - 1, self._id)
             raise ValueError(f"{where}: the last row holds the totals of the others, and is no node. Remove it.")
+        units.compare_tables()
         table.report(self._numbers.rounded)
         for name, width in ((table.names[column], self._numbers.widths[column]) for column in features):
             self._columns.features.extend([name] if width == 1 else [f"{name}[{place}]" for place in range(width)])

@@ -34,7 +34,7 @@ class TableOptions:
     feature_columns: list[str] | None = _flag("The nodes' columns that become `x`. Default: the other numeric ones.")
     categorical_columns: list[str] | None = _flag("The nodes' columns that become `categories`. Default: none.")
     time_column: str | None = _flag("The column that becomes `time` or `edge_time`, exactly. Default: none.")
-    time_format: str | None = _flag("Such as `%d/%m/%Y`, or `seconds`. Default: whole numbers, or ISO dates.")
+    time_format: str | None = _flag("Such as `%d/%m/%Y`, `seconds` or `milliseconds`. Default: detected.")
     slot_columns: list[str] | None = _flag("The nodes' columns that hold lists of 64-bit ids. Default: none.")
     ignore_columns: list[str] | None = _flag("The nodes' columns to leave out.")
     separator: str | None = _flag("One character, `::`, `tab` or `space`. Default: detected in each file.")

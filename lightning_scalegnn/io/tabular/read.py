@@ -10,6 +10,7 @@ from lightning_scalegnn.io.tabular.edges import EdgeTable
 from lightning_scalegnn.io.tabular.ids import IdIndex
 from lightning_scalegnn.io.tabular.nodes import NodeTable
 from lightning_scalegnn.io.tabular.options import TableOptions
+from lightning_scalegnn.io.tabular.time_units import TimeUnits
 
 Files = Mapping[str | None, list[str]]  # those of the pairs by split, and of the edges under `None`
 _OCCURRING = "Nodes: they are the ids in the edges. If the ends are of two types, write `--edges user,rates,item=FILE`."
@@ -36,9 +37,15 @@ def read_tables(
     timed = [key for key, own in listed.items() if own.time] + [key for (key, _), own in tables.items() if own.time]
     if lacking := {own.time_column for own in options.values()} - {None, *(options[key].time_column for key in timed)}:
         raise ValueError(f"`--time-column` is {lacking.pop()!r}, but no table has such a column. Check its name.")
+    for table in tables.values():
+        table.require_times()
 
+    units = TimeUnits()
     sets = {key: Source(own.size, (), (), own.runs(), notes=[] if key else [_OCCURRING]) for key, own in ids.items()}
-    sets |= {key: table.source() for key, table in listed.items()}
+    sets |= {key: nodes.source(units) for key, nodes in listed.items()}
+    for key, listing in listed.items():
+        if listing.time:
+            sets[key].time_unit = lambda: units.unit
     relations = {}
     for (key, split), table in tables.items():
         own = Source(ids[ends(key)[1]].size, (), (), num_sources=ids[ends(key)[0]].size)
@@ -46,7 +53,9 @@ def read_tables(
             own = relations[key] = sets[None] if key is None else own
         else:
             relations[key].pairs[f"{split}_edge_label_index"] = own
-        own.edges, own.num_edges, own.holds_out = table.runs(), table.table.num_rows, split is None
+        own.edges, own.num_edges, own.holds_out = table.runs(units), table.table.num_rows, split is None
+        if table.time:
+            own.time_unit = lambda: units.unit
         own.names = (own.names or {}) | table.names
         relations[key].notes += table.table.notes
         table.table.notes = relations[key].notes  # Reading the rows may add more.

@@ -12,13 +12,15 @@ from tqdm import tqdm
 
 from lightning_scalegnn.graph import slots_of, validation
 from lightning_scalegnn.graph.attributes import SPLIT_MASKS
+from lightning_scalegnn.graph.conversion import Conversion
 from lightning_scalegnn.graph.store import format
 from lightning_scalegnn.graph.store.format import ArrayWriter, extend_bounds, map_array
 from lightning_scalegnn.graph.store.reader import Store
 from lightning_scalegnn.graph.store.summary import longest, recorded_statistics, summarise
+from lightning_scalegnn.graph.times import time_name
 from lightning_scalegnn.io import limits
 from lightning_scalegnn.io.source import Source
-from lightning_scalegnn.io.writer.held_out import PairSet, held_out_pairs
+from lightning_scalegnn.io.writer.held_out import HeldOut, PairSet, held_out_pairs
 from lightning_scalegnn.io.writer.lists import write_lists
 from lightning_scalegnn.io.writer.records import Records, check_dtype
 from lightning_scalegnn.io.writer.reverses import Reverses
@@ -58,7 +60,7 @@ class PartWriter:
         self.pairs: dict[str, Store] = {}
         self.added_edges = source.added_edges
         self.num_edges = self.loops = self.left_out = 0
-        self.has_picked = self._has_gaps = False
+        self.has_picked = self._has_drawn = self._has_gaps = False
         self._is_doubled = self.added_edges > 0  # by the source
         self._edges = Records("edge")
         self._by_target = Sorter(job.scratch, ("target",), (0, self.num_nodes - 1))
@@ -123,6 +125,7 @@ class PartWriter:
         for run in split.runs(self.num_nodes, y):
             for name, mask in run.items():
                 arrays[name].append(mask)
+        self._has_drawn = True
         self.source.notes.append(
             f"Split the {'' if y is None else 'labelled '}nodes at random, with seed {split.seed}."
         )
@@ -152,14 +155,14 @@ class PartWriter:
             self.attributes[name] = {"kind": "pairs", "part": part.folder.name}
             self.pairs[name] = Store(part.folder)
 
-    def held_out_pairs(self) -> Iterator[Tensor]:
+    def held_out_pairs(self) -> Iterator[HeldOut]:
         return held_out_pairs(self.pairs if self.source.holds_out else {})
 
-    def hold_out(self, ends: Tensor) -> None:
-        """Leave out the edges between these ids, and those whose reverses would be such edges."""
-        self._held_out.add(ends)
+    def hold_out(self, pairs: HeldOut) -> None:
+        """Leave out the edges between these ids that are not earlier, and those whose reverses would be such edges."""
+        self._held_out.add(pairs)
         if self.undirected or self._is_doubled:
-            self._held_out.add(ends.flip(0))
+            self._held_out.add(pairs.flipped())
 
     def write_edges(self, reverse: "PartWriter | None" = None, name: str = "edge_index") -> None:
         """`reverse` is handed each edge the other way round, since the stream can be read only once."""
@@ -171,7 +174,7 @@ class PartWriter:
                 run = self._kept(given, name)
                 records = self._add_edges(run)
                 if self.undirected:
-                    reverses.add(records)
+                    reverses.add(records, _times(run))
                 if reverse:
                     reverse._add_edges(run | {"edge_index": run["edge_index"].flip(0)})
                 bar.update(len(records))
@@ -219,7 +222,11 @@ class PartWriter:
         version = format.TYPED_VERSION if newer or source.list_names else format.PLAIN_VERSION
         self.version: int = max([version, *(part.version for part in self.parts)])
         if source.columns is not None:
-            self.version, newer["columns"] = format.VERSION, source.columns.as_plain()
+            self.version = max(self.version, format.COLUMNS_VERSION)
+            newer["columns"] = source.columns.as_plain()
+        if (conversion := self._conversion()) != Conversion():
+            self.version = format.VERSION
+            newer["conversion"] = conversion._asdict()
         if source.names is not None:
             newer["names"] = source.names
         if recorded := recorded_statistics(nodes):
@@ -245,13 +252,19 @@ class PartWriter:
         atomic.sync(self.folder)
         self.checksum: int = format.manifest_checksum(manifest)
 
+    def _conversion(self) -> Conversion:
+        conversion = Conversion(time_unit=self.source.time_unit())
+        if self._has_drawn or self.has_picked:
+            return conversion._replace(split="random" if self._has_drawn else "picked")
+        return conversion
+
     def _require_disk(self, count: int, unit: str, row_bytes: int) -> None:
         limits.require_disk(f"{count} {unit} of {row_bytes:,} bytes", count * row_bytes, self.folder)
 
     def _kept(self, run: dict[str, Tensor], name: str) -> dict[str, Tensor]:
         validation.check_edge_index(run["edge_index"], name)
         validation.check_ends(name, ends := run["edge_index"].long(), (self.num_sources, self.num_nodes))
-        is_held_out = self._held_out.contains(ends)
+        is_held_out = self._held_out.covers(ends, run.get("edge_time") if self.source.time_unit() else None)
         if not is_held_out.any():
             return run | {"edge_index": ends}
         self.left_out += int(is_held_out.sum())
@@ -304,6 +317,15 @@ class PartWriter:
 
     def _bar(self, title: str, total: int | None) -> tqdm:
         return tqdm(desc=title, total=total, unit="", unit_scale=True, leave=False, disable=not self.job.progress)
+
+
+def _times(run: dict[str, Tensor]) -> np.ndarray | None:
+    """Integers that are equal where the edges' times are."""
+    name = time_name([name for name, rows in run.items() if name != "edge_index" and rows.shape[1:].numel() == 1])
+    if name is None:
+        return None
+    times = run[name].reshape(-1)
+    return (times.double().view(torch.long) if times.is_floating_point() else times.long()).numpy()
 
 
 def _blurred(names: list[str], statistics: dict[str, Any], dtype: torch.dtype) -> str:

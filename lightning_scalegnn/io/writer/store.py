@@ -32,8 +32,8 @@ def write_store(
 
     Args:
         source: The graph, or a function that opens it, given a scratch folder on the store's disk.
-        undirected: Add the reverse of each edge that has none, after the original edges. Edges between two types
-            get an edge type of reverses, `rev_<name>`.
+        undirected: Add the reverse of each edge that has none at its time, after the original edges. Edges
+            between two types get an edge type of reverses, `rev_<name>`.
         dtype: What `x` is stored as: fp32, fp16 or bf16. By default it keeps its dtype.
         force: Replace a store that is at `out`.
         split: Which column to keep of masks that have one for each of several splits.
@@ -60,8 +60,8 @@ def _write_plain(source: Source, folder: Path, job: Job, undirected: bool, split
     writer.write_nodes()
     _split([writer], job, split)
     writer.write_pairs()
-    for ends in writer.held_out_pairs():
-        writer.hold_out(ends)
+    for pairs in writer.held_out_pairs():
+        writer.hold_out(pairs)
     writer.write_edges()
     writer.finish([_reverses_note(writer.added_edges, undirected)])
 
@@ -83,15 +83,17 @@ def _write_typed(source: TypedSource, folder: Path, job: Job, undirected: bool, 
     for edge_type, writer in given.items():
         with blamed_on(edge_type):
             writer.write_pairs()
-        for ends in writer.held_out_pairs():
-            writer.hold_out(ends)
+        for pairs in writer.held_out_pairs():
+            writer.hold_out(pairs)
             if mirror := _mirror(edge_type, given):
-                given[mirror].hold_out(ends.flip(0))
+                given[mirror].hold_out(pairs.flipped())
     added = {}
     for edge_type, writer in given.items():
         reverse = None
         if undirected and edge_type[0] != edge_type[2] and not _mirror(edge_type, given):
-            flipped = Source(writer.num_sources, (), (), num_sources=writer.num_nodes)
+            flipped = Source(
+                writer.num_sources, (), (), num_sources=writer.num_nodes, time_unit=writer.source.time_unit
+            )
             reverse = added[_reversed(edge_type)] = root.part(flipped)
         with blamed_on(edge_type):
             writer.write_edges(reverse)

@@ -225,8 +225,8 @@ def test_verify_finds_a_wrong_structure_under_right_checksums(name, value, tmp_p
 
 
 def test_a_newer_store_is_refused(tmp_path):
-    (tmp_path / format.MANIFEST).write_text(json.dumps({"version": 4}))
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+    (tmp_path / format.MANIFEST).write_text(json.dumps({"version": 5}))
+    with pytest.raises(ValueError, match=r"version 5.*Upgrade"):
         Store(tmp_path)
 
 
