@@ -89,7 +89,7 @@ def synthetic(users=300, items=200, count=4000):
 
 
 def as_graph(arrays):
-    """All ratings are edges. A pair's time is a second before its own, so it sees neither that edge nor any later."""
+    """All ratings are edges. A pair's time is a second before its own, so it sees no rating of that moment or later."""
     data = HeteroData()
     data["user"].x, data["item"].x = torch.ones(int(arrays["num_users"]), 1), arrays["item_x"].float()
     ends, times = ([arrays[f"{prefix}{name}"].long() for prefix in PREFIXES] for name in ("edge_index", "edge_time"))

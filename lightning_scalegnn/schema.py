@@ -200,10 +200,11 @@ def _other_conversion(trained: TypeSchema, own: TypeSchema) -> str | None:
                 "The model was trained on directed edges, but this graph's were given reverses. Convert it without "
                 "`--undirected`."
             )
-    if trained.time_unit and own.time_unit and trained.time_unit != own.time_unit:
+    shorter, longer = sorted((trained.time_unit or "", own.time_unit or ""), key=len)
+    if not longer.startswith(shorter):  # Of plain numbers, only some tell their unit.
         return (
             f"The model was trained on times in {trained.time_unit}, but this graph's are {own.time_unit}. Convert it "
-            "with the `--time-column` and `--time-format` of training."
+            "from times in training's unit, and with the `--time-format` of training."
         )
     if trained.names is None or own.names is None:
         return None

@@ -8,7 +8,8 @@ class Conversion(NamedTuple):
 
     Attributes:
         split: `"random"` after `--random-split`, and `"picked"` after `--split`.
-        time_unit: What the times from `--time-column` count: `times.DATES` or `times.NUMBERS`.
+        time_unit: What the times from `--time-column` count: `times.DATES`, or a phrase that starts with
+            `times.NUMBERS`.
     """
 
     split: Literal["random", "picked"] | None = None

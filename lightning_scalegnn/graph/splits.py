@@ -39,7 +39,7 @@ def as_given(nodes: Graph, name: str) -> object:
 def mask_of(nodes: Graph, split: str) -> Tensor | None:
     """A split as a mask, in the order of the node attributes' rows. It has a column for each of several splits."""
     name = split_name(nodes.attributes, split)
-    if name is None:
+    if name is None or nodes.attributes[name].kind is Kind.EDGE:  # That splits the edges.
         return None
     kind, value, _ = nodes.attributes[name]
     if kind is Kind.NODE and name.endswith("_mask") and isinstance(value, Tensor):

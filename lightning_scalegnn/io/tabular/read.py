@@ -45,7 +45,7 @@ def read_tables(
     sets |= {key: nodes.source(units) for key, nodes in listed.items()}
     for key, listing in listed.items():
         if listing.time:
-            sets[key].time_unit = lambda: units.unit
+            sets[key].time_unit = units.unit
     relations = {}
     for (key, split), table in tables.items():
         own = Source(ids[ends(key)[1]].size, (), (), num_sources=ids[ends(key)[0]].size)
@@ -55,7 +55,7 @@ def read_tables(
             relations[key].pairs[f"{split}_edge_label_index"] = own
         own.edges, own.num_edges, own.holds_out = table.runs(units), table.table.num_rows, split is None
         if table.time:
-            own.time_unit = lambda: units.unit
+            own.time_unit = units.unit
         own.names = (own.names or {}) | table.names
         relations[key].notes += table.table.notes
         table.table.notes = relations[key].notes  # Reading the rows may add more.

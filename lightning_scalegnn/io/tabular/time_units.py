@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from lightning_scalegnn.graph.times import DATES, Span
+from lightning_scalegnn.graph.times import DATES, NUMBERS, Span
 from lightning_scalegnn.io.tabular.batch import Batch
 
 UNIX_UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}  # in a second
@@ -16,19 +16,25 @@ _FIX = "`--time-format seconds`, or `milliseconds` and so on, reads Unix times a
 
 
 class TimeUnits:
-    """`unit` is what the times that were read so far count."""
+    """Shared by all tables."""
 
     def __init__(self) -> None:
-        self.unit: str | None = None
+        self._unit: str | None = None
         self._first: Callable[[], str] = str  # the place of the first time
         self._spans: dict[object, Span] = {}  # by table
         self._unix_unit: str | None = None
         self._may_be_unix = True
 
+    def unit(self) -> str | None:
+        """What the times that were read so far count."""
+        if self._unit == NUMBERS and self._may_be_unix and self._unix_unit:
+            return f"{NUMBERS} like Unix {self._unix_unit}"
+        return self._unit
+
     def check(self, table: object, batch: Batch, column: int, times: np.ndarray, unit: str) -> None:
-        if self.unit is None:
-            self.unit, self._first = unit, partial(batch.place, 0, column)
-        if unit != self.unit:
+        if self._unit is None:
+            self._unit, self._first = unit, partial(batch.place, 0, column)
+        if unit != self._unit:
             own, other = ("a date", "a number") if unit == DATES else ("a number of no known unit", "a date")
             batch.refuse(0, column, f"is {own}, but {self._first()} holds {other}. {_FIX}")
         if self._may_be_unix:
