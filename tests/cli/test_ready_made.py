@@ -53,7 +53,10 @@ def test_a_typed_graph_needs_no_model_and_takes_neighbourhoods(tmp_path):
     tables = "--nodes user=later/nodes.csv --edges user,knows,user=later/ring.csv user,at,shop=later/shops.csv"
     scalegnn(tmp_path, f"convert one_way {tables} {flags}")
     refusal = scalegnn(tmp_path, f"predict --data.data one_way --ckpt_path {checkpoint}", code=2).err
-    assert "needs the types [('shop', 'rev_at', 'user')]" in refusal
+    assert "trained on undirected edges" in refusal and "with `--undirected`" in refusal
+    scalegnn(tmp_path, f"convert no_shops {tables.rpartition(' ')[0]} {flags} --undirected")
+    refusal = scalegnn(tmp_path, f"predict --data.data no_shops --ckpt_path {checkpoint}", code=2).err
+    assert "needs the types ['shop'" in refusal
 
 
 def test_nodes_without_features_get_embeddings(tmp_path):

@@ -13,7 +13,7 @@ from lightning_scalegnn import ScaleGNNDataModule, rank_links
 from lightning_scalegnn.io.memory import source_of_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.models import LinkSAGE, NodeClassifier
-from support import graphs
+from support import graphs, ranks
 from support.graphs import BUYS, FEATURES
 from support.neighbourhoods import HOPS
 from support.trainers import trainer_on
@@ -203,6 +203,17 @@ def test_ranking_some_rows_of_a_sample_is_refused():
     module = Ranks(lambda batch: (batch.x[batch.n_id > 9], batch.edge_label_index))
     with pytest.raises(ValueError, match="items from a sample"):
         trainer_on(ONE_RANK).validate(module, datamodule=ScaleGNNDataModule(linked(), eval_batch_size=100))
+
+
+def test_every_rank_refuses_to_rank_a_sample():
+    def refusal():
+        module = Ranks(lambda batch: (batch.x * 2, batch.edge_label_index))
+        with pytest.raises(ValueError, match="items from a sample") as error:
+            trainer_on((2, 1, 1)).validate(module, datamodule=ScaleGNNDataModule(linked(), eval_batch_size=100))
+        return str(error.value)
+
+    first, second = ranks.run(2, refusal)
+    assert first == second
 
 
 def test_a_samples_queries_may_rank_all_items():

@@ -43,9 +43,9 @@ def read_tables(
     units = TimeUnits()
     sets = {key: Source(own.size, (), (), own.runs(), notes=[] if key else [_OCCURRING]) for key, own in ids.items()}
     sets |= {key: nodes.source(units) for key, nodes in listed.items()}
-    for key, listing in listed.items():
-        if listing.time:
-            sets[key].time_unit = units.unit
+    for node_type, node_table in listed.items():
+        if node_table.time:
+            sets[node_type].time_unit = units.unit
     relations = {}
     for (key, split), table in tables.items():
         own = Source(ids[ends(key)[1]].size, (), (), num_sources=ids[ends(key)[0]].size)
