@@ -159,12 +159,12 @@ def _command_line(package: Any, default_model: str | None) -> Any:
                 return None
             if self._get(self.config, "trainer.logger") is False:
                 self.save_config_callback = None  # It would write to the working folder, and refuse a second run.
-            is_untrained = self._stage != "fit" and self._get(self.config, "ckpt_path") is None
-            if is_untrained and type(self.model).__module__.startswith("lightning_scalegnn."):
-                raise Mistake(f"`{self._stage}` needs a trained model. Pass the checkpoint of `fit` as `--ckpt_path`.")
             trainer = super().instantiate_trainer(**kwargs)
             if self._stage == "predict":
                 trainer.callbacks.append(ShardedPredictionWriter(self._get(self.config, "output")))
+            is_untrained = self._stage != "fit" and self._get(self.config, "ckpt_path") is None
+            if is_untrained and type(self.model).__module__.startswith("lightning_scalegnn."):
+                raise Mistake(f"`{self._stage}` needs a trained model. Pass the checkpoint of `fit` as `--ckpt_path`.")
             if is_untrained and trainer.is_global_zero:  # The user's module may load weights by itself.
                 warnings.warn(
                     "No `--ckpt_path` was given, so the model keeps the weights that it is built with.", stacklevel=1

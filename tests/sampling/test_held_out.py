@@ -1,5 +1,7 @@
 """What is held out reaches neither training nor a statistic, and no score is taken where it would flatter."""
 
+import random
+
 import lightning as L
 import pytest
 import torch
@@ -108,6 +110,7 @@ def test_the_classifier_refuses_splits_that_it_cannot_use():
 
 def sparse():
     torch.manual_seed(0)
+    random.seed(0)  # for `negative_sampling`
     return Data(edge_index=torch.randint(400, (2, 1500)).unique(dim=1), num_nodes=400)
 
 
