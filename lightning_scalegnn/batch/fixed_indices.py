@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, refusal
 from lightning_scalegnn.batch.indexing import INDEXING, Lookup, lookups
@@ -66,7 +67,16 @@ def is_renumbered(rows: Layout) -> bool:
     return isinstance(rows, NodeLayout) and not rows.partition.is_in_id_order
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Others may raise an error when they are asked for their shape, or compared."""
+    if isinstance(tensor, ShardedTensor):
+        return True
+    return not (is_lazy(tensor) or tensor.is_nested or tensor.is_meta)
+
+
 def is_identity(index: Tensor) -> bool:
+    if not has_values(index) or torch._C._functorch.is_functorch_wrapped_tensor(index):
+        return False
     is_flat = index.ndim == 1 and index.dtype in (torch.long, torch.int)
     return is_flat and bool((index == torch.arange(len(index), device=index.device)).all())
 
@@ -84,21 +94,29 @@ def watch_rows(rows: Layout, tensor: Tensor) -> None:
         return
     if not isinstance(rows, NodeLayout) or rows.length != rows.graph.num_nodes or _is_unmoved(rows, None):
         return
-    if not _is_constant(tensor):
+    if not _is_constant(tensor) and callsite() not in MARKS.restoring_lines:
         raise _out_of_order(name, "meets the rows of the batch")
 
 
 def watch_lookup(rows: NodeLayout, lookup: Lookup) -> None:
     """Note a lookup in a step on a batch with these `rows`."""
     target, dim, index = lookup
-    if MARKS.are_positions(index) and (name := _in_graph_order(rows, target, dim)):
-        raise _out_of_order(name, "is indexed by the batch's edges or pairs")
+    if rows.length in MARKS.bounds(index) and (name := _in_graph_order(rows, target, dim)):
+        raise _out_of_order(name, "is indexed by the batch's edges, pairs or rows")
+    is_counting = type(index) is Tensor and index.shape == (rows.length,) and rows.length < rows.graph.num_nodes
+    if is_counting and _is_trained(target) and is_identity(index) and (name := _in_graph_order(rows, target, dim)):
+        raise _out_of_order(name, "is indexed by the numbers of the batch's rows")
+    if dim == 0 and not isinstance(target, ShardedTensor) and MARKS.order_of(target) is rows:
+        watch_kept_index(rows, index)
 
 
 def watch_slice(rows: NodeLayout, target: Tensor, key: object) -> None:
     first = key[0] if isinstance(key, tuple) and key else key
     if not isinstance(first, slice) or first.start or type(first.stop) is not int or target.ndim == 0:
         return
+    is_all_rows = first.stop == rows.length < len(target)
+    if is_all_rows and _is_trained(target) and (name := _in_graph_order(rows, target, 0)):
+        raise _out_of_order(name, "is cut to `batch.num_nodes`")
     if not _has_seeds(rows) or not first.stop == rows.num_seeds < len(target):
         return
     name = _in_graph_order(rows, target, 0)
@@ -123,6 +141,10 @@ def _in_graph_order(rows: NodeLayout, tensor: Tensor, dim: int) -> str | None:
     return None if _is_unmoved(rows, None) or _is_constant(tensor) else mark.name
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter | ShardedTensor)
+
+
 def _is_constant(tensor: Tensor) -> bool:
     """Then its order does not matter."""
     if isinstance(tensor, ShardedTensor) or tensor.requires_grad or tensor.layout != torch.strided:
@@ -142,17 +164,30 @@ def watch_index(rows: Layout, index: Any) -> None:
     """Note that `index` names some of `rows`."""
     if isinstance(index, ShardedTensor) or not (is_renumbered(rows) or rows.is_of_sampled_edges):
         return
-    mark = MARKS.of(index)
-    is_kept = mark is not None and (mark.selects or getattr(index, "dtype", None) == torch.bool)
-    subject = f"an index or mask from `{mark.name}`" if mark and is_kept else "a fixed index or mask"
+    name = _kept_as(index)
+    is_kept = name is not None
+    subject = f"an index or mask from `{name}`" if is_kept else "a fixed index or mask"
     if not isinstance(rows, NodeLayout):
         if is_kept and getattr(index, "ndim", 1) > 0:
             raise FixedIndexError.here(f"{subject} selects edges of the batch", _ADVICE_ON_EDGES)
         return
     if isinstance(index, GraphIds | GraphIdList | GraphIdArray) and hasattr(index, "attribute"):
         raise refusal(index.attribute)
-    if _names_other_nodes(rows, index) if is_kept else _seems_fixed(rows, index):
+    is_wrong = _names_other_nodes(rows, index) if is_kept else _seems_fixed(rows, index)
+    if is_wrong and callsite() not in MARKS.restoring_lines:
         raise FixedIndexError.here(f"{subject} selects rows of the batch", ADVICE)
+
+
+def watch_kept_index(rows: Layout, index: Any) -> None:
+    """As `watch_index`, but it never goes by an index's values alone."""
+    if _kept_as(index) is not None:
+        watch_index(rows, index)
+
+
+def _kept_as(index: object) -> str | None:
+    mark = MARKS.of(index)
+    is_kept = mark is not None and (mark.selects or getattr(index, "dtype", None) == torch.bool)
+    return mark.name if mark and is_kept else None
 
 
 def _names_other_nodes(rows: NodeLayout, index: Any) -> bool:
@@ -180,6 +215,8 @@ def _seems_fixed(rows: NodeLayout, index: Any) -> bool:
     distinct, number = positions.unique(), line.batches.index(batch)
     if len(distinct) == rows.length or _are_first_seeds(rows, distinct) or _is_unmoved(rows, distinct):
         return False
+    if rows.partition.is_whole and any(_is_all_of(split, rows, _ids_at(rows, distinct)) for split in _splits(rows)):
+        return False  # They are where the batch has put a split.
     if len(distinct) > _FEW and _has_known_ids(rows, distinct):
         return True
     for earlier in line.sightings:
@@ -206,9 +243,10 @@ def _positions(index: Any, length: int) -> Tensor | None:
         if len(values) != length:
             return None
         values = values.nonzero()[:, 0]
+    values = values.long()
     if values.numel() == 0 or not -length <= values.min() <= values.max() < length:
         return None
-    return values.long() % length
+    return values % length
 
 
 def _has_seeds(rows: NodeLayout) -> bool:
@@ -247,8 +285,6 @@ def _is_all_of(split: Tensor, rows: NodeLayout, ids: Tensor) -> bool:
 
 def _has_known_ids(rows: NodeLayout, ids: Tensor) -> bool:
     """Whether these are the ids of a split or of a kept list, or so many of them as chance would not give."""
-    if rows.partition.is_whole and any(_is_all_of(split, rows, _ids_at(rows, ids)) for split in _splits(rows)):
-        return False  # They are where the batch has put a split.
     if any(_is_all_of(split, rows, ids) for split in _splits(rows)):
         return True
     if len(ids.diff().unique()) == 1:
@@ -256,13 +292,27 @@ def _has_known_ids(rows: NodeLayout, ids: Tensor) -> bool:
     # A set may be the graph's first ids, so its share is taken among those up to the highest.
     below = torch.arange(int(ids[-1]) + 1, device="cpu")
     sets = [_are_in(split, rows, below) for split in _splits(rows)]
-    kept = (_positions(sequence, rows.graph.num_nodes) for sequence, _ in MARKS.sequences.values())
-    lists = [listed.unique() for listed in kept if listed is not None]
+    lists = list(_kept_lists(rows.graph.num_nodes))
+    copies = (tensor for tensor, mark in MARKS.tensors.items() if mark.selects and _is_vector(tensor, len(ids)))
+    if any(torch.equal(tensor.cpu().long().unique(), ids) for tensor in copies):
+        return True
     if any(torch.equal(listed, ids) for listed in lists):
         return True
     sets += [torch.isin(below, listed) for listed in lists]
     runs = int((ids.diff() > 1).sum()) + 1  # Neighbouring ids are often in one set, so they count once.
     return any(known[ids].all() and runs * math.log(known.float().mean()) < math.log(_CHANCE) for known in sets)
+
+
+def _kept_lists(num_nodes: int) -> Iterator[Tensor]:
+    sequence: Any
+    for sequence, mark in MARKS.sequences.values():
+        size = sequence.size if isinstance(sequence, np.ndarray) else len(sequence)
+        if mark.selects and size <= num_nodes and (listed := _positions(sequence, num_nodes)) is not None:
+            yield listed.unique()
+
+
+def _is_vector(tensor: Tensor, length: int) -> bool:
+    return has_values(tensor) and tensor.layout == torch.strided and tensor.shape == (length,)
 
 
 def _is_same_memory(earlier: object, index: object) -> bool:

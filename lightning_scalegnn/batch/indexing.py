@@ -26,6 +26,7 @@ _OTHERS = {
     **dict.fromkeys(functions("take_along_dim"), ("input", "index", "dim")),
 }
 INDEXING = frozenset({*_BY_KEY, *_BY_DIM, *_OTHERS})
+WRITING = frozenset(functions(f"__setitem__ index_put index_put_ {_WRITES}"))
 
 
 def lookups(func: TorchFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Lookup]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from weakref import ProxyTypes
 
 import numpy as np
 from torch import Tensor, nn
+from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.utils.callsite import is_users
@@ -23,7 +25,7 @@ def kept_by(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     seen: dict[int, object] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         name, value = queue.popleft()
-        if id(value) in seen or isinstance(value, str | int | float | None):
+        if id(value) in seen or type(value) in ProxyTypes or isinstance(value, str | int | float | None):
             continue
         seen[id(value)] = value
         if isinstance(value, Tensor | np.ndarray) or _is_list_of_ids(value):
@@ -33,7 +35,7 @@ def kept_by(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
 
 
 def _is_list_of_ids(value: object) -> bool:
-    return isinstance(value, list | range) and len(value) > 0 and isinstance(value[0], int | np.integer)
+    return isinstance(value, list | range) and bool(value) and isinstance(value[0], int | np.integer)
 
 
 def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:
@@ -52,8 +54,10 @@ def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:
         yield from ((name, part) for part in (value.func, value.args, value.keywords))
     elif isinstance(value, FunctionType):
         yield from _variables(value)
-    elif isinstance(value, nn.Module | SimpleNamespace) or is_users(type(value).__module__):
+    elif isinstance(value, nn.Module | SimpleNamespace | InMemoryDataset) or is_users(type(value).__module__):
         yield from ((f"{name}.{key}", item) for key, item in _attributes(value).items())
+    elif hasattr(type(value), "train_dataloader"):  # A DataModule of a library, which the user may add to.
+        yield from ((f"{name}.{key}", item) for key, item in vars(value).items() if not key.startswith("_"))
 
 
 def _attributes(value: object) -> dict[str, object]:
@@ -62,7 +66,12 @@ def _attributes(value: object) -> dict[str, object]:
     for base in reversed(type(value).__mro__):
         if is_users(base.__module__):
             found.update(vars(base))
-    found.update(getattr(value, "__dict__", {}))
+    for key, member in found.items():
+        if isinstance(member, MemberDescriptorType):  # a slot
+            with suppress(AttributeError, TypeError):
+                found[key] = member.__get__(value)
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))  # A `__getattr__` of the user's may do anything.
     return {key: item for key, item in found.items() if key not in ("_parameters", "_buffers", "_modules")}
 
 
@@ -75,7 +84,12 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents
-    yield from ((name, function.__globals__.get(name)) for name in _names(function.__code__))
+    names = dict.fromkeys(_names(function.__code__))
+    for name in names:
+        value = function.__globals__.get(name)
+        yield name, value
+        if type(value) in (type, ModuleType):  # as in `config.train_idx`
+            yield from ((f"{name}.{key}", vars(value).get(key)) for key in names)
 
 
 def _names(code: CodeType) -> Iterator[str]:

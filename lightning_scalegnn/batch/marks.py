@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor import Layout, ShardedTensor
 from lightning_scalegnn.tensor.redistribute import BELOW
+from lightning_scalegnn.utils.callsite import Callsite
 
 
 class Mark(NamedTuple):
@@ -22,35 +24,75 @@ class Mark(NamedTuple):
 
 @dataclass
 class Marks:
+    """
+    Attributes:
+        tensors: Those that follow the graph.
+        sequences: Lists and arrays that do, by their `id`.
+        memories: The marks of those arrays by their address, since `torch.from_numpy` cannot be seen.
+        positions: Tensors that name a batch's rows, with the numbers of rows that they may be meant for.
+        gathered: Ordinary tensors in a batch's order, with its layout.
+        restored: Sharded tensors that were written by id, as in `out[batch.n_id] = h`, and so left the batch's order.
+        restoring_lines: The user's lines that use those. A step that is not followed knows them by this.
+    """
+
     tensors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
-    sequences: dict[int, tuple[object, Mark]] = field(default_factory=dict)  # lists and arrays of integers, by id
-    positions: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # derived from a batch's edges or pairs
+    sequences: dict[int, tuple[object, Mark]] = field(default_factory=dict)
+    memories: dict[int, Mark] = field(default_factory=dict)
+    positions: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    gathered: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    restored: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    restoring_lines: set[Callsite] = field(default_factory=set)
 
     def keep(self, kept: Iterable[tuple[str, object]]) -> None:
         self.sequences.clear()
+        self.memories.clear()
         for name, value in kept:
             if isinstance(value, Tensor) and not isinstance(value, ShardedTensor):
                 self.tensors[value] = Mark(name, not value.is_floating_point(), True)
-            elif not isinstance(value, Tensor) and (not isinstance(value, np.ndarray) or value.dtype.kind in "iub"):
+            elif isinstance(value, np.ndarray):
+                mark = Mark(name, value.dtype.kind in "iub", True)
+                self.sequences[id(value)] = value, mark
+                self.memories[value.ctypes.data] = mark
+            elif not isinstance(value, Tensor):
                 self.sequences[id(value)] = value, Mark(name, True, True)
 
     def clear(self) -> None:
-        self.tensors.clear()
-        self.sequences.clear()
-        self.positions.clear()
+        for table in vars(self).values():
+            table.clear()
+
+    def forget(self, tensor: Tensor) -> None:
+        """For one that a step has overwritten."""
+        self.tensors.pop(tensor, None)
+        if type(tensor._base) is Tensor:
+            self.tensors.pop(tensor._base, None)
 
     def of(self, value: object) -> Mark | None:
         if isinstance(value, ShardedTensor):
             return Mark("a table", False, True) if value.rows.is_of_table else None
         if type(value) is Tensor and value._base is not None and value not in self.tensors:
             value = value._base
+        if type(value) is Tensor and value not in self.tensors and self.memories and torch._C._has_storage(value):
+            return self.memories.get(value.data_ptr())
         if isinstance(value, Tensor):
             return self.tensors.get(value)
         return self.sequences.get(id(value), (None, None))[1]
 
-    def are_positions(self, index: object) -> bool:
-        """Whether its values name the batch's rows, as those of `edge_index` do."""
-        return isinstance(index, ShardedTensor) and (index in self.positions or index.cache.get(BELOW) is not None)
+    def bounds(self, index: object) -> frozenset[int]:
+        """If its values name a batch's rows, as those of `edge_index` do: how many rows each type at its ends has."""
+        if not isinstance(index, Tensor):
+            return frozenset()
+        if isinstance(index, ShardedTensor) and (bound := index.cache.get(BELOW)) is not None:
+            of_ends = (index.cache.get(BELOW, end) for end in (0, 1))
+            return frozenset([bound, *filter(None, of_ends)])
+        return self.positions.get(index, frozenset())
+
+    def order_of(self, value: object) -> Layout | None:
+        """The rows that its first dim follows."""
+        if not isinstance(value, Tensor) or value in self.restored:
+            return None
+        if isinstance(value, ShardedTensor):
+            return value.rows if value.row_dim == 0 else None
+        return self.gathered.get(value)
 
 
 MARKS = Marks()

@@ -6,14 +6,15 @@ module holds itself is known in every step.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_scalegnn.batch import fixed_indices
+from lightning_scalegnn.batch import batch_order, fixed_indices
+from lightning_scalegnn.batch.batch_order import JOINING, is_blank, tensors_in
 from lightning_scalegnn.batch.guards import REARRANGING
 from lightning_scalegnn.batch.indexing import Lookup, lookups
 from lightning_scalegnn.batch.kept import kept_by
@@ -35,8 +36,8 @@ _KEEPING = REARRANGING | {
 }
 _SHIFTING = frozenset(functions("__add__ __sub__ add sub"))
 _FINDING = frozenset(functions("argsort argwhere multinomial nonzero topk where"))  # from a value for each node to ids
-_JOINING = frozenset(functions("cat concat concatenate vstack"))
-_BY_FIRST_ALONE = frozenset(functions("F.linear __matmul__ expand_as isin matmul mm to type_as view_as"))
+_BY_FIRST_ALONE = frozenset(functions("F.linear __matmul__ cdist expand_as isin matmul mm to type_as view_as"))
+_OVERWRITING = frozenset(functions("bernoulli_ exponential_ fill_ normal_ random_ uniform_ zero_"))
 
 
 class Provenance:
@@ -49,21 +50,50 @@ class Provenance:
     def __init__(self, owners: Mapping[str, object]) -> None:
         self._owners = owners
         self._steps: Counter[Hashable] = Counter()
+        self._scratch: set[str] = set()  # the names of what steps and their hooks make for themselves
+        self._is_marked = False  # for the coming step
+
+    def before_hooks(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> None:
+        """What a hook such as `on_train_batch_start` makes for this batch was not there before it."""
+        renumbered = _renumbered(layouts)
+        self._is_marked = bool(renumbered) and self._steps[_kind(stage, renumbered)] in _FOLLOWED_STEPS
+        if self._is_marked:
+            self._mark()
 
     def step(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> AbstractContextManager[object]:
-        renumbered = [rows for rows in layouts if not rows.partition.is_in_id_order]
-        if not renumbered:
+        if not (renumbered := _renumbered(layouts)):
             return nullcontext()
-        kind = stage, renumbered[0].graph, renumbered[0].seeds
+        kind = _kind(stage, renumbered)
         number = self._steps[kind]
         self._steps[kind] += 1
-        if number not in _FOLLOWED_STEPS:
-            return nullcontext()
-        MARKS.keep(kept_by(self._owners))
-        return _Following(renumbered)
+        return self._followed(renumbered) if number in _FOLLOWED_STEPS else nullcontext()
+
+    @contextmanager
+    def _followed(self, renumbered: Sequence[NodeLayout]) -> Iterator[None]:
+        if not self._is_marked:
+            self._mark()
+        self._is_marked = False
+        with _Following(renumbered):
+            yield
+        self._scratch.update(name for name, value in kept_by(self._owners) if _is_unmarked(value))
+
+    def _mark(self) -> None:
+        MARKS.keep((name, value) for name, value in kept_by(self._owners) if name not in self._scratch)
 
     def close(self) -> None:
         MARKS.clear()
+
+
+def _renumbered(layouts: Sequence[NodeLayout]) -> list[NodeLayout]:
+    return [rows for rows in layouts if not rows.partition.is_in_id_order]
+
+
+def _kind(stage: Hashable, renumbered: Sequence[NodeLayout]) -> Hashable:
+    return stage, renumbered[0].graph, renumbered[0].seeds
+
+
+def _is_unmarked(value: object) -> bool:
+    return not isinstance(value, ShardedTensor | torch.nn.Parameter) and MARKS.of(value) is None
 
 
 class _Following(TorchFunctionMode):
@@ -74,25 +104,32 @@ class _Following(TorchFunctionMode):
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        operands = [*args, *kwargs.values()]
+        tensors = list(tensors_in(operands))
+        if not all(map(fixed_indices.has_values, tensors)):
+            return func(*args, **kwargs)
         found = list(lookups(func, args, kwargs))
+        call = batch_order.Call(func, tensors, found)
         for rows in self._renumbered:
+            batch_order.watch(rows, call)
             for lookup in found:
                 fixed_indices.watch_lookup(rows, lookup)
             if func is Tensor.__getitem__:
                 fixed_indices.watch_slice(rows, *args)
         result = func(*args, **kwargs)
-        operands = [*args, *kwargs.values()]
-        if is_in_place(func) and args and type(args[0]) is Tensor:
+        if type(kwargs.get("out")) is Tensor and not any(map(MARKS.of, tensors_in(args))):
+            MARKS.forget(kwargs["out"])
+        elif is_in_place(func) and args and type(args[0]) is Tensor:
             self._note_write(func, args[0], operands[1:], found)
         elif operands:
-            for out in _tensors([result]):
+            for out in filter(fixed_indices.has_values, tensors_in([result])):
                 self._note_result(func, out, operands, found)
+        for rows in self._renumbered:
+            result = batch_order.followed(rows, call, result)
         return result
 
     def _note_result(self, func: TorchFunction, out: Tensor, operands: list[Any], found: list[Lookup]) -> None:
         if isinstance(out, ShardedTensor):
-            if func in REARRANGING and any(map(MARKS.are_positions, _tensors(operands[:1]))):
-                MARKS.positions[out] = True
             if not found and func not in _BY_FIRST_ALONE:
                 _watch_operands(out, operands)
         elif out.ndim > 0 and not any(out is operand for operand in operands):
@@ -104,16 +141,15 @@ class _Following(TorchFunctionMode):
     def _source_of_rows(
         self, func: TorchFunction, out: Tensor, operands: list[Any], found: list[Lookup]
     ) -> Mark | None:
-        name = getattr(func, "__name__", "")
-        if self._node_counts.isdisjoint(out.shape) or name.endswith("_like") or name.startswith("new_"):
+        if self._node_counts.isdisjoint(out.shape) or is_blank(func):
             return None
         if any(self._is_by_node(lookup) and not _is_identity(lookup.at) for lookup in found):
             return None  # as with `batch.n_id`
-        if func in _JOINING or func in (torch.tensor, torch.as_tensor):
-            candidates = [operands[0], *_tensors(operands[:1])]
+        if func in JOINING or func in (torch.tensor, torch.as_tensor):
+            candidates = [operands[0], *tensors_in(operands[:1])]
         else:
-            others = [] if func in _BY_FIRST_ALONE else [t for t in _tensors(operands[1:]) if t.ndim == out.ndim]
-            tensors = [*_tensors(operands[:1]), *others, *_tensors([part for lookup in found for part in lookup])]
+            others = [] if func in _BY_FIRST_ALONE else [t for t in tensors_in(operands[1:]) if t.ndim == out.ndim]
+            tensors = [*tensors_in(operands[:1]), *others, *tensors_in([part for lookup in found for part in lookup])]
             candidates = [tensor for tensor in tensors if not self._node_counts.isdisjoint(tensor.shape)]
         return next((mark for mark in map(MARKS.of, candidates) if mark and mark.has_rows), None)
 
@@ -123,8 +159,8 @@ class _Following(TorchFunctionMode):
                 return mark  # as in `torch.arange(num_nodes)[mask]`
             if self._is_by_node(lookup) or lookup.target.dtype == torch.bool:
                 return None  # what is known of some nodes, rather than their ids
-        is_shifted = func in _SHIFTING and not any(tensor.ndim for tensor in _tensors(operands[1:]))
-        for first in (operands[0], *_tensors(operands[:1])):
+        is_shifted = func in _SHIFTING and not any(tensor.ndim for tensor in tensors_in(operands[1:]))
+        for first in (operands[0], *tensors_in(operands[:1])):
             if (mark := MARKS.of(first)) is None:
                 continue
             if mark.selects and (func in _KEEPING or is_shifted):
@@ -137,8 +173,8 @@ class _Following(TorchFunctionMode):
         marks = [mark for lookup in found if (mark := MARKS.of(lookup.at)) and mark.selects]
         if marks and MARKS.of(target) is None and len(target) in self._lengths():
             MARKS.tensors[target] = Mark(marks[0].name, target.dtype == torch.bool, True)  # `mask[ids] = True`
-        elif func is Tensor.copy_ and MARKS.of(operands[0]) is None:
-            MARKS.tensors.pop(target, None)
+        elif func in _OVERWRITING or (func is Tensor.copy_ and MARKS.of(operands[0]) is None):
+            MARKS.forget(target)
         elif found and (mark := MARKS.of(target)) and target.dtype != torch.bool:
             MARKS.tensors[target] = mark._replace(selects=False)  # `positions[batch.n_id] = torch.arange(...)`
 
@@ -151,18 +187,10 @@ class _Following(TorchFunctionMode):
 
 def _watch_operands(out: ShardedTensor, operands: list[Any]) -> None:
     """A rule may copy or cast an operand, which loses its mark, before it lays the rows out."""
-    for operand in _tensors(operands):
+    for operand in tensors_in(operands):
         is_alike = operand.ndim == out.ndim and operand.size(out.row_dim) == out.rows.length
         if is_alike and not isinstance(operand, ShardedTensor):
             fixed_indices.watch_rows(out.rows, operand)
-
-
-def _tensors(values: Sequence[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
-            yield from (item for item in value if isinstance(item, Tensor))
 
 
 def _is_identity(index: object) -> bool:

@@ -4,14 +4,17 @@ The ranks of a replica all take the first one's batches, so the others' files wo
 in a loader's workers, where nothing can watch it, so it is looked for in the source.
 """
 
+import ast
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from lightning_scalegnn.utils.callsite import Callsite, is_users
+from lightning_scalegnn.utils.source import function_at, last_name
 
 _RANKS = {"global_rank", "local_rank", "get_rank", "RANK", "LOCAL_RANK", "SLURM_PROCID"}
 _SIZES = {"world_size", "num_devices", "get_world_size", "WORLD_SIZE", "SLURM_NTASKS"}
+_REPORTING = {"print", "debug", "info", "warn", "warning", "rank_zero_info"}
 _HOOKS = ("setup", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
 
 
@@ -24,7 +27,7 @@ def find(loader: object, trainer: Any) -> Callsite | None:
         functions += [helper for hook in _HOOKS for helper in _methods_called(type(owner), hook)]
     for function in filter(_is_users_function, functions):
         helpers = filter(_is_users_function, map(function.__globals__.get, _names(function.__code__)))
-        names = {name for called in (function, *helpers) for name in _names(called.__code__)}
+        names = {name for called in (function, *helpers) for name in _names_that_may_split(called.__code__)}
         if names & _RANKS and names & _SIZES:
             return Callsite(function.__code__.co_filename, function.__code__.co_firstlineno)
     return None
@@ -45,6 +48,22 @@ def _methods_called(owner: type, hook: str) -> list[object]:
 
 def _is_users_function(value: object) -> bool:
     return isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__", ""))
+
+
+def _names_that_may_split(code: CodeType) -> Iterator[str]:
+    function = function_at(Callsite(code.co_filename, code.co_firstlineno))
+    return _names(code) if function is None else _names_under(function)
+
+
+def _names_under(node: ast.AST) -> Iterator[str]:
+    """Apart from those that are only printed, made into a seed, or compared with 0."""
+    if isinstance(node, ast.Call) and (last_name(node.func) in _REPORTING or "seed" in last_name(node.func)):
+        return
+    if isinstance(node, ast.Compare) and last_name(node.left) in _RANKS and ast.unparse(node.comparators[0]) == "0":
+        return
+    yield node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else last_name(node)
+    for child in ast.iter_child_nodes(node):
+        yield from _names_under(child)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -89,7 +89,9 @@ class Run:
         tensors = self.tensors if options.shard_tensors else None
         self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report, tensors)
         self._undo.callback(self.batches.forget_graphs)
-        self._provenance = Provenance({"self": module, "datamodule": datamodule})
+        self._provenance = Provenance(
+            {"self": module, "datamodule": datamodule, "callbacks": vars(trainer)["callbacks"]}
+        )
         self._undo.callback(self._provenance.close)
         self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)
@@ -190,6 +192,10 @@ class Run:
         self.generators.align(self._pool.world.everyone)
         self._draws.settle()
         self._draws.are_expected = True
+
+    def before_hooks(self, training: bool) -> None:
+        """A batch has arrived, and none of the user's hooks has seen it."""
+        self._provenance.before_hooks(self._trainer.state.stage, self._pool.current_batch(training).nodes)
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:

@@ -291,6 +291,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> object:
         if self._run is not None and batch is not None:
             batch = self._run.batches.of_users_loader(batch, self._training)
+            self._run.before_hooks(self._training)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     # Steps
