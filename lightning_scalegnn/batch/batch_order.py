@@ -18,9 +18,11 @@ from lightning_scalegnn.batch.marks import MARKS
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.tensor import ShardedTensor, TorchFunction
 from lightning_scalegnn.tensor.rules.registry import functions
+from lightning_scalegnn.tensor.sharded import RULES
 from lightning_scalegnn.utils.callsite import callsite
 
 JOINING = frozenset(functions("cat concat concatenate hstack vstack"))
+_TO_ARRAY = RULES[Tensor.numpy]
 _FINDING_ROWS = frozenset(functions("argwhere nonzero where"))
 _REORDERING = frozenset(functions("argsort flip msort multinomial roll searchsorted sort topk unique"))
 _SCRIPTS = torch.ScriptFunction, torch.ScriptMethod
@@ -62,7 +64,7 @@ class GatheredArray(np.ndarray):
     def _sole_rows(self) -> NodeLayout | None:
         return self.rows if self.rows is not None and _has_only_rows(self.rows, self) else None
 
-    def __array_wrap__(self, array: np.ndarray, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __array_wrap__(self, array: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         return array[()] if array.ndim == 0 else self.of(array, self._sole_rows())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -96,7 +98,7 @@ def watch(rows: NodeLayout, call: Call) -> None:
     """Before the call."""
     if _writes_by_id(rows, call) or any(tensor in MARKS.restored for tensor in call.tensors):
         MARKS.restoring_lines.add(callsite())
-    has_positions = any(rows.length in MARKS.bounds(tensor) for tensor in call.tensors)
+    has_positions = any(map(MARKS.are_positions, call.tensors)) and all(map(fixed_indices.is_renumbered, rows.siblings))
     has_rows = any(MARKS.order_of(tensor) is rows for tensor in call.tensors)
     if call.func in JOINING and has_positions:  # as in `torch.cat([batch.edge_index, self.negatives], 1)`
         for tensor in call.tensors:
@@ -136,8 +138,10 @@ def followed(rows: NodeLayout, call: Call, result: Any) -> Any:
             MARKS.restored[out] = True
         return result
     for out in outs:
-        if bounds := _bounds_of_result(rows, call, out):
-            MARKS.positions[out] = bounds
+        if _gives_positions(rows, call):
+            MARKS.positions[out] = True
+        if call.func in REARRANGING and _may_be_ids(rows, call.tensors[0]):
+            MARKS.ids[out] = True
         sources = _sources_of_order(call) if out.shape[:1] == (rows.length,) else []
         is_in_order = any(MARKS.order_of(source) is rows and _has_only_rows(rows, source) for source in sources)
         if any(source in MARKS.restored for source in sources):
@@ -156,13 +160,11 @@ def _sources_of_order(call: Call) -> list[Tensor]:
     return call.tensors[:1]
 
 
-def _bounds_of_result(rows: NodeLayout, call: Call, out: Tensor) -> frozenset[int]:
+def _gives_positions(rows: NodeLayout, call: Call) -> bool:
     first = call.tensors[0]
-    if call.func in _FINDING_ROWS and len(call.tensors) == 1 and first.ndim == 1 and out.dtype == torch.long:
-        return frozenset([rows.length] if MARKS.order_of(first) is rows else [])
-    if call.func not in REARRANGING or (isinstance(out, ShardedTensor) and MARKS.bounds(out)):
-        return frozenset()
-    return frozenset().union(*map(MARKS.bounds, call.tensors if call.func in JOINING else [first]))
+    if call.func in _FINDING_ROWS:
+        return len(call.tensors) == 1 and first.ndim == 1 and MARKS.order_of(first) is rows
+    return call.func in REARRANGING and any(map(MARKS.are_positions, call.tensors if call.func in JOINING else [first]))
 
 
 def _writes_by_id(rows: NodeLayout, call: Call) -> bool:
@@ -174,7 +176,9 @@ def _writes_by_id(rows: NodeLayout, call: Call) -> bool:
 
 
 def _may_be_ids(rows: NodeLayout, index: Any) -> bool:
-    return MARKS.order_of(index) is rows and index.dtype == torch.long and not MARKS.bounds(index)
+    if isinstance(index, Tensor) and index in MARKS.ids:
+        return True
+    return MARKS.order_of(index) is rows and index.dtype == torch.long and not MARKS.are_positions(index)
 
 
 def _has_only_rows(rows: NodeLayout, values: Tensor | np.ndarray) -> bool:
@@ -186,3 +190,14 @@ def is_blank(func: TorchFunction) -> bool:
     """Whether it takes only a shape or a dtype from its tensor."""
     name = getattr(func, "__name__", "")
     return name.endswith("_like") or name.startswith("new_")
+
+
+def _to_array(func: TorchFunction, tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Hooks read a whole graph's outputs after the step. An array of a sample would keep the sample's rows alive."""
+    array, rows = _TO_ARRAY(func, tensor, *args, **kwargs), MARKS.order_of(tensor)
+    if not (isinstance(rows, NodeLayout) and fixed_indices.is_renumbered(rows) and rows.partition.is_whole):
+        return array
+    return array if callsite() in MARKS.restoring_lines else GatheredArray.of(array, rows)
+
+
+RULES[Tensor.numpy] = _to_array

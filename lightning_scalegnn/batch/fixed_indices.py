@@ -61,6 +61,7 @@ class _Sighting(NamedTuple):
 class _Line:
     batches: list[object] = field(default_factory=list)
     sightings: list[_Sighting] = field(default_factory=list)
+    is_followed: bool = False  # Then a copy of a kept tensor has been known by its mark.
 
 
 def is_renumbered(rows: Layout) -> bool:
@@ -101,7 +102,7 @@ def watch_rows(rows: Layout, tensor: Tensor) -> None:
 def watch_lookup(rows: NodeLayout, lookup: Lookup) -> None:
     """Note a lookup in a step on a batch with these `rows`."""
     target, dim, index = lookup
-    if rows.length in MARKS.bounds(index) and (name := _in_graph_order(rows, target, dim)):
+    if MARKS.are_positions(index) and (name := _in_graph_order(rows, target, dim)):
         raise _out_of_order(name, "is indexed by the batch's edges, pairs or rows")
     is_counting = type(index) is Tensor and index.shape == (rows.length,) and rows.length < rows.graph.num_nodes
     if is_counting and _is_trained(target) and is_identity(index) and (name := _in_graph_order(rows, target, dim)):
@@ -204,6 +205,7 @@ def _seems_fixed(rows: NodeLayout, index: Any) -> bool:
     """For an index of unknown origin. Each line is watched for its first few batches."""
     key = callsite(), rows.graph, rows.seeds, torch.is_grad_enabled()
     line = rows.grid.run.watched_lines.setdefault(key, _Line())
+    line.is_followed |= MARKS.is_following
     if len(line.batches) > _WATCHED_BATCHES:
         line.sightings.clear()
         return False
@@ -218,6 +220,8 @@ def _seems_fixed(rows: NodeLayout, index: Any) -> bool:
     if rows.partition.is_whole and any(_is_all_of(split, rows, _ids_at(rows, distinct)) for split in _splits(rows)):
         return False  # They are where the batch has put a split.
     if len(distinct) > _FEW and _has_known_ids(rows, distinct):
+        return True
+    if len(distinct) > _FEW and not line.is_followed and _is_copy_of_kept(distinct):
         return True
     for earlier in line.sightings:
         if (
@@ -293,9 +297,6 @@ def _has_known_ids(rows: NodeLayout, ids: Tensor) -> bool:
     below = torch.arange(int(ids[-1]) + 1, device="cpu")
     sets = [_are_in(split, rows, below) for split in _splits(rows)]
     lists = list(_kept_lists(rows.graph.num_nodes))
-    copies = (tensor for tensor, mark in MARKS.tensors.items() if mark.selects and _is_vector(tensor, len(ids)))
-    if any(torch.equal(tensor.cpu().long().unique(), ids) for tensor in copies):
-        return True
     if any(torch.equal(listed, ids) for listed in lists):
         return True
     sets += [torch.isin(below, listed) for listed in lists]
@@ -309,6 +310,12 @@ def _kept_lists(num_nodes: int) -> Iterator[Tensor]:
         size = sequence.size if isinstance(sequence, np.ndarray) else len(sequence)
         if mark.selects and size <= num_nodes and (listed := _positions(sequence, num_nodes)) is not None:
             yield listed.unique()
+
+
+def _is_copy_of_kept(ids: Tensor) -> bool:
+    """As `module.test_idx.to(device)` is in a callback."""
+    kept = [tensor for tensor, mark in MARKS.tensors.items() if mark.selects and _is_vector(tensor, len(ids))]
+    return any(torch.equal(tensor.cpu().long().unique(), ids) for tensor in kept)
 
 
 def _is_vector(tensor: Tensor, length: int) -> bool:

@@ -35,7 +35,7 @@ def kept_by(owners: Mapping[str, object]) -> Iterator[tuple[str, object]]:
 
 
 def _is_list_of_ids(value: object) -> bool:
-    return isinstance(value, list | range) and bool(value) and isinstance(value[0], int | np.integer)
+    return isinstance(value, list | range) and bool(value) and issubclass(type(value[0]), int | np.integer)
 
 
 def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:

@@ -24,15 +24,18 @@ class Mark(NamedTuple):
 
 @dataclass
 class Marks:
-    """
+    """Those of the current run.
+
     Attributes:
         tensors: Those that follow the graph.
         sequences: Lists and arrays that do, by their `id`.
         memories: The marks of those arrays by their address, since `torch.from_numpy` cannot be seen.
-        positions: Tensors that name a batch's rows, with the numbers of rows that they may be meant for.
+        positions: Tensors that name a batch's rows.
         gathered: Ordinary tensors in a batch's order, with its layout.
+        ids: Parts of what may be `batch.n_id`.
         restored: Sharded tensors that were written by id, as in `out[batch.n_id] = h`, and so left the batch's order.
         restoring_lines: The user's lines that use those. A step that is not followed knows them by this.
+        is_following: Whether a step is running whose torch calls are followed.
     """
 
     tensors: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
@@ -40,12 +43,17 @@ class Marks:
     memories: dict[int, Mark] = field(default_factory=dict)
     positions: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     gathered: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    ids: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     restored: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     restoring_lines: set[Callsite] = field(default_factory=set)
+    is_following: bool = False
 
     def keep(self, kept: Iterable[tuple[str, object]]) -> None:
         self.sequences.clear()
         self.memories.clear()
+        self.add(kept)
+
+    def add(self, kept: Iterable[tuple[str, object]]) -> None:
         for name, value in kept:
             if isinstance(value, Tensor) and not isinstance(value, ShardedTensor):
                 self.tensors[value] = Mark(name, not value.is_floating_point(), True)
@@ -57,7 +65,9 @@ class Marks:
                 self.sequences[id(value)] = value, Mark(name, True, True)
 
     def clear(self) -> None:
-        for table in vars(self).values():
+        self.keep(())
+        self.restoring_lines.clear()
+        for table in (self.tensors, self.positions, self.gathered, self.ids, self.restored):
             table.clear()
 
     def forget(self, tensor: Tensor) -> None:
@@ -75,16 +85,21 @@ class Marks:
             return self.memories.get(value.data_ptr())
         if isinstance(value, Tensor):
             return self.tensors.get(value)
+        if isinstance(value, np.ndarray) and id(value) not in self.sequences:
+            return self._of_view(value)
         return self.sequences.get(id(value), (None, None))[1]
 
-    def bounds(self, index: object) -> frozenset[int]:
-        """If its values name a batch's rows, as those of `edge_index` do: how many rows each type at its ends has."""
-        if not isinstance(index, Tensor):
-            return frozenset()
-        if isinstance(index, ShardedTensor) and (bound := index.cache.get(BELOW)) is not None:
-            of_ends = (index.cache.get(BELOW, end) for end in (0, 1))
-            return frozenset([bound, *filter(None, of_ends)])
-        return self.positions.get(index, frozenset())
+    def _of_view(self, array: np.ndarray) -> Mark | None:
+        if not isinstance(array.base, Tensor):
+            return self.of(array.base)
+        memory = array.base.untyped_storage()
+        return next((mark for tensor, mark in self.tensors.items() if _is_in(memory, tensor)), None)
+
+    def are_positions(self, index: object) -> bool:
+        """Whether its values name the batch's rows, as those of `edge_index` do."""
+        if isinstance(index, ShardedTensor) and index.cache.get(BELOW) is not None:
+            return True
+        return isinstance(index, Tensor) and index in self.positions
 
     def order_of(self, value: object) -> Layout | None:
         """The rows that its first dim follows."""
@@ -93,6 +108,10 @@ class Marks:
         if isinstance(value, ShardedTensor):
             return value.rows if value.row_dim == 0 else None
         return self.gathered.get(value)
+
+
+def _is_in(memory: torch.UntypedStorage, tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and torch._C._has_storage(tensor) and tensor.untyped_storage() is memory
 
 
 MARKS = Marks()

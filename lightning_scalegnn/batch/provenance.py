@@ -51,14 +51,15 @@ class Provenance:
         self._owners = owners
         self._steps: Counter[Hashable] = Counter()
         self._scratch: set[str] = set()  # the names of what steps and their hooks make for themselves
-        self._is_marked = False  # for the coming step
+        self._before_hooks: dict[str, object] = {}  # what was kept when the coming step's batch arrived
 
     def before_hooks(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> None:
         """What a hook such as `on_train_batch_start` makes for this batch was not there before it."""
         renumbered = _renumbered(layouts)
-        self._is_marked = bool(renumbered) and self._steps[_kind(stage, renumbered)] in _FOLLOWED_STEPS
-        if self._is_marked:
-            self._mark()
+        self._before_hooks = {}
+        if renumbered and self._steps[_kind(stage, renumbered)] in _FOLLOWED_STEPS:
+            self._before_hooks = dict(kept := self._kept())
+            MARKS.keep(kept)
 
     def step(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> AbstractContextManager[object]:
         if not (renumbered := _renumbered(layouts)):
@@ -68,20 +69,35 @@ class Provenance:
         self._steps[kind] += 1
         return self._followed(renumbered) if number in _FOLLOWED_STEPS else nullcontext()
 
-    @contextmanager
-    def _followed(self, renumbered: Sequence[NodeLayout]) -> Iterator[None]:
-        if not self._is_marked:
-            self._mark()
-        self._is_marked = False
-        with _Following(renumbered):
-            yield
-        self._scratch.update(name for name, value in kept_by(self._owners) if _is_unmarked(value))
-
-    def _mark(self) -> None:
-        MARKS.keep((name, value) for name, value in kept_by(self._owners) if name not in self._scratch)
-
     def close(self) -> None:
         MARKS.clear()
+
+    @contextmanager
+    def _followed(self, renumbered: Sequence[NodeLayout]) -> Iterator[None]:
+        if self._before_hooks:
+            MARKS.add((name, value) for name, value in self._kept() if not self._is_drawn(name, value))
+        else:
+            MARKS.keep(self._kept())
+        self._before_hooks = {}
+        MARKS.is_following = True
+        try:
+            with _Following(renumbered):
+                yield
+        finally:
+            MARKS.is_following = False
+        self._scratch.update(name for name, value in kept_by(self._owners) if _is_unmarked(value))
+
+    def _kept(self) -> list[tuple[str, object]]:
+        return [(name, value) for name, value in kept_by(self._owners) if name not in self._scratch]
+
+    def _is_drawn(self, name: str, value: object) -> bool:
+        """Whether a hook has made this index or mask, rather than moved or copied it."""
+        earlier = self._before_hooks.get(name)
+        if value is earlier or (isinstance(value, Tensor) and value.is_floating_point()):
+            return False
+        if type(value) is not Tensor or type(earlier) is not Tensor or value.layout != torch.strided:
+            return True
+        return not torch.equal(value.cpu(), earlier.cpu())
 
 
 def _renumbered(layouts: Sequence[NodeLayout]) -> list[NodeLayout]:

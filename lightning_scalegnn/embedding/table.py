@@ -60,6 +60,8 @@ class Table:
         mirror.update(self.mirrors)
         (grid, nodes, _), length, like = self.batch(), self.rows.length, self.batch().like()
         found = next((n for n in nodes if n.length == length and _is_laid_out_as_a_table(n)), None)
+        if any(n.graph.num_nodes == length and not n.partition.is_in_id_order for n in nodes):
+            found = None  # The table may be of that type, whose rows the batch has numbered anew.
         layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
         is_spread = grid.replica.members != self.rows.group.members
         if is_spread:

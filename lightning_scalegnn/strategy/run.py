@@ -89,9 +89,8 @@ class Run:
         tensors = self.tensors if options.shard_tensors else None
         self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report, tensors)
         self._undo.callback(self.batches.forget_graphs)
-        self._provenance = Provenance(
-            {"self": module, "datamodule": datamodule, "callbacks": vars(trainer)["callbacks"]}
-        )
+        owners = {"self": module, "datamodule": datamodule, "callbacks": vars(trainer)["callbacks"]}
+        self._provenance = Provenance(owners)
         self._undo.callback(self._provenance.close)
         self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)

@@ -15,7 +15,7 @@ def function_at(site: Callsite) -> ast.FunctionDef | None:
     found = None
     for node in ast.walk(tree):  # from the outside in
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found = node if first <= site.lineno <= (node.end_lineno or first) else found
     return found
 

@@ -1,16 +1,21 @@
 """What follows the graph's numbering names other nodes in a renumbered batch, and is refused at the first step."""
 
 import inspect
+import pickle
 import re
+import weakref
+from functools import partial
 from types import SimpleNamespace
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch.testing import assert_close
-from torch_geometric.utils import dropout_edge, index_to_mask, to_torch_csr_tensor
+from torch_geometric.data import InMemoryDataset
+from torch_geometric.utils import dropout_edge, index_to_mask, scatter, subgraph, to_torch_csr_tensor
 
 from lightning_scalegnn import ScaleGNNDataModule, check
 from lightning_scalegnn.batch.fixed_indices import FixedIndexError
@@ -33,6 +38,52 @@ NESTED = SimpleNamespace(splits={"train": [IDS]})
 HALVES = [torch.nn.Parameter(torch.rand(33, graphs.FEATURES)) for _ in range(2)]
 ADJACENCY = to_torch_csr_tensor(GRAPH.edge_index, size=66).to_sparse_coo()
 CONV, LINEAR = gnn.GCNConv(graphs.FEATURES, 2), torch.nn.Linear(graphs.FEATURES, graphs.FEATURES)
+
+TABLE, NEGATIVES = torch.nn.Embedding(66, 2), IDS[:4].view(2, 2).clone()
+FEATURES, LABELS, HISTORY = GRAPH.x.numpy().copy(), GRAPH.y.numpy().copy(), torch.rand(66, graphs.FEATURES)
+DRAWN, NOISE = torch.zeros(9, dtype=torch.long), torch.rand(66, 1)
+DATASET = InMemoryDataset()
+DATASET.data, DATASET.slices = DATASET.collate([graphs.directed(66)])
+
+
+class Config:
+    ids = IDS.clone()
+
+
+class Slotted:
+    __slots__ = ("ids", "unset")
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+SLOTTED = Slotted()
+SLOTTED.ids = IDS.clone()
+ODD = [weakref.proxy(Config()), np.arange(5, dtype=np.uint32), range(10**12), torch.nn.LazyLinear(2)]
+
+
+def swish(h):
+    return h * h.sigmoid()
+
+
+def along_edges(x, edge_index):
+    return x[edge_index[0]]
+
+
+GATHERING, ALONG_EDGES = torch.jit.script(swish), torch.jit.script(along_edges)
+
+
+def put_back(batch, empty=torch.empty_like, convert=lambda tensor: tensor):
+    rows = convert(batch.x)
+    whole = empty(rows)
+    whole[convert(batch.n_id)] = rows
+    doubled = 2 * whole
+    assert_close(torch.as_tensor(doubled[ARRAY]).tolist(), (2 * GRAPH.x[IDS]).tolist())
+
+
+def by_history(batch):
+    HISTORY.index_copy_(0, batch.n_id, batch.x)
+    assert_close(HISTORY[batch.n_id].tolist(), batch.x.tolist())
 
 
 def by_scratch(batch):
@@ -80,6 +131,22 @@ FIXED = {
     "reordered, kept edges": (REORDERED, lambda b: CONV(b.x, GRAPH.edge_index)),
     "reordered, a kept matrix": (REORDERED, lambda b: torch.sparse.mm(ADJACENCY, b.x)),
     "reordered, a kept matrix in a layer": (REORDERED, lambda b: CONV(b.x, ADJACENCY)),
+    "a class's attribute": (SAMPLES, lambda b: b.x[Config.ids[:2]]),
+    "a slot": (SAMPLES, lambda b: b.x[SLOTTED.ids[:2]]),
+    "a data set's labels": (HOPS, lambda b: DATASET[0].y[: b.batch_size]),
+    "negatives after the batch's edges": (SAMPLES, lambda b: torch.cat([b.edge_index, NEGATIVES], 1)),
+    "labels at a mask's rows": (SAMPLES, lambda b: GRAPH.y[b.train_mask.nonzero().view(-1)]),
+    "a table at the rows' numbers": (SAMPLES, lambda b: TABLE(torch.arange(b.num_nodes))),
+    "a table's first rows": (SAMPLES, lambda b: TABLE.weight[: b.num_nodes]),
+    "features from an array": (SAMPLES, lambda b: CONV(torch.tensor(FEATURES), b.edge_index)),
+    "the kept graph's output": (SAMPLES, lambda b: CONV(GRAPH.x, GRAPH.edge_index)[b.edge_index[0]]),
+    "labels from an array": (REORDERED, lambda b: F.cross_entropy(b.x, torch.from_numpy(LABELS))),
+    "an output as an array": (SAMPLES, lambda b: b.x.numpy().argmax(1)[ARRAY]),
+    "an array under a kept mask": (REORDERED, lambda b: (b.x.numpy() > 0)[GRAPH.val_mask.numpy()]),
+    "a gathered output": (REORDERED, lambda b: GATHERING(b.x).log_softmax(1)[IDS]),
+    "a gathered output and kept labels": (REORDERED, lambda b: F.cross_entropy(GATHERING(b.x), GRAPH.y)),
+    "kept edges in a script": (REORDERED, lambda b: ALONG_EDGES(b.x, GRAPH.edge_index)),
+    "kept features in a script": (SAMPLES, lambda b: ALONG_EDGES(GRAPH.x, b.edge_index)),
 }
 HARMLESS = {
     "whole graph": ({}, lambda b: (b.x[IDS], b.x * WEIGHTS, CONV(GRAPH.x, b.edge_index))),
@@ -105,6 +172,20 @@ HARMLESS = {
     "reordered, scores for all nodes": (REORDERED, lambda b: b.x[: b.batch_size] @ GRAPH.x.T),
     "reordered, computed": (REORDERED, lambda b: b.x[b.val_mask.numpy()]),
     "seeds that stay in place": (REORDERED | {"input_train_nodes": FIRST}, lambda b: (b.x[FIRST], b.x * WEIGHTS)),
+    "rows put back": (REORDERED, put_back),
+    "rows put back in an array": (REORDERED, lambda b: put_back(b, np.empty_like, lambda tensor: tensor.numpy())),
+    "rows scattered back": (REORDERED, lambda b: scatter(b.x, b.n_id, 0, 66).relu()[GRAPH.val_mask]),
+    "the inverse order": (REORDERED, lambda b: (b.x[b.n_id.argsort()[IDS]], b.n_id.numpy().argsort()[ARRAY])),
+    "a history": (REORDERED, by_history),
+    "the kept graph's subgraph": (REORDERED, lambda b: subgraph(b.n_id, GRAPH.edge_index, None, True, 66)),
+    "a mask of the seeds' ids": (REORDERED, lambda b: GRAPH.y[index_to_mask(b.n_id[:9], 66).nonzero()]),
+    "a buffer that is drawn again": (SAMPLES, lambda b: b.x[DRAWN.random_(b.num_nodes)]),
+    "a buffer as `out`": (SAMPLES, lambda b: b.x[torch.randint(b.num_nodes, (9,), out=DRAWN)]),
+    "a buffer of noise": (REORDERED, lambda b: b.x + NOISE.normal_()),
+    "distances to all nodes": (REORDERED, lambda b: torch.cdist(b.x, GRAPH.x)),
+    "lazy layers": (SAMPLES, lambda b: torch.nn.LazyBatchNorm1d()(torch.nn.LazyLinear(2)(b.x))),
+    "tensors without values": (SAMPLES, lambda b: GRAPH.x.to("meta")[GRAPH.y.to("meta")]),
+    "odd things that are kept": (SAMPLES, lambda b: (ODD, b.x[torch.randperm(b.num_nodes)[:9]])),
 }
 
 
@@ -151,6 +232,17 @@ def test_what_a_step_builds_for_itself_works(grid):
 
 def test_an_index_that_is_kept_out_of_sight_is_refused_when_it_comes_again():
     assert on_ranks((1, 1, 1), refusal, SAMPLES, lambda b: b.x[IDS], {})[0][0] == 1
+
+
+def test_an_array_in_the_batchs_order_computes_and_is_saved_as_any_other():
+    def run(grid):
+        batch = next(steps(grid, REORDERED)).data()
+        got, expected = batch.x.numpy(), GRAPH.x.numpy()[batch.n_id.tolist()]
+        for use in (np.mean, np.argmax, np.unique, repr, lambda a: a[3, 2], lambda a: pickle.loads(pickle.dumps(a))):
+            assert np.array_equal(use(got), use(expected))
+        assert type(got.mean()) is np.float32 and type(pickle.loads(pickle.dumps(got))) is np.ndarray
+
+    on_ranks((1, 1, 1), run)
 
 
 def test_the_function_that_pyg_wraps_has_its_rule():
@@ -215,6 +307,94 @@ def test_a_single_batch_of_exact_evaluation_logs_nothing():
         return trainer.callback_metrics
 
     assert ranks.run(1, run) == [{}]
+
+
+class Scores(L.Callback):
+    def __init__(self, convert):
+        self.ids, self.convert = CHOSEN.clone(), convert
+
+    def on_test_batch_end(self, trainer, module, outputs, batch, *_):
+        self.convert(module(batch))[self.ids]
+
+
+@pytest.mark.parametrize("convert", [lambda out: out, lambda out: out.cpu().numpy()])
+def test_a_callbacks_own_index_is_refused(convert):
+    def run():
+        trainer = trainer_on((1, 1, 1), callbacks=[Scores(convert)])
+        with pytest.raises(FixedIndexError, match=r"`callbacks\[0\]\.ids`"):
+            trainer.test(Classifier(), ScaleGNNDataModule(graphs.directed(), **HOPS), verbose=False)
+
+    ranks.run(1, run)
+
+
+def test_a_copy_of_the_modules_index_is_refused_in_a_callback():
+    def run():
+        module = Classifier()
+        module.ids = CHOSEN.clone()
+        score = L.pytorch.callbacks.LambdaCallback(
+            on_test_batch_end=lambda trainer, module, _, batch, *__: module(batch)[module.ids.clone()]
+        )
+        with pytest.raises(FixedIndexError, match="a fixed index"):
+            trainer_on((1, 1, 1), callbacks=[score]).test(module, ScaleGNNDataModule(graphs.directed(), **HOPS))
+
+    ranks.run(1, run)
+
+
+class PreparesInAHook(Classifier):
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare, self.index = prepare, IDS.clone()
+
+    def on_train_batch_start(self, batch, _):
+        self.index = self.prepare(self, batch)
+
+    def training_step(self, batch, _):
+        return F.cross_entropy(self(batch)[self.index], batch.y[self.index])
+
+
+class RemembersItsOutput(Classifier):
+    last = 0
+
+    def training_step(self, batch, _):
+        out = self(batch)
+        loss = F.mse_loss(out, torch.ones_like(out) + self.last)
+        self.last = torch.tensor(out.tolist())
+        return loss
+
+
+def test_what_a_hook_or_an_earlier_step_made_for_the_batch_is_not_kept():
+    def weights(grid, build, loading):
+        torch.manual_seed(0)
+        trainer_on(grid, limit_val_batches=0).fit(module := build(), ScaleGNNDataModule(graphs.directed(), **loading))
+        return module.state_dict()
+
+    def run():
+        selecting = partial(PreparesInAHook, lambda self, batch: torch.tensor(batch.y.tolist()) > 1)
+        for build, loading in ((selecting, SAMPLES), (RemembersItsOutput, REORDERED)):
+            assert_close(weights((1, 1, 1), build, loading), weights(None, build, loading), atol=1e-4, rtol=1e-4)
+        with pytest.raises(FixedIndexError, match=r"`self\.index`"):
+            weights((1, 1, 1), partial(PreparesInAHook, lambda self, batch: self.index.clone()), SAMPLES)
+
+    ranks.run(1, run)
+
+
+class TwoTables(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items, self.conv = torch.nn.Embedding(67, 4), torch.nn.Embedding(67, 4), gnn.SAGEConv(4, 2)
+
+    def test_step(self, batch, _):
+        self.conv((self.items(batch["item"].n_id), self.users.weight), batch["rev_buys"].edge_index)
+
+
+def test_a_table_is_not_taken_for_that_of_another_type_with_as_many_nodes():
+    def run():
+        data = graphs.shop()
+        data["item"].x = torch.zeros(67, 4)
+        with pytest.raises(FixedIndexError, match="a table"):
+            trainer_on((1, 1, 1)).test(TwoTables(), ScaleGNNDataModule(data, **REORDERED), verbose=False)
+
+    ranks.run(1, run)
 
 
 def test_the_check_fails_and_names_the_line():

@@ -104,6 +104,33 @@ def test_a_collective_that_would_count_a_replica_twice_is_refused():
     assert ranks.run(2, run) == [2, 2]
 
 
+def divided_after(value):
+    size = dist.get_world_size()
+    dist.all_reduce(value)
+    value /= size
+
+
+def divided_before(value):
+    dist.all_reduce(value.div_(dist.get_world_size()))
+
+
+def divides_another(value):
+    other = value.clone()
+    if dist.get_world_size() > 1:
+        dist.all_reduce(value)
+    other /= dist.get_world_size()
+
+
+def test_a_sum_that_is_divided_by_the_number_of_processes_is_a_mean():
+    def run():
+        with pytest.raises(RuntimeError, match="2 times"):
+            fit(Calls(divides_another), (2, 1, 1))
+        means = (divided_after, divided_before)
+        return [fit(Calls(mean), (2, 1, 1), max_steps=1, limit_val_batches=0).value.tolist() for mean in means]
+
+    assert ranks.run(2, run) == [[[1, 1]] * 2] * 2
+
+
 def test_other_collectives_of_a_modules_own_work():
     def run():
         own = dist.new_group()
@@ -167,6 +194,15 @@ class SplitsByReplica(SplitsByRank):
         return files[place["rank"] :: place["num_replicas"]]
 
 
+class SeedsByRank(Classifier):
+    def train_dataloader(self):
+        if self.global_rank == 0:
+            print(f"rank {self.global_rank} of {self.trainer.world_size}")
+        files, generator = [graphs.directed(seed=seed) for seed in range(4)], torch.Generator()
+        generator.manual_seed(self.global_rank)
+        return DataLoader(files, None, True, num_workers=0 // self.trainer.num_devices, generator=generator)
+
+
 def test_data_that_is_split_by_process_is_refused_where_ranks_share_a_batch():
     def steps(module, grid, *loaders):
         trainer = trainer_on(grid, max_epochs=1, limit_val_batches=0, use_distributed_sampler=False)
@@ -180,9 +216,9 @@ def test_data_that_is_split_by_process_is_refused_where_ranks_share_a_batch():
         ]:
             with pytest.raises(ValueError, match=f"py:{function.__code__.co_firstlineno} splits the data by rank"):
                 steps(module, (2, 1, 1), *loaders)
-        return steps(SplitsByRank(), (1, 1, 1)), steps(SplitsByReplica(), (2, 1, 1))
+        return steps(SplitsByRank(), (1, 1, 1)), steps(SplitsByReplica(), (2, 1, 1)), steps(SeedsByRank(), (2, 1, 1))
 
-    assert ranks.run(2, run) == [(2, 4)] * 2
+    assert ranks.run(2, run) == [(2, 4, 4)] * 2
 
 
 def test_each_process_writes_a_profile_of_its_own(tmp_path):
