@@ -70,9 +70,8 @@ def is_renumbered(rows: Layout) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Others may raise an error when they are asked for their shape, or compared."""
-    if isinstance(tensor, ShardedTensor):
-        return True
-    return not (is_lazy(tensor) or tensor.is_nested or tensor.is_meta)
+    with torch._C.DisableTorchFunction():
+        return not (is_lazy(tensor) or tensor.is_nested or tensor.is_meta)
 
 
 def is_identity(index: Tensor) -> bool:
