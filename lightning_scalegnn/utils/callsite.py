@@ -11,6 +11,7 @@ _LIBRARIES = frozenset(
     | sys.stdlib_module_names
 )
 _TRAINERS = frozenset({"lightning", "pytorch_lightning"})
+_GENERATED = "<eval_with_key>"  # the file of code that `torch.fx` writes, as for `to_hetero`
 _OWNERS: dict[str, str] = {}  # by module, since every collective asks about each frame of its stack
 
 
@@ -42,7 +43,7 @@ def callsite() -> Callsite:
     while frame is not None:
         if (owner := _OWNERS.get(module := frame.f_globals.get("__name__", ""))) is None:
             owner = _OWNERS[module] = _owner(module)
-        if owner != "library":
+        if owner != "library" and not frame.f_code.co_filename.startswith(_GENERATED):
             inner = frame if owner == "user" else inner
             return Callsite(inner.f_code.co_filename, inner.f_lineno)
         inner, frame = frame, frame.f_back

@@ -397,6 +397,25 @@ def test_a_table_is_not_taken_for_that_of_another_type_with_as_many_nodes():
     ranks.run(1, run)
 
 
+class Typed(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.users = torch.nn.Embedding(67, 4)
+        self.net = gnn.to_hetero(gnn.GraphSAGE(-1, 4, 1), graphs.shop().metadata())
+
+    def test_step(self, batch, _):
+        self.net(batch.x_dict | {"user": self.users.weight}, batch.edge_index_dict)
+
+
+def test_a_refusal_inside_to_hetero_names_the_users_line():
+    def run():
+        line = Typed.test_step.__code__.co_firstlineno + 1
+        with pytest.raises(FixedIndexError, match=rf"test_fixed_indices\.py:{line}, .*a table"):
+            trainer_on((1, 1, 1)).test(Typed(), ScaleGNNDataModule(graphs.shop(), **REORDERED), verbose=False)
+
+    ranks.run(1, run)
+
+
 def test_the_check_fails_and_names_the_line():
     report = check(KeepsItsSplit(), ScaleGNNDataModule(graphs.directed(), 30), (1, 1, 1))
     line = f"{__file__}:{inspect.getsourcelines(KeepsItsSplit.training_step)[1] + 1}"
