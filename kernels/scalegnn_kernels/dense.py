@@ -60,12 +60,15 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = F
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         return _multiply(x, weight.t(), bias, None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        if grad is None:
+            return None, None, None
         x, weight = ctx.saved_tensors
         grad_x = None if weight is None else linear(grad, weight.t())
         grad_weight = None if x is None else _weight_gradient(grad, x)

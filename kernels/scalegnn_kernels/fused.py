@@ -91,6 +91,7 @@ def _check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: to
 class _RowPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
         *vectors, residual, stages = operands
         out, statistics = _forward(x, vectors, residual, stages)
         ctx.stages, ctx.dtype = stages, x.dtype
@@ -100,7 +101,9 @@ class _RowPass(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         needed, stages = list(ctx.needs_input_grad[:4]), ctx.stages
         gradients: Gradients = [None] * 4
         if any(needed):

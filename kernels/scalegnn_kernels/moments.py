@@ -35,13 +35,18 @@ def column_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
         mean, m2 = _moments(x)
         ctx.save_for_backward(x, mean)
         return mean, m2
 
     @staticmethod
-    def backward(ctx: Any, grad_mean: Tensor, grad_m2: Tensor) -> Tensor:
+    def backward(ctx: Any, grad_mean: Tensor | None, grad_m2: Tensor | None) -> Tensor | None:
+        if grad_mean is None and grad_m2 is None:
+            return None
         x, mean = ctx.saved_tensors
+        grad_mean = torch.zeros_like(mean) if grad_mean is None else grad_mean
+        grad_m2 = torch.zeros_like(mean) if grad_m2 is None else grad_m2
         return row_pass(x, bias=-mean, weight=2 * grad_m2, shift=grad_mean / max(len(x), 1))
 
 

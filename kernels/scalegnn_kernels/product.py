@@ -78,6 +78,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Csr, values: Tensor | None, dense: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         if ctx.needs_input_grad[1]:
             ctx.matrix = matrix.with_values(None)
             ctx.save_for_backward(values, dense)
@@ -86,7 +87,9 @@ class _Product(torch.autograd.Function):
         return _multiply(matrix, dense)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, Tensor | None]:
+        if grad is None:
+            return None, None, None
         matrix, grad_values = ctx.matrix, None
         if ctx.needs_input_grad[1]:
             values, dense = ctx.saved_tensors
@@ -100,11 +103,14 @@ class _SomeRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, matrix: Csr, dense: Tensor, rows: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.matrix, ctx.rows = matrix, rows
         return _multiply(matrix, dense, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, None]:
+        if grad is None:
+            return None, None, None
         matrix, rows = ctx.matrix.t(), ctx.rows
         grad = grad.new_zeros(matrix.num_cols, grad.size(1)).index_add_(0, rows, grad)
         if torch.is_grad_enabled():
@@ -118,12 +124,15 @@ class _EntryDots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.pattern = pattern
         ctx.save_for_backward(left, right)
         return entry_dots(pattern, left, right)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, Tensor | None]:
+        if grad is None:
+            return None, None, None
         left, right = ctx.saved_tensors
         matrix = ctx.pattern.matrix(grad)
         grad_left = spmm(matrix, right) if ctx.needs_input_grad[1] else None

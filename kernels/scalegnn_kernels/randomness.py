@@ -78,11 +78,14 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.mask = (p, seed, keys)
         return _drop(x, p, seed, keys)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
         return _Dropout.apply(grad, *ctx.mask), None, None, None
 
 

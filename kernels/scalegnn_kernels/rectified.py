@@ -28,6 +28,7 @@ def sums(indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool = Tru
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(indptr, first, second)
         out = empty((len(indptr) - 1, *first.shape[1:]), first.dtype, first.device)
         if needs_values:
@@ -35,10 +36,13 @@ class _Sums(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None, Tensor | None, None]:
+        if grad is None:
+            return None, None, None, None
         indptr, first, second = ctx.saved_tensors
         if torch.is_grad_enabled():
-            out = grad.repeat_interleave(indptr.diff(), 0).masked_fill(first + second <= 0, 0)
+            # As torch's ReLU, which gives its input a second derivative of zeros, not `None`.
+            out = torch.ops.aten.threshold_backward(grad.repeat_interleave(indptr.diff(), 0), first + second, 0)
         else:
             out = empty(first.shape, first.dtype, first.device)
             _launch(_spread, indptr, first, second, grad, out)

@@ -19,11 +19,14 @@ Map = Callable[[Tensor], Tensor]
 class _LinearMap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, apply: Map, adjoint: Map) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.maps = adjoint, apply
         return apply(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         return linear_map(grad, *ctx.maps), None, None
 
 

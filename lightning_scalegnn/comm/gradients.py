@@ -13,11 +13,14 @@ from lightning_scalegnn.paging import loaded
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, grid: Grid) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.grid, ctx.leaf = grid, tensor if tensor.is_leaf else None
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
         replica, grad = ctx.grid.replica, loaded(grad)
         # A graph of this backward must have the finished sum.
         if id(ctx.leaf) in ctx.grid.run.deferred_parameters and not torch.is_grad_enabled():

@@ -43,6 +43,7 @@ def of_block(matrix: Csr, sources: Tensor, which: Extreme, targets: Side | None 
 class _Maxima(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sources: Tensor, matrix: Csr, targets: Side) -> Tensor:
+        ctx.set_materialize_grads(False)
         top = _largest_along(targets, row_maxima(matrix, sources))
         top.masked_fill_((targets.reduce(matrix.indptr.diff()) == 0)[:, None], 0)
         ctx.matrix, ctx.targets = matrix, targets
@@ -50,7 +51,9 @@ class _Maxima(torch.autograd.Function):
         return top
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         matrix, targets = ctx.matrix, ctx.targets
         sources, top = (tensor.detach() for tensor in ctx.saved_tensors)
         tops = targets.gather(top)

@@ -122,9 +122,13 @@ class _ProductThenLinear(torch.autograd.Function):
         weight, *sums = ctx.saved_tensors
         wants_h, wants_weight = ctx.needs_input_grad[:2]
         block, timed = ctx.block, ctx.block.grid.run.phases.timed
-        grad = weight.new_zeros(len(sums[0]), len(weight)) if grad is None else grad
-        if torch.is_grad_enabled() or any(extra is not None for extra in grad_sums):
+        has_extras = any(extra is not None for extra in grad_sums)
+        if grad is None and not has_extras:
+            return None, None, None, None
+        if grad is None or has_extras or torch.is_grad_enabled():
             extras = [torch.zeros_like(s) if g is None else g for s, g in zip(sums, grad_sums, strict=True)]
+            if grad is None:
+                return multiply(block.t(), torch.cat(extras, 1)) if wants_h else None, None, None, None
             grad_h = multiply(block.t(), grad @ weight + torch.cat(extras, 1)) if wants_h else None
             return grad_h, grad.t() @ torch.cat(sums, 1), None, None
         grad_weight: list[Tensor] = []

@@ -103,12 +103,15 @@ def _whole(tensor: Paged) -> Tensor:
 class _Page(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, offloader: Offloader, *made_from: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*made_from)
         ctx.is_leaf = tensor.is_leaf
         return Paged(offloader.keep(tensor.detach()), offloader)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         others = [None for _ in ctx.saved_tensors]  # Reading them raises after a write.
         return _unshared(loaded(grad), ctx.is_leaf), None, *others
 
@@ -116,11 +119,14 @@ class _Page(torch.autograd.Function):
 class _Load(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Paged) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.offloader, ctx.is_leaf = tensor.offloader, tensor.is_leaf
         return _whole(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
         return _unshared(paged(grad, ctx.offloader), ctx.is_leaf)
 
 

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.paging.chunks import Placing, add_widely, in_chunks
+from lightning_scalegnn.paging.derivatives import RowFunction, Tensors, connected, pull_back, without_rows
 from lightning_scalegnn.paging.offloader import Offloader
 from lightning_scalegnn.paging.paged import backing, loaded, paged
-
-_RowFunction = Callable[..., Sequence[Tensor | None]]
 
 
 class _Map(NamedTuple):
     """A result that does not run over the rows is a sum over them."""
 
-    function: _RowFunction
+    function: RowFunction
     operands_by_row: list[bool]
     results_by_row: list[bool]
     row_bytes: int
     is_gradient: bool = False
+    known: Tensors | None = None  # the results, if only their history is missing
 
 
 def map_rows(
@@ -50,9 +50,12 @@ def map_rows(
 class _MapRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, offloader: Offloader, work: _Map, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.offloader, ctx.work = offloader, work
+        ctx.offloader, ctx.work = offloader, work._replace(known=None)
         ctx.save_for_backward(*operands)
-        function, operands_by_row, results_by_row, row_bytes, is_gradient = work
+        ctx.set_materialize_grads(False)
+        function, operands_by_row, results_by_row, row_bytes, is_gradient, known = work
+        if known is not None:
+            return tuple(known)
         dims = [0 if by_row and t is not None else None for t, by_row in zip(operands, operands_by_row, strict=True)]
         placings: list[Placing] = [0 if by_row else add_widely for by_row in results_by_row]
         with torch._C._DisableAutocast():
@@ -60,29 +63,25 @@ class _MapRows(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         """The gradients are such a map themselves, so they can be differentiated again."""
-        work, needed = ctx.work, ctx.needs_input_grad[2:]
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        offloader, work, needed = ctx.offloader, ctx.work, ctx.needs_input_grad[2:]
         by_row = [*work.operands_by_row, *work.results_by_row]
         function, is_last = partial(pull_back, work.function, needed), not torch.is_grad_enabled()
         pullback = _Map(function, by_row, work.operands_by_row, work.row_bytes, is_gradient=is_last)
-        found = _MapRows.apply(ctx.offloader, pullback, *ctx.saved_tensors, *grads)
+        operands = [*ctx.saved_tensors, *grads]
+        with torch.no_grad():
+            found = _MapRows.apply(offloader, pullback, *operands)
+
+        def attach(known: Tensors, inputs: Tensors) -> Tensors:
+            own = partial(pull_back, work.function, [value is not None for value in known])
+            return _MapRows.apply(offloader, pullback._replace(function=own, known=known), *inputs)
+
         if is_last:  # Autograd copies a gradient that is passed on only if it is the same object.
             found = [next((grad for grad in grads if g is not None and backing(g) is backing(grad)), g) for g in found]
+        else:
+            placed = [t if is_cut else loaded(t) for t, is_cut in zip(operands, by_row, strict=True)]
+            found = connected(found, operands, function, without_rows(placed, by_row, offloader.device), attach)
         return None, None, *(g if by_row else loaded(g) for g, by_row in zip(found, work.operands_by_row, strict=True))
-
-
-def pull_back(function: _RowFunction, needed: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
-    """The gradients of `function`'s inputs. `operands` are those inputs, and then its results' gradients."""
-    inputs, grads, is_nested = list(operands[: len(needed)]), operands[len(needed) :], torch.is_grad_enabled()
-    with torch.enable_grad():
-        for index in (index for index, need in enumerate(needed) if need):
-            tensor = inputs[index]
-            inputs[index] = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-        results = zip(function(*inputs), grads, strict=True)
-        if not (pairs := [(o, grad) for o, grad in results if o is not None and o.requires_grad and grad is not None]):
-            return [None] * len(needed)
-        outputs, grads = zip(*pairs, strict=True)
-        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=is_nested, allow_unused=True))
-    return [next(found) if need else None for need in needed]

@@ -91,11 +91,17 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None and all(other is None for other in others):
+            return (None,) * len(ctx.needs_input_grad)
         out, lse, *saved = ctx.saved_tensors
         grads = Grads(torch.zeros_like(out) if grad is None else grad, *others)
         if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(ctx.passes, Operands(*saved), grads)
-        return None, *ctx.passes.backward(Operands(*saved), out, lse, grads)
+            found = list(_differentiable_gradients(ctx.passes, Operands(*saved), grads))
+        else:
+            found = list(ctx.passes.backward(Operands(*saved), out, lse, grads))
+        if grad is None:  # The scores do not depend on the values.
+            found[Operands._fields.index("value")] = None
+        return None, *found
 
 
 def _differentiable_gradients(passes: Passes, operands: Operands, grads: Grads) -> list[Tensor | None]:

@@ -12,8 +12,8 @@ from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.edgewise.chunks import Chunk, Ends, rows_at
 from lightning_scalegnn.ops.edgewise.memory import Memory
 from lightning_scalegnn.paging.chunks import add_widely
+from lightning_scalegnn.paging.derivatives import Tensors, connected, pull_back, without_rows
 from lightning_scalegnn.paging.offloader import Rows
-from lightning_scalegnn.paging.row_wise import pull_back
 
 
 class Access(Enum):
@@ -33,10 +33,14 @@ class Pass(NamedTuple):
     reads: Sequence[Access | Ends]
     writes: Sequence[Access | Ends]
     lengths: Sequence[int]  # of the results that are cut
+    known: Tensors | None = None  # the results, if only their history is missing
 
-    def __call__(self, operands: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def __call__(self, operands: Tensors) -> Tensors:
+        return _Pass.apply(self, *self.placed(operands))
+
+    def placed(self, operands: Tensors) -> Tensors:
         pairs, place = zip(operands, self.reads, strict=True), self.memory.operand
-        return _Pass.apply(self, *(t if t is None else place(t, access is not Access.ALL) for t, access in pairs))
+        return [t if t is None else place(t, access is not Access.ALL) for t, access in pairs]
 
 
 def _rows(chunk: Chunk, access: Access | Ends) -> Rows:
@@ -79,19 +83,40 @@ def _run(work: Pass, operands: Sequence[Tensor | None]) -> list[Tensor | None]:
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: Pass, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.work = work
+        ctx.work = work._replace(known=None)
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
+        if work.known is not None:
+            return tuple(work.known)
         with torch._C._DisableAutocast():
             return tuple(_run(work, operands))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
         work, operands = ctx.work, ctx.saved_tensors
         function = partial(_pull_back, work.function, ctx.needs_input_grad[1:])
         lengths = [len(operand) if operand is not None and operand.ndim else 0 for operand in operands]
         gradients = Pass(function, work.chunks, work.memory, [*work.reads, *work.writes], work.reads, lengths)
-        return None, *gradients([*operands, *grads])
+        if not torch.is_grad_enabled():
+            return None, *gradients([*operands, *grads])
+        return None, *_with_history(work, gradients, gradients.placed([*operands, *grads]))
+
+
+def _with_history(work: Pass, gradients: Pass, operands: Tensors) -> Tensors:
+    """The `gradients` of `work`, for a second derivative."""
+
+    def attach(known: Tensors, inputs: Tensors) -> Tensors:
+        function = partial(_pull_back, work.function, [value is not None for value in known])
+        return gradients._replace(function=function, known=known)(inputs)
+
+    with torch.no_grad():
+        values = gradients(operands)
+    device = work.memory.device
+    leaves = without_rows(operands, [access is not Access.ALL for access in gradients.reads], device)
+    no_edges = Chunk(slice(0), range(0), torch.empty(0, dtype=torch.long, device=device))
+    return connected(values, operands, partial(gradients.function, no_edges), leaves, attach)
 
 
 def _pull_back(

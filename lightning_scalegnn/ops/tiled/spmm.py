@@ -28,6 +28,7 @@ def multiply(block: Block, h: Tensor) -> Tensor:
 class _Derivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tiling: Tiling, matrix: Csr, by: int, *operands: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.tiling, ctx.matrix, ctx.by = tiling, matrix, by
         needed = ctx.needs_input_grad[3:]  # An operand is kept if another one needs a gradient.
         ctx.save_for_backward(*(o if any(needed[:i] + needed[i + 1 :]) else None for i, o in enumerate(operands)))
@@ -39,7 +40,9 @@ class _Derivative(torch.autograd.Function):
             return _product(tiling, matrix, h) if by == 0 else _transposed_product(tiling, matrix, g)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         operands = [grad if index == ctx.by else tensor for index, tensor in enumerate(ctx.saved_tensors)]
         if ctx.by != 1 and operands[1] is not None and not operands[1].requires_grad:
             operands[1] = ctx.matrix.values if ctx.matrix.values.data_ptr() == operands[1].data_ptr() else operands[1]

@@ -129,6 +129,7 @@ class _Extreme(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Any, op: str, dims: tuple[int, ...]) -> Tensor:
+        ctx.set_materialize_grads(False)
         if local.numel():
             own = getattr(local, f"a{op}")(dims, keepdim=True)
         else:
@@ -140,7 +141,9 @@ class _Extreme(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
         local, out = ctx.saved_tensors
         winners = local == out
         return grad / ctx.group.all_reduce(winners.sum(ctx.dims, keepdim=True)) * winners, None, None, None
