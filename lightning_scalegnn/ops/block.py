@@ -175,9 +175,7 @@ class Block:
             # With gradients, every rank must record the same operations, whether or not it holds a loop.
             if len(loops) or self.is_learnable:
                 values = self._values()
-                numbers = torch.arange(count + len(loops), device=matrix.device)
-                last = numbers[:count].scatter_reduce(0, nodes, numbers[count:], "amax")
-                diagonal = torch.cat([diagonal, values[loops]])[last]
+                diagonal = _assigned(diagonal, nodes, values[loops])
                 copy = values.clone() if values.requires_grad else _like(values).copy_(values)
                 matrix = matrix.with_values(copy.index_fill_(0, loops, 0))
         return self._with_more_loops(matrix.with_diagonal(first_row, first_col, diagonal))
@@ -248,6 +246,15 @@ class Block:
     def _values(self) -> Tensor:
         values = self.matrix.values
         return per_entry(self.matrix.nnz, torch.float32, self.matrix.device).fill_(1) if values is None else values
+
+
+def _assigned(diagonal: Tensor, nodes: Tensor, weights: Tensor) -> Tensor:
+    """PyG's `diagonal[nodes] = weights`. Of a node's weights the last counts, and each gets the node's gradient."""
+    numbers = torch.arange(len(nodes), device=nodes.device)
+    last = numbers.new_zeros(len(diagonal)).scatter_reduce_(0, nodes, numbers, "amax")
+    weights = weights.clone()
+    weights.detach().copy_(weights.detach()[last[nodes]])  # Threads write in any order, so all write the same.
+    return diagonal.index_put((nodes,), weights)
 
 
 def _like(values: Tensor) -> Tensor:

@@ -27,13 +27,19 @@ def _broadcast(indices: Tensor, like: Tensor, dim: int) -> Tensor:
 
 
 def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: bool = False) -> None:
-    """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid."""
+    """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid.
+
+    As in torch, each of them gets the destination's gradient.
+    """
     dim, route = out.row_dim, route_to(out.rows, index, merge=False, wrap=wrap)
     rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
     latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.indices, keys, "amax")
     winners = (keys == latest[route.indices]).nonzero().squeeze(1)
-    targets = route.indices[winners].to(out.device)
-    out.to_local().index_copy_(dim, targets, rows.index_select(dim, winners.to(out.device)))
+    of_target = torch.empty_like(latest).index_copy_(0, route.indices[winners], winners)
+    won = rows.detach().index_select(dim, of_target[route.indices].to(out.device))
+    rows = rows.clone()
+    rows.detach().copy_(won)  # Threads write in any order, so all write the same.
+    out.to_local().index_copy_(dim, route.indices.to(out.device), rows)
 
 
 def _scatter_rows(

@@ -66,6 +66,7 @@ def global_polynormer():
 
 
 BACKWARDS = {"flow": "target_to_source"}
+LEARNT_LOOPS = "m(x, torch.cat([e, e, e], 1), torch.cat([w, 3 * w, 2 * w]))"
 # What builds the module, and the source of its call. `fixed` is the batch's edges as an ordinary tensor.
 SHARDED = {
     "gcn improved": (lambda: gnn.GCNConv(F, 4, improved=True), "m(x, e), m(x, e, w.detach()), m(x, e, edge_weight=w)"),
@@ -77,6 +78,9 @@ SHARDED = {
     "gcn ordinary weights": (lambda: gnn.GCNConv(F, 4), "m(x, e, torch.linspace(1, 2, len(w)))"),
     "gcn ordinary edges": (lambda: gnn.GCNConv(F, 4), "m(x, fixed), m(x, fixed, w), m(torch.ones(len(x), 11), e)"),
     "gcn several loops": (lambda: gnn.GCNConv(F, 4), "m(x, torch.cat([e, e], 1), torch.cat([w, 2 * w]).detach())"),
+    "gcn several learnt loops": (lambda: gnn.GCNConv(F, 4), LEARNT_LOOPS),
+    "gcn several learnt loops, backwards": (lambda: gnn.GCNConv(F, 4, **BACKWARDS), LEARNT_LOOPS),
+    "several learnt loops on the general tier": (lambda: Squared(F, 4), LEARNT_LOOPS),
     "gcn no edges": (lambda: gnn.GCNConv(F, 4), "m(x, e[:, :0]), m(x, e[:, w < 0], w[w < 0])"),
     "gcn batched": (lambda: gnn.GCNConv(F, 4), "m(torch.stack([x, x.relu()]), e)"),
     "gcn double": (lambda: gnn.GCNConv(F, 4).double(), "m(x.double(), e), m(x.double(), e, w)"),

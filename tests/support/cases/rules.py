@@ -111,6 +111,7 @@ x.tolist(), y.numpy().sum(), np.asarray(y).tolist(), len(x[m]), int(m.sum()), x[
 h = x * 1; h[m] = 0; h[:, 1] = y; h[2] = p[0]; h[1:3] *= 2; h[[0, 4]] = p[:2]; h[h > 1] = 1; out = h
 h = x * 1; h[m] = x[m] * 3; h[:, [0, 2]] = x[:, 3:5]; h[y.unique()] += 1; h[torch.arange(n), y] = 7; out = h
 h = x.detach() * 1; h[e[1]] = x.detach()[e[0]]; out = h
+h = x * 1; h[e[1]] = x[e[0]] * 2; k = x * 1; k[[1, 4, 1]] = x[:3]; out = h, k, x.index_copy(0, e[1], x[e[0]])
 h = x * 1; h.add_(p[0]); h += x; h.clamp_(max=2); F.leaky_relu(h, inplace=True); out = h
 h = x * 1; h[:3].mul_(2); v = h[1:]; v[1:].add_(1); h[4].zero_(); h[5][1] = 3; out = h, v
 h = x * 1; v, row = h[:4], h[1]; h.mul_(2); out = v + 0, row + 0
