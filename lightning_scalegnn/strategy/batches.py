@@ -1,6 +1,7 @@
 """Turns samples, and batches from the user's own loader, into sharded batches."""
 
 import copy
+import io
 import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -115,7 +116,7 @@ class Batches:
         if _contains_shards(batch):
             return batch
         replica = self._pool.replica(training)
-        batch = _leaders(batch, replica)
+        batch = _leaders(batch, replica, keeps_views=self._tensors is not None)
         grids: list[Grid] = []
 
         def sharded(data: Data | HeteroData) -> Data | HeteroData:
@@ -214,11 +215,16 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
     return "edge_index" not in data or data.edge_index.numel() == 0 or int(data.edge_index.max()) < data.num_nodes
 
 
-def _leaders(batch: object, replica: Group) -> object:
+def _leaders(batch: object, replica: Group, keeps_views: bool) -> object:
     """The first rank's batch. Loaders with workers, or with generators of their own, give each rank another."""
     if replica.size == 1 or replica.agree(_fingerprint(batch)):
         return batch
-    return replica.broadcast_object(batch)
+    if not keeps_views:
+        return replica.broadcast_object(batch)
+    saved = io.BytesIO()
+    if replica.rank == 0:
+        torch.save(batch, saved)  # Unlike a pickle, it knows which tensors share memory.
+    return torch.load(io.BytesIO(replica.broadcast_object(saved.getvalue())), weights_only=False)
 
 
 def _fingerprint(value: object, checksum: int = 0) -> int:

@@ -6,17 +6,17 @@ The module keeps its whole buffers, so checkpoints and hooks see those.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_scalegnn.batch.aliases import Memories, Original
 from lightning_scalegnn.batch.tensors import layouts_of, long_dim, split
 from lightning_scalegnn.comm import Grid
-from lightning_scalegnn.tensor import Layout, ShardedTensor, mirror, share, whole
-from lightning_scalegnn.tensor.copies import once_for
-from lightning_scalegnn.tensor.redistribute import gather_rows
+from lightning_scalegnn.tensor import Layout, ShardedTensor, whole
 from lightning_scalegnn.utils.heap import Heap
 
 _HOLES = 128 << 20
@@ -35,9 +35,12 @@ class PlainTensors:
         self._module, self._heap = module, Heap()
         self._layouts: dict[int, Layout] = {}  # of the current batch
         self._shards: dict[str, tuple[_Buffer, ShardedTensor]] = {}  # of the current step, by their state's key
+        self._of_batch: dict[str, Tensor] = {}  # its tensors that a step can still reach whole
+        self._links: list[tuple[ShardedTensor, Original]] = []  # of those that are split
 
     def forget(self) -> None:
         self._layouts, self._shards = {}, {}
+        self._of_batch, self._links = {}, []
 
     def sharded(self, batch: object, grid: Grid) -> tuple[object, bool]:
         """With whether anything is split."""
@@ -51,19 +54,70 @@ class PlainTensors:
         if grid.device.type == "cpu":  # Split, a step's tensors are small enough for the heap.
             self._heap.trim_if_grown(_HOLES)
         layouts = self._layouts = layouts_of(own | {key: buffer.whole for key, buffer in buffers.items()}, grid)
-        shards = {id(tensor): split(tensor, layouts) for tensor in own.values()}
-        return apply_to_collection(batch, Tensor, lambda t: shards.get(id(t), t), allow_frozen=True), True
+        shards = {id(tensor): split(tensor, layouts) for tensor in own.values() if tensor.device == grid.device}
+        self._link(
+            {
+                f"the batch's tensor `{names.get(id(tensor), number)}`": tensor
+                for number, tensor in enumerate(leaves)
+                if tensor.device == grid.device
+            },
+            shards,
+        )
+
+        def placed(tensor: Tensor) -> Tensor:
+            """Lightning would copy a tensor to the device once for each place that it has in the batch."""
+            if id(tensor) in shards:
+                return shards[id(tensor)]
+            return tensor if long_dim(tensor) is None else split(tensor, layouts)
+
+        return apply_to_collection(batch, Tensor, placed, allow_frozen=True), True
+
+    def _link(self, tensors: dict[str, Tensor], shards: dict[int, ShardedTensor]) -> None:
+        """Only a tensor that shares memory with another needs its writes gathered."""
+        of_module = self._of_module()
+        memories = Memories(tensors | of_module)
+        for name, tensor in {id(tensor): (name, tensor) for name, tensor in tensors.items()}.values():
+            if id(tensor) not in shards:
+                self._of_batch[name] = tensor
+                continue
+            aliases = memories.aliases_of(tensor) | {key: kept for key, kept in of_module.items() if kept is tensor}
+            if aliases and not tensor.is_inference():
+                link = Original(name, tensor, shards[id(tensor)])
+                link.watch(aliases)
+                self._of_batch[name] = tensor
+                self._links.append((shards[id(tensor)], link))
+
+    def _of_module(self) -> dict[str, Tensor]:
+        return {
+            f"`self.{path}.{name}`" if path else f"`self.{name}`": value
+            for path, owner in self._module.named_modules()
+            for name, value in chain(owner._buffers.items(), vars(owner).items())
+            if type(value) is Tensor
+        }
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """The buffers are split only now, since a hook may have changed them after the batch came."""
         self._shards, layouts = {}, list(self._layouts.values())
-        for key, buffer in self._long_buffers(layouts[0].grid.device).items() if layouts else ():
+        if not layouts:
+            yield
+            return
+        grid = layouts[0].grid
+        memories = Memories(self._of_batch | self._of_module())
+        links = list(self._links)
+        for key, buffer in self._long_buffers(grid.device).items():
             if max(buffer.whole.shape) in self._layouts:
-                self._shards[key] = buffer, (shard := _mirrored(buffer.whole, self._layouts, layouts[0].grid))
+                shard, link = _mirrored(key, buffer.whole, self._layouts, grid)
+                link.watch(memories.aliases_of(buffer.whole))
                 shard.cache.keep_only_for(layouts)
+                self._shards[key] = buffer, shard
+                links.append((shard, link))
         with self.in_place_of_buffers():
             yield
+            for shard, link in links:
+                shard.to_local()  # It passes on the step's last writes.
+                link.update()
+                link.require_no_unseen_write()
 
     @contextmanager
     def in_place_of_buffers(self) -> Iterator[None]:
@@ -110,20 +164,13 @@ class PlainTensors:
         }
 
 
-def _mirrored(buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> ShardedTensor:
+def _mirrored(key: str, buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> tuple[ShardedTensor, Original]:
     """A write to either reaches the other. While the values stay, so does the shard, with its routes."""
-
-    @torch.inference_mode(False)
-    def build() -> ShardedTensor:
-        shard = split(buffer, layouts)
-        rows, dim = shard.rows, shard.row_dim
-
-        def write(local: Tensor, copy: Tensor) -> None:
-            local.copy_(share(copy, rows, dim))
-
-        read = partial(gather_rows, rows=rows, dim=dim)
-        shard.mirrors.append(mirror.Mirror(shard.to_local(), buffer.detach(), read, write, rows.group))
-        return shard
-
-    memory = buffer.data_ptr(), buffer.stride(), buffer._version  # The mirror holds it, so no other tensor gets it.
-    return once_for([buffer], grid.memo, ("buffer", memory, layouts[max(buffer.shape)]), build, keeps=1)
+    # The link holds the buffer and its memory, so no other tensor gets them.
+    memory = id(buffer), buffer.data_ptr(), buffer.shape, buffer.stride(), buffer._version
+    kept: list[tuple[ShardedTensor, Original]] = grid.memo.get(("buffer", memory, layouts[max(buffer.shape)]), list)
+    if not kept or not kept[0][1].has_known_values():
+        with torch.inference_mode(False):
+            shard = split(buffer, layouts)
+            kept[:] = [(shard, Original(f"the buffer `{key}`", buffer, shard))]
+    return kept[0]

@@ -13,8 +13,9 @@ from lightning_scalegnn.comm.memo import Memo
 
 T = TypeVar("T")
 
+_INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
 _STALE = (
-    "An index or edge list on the device was written to through `.data` since ScaleGNN last used it. "
+    "An index, edge list or buffer on the device was written to through `.data` since ScaleGNN last used it. "
     "Write to the tensor itself, or pass a new one."
 )
 
@@ -39,10 +40,10 @@ def find_equal(known: Sequence[tuple[Copy, T]], tensors: Sequence[Tensor]) -> T 
         for copy, result in known:
             if copy.identity == identity:
                 for old, new in zip(copy.values, tensors, strict=True):
-                    torch._assert_async((old == new).all(), _STALE)
+                    torch._assert_async((_bits(old) == _bits(new)).all(), _STALE)
                 return result
     for copy, result in known:
-        if all(map(torch.equal, copy.values, tensors)):
+        if all(map(have_same_bits, copy.values, tensors)):
             copy.follow(tensors)
             return result
     return None
@@ -56,6 +57,17 @@ def once_for(tensors: Sequence[Tensor], memo: Memo, key: Hashable, build: Callab
         result = build()
         known[:] = [*known, (Copy(tensors), result)][-keeps:]
     return result
+
+
+def have_same_bits(old: Tensor, new: Tensor) -> bool:
+    return old.dtype == new.dtype and torch.equal(_bits(old), _bits(new))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """NaN would differ from itself."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
 def _identity(tensors: Sequence[Tensor]) -> list[tuple[object, ...]] | None:
