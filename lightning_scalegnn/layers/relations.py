@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,8 @@ from torch_geometric.nn import FastRGCNConv, HeteroLinear
 from torch_geometric.utils import scatter
 
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor import ShardedTensor, checked_positions, share
+from lightning_scalegnn.tensor import Layout, ShardedTensor, checked_positions, share
+from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.patching import replaced
 
 
@@ -35,11 +37,27 @@ def typed_linear(layer: HeteroLinear, plain: Callable[..., Tensor], x: Tensor, t
         return plain(x, type_vec)
     rows, count = lead.rows, layer.num_types
     types = checked_positions(rows.block_distributed(count, like_nodes=False), share(type_vec, rows, 0))
+    if layer.is_sorted:
+        _require_sorted(types, rows, count)
     order, sizes = types.argsort(stable=True), types.bincount(minlength=count).tolist()
     groups = loaded(share(x, rows, 0)).index_select(0, order).split(sizes)
     products = [group @ weight for group, weight in zip(groups, share(layer.weight, rows, None), strict=True)]
     out = torch.cat(products).to(x.dtype).index_select(0, order.argsort())
     return lead.like(out if layer.bias is None else out.add_(share(layer.bias, rows, None)[types]))
+
+
+def _require_sorted(types: Tensor, rows: Layout, count: int) -> None:
+    """Each type's rows must end before the next type's begin."""
+    keys = loaded(rows.keys).to(types.device)
+    ends = keys.new_full((2, count), -rows.span)
+    ends.scatter_reduce_(1, types.expand(2, -1), torch.stack([-keys, keys]), "amax")
+    ends = rows.group.all_reduce_ints(ends.flatten().tolist(), "max")
+    spans = [(-first, last) for first, last in zip(ends[:count], ends[count:], strict=True) if last >= 0]
+    if any(last > first for (_, last), (first, _) in pairwise(spans)):
+        raise ValueError(
+            f"At {callsite()}, a `HeteroLinear` with `is_sorted=True` gets types that are not sorted. PyG then mixes "
+            "up their weights. Pass `is_sorted=False`."
+        )
 
 
 def by_relation(layer: FastRGCNConv, messages: Tensor, edge_type: Tensor, index: Tensor, dim_size: int) -> Tensor:

@@ -106,12 +106,25 @@ def test_a_changed_hgt_equals_pyg(change):
     compare(make_grid((1, 1, 1)), Sample(in_memory(data)), apply, build, ())
 
 
-def test_hgt_warns_of_edge_types_in_another_order():
+def test_hgt_refuses_edge_types_in_another_order():
     data = graphs.shop()
     batch, sizes = sharded_batch(Sample(in_memory(data)), make_grid((1, 1, 1))), -1
     layer = gnn.HGTConv(sizes, 6, (data.node_types, data.edge_types[::-1]))
-    with adapted(layer), pytest.warns(UserWarning, match="Pass `edge_index_dict` in that order"):
+    with adapted(layer), pytest.raises(ValueError, match=r"test_typed_layers.py:\d+.*Pass them in that order"):
         layer(batch.x_dict, batch.edge_index_dict)
+    with adapted(layer):
+        assert layer(batch.x_dict, {key: batch.edge_index_dict[key] for key in layer.edge_types})
+
+
+def test_types_that_are_said_to_be_sorted_must_be():
+    def message(grid):
+        sample, build = graphs.sample_of(graphs.directed()), lambda: gnn.HeteroLinear(F, 4, 5, is_sorted=True)
+        compare(grid, sample, lambda m, b: m(b.x, b.n_id // 30 * 2), build)
+        batch, layer = sharded_batch(sample, grid), build()
+        with adapted(layer), pytest.raises(ValueError, match=r"At \S+:\d+, .*`is_sorted=False`"):
+            layer(batch.x, batch.n_id // 30 * 2 + (batch.n_id == 28))
+
+    on_ranks((2, 1, 1), message)
 
 
 def test_pyg_libs_products_are_not_used_on_shards():

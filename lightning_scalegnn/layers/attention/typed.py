@@ -3,7 +3,6 @@
 Its sources have a row for each pair of a node and an edge type that leaves it, with that type's key and value.
 """
 
-import warnings
 from itertools import accumulate
 
 import torch
@@ -18,6 +17,7 @@ from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, as_sharded
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, shard
 from lightning_scalegnn.tensor.rules.registry import sharded
+from lightning_scalegnn.utils.callsite import callsite
 from scalegnn_kernels.attention import Operands, Settings
 
 _JOINED = CacheKey[ShardedTensor]()
@@ -25,9 +25,9 @@ _JOINED = CacheKey[ShardedTensor]()
 
 def attention(call: LayerCall) -> dict[str, Tensor] | None:
     layer, features, edges = call.layer, call.arguments["x_dict"], call.arguments["edge_index_dict"]
+    _require_order(layer, [edge_type for edge_type in edges if edge_type in layer.edge_types_map])
     if call.like.grid.run.random.first_rules or not _is_usual(layer, features, edges):
         return None
-    _warn_of_order(layer, list(edges))
     heads, width = layer.heads, layer.out_channels
     keys, queries, values = {}, {}, {}
     for node_type, rows in layer.kqv_lin(features).items():
@@ -69,12 +69,12 @@ def _is_usual(layer: HGTConv, features: dict[str, Tensor], edges: dict[EdgeType,
     return bool(edges) and all(map(is_matrix, features.values())) and all(map(fits, edges, edges.values()))
 
 
-def _warn_of_order(layer: HGTConv, edge_types: list[EdgeType]) -> None:
+def _require_order(layer: HGTConv, edge_types: list[EdgeType]) -> None:
     if edge_types != (ordered := sorted(edge_types, key=layer.edge_types_map.__getitem__)):
-        warnings.warn(
-            f"HGTConv got the edge types {edge_types}, but its metadata has the order {ordered}. PyG then mixes up "
-            "their weights and this strategy does not, so the two differ. Pass `edge_index_dict` in that order.",
-            stacklevel=2,
+        raise ValueError(
+            f"At {callsite()}, HGTConv gets the edge types {edge_types}, but its metadata has the order {ordered}. "
+            "PyG then mixes up their weights. Pass them in that order: "
+            "`{key: edge_index_dict[key] for key in conv.edge_types if key in edge_index_dict}`."
         )
 
 
