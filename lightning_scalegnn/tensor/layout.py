@@ -38,6 +38,7 @@ class Layout:
     """
 
     tensor_class: type | None = None  # for tensors with this layout, or one derived from it, if they need their own
+    is_sample = False  # of a batch's nodes: whether the DataModule drew them
 
     def __init__(
         self, grid: Grid, length: int, span: int, keys: Tensor | Callable[[], Tensor], nodes: "Layout | None"

@@ -117,6 +117,14 @@ def test_a_gather_warns_once_with_the_users_line_and_strict_refuses_it():
     assert batch.x.numpy().shape == (67, 11)
 
 
+@pytest.mark.parametrize("loss", [nn.functional.cross_entropy, lambda x, y: nn.functional.mse_loss(x[:, 0], y.float())])
+@torch.no_grad()
+def test_in_evaluation_a_loss_over_no_rows_is_zero_only_for_a_sample(loss):
+    (sample, _), (graph, _) = one_rank_batch(torch.arange(30)), one_rank_batch()
+    assert loss(sample.x[sample.y < 0], sample.y[sample.y < 0]) == 0
+    assert loss(graph.x[graph.y < 0], graph.y[graph.y < 0]).isnan()
+
+
 def test_a_loss_over_no_rows_is_zero():
     batch, _ = one_rank_batch()
     x, nobody = batch.x.requires_grad_(), batch.y < 0

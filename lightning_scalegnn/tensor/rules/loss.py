@@ -1,4 +1,4 @@
-"""Losses: each rank scores its rows, and the mean divides by the global count. Over no rows it is 0."""
+"""Losses: each rank scores its rows, and the mean divides by the global count."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
+from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
 def _pop_reduction(options: dict[str, Any]) -> str:
@@ -19,12 +20,22 @@ def _pop_reduction(options: dict[str, Any]) -> str:
     return reduction if legacy == [None, None] else legacy_get_string(*legacy)
 
 
+def _is_zero_if_empty(rows: Tensor) -> bool:
+    """torch's mean over no rows is NaN, with a gradient of zeros. A sample may have none by chance.
+
+    Elsewhere in evaluation, a loss of 0 would pass for the best of all.
+    """
+    return torch.is_grad_enabled() or (isinstance(rows, ShardedTensor) and rows.rows.nodes.is_sample)
+
+
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
     require(reduction in ("none", "sum", "mean", "batchmean"))
     if reduction == "none":
         return losses
     count = {"sum": 1, "mean": losses.numel(), "batchmean": len(losses)}[reduction]
-    return (losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / max(count, 1)).to(losses.dtype)
+    if count == 0 and _is_zero_if_empty(losses):
+        count = 1
+    return (losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / count).to(losses.dtype)
 
 
 @rule("""
@@ -92,6 +103,6 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
     if lead.rows.group.size > 1:
         loss, count = replicated_sum(torch.stack([loss, count.to(wide)]), lead.rows.group)
         count = count if weight is not None and weight.requires_grad else count.detach()
-    return (loaded(loss) / loaded(count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1))).to(
-        total.dtype
-    )
+    if _is_zero_if_empty(lead):
+        count = count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1)
+    return (loaded(loss) / loaded(count)).to(total.dtype)
