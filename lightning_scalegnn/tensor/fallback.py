@@ -92,11 +92,11 @@ def _swapped(copy: Tensor, tensor: ShardedTensor, leaf: Tensor) -> Tensor:
     return tensor if leaf is copy else leaf
 
 
-def mirrored_whole(tensor: ShardedTensor) -> tuple[Tensor, mirror.Mirror]:
+def mirrored_whole(tensor: ShardedTensor, kind: type[mirror.Mirror] = mirror.Mirror) -> tuple[Tensor, mirror.Mirror]:
     local, rows, dim = tensor.to_local(), tensor.rows, tensor.row_dim
     read = partial(gather_rows, rows=rows, dim=dim)
     copy = in_order_of(tensor.twin(), read(local)) if tensor.is_permuted else read(local)
-    return copy, mirror.Mirror(local, copy, read, lambda local, copy: local.copy_(share(copy, rows, dim)), rows.group)
+    return copy, kind(local, copy, read, lambda local, copy: local.copy_(share(copy, rows, dim)), rows.group)
 
 
 def writable(tensor: object) -> AbstractContextManager[None]:

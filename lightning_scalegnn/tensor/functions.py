@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules._functions import BackwardHookFunction
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import CheckpointFunction, check_backward_validity, checkpoint
 
 from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.interception import intercepted
@@ -29,10 +29,26 @@ def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"Pass the arguments of `{function.__name__}.apply` by position when one is a batch's tensor.")
     args = tuple(arg.operand() if isinstance(arg, ShardedTensor) else arg for arg in args)
     if function is CheckpointFunction:  # The reentrant form starts a backward of its own on the outputs.
-        return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
+        return _checkpoint(*args)
     if function is BackwardHookFunction:  # A module's backward hooks read autograd's own gradients.
         return gather_tier(module_backward_hook, *args)
     return _on_shards(function)(*args)
+
+
+def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    """As in torch, nothing inside gets a gradient unless an input needs one."""
+    if torch.is_grad_enabled() and not any(map(_needs_gradient, args)):
+        check_backward_validity(args)  # torch's warning
+        with torch.no_grad():
+            return function(*args)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
+def _needs_gradient(value: Any) -> bool:
+    """torch says so also of a view that was taken under `no_grad`."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.requires_grad or any(link.is_cut_off for link in getattr(value, "mirrors", ()))
 
 
 def module_backward_hook(*tensors: Tensor) -> Any:

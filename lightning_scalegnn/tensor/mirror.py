@@ -39,6 +39,20 @@ class Mirror:
     ) -> None:
         self.shard, self.copy, self._read, self._write, self.group = shard, copy, read, write, group
         self._seen, self._has_gradient = self._versions(), torch.is_grad_enabled()
+        self._first_versions = self._seen
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the copy was taken under `no_grad` of a tensor that needs a gradient."""
+        return not self._has_gradient and rows_of(self.shard, None).requires_grad
+
+    def connect(self) -> None:
+        """After `requires_grad_()`. In torch, an older view then passes its gradient on if either was written to."""
+        is_stale = type(self) is Mirror and self._seen != self._first_versions and not self.copy.requires_grad
+        if is_stale and rows_of(self.shard, None).requires_grad:
+            with torch.enable_grad():
+                self._pass_on(from_shard=True, from_copy=False)
+            self._seen = self._versions()
 
     def update(self) -> bool:
         """Pass on a write, if there was one."""
@@ -47,6 +61,10 @@ class Mirror:
         self._pass_on(versions[0] != self._seen[0], versions[1] != self._seen[1])
         self._seen = self._versions()
         return True
+
+    def is_needed(self) -> bool:
+        """Whether this rank still has a view of the copy."""
+        return is_held_elsewhere(self.copy.backing if isinstance(self.copy, Paged) else self.copy)
 
     def replace(self, shard: Tensor, alias: Tensor) -> None:
         """Go on with another tensor that has this shard's memory and version counter."""
@@ -128,7 +146,6 @@ def sweep(mirrors: list[Mirror]) -> None:
 
 def _sweep_group(mirrors: list[Mirror], group: Group) -> None:
     own = [mirror for mirror in mirrors if mirror.group is group]
-    copies = [mirror.copy.backing if isinstance(mirror.copy, Paged) else mirror.copy for mirror in own]
-    are_held = group.all_reduce_ints([is_held_elsewhere(copy) for copy in copies], "max")
+    are_held = group.all_reduce_ints([mirror.is_needed() for mirror in own], "max")
     unused = [mirror for mirror, is_held in zip(own, are_held, strict=True) if not is_held]
     mirrors[:] = [mirror for mirror in mirrors if mirror not in unused]

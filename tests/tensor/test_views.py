@@ -8,6 +8,7 @@ import torch
 import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
@@ -45,6 +46,24 @@ PROGRAMS = [
     "adj_t @ h; adj_t.values().data.mul_(2); out = adj_t @ h",
     "e = b.edge_index; m.gcn(h, e); e.data = e.flip(0); out = m.gcn(h, e)",
     "e = b.edge_index; m.gcn(h, e); f = e.clone(); e.data = f; m.gcn(h, e); f[0] = 0; out = m.gcn(h, e)",
+    "x = b.x.detach() * 1; old = x * 2; x.numpy()[:9] = 0; out = old, m.lin(x)",
+    "x = b.x.detach() * 1; a = x.numpy(); a[0] = torch.nan; x *= 2; a[1] += a[2]; out = x[1:] * 1, torch.tensor(a)",
+    "x = b.x.detach() * 1; x[3:].t().__array__()[2] = 1; torch.from_dlpack(x[:, 0]).add_(1); out = x",
+    "x = b.x.detach() * 1; x.numpy().sum(); x += 1; x += 1; x.__array__('float64')[0] = 0; out = x",
+    "e = b.edge_index.clone(); m.gcn(h, e); e.numpy()[0] = 0; out = m.gcn(h, e)",
+    "x = b.x.detach() * 1; arrays = [x.numpy() for _ in range(40)][::13]; arrays[0][5] = 1; out = x * 1",
+    "x = b.x.detach() * 1; y = torch.ones(x.shape); x.data = y; y[2] = 3; x[4:] *= 2; out = x, y",
+    "y = b.x.detach() * 1; x = y[:9] * 1; x.data = y[9:18]; y[10] = 3; x[4:] *= 2; out = x, y",
+    "y = b.x.detach()[:11] * 1; x = y * 1; x.data = y.t(); y[10] = 3; x[4:] *= 2; out = x, y",
+    "out = h * 2; assert out.grad_fn.name() and out.grad_fn == out.grad_fn and b.x.grad_fn is None",
+    "out = []; torch.autograd.graph.register_multi_grad_hook([h], out.extend); h.sum().backward(retain_graph=True)",
+    *(
+        f"x = b.x.detach() * 1; v = x[:9]; w = v[2]; {middle}; out = torch.autograd.grad(v.sum() + w[0] + x.sum(), x)"
+        for middle in ("x.requires_grad_()", "x *= 2; x.requires_grad_()", "v += 1; x.requires_grad = True")
+    ),
+    "out = checkpoint(m.gcn, b.x.detach(), b.edge_index, use_reentrant=True), h",
+    "with torch.no_grad(): v = h[:9]\n"
+    "checkpoint(m.gcn.lin, v, use_reentrant=True).sum().backward(); out = m.gcn.lin.weight.grad",
     "rows = [h[i % 5].mul_(1.1) for i in range(40)][::13]; out = h, torch.stack(rows)",
 ]
 
@@ -53,7 +72,9 @@ def check(grid, program):
     def run(m, b):
         edges = graphs.directed().edge_index
         adj_t = torch.sparse_coo_tensor(edges, torch.ones(edges.size(1)), (b.num_nodes,) * 2).to_sparse_csr()
-        exec(program, names := {"torch": torch, "m": m, "b": b, "h": m.lin(b.x), "edges": edges, "adj_t": adj_t})
+        names = {"torch": torch, "checkpoint": checkpoint, "m": m, "b": b, "edges": edges, "adj_t": adj_t}
+        names["h"] = m.lin(b.x)
+        exec(program, names)
         return names["out"]
 
     def build():
@@ -118,3 +139,42 @@ def test_an_ordinary_tensor_refuses_sharded_data():
     x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x
     with pytest.raises(RuntimeError, match=r"Use `tensor.data.copy_\(value\)`"):
         torch.zeros(x.shape).data = x
+
+
+@pytest.mark.parametrize("way", ["register_hook", "register_prehook", "of a module"])
+def test_a_hook_that_would_get_one_ranks_rows_is_refused(way):
+    x, layer = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x, nn.Linear(FEATURES, 3)
+    with pytest.raises(RuntimeError, match=r"test_views.py:\d+.*Use the tensor's own `register_hook`"):
+        if way == "of a module":
+            layer.register_backward_hook(print)
+            layer(x)
+        else:
+            getattr(layer(x).grad_fn, way)(print)
+
+
+def test_an_array_that_one_rank_keeps_follows_the_tensor_and_the_others_keep_nothing():
+    def run(grid):
+        x = sharded_batch(graphs.directed(), grid).x * 1
+        arrays = [x.numpy()][: grid.replica.rank]
+        x += 1
+        x *= 2
+        return arrays, sum(link.copy.numel() for link in x.mirrors)
+
+    (_, kept), ([array], _) = on_ranks((2, 1, 1), run)
+    assert kept == 0
+    assert_close(torch.from_numpy(array), (graphs.directed().x + 1) * 2)
+
+
+@pytest.mark.parametrize("write", ["x.data.mul_(2)", "x.numpy()[:] = 0", "h.data.sign_()", "layer.weight.data.mul_(2)"])
+def test_a_write_that_autograd_cannot_see_leaves_the_gradient_of_the_loss_that_was_computed(write):
+    def gradient(x, write):
+        torch.manual_seed(0)
+        layer = nn.Linear(FEATURES, FEATURES)
+        h = layer(layer(x)).tanh()
+        loss = h.sum()
+        exec(write, {"x": x, "h": h, "layer": layer})
+        x.sum()
+        return torch.autograd.grad(loss, layer.weight)
+
+    x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x
+    assert_close(gradient(x * 1, write), gradient(graphs.directed().x, ""), rtol=1e-4, atol=1e-4)

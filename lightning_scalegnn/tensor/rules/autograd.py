@@ -14,20 +14,68 @@ from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.deferred import before_write, saving_for_writes
 from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import share, whole
+from lightning_scalegnn.tensor.redistribute import gather_rows, share, whole
 from lightning_scalegnn.tensor.rules.registry import rule, sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, in_order_of
-from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.callsite import callsite, frames
 
 
-@rule("grad_fn is_leaf output_nr requires_grad retains_grad")
+@rule("is_leaf output_nr requires_grad retains_grad")
 def of_local(func: Any, input: ShardedTensor) -> Any:
     return func(input.to_local())
 
 
+class _Node:
+    """A sharded tensor's `grad_fn`. Its hooks would get one rank's rows, perhaps of several fused operations."""
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("register_hook", "register_prehook"):
+            raise RuntimeError(
+                f"At {callsite()}, a hook on a sharded tensor's `grad_fn` would get only one rank's rows. Use the "
+                "tensor's own `register_hook`, or a module's `register_full_backward_hook`."
+            )
+        return getattr(self._node, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._node)
+
+    def __eq__(self, other: object) -> bool:
+        return self._node is getattr(other, "_node", other)
+
+    def __hash__(self) -> int:
+        return hash(self._node)
+
+    def __repr__(self) -> str:
+        return repr(self._node)
+
+
+@rule("grad_fn")
+def node_of(func: Any, input: ShardedTensor) -> Any:
+    node = func(input.to_local())
+    callers = (frame.f_globals.get("__name__", "") for package, frame in frames() if package != "lightning_scalegnn")
+    # torch's own code hands it to the engine.
+    return node if node is None or next(callers, "").startswith("torch.autograd") else _Node(node)
+
+
 @rule("requires_grad_")
 def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    return input.like(func(input.to_local(), *args, **kwargs))
+    out = input.like(func(input.to_local(), *args, **kwargs))
+    _connect_views(input)
+    return out
+
+
+def _set_requires_grad(func: Any, input: ShardedTensor, value: bool) -> None:
+    _set(func, input, value)
+    _connect_views(input)
+
+
+def _connect_views(input: ShardedTensor) -> None:
+    for link in input.mirrors:
+        link.connect()
 
 
 @rule("detach_")
@@ -142,12 +190,44 @@ def _set_data(func: Any, input: ShardedTensor, value: Tensor) -> None:
     twin = twin.contiguous() if value.is_contiguous() else twin
     is_alike = isinstance(value, ShardedTensor) and (value.rows, value.row_dim) == (input.rows, input.row_dim)
     if not (is_alike and value.stride() == twin.stride()):
-        rows = in_order_of(twin, local_like(value, input).to(input.device, copy=True))
-        value = ShardedTensor(rows, input.rows, input.row_dim, twin.stride())
+        value = _mirrored_like(value, input, twin)
     input.rebind(sharded(value))
 
 
-RULES.update({Tensor.requires_grad.__set__: _set, Tensor.grad.__set__: _set, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
+def _mirrored_like(value: Tensor, like: ShardedTensor, twin: Tensor) -> ShardedTensor:
+    """A copy in the layout of `like`. A write to either reaches the other."""
+    rows, dim = like.rows, like.row_dim
+    if isinstance(value, ShardedTensor) and value.row_dim != dim:
+        value = gather_tier(Tensor.detach, value)
+    with torch.no_grad():
+        local = in_order_of(twin, share(value, rows, dim).to(like.device, copy=True).detach())
+    out = ShardedTensor(local, rows, dim, twin.stride())
+    # Each step of the optimizer would gather a table for the sake of the values that it started from.
+    if rows.nodes.tensor_class is not None or value.device != like.device or value.is_inference():
+        return out
+    local = out.to_local().detach()
+    out.mirrors = getattr(value, "mirrors", out.mirrors)
+    if not isinstance(value, ShardedTensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            copy = value.detach()
+        read = partial(gather_rows, rows=rows, dim=dim)
+        link = mirror.Mirror(local, copy, read, lambda own, copy: own.copy_(share(copy, rows, dim)), rows.group)
+    else:
+        theirs = value.rows
+
+        def read_rows(source: Tensor) -> Tensor:
+            return share(ShardedTensor(source, theirs, dim), rows, dim)
+
+        def write_rows(source: Tensor, copy: Tensor) -> None:
+            source.copy_(share(ShardedTensor(copy, rows, dim), theirs, dim))
+
+        link = mirror.Mirror(value.to_local(), local, read_rows, write_rows, rows.group)
+    mirror.add(out.mirrors, link)
+    return out
+
+
+RULES[Tensor.requires_grad.__set__] = _set_requires_grad  # type: ignore[attr-defined]
+RULES.update({Tensor.grad.__set__: _set, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
 
 
 @rule("register_hook")

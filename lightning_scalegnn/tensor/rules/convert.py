@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor.arrays import lend
 from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.rules.registry import rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
@@ -33,10 +34,15 @@ def formatted(func: Any, input: ShardedTensor, spec: str) -> str:
     return format(repr(input), spec)
 
 
-@rule("__array__ __bool__ __dlpack__ __float__ __index__ __int__ __reduce_ex__ is_nonzero item numpy tolist")
+@rule("__bool__ __float__ __index__ __int__ __reduce_ex__ is_nonzero item tolist")
 def export(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     """The caller asked for all the values, so there is nothing to warn of."""
     return func(whole(input), *args, **kwargs)
+
+
+@rule("__array__ __dlpack__ numpy")
+def export_memory(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
+    return lend(lambda tensor: func(tensor, *args, **kwargs), input)
 
 
 @rule("__deepcopy__")

@@ -77,6 +77,7 @@ old = {A}.data; {A}.data = old + 1; {A}.data = old | emb.weight.data = emb.weigh
 emb.weight.data[{k}] = 0.5 | nn.init.zeros_(emb.weight[{k}]) | with torch.no_grad(): emb.weight.mul_(0.5)
 with torch.no_grad(): emb.weight[y] += 1 | with torch.no_grad(): lin.weight.mul_(0.5); b.add_(1)
 with torch.no_grad(): gcn.lin.weight.mul_(0.5); gcn.bias.add_(1); ln.weight.add_(1)
+{A}.data = {B}.detach() | {A}.data = ones({A}.shape, dtype={A}.dtype)
 doubled({A}) | del {v} | del {v} | del {v} | globals().update(fresh())
 """)
 
