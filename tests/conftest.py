@@ -3,8 +3,12 @@ import os
 
 import pytest
 
-from benchmarks import hosts
-from support.jobs import Job
+from support import thresholds
+
+thresholds.lower_if_asked()
+
+from benchmarks import hosts  # noqa: E402
+from support.jobs import Job  # noqa: E402
 
 # Tests run more ranks than there are cores. Under this policy, which every rank inherits, a rank that wakes does not
 # preempt the one that woke it, and small collectives take a fraction of the time.

@@ -13,6 +13,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from torch import Tensor
 
 NUMBA_DEVICES = {"cpu"}
+_MOST_NARROW_IDS = 2**31
 
 
 def runs_numba(tensor: Tensor) -> bool:
@@ -31,7 +32,7 @@ def as_array(tensor: Tensor | None) -> Any:
 
 def index_dtype(size: int) -> torch.dtype:
     """The narrowest dtype for ids in `range(size)`."""
-    return torch.int32 if size <= 2**31 else torch.int64
+    return torch.int32 if size <= _MOST_NARROW_IDS else torch.int64
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,6 +34,9 @@ Combine = Callable[[Tensor, Tensor, Tensor], object]  # writes values into rows 
 # and temporaries of a few times their size.
 TARGETS, PIECE, _CHUNK, _WORK = 0.42, 0.12, 0.12, 0.85
 _HOLES = 0.15
+_LEAST_HOLES = 8 << 20  # bytes
+_LEAST_WINDOW = 2 << 20  # bytes
+_LARGEST_FILE_CHUNK = 64 << 20  # Beyond the processor's cache, larger chunks are slower.
 _WORK_TENSORS = 5  # No operation needs more room than this many copies of the largest tensor.
 _ROW_COPIES = 32  # A chunk's share must hold about three rows: a result and two operands.
 _QUIET_SECONDS, _SWEEP_SECONDS = 5, 0.001
@@ -54,8 +57,6 @@ class Offloader(ABC):
         moved: For reports and tests: the `bytes` that visited fast memory, and the `source rows` that products fetched.
     """
 
-    largest_chunk: float = math.inf
-
     def __init__(self, budget: int, device: torch.device) -> None:
         self.budget, self.device, self.shows_progress = budget, device, False
         self.moved: Counter[str] = Counter()
@@ -66,6 +67,10 @@ class Offloader(ABC):
     @staticmethod
     def of(budget: int, device: torch.device, folder: str) -> "Offloader":
         return FileOffloader(budget, folder) if device.type == "cpu" else HostOffloader(budget, device)
+
+    @property
+    def largest_chunk(self) -> float:
+        return math.inf
 
     @property
     def chunk_bytes(self) -> int:
@@ -225,7 +230,9 @@ class Offloader(ABC):
 class FileOffloader(Offloader):
     """For a CPU. A chunk visits memory by being mapped, so nothing is copied, and the system writes behind."""
 
-    largest_chunk = 64 << 20  # Beyond the processor's cache, larger chunks are slower.
+    @property
+    def largest_chunk(self) -> float:
+        return _LARGEST_FILE_CHUNK
 
     def __init__(self, budget: int, folder: str) -> None:
         super().__init__(budget, torch.device("cpu"))
@@ -252,7 +259,7 @@ class FileOffloader(Offloader):
             if tensor is not None and self.is_slow(tensor):
                 storage = tensor.untyped_storage()
                 scratch.unmap(storage.data_ptr(), storage.nbytes())
-        self._heap.trim_if_grown(max(_HOLES * self.budget, 8 << 20))
+        self._heap.trim_if_grown(max(_HOLES * self.budget, _LEAST_HOLES))
 
     def _give_back(self) -> None:
         super()._give_back()
@@ -295,7 +302,7 @@ class FileOffloader(Offloader):
         if len(rows) == 0:
             return
         # Pages are mapped in runs of megabytes, so a narrower window would save nothing.
-        window = max(self.chunk_bytes, 2 << 20) // max(1, tensor.stride(0) * tensor.itemsize) + 1
+        window = max(self.chunk_bytes, _LEAST_WINDOW) // max(1, tensor.stride(0) * tensor.itemsize) + 1
         ordered, order = (rows, None) if bool((rows[1:] >= rows[:-1]).all()) else rows.sort(stable=True)
         start = 0
         while start < len(rows):

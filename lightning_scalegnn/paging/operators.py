@@ -19,6 +19,7 @@ from lightning_scalegnn.utils.units import format_bytes
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 aten = torch.ops.aten
+_NOTABLE_BYTES = 1 << 20  # A smaller tensor is not worth a warning, whatever the budget.
 _FILLS = {"zeros": 0, "ones": 1}
 _COMBINE: dict[str, Placing] = {"sum": add_widely, "nansum": add_widely, "any": torch.logical_or}
 _COMBINE |= {"all": torch.logical_and, "amax": torch.maximum, "amin": torch.minimum}
@@ -85,7 +86,7 @@ def _on_whole(offloader: Offloader, func: OpOverload, *args: object, **kwargs: o
     """Integer results are lists of rows, such as `nonzero` makes. They stay plain."""
     tensors = [tensor for tensor in _tensors(args, kwargs) if isinstance(tensor, Paged)]
     largest = max((tensor.nbytes for tensor in tensors if tensor.is_floating_point()), default=0)
-    if largest > max(offloader.budget, 1 << 20) and _name(func) not in offloader.warned_of:
+    if largest > max(offloader.budget, _NOTABLE_BYTES) and _name(func) not in offloader.warned_of:
         offloader.warned_of.add(_name(func))
         warnings.warn(
             f"`{_name(func)}` cannot run in chunks for these arguments, so it takes a whole tensor of "

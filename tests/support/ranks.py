@@ -13,10 +13,11 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-from support import ROOT
+from support import ROOT, thresholds
 
 # The fork server looks for what it preloads only on this path.
 os.environ["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT / "tests")])
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins would take a core from another rank.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["support.warm"])
 _pools = {}
@@ -35,7 +36,7 @@ def free_port():
 def _serve(rank, world_size, port, pipe):
     import torch
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(thresholds.THREADS if thresholds.IS_ON else 1)
     os.environ["OMP_NUM_THREADS"] = "1"
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.ERROR)

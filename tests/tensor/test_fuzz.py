@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from support.fuzz.comparison import Setting, fuzz, verdicts
+from support.fuzz.comparison import Lowered, Setting, fuzz, verdicts
 from support.fuzz.programs import Program
 
 # Each with the number of programs in `make test`, and in `make test-long`.
@@ -22,6 +22,11 @@ SETTINGS = {
     "four ranks": (Setting((2, 2, 1), tables=True), 25, 500),
     "two replicas of two ranks": (Setting((1, 1, 2), replicas=2, tables=True, typed=True), 0, 300),
     "the simulated device": (Setting(tables=True, simulated=True), 0, 200),
+    "low thresholds, one rank": (Lowered(tables=True), 25, 1000),
+    "low thresholds, one rank, a budget": (Lowered(tables=True, budget=12_000), 0, 300),
+    "low thresholds, two ranks": (Lowered((2, 1, 1), tables=True), 25, 500),
+    "low thresholds, two ranks, a sample, random": (Lowered((1, 1, 2), sampled=True, random=True), 0, 300),
+    "low thresholds, two replicas of two ranks": (Lowered((1, 2, 1), replicas=2, tables=True, typed=True), 0, 100),
 }
 CASES = [pytest.param(setting, "quick", count, id=name) for name, (setting, count, _) in SETTINGS.items() if count]
 CASES += [

@@ -30,6 +30,7 @@ from support import ranks, simulated_ranks
 from support.fuzz.programs import ODD_FLAGS, execute, generate
 from support.fuzz.scope import graph, new_net, scope, variables
 from support.shards import make_grid, small_chunks
+from support.thresholds import lowered
 
 _AT_ONCE = 25  # programs in one call to the ranks
 _MOST_FAULTS = 8  # Shortening one takes seconds.
@@ -59,6 +60,10 @@ class Setting(NamedTuple):
     sampled: bool = False  # The batch is then the odd nodes of a graph twice as large.
     random: bool = False
     simulated: bool = False
+
+
+class Lowered(Setting):
+    """The ranks run with every size threshold lowered."""
 
 
 def _sample(data, is_sampled):
@@ -129,7 +134,8 @@ def _reference(setting, program, noise=0.0):
 
 
 def _all_sharded(setting, jobs):
-    with simulated_ranks.quick_permutations() if setting.simulated else nullcontext():
+    switch = lowered() if isinstance(setting, Lowered) else nullcontext()
+    with switch, simulated_ranks.quick_permutations() if setting.simulated else nullcontext():
         return [_sharded(setting, *job) for job in jobs]
 
 
