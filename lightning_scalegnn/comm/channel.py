@@ -16,6 +16,7 @@ from lightning_scalegnn.comm.ledger import OUT_OF_STEP_ADVICE, CollectiveError, 
 from lightning_scalegnn.comm.mailbox import Mailbox
 from lightning_scalegnn.comm.process_groups import backend_of
 from lightning_scalegnn.utils.callsite import Callsite, callsite
+from lightning_scalegnn.utils.profiling import unrecorded
 
 Parcels = dict[int, Tensor]  # by peer
 Wait = Callable[[], None]
@@ -158,8 +159,9 @@ class Channel:
     def _start_messages(self, receives: list[tuple[Tensor, int]], sends: list[tuple[Tensor, int]], tag: int) -> Any:
         handle = self.handle
         if all(tensor.is_cpu for tensor, _ in (receives or sends)[:1]):
-            works = [handle.recv([tensor], peer, tag) for tensor, peer in receives]
-            return works + [handle.send([tensor], peer, tag) for tensor, peer in sends]
+            with unrecorded():
+                works = [handle.recv([tensor], peer, tag) for tensor, peer in receives]
+                return works + [handle.send([tensor], peer, tag) for tensor, peer in sends]
         operations = [
             dist.P2POp(direction, as_bytes(tensor), None, handle, tag, peer)
             for direction, parcels in ((dist.irecv, receives), (dist.isend, sends))

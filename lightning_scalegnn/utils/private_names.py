@@ -28,6 +28,7 @@ NAMES = {
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
     "_is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod",
     "torch._ops": "OpOverload",
+    "torch.autograd": "_enable_record_function _profiler_enabled",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",
     "torch.nn.modules._functions": "BackwardHookFunction",

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import ParamSpec
 
+import torch
 from lightning.pytorch.profilers import Profiler
 from torch import Tensor
 
@@ -55,6 +56,20 @@ class Phases:
         self._depths[name] -= 1
         if self._depths[name] == 0:
             profiler.stop(f"[ScaleGNN]{name}")
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    """Hides a message from torch's profiler. It may be waited for after that has stopped, and freed its record."""
+    return _without_records() if torch.autograd._profiler_enabled() else _NOTHING
+
+
+@contextmanager
+def _without_records() -> Iterator[None]:
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def add_traffic_to_summary(profiler: Profiler, sent: Counter[str], rank: int) -> None:

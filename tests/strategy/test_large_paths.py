@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_scalegnn import ScaleGNNDataModule
 from support import graphs, ranks
+from support.shards import on_ranks
 from support.thresholds import lowered
 from support.trainers import trainer_on
 from support.training import Classifier, Embedded, Residual, assert_same
@@ -110,3 +111,17 @@ def test_option_acts_as_on_one_device(job, option):
         [expected] = ranks.run(1, outcome, job, option, folder, True)
     # bf16 has eight bits, and fused kernels round less often than torch.
     assert_same(got, expected, 0.1 if "bf16" in option else 1e-4)
+
+
+def test_torchs_profiler_holds_no_record_of_a_message_that_may_outlive_it():
+    """Ending such a record writes to freed memory, which crashes the process some time later."""
+
+    def recorded(grid):
+        received = [torch.empty(3), torch.empty(3)]
+        with torch.profiler.profile() as profiler:
+            grid.replica.start_exchange([torch.ones(3)] * 2, received, "test")()
+            received[0].sin()
+        return {event.name for event in profiler.events()}
+
+    for names in on_ranks((2, 1, 1), recorded):
+        assert "aten::sin" in names and not any(name.startswith("gloo:") for name in names)
