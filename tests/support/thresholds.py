@@ -93,7 +93,7 @@ COMPILED = _by_module(
     {
         "attention.cpu": {"_SPECIALISED_FROM": 4096},
         "fused_cpu": {"_BLOCK_ROWS": 8},
-        "gemm": {"_BLOCK_ROWS": 12, "_BLOCK_DEPTH": 8},
+        "gemm": {"_BLOCK_DEPTH": 8},
         "gpu.attention": {"_CHUNK": 64, "_MAX_COLUMNS": 16},
         "gpu.fused": {"_MAX_PROGRAMS": 2},
         "gpu.maxima": {"_MAX_COLUMNS": 8},

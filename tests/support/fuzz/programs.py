@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from support.fuzz import templates
-from support.fuzz.scope import SHAPES, graph, new_net, scope, variables
+from support.fuzz.scope import SHAPES, compiled, graph, new_net, scope, variables
 
 ODD_FLAGS = "has a view without grad"  # a key of the results
 
@@ -51,13 +51,18 @@ def generate(rng, is_typed=False, is_random=False):
             if is_expression:
                 own = [name for name in pool if name[0] == "v"]
                 line = f"{rng.choice(own[-2:]) if own and rng.random() < 0.2 else f'v{len(lines)}'} = {line}"
-            if not line.startswith(("with", "del")) and rng.random() < 0.08:
+            if not line.startswith(("with", "del")) and rng.random() < 0.08 and not _is_scripted(line, shape):
                 line = f"with torch.no_grad(): {line}"
             exec(counted(line), names)
             lines.append(line)
         if len(lines) == length:
             break
     return Program(shape, lines)
+
+
+def _is_scripted(line, shape):
+    """Once torch has optimised a script, it ignores `no_grad`. So the result would depend on earlier programs."""
+    return not compiled(shape[2], torch.device("cpu")).keys().isdisjoint(re.findall(r"(\w+)\(", line))
 
 
 def _filled(template, pool, shape, rng):
