@@ -51,8 +51,8 @@ def _require_sorted(types: Tensor, rows: Layout, count: int) -> None:
     keys = loaded(rows.keys).to(types.device)
     ends = keys.new_full((2, count), -rows.span)
     ends.scatter_reduce_(1, types.expand(2, -1), torch.stack([-keys, keys]), "amax")
-    ends = rows.group.all_reduce_ints(ends.flatten().tolist(), "max")
-    spans = [(-first, last) for first, last in zip(ends[:count], ends[count:], strict=True) if last >= 0]
+    bounds = rows.group.all_reduce_ints(ends.flatten().tolist(), "max")
+    spans = [(-first, last) for first, last in zip(bounds[:count], bounds[count:], strict=True) if last >= 0]
     if any(last > first for (_, last), (first, _) in pairwise(spans)):
         raise ValueError(
             f"At {callsite()}, a `HeteroLinear` with `is_sorted=True` gets types that are not sorted. PyG then mixes "
