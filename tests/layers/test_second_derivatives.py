@@ -124,9 +124,10 @@ CASES = Cases(FEW | MORE, check)
 
 @pytest.mark.parametrize("name", [*FEW, *long(*MORE)])
 @pytest.mark.parametrize(
-    ("axes", "budget"), [((1, 1, 1), None), ((2, 1, 1), None), ((1, 1, 1), 40_000), ((2, 1, 1), 40_000)], ids=str
+    "setting", [((1, 1, 1), None), ((2, 1, 1), None), ((1, 1, 1), 40_000), *long(((2, 1, 1), 40_000))], ids=str
 )
-def test_the_same_weights_get_no_gradient(name, axes, budget):
+def test_the_same_weights_get_no_gradient(name, setting):
+    axes, budget = setting
     assert not CASES.result(name, axes, budget=budget)
 
 
