@@ -55,13 +55,13 @@ class Operator(NamedTuple):
         if self.trims(x) and node_dim == 0:
             assert isinstance(x, ShardedTensor)
             dtype = torch.promote_types(x.dtype, self.dtype or x.dtype)
-            source = source_as(x, dtype if dtype == torch.float64 else x.dtype)
+            source = source_as(x, _summed_in(x.dtype, dtype))
             expr = _LocalProduct(self._executor, local_product, self.block, source, dtype)
             return result_of(expr, self.targets, x.size(1), dtype, x.device)
         local = share(x, self.sources, node_dim)
         dtype = torch.promote_types(local.dtype, self.dtype or local.dtype)
-        if dtype == torch.float64:
-            local = local.double()
+        if (wide := _summed_in(local.dtype, dtype)) != local.dtype:
+            local = local.to(wide)
         finish = self._executor.local_spmm(self.block)
         if finish is not None and local.ndim == 2 and self._defers(local):
             expr = _LocalProduct(self._executor, finish, self.block, spread(self.block, local), dtype)
@@ -97,6 +97,11 @@ class Operator(NamedTuple):
         h = rows.reshape(len(rows), math.prod(rows.shape[1:])) if rows.ndim > 2 else rows
         out = self._executor.spmm(self.block, h, self._chunks(h))
         return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
+
+
+def _summed_in(rows: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """The dtype in which rows enter a product. In their own, a wider result would overflow or lose its digits."""
+    return result if result == torch.float64 or rows == torch.float16 else rows
 
 
 # On the whole graph every step asks for the same rows of the same matrix.

@@ -47,7 +47,7 @@ def neighbours_and_root(call: LayerCall) -> Tensor | None:
         return None
     if (matrix := _operator(call)) is None:
         return None
-    out = matrix.linear(x, neighbours.weight)
+    out = F.linear(matrix(x), neighbours.weight) if _is_float16(x) else matrix.linear(x, neighbours.weight)
     if torch.is_autocast_enabled(out.device.type) and out.dtype == torch.float32:
         out = out.to(torch.get_autocast_dtype(out.device.type))  # In PyG the linear layer comes last.
     out = out if neighbours.bias is None else out + neighbours.bias.to(out.dtype)
@@ -65,10 +65,17 @@ def normalised(call: LayerCall) -> object:
     is_dense_gcn = _is_gcn(layer) and x.layout == torch.strided
     if not (is_dense_gcn and catalogue.is_plain_linear(layer.lin, x) and layer.lin.bias is None):
         return call.plain(**call.arguments | {"edge_index": matrix, "edge_weight": None})
-    out = matrix.linear(x, layer.lin.weight)
+    out = matrix(F.linear(x, layer.lin.weight)) if _is_float16(x) else matrix.linear(x, layer.lin.weight)
     if layer.bias is not None:
         return out + layer.bias
     return out.to(torch.promote_types(out.dtype, matrix.dtype or out.dtype))  # They differ under autocast.
+
+
+def _is_float16(x: Tensor) -> bool:
+    """Whether a linear layer on `x` runs in float16. It then keeps PyG's place, where the other might overflow."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type) == torch.float16
+    return x.dtype == torch.float16
 
 
 def _normalised_operator(call: LayerCall) -> fused.Operator | None:

@@ -214,7 +214,9 @@ class _Compiler:
             return program.call(partial(_reduce, scatter.how), [CHUNK, self._slot(source, Access.EDGES)], passes)
         if isinstance(source, Linear | Stage) and self._serves_only(source, scatter) and _is_dense(scatter.ends):
             function, (rows, *_), weights = source.call()
-            if is_linear(function) and not self._parts(source, rows):
+            # In float16, the sum of its inputs could overflow where that of its results does not.
+            is_float16 = any(weight is not None and weight.dtype == torch.float16 for weight in weights)
+            if is_linear(function) and not is_float16 and not self._parts(source, rows):
                 slots = [program.read(weight, Access.ALL) for weight in weights if weight is not None]
                 self._saves_memory = True
                 slots = [CHUNK, self._summed(rows, source, passes), *slots]

@@ -318,7 +318,8 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
             args = (kwargs.pop(min(first)),)
         out = kwargs.pop("out", None)
         if isinstance(out, Tensor):
-            result = func(*args, **kwargs)
+            with torch._C._DisableAutocast():  # Autocast leaves a call with `out` alone.
+                result = func(*args, **kwargs)
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if out is not None:
             return FALLBACKS["gather"](func, *args, **kwargs, out=out)

@@ -15,6 +15,7 @@ from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
 from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor.rules.autocast import reduced_dtype
 from lightning_scalegnn.utils.memory import shares_memory
 from scalegnn_kernels.attention import Operands, Settings
 
@@ -40,7 +41,7 @@ def attention(call: LayerCall) -> object:
     is_trimmed = not with_weights and neighbours.are_trimmed(*pair)
     operands = _OPERANDS[stock](layer, *pair, edges, (lambda matrix: matrix) if is_trimmed else partial(_heads, layer))
     settings = Settings(getattr(layer, "negative_slope", 0), layer.dropout * layer.training, with_scores=with_weights)
-    dtype = operands.messages.dtype if stock is TransformerConv else _gat_dtype(operands)
+    dtype = _result_dtype(operands)
     finish = partial(_joined_heads, layer.concat, dtype)
     with_own = _with_root if stock is TransformerConv else _with_residual
     if is_trimmed:
@@ -153,10 +154,12 @@ def _transformer(layer: TransformerConv, sources: Tensor, targets: Tensor, edges
 _OPERANDS: dict[object, Callable[..., Operands]] = {GATConv: _gat, GATv2Conv: _gatv2, TransformerConv: _transformer}
 
 
-def _gat_dtype(operands: Operands) -> torch.dtype:
-    """Under autocast PyG's weights keep the dtype of `att`, and promote the messages."""
-    assert operands.att is not None
-    return torch.promote_types(operands.messages.dtype, operands.att.dtype)
+def _result_dtype(operands: Operands) -> torch.dtype:
+    """That of PyG's scores, which promote the messages. Under autocast `att` widens a score, and so may its sum."""
+    dtype = operands.messages.dtype
+    if operands.att is not None:
+        dtype = torch.promote_types(dtype, operands.att.dtype)
+    return reduced_dtype(torch.sum, dtype, operands.messages.device)
 
 
 def _with_residual(layer: MessagePassing, out: Tensor, targets: Tensor | None) -> Tensor:

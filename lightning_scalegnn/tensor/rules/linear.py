@@ -1,6 +1,7 @@
 """Products, and layers that treat each row as one item of a batch."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.autocast import without_autocast
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
@@ -54,7 +56,8 @@ def outer(func: Any, input: Tensor, vec2: Tensor) -> Tensor:
 
 @rule("addmm addmm_ addmv addmv_ baddbmm baddbmm_")
 def add_product(func: Any, input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = left @ right
+    with without_autocast() if is_in_place(func) else nullcontext():
+        product = left @ right
     out = product * alpha if beta == 0 else torch.add(input if beta == 1 else input * beta, product, alpha=alpha)
     return input.copy_(out) if is_in_place(func) else out.to(product.dtype)
 
@@ -83,7 +86,9 @@ def linear(func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None)
     if isinstance(input, ShardedTensor) and input.row_dim < input.ndim - 1:
         return input.like(func(input.to_local(), share(weight, input.rows, None), share(bias, input.rows, None)))
     out = input @ weight.t()
-    return out if bias is None else out + bias
+    if bias is None:
+        return out
+    return out + (bias.to(out.dtype) if torch.is_autocast_enabled(out.device.type) else bias)
 
 
 def _on_items(names: str, inputs: int, least_ndim: int) -> None:

@@ -12,6 +12,7 @@ from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
+from lightning_scalegnn.utils.callsite import frames
 
 
 def _pop_reduction(options: dict[str, Any]) -> str:
@@ -23,7 +24,9 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     require(reduction in ("none", "sum", "mean", "batchmean"))
     if reduction == "none":
         return losses
-    count = {"sum": 1, "mean": losses.numel(), "batchmean": len(losses)}[reduction]
+    if reduction == "sum":
+        return losses.sum()
+    count = losses.numel() if reduction == "mean" else len(losses)
     return (losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / max(count, 1)).to(losses.dtype)
 
 
@@ -33,12 +36,29 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 """)
 def of_elements(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
     reduction, name = _pop_reduction(options), func.__name__
+    if name == "l1_loss" and "weight" not in options:
+        options["weight"] = _weight_of_l1_loss(func)
+    if name == "l1_loss" and options["weight"] is not None:
+        return _weighted_l1_loss(*tensors, options["weight"], reduction)
     # Local shapes can match where the global ones do not, so let torch see those that it would refuse.
     require(not name.startswith("binary") or tensors[0].shape == tensors[1].shape)
     losses = pointwise(func, *tensors, **options, reduction="none")
-    if reduction == "mean" and name in ("l1_loss", "mse_loss") and options.get("weight") is not None:
+    if reduction == "mean" and name == "mse_loss" and options.get("weight") is not None:
         return losses.sum() / options["weight"].sum()
     return _reduced(losses, reduction)
+
+
+def _weight_of_l1_loss(func: Any) -> Tensor | None:
+    """torch leaves it out of the arguments that it hands to a tensor subclass, so it is read from the call itself."""
+    weights = (frame.f_locals["weight"] for _, frame in frames() if frame.f_code is func.__code__)
+    return next((weight for weight in weights if weight is not None), None)
+
+
+def _weighted_l1_loss(input: Tensor, target: Tensor, weight: Tensor, reduction: str) -> Tensor:
+    if weight.shape != input.shape:
+        raise ValueError(f"The loss's weight has shape {list(weight.shape)}, but its input has {list(input.shape)}.")
+    losses = (input - target).abs() * weight
+    return losses.sum() / weight.sum() if reduction == "mean" else _reduced(losses, reduction)
 
 
 def _on_rows(func: Callable[..., Tensor], tensors: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Tensor]:
@@ -82,16 +102,21 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
     if reduction != "mean" or target.is_floating_point():
         lead, losses = _on_rows(func, (input, target), options | {"reduction": "none"})
         return _reduced(lead.like(losses), reduction)
-    lead, total = _on_rows(func, (input, target), options | {"reduction": "sum"})
+    lead, loss, dtype = _local_sum(func, input, target, options)
     # The mean is over the class weights of the targets that are not ignored.
     labels, weight = share(target, lead.rows, 0), share(options.get("weight"), lead.rows, None)
     counted = labels != options.get("ignore_index", -100)
-    count = counted.sum() if weight is None else (weight[labels * counted] * counted).sum()
-    wide = torch.promote_types(total.dtype, torch.float32)
-    loss = total.to(wide)
+    count = counted.sum() if weight is None else (weight[labels * counted] * counted).sum(dtype=loss.dtype)
     if lead.rows.group.size > 1:
-        loss, count = replicated_sum(torch.stack([loss, count.to(wide)]), lead.rows.group)
+        loss, count = replicated_sum(torch.stack([loss, count.to(loss.dtype)]), lead.rows.group)
         count = count if weight is not None and weight.requires_grad else count.detach()
-    return (loaded(loss) / loaded(count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1))).to(
-        total.dtype
-    )
+    count = count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1)
+    return (loaded(loss) / loaded(count)).to(dtype)
+
+
+def _local_sum(func: Any, input: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor, torch.dtype]:
+    """The leading tensor, the sum of this rank's losses in at least float32, and the dtype that torch would give."""
+    may_overflow = input.dtype == torch.float16 and not torch.is_autocast_enabled(input.device.type)
+    lead, losses = _on_rows(func, (input, target), options | {"reduction": "none" if may_overflow else "sum"})
+    wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
+    return lead, wide.sum() if may_overflow else wide, losses.dtype

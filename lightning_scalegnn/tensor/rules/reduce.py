@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.rules.autocast import reduced_dtype
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals, pointwise
 from lightning_scalegnn.tensor.rules.registry import argument, first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
@@ -81,7 +82,9 @@ def _widened(input: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 @along("nansum sum")
 def total(func: Any, input: ShardedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     out = replicated_sum(func(_widened(input.to_local(), dtype), _dims(dim, input.ndim), keepdim), input.rows.group)
-    return out.to(dtype or (input.dtype if input.is_floating_point() else out.dtype))
+    if dtype is None and input.is_floating_point():
+        dtype = reduced_dtype(func, input.dtype, input.device)
+    return out.to(dtype or out.dtype)
 
 
 @along("mean nanmean")
@@ -185,8 +188,11 @@ def extreme_and_where(func: Any, input: ShardedTensor, dim: int | None = None, k
 @along("logsumexp")
 def logsumexp(func: Any, input: ShardedTensor, dim: Any, keepdim: bool = False) -> Tensor:
     require(input.numel())
-    shift = input.detach().amax(dim, keepdim=True).nan_to_num(0, 0, 0)
-    out = (input - shift).exp().sum(dim, keepdim=True).log() + shift
+    wide = _widened(input)
+    shift = wide.detach().amax(dim, keepdim=True).nan_to_num(0, 0, 0)
+    out = (wide - shift).exp().sum(dim, keepdim=True).log() + shift
+    if input.is_floating_point():
+        out = out.to(reduced_dtype(torch.logsumexp, input.dtype, input.device))
     return out if keepdim else out.squeeze(dim)
 
 
@@ -194,10 +200,12 @@ def logsumexp(func: Any, input: ShardedTensor, dim: Any, keepdim: bool = False) 
 def softmax(func: Any, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
     if dim is None:  # torch's old rule for a missing dim
         return func(input, dim=0 if input.ndim in (1, 3) else 1, dtype=dtype)
-    scores = input.to(dtype or input.dtype)
+    require((dtype or input.dtype).is_floating_point)
+    scores = _widened(input, dtype)
     scores = -scores if func.__name__ == "softmin" else scores
     logs = scores - scores.logsumexp(dim, keepdim=True)
-    return logs if "log" in func.__name__ else logs.exp()
+    out = logs if "log" in func.__name__ else logs.exp()
+    return out.to(dtype or reduced_dtype(func, input.dtype, input.device))
 
 
 @along("linalg.norm linalg.vector_norm norm", position=2)
@@ -217,9 +225,11 @@ def norm(
     p, sizes = 2 if p in (None, "fro") else p, _widened(input, dtype).abs()
     if math.isinf(p):
         out = (sizes.amax if p > 0 else sizes.amin)(_dims(dim, input.ndim), keepdim)
+    elif p == 0:
+        out = sizes.masked_fill(sizes != 0, 1).sum(dim, keepdim)  # It has a gradient, of zeros, as in torch.
     else:
-        out = (sizes != 0).sum(dim, keepdim) if p == 0 else _root(sizes.pow(p).sum(dim, keepdim), p)
-    return out.to(dtype or input.dtype)
+        out = _root(sizes.pow(p).sum(dim, keepdim), p)
+    return out.to(dtype or reduced_dtype(torch.linalg.vector_norm, input.dtype, input.device))
 
 
 @along("F.normalize", position=2, default=1)

@@ -1,5 +1,6 @@
 """Scattering rows by an index: they travel to the ranks that own their destinations."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,6 +83,14 @@ def _within_rows(func: Any, input: Tensor, dim: int, *tensors: Any) -> ShardedTe
     return lead
 
 
+def _promoted(input: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    """In the one dtype that autocast gives them. Where it gives none, this raises torch's own error."""
+    nothing = partial(torch.empty, 1, device=input.device)
+    index = torch.zeros(1, dtype=torch.long, device=input.device)
+    dtype = nothing(dtype=input.dtype).scatter_add(0, index, nothing(dtype=src.dtype)).dtype
+    return input.to(dtype), src.to(dtype)
+
+
 def _target(func: Any, input: Tensor) -> Tensor:
     return input if is_in_place(func) else input.clone()
 
@@ -92,6 +101,8 @@ def scatter(
 ) -> Tensor:
     dim, src = wrap_dim(dim, input.ndim), options.pop("value", src)
     require(index.ndim == input.ndim)
+    if func.__name__ == "scatter_add" and isinstance(src, Tensor) and src.dtype != input.dtype:
+        input, src = _promoted(input, src)
     if (lead := _within_rows(func, input, dim, index, src)) is not None:
         local, local_index, local_src = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index, src))
         return lead.like(func(local, dim, local_index, local_src, **options, **({"reduce": reduce} if reduce else {})))

@@ -144,6 +144,7 @@ nn.BCELoss(p[0].detach().abs(), reduction=r)(x.sigmoid(), (x > 1).float()), nn.K
 nn.BCEWithLogitsLoss(pos_weight=p[0].detach().abs(), reduction=r)(x, (x > 1).float()), nn.KLDivLoss(reduction="batchmean")(x, x.exp())
 [loss(reduction=r)(x, x.detach().flip(1).sign()) for loss in (nn.SoftMarginLoss, nn.HingeEmbeddingLoss)]
 nn.MarginRankingLoss(0.5, reduction=r)(x[:, 0], x[:, 1], m * 2 - 1), nn.GaussianNLLLoss(reduction=r)(x, x.flip(1), x[:, 0].exp())
+[loss(x, x.flip(1), reduction=r, weight=x.detach().abs()) for loss in (F.l1_loss, F.mse_loss, F.huber_loss)], F.l1_loss(x, x * 2, reduction=r, weight=torch.rand(n, 11).to(x))
 nn.MultiMarginLoss(reduction=r)(x, y), nn.MultiLabelSoftMarginLoss(reduction=r)(x, (x > 1).float())
 nn.MultiLabelMarginLoss(reduction=r)(x, F.pad(y[:, None], (0, 10), value=-1)), nn.CosineEmbeddingLoss(reduction=r)(x, x.relu() + 1, m * 2 - 1)
 [loss(reduction=r)(x[e[0]], x[e[1]] + 1, x[e[0]].flip(1)) for loss in (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)]
