@@ -7,9 +7,11 @@ import pytest
 import torch
 import triton_cases
 from pass_cases import EVERY_STAGE, assert_pass_matches, random_operands
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
-from scalegnn_kernels import jit, row_pass
+from scalegnn_kernels import Csr, jit, row_pass
+from scalegnn_kernels.attention import Operands, attend
 from scalegnn_kernels.gpu import guard
 
 PRODUCT, FORWARD, BACKWARD, *OTHERS = triton_cases.GUARDS
@@ -104,3 +106,28 @@ def test_each_variant_is_checked_once_without_disturbing_the_caller():
         checkpoint(row_pass, x, norm="layer", use_reentrant=False).sum().backward()
     assert [(len(guarded.checked), guarded.failed) for guarded in (FORWARD, BACKWARD)] == [(2, False)] * 2
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class Tf32(TorchDispatchMode):
+    """Dense float32 products keep ten bits of each operand, as a GPU's do where TF32 is allowed."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+        if is_product and args[0].dtype == torch.float32 and args[0].layout == torch.strided:
+            args = [(operand.view(torch.int32) & -(1 << 13)).view(torch.float32) for operand in args]
+        return func(*args, **kwargs or {})
+
+
+def test_sound_kernel_passes_its_check_where_tf32_is_allowed():
+    (guarded,) = [each for each in OTHERS if each.name == "attention.backward"]
+
+    def exact(*args):
+        with _disable_current_modes():
+            return guarded.reference(*args)
+
+    guarded.kernel = exact
+    query, edge, projection = torch.randn(9, 2, 4), torch.randn(600, 3), torch.randn(2, 4, 3)
+    matrix = Csr(torch.tensor([0] * 9 + [600]), torch.randint(9, (600,)), 9)
+    with Tf32():
+        attend(matrix, Operands(query.requires_grad_(), query, query, None, edge, projection)).out.sum().backward()
+    assert guarded.checked and not guarded.failed

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 # AMD's GPUs are "cuda" devices too.
 TRITON_DEVICES = {"cuda"}
@@ -15,6 +16,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TOLERANCE = 1e-4
 # Below this a value stands for minus infinity, and says nothing of a result's size.
 _ABSENT = -1e38
+_PRODUCTS = {torch.einsum, torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
 
 
 class Guard:
@@ -54,9 +56,26 @@ class Guard:
         if (variant := (args[0].device, _variant(args))) not in self.checked:
             with torch.inference_mode(False), torch.no_grad():
                 example = self.example(*args)
-                _compare(self.kernel(*example), self.reference(*example))
+                got = self.kernel(*example)
+                with _ExactProducts(), torch.autocast(args[0].device.type, enabled=False):
+                    expected = self.reference(*example)
+                _compare(got, expected)
             self.checked.add(variant)
         return self.kernel
+
+
+class _ExactProducts(TorchFunctionMode):
+    """Multiplies in float64. With TF32 allowed, a reference would be too coarse to confirm a sound kernel.
+
+    Switching TF32 off instead would change the products of other threads.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _PRODUCTS:
+            return func(*args, **kwargs or {})
+        dtype = next(value.dtype for value in args if isinstance(value, Tensor))
+        wide = [value.double() if isinstance(value, Tensor) else value for value in args]
+        return func(*wide, **kwargs or {}).to(dtype)
 
 
 def _variant(value: Any) -> Hashable:
