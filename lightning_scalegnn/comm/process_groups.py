@@ -1,8 +1,8 @@
 """torch's process groups. Each holds sockets or device memory for good, so all Trainers of a process share them."""
 
 import threading
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +21,14 @@ def backend_of(handle: dist.ProcessGroup, device_type: str) -> str | None:
     return dict(pair.split(":") for pair in backend.split(",")).get(device_type) if ":" in backend else backend
 
 
+def device_id(backend: str | None, device: torch.device) -> torch.device | None:
+    """The device to bind a new group to. From torch 2.15 on, NCCL would otherwise guess it from the rank.
+
+    Earlier versions take it from the first tensor. Once bound, they would hang in making a Gloo group of some ranks.
+    """
+    return device if "nccl" in (backend or "") and torch.__version__ >= "2.15" else None
+
+
 def process_group(
     teams: np.ndarray, backend: str | None, timeout: timedelta | None, device: torch.device, thread: str = ""
 ) -> dist.ProcessGroup:
@@ -35,10 +43,12 @@ def process_group(
         backend, device = "gloo", torch.device("cpu")
     key = (dist.group.WORLD, thread, backend, teams.shape, teams.tobytes(), timeout)
     if key not in _groups:
-        handle, _ = dist.new_subgroups_by_enumeration(teams.tolist(), timeout, backend, group_desc="scalegnn")
-        _groups[key] = handle
+        for team in teams.tolist():
+            handle = dist.new_group(team, timeout, backend, group_desc="scalegnn", device_id=device_id(backend, device))
+            if dist.get_rank() in team:
+                _groups[key] = handle
         if device.type != "cpu" and not thread:  # NCCL needs all members in a first call; exchanges skip idle ones.
-            dist.all_reduce(torch.zeros(1, device=device), group=handle)
+            dist.all_reduce(torch.zeros(1, device=device), group=_groups[key])
     return _groups[key]
 
 
@@ -47,13 +57,24 @@ def abort_device_work(device: torch.device) -> None:
     with _aborting:
         handles = [handle for handle in list(_groups.values()) if handle not in _aborted and _has_own(handle, device)]
         _aborted.update(handles)
-        nccl: list[Any] = [h._get_backend(device) for h in handles if backend_of(h, device.type) == "nccl"][:1]
-        for backend in nccl:
-            backend._group_start()  # One by one, the aborts could wait for each other.
-        for handle in handles:
-            handle.abort()
-        for backend in nccl:
-            backend._group_end()
+        nccl = [handle for handle in handles if backend_of(handle, device.type) == "nccl"]
+        with _all_at_once(nccl[0], device) if nccl else nullcontext():
+            for handle in handles:
+                handle.abort()
+
+
+@contextmanager
+def _all_at_once(handle: Any, device: torch.device) -> Iterator[None]:
+    """One by one, NCCL's aborts could wait for each other. This is how torch's own abort brackets them."""
+    backend = handle._get_backend(device)
+    if hasattr(backend, "_group_start"):
+        backend._group_start()
+        yield
+        backend._group_end()
+    else:  # the back end that torch 2.15 made the default
+        handle._start_coalescing(device)
+        yield
+        handle._end_coalescing(device)
 
 
 def _has_own(handle: dist.ProcessGroup, device: torch.device) -> bool:

@@ -1,15 +1,19 @@
 """What the product asks of a device, on the CPU, on the simulated device, and on a stand-in for CUDA's module."""
 
 import importlib.util
+import os
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from torch.torch_version import TorchVersion
 
+from lightning_scalegnn.comm import process_groups
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.comm.hosts import Hosts
 from lightning_scalegnn.strategy import refusals
@@ -100,23 +104,72 @@ def test_a_back_end_refuses_a_device_that_it_cannot_send_from(backend):
         refusals.check_device(torch.device("xpu", 0), backend)
 
 
+def join(device, backend, **variables):
+    """The call that makes the process group, and the environment at that moment."""
+    environment, seen = SimpleNamespace(world_size=lambda: 2, global_rank=lambda: 0), {}
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch.multiple(rendezvous, _meeting_place=mock.DEFAULT, atexit=mock.DEFAULT),
+        mock.patch.multiple(dist, is_initialized=lambda: False, get_world_size=lambda: 2, get_rank=lambda: 0),
+        mock.patch.object(dist, "get_backend"),
+        mock.patch.object(dist, "init_process_group", side_effect=lambda *_, **__: seen.update(os.environ)) as start,
+    ):
+        rendezvous.join_process_group(environment, device, backend, None, is_one_host=True)
+    return start.call_args, seen
+
+
 @pytest.mark.parametrize(
     ("device", "backend", "expected"),
     [(CPU, None, "gloo"), (GPU, None, WITH_NCCL), (GPU, "nccl", WITH_NCCL), (GPU, "gloo", "gloo")],
 )
 def test_the_back_end_follows_the_device(device, backend, expected):
-    environment = SimpleNamespace(world_size=lambda: 2, global_rank=lambda: 0)
-    with (
-        mock.patch.multiple(rendezvous, _meeting_place=mock.DEFAULT, atexit=mock.DEFAULT),
-        mock.patch.multiple(dist, is_initialized=lambda: False, get_world_size=lambda: 2, get_rank=lambda: 0),
-        mock.patch.object(dist, "get_backend", lambda: expected),
-        mock.patch.object(dist, "init_process_group") as start,
-    ):
-        rendezvous.join_process_group(environment, device, backend, None, is_one_host=True)
-    assert start.call_args.args == (expected,)
+    call, _ = join(device, backend)
+    assert call.args == (expected,)
+
+
+@pytest.mark.parametrize(
+    ("device", "given", "expected"), [(GPU, {}, "1"), (GPU, {"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, "0"), (CPU, {}, None)]
+)
+def test_nccl_keeps_the_order_of_launches_unless_the_user_says_otherwise(device, given, expected):
+    _, variables = join(device, None, **given)
+    assert variables.get("NCCL_LAUNCH_ORDER_IMPLICIT") == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "expected"),
+    [("2.15.0+cu130", WITH_NCCL, GPU), ("2.15.0", "gloo", None), ("2.14.1", WITH_NCCL, None)],
+)
+def test_the_new_nccl_back_end_is_told_its_device(monkeypatch, version, backend, expected):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    call, _ = join(GPU, backend.rpartition(":")[2])
+    assert call.kwargs["device_id"] == expected
+
+    monkeypatch.setattr(process_groups, "_groups", {})
+    new_group = mock.Mock(side_effect=lambda team, *_, **__: team)
+    monkeypatch.setattr(torch, "zeros", mock.Mock())
+    with mock.patch.multiple(dist, new_group=new_group, get_rank=lambda: 1, all_reduce=mock.DEFAULT):
+        assert process_groups.process_group(np.array([[0, 1], [2, 3]]), backend, None, GPU) == [0, 1]
+    assert [call.kwargs["device_id"] for call in new_group.call_args_list] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("methods", "first", "last"),
+    [(["_group_start", "_group_end"], "_group_start", "_group_end"), ([], "_start_coalescing", "_end_coalescing")],
+    ids=["the old back end", "that of torch 2.15"],
+)
+def test_nccls_communicators_are_aborted_together(monkeypatch, methods, first, last):
+    handle = mock.Mock()
+    backend = SimpleNamespace(**{name: getattr(handle, name) for name in methods})
+    handle._get_backend = lambda device: backend
+    monkeypatch.setattr(process_groups, "_groups", {"one": handle, "another": handle})
+    monkeypatch.setattr(process_groups, "_aborted", set())
+    monkeypatch.setattr(dist, "get_backend", lambda handle: WITH_NCCL)
+    process_groups.abort_device_work(GPU)
+    assert [name for name, _, _ in handle.mock_calls] == [first, "abort", "abort", last]
 
 
 @pytest.mark.parametrize(("left_behind", "expected"), [("nccl", WITH_NCCL), ("gloo", "gloo")])
+@mock.patch.dict(os.environ)
 def test_a_group_that_ddp_left_behind_gets_gloo_beside_it(left_behind, expected):
     environment = SimpleNamespace(world_size=lambda: 2, global_rank=lambda: 0)
     answers = {"is_initialized": True, "get_world_size": 2, "get_rank": 0, "get_backend": left_behind}
@@ -125,9 +178,9 @@ def test_a_group_that_ddp_left_behind_gets_gloo_beside_it(left_behind, expected)
 
 
 def test_a_device_that_gloo_cannot_carry_is_refused_when_the_ranks_meet():
-    def join():
+    def meet():
         failure = RuntimeError("unsupported device type")
         with mock.patch.object(dist, "all_reduce", side_effect=failure), pytest.raises(ValueError, match="devices=1"):
             rendezvous.join_process_group(TorchElasticEnvironment(), torch.device("meta"), None, None, True)
 
-    ranks.run(2, join)
+    ranks.run(2, meet)

@@ -44,6 +44,9 @@ def join_process_group(
     uses_nccl = backend in (None, "nccl") and device.type in DEVICE_TYPES["nccl"]
     # Counts and flags stay on the host, so a device's back end gets Gloo beside it.
     ours = f"cpu:gloo,{device.type}:{'nccl' if uses_nccl else 'gloo'}" if uses_nccl or is_foreign else "gloo"
+    if uses_nccl:
+        # Without it, one order of launches does not keep several communicators from waiting for each other.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if not dist.is_initialized() and backend == "mpi":
         mpi.start(timeout)
     elif not dist.is_initialized():
@@ -53,6 +56,7 @@ def join_process_group(
             rank=environment.global_rank(),
             world_size=environment.world_size(),
             timeout=timeout,
+            device_id=process_groups.device_id(ours, device),
         )
         if uses_nccl:
             atexit.register(process_groups.destroy_at_exit)
