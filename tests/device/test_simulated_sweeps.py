@@ -2,53 +2,22 @@
 
 import importlib.util
 import math
-from functools import cache, partial
 from unittest import mock
 
 import pytest
-import torch
 
-from lightning_scalegnn.paging import Offloader
 from support import simulated_ranks
 from support.cases import layer_sweep, messages, rules
-from support.shards import make_grid, small_chunks
+from support.shards import small_chunks
+from support.simulated_cases import TorchOnDevice, kept_grid, skip_if_unsupported
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")]
 
-DEVICE = "sim:0"
 SETTINGS = [
     pytest.param((1, 1, 1), None, id="one rank"),
     pytest.param((2, 1, 1), None, id="two ranks"),
     pytest.param((1, 1, 1), 12_000, id="budget"),
 ]
-# Cases that fail on this device without the product too, by the start of their names.
-UNSUPPORTED = {
-    "x.tolist(), y.numpy()": "No device's tensors become NumPy arrays.",
-    "y == np.arange(n)": "No device's tensors mix with NumPy arrays.",
-    "torch.sparse.mm(": "The simulated device has no sparse tensors.",
-    "utils.to_torch_coo_tensor(": "The simulated device has no sparse tensors.",
-    "nn.LazyBatchNorm1d": "The simulated device has no lazy parameters.",
-    "nn.Sequential(nn.Linear(11, 12), nn.Unflatten(1, (4, 3)), nn.Conv1d": "The simulated device has no convolution.",
-    "nn.GRUCell": "The simulated device has no GRU cell.",
-    "GatedGraphConv": "The simulated device has no GRU cell.",
-    "MeshCNNConv": "PyG makes its messages on the host, whatever the device.",
-}
-
-
-class TorchOnDevice:
-    """The name `torch` in a case's source. A default device would also hide what the product makes on the host."""
-
-    def __getattr__(self, name):
-        value = getattr(torch, name)
-        return partial(value, device=DEVICE) if name in ("arange", "ones", "zeros", "tensor") else value
-
-
-@cache
-def kept_grid(axes, budget):
-    def offloader(budget, folder):
-        return Offloader.of(budget, torch.device(DEVICE), folder)
-
-    return make_grid(axes, budget, offloader, DEVICE)
 
 
 def check_rule(name, axes, budget):
@@ -68,9 +37,7 @@ def check_message(name, axes, budget):
 
 
 def on_device(check, name, axes, budget):
-    for start, reason in UNSUPPORTED.items():
-        if name.startswith(start):
-            pytest.skip(reason)
+    skip_if_unsupported(name)
     return simulated_ranks.run(math.prod(axes), check, name, axes, budget)[0]
 
 
