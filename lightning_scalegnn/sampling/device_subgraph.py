@@ -94,7 +94,8 @@ class DeviceSubgraph(LocalSubgraph):
         return self.on_host.block_edge_ids() if ids is None else ids[self._entries].long()
 
     def whole_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
-        return self._of_fibre((weight, outgoing), lambda slots: self.graph.degrees(slots, weight, outgoing))
+        version = 0 if weight is None else self.graph.version_of(weight)
+        return self._of_fibre((weight, outgoing), lambda slots: self.graph.degrees(slots, weight, outgoing), version)
 
     @cached_property
     def own_edges(self) -> OwnEdges:
@@ -110,9 +111,9 @@ class DeviceSubgraph(LocalSubgraph):
     def _is_whole_block(self) -> bool:
         return self.targets.axes == (1, 1, 1)
 
-    def _of_fibre(self, key: object, of_slots: Callable[[Tensor], Tensor]) -> Tensor:
+    def _of_fibre(self, key: object, of_slots: Callable[[Tensor], Tensor], version: int = 0) -> Tensor:
         """A number for each of the fibre's nodes, out of a vector that the device keeps."""
         whole, residence = self.targets.fibre_range, self._residence
         make = lambda: of_slots(torch.arange(whole.start, whole.stop, device="cpu")).to(residence.device)  # noqa: E731
-        fibre, kept = self.targets.fibre, residence.once((self._resident.name, "of nodes", key), make)
+        fibre, kept = self.targets.fibre, residence.once((self._resident.name, "of nodes", key), make, version)
         return kept[fibre - whole.start if whole.start else fibre]

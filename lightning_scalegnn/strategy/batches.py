@@ -29,6 +29,7 @@ from lightning_scalegnn.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
 from lightning_scalegnn.sampling.neighbours import as_given
+from lightning_scalegnn.sampling.writes import PIECES_BEFORE_A_PASS, Writes
 from lightning_scalegnn.strategy.feed import Feed, Prepared
 from lightning_scalegnn.strategy.grids import GridPool
 from lightning_scalegnn.strategy.report import Report
@@ -48,6 +49,7 @@ class Batches:
         self._pool, self._dtype, self._report, self._tensors = pool, dtype, report, tensors
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
+        self.writes = Writes()
 
     def forget_graphs(self) -> None:
         self._whole_graphs.clear()
@@ -86,14 +88,14 @@ class Batches:
         if training:
             self._feed = feed, grid
 
-        def next_batch() -> Batch:
+        def next_batch(pieces: int) -> Batch:
             with grid.run.phases("sample"), torch.inference_mode(False):
-                batch = self._batch(feed.take(), grid, training)
+                batch = self._current(feed, source.graph, grid, training, pieces)
                 self._report.residence(rank.residence)
                 return batch
 
-        for _ in range(first, len(loader)):
-            yield next_batch()
+        for step in range(first, len(loader)):
+            yield next_batch(PIECES_BEFORE_A_PASS if step == first else 1)
 
     @torch.inference_mode(False)
     def upcoming(self) -> tuple[ShardedBatch, Grid] | None:
@@ -152,6 +154,26 @@ class Batches:
         grid = pool.planned_grid(work := workload())
         self._report.grid(grid, work, partial(pool.reason, work))
         return grid
+
+    def _current(self, feed: Feed, graph: AnyGraph, grid: Grid, training: bool, pieces: int) -> Batch:
+        """The next batch, from the values that the user's tensors have now. On a CPU, only a whole graph is a copy."""
+        is_on_device = grid.device.type != "cpu"
+        has_changed = is_on_device and self.writes.look(graph, pieces)
+        prepared = feed.take()
+        if prepared.local.is_whole and not prepared.local.windows:
+            has_changed = has_changed if is_on_device else self.writes.look(graph)
+            if not grid.replica.agree(self.writes.digest):
+                raise RuntimeError(
+                    "The ranks have written different values to the graph's tensors during this run. Each rank has its "
+                    "own `Data`, so make the same write on all of them, and not under `is_global_zero`."
+                )
+        if not has_changed:
+            return self._batch(prepared, grid, training)
+        prepared.read_again()
+        self._whole_graphs.clear()
+        batch = self._batch(prepared, grid, training)
+        self._whole_graphs.clear()  # Its masks may have been read ahead of the write.
+        return batch
 
     def _batch(self, prepared: Prepared, grid: Grid, training: bool) -> Batch:
         local, ahead, batch = prepared

@@ -277,6 +277,17 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def on_validation_end(self) -> None:
         self._active_run.split_generators(2)
+        if self._trainer.state.fn == "validate":
+            self._active_run.batches.writes.finish()
+
+    def on_train_end(self) -> None:
+        self._active_run.batches.writes.finish()
+
+    def on_test_end(self) -> None:
+        self._active_run.batches.writes.finish()
+
+    def on_predict_end(self) -> None:
+        self._active_run.batches.writes.finish()
 
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._active_run.step(training=True):

@@ -1,0 +1,133 @@
+"""A write to the user's `Data` during a run is seen or refused, wherever the run holds a copy."""
+
+import os
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch_geometric.data import Data
+
+from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.sampling import writes
+from support import graphs, ranks, simulated_ranks
+from support.marks import needs_triton
+from support.training import QUIET, Classifier
+
+ROW = 5  # It is none of the evenly spaced rows that are read for each batch.
+WAYS = {"the tensor": lambda tensor: tensor, ".data": lambda tensor: tensor.data, "NumPy": torch.Tensor.numpy}
+WHOLE, SAMPLES = {}, {"batch_size": 34}
+NEIGHBOURS = {"batch_size": 12, "num_neighbors": [3, 3], "weight_attr": "edge_weight"}
+
+
+def losses(strategy, is_simulated, loading, way, hook="on_train_epoch_end", name="x", writers=None):
+    torch.manual_seed(0)
+    data, module = graphs.directed(), Classifier(inputs=("x", "edge_index", "edge_weight"))
+
+    def write(trainer, *_):
+        if way is not None and (writers is None or trainer.global_rank in writers):
+            values = WAYS[way](data[name])
+            values[ROW] = ~values[ROW] if name.endswith("mask") else values[ROW] + 30
+
+    options = {"max_epochs": 3, "limit_val_batches": 0, "devices": int(os.environ.get("WORLD_SIZE", 1))}
+    if is_simulated:
+        from support.simulated_device import SimulatedAccelerator
+
+        options["accelerator"] = SimulatedAccelerator()
+    callback = L.pytorch.callbacks.LambdaCallback(**{hook: write})
+    trainer = L.Trainer(**QUIET | options, strategy=strategy, callbacks=callback)
+    trainer.fit(module, datamodule=ScaleGNNDataModule(data, **loading))
+    return module.losses
+
+
+def assert_seen(run, size, is_simulated, loading, way, *args):
+    [expected] = ranks.run(1, losses, "auto", False, loading, "the tensor", *args)
+    [unwritten] = ranks.run(1, losses, "auto", False, loading, None)
+    assert expected != pytest.approx(unwritten, abs=1e-3)
+    for got in run(size, losses, "scalegnn", is_simulated, loading, way, *args):
+        assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def on_device(*args):
+    return simulated_ranks.run(*args, triton=False)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("loading", "way", "hook", "name"),
+    [
+        (SAMPLES, "NumPy", "on_train_epoch_end", "x"),
+        (SAMPLES, "NumPy", "on_train_batch_end", "x"),
+        (SAMPLES, ".data", "on_train_batch_end", "edge_weight"),
+        (SAMPLES, "NumPy", "on_train_batch_end", "train_mask"),
+        (NEIGHBOURS, "NumPy", "on_train_epoch_end", "edge_weight"),
+        (WHOLE, ".data", "on_train_epoch_end", "x"),
+        (WHOLE, "NumPy", "on_train_epoch_end", "train_mask"),
+    ],
+)
+def test_a_write_to_one_row_reaches_the_device(loading, way, hook, name):
+    assert_seen(on_device, 1, True, loading, way, hook, name)
+
+
+@pytest.mark.parametrize(
+    ("size", "way", "name"), [(1, "the tensor", "x"), (1, "NumPy", "edge_weight"), (2, ".data", "train_mask")]
+)
+def test_a_write_reaches_the_whole_graphs_shares_on_a_cpu(size, way, name):
+    assert_seen(ranks.run, size, False, WHOLE, way, "on_train_epoch_end", name)
+
+
+def test_a_write_on_one_rank_is_refused_on_all():
+    def run():
+        with pytest.raises(RuntimeError, match="make the same write on all"):
+            losses("scalegnn", False, WHOLE, "the tensor", writers=[0])
+
+    try:
+        ranks.run(2, run)
+    finally:
+        ranks.stop(2)
+
+
+@needs_triton
+def test_a_write_that_no_step_found_is_refused_before_the_run_returns():
+    def run():
+        with (
+            mock.patch.object(writes, "PIECE_BYTES", 1),
+            mock.patch("lightning_scalegnn.strategy.batches.PIECES_BEFORE_A_PASS", 0),
+            pytest.raises(RuntimeError, match=r"`x` was written to through NumPy .* `data.x\[rows\] = values`"),
+        ):
+            losses("scalegnn", True, SAMPLES, "NumPy")
+
+    on_device(1, run)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from([8, 100, 10_000]),
+    st.lists(st.integers(1, 70), min_size=2, max_size=9),
+    st.integers(0, 66),
+    st.sampled_from(list(WAYS)),
+    st.data(),
+)
+def test_no_step_uses_old_values_in_a_run_that_ends_well(piece_bytes, looks, row, way, draws):
+    x = torch.rand(3, 67).t()
+    graph, watch = MemoryGraph(Data(x=x)), writes.Writes()
+    written_before = draws.draw(st.integers(1, len(looks) - 1))
+    copy, version, is_stale = x.clone(), graph.version_of("x"), False
+    with mock.patch.object(writes, "PIECE_BYTES", piece_bytes):
+        try:
+            for step, pieces in enumerate(looks):
+                if step == written_before:
+                    WAYS[way](x)[row, 1] += 1
+                if watch.look(graph, pieces):
+                    assert graph.version_of("x") != version
+                    copy = x.clone()
+                is_stale |= not torch.equal(copy, x)
+            watch.finish()
+        except RuntimeError as error:
+            assert "`x` was written to" in str(error) and way != "the tensor" and piece_bytes < x.nbytes
+        else:
+            assert not is_stale
