@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scalegnn_kernels.nesting import nested_autograd
 from scalegnn_kernels.randomness import drop
 from scalegnn_kernels.vectors import sum_dtype
 
@@ -61,7 +62,7 @@ def forward_in_torch(x: Tensor, vectors: Vectors, residual: Tensor | None, stage
 def backward_in_torch(grad: Tensor, x: Tensor, vectors: Vectors, stages: Stages, needed: Sequence[bool]) -> Gradients:
     """The gradients that are `needed`, by running the pass again. They are differentiable in grad mode."""
     create_graph = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with nested_autograd():
         inputs = [None if tensor is None else _alias(tensor, create_graph) for tensor in (x, *vectors)]
         assert inputs[0] is not None
         out = forward_in_torch(inputs[0].to(grad.dtype), inputs[1:], None, stages)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scalegnn_kernels.hashing import mix
+from scalegnn_kernels.nesting import nested_autograd
 from scalegnn_kernels.randomness import keep_rule, levels_in_torch
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.vectors import sum_dtype
@@ -96,7 +97,7 @@ def backward_in_torch(
     """With `lse` and `delta` held fixed, the gradients are those of a plain sum over the entries."""
     dtype, rows = sum_dtype(operands.messages.dtype), row_indices(indptr, len(indices))
     grad, lse, delta = (tensor.detach() for tensor in upstream[:3])
-    with torch.inference_mode(False), torch.enable_grad():
+    with nested_autograd():
         leaves: list[Any] = [None if t is None else t.detach().to(dtype).requires_grad_() for t in operands]
         for run in _runs(len(indices), inputs := Operands(*leaves)):
             scores, at = _scores(inputs, rows, indices, run, settings.slope), rows[run]
