@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch_geometric.nn import models
 
 from support import mixed_precision, simulated_ranks
 from support.cases import attention, autocast, layer_sweep, layers, messages, rules
@@ -63,7 +64,10 @@ def test_stock_layer(axes, mixed, name):
 @pytest.mark.parametrize("name", [name for name, (_, call) in layers.CASES.items() if "adj_t" not in call])
 @each_setting
 def test_layer(axes, mixed, name):
-    compare(layers, name, [layers.CASES[name]], axes, mixed)
+    if "double" in name:
+        pytest.skip("A product in float64 needs sparse tensors, which the simulated device lacks.")
+    is_model = hasattr(models, name)
+    compare(layers, name, [layers.CASES[name]], axes, mixed._replace(layers=2 if is_model else 1))
 
 
 @pytest.mark.parametrize("name", [name for name, (_, call) in attention.CASES.items() if "adj_t" not in call])

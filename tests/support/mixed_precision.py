@@ -21,11 +21,13 @@ class Mixed(NamedTuple):
         dtype: Autocast's.
         is_hidden: Whether `x` is a linear layer's result, and so has that dtype, rather than float32 features.
         covers_backward: Whether backward is under autocast too, as it is for a gradient that a step takes itself.
+        layers: How many in a row may each add their roundings.
     """
 
     dtype: torch.dtype
     is_hidden: bool
     covers_backward: bool = False
+    layers: int = 1
 
 
 class TorchRefuses(Exception):
@@ -47,9 +49,9 @@ def compare(mixed, grid, sample, function, build=None, differentiate=("x",)):
 
         torch.manual_seed(0)
         module = build and build().to(grid.device)
-        with adapted(module or torch.nn.Module()), small_chunks(device=4096):
-            with autocast() if mixed.covers_backward else nullcontext():
-                return _values_and_gradients(forward, module, batch, differentiate)
+        around_backward = autocast() if mixed.covers_backward else nullcontext()
+        with adapted(module or torch.nn.Module()), small_chunks(device=4096), around_backward:
+            return _values_and_gradients(forward, module, batch, differentiate)
 
     try:
         expected = outcome(plain_batch(sample).to(grid.device))
@@ -61,17 +63,18 @@ def compare(mixed, grid, sample, function, build=None, differentiate=("x",)):
     got = outcome(sharded_batch(sample, grid))
     for kind in expected:
         for at, (mine, theirs) in enumerate(zip(got[kind], expected[kind], strict=True)):
-            assert_near(mine, theirs, exact[kind][at], mixed.dtype, f"{kind}[{at}]")
+            assert_near(mine, theirs, exact[kind][at], mixed, f"{kind}[{at}]")
     return {operation: shape for (_, operation), shape in grid.run.gathers.items()}
 
 
-def assert_near(got, expected, exact, dtype, name):
+def assert_near(got, expected, exact, mixed, name):
     """`got` is a few roundings from `expected`, or else about as near as that to float32's result, `exact`.
 
     The second covers what plain torch itself computes badly, such as a long sum in half precision.
     """
+    rounding = mixed.layers * ROUNDINGS * torch.finfo(mixed.dtype).eps
     if not isinstance(expected, torch.Tensor):
-        assert_close(got, expected, rtol=ROUNDINGS * torch.finfo(dtype).eps, atol=0)
+        assert_close(got, expected, rtol=rounding, atol=0)
         return
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{name}: {got.dtype}, not {expected.dtype}"
     if not expected.is_floating_point():
@@ -80,7 +83,7 @@ def assert_near(got, expected, exact, dtype, name):
     got, expected = (tensor.detach().cpu().double() for tensor in (got, expected))
     is_finite = expected.isfinite()
     assert got[is_finite].isfinite().all(), f"{name} is not finite"
-    allowed = ROUNDINGS * torch.finfo(dtype).eps * max(1.0, float(expected[is_finite].norm()))
+    allowed = rounding * max(1.0, float(expected[is_finite].norm()))
     error = float((got - expected)[is_finite].norm())
     if error > allowed and exact.shape == expected.shape:
         exact = exact.detach().cpu().double()

@@ -226,8 +226,7 @@ def norm(
     if math.isinf(p):
         out = (sizes.amax if p > 0 else sizes.amin)(_dims(dim, input.ndim), keepdim)
     elif p == 0:
-        # As torch's own, the count needs a gradient and passes none on.
-        out = torch.linalg.vector_norm(sizes.unsqueeze(-1), 0, -1).sum(dim, keepdim)
+        out = (sizes != 0).sum(dim, keepdim)
     else:
         out = _root(sizes.pow(p).sum(dim, keepdim), p)
     return out.to(dtype or reduced_dtype(torch.linalg.vector_norm, input.dtype, input.device))

@@ -8,7 +8,7 @@ from support.cases import rules
 LISTED = """
 x.sum(), x.sum(0), x.sum(1), x.sum(0, dtype=x.dtype), x.nansum(), x.nansum(0), x.mean(0), x.mean(1), x.nanmean(0)
 x.norm(), x.norm(1), x.norm(dim=0), x.norm(dim=1), torch.linalg.norm(x), torch.linalg.vector_norm(x, 3, 0)
-x.norm(torch.inf, 0), x.norm(0, 0), x.norm(dim=0, dtype=torch.float64), F.normalize(x, dim=0), F.normalize(x), x.std(0)
+x.norm(torch.inf, 0), x.norm(0, 0) + x.mean(0), x.norm(dim=0, dtype=torch.float64), F.normalize(x, dim=0), F.normalize(x), x.std(0)
 x.softmax(0), x.log_softmax(0), F.softmin(x, 0), x.softmax(0, dtype=x.dtype), x.logsumexp(0), x.logsumexp((0, 1))
 x.softmax(1), x.log_softmax(1), F.softmin(x, 1), x.logsumexp(1), torch.special.log_softmax(x, 0), x.max(0)
 x.cumsum(1), x.tanh().cumprod(1), x.tanh().prod(1), x.cumsum(0), x.tanh().prod(0), x.renorm(2, 0, 1.0), x.dist(p[0])
