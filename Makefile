@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two workers, each of which keeps its ranks from file to file. The many processes of the tests need cached bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
-INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
+INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels PYTHONUNBUFFERED=1 $(PYTHON)
 
 .PHONY: demo lint test test-quick test-long test-versions test-gpu bench bench-gpu
 
@@ -35,8 +35,15 @@ test-versions: .venv-lowest/installed .venv-highest/installed
 	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(VERSIONED)
 	$(subst $(BIN),.venv-highest/bin,$(PYTEST)) $(VERSIONED)
 
+# Only the files with such tests are collected, as others import what the machine may lack. Most of the time goes to
+# compiling kernels, so those tests get a worker for each core. Each worker of the training tests keeps seven ranks.
+GPU_PYTEST := $(INSTALLED) -m pytest -m gpu --verbose --maxschedchunk 1 -W "error:The Triton kernel" --numprocesses logical
+
 test-gpu:
-	$(INSTALLED) -m pytest -m gpu
+	status=0; \
+	$(GPU_PYTEST) --maxprocesses 16 tests/kernels || status=1; \
+	$(GPU_PYTEST) --maxprocesses 4 tests/device/test_gpu.py || status=1; \
+	exit $$status
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 
 import lightning as L
 import pytest
@@ -26,6 +27,7 @@ MODULES = {
 def fit(grid, build, batch_size=25, backend="gloo", **options):
     """All ranks use the first GPU. NCCL allows that only if it takes them for different hosts."""
     os.environ.update(NCCL_HOSTID=f"rank {os.environ.get('RANK', 0)}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    warnings.filterwarnings("error", "The Triton kernel")  # Its torch form would pass in its place.
     seed_each_rank_differently()
     module, size = build(), int(os.environ.get("WORLD_SIZE", 1))
     if grid is None:

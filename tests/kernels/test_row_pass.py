@@ -13,8 +13,10 @@ SUBSETS = [names for size in range(5) for names in itertools.combinations(OPERAN
 
 
 @pytest.mark.parametrize("norm", [None, "layer", "rms"])
-def test_every_choice_of_stages_matches_separate_calls(norm, device):
-    for names, activation, p in itertools.product(SUBSETS, [None, "relu"], [0, 0.3]):
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("p", [0, 0.3])
+def test_every_choice_of_stages_matches_separate_calls(norm, activation, p, device):
+    for names in SUBSETS:
         assert_pass_matches(random_operands((9, 21), names, device=device), norm=norm, activation=activation, p=p)
 
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,12 @@ def test_kernels_compile_for_nvidia_and_amd(extent, targets, tmp_path):
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 
 
+def name_of(check):
+    return f"{check.func.__name__}{list(check.args)}" if isinstance(check, partial) else check.__name__
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", [*triton_cases.CHECKS, triton_cases.sweep])
+@pytest.mark.parametrize("check", [*triton_cases.CHECKS, *triton_cases.SWEEP], ids=name_of)
 def test_kernels_match_their_references_on_a_gpu(check):
     check("cuda")
     assert not [guard.name for guard in triton_cases.GUARDS if guard.failed]

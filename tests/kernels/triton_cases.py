@@ -3,6 +3,7 @@
 import itertools
 import sys
 import warnings
+from functools import partial
 from unittest import mock
 
 import torch
@@ -190,16 +191,36 @@ def check_attention(device):
     assert_attention_matches(matrix, "gatv2", 2, 4, dtype=torch.bfloat16)
 
 
-def sweep(device):
-    # The interpreter takes minutes over a hub with wide heads. The last case has two groups of heads.
-    for form, heads, channels, depth in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0)):
-        matrix = graph_with_hubs(device).take_rows(torch.tensor([1, 2, 4], device=device))
-        assert_attention_matches(matrix, form, heads, channels, depth=depth, p=0.1 * depth)
-    check_product(device, itertools.product(guard.DTYPES, (1, 16, 47, 256), (False, True)))
-    for norm, activation, names in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS], [(), OPERANDS]):
+def sweep_attention(form, heads, channels, depth, device):
+    matrix = graph_with_hubs(device).take_rows(torch.tensor([1, 2, 4], device=device))
+    assert_attention_matches(matrix, form, heads, channels, depth=depth, p=0.1 * depth)
+
+
+def sweep_product(dtype, width, device):
+    check_product(device, [(dtype, width, weighted) for weighted in (False, True)])
+
+
+def sweep_pass(norm, activation, device):
+    for names in (), OPERANDS:
         assert_pass_matches(random_operands((70, 100), names, device=device), norm=norm, activation=activation, p=0.3)
-    # More tiles than backward has programs.
+
+
+def sweep_many_tiles(device):
+    """More than backward has programs."""
     assert_pass_matches(random_operands((1100, 600), device=device), norm="rms", activation="tanh")
+
+
+# In small parts, so that a GPU's tests compile them side by side.
+# The interpreter takes minutes over a hub with wide heads. The last case of attention has two groups of heads.
+SWEEP = [partial(sweep_attention, *case) for case in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0))]
+SWEEP += [partial(sweep_product, *case) for case in itertools.product(guard.DTYPES, (1, 16, 47, 256))]
+SWEEP += [partial(sweep_pass, *case) for case in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS])]
+SWEEP += [partial(sweep_many_tiles)]
+
+
+def sweep(device):
+    for part in SWEEP:
+        part(device)
 
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
