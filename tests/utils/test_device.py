@@ -145,10 +145,11 @@ def test_the_new_nccl_back_end_is_told_its_device(monkeypatch, version, backend,
     assert call.kwargs["device_id"] == expected
 
     monkeypatch.setattr(process_groups, "_groups", {})
-    new_group = mock.Mock(side_effect=lambda team, *_, **__: team)
+    monkeypatch.setattr(process_groups, "JOURNAL", mock.Mock())
+    new_group = mock.Mock(side_effect=lambda team, *_, **__: SimpleNamespace(group_name=str(team)))
     monkeypatch.setattr(torch, "zeros", mock.Mock())
     with mock.patch.multiple(dist, new_group=new_group, get_rank=lambda: 1, all_reduce=mock.DEFAULT):
-        assert process_groups.process_group(np.array([[0, 1], [2, 3]]), backend, None, GPU) == [0, 1]
+        assert process_groups.process_group(np.array([[0, 1], [2, 3]]), backend, None, GPU).group_name == "[0, 1]"
     assert [call.kwargs["device_id"] for call in new_group.call_args_list] == [expected] * 2
 
 
