@@ -1,5 +1,6 @@
 """Runs the sides of a benchmark in turn, checks that they agree, and prints their ratios."""
 
+import itertools
 import json
 import math
 import os
@@ -8,7 +9,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -135,6 +137,17 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     print()
     for label, *cells in [rows[0], ["-" * width for width in widths], *rows[1:]]:
         print("|", " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|", flush=True)
+
+
+def print_rows(heading: Sequence[str], rows: Iterable[Sequence[str]], seconds: float) -> None:
+    """A table in Markdown whose rows are printed as they are measured. After so many seconds, no other is begun."""
+    deadline = time.monotonic() + seconds
+    print()
+    for row in itertools.chain([heading, ["---"] * len(heading)], rows):
+        print("|", " | ".join(row), "|", flush=True)
+        if time.monotonic() > deadline:
+            print(f"\nThis table's {seconds:.0f} s are over, so any further rows are left out.", flush=True)
+            return
 
 
 def count_cores() -> int:

@@ -19,17 +19,19 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from benchmarks import lightning_runs, models, step
-from benchmarks.harness import Options, print_table
+from benchmarks.harness import Options, print_rows
 from benchmarks.products_like import CLASSES, FEATURES
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 
 SHARES, PRECISIONS = (1 / 64, 1 / 20, 1 / 4, 1), ("32-true", "bf16-mixed")
 WARM, STEPS = 4, 12
+SECONDS = 240  # for the table. With the start and `tiles`, `make bench-gpu` then fits nine minutes.
 # Trains at this share and precision, with this dropout, until the callback says to stop.
 Train = Callable[[float, str, float, models.AfterStep], None]
 
 
 def run(options: Options) -> None:
+    print("\nChecking that all sides compute the same, which compiles their kernels.", flush=True)
     small = generated(2000, torch.device("cuda"))
     ours, *peers = map(first_losses, [*sides(small, "cuda").values(), by_hand(small)])
     if any(math.dist(ours, peer) > step.TOLERANCE * math.hypot(*ours) for peer in peers):
@@ -148,14 +150,14 @@ def _samples(data: Data, share: float) -> Iterator[Tensor]:
 
 
 def report(sides: dict[str, Train], device: torch.device) -> None:
-    rows = [["ms a step (the GPU works)", *sides, *(f"{name} / first" for name in list(sides)[1:])]]
-    for share, precision in itertools.product(SHARES, PRECISIONS):
+    def row(share: float, precision: str) -> list[str]:
         figures = [_timed(train, share, precision, device) for train in sides.values()]
         cells = [f"{time:.1f} ({busy:.0%})" if time < math.inf else "out of memory" for time, busy in figures]
-        rows.append(
-            [f"1/{1 / share:.0f}, {precision}", *cells, *(f"{time / figures[0][0]:.2f}" for time, _ in figures[1:])]
-        )
-    print_table(rows)
+        ratios = [f"{time / figures[0][0]:.2f}" for time, _ in figures[1:]]
+        return [f"1/{1 / share:.0f}, {precision}", *cells, *ratios]
+
+    heading = ["ms a step (the GPU works)", *sides, *(f"{name} / first" for name in list(sides)[1:])]
+    print_rows(heading, itertools.starmap(row, itertools.product(SHARES, PRECISIONS)), SECONDS)
 
 
 def first_losses(train: Train) -> list[float]:

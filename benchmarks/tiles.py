@@ -1,6 +1,6 @@
 """Tiles: each Triton kernel's time on the sample, with its tile as it is and with others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -8,12 +8,13 @@ import torch
 
 import scalegnn_kernels as kernels
 from benchmarks import models, on_gpu
-from benchmarks.harness import Options, print_table
+from benchmarks.harness import Options, print_rows
 from benchmarks.measure import time_calls
 from scalegnn_kernels import normalising
 from scalegnn_kernels.attention import Operands
 from scalegnn_kernels.cutter import Cutter
 
+SECONDS = 150  # for the table
 # By module of `scalegnn_kernels.gpu`: the settings to try in place of its own.
 SWEEPS: dict[str, list[dict[str, Any]]] = {
     "product": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}, {"_MAX_COLUMNS": 256}, {"_CHUNK": 2048}],
@@ -65,11 +66,13 @@ def calls(num_nodes: int, device: torch.device, width: int = models.WIDTH) -> di
 
 
 def sweep(kernels: dict[str, Callable[[], Any]], **timing: Any) -> None:
-    rows = [["kernel and setting", "ms", "/ as it is"]]
-    for name, call in kernels.items():
-        rows.append([name, f"{(own := time_calls(call, **timing)[0]):.3f}", "1.00"])
-        for setting in SWEEPS[name]:
-            with mock.patch.multiple(f"scalegnn_kernels.gpu.{name}", **setting):
-                time = time_calls(call, **timing)[0]
-            rows.append([f"{name}, {setting}", f"{time:.3f}", f"{time / own:.2f}"])
-    print_table(rows)
+    def rows() -> Iterator[list[str]]:
+        for name, call in kernels.items():
+            own = time_calls(call, **timing)[0]
+            yield [name, f"{own:.3f}", "1.00"]
+            for setting in SWEEPS[name]:
+                with mock.patch.multiple(f"scalegnn_kernels.gpu.{name}", **setting):
+                    time = time_calls(call, **timing)[0]
+                yield [f"{name}, {setting}", f"{time:.3f}", f"{time / own:.2f}"]
+
+    print_rows(["kernel and setting", "ms", "/ as it is"], rows(), SECONDS)

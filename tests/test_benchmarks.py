@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks import harness
 from support import ROOT, simulated_ranks
 from support.marks import needs_triton
 
@@ -61,3 +63,18 @@ def test_the_gpus_benchmarks_run_on_the_simulated_device():
     [(ours, *peers)] = simulated_ranks.run(1, steps, triton=False)
     assert peers == [pytest.approx(ours, rel=1e-3)] * 2
     simulated_ranks.run(1, sweep)
+
+
+def test_a_gpus_table_is_printed_row_by_row_until_its_time_is_over(capsys, monkeypatch):
+    clock, printed_before = [0], []
+    monkeypatch.setattr(harness, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def rows():
+        for number in range(9):
+            printed_before.append(capsys.readouterr().out.splitlines()[-1])
+            clock[0] += 4
+            yield [str(number)]
+
+    harness.print_rows(["row"], rows(), seconds=10)
+    assert printed_before == ["| --- |", "| 0 |", "| 1 |"]
+    assert "further rows are left out" in capsys.readouterr().out
