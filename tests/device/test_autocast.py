@@ -17,7 +17,7 @@ from support import graphs, mixed_precision, simulated_ranks
 from support.marks import long, needs_triton
 from support.mixed_precision import Mixed
 from support.simulated_cases import kept_grid
-from support.training import QUIET, Classifier, Residual
+from support.training import QUIET, Classifier, Embedded, Residual
 
 pytestmark = needs_triton
 
@@ -103,3 +103,31 @@ def test_training_with_the_triton_kernels_has_plain_lightnings_losses(name, axes
     [expected] = simulated_ranks.run(1, fit, name, precision, None)
     for losses in simulated_ranks.run(math.prod(axes), fit, name, precision, axes):
         assert losses == pytest.approx(expected, rel=mixed_precision.ROUNDINGS * torch.finfo(dtype).eps)
+
+
+def fit_with_an_overflow(axes):
+    """In the first step the gradient of one row of the table is infinite, and one rank has that row."""
+    from support.simulated_device import DEVICE, SimulatedAccelerator, mixed_precision
+
+    def read(module, batch):
+        rows, is_first = module.table(batch.n_id), not module.losses
+        rows.register_hook(lambda grad: grad.masked_fill((batch.n_id[:, None] == 3) & is_first, torch.inf))
+        return rows
+
+    torch.manual_seed(0)
+    module, plugin = Embedded(read), mixed_precision("16-mixed")
+    trainer = L.Trainer(
+        **QUIET | {"accelerator": SimulatedAccelerator(), "max_epochs": 3, "limit_val_batches": 0},
+        strategy=SingleDeviceStrategy(DEVICE) if axes is None else ScaleGNNStrategy(axes),
+        devices=int(os.environ.get("WORLD_SIZE", 1)),
+        plugins=plugin,
+    )
+    trainer.fit(module, datamodule=ScaleGNNDataModule(graphs.directed()))
+    return module.losses, plugin.scaler.get_scale()
+
+
+def test_all_ranks_skip_the_step_in_which_one_overflows():
+    [(expected, scale)] = simulated_ranks.run(1, fit_with_an_overflow, None, triton=False)
+    assert expected[0] == expected[1] > expected[2] and scale == 128
+    for got in simulated_ranks.run(2, fit_with_an_overflow, TWO, triton=False):
+        assert got == (pytest.approx(expected, rel=mixed_precision.ROUNDINGS * torch.finfo(torch.float16).eps), scale)
