@@ -64,6 +64,7 @@ class _Watched:
         self._piece_rows = max(1, PIECE_BYTES * len(self._rows) // value.nbytes)
         self._count = -(-len(self._rows) // self._piece_rows)
         self._next = self.changes = 0
+        self._last_mark = (0, 0)
         self._read_all()
 
     def look(self, pieces: int) -> bool:

@@ -39,7 +39,7 @@ def of_elements(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
     if name == "l1_loss" and "weight" not in options:
         options["weight"] = _weight_of_l1_loss(func)
     if name == "l1_loss" and options["weight"] is not None:
-        return _weighted_l1_loss(*tensors, options["weight"], reduction)
+        return _weighted_l1_loss(tensors[0], tensors[1], options["weight"], reduction)
     # Local shapes can match where the global ones do not, so let torch see those that it would refuse.
     require(not name.startswith("binary") or tensors[0].shape == tensors[1].shape)
     losses = pointwise(func, *tensors, **options, reduction="none")
