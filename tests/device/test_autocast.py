@@ -58,11 +58,11 @@ def test_float32_weights_widen_a_sum_over_neighbours():
 
 def test_a_linear_layer_keeps_its_place_where_the_other_would_overflow():
     def build():
-        conv = gnn.GCNConv(4, 16, normalize=False)
+        conv = gnn.GCNConv(4, 16)
         nn.init.constant_(conv.lin.weight, 0.01)
         return conv
 
-    compare(ONE, star, lambda conv, batch: conv(batch.x, batch.edge_index), build)
+    compare(ONE, star, lambda conv, batch: conv(batch.x * 10, batch.edge_index), build)
 
 
 def test_a_rank_without_targets_keeps_the_order_of_backwards_collectives():

@@ -11,6 +11,7 @@ from torch_geometric.nn import models
 
 from support import mixed_precision, simulated_ranks
 from support.cases import attention, autocast, layer_sweep, layers, messages, rules
+from support.graphs import FEATURES
 from support.marks import needs_triton
 from support.mixed_precision import Mixed, TorchRefuses
 from support.simulated_cases import TorchOnDevice, kept_grid, skip_if_unsupported
@@ -26,6 +27,11 @@ each_setting = pytest.mark.parametrize(
     ],
 )
 MODULES = {module.__name__: module for module in (attention, layer_sweep, layers, messages, rules)}
+# In these models one rounding moves a value across the kink of a ReLU or a maximum, and so changes a gradient by more.
+SMOOTH = {
+    "EdgeCNN": (lambda: models.EdgeCNN(FEATURES, 8, 2, act="tanh", aggr="mean"), "m(x, e)"),
+    "GraphSAGE": (lambda: models.GraphSAGE(FEATURES, 8, 2, 4, jk="cat", norm="batch_norm", act="tanh"), "m(x, e)"),
+}
 
 
 def check(name, cases, axes, mixed, *args):
@@ -66,8 +72,7 @@ def test_stock_layer(axes, mixed, name):
 def test_layer(axes, mixed, name):
     if "double" in name:
         pytest.skip("A product in float64 needs sparse tensors, which the simulated device lacks.")
-    is_model = hasattr(models, name)
-    compare(layers, name, [layers.CASES[name]], axes, mixed._replace(layers=2 if is_model else 1))
+    compare(layers, name, [SMOOTH.get(name, layers.CASES[name])], axes, mixed)
 
 
 @pytest.mark.parametrize("name", [name for name, (_, call) in attention.CASES.items() if "adj_t" not in call])

@@ -21,13 +21,11 @@ class Mixed(NamedTuple):
         dtype: Autocast's.
         is_hidden: Whether `x` is a linear layer's result, and so has that dtype, rather than float32 features.
         covers_backward: Whether backward is under autocast too, as it is for a gradient that a step takes itself.
-        layers: How many in a row may each add their roundings.
     """
 
     dtype: torch.dtype
     is_hidden: bool
     covers_backward: bool = False
-    layers: int = 1
 
 
 class TorchRefuses(Exception):
@@ -72,7 +70,7 @@ def assert_near(got, expected, exact, mixed, name):
 
     The second covers what plain torch itself computes badly, such as a long sum in half precision.
     """
-    rounding = mixed.layers * ROUNDINGS * torch.finfo(mixed.dtype).eps
+    rounding = ROUNDINGS * torch.finfo(mixed.dtype).eps
     if not isinstance(expected, torch.Tensor):
         assert_close(got, expected, rtol=rounding, atol=0)
         return
