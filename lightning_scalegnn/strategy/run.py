@@ -15,7 +15,7 @@ from lightning_scalegnn import planner
 from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.embedding import optimizer
+from lightning_scalegnn.embedding import optimizer, stepping
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
@@ -143,10 +143,11 @@ class Run:
     def close(self) -> None:
         self._undo.close()
 
-    def clip_tables(self) -> None:
+    def step_tables(self) -> None:
         plugin, by_norm = self._trainer.precision_plugin, partial(optimizer.clip_by_norm, self.world.everyone)
         self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
         self._undo.enter_context(replaced(plugin, "clip_grad_by_value", optimizer.clip_by_value))
+        self._undo.enter_context(stepping.own_rows_stepped(self._trainer.optimizers, getattr(plugin, "scaler", None)))
 
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""
@@ -173,7 +174,7 @@ class Run:
     def start_training(self) -> None:
         """By now a checkpoint, or `lr_find`, has set the optimizers."""
         drift.require_same_settings(self.world.everyone, self._trainer)
-        drift.warn_of_other_hyperparameters(self.world.everyone, self._trainer)
+        drift.require_same_hyperparameters(self.world.everyone, self._trainer)
         self.split_generators(1)
         self._draws.settle()
 
