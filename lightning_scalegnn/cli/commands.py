@@ -20,6 +20,7 @@ from lightning_scalegnn.cli.mistakes import Mistake, condensed, unwrapped
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.graph import Graph
+from lightning_scalegnn.graph.splits import mask_of
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
@@ -161,8 +162,13 @@ def _command_line(package: Any, default_model: str | None) -> Any:
             trainer = super().instantiate_trainer(**kwargs)
             if self._stage == "predict":
                 trainer.callbacks.append(ShardedPredictionWriter(self._get(self.config, "output")))
-            if self._stage != "fit" and self._get(self.config, "ckpt_path") is None and trainer.is_global_zero:
-                warnings.warn("No `--ckpt_path` was given, so the model's weights are untrained.", stacklevel=1)
+            is_untrained = self._stage != "fit" and self._get(self.config, "ckpt_path") is None
+            if is_untrained and type(self.model).__module__.startswith("lightning_scalegnn."):
+                raise Mistake(f"`{self._stage}` needs a trained model. Pass the checkpoint of `fit` as `--ckpt_path`.")
+            if is_untrained and trainer.is_global_zero:  # The user's module may load weights by itself.
+                warnings.warn(
+                    "No `--ckpt_path` was given, so the model keeps the weights that it is built with.", stacklevel=1
+                )
             return trainer
 
     return CommandLine
@@ -218,7 +224,7 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, 
             options[name] = size
     splits = STAGES.get(stage, ["train", "test"])
     if is_ready_made and labelled is not None:
-        if "train" in splits and (val_mask := labelled.tensor("val_mask")) is not None and val_mask.any():
+        if "train" in splits and (val_mask := mask_of(labelled, "val")) is not None and val_mask.any():
             splits = [*splits, "val"]
         if isinstance(graph, Graph):
             task.require(graph, splits, options)
