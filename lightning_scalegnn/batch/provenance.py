@@ -4,6 +4,7 @@ That costs a Python call for each of the step's torch calls, so only a few steps
 module holds itself is known in every step.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -54,7 +55,7 @@ class Provenance:
         renumbered = [rows for rows in layouts if not rows.partition.is_in_id_order]
         if not renumbered:
             return nullcontext()
-        kind = stage, renumbered[0].graph, renumbered[0].seeds
+        kind = stage, weakref.ref(renumbered[0].graph), renumbered[0].seeds
         number = self._steps[kind]
         self._steps[kind] += 1
         if number not in _FOLLOWED_STEPS:
