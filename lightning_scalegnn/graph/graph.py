@@ -53,7 +53,7 @@ class Graph(ABC):
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
         self._examples: dict[str, Tensor] = {}
         self._loops: Tensor | None = None  # the slot of each
-        self._degrees: dict[tuple[str | None, bool], Tensor] = {}
+        self._degrees: dict[tuple[str | None, bool], tuple[int, Tensor]] = {}  # with the weights' version
 
     def node_rows(self, slots: Tensor) -> Tensor:
         """Where the attributes hold these nodes."""
@@ -142,9 +142,10 @@ class Graph(ABC):
         """Each node's sum of the edge attribute `weight` (or of ones), over its edges that are not loops."""
         if weight is None and not outgoing and not self.has_loops:
             return (self.adjacency.indptr[slots + 1] - self.adjacency.indptr[slots]).float()
-        if (weight, outgoing) not in self._degrees:
-            self._degrees[weight, outgoing] = self._scan_degrees(weight, outgoing)
-        return self._degrees[weight, outgoing][slots]
+        version = 0 if weight is None else self.version_of(weight)
+        if (kept := self._degrees.get((weight, outgoing))) is None or kept[0] != version:
+            kept = self._degrees[weight, outgoing] = version, self._scan_degrees(weight, outgoing)
+        return kept[1][slots]
 
     def _scan_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
         dtype = torch.promote_types(self.attributes[weight].value.dtype if weight else torch.float, torch.float)

@@ -14,7 +14,8 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, stores
-from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.graph.in_memory import GIVEN_EDGES, MemoryGraph, plain_on_host
+from lightning_scalegnn.graph.values import Sparse
 from lightning_scalegnn.utils.memory import as_bytes
 
 PIECE_BYTES = 256 << 10
@@ -37,7 +38,7 @@ class Writes:
         """Whether an attribute has changed since the last look. Its version then has too, which renews its copies."""
         if (key := weakref.ref(graph)) not in self._graphs:
             self._forget_dead_graphs()
-            self._graphs[key] = [_Watched(*each) for own in stores(graph).values() for each in _attributes(own)]
+            self._graphs[key] = [each for own in stores(graph).values() for each in _watched(own)]
             return False
         changed = [watched for watched in self._graphs[key] if watched.look(pieces)]
         for watched in changed:
@@ -57,9 +58,14 @@ class Writes:
 
 
 class _Watched:
-    """One tensor, in pieces along the dim that runs over the nodes or edges."""
+    """One tensor, in pieces along the dim that runs over the nodes or edges.
 
-    def __init__(self, name: str, value: Tensor, dim: int) -> None:
+    Args:
+        is_indexed: Whether the graph has built an index from it, which no write can reach.
+    """
+
+    def __init__(self, name: str, value: Tensor, dim: int, is_indexed: bool = False) -> None:
+        self._is_indexed = is_indexed
         self._name, self._rows = name, value.movedim(dim, 0)
         self._piece_rows = max(1, PIECE_BYTES * len(self._rows) // value.nbytes)
         self._count = -(-len(self._rows) // self._piece_rows)
@@ -78,6 +84,8 @@ class _Watched:
         self._read_all()
         if self.checksums == before:  # Another view of its memory was written to.
             return False
+        if self._is_indexed:
+            raise self._too_late()
         torch.autograd.graph.increment_version(self._rows)
         self._last_mark = self._mark()
         self.changes += 1
@@ -108,6 +116,11 @@ class _Watched:
         return _checksum(self._rows[piece * self._piece_rows : (piece + 1) * self._piece_rows])
 
     def _too_late(self) -> RuntimeError:
+        if self._is_indexed:
+            return RuntimeError(
+                f"The graph's `{self._name}` was written to during this run, but the DataModule has indexed its "
+                "earlier values. Make a new `ScaleGNNDataModule` after the write."
+            )
         return RuntimeError(
             f"The graph's `{self._name}` was written to through NumPy or `.data` during this run. torch does not count "
             "such writes, so steps may have used a copy of the earlier values. Write to the tensor itself, as in "
@@ -119,10 +132,19 @@ def _checksum(values: Tensor) -> int:
     return xxh3_64_intdigest(as_bytes(values).data)
 
 
-def _attributes(graph: Graph) -> Iterator[tuple[str, Tensor, int]]:
-    """Those that it shares with the user. A store has none."""
+def _watched(graph: Graph, edges_name: str = "edge_index") -> Iterator[_Watched]:
+    """The tensors that it shares with the user. A store has none."""
+    edges = GIVEN_EDGES[graph]() if graph in GIVEN_EDGES else None
+    if edges is not None and edges.is_cpu and edges.numel():
+        yield _Watched(edges_name, plain_on_host(edges), 1, is_indexed=True)
     for name, (kind, value, dim) in graph.attributes.items():
         if kind in (Kind.PAIRS, Kind.MATRIX):
-            yield from _attributes(value)
-        elif isinstance(graph, MemoryGraph) and kind is not Kind.OTHER and isinstance(value, Tensor) and value.nbytes:
-            yield name, value, dim
+            yield from _watched(value, name)
+        elif not isinstance(graph, MemoryGraph) or kind is Kind.OTHER:
+            continue
+        elif isinstance(value, Tensor) and value.nbytes:
+            yield _Watched(name, value, dim)
+        elif isinstance(value, Sparse):
+            entries = value.tensor._values() if value.tensor.is_sparse else value.tensor.values()
+            if entries.nbytes:
+                yield _Watched(name, entries, 0, is_indexed=True)

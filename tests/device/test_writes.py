@@ -131,3 +131,23 @@ def test_no_step_uses_old_values_in_a_run_that_ends_well(piece_bytes, looks, row
             assert "`x` was written to" in str(error) and way != "the tensor" and piece_bytes < x.nbytes
         else:
             assert not is_stale
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["edge_index", "edge_label_index", "x"])
+def test_a_write_to_what_was_indexed_is_refused(name, way):
+    data = Data(x=torch.eye(3).to_sparse_csr(), edge_index=torch.tensor([[0, 1], [1, 2]]))
+    data.edge_label_index = data.edge_index.clone()
+    graph, watch = MemoryGraph(data), writes.Writes()
+    watch.look(graph)
+    WAYS[way](data.x.values() if name == "x" else data[name][0])[0] = 2
+    with pytest.raises(RuntimeError, match=f"`{name}` was written to .* Make a new"):
+        watch.look(graph)
+
+
+def test_the_degrees_for_rescale_follow_a_write_to_the_weights():
+    data, slots = graphs.directed(), torch.arange(67)
+    graph = MemoryGraph(data)
+    before = graph.degrees(slots, "edge_weight", outgoing=False)
+    data.edge_weight.mul_(2)
+    assert_close(graph.degrees(slots, "edge_weight", outgoing=False), 2 * before)
