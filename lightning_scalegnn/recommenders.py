@@ -10,10 +10,13 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
+from lightning_scalegnn.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import EdgeType, NodeKey, offsets_name
 from lightning_scalegnn.ranking import rank_links
 from lightning_scalegnn.ready_made import ReadyMade
+from lightning_scalegnn.sampling import served
 from lightning_scalegnn.sampling.walks import first_ids
 
 UNTYPED = "node"  # the name of the one type of a graph without types
@@ -83,7 +86,10 @@ class _LinkPredictor(ReadyMade):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         is_clipped_in_amp = self.trainer.gradient_clip_val and self.trainer.precision.endswith("mixed")
-        may_fuse = not is_clipped_in_amp and all(type(parameter) is nn.Parameter for parameter in self.parameters())
+        tables = getattr(self.trainer.strategy, "_tables", None)
+        is_offloaded = tables is not None and tables.are_offloaded  # The fused step would load all rows at once.
+        is_ordinary = all(type(parameter) in (nn.Parameter, TableWeight) for parameter in self.parameters())
+        may_fuse = is_ordinary and not is_clipped_in_amp and not is_offloaded
         # One pass over a table is several times faster than Adam's usual seven.
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], fused=may_fuse)
 
@@ -124,10 +130,12 @@ class _LinkPredictor(ReadyMade):
     def _score(self, batch: Data | HeteroData, split: str) -> None:
         """Each source ranks all the targets that it has no edge to."""
         (source, _, target), links = self._links(batch)
-        if "input_id" in links:
+        is_from_own_loader = not isinstance(getattr(self.trainer, "datamodule", None), ScaleGNNDataModule)
+        if served.is_sample(batch) or ("input_id" in links and is_from_own_loader):
             raise ValueError(
                 f"{type(self).__name__} ranks all targets, which needs the whole graph. Drop `time_attr`, "
-                "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own."
+                "`eval_batch_size` and `eval_num_neighbors`, or write a module of your own. Fan-outs that are 0 in "
+                "only some hops lead to samples too, unless you pass `eval_num_neighbors='all'`."
             )
         z = self(batch)
         positives = links.edge_label_index[:, links.edge_label > 0] if "edge_label" in links else links.edge_label_index

@@ -34,7 +34,7 @@ NO_THRESHOLDS = {
         cli.demo comm.mpi.progress:_SPINS graph.store.format:_OPEN_FILES graph.walks:walk_length
         strategy.launch.descriptors strategy.launch.faults strategy.launch.launchers:_EXIT_SECONDS
         utils.atomic:_IDLE_SECONDS recommenders:1048576 io.tabular.parquet:65536
-        comm.group:1000000000 datasets:8000 io.tabular.times:1000000
+        comm.group:1000000000 datasets:8000
     """,
     "arithmetic, and the widths of dtypes": """
         activations graph.ownership:_KEY hashing io.npz:16777216 io.rounding:_EXACT io.tabular.cells:16777216
@@ -46,6 +46,13 @@ NO_THRESHOLDS = {
         fused_cpu:_PREFETCH_ELEMENTS product:_PREFETCH_BYTES randomness:_PREFETCH_ELEMENTS
         gpu.attention:_TILE,_COPIES gpu.cut:_OPTIONS gpu.fused:_TILE gpu.maxima:_TILE gpu.moments:_OPTIONS
         gpu.neighbours:_OPTIONS gpu.normalising:_OPTIONS gpu.permutation:_TILE gpu.product:_TILE gpu.randomness:_TILE
+    """,
+    "dates and their units": """
+        graph.times:_FACTOR,_LARGE io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST sampling.times
+    """,
+    "how far a search for mistakes goes, and ratios": """
+        batch.kept batch.provenance:_FOLLOWED_STEPS comm.journal:_WINDOW sampling.evaluation:_NODES_FOR_A_PAIR
+        sampling.leaks:_SURPRISE,2000 sampling.writes:PIECES_BEFORE_A_PASS,_PROBED_ROWS
     """,
     "a second bound on a run that a lowered one makes shorter": "io.tabular.ids:33554432",
 }

@@ -1,6 +1,6 @@
 """What a module sees as the weight of a sharded table: a sharded tensor that is a parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -8,18 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_scalegnn.batch.attributes import NODE_IDS
-from lightning_scalegnn.embedding.rows import gathered
-from lightning_scalegnn.embedding.spread import SpreadTensor, written_by
+from lightning_scalegnn.batch.fixed_indices import is_identity, is_renumbered
+from lightning_scalegnn.embedding.rows import TableLayout, gathered
+from lightning_scalegnn.embedding.spread import SpreadTensor, sparse_gradient, written_by
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
-from lightning_scalegnn.tensor import NoRule, ShardedTensor, TorchFunction, shard
+from lightning_scalegnn.tensor import Layout, NoRule, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.mirror import Mirror
+from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.bags import local_bags
 from lightning_scalegnn.tensor.rules.convert import METADATA
 from lightning_scalegnn.tensor.rules.registry import functions
-from lightning_scalegnn.tensor.sharded import operands, outside_inference_mode
+from lightning_scalegnn.tensor.sharded import RULES, operands, outside_inference_mode
 
 _CASTS = {*functions("bfloat16 cpu cuda double float half to type")}
+_LIKE = {torch.empty_like, torch.full_like, torch.ones_like, torch.zeros_like}
 _FILLS: set[object] = {Tensor.normal_, Tensor.uniform_}
 _FILLS |= {nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_, nn.init.constant_}
 _SETTERS: set[object] = {Tensor.data.__set__, Tensor.grad.__set__, Tensor.requires_grad.__set__}  # type: ignore[attr-defined, union-attr]
@@ -40,6 +43,7 @@ class TableWeight(SpreadTensor):
 
     _is_param = True  # for `isinstance(weight, nn.Parameter)`
     table: Table
+    emptied: Tensor | None = None  # what the user's parameter was before it became this, without its values
 
     @staticmethod
     def __new__(cls, table: Table) -> Self:
@@ -112,6 +116,15 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
     if func in _CASTS and not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         if func(probe := table.local.new_empty(0), *args, **kwargs) is probe:
             return first
+    elif func == Tensor.grad.__get__ and getattr(table.local.grad, "is_sparse", False):  # type: ignore[union-attr]
+        return sparse_gradient(RULES[func](func, first), table.local.grad)
+    elif func == Tensor.grad.__set__ and getattr(args[0], "is_sparse", False):  # type: ignore[union-attr]
+        table.local.grad = _own_entries(table, args[0])
+        return None
+    elif func in _LIKE and not table.rows.grid.world.ledger.is_in_step:
+        return func(first.detach(), *args, **kwargs)  # An optimizer's state lies where the table does.
+    elif func is Tensor.register_hook:
+        return _register_hook(first, *args, **kwargs)
     elif func in _FILLS and kwargs.get("generator") is None:
         table.fill(lambda run: func(run, *args, **kwargs))
         return first
@@ -121,6 +134,28 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
         if isinstance(key, int | slice) and not torch.is_grad_enabled():
             return first.detach()[key]  # No need to move all rows for these.
     raise NoRule
+
+
+def _own_entries(table: Table, gradient: Tensor) -> Tensor:
+    """This rank's part of a sparse gradient that the user assigns. It stays sparse, as SparseAdam needs it."""
+    if isinstance(gradient, SpreadTensor):
+        if gradient.entries is not None and gradient.rows is table.rows:
+            return gradient.entries
+        return loaded(share(gradient, table.rows, 0)).to_sparse(1)
+    gradient = gradient.coalesce() if gradient.sparse_dim() == 1 else gradient.to_dense().to_sparse(1)
+    places = table.rows.places(gradient.indices()[0]) - table.rows.own.start
+    is_own = (places >= 0) & (places < table.rows.size)
+    return torch.sparse_coo_tensor(
+        places[is_own][None], gradient.values()[is_own], table.local.shape, check_invariants=False
+    )
+
+
+def _register_hook(weight: TableWeight, hook: Callable[[Tensor], Any]) -> object:
+    def hooked(grad: SpreadTensor) -> object:
+        is_sparse = grad.pending is not None  # Only then has its dense form yet to be made.
+        return hook(sparse_gradient(grad, None) if is_sparse else grad)
+
+    return RULES[Tensor.register_hook](Tensor.register_hook, weight, hooked)
 
 
 def _require_own_gradients(inputs: Sequence[Tensor]) -> None:
@@ -142,7 +177,7 @@ def _look_up(
         if index.ndim == 0:
             return _look_up(table, index[None], sparse, padding, wrap)[0]
         dim = index.shape.index(max(index.shape))
-        index = shard(index.to(table.local.device), table.batch().like().block_distributed(index.size(dim)), dim)
+        index = shard(index.to(table.local.device), _layout_of_ids(table, index, dim), dim)
     nodes = index.recall(NODE_IDS)
     if nodes in table.batch().nodes and nodes is not None and table.has_rows_of(nodes):
         return ShardedTensor(table.rows_of(nodes, sparse, padding), nodes)
@@ -150,6 +185,15 @@ def _look_up(
     rows, places, _ = table.look_up(ids.reshape(-1), sparse, padding, wrap)
     # As torch's own result, it is no view. A write to a view would drop its hooks.
     return index.like(torch.ops.aten._unsafe_view(rows.index_select(0, places), [*ids.shape, *table.shape[1:]]))
+
+
+def _layout_of_ids(table: Table, ids: Tensor, dim: int) -> Layout:
+    """Rows that come in the graph's order, as for `torch.arange(num_nodes)`, must not pass for the batch's."""
+    like = table.batch().like()
+    rows = like.block_distributed(ids.size(dim))
+    if is_renumbered(rows) and rows.length == len(table) and is_identity(ids):
+        return rows.grid.memo.get(("table", rows.length, like), lambda: TableLayout(rows.grid, rows.length, like))
+    return rows
 
 
 def _check_options(weight: TableWeight, options: dict[str, Any]) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind
 from lightning_scalegnn.graph.columns import Columns
+from lightning_scalegnn.graph.conversion import Conversion
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.statistics import Statistics, statistics_of
 from lightning_scalegnn.graph.values import rows_of
@@ -32,6 +33,7 @@ class Graph(ABC):
         class_names: What the values of `y` stand for, if the labels were text.
         columns: What those of `x` and `categories` stand for, if they come from a table.
         has_gaps: Whether `x` is known to have missing values.
+        added_masks: The names of the masks that only mirror a split's list of ids.
     """
 
     attributes: dict[str, Attribute]
@@ -41,6 +43,8 @@ class Graph(ABC):
     class_names: list[str] | None = None
     columns: Columns | None = None
     has_gaps = False
+    conversion = Conversion()
+    added_masks: frozenset[str] = frozenset()
 
     def __init__(self, adjacency: Csr, edge_ids: Tensor) -> None:
         self.adjacency, self.edge_ids = adjacency, edge_ids
@@ -49,7 +53,7 @@ class Graph(ABC):
         self.warned_of: set[str] = set()  # so that advice on this graph is given once
         self._examples: dict[str, Tensor] = {}
         self._loops: Tensor | None = None  # the slot of each
-        self._degrees: dict[tuple[str | None, bool], Tensor] = {}
+        self._degrees: dict[tuple[str | None, bool], tuple[int, Tensor]] = {}  # with the weights' version
 
     def node_rows(self, slots: Tensor) -> Tensor:
         """Where the attributes hold these nodes."""
@@ -112,9 +116,9 @@ class Graph(ABC):
             return None
         return mask if mask.dtype == torch.bool and mask.ndim == 1 else None
 
-    def statistics(self, name: str) -> Statistics:
-        """Of a node attribute's columns, among the training nodes if there are any."""
-        return statistics_of(self.attributes[name].value.reshape(self.num_nodes, -1), self.node_mask("train_mask"))
+    def statistics(self, name: str, mask: Tensor | None) -> Statistics:
+        """Of a node attribute's columns, among the nodes of `mask`."""
+        return statistics_of(self.attributes[name].value.reshape(self.num_nodes, -1), mask)
 
     @cached_property
     def listed_edges(self) -> tuple[Tensor, Tensor]:
@@ -138,9 +142,10 @@ class Graph(ABC):
         """Each node's sum of the edge attribute `weight` (or of ones), over its edges that are not loops."""
         if weight is None and not outgoing and not self.has_loops:
             return (self.adjacency.indptr[slots + 1] - self.adjacency.indptr[slots]).float()
-        if (weight, outgoing) not in self._degrees:
-            self._degrees[weight, outgoing] = self._scan_degrees(weight, outgoing)
-        return self._degrees[weight, outgoing][slots]
+        version = 0 if weight is None else self.version_of(weight)
+        if (kept := self._degrees.get((weight, outgoing))) is None or kept[0] != version:
+            kept = self._degrees[weight, outgoing] = version, self._scan_degrees(weight, outgoing)
+        return kept[1][slots]
 
     def _scan_degrees(self, weight: str | None, outgoing: bool) -> Tensor:
         dtype = torch.promote_types(self.attributes[weight].value.dtype if weight else torch.float, torch.float)

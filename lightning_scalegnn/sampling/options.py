@@ -1,5 +1,6 @@
 """From the DataModule's options to each stage's sampler. An option that cannot work is refused by name."""
 
+import copy
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_scalegnn.graph import (
     AnyGraph,
+    EdgeKey,
     Graph,
     Kind,
     NodeKey,
@@ -20,10 +22,16 @@ from lightning_scalegnn.graph import (
 )
 from lightning_scalegnn.sampling import listing, neighbour_options
 from lightning_scalegnn.sampling.expansion import Neighbourhood
-from lightning_scalegnn.sampling.leaks import warn_of_leaks
+from lightning_scalegnn.sampling.leaks import LinkSplit
 from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE
-from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions, neighbourhood, node_inputs, split_type
+from lightning_scalegnn.sampling.neighbour_options import (
+    WHOLE_GRAPH,
+    NeighbourOptions,
+    neighbourhood,
+    node_inputs,
+    split_type,
+)
 from lightning_scalegnn.sampling.neighbours import NeighbourSampler
 from lightning_scalegnn.sampling.sample import Listing
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split, TypedSchedule
@@ -47,6 +55,7 @@ class Options(NeighbourOptions, Protocol):
     neg_sampling: Literal["binary", "triplet"] | None
     neg_amount: int
     edge_label_type: str | tuple[str, str, str] | None
+    allow_known_pairs: bool
     seed: int
     _nodes: Mapping[str, object]  # `input_train_nodes` and its kin, by split
     _times: Mapping[str, object]
@@ -60,7 +69,13 @@ class Samplers:
     def training(self, replicas: int) -> UniformSampler | NeighbourSampler:
         graph, options = self.graphs["train"], self.options
         if options.num_neighbors is not None:
-            return self._neighbourhoods("train", "num_neighbors").among(replicas)
+            neighbourhoods = self._neighbourhoods("train", "num_neighbors")
+            if len(neighbourhoods.inputs) == 0:
+                raise ValueError(
+                    "The graph has no `train_mask`, and all its nodes are for validation or test. Pass the nodes to "
+                    "train on as `input_train_nodes`."
+                )
+            return neighbourhoods.among(replicas)
         schedule = self._schedule(graph, options.batch_size, replicas)
         if options.train_fraction is not None:
             schedule = self._fraction_schedule(schedule, options.train_fraction)
@@ -73,7 +88,25 @@ class Samplers:
         pairs = replace(pairs, mode=options.neg_sampling, amount=options.neg_amount)
         return replace(sampler, pairs={**sampler.pairs, key: pairs}, target=key, by_pair=by_pair)
 
+    def like_training(self, replicas: int) -> UniformSampler | NeighbourSampler:
+        """Has the shape of training's batches, even in a graph that has nothing to train on."""
+        if self.options.num_neighbors is not None:
+            return self._neighbourhoods("train", "num_neighbors").among(replicas)
+        return self.with_options(seeds_first=False).training(replicas)
+
+    def with_options(self, **changes: object) -> "Samplers":
+        options = copy.copy(self.options)
+        vars(options).update(changes)
+        return replace(self, options=options)
+
+    def is_chosen(self, split: str) -> bool:
+        """Whether the options settle what this split is evaluated on."""
+        options = self.options
+        has_size = options.eval_batch_size is not None and split != "pred"
+        return has_size or options.eval_num_neighbors is not None or self._evaluates_by is not None
+
     def evaluation(self, split: str) -> UniformSampler | NeighbourSampler:
+        """As the options alone have it. See `Evaluation` for what they leave open."""
         graph, options = self.graphs[split], self.options
         if option := self._evaluates_by:
             return self._neighbourhoods(split, option)
@@ -90,7 +123,7 @@ class Samplers:
         rank_zero_info(
             f"The {split} metrics are approximate: they are taken on {schedule.steps:,} samples of about "
             f"{schedule.sample_size:,} nodes, where a node keeps about {schedule.sample_size / graph.num_nodes:.1%} "
-            "of its neighbours. `eval_batch_size=None` is exact."
+            "of its neighbours."
         )
         return replace(whole, by_node=schedule, rescale=options.rescale)
 
@@ -107,10 +140,26 @@ class Samplers:
     def _evaluates_by(self) -> str | None:
         """The option that has evaluation's fan-outs, unless that is on the whole graph."""
         options = self.options
+        if self._takes_whole_graph:
+            return None
         if options.eval_num_neighbors is not None:
             return "eval_num_neighbors"
         is_sampled = options.disjoint or options.time_attr is not None or options.eval_batch_size is not None
         return "num_neighbors" if options.num_neighbors is not None and is_sampled else None
+
+    @property
+    def _takes_whole_graph(self) -> bool:
+        """It raises if another option says otherwise."""
+        options = self.options
+        if not (isinstance(options.eval_num_neighbors, str) and options.eval_num_neighbors == WHOLE_GRAPH):
+            return False
+        for name in ("time_attr", "disjoint", "eval_batch_size"):
+            if getattr(options, name):
+                raise ValueError(
+                    f"`eval_num_neighbors={WHOLE_GRAPH!r}` evaluates on the whole graph, but `{name}` needs samples. "
+                    "Drop one."
+                )
+        return True
 
     def _is_of_pairs(self, split: str) -> bool:
         """Whether this split's neighbourhoods start at pairs."""
@@ -156,7 +205,7 @@ class Samplers:
             pairs = held_out
         else:
             raise ValueError(f"The graph has no {split} pairs to start from. Give it a `{split}_edge_label_index`.")
-        return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape)
+        return neighbour_options.pair_inputs(graph, split, key[0], pairs, shape, hides_own_edges=True)
 
     def _listing(self, split: str) -> Listing:
         options, stage = self.options, "test" if split == "pred" else split
@@ -191,11 +240,15 @@ class Samplers:
                 f"`{given[0]}` is for uniform samples, and `num_neighbors` draws neighbourhoods. Drop one."
             )
         elif isinstance((sampler := self._neighbourhoods("train", "num_neighbors")).inputs, PairInputs):
-            neighbour_options.warn_of_own_edges(sampler.inputs, "training", sampler.shape)
             for split in SPLITS[1:] if options.time_attr is not None else ():
                 if (sampler.inputs.edge_type, PAIRS) in stage_pairs(self.graphs[split], split):
-                    neighbour_options.warn_of_own_edges(self._pair_inputs(split, sampler.shape), split, sampler.shape)
-        if options.eval_num_neighbors is not None:
+                    self._pair_inputs(split, sampler.shape)  # It checks their times.
+        if isinstance(options.eval_num_neighbors, str) and not self._takes_whole_graph:
+            raise ValueError(
+                f"`eval_num_neighbors` is {options.eval_num_neighbors!r}, but must list a whole number for each hop, "
+                f"such as [15, 10], or be {WHOLE_GRAPH!r} for the whole graph."
+            )
+        if self._evaluates_by == "eval_num_neighbors":
             neighbourhood(self.graphs["test"], "eval_num_neighbors", options)
         if options._nodes["pred"] is not None or options._times["pred"] is not None:
             self.prediction()
@@ -229,11 +282,17 @@ class Samplers:
                 raise ValueError(message)
             rank_zero_warn(message, stacklevel=6)
         self._schedule(graph, options.batch_size)  # It refuses unknown types.
-        if options.edge_batch_size is not None or options.neg_sampling is not None:
-            self._pairs_to_train_on(stage_pairs(graph, "train"))
-        for split in SPLITS[1:] if options.time_attr is None else ():  # In time, a later edge is no leak.
-            if self.graphs[split] is not graph or stage_pairs(graph, split).keys() - stage_pairs(graph, None).keys():
-                warn_of_leaks(graph, split, stage_pairs(self.graphs[split], split))
+        self._check_pairs()
+
+    def _check_pairs(self) -> None:
+        options = self.options
+        trained_edges: tuple[EdgeKey, ...] = ()
+        if options.edge_batch_size or options.neg_sampling or (options.edge_label_type and options.num_neighbors):
+            listed = stage_pairs(self.graphs["train"], "train")
+            key, _ = self._pairs_to_train_on(listed)
+            trained_edges = () if key in listed else (key[0],)
+        if not options.allow_known_pairs:
+            LinkSplit(self.graphs, options.time_attr, trained_edges).refuse_leaks()
 
     def _schedule(self, graph: AnyGraph, size: BatchSize = None, replicas: int = 1) -> Schedule:
         sizes = None

@@ -4,6 +4,7 @@ None is ever undone, since sharded tensors and metrics outlive a run. All behave
 under other strategies.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -22,9 +23,10 @@ from pytorch_lightning.trainer.connectors import accelerator_connector as standa
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.strategy import metrics
+from lightning_scalegnn.strategy.embeddings import note_dropped_values
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 from lightning_scalegnn.tensor import functions, scripted
 from lightning_scalegnn.tensor.interception import is_inside_patch
@@ -104,9 +106,39 @@ def patch_loading() -> None:
             loaded = _own(cls, checkpoint, *args, **kwargs)
             if isinstance(loaded, nn.Module):
                 schema.remember(loaded, schema.in_checkpoint(checkpoint))
+                following.restore(loaded, checkpoint)
             return loaded
 
         saving._load_state = load_state  # type: ignore[attr-defined]
+
+
+def patch_embedding_loading() -> None:
+    """From the import on. A table on `meta` takes no values, and a run would then initialise it as if it were new."""
+
+    def load(layer: Any, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        kind: Any = nn.Embedding if isinstance(layer, nn.Embedding) else nn.EmbeddingBag
+        super(kind, layer)._load_from_state_dict(state, prefix, *args, **kwargs)
+        note_dropped_values(layer, state.get(f"{prefix}weight"))
+
+    for kind in (nn.Embedding, nn.EmbeddingBag):
+        kind._load_from_state_dict = load  # type: ignore[method-assign, assignment]
+
+
+def patch_trainer_sizes(strategy_class: type) -> None:
+    """From the import on. Modules scale a loss or a learning rate by these, so a replica counts as one device."""
+    sizes: dict[str, Callable[[Any], int]] = {
+        "world_size": lambda strategy: strategy.replicas_in_stage,
+        "num_nodes": lambda strategy: math.gcd(strategy.replicas_in_stage, strategy.num_nodes),
+        "num_devices": lambda strategy: strategy.replicas_in_stage // sizes["num_nodes"](strategy),
+    }
+    for package in (lightning.pytorch, pytorch_lightning):
+        for name, size in sizes.items():
+            original = getattr(package.Trainer, name).fget
+
+            def get(trainer: Any, ours: Any = size, lightnings: Any = original) -> int:
+                return ours(trainer.strategy) if isinstance(trainer.strategy, strategy_class) else lightnings(trainer)
+
+            setattr(package.Trainer, name, property(get))
 
 
 def patch_cluster_detection() -> None:

@@ -12,9 +12,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn import planner
+from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.embedding import optimizer
+from lightning_scalegnn.embedding import optimizer, stepping
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.loader import Loader, workload_of
@@ -88,6 +89,8 @@ class Run:
         tensors = self.tensors if options.shard_tensors else None
         self.batches = Batches(pool, _TRUE_DTYPES.get(trainer.precision), self.report, tensors)
         self._undo.callback(self.batches.forget_graphs)
+        self._provenance = Provenance({"self": module, "datamodule": datamodule})
+        self._undo.callback(self._provenance.close)
         self._decisions = Decisions(trainer, pool, self.batches, self._draws)
         size = _VALUE_BYTES.get(trainer.precision, 4)
         wire = self.context.wire_dtype.itemsize if self.context.wire_dtype else size
@@ -140,10 +143,11 @@ class Run:
     def close(self) -> None:
         self._undo.close()
 
-    def clip_tables(self) -> None:
+    def step_tables(self) -> None:
         plugin, by_norm = self._trainer.precision_plugin, partial(optimizer.clip_by_norm, self.world.everyone)
         self._undo.enter_context(replaced(plugin, "clip_grad_by_norm", by_norm))
         self._undo.enter_context(replaced(plugin, "clip_grad_by_value", optimizer.clip_by_value))
+        self._undo.enter_context(stepping.own_rows_stepped(self._trainer.optimizers, getattr(plugin, "scaler", None)))
 
     def admit(self, loader: Loader, training: bool, is_inherited: bool) -> None:
         """Refuse samples that differ or cannot fit. Ranks that did not inherit the graph then share it."""
@@ -170,7 +174,7 @@ class Run:
     def start_training(self) -> None:
         """By now a checkpoint, or `lr_find`, has set the optimizers."""
         drift.require_same_settings(self.world.everyone, self._trainer)
-        drift.warn_of_other_hyperparameters(self.world.everyone, self._trainer)
+        drift.require_same_hyperparameters(self.world.everyone, self._trainer)
         self.split_generators(1)
         self._draws.settle()
 
@@ -206,8 +210,9 @@ class Run:
         ledger.generators, ledger.generators_differ = (0 if is_aligned else generators, False), False
         ledger.digest, ledger.links_replicas, ledger.is_in_step = 0, False, True
         self.context.layers_called.clear()
+        nodes = self._pool.current_batch(training).nodes
         try:
-            with _eager(), self.tensors.step():
+            with _eager(), self.tensors.step(), self._provenance.step(trainer.state.stage, nodes):
                 yield
         finally:
             ledger.is_in_step = False

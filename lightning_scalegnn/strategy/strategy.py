@@ -18,7 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn import schema
+from lightning_scalegnn import following, schema
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import Group, World, collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
@@ -26,16 +26,26 @@ from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint, o
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.loader import Loader
-from lightning_scalegnn.strategy import agreement, metrics, packages, patches, refusals, users_loaders
+from lightning_scalegnn.strategy import (
+    agreement,
+    default_group,
+    metrics,
+    own_splits,
+    packages,
+    patches,
+    refusals,
+    users_loaders,
+)
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.embeddings import LARGE, Tables, meta_hidden
+from lightning_scalegnn.strategy.embeddings import Tables, meta_hidden
 from lightning_scalegnn.strategy.grids import Budget, GridOptions, GridPool
 from lightning_scalegnn.strategy.launch import descriptors, environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.run import Run, RunOptions
+from lightning_scalegnn.strategy.table_choice import LARGE
 from lightning_scalegnn.utils.randomness import RandomStream
 
 T = TypeVar("T")
@@ -121,6 +131,11 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return self._grid_options.replicas_among(self.world_size)
 
     @property
+    def replicas_in_stage(self) -> int:
+        """What `trainer.world_size` gives. All ranks evaluate and predict as one replica."""
+        return self.data_parallel if self._training else 1
+
+    @property
     def grid(self) -> tuple[int, int, int] | None:
         """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
         shapes = self._pool.shapes if self._pool else {}
@@ -129,7 +144,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         place = self._pool.world.hosts.by_host.index(self.global_rank) if self._pool else self.global_rank
-        return {"num_replicas": self.data_parallel, "rank": place * self.data_parallel // self.world_size}
+        return {"num_replicas": self.replicas_in_stage, "rank": place * self.replicas_in_stage // self.world_size}
 
     def set_world_ranks(self) -> None:
         self.cluster_environment = environments.of_this_job(
@@ -170,7 +185,9 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 self._use(world)
             assert self._pool is not None
             watch.attach(self._pool.world)
-            yield
+            default_group.watch()
+            with default_group.guarded(lambda: self.world_size // self.replicas_in_stage):
+                yield
         except self._lightning.utilities.exceptions.SIGTERMException:
             raise
         except BaseException as error:
@@ -203,27 +220,33 @@ class ScaleGNNStrategy(packages.EitherLightning):
         assert self._pool is not None and self.lightning_module is not None
         pool, tables = self._pool, self._tables
         pool.start_run()
+        if self.world_size > 1:  # Lightning went by `trainer.world_size`, but each process writes a profile.
+            vars(trainer)["profiler"]._local_rank = self.local_rank
         self.precision_plugin.convert_module(self.lightning_module)  # so that the shards have their final dtype
         tables.shard(trainer, pool.world, pool.offloader, lambda: pool.current_batch(self._training))
-        with tables.as_local():
-            super().setup(trainer)
-        tables.check_optimizers(self.optimizers if trainer.training else [])
+        if isinstance(self._launcher, launchers.ChildLauncher) and trainer.state.fn == "fit":
+            tables.require_room_for_handover(pool.world.hosts.memory)
+        tables.initialise(pool.world, self._run_options.strict)
+        super().setup(trainer)
+        tables.shard_waiting([])  # This call of the Trainer may have no optimizers.
         resumed = self._resumed if trainer.training else None
         self._run = Run(trainer, self._lightning, pool, self._run_options, self._replicas, resumed)
         if tables:
-            tables.initialise()
-            self._run.clip_tables()
+            self._run.step_tables()
         self._run.report.tables(tables)
         trainer.predict_loop._return_predictions |= self._returns_predictions
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        self.model.to(self.root_device)
+        with self._tables.left_in_place():
+            self.model.to(self.root_device)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        self._tables.shard_waiting(self.optimizers)
 
     def teardown(self) -> None:
-        if self._tables and self._pool is not None:
-            is_ending = isinstance(self._launcher, launchers.ChildLauncher)
-            self._tables.restore(not self._is_cut_off, self._pool.world.hosts.memory if is_ending else None)
+        self._tables.restore(not self._is_cut_off, is_ending=isinstance(self._launcher, launchers.ChildLauncher))
         if self._watch is not None:
             self._watch.stop()  # From here on rank 0 may finish, and exit, before the others.
         if self._run is not None:
@@ -249,12 +272,15 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def process_dataloader(self, dataloader: Any) -> object:
         assert self._pool is not None
         training, replicas = self._training, self._replicas()
+        dataloader = following.admitted(dataloader, self._trainer, training)
         if isinstance(dataloader, Loader):
             loader = dataloader.taken_over(partial(self._batches_of, training), replicas.rank, replicas.size)
             if self._run is not None:
                 self._run.admit(loader, training, is_inherited=isinstance(self._launcher, launchers.ChildLauncher))
             return loader
         refusals.check_own_loader(self._trainer)
+        if self._run is not None and replicas.size < self.world_size:
+            self._run.batches.note_split(training, own_splits.find(dataloader, self._trainer))
         if training and self._run is not None:
             self._run.split_generators(0)  # A DataLoader seeds its workers before training starts.
         return users_loaders.for_replica(dataloader, replicas, self._pool.world, self._trainer)
@@ -277,6 +303,17 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def on_validation_end(self) -> None:
         self._active_run.split_generators(2)
+        if self._trainer.state.fn == "validate":
+            self._active_run.batches.writes.finish()
+
+    def on_train_end(self) -> None:
+        self._active_run.batches.writes.finish()
+
+    def on_test_end(self) -> None:
+        self._active_run.batches.writes.finish()
+
+    def on_predict_end(self) -> None:
+        self._active_run.batches.writes.finish()
 
     def training_step(self, *args: object, **kwargs: object) -> STEP_OUTPUT:
         with self._active_run.step(training=True):
@@ -319,12 +356,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
                 # A bare `loss.backward()` gives each replica its own gradient. Averaging twice changes nothing.
                 average_gradients(self._parameters(), self._replicas())
             self._averaged = False
-            self._tables.before_optimizer_step()
             if self._tables and getattr(self.precision_plugin, "scaler", None) is not None:
                 table_state.share_overflow(self._everyone, optimizer)
             # A gradient scaler must be told when there is nothing to unscale.
-            has_gradients = any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
-            return None if self._skipped and not has_gradients else loss
+            if self._skipped and all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+                return None
+            return loss
 
         result = super().optimizer_step(optimizer, averaged_closure, model, **kwargs)
         self._tables.update_views()
@@ -375,14 +412,12 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return table_state.with_sharded_state(optimizer, super().optimizer_state(optimizer))
-
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
         if self._watch is not None:
             self._watch.require_sound_device()
         random = self._pool.world.run.random if self._pool else RandomStream()
         checkpoint = {**checkpoint, **schema.entry_of(self.lightning_module)}
+        checkpoint |= following.entry_of(self.lightning_module)
         finish = partial(checkpoints.finished, random=random, device=self.root_device)
         if self._writes_shards(table_files.sharded_bytes(checkpoint)):
             table_files.save(checkpoint, filepath, self._everyone, finish)
@@ -391,7 +426,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             write = partial(self.checkpoint_io.save_checkpoint, whole, filepath, storage_options=storage_options)
             on_rank_zero(write, filepath, self._everyone)
         if self.is_global_zero:
-            self._restarts.note(checkpoint, filepath)
+            self._restarts.note(checkpoint, filepath, self._trainer.should_stop)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         """A plugin would remove a sharded checkpoint's whole folder, which it did not write."""
@@ -412,7 +447,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if table_files.is_sharded(checkpoint_path):
             main = super().load_checkpoint(os.path.join(checkpoint_path, table_files.MAIN), *args, **kwargs)
-            checkpoint = table_files.opened(main, checkpoint_path)
+            checkpoint = table_files.opened_for_run(main, checkpoint_path)
         else:
             checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         self._resumed = checkpoints.read_entry(checkpoint, checkpoint_path)
@@ -421,6 +456,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         schema.remember(self.lightning_module, schema.in_checkpoint(checkpoint))
+        following.restore(self.lightning_module, checkpoint)
         state = self._tables.loadable(self.lightning_module, checkpoint["state_dict"])
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
 
@@ -461,4 +497,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
 patches.patch_loading()
+patches.patch_embedding_loading()
+patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")
