@@ -146,7 +146,7 @@ def check(grid, case):
         del data.edge_attr
         data = T.ToSparseTensor(layout=torch.sparse_csr)(T.RemoveDuplicatedEdges()(data))
     sample = graphs.sample_of(data, torch.arange(10, 67) % 64, seeds="val_mask")
-    fixed = plain_batch(sample).edge_index.to(grid.device)
+    fixed = plain_batch(sample).to(grid.device).edge_index
 
     def apply(module, batch):
         names = {"m": module, "b": batch, "x": batch.x, "e": batch.edge_index, "w": batch.edge_weight, "fixed": fixed}
