@@ -87,7 +87,7 @@ def check(grid, case, graph):
         if graph == "directed"
         else graphs.sample_of(data)
     )
-    fixed = plain_batch(sample).edge_index.to(grid.device)
+    fixed = plain_batch(sample).to(grid.device).edge_index
 
     def apply(module, batch):
         names = {"m": module, "b": batch, "x": batch.x, "e": batch.edge_index, "a": batch.edge_attr, "fixed": fixed}
