@@ -4,6 +4,7 @@ That costs a Python call for each of the step's torch calls, so only a few steps
 module holds itself is known in every step.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -105,7 +106,7 @@ def _renumbered(layouts: Sequence[NodeLayout]) -> list[NodeLayout]:
 
 
 def _kind(stage: Hashable, renumbered: Sequence[NodeLayout]) -> Hashable:
-    return stage, renumbered[0].graph, renumbered[0].seeds
+    return stage, weakref.ref(renumbered[0].graph), renumbered[0].seeds
 
 
 def _is_unmarked(value: object) -> bool:

@@ -38,6 +38,7 @@ class Layout:
     """
 
     tensor_class: type | None = None  # for tensors with this layout, or one derived from it, if they need their own
+    is_sample = False  # of a batch's nodes: whether the DataModule drew them
     is_of_table = False  # whether the rows are a table's, in its own order whatever the batch's is
     is_of_sampled_edges = False
 

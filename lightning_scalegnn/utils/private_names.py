@@ -29,6 +29,7 @@ NAMES = {
     "_is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod",
     "torch.amp": "GradScaler._unscale_grads_",
     "torch._ops": "OpOverload",
+    "torch.autograd": "_enable_record_function _profiler_enabled",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",
     "torch.nn.modules._functions": "BackwardHookFunction",

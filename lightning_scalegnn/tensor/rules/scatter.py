@@ -1,5 +1,6 @@
 """Scattering rows by an index: they travel to the ranks that own their destinations."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,13 +28,19 @@ def _broadcast(indices: Tensor, like: Tensor, dim: int) -> Tensor:
 
 
 def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: bool = False) -> None:
-    """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid."""
+    """`out[index] = source` along the rows. Of rows with one destination the last wins, on any grid.
+
+    As in torch, each of them gets the destination's gradient.
+    """
     dim, route = out.row_dim, route_to(out.rows, index, merge=False, wrap=wrap)
     rows, keys = on_rows(route.send, share(source, index.rows, dim), dim), route.send(index.rows.keys)
     latest = keys.new_full((out.rows.size,), -1).scatter_reduce_(0, route.indices, keys, "amax")
     winners = (keys == latest[route.indices]).nonzero().squeeze(1)
-    targets = route.indices[winners].to(out.device)
-    out.to_local().index_copy_(dim, targets, rows.index_select(dim, winners.to(out.device)))
+    of_target = torch.empty_like(latest).index_copy_(0, route.indices[winners], winners)
+    won = rows.detach().index_select(dim, of_target[route.indices].to(out.device))
+    rows = rows.clone()
+    rows.detach().copy_(won)  # Threads write in any order, so all write the same.
+    out.to_local().index_copy_(dim, route.indices.to(out.device), rows)
 
 
 def _scatter_rows(
@@ -82,6 +89,14 @@ def _within_rows(func: Any, input: Tensor, dim: int, *tensors: Any) -> ShardedTe
     return lead
 
 
+def _promoted(input: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    """In the one dtype that autocast gives them. Where it gives none, this raises torch's own error."""
+    nothing = partial(torch.empty, 1, device=input.device)
+    index = torch.zeros(1, dtype=torch.long, device=input.device)
+    dtype = nothing(dtype=input.dtype).scatter_add(0, index, nothing(dtype=src.dtype)).dtype
+    return input.to(dtype), src.to(dtype)
+
+
 def _target(func: Any, input: Tensor) -> Tensor:
     return input if is_in_place(func) else input.clone()
 
@@ -92,6 +107,8 @@ def scatter(
 ) -> Tensor:
     dim, src = wrap_dim(dim, input.ndim), options.pop("value", src)
     require(index.ndim == input.ndim)
+    if func.__name__ == "scatter_add" and isinstance(src, Tensor) and src.dtype != input.dtype:
+        input, src = _promoted(input, src)
     if (lead := _within_rows(func, input, dim, index, src)) is not None:
         local, local_index, local_src = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index, src))
         return lead.like(func(local, dim, local_index, local_src, **options, **({"reduce": reduce} if reduce else {})))

@@ -111,6 +111,7 @@ x.tolist(), y.numpy().sum(), np.asarray(y).tolist(), len(x[m]), int(m.sum()), x[
 h = x * 1; h[m] = 0; h[:, 1] = y; h[2] = p[0]; h[1:3] *= 2; h[[0, 4]] = p[:2]; h[h > 1] = 1; out = h
 h = x * 1; h[m] = x[m] * 3; h[:, [0, 2]] = x[:, 3:5]; h[y.unique()] += 1; h[torch.arange(n), y] = 7; out = h
 h = x.detach() * 1; h[e[1]] = x.detach()[e[0]]; out = h
+h = x * 1; h[e[1]] = x[e[0]] * 2; k = x * 1; k[[1, 4, 1]] = x[:3]; out = h, k, x.index_copy(0, e[1], x[e[0]])
 h = x * 1; h.add_(p[0]); h += x; h.clamp_(max=2); F.leaky_relu(h, inplace=True); out = h
 h = x * 1; h[:3].mul_(2); v = h[1:]; v[1:].add_(1); h[4].zero_(); h[5][1] = 3; out = h, v
 h = x * 1; v, row = h[:4], h[1]; h.mul_(2); out = v + 0, row + 0
@@ -144,6 +145,7 @@ nn.BCELoss(p[0].detach().abs(), reduction=r)(x.sigmoid(), (x > 1).float()), nn.K
 nn.BCEWithLogitsLoss(pos_weight=p[0].detach().abs(), reduction=r)(x, (x > 1).float()), nn.KLDivLoss(reduction="batchmean")(x, x.exp())
 [loss(reduction=r)(x, x.detach().flip(1).sign()) for loss in (nn.SoftMarginLoss, nn.HingeEmbeddingLoss)]
 nn.MarginRankingLoss(0.5, reduction=r)(x[:, 0], x[:, 1], m * 2 - 1), nn.GaussianNLLLoss(reduction=r)(x, x.flip(1), x[:, 0].exp())
+[loss(x, x.flip(1), reduction=r, weight=x.detach().abs()) for loss in (F.l1_loss, F.mse_loss, F.huber_loss)], F.l1_loss(x, x * 2, reduction=r, weight=torch.rand(n, 11).to(x))
 nn.MultiMarginLoss(reduction=r)(x, y), nn.MultiLabelSoftMarginLoss(reduction=r)(x, (x > 1).float())
 nn.MultiLabelMarginLoss(reduction=r)(x, F.pad(y[:, None], (0, 10), value=-1)), nn.CosineEmbeddingLoss(reduction=r)(x, x.relu() + 1, m * 2 - 1)
 [loss(reduction=r)(x[e[0]], x[e[1]] + 1, x[e[0]].flip(1)) for loss in (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)]
