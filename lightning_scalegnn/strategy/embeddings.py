@@ -145,6 +145,7 @@ class Tables:
         for planned in waiting:
             name, weight, rows, _ = planned
             allowed = table_choice.optimizers_allow(name, weight, optimizers)
+            allowed = allowed and table_choice.views_allow(name, weight, rows.grid.device)
             if rows.group.all_reduce_ints([allowed], "min")[0]:
                 sharded = self._split(planned)
                 for optimizer in optimizers:

@@ -1,5 +1,6 @@
 """Which of a module's embedding tables are sharded, and which stay whole."""
 
+import gc
 import warnings
 from collections.abc import Collection
 
@@ -16,7 +17,7 @@ from lightning_scalegnn.graph import node_sets
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler
 from lightning_scalegnn.tensor import ShardedTensor
-from lightning_scalegnn.utils.memory import shares_memory
+from lightning_scalegnn.utils.memory import is_held_elsewhere, shares_memory
 
 LARGE = 64 << 20
 
@@ -59,6 +60,17 @@ def optimizers_allow(name: str, weight: Tensor, optimizers: list[Optimizer]) -> 
             _report_whole(name, weight, f"{type(optimizer).__name__}, which is none of torch's elementwise optimizers")
             return False
     return True
+
+
+def views_allow(name: str, weight: Tensor, device: torch.device) -> bool:
+    """A view, wherever it is kept, follows the training of a weight that is on its `device` already."""
+    if not weight.requires_grad or weight.device != device or not is_held_elsewhere(weight):
+        return True
+    gc.collect()  # The view may be garbage.
+    if not is_held_elsewhere(weight):
+        return True
+    _report_whole(name, weight, "another tensor with its memory, such as the one that it was made from. Copy that")
+    return False
 
 
 def _obstacle(trainer: Trainer, weight: Tensor, layers: list[nn.Embedding | nn.EmbeddingBag]) -> str | None:

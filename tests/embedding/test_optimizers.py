@@ -280,6 +280,20 @@ def test_a_view_from_before_the_run_keeps_its_table_whole():
     assert_as_plain(build, is_sharded=False)
 
 
+@pytest.mark.parametrize("is_late", [False, True], ids=["in a state dict", "from configure_optimizers"])
+def test_a_view_keeps_its_table_whole_wherever_it_is_held(is_late):
+    def make(module):
+        module.state = module.state_dict() if is_late else module.state
+        return sgd(module)
+
+    def build(**options):
+        module = Trained(make, lambda self, _: self.state["table.weight"].norm(), **options)
+        module.state = None if is_late else module.state_dict()
+        return module
+
+    assert_as_plain(build, is_sharded=False)
+
+
 @pytest.mark.parametrize(
     ("device", "grid"),
     [(None, (2, 1, 1)), ("meta", (2, 1, 1)), pytest.param("meta", (1, 1, 1), marks=pytest.mark.long)],
@@ -289,6 +303,7 @@ def test_hooks_and_an_optimizer_last_into_the_next_fit(device, grid):
         module = fit(partial(hooked, device), grid, max_epochs=1)[0]
         fit(lambda: module, grid, max_epochs=1)
         assert module.kept[-1] is module.table.weight and module.table.weight.lr_scale == 3
+        assert module.is_sharded == (grid is not None)
         return made_whole(module.state_dict())
 
     def hooked(device):
