@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,10 +90,17 @@ def split_masks(splits: Mapping[str, object] | None, num_nodes: int) -> dict[str
     return {f"{split}_mask": as_mask(f"input_{split}_nodes", nodes, num_nodes) for split, nodes in given.items()}
 
 
+def host_tensor(values: object) -> Tensor:
+    """torch alone would read a pandas column by its labels, and refuse a reversed array."""
+    if not isinstance(values, Tensor) and hasattr(values, "__array__"):
+        values = np.array(values, order="C")
+    return torch.as_tensor(values).cpu()
+
+
 def as_mask(name: str, nodes: object, num_nodes: int) -> Tensor:
     """A boolean mask from a mask or an index list."""
     try:
-        values = torch.as_tensor(nodes).cpu()
+        values = host_tensor(nodes)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"`{name}` is {nodes!r:.60}, but must be a boolean mask or a list of node ids.") from error
     if values.dtype == torch.bool:

@@ -15,6 +15,7 @@ from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
 
 _NEGLIGIBLE = 0.01  # of the pairs
 _SURPRISE = math.log(1e4)  # Chance explains what happens in one of so many random graphs.
+_PROBED, _PROBED_IN_DOUBT = 2_000, 100_000  # pairs
 _MOST_BY_CHANCE = 0.25
 _MOST_REPEATED = 0.9
 _RELATIONS = ("edge_type", "edge_reltype")
@@ -51,7 +52,7 @@ class LinkSplit:
     def refuse_leaks(self) -> None:
         for split in SPLITS[1:]:
             for (edge_type, name), pairs in self._held_out(split).items():
-                positives = _positives(pairs)
+                positives = _positives(pairs, _PROBED)
                 if len(positives.entries) == 0 or _are_labelled_edges(pairs, edge_sets(self.graphs[split])[edge_type]):
                     continue
                 for known in self._known(split, edge_type):
@@ -106,7 +107,8 @@ class LinkSplit:
         share = float(is_known.double().mean())
         usual = min(known.edges.num_edges / math.prod(shape), _MOST_BY_CHANCE)
         if not _exceeds(share, usual, len(is_known)):
-            return 0
+            more = _positives(pairs, _PROBED_IN_DOUBT) if share > _NEGLIGIBLE else positives
+            return self._leaked_share(edge_type, pairs, more, known) if len(more.entries) > len(is_known) else 0
         if known.is_reversed and not is_reverse(*self._as_split(known.key, edge_type)):
             if known.key != edge_type:  # It is another relation.
                 return 0
@@ -166,13 +168,13 @@ def _has_flat_labels(edges: Graph) -> bool:
     return _flat(edges, ("edge_label",)) is not None
 
 
-def _positives(pairs: Graph) -> Probe:
+def _positives(pairs: Graph, most: int) -> Probe:
     """A sample of those whose label is above 0, however rare they are."""
     if not _has_flat_labels(pairs):
-        return Probe.of(pairs)
+        return Probe.of(pairs, most=most)
     is_positive = pairs.attributes["edge_label"].value.reshape(-1) > 0
     entries = (is_positive[pairs.edge_ids] if pairs.has_rows_by_id else is_positive).nonzero()[:, 0]
-    return Probe.of(pairs, entries[:: 1 + len(entries) // 2_000].contiguous())
+    return Probe.of(pairs, entries[:: 1 + len(entries) // most].contiguous())
 
 
 def _are_labelled_edges(pairs: Graph, edges: Graph) -> bool:

@@ -23,7 +23,7 @@ from lightning_scalegnn.graph import (
 )
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.ownership import ids_of
-from lightning_scalegnn.graph.validation import as_mask
+from lightning_scalegnn.graph.validation import as_mask, host_tensor
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import Pairs
 from lightning_scalegnn.sampling.own_edges import OwnEdges
@@ -58,7 +58,7 @@ def neighbourhood(graph: AnyGraph, option: str, options: NeighbourOptions) -> Ne
     if takes_latest and options.weight_attr is not None:
         raise ValueError("`temporal_strategy='last'` draws nothing, so `weight_attr` would do nothing. Drop one.")
     if time_attr is not None:
-        _columns(graph, "time_attr", time_attr, (Kind.NODE, Kind.EDGE), "node or edge")
+        _columns(graph, "time_attr", _spelling(graph, time_attr), (Kind.NODE, Kind.EDGE), "node or edge")
     if options.weight_attr is not None:
         _check_weights(graph, options.weight_attr)
     num_hops, is_disjoint = len(next(iter(fan_outs.values()))), bool(options.disjoint) or time_attr is not None
@@ -125,6 +125,14 @@ def _columns(graph: AnyGraph, option: str, name: str, kinds: Sequence[Kind], uni
         )
         raise ValueError(f"`{option}` is {name!r}, but the graph has no such attribute. It has {names}.")
     return found
+
+
+def _spelling(graph: AnyGraph, time_attr: str) -> str:
+    """The graph may have only a name that stands for it, as `edge_time` does for `time`."""
+    if any(time_attr in each.attributes for each in stores(graph).values()):
+        return time_attr
+    names = (times_name(each, time_attr, kind) for each in stores(graph).values() for kind in (Kind.NODE, Kind.EDGE))
+    return next(filter(None, names), time_attr)
 
 
 def _check_weights(graph: AnyGraph, name: str) -> None:
@@ -211,7 +219,7 @@ def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, str, object]:
 def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
     if given is None:
         return NodeInputs(graph, node_type, None)
-    mask, values = as_mask(option, given, node_sets(graph)[node_type].num_nodes), torch.as_tensor(given).cpu()
+    mask, values = as_mask(option, given, node_sets(graph)[node_type].num_nodes), host_tensor(given)
     if mask.ndim > 1:
         raise ValueError(f"The seeds' mask has shape {list(mask.shape)}. Make `{option}` one of its columns.")
     if values.dtype == torch.bool:

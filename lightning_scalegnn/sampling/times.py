@@ -1,5 +1,6 @@
 """Checks the graph's times against each other, and the seeds' times against the graph's."""
 
+from datetime import date, datetime
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, 
 from lightning_scalegnn.graph.lookup import Probe, look_up
 from lightning_scalegnn.graph.stored import StoredGraph
 from lightning_scalegnn.graph.times import DATES, ZONED, Span, date_type, parsed_dates
+from lightning_scalegnn.graph.validation import host_tensor
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.relations import derived, times_name
 from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
@@ -82,7 +84,7 @@ def seed_times(graph: AnyGraph, time_attr: str, option: str, given: Any) -> Tens
             )
         return dates
     try:
-        times = torch.as_tensor(given).cpu()
+        times = host_tensor(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"`{option}` is {given!r:.60}, but must list dates, or integers in the unit of `{time_attr}`."
@@ -121,7 +123,10 @@ def _columns(graph: AnyGraph, time_attr: str) -> list[_Column]:
                 )
             require_whole(label, times)
             unit = own.conversion.time_unit if name in _FROM_TABLES else None
-            columns.append(_Column(label, Span.of(times.reshape(-1)), unit))
+            span = Span.of(times.reshape(-1))
+            if span is None and unit == DATES:  # All are before 1970.
+                span = Span.of(-times.reshape(-1))
+            columns.append(_Column(label, span, unit))
     return columns
 
 
@@ -148,12 +153,12 @@ def _check_unit(what: str, times: Tensor, columns: list[_Column]) -> None:
     if not own.dwarfs(span) and not (expected.dwarfs(own) and (are_dates or latest > 0)):
         return
     if are_dates:
-        unit, fix = f", in {DATES}", "Pass the dates themselves, as `datetime64`, `datetime` or ISO text."
+        found = f"in {DATES}, and of the size {span}"
+        fix = "Pass the dates themselves, as `datetime64`, `datetime` or ISO text."
     else:
-        unit, fix = "", f"Give it the unit of the graph's. A time of {2**63 - 1} sees everything."
-    raise ValueError(
-        f"{what} holds {latest:,}, which must be in another unit: the graph's times are {span}{unit}. {fix}"
-    )
+        found = str(span)
+        fix = f"Give it the unit of the graph's. A time of {2**63 - 1} sees everything."
+    raise ValueError(f"{what} holds {latest:,}, which must be in another unit: the graph's times are {found}. {fix}")
 
 
 def _means_never(time: int) -> bool:
@@ -190,4 +195,9 @@ def _as_arrow(given: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(given, pa.Array | pa.ChunkedArray):
         return given
     array = np.asarray(given)
+    if array.dtype == object:  # After a `date`, Arrow would drop the hours and the zone of each `datetime`.
+        return pa.array(
+            [datetime(each.year, each.month, each.day) if type(each) is date else each for each in array],
+            from_pandas=True,
+        )
     return pa.array(array.astype("datetime64[us]") if array.dtype.kind == "M" else array)

@@ -3,6 +3,7 @@
 import random
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
@@ -53,6 +54,25 @@ def test_a_graph_of_only_held_out_nodes_is_scored_but_not_trained_on():
     assert next(iter(datamodule.test_dataloader())).batch_size == data.test_mask.sum()
     with pytest.raises(ValueError, match="all its nodes are for validation or test"):
         datamodule.train_dataloader()
+
+
+class Column:
+    """As a filtered pandas column, whose labels do not start at 0."""
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, label):
+        return {7: 9, 8: 3}[label]
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array([9, 3])
+
+
+@pytest.mark.parametrize("nodes", [Column(), np.array([3, 9])[::-1]], ids=["column", "reversed"])
+def test_a_split_may_be_any_array(nodes):
+    [batch] = ScaleGNNDataModule(graphs.directed(), **HOPS, input_test_nodes=nodes, eval_batch_size=5).test_dataloader()
+    assert batch.n_id[: batch.batch_size].tolist() == [9, 3]
 
 
 def regressor():
@@ -150,6 +170,18 @@ def test_a_tenth_of_leaked_pairs_is_found_among_many_negatives(known):
     data.test_edge_label_index = torch.cat([new[:, 500:], data[known][:, :30]], 1)
     data.test_edge_label = (torch.arange(5530) >= 5230).float()
     with pytest.raises(ValueError, match="10% of the test pairs"):
+        ScaleGNNDataModule(data)
+
+
+def test_a_leak_that_is_little_above_chance_is_found_among_enough_pairs():
+    """2% of all pairs are edges."""
+    codes = torch.randperm(1000**2, generator=torch.Generator().manual_seed(0))
+    pairs = torch.stack([codes // 1000, codes % 1000])
+    data = Data(edge_index=pairs[:, :20_000], num_nodes=1000)
+    data.test_edge_label_index = pairs[:, 19_800:29_800]
+    ScaleGNNDataModule(data)
+    data.test_edge_label_index = pairs[:, 19_700:29_700]
+    with pytest.raises(ValueError, match=r"[34]% of the test pairs"):
         ScaleGNNDataModule(data)
 
 

@@ -46,6 +46,7 @@ def months(tmp_path_factory):
         (["2024-03-01T00:30+01:00"], 2),
         (pa.array([IDES], pa.timestamp("s", "Asia/Tokyo")), 3),
         ([IDES * 10**6], 3),
+        (np.array([0, IDES * 10**6])[:0:-1], 3),
         ([2**63 - 1], 11),
     ],
 )
@@ -145,3 +146,18 @@ def test_a_typed_pair_sees_an_earlier_purchase_but_not_its_own_nor_the_reverse(s
     [batch] = getattr(ScaleGNNDataModule(data, num_neighbors=[-1], time_attr="time"), f"{stage}_dataloader")()
     seen = [sorted(store.e_id.tolist()) for store in batch.edge_stores]
     assert seen == ([[0], [0, 2]] if stage == "train" else [[0, 1], [0, 1, 2]])
+
+
+def test_a_datetime_after_a_date_keeps_its_hour_and_zone(months):
+    when = [date(2024, 1, 15), datetime(2024, 3, 1, 0, 30, tzinfo=timezone(timedelta(hours=1)))]
+    assert first_batch(months, time_attr="time", input_train_nodes=[1, 1], input_train_time=when).num_edges == 1 + 2
+
+
+def test_the_unit_is_checked_before_1970_too(tmp_path):
+    (tmp_path / "e.csv").write_text("source,target,day\na,hub,1954-01-01\nb,hub,1954-06-01\n")
+    convert.main(f"{tmp_path}/store --edges {tmp_path}/e.csv --time-column day --quiet".split())
+    seconds = int(datetime(1954, 3, 15, tzinfo=UTC).timestamp())
+    options = {"time_attr": "edge_time", "input_train_nodes": [1]}
+    assert first_batch(tmp_path / "store", **options, input_train_time=[seconds * 10**6]).num_edges == 1
+    with pytest.raises(ValueError, match="another unit"):
+        first_batch(tmp_path / "store", **options, input_train_time=[seconds])
