@@ -14,8 +14,10 @@ from lightning_scalegnn.graph import Graph, Kind, StoreKey, ends, ids_of, labels
 from lightning_scalegnn.graph.oddities import wrong_length
 from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
 from lightning_scalegnn.sampling import LocalBatch
+from lightning_scalegnn.sampling.like_training import SeedNodes
 
 _NAMES_NODES = re.compile(r"(train|val|test|split|node).*(idx|index|indices|ids|nodes)")
+_HELD_OUT = ("val_mask", "test_mask")
 _WHOLE_GRAPH = "or train on the whole graph with `batch_size=None` and no `num_neighbors`."
 
 
@@ -43,6 +45,12 @@ class Others:
         if self._is_of_hops and (kind is Kind.MATRIX or (kind is Kind.OTHER and self._is_of_faces(name))):
             message: str | None = f"`{name}` cannot follow neighbourhoods. Train without `num_neighbors`."
             value = value if kind is Kind.OTHER else value.attributes["adj_t"].value
+        elif kind is Kind.NODE and (scored := self._other_scored_split(name)) is not None:
+            message = (
+                f"`{name}` would select mere neighbours, with too few hops of their own: the model needs batches like "
+                f"training's, and this one is the neighbourhood of some nodes of `{scored}`. Score each split in its "
+                "own step. If the mask is only an input, pass training's fan-outs as `eval_num_neighbors`."
+            )
         elif self._is_renumbered and is_edge_list:
             message = (
                 f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index`, "
@@ -66,6 +74,13 @@ class Others:
         value = self._copied(value.tensor if isinstance(value, Sparse) else value)
         are_edges = self._is_sampled and self._num_edges is not None and "edge" in name
         return guarded(self._local, name, value, [self._num_edges or 0] if are_edges else [], is_sharded)
+
+    def _other_scored_split(self, name: str) -> str | None:
+        """The mask of the split whose neighbourhoods evaluation took unasked, if `name` is of another held-out one."""
+        nodes = self._local.nodes[ends(self._key)[1]]
+        if isinstance(nodes, SeedNodes) and name in _HELD_OUT and name != nodes.mask:
+            return nodes.mask
+        return None
 
     def _fault(self, name: str) -> str | None:
         _, value, dim = self._graph.attributes[name]
