@@ -20,6 +20,7 @@ from lightning_scalegnn.graph.splits import add_masks
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
+from lightning_scalegnn.layers.lookout import Lookout
 from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler, sizes
 from lightning_scalegnn.sampling.evaluation import Evaluation
@@ -203,6 +204,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             loader.for_trainer = partial(self._evaluation_loader, split)
         if module is None and choice.is_whole and evaluation.would_mind_sums():
             loader.doubt = f"{_UNSEEN} {evaluation.remedies()}"
+            loader.lookout = Lookout(partial(following.refusal_outside_a_run, evaluation))
         elif choice.news is not None:
             rank_zero_info(choice.news)
         return loader

@@ -15,6 +15,7 @@ from lightning_scalegnn.loader import Loader
 from lightning_scalegnn.sampling import Sampler
 from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.training import Training, training_by
+from lightning_scalegnn.utils.callsite import callsite
 
 KEY, VERSION = "scalegnn_training", 1
 _ATTRIBUTE = "_scalegnn_training"  # of a module
@@ -89,6 +90,15 @@ def admitted(loader: object, trainer: Trainer, is_training: bool) -> object:
     return loader
 
 
+def refusal_outside_a_run(evaluation: Evaluation, culprit: str) -> ValueError:
+    """For a module that sums, and is called on the whole graph of a loader that could not see it."""
+    return ValueError(
+        f"At {callsite()}, the model gets the whole graph, from a loader that was made outside a Trainer's run. That "
+        f"is unlike the samples that the DataModule trains on: "
+        f"{replace(evaluation.training, culprit=culprit).why_not_whole()}. {evaluation.remedies()}"
+    )
+
+
 def start_evaluation(trainer: Trainer, evaluation: Evaluation, is_whole: bool) -> None:
     """If the whole graph was chosen for a module that no training step has shown, watch its first step."""
     name, training = _STEPS[evaluation.split], evaluation.training
@@ -127,7 +137,7 @@ def _watch_training(trainer: Trainer, training: Training, step: Callable[..., ob
     out = watch.run(step, *args, **kw)
     is_skipped = getattr(strategy, "_skipped", False) or (out is None and module.automatic_optimization)
     # Replicas have other batches, and so may have taken other paths.
-    reports = _of_all_ranks(strategy, (watch.culprit, _depth(training, watch.calls), is_skipped))
+    reports = _of_all_ranks(strategy, (watch.culprit, watch.depth.deepest, is_skipped))
     culprits, depths, skipped = zip(*reports, strict=True)
     if all(skipped):
         _NextStep(trainer, "training_step", partial(_watch_training, trainer, training))
@@ -144,7 +154,7 @@ def _watch_evaluation(
         return step(*args, **kwargs)
     watch = Watch(trainer.lightning_module, evaluation.training.rescale)
     out = watch.run(step, *args, **kwargs)
-    seen = replace(evaluation.training, culprit=watch.culprit, depth=_depth(evaluation.training, watch.calls))
+    seen = replace(evaluation.training, culprit=watch.culprit, depth=watch.depth.deepest)
     if (reason := seen.why_not_whole()) is not None:
         raise ValueError(
             f"No training step of this module was seen, so it got the whole graph. That is unlike the samples that "

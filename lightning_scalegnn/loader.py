@@ -12,6 +12,7 @@ import numpy as np
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
 from lightning_scalegnn.graph import NodeKey, TypedGraph
 from lightning_scalegnn.graph.changes import Changes
+from lightning_scalegnn.layers.lookout import Lookout
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler
 from lightning_scalegnn.sampling.like_training import SeedNodes
@@ -45,6 +46,7 @@ class Loader:
         follows: The record of training by which its graphs were chosen, if they were.
         for_trainer: If it was made outside a run, this makes it again for a Trainer's module.
         doubt: What to warn of if it is used without that.
+        lookout: In that case, it refuses a model that the batches do not suit.
     """
 
     batch_sampler = None
@@ -52,6 +54,7 @@ class Loader:
     follows: Training | None = None
     for_trainer: Callable[[Any], "Loader"] | None = None
     doubt: str | None = None
+    lookout: Lookout | None = None
 
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
         self.source, self.replica = source, replica
@@ -88,6 +91,8 @@ class Loader:
 
         def noted(batch: Batch, step: int) -> Batch:
             self._position = {"epoch": epoch, "step": step + 1}
+            if self.lookout is not None:
+                self.lookout.follow(batch)
             return batch
 
         # A loop's variable would keep the last batch alive, and the next one could not take over its memory.

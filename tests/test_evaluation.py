@@ -1,5 +1,6 @@
 """Evaluation sees graphs like training's, and the whole graph wherever that is one."""
 
+import gc
 import os
 from unittest import mock
 
@@ -138,6 +139,18 @@ def test_a_choice_wins_and_the_whole_graph_stays_where_it_is_right(loading, expe
     assert len(module.seen["test"]) == (1 if expected == DEGREE else 3)
 
 
+@STRATEGIES
+def test_a_step_cannot_score_another_split_on_its_neighbourhoods(grid):
+    class Both(Counter):
+        def test_step(self, batch, _):
+            self.keep(batch, "val")
+
+    with pytest.raises(ValueError, match=r"`val_mask` would select mere neighbours.*`test_mask`"):
+        trainer_on(grid).test(Both(), ScaleGNNDataModule(regular(), **HOPS))
+    trainer_on(grid).test(module := Both(), ScaleGNNDataModule(regular(), **UNIFORM), verbose=False)
+    assert_like_training(module.sums("val"), UNIFORM)
+
+
 def test_rescale_does_not_cover_a_sum_outside_a_layer():
     module, _, _ = run((1, 1, 1), Scatter, UNIFORM | {"rescale": True})
     assert_like_training(module.sums(), UNIFORM)
@@ -223,6 +236,45 @@ def test_a_loader_that_cannot_see_the_model_says_so():
     with pytest.warns(UserWarning, match=r"cannot see the model.*`eval_num_neighbors=\[3\]`"):
         [batch] = ScaleGNNDataModule(regular(), **HOPS).test_dataloader()
     assert batch.num_nodes == NODES
+
+
+@pytest.mark.parametrize("layer", [gin, Scatter])
+def test_such_a_loaders_batch_is_refused_to_a_model_that_sums(layer):
+    [batch] = ScaleGNNDataModule(regular(), **HOPS).test_dataloader()
+    module, refusal = Counter(layer), r"(?s)At \S*test_evaluation.py:\d+.*`eval_num_neighbors=\[3\]`"
+    with pytest.raises(ValueError, match=refusal):
+        module(batch)
+    with pytest.raises(ValueError, match=refusal):
+        module.layer(batch.x, batch.edge_index)
+    with pytest.raises(ValueError, match=refusal):
+        trainer_on(None).test(module, ScaleGNNDataModule(regular(), **HOPS).test_dataloader())
+    [chosen] = ScaleGNNDataModule(regular(), **HOPS, eval_num_neighbors="all").test_dataloader()
+    assert set(module(chosen).tolist()) == {DEGREE}
+
+
+@pytest.mark.parametrize("layer", [lambda: gnn.GCNConv(1, 1), lambda: Scatter("mean")], ids=["gcn", "mean"])
+def test_such_a_loader_serves_other_models_and_leaves_nothing_behind(layer):
+    module, hooks = Counter(layer), nn.modules.module._global_forward_pre_hooks
+    earlier = set(hooks)
+    [batch] = ScaleGNNDataModule(regular(), **HOPS).test_dataloader()
+    with pytest.raises(AttributeError):
+        Counter(nn.Module)([batch])
+    assert_close(module(batch)[batch.n_id.argsort()], module(regular()))
+    assert not torch.overrides.has_torch_function([batch.x])
+    del batch
+    gc.collect()
+    assert set(hooks) <= earlier
+
+
+class TwoHops(Scatter):
+    def forward(self, x, edge_index):
+        return super().forward(super().forward(x, edge_index) + 1, edge_index)
+
+
+@STRATEGIES
+def test_hops_outside_a_layer_count_towards_the_depth(grid):
+    module, _, _ = run(grid, TwoHops, HOPS | {"num_neighbors": [-1]})
+    assert len(module.seen["test"]) == 3
 
 
 @pytest.mark.parametrize("grid", [(2, 1, 1), (1, 1, 1)], ids=["one replica", "two replicas"])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -42,14 +43,16 @@ _SCALELESS = _names(
 _COMPARISONS = _names("eq ne gt ge lt le")
 # Their other tensors only lend a shape or a dtype.
 _LIKE_FIRST = _names("to type_as view_as expand_as reshape_as")
+_LOSSES = _names("binary_cross_entropy binary_cross_entropy_with_logits mse_loss")
+_OF_MASKS = _names("float double half bfloat16 to type type_as mul rmul imul multiply")
 _SCALED_LIKE_FIRST = _names(
     "get getitem view reshape flatten unflatten squeeze unsqueeze expand broadcast_to repeat repeat_interleave t "
     "transpose permute movedim contiguous clone detach cpu cuda type float double half bfloat16 long int index_select "
     "gather take masked_select narrow select split chunk unbind flip clamp clip clamp_min masked_fill nan_to_num abs "
     "neg relu leaky_relu dropout requires_grad values coalesce to_sparse to_sparse_coo to_sparse_csr to_sparse_csc "
-    "diag diag_embed as_tensor"
+    "diag diag_embed as_tensor mean amax amin"
 )
-_ADDITIONS = _names("add radd iadd sub rsub isub where maximum minimum copy masked_scatter")
+_ADDITIONS = _names("add radd iadd sub rsub isub where maximum minimum max min copy masked_scatter")
 _JOINS = _names("cat concat concatenate stack hstack vstack")
 _PRODUCTS = _names("mul rmul imul multiply outer einsum")
 _MATRIX_PRODUCTS = _names("matmul rmatmul mm bmm mv spmm sparse_mm linear")
@@ -75,16 +78,22 @@ def power_of(name: str, operands: Sequence[Operand], options: Mapping[str, objec
     if name in _COMPARISONS:  # Whether a node has any neighbour is as true of a sample as of the graph.
         limits = [each.value for each in others if isinstance(each.value, int | float)]
         return _flat(operands) if any(1 < limit < math.inf for limit in limits) else 0.0
+    if name in _OF_MASKS and any(map(_is_mask_of_edges, operands)):  # As numbers, its rows add up to the degree.
+        return 1 + sum(map(_own, operands))
+    if name in _LOSSES and _is_square(others[0].value):  # A dense adjacency is the target, and nothing is summed.
+        return _flat([first])
+    if name == "normalize" and options.get("p") == 1:
+        return 0.0
     if name in _LIKE_FIRST:
         return _own(first)
-    if name in ("clamp", "clip") and (options.get("max") is not None or len(operands) > 2 + ("max" in options)):
+    if name in ("clamp", "clip") and _upper_limit(operands, options) is not None:
         return _flat(operands)
     if name in _SCALED_LIKE_FIRST:
         return _own(first) + _flat(others)
     if name in _ADDITIONS:
         return _largest(others if name == "copy" else operands)
     if name in _JOINS:
-        return _largest(operands) if len({each.power for each in operands} - {None}) <= 1 else _flat(operands)
+        return _of_join(operands)
     if name in _PRODUCTS or name in _SPARSE:
         return sum(map(_own, operands))
     if name in _MATRIX_PRODUCTS:
@@ -100,6 +109,31 @@ def power_of(name: str, operands: Sequence[Operand], options: Mapping[str, objec
     if name in ("pow", "ipow") and isinstance(others[0].value, int | float):
         return _own(first) * others[0].value
     return _of_reduction(name, operands, options)
+
+
+def tells_edges(name: str, operands: Sequence[Operand], result: Tensor) -> bool:
+    """Whether `result` is a mask of a dense adjacency's edges, such as `adj > 0`."""
+    return name in ("bool", "gt", "ne") and _own(operands[0]) > 0 and _is_square(result)
+
+
+def _is_square(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 1 and value.size(-1) == value.size(-2)
+
+
+def _upper_limit(operands: Sequence[Operand], options: Mapping[str, object]) -> object:
+    """Of `clamp`."""
+    is_positional = len(operands) - len(options.keys() - {"out"}) > 2
+    return operands[2].value if is_positional else options.get("max")
+
+
+def _of_join(operands: Sequence[Operand]) -> float:
+    found = {each.power for each in operands if each.power is not None}
+    if len(found) <= 1:
+        return _largest(operands)
+    are_flat = all(each.value.ndim == 1 for each in operands if isinstance(each.value, Tensor))
+    if are_flat and len(found) == 2 and max(found) == 0:  # normalised weights, and those of the loops
+        return min(found)
+    return _flat(operands)
 
 
 def _of_reduction(name: str, operands: Sequence[Operand], options: Mapping[str, object]) -> float:
@@ -127,6 +161,9 @@ def _of_scatter(name: str, operands: Sequence[Operand], options: Mapping[str, ob
     indices = sum(each.is_edges for each in others)
     if name in ("index_put", "setitem"):
         is_matrix = indices > 1 and isinstance(target.value, Tensor) and target.value.is_floating_point()
+        is_masking = isinstance(others[-1].value, int | float) and not 0 < others[-1].value < math.inf
+        if name == "setitem" and is_masking:  # as in `scores[users, items] = -inf`
+            return _own(target)
         sums = is_matrix or (name == "index_put" and options.get("accumulate", others[-1].value) is True)
     else:
         sums = name.endswith("_add") or _mode(operands, "") in _SUMMING_MODES
@@ -162,6 +199,10 @@ def _flat(operands: Sequence[Operand]) -> float:
 
 def _is_mask(operand: Operand) -> bool:
     return isinstance(operand.value, Tensor) and not operand.power and not _is_floating(operand)
+
+
+def _is_mask_of_edges(operand: Operand) -> bool:
+    return operand.is_edges and isinstance(operand.value, Tensor) and operand.value.dtype == torch.bool
 
 
 def _is_floating(operand: Operand) -> bool:

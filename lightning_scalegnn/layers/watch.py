@@ -2,6 +2,7 @@
 
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
+from torch_geometric import EdgeIndex
 from torch_geometric.data.data import BaseData
-from torch_geometric.nn import MessagePassing
-from torch_geometric.nn.aggr import Aggregation
+from torch_geometric.nn import MessagePassing, global_add_pool
+from torch_geometric.nn.aggr import Aggregation, SumAggregation
 
 from lightning_scalegnn.layers import catalogue, powers, sums
 from lightning_scalegnn.layers.call import LayerCall
+from lightning_scalegnn.layers.depth import Depth
 from lightning_scalegnn.layers.powers import Operand
 from lightning_scalegnn.layers.sums import Verdict
 from lightning_scalegnn.tensor import ShardedAdjacency
@@ -25,6 +28,7 @@ from lightning_scalegnn.utils.callsite import callsite
 
 _ADJACENCY = re.compile("edge_index|adj")
 _MAY_SUM = re.compile(r"scatter|index_add|index_put|index_reduce|segment|spmm|sparse_mm|bincount")
+_MAY_HOP = re.compile(rf"{_MAY_SUM.pattern}|matmul|mm$|^forward$")
 _SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 current: "Watch | None" = None  # while a step is watched
@@ -48,13 +52,15 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         culprit: After the step, the layer or line that sums, if any.
-        calls: The message passing layers that it called, in order.
+        depth: Of the hops that it made.
     """
 
     def __init__(self, module: nn.Module, is_rescaled: bool) -> None:
         super().__init__()
         self.culprit: str | None = None
-        self.calls: list[MessagePassing] = []
+        self.depth = Depth()
+        self._calls: list[MessagePassing] = []
+        self._are_edges_outside = False  # of torch, as in NumPy
         self._is_rescaled = is_rescaled
         self._layers = [layer for layer in module.modules() if isinstance(layer, MessagePassing | Aggregation)]
         self._marks = WeakIdKeyDictionary()
@@ -64,18 +70,21 @@ class Watch(TorchFunctionMode):
 
     def run(self, step: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         """Call `step`, whose arguments hold the batch."""
-        apply_to_collection((args, kwargs), (BaseData, Tensor), self._mark_batch, allow_frozen=True)
-        with self._installed():
+        with self.installed((args, kwargs)):
             out = step(*args, **kwargs)
-        returned = [self._marks.get(value) for value in _flattened([out]) if isinstance(value, Tensor)]
+        self.finish(out)
+        return out
+
+    def finish(self, out: object) -> None:
+        """Judge what the step returned, and what it left unused."""
+        returned = [self._marks.get(value) for value in flattened([out]) if isinstance(value, Tensor)]
         for mark in self._dependent:
             if mark in returned or not mark.is_used:
                 self._blame(mark.origin)
         for layer in self._layers:  # One that this step left out may run in the next.
-            is_idle = isinstance(layer, MessagePassing) and layer not in self.calls
+            is_idle = isinstance(layer, MessagePassing) and layer not in self._calls
             if is_idle and not self._is_rescaled and sums.verdict(layer) is Verdict.SUMS:
                 self._blame(type(layer).__name__)
-        return out
 
     def mark_edges(self, tensor: Tensor) -> None:
         """For a form of the batch's edges that was made without torch's functions."""
@@ -93,6 +102,7 @@ class Watch(TorchFunctionMode):
                 factors.append(call.arguments.get(catalogue.weight_argument(layer) or ""))
             is_plain = catalogue.sums_plainly(layer) and not self._is_rescaled
             self._pass_through(factors, out, is_plain and not _is_steady(layer), type(layer).__name__)
+            self.depth.follow(flattened(factors), flattened([out]), 1)
         return out
 
     def __torch_function__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -104,8 +114,10 @@ class Watch(TorchFunctionMode):
         return out
 
     @contextmanager
-    def _installed(self) -> Iterator[None]:
+    def installed(self, arguments: object) -> Iterator[None]:
+        """For a step whose `arguments` hold the batch."""
         global current
+        apply_to_collection(arguments, (BaseData, Tensor), self._mark_batch, allow_frozen=True)
         with ExitStack() as undo:
             for layer in self._layers:
                 undo.callback(layer.register_forward_pre_hook(_before_layer).remove)
@@ -142,10 +154,14 @@ class Watch(TorchFunctionMode):
         finally:
             self._paused -= 1
 
-    def _enter_layer(self, layer: nn.Module) -> None:
-        self._inside.append(layer)
+    def _enter_layer(self, layer: nn.Module, arguments: Sequence[object]) -> None:
         if isinstance(layer, MessagePassing):
-            self.calls.append(layer)
+            self._calls.append(layer)
+        if isinstance(layer, MessagePassing) and self._are_edges_outside:  # They may have come back.
+            for argument in arguments:
+                if isinstance(argument, Tensor):
+                    self._mark_batch(argument)
+        self._inside.append(layer)
         self._paused += _is_steady(layer)
 
     def _leave_layer(self, layer: nn.Module, arguments: Sequence[object], out: object) -> None:
@@ -155,33 +171,52 @@ class Watch(TorchFunctionMode):
         if _is_steady(layer):
             self._paused -= 1
             if not self._paused:
-                self._pass_through(arguments, out, False, type(layer).__name__)
+                for mark in self._marks_of(flattened(arguments)):
+                    mark.is_used = True
+                self._pass_through(_scaling(layer, arguments), out, False, type(layer).__name__)
+        if self._paused:
+            return
+        values = flattened(arguments)
+        is_over_edges = any(mark.is_edges for mark in self._marks_of(values))
+        hops = catalogue.hops(layer) if isinstance(layer, MessagePassing) else int(is_over_edges)
+        self.depth.follow(values, flattened([out]), hops)
+        if isinstance(layer, SumAggregation) and not (self._inside or is_over_edges):
+            self._blame(f"the pooling at {callsite().portable}")
 
     def _pass_through(self, factors: Sequence[object], out: object, sums: bool, name: str) -> None:
         """The result of a layer scales with each of `factors`, which may be a pair or a dict of tensors."""
         marks = []
         for factor in factors:
-            dependent = [mark for mark in self._marks_of(_flattened([factor])) if mark.power]
+            dependent = [mark for mark in self._marks_of(flattened([factor])) if mark.power]
             marks += sorted(dependent, key=lambda mark: abs(mark.power or 0.0))[-1:]
-        for mark in self._marks_of(_flattened(factors)):
+        for mark in self._marks_of(flattened(factors)):
             mark.is_used = True
         power = sum(mark.power or 0.0 for mark in marks) + sums
-        for tensor in _flattened([out]):
+        for tensor in flattened([out]):
             if isinstance(tensor, Tensor) and tensor.is_floating_point():
                 self._set(tensor, _Mark(power, False, name if sums or not marks else marks[0].origin))
                 return
 
     def _note(self, func: Any, args: Sequence[object], kwargs: Mapping[str, object], out: object) -> None:
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
-        results = [value for value in _flattened([args[0] if name == "setitem" else out]) if isinstance(value, Tensor)]
+        results = [value for value in flattened([args[0] if name == "setitem" else out]) if isinstance(value, Tensor)]
         if name in powers.BLANKS:
             return self._set_all(results, _Mark(None))
-        values = _flattened([*args, *(value for key, value in kwargs.items() if key != "out")])
+        values = flattened([*args, *(value for key, value in kwargs.items() if key != "out")])
+        values = [value.as_tensor() if isinstance(value, EdgeIndex) else value for value in values]
         marks = self._marks_of(values)
+        has_edges = any(mark.is_edges for mark in marks)
+        is_hop = has_edges and _MAY_HOP.search(name) is not None and any(each.ndim > 1 for each in results)
+        self.depth.follow(values, results, int(is_hop))
+        if self._are_edges_outside and name in ("tensor", "as_tensor"):  # They may be coming back.
+            self._mark_batch(results[0])
+        if not has_edges and name in ("sum", "scatter_add") and _is_pooling():
+            self._blame(f"the pooling at {callsite().portable}")
         if not marks or not (results or name in powers.READS):
             return None
         origin = next((mark.origin for mark in marks if mark.power), "")
         if not results:
+            self._are_edges_outside |= has_edges and name in ("tolist", "numpy", "array")
             return self._blame(origin) if origin else None
         for mark in marks:
             mark.is_used = True
@@ -192,12 +227,13 @@ class Watch(TorchFunctionMode):
             return self._blame(origin)
         if power > max((mark.power or 0.0 for mark in marks), default=0.0) and (not origin or _MAY_SUM.search(name)):
             origin = self._here()
-        has_edges = any(mark.is_edges for mark in marks)
         is_blank = not power and len(marks) == 1 and marks[0].power is None and name in ("to", "view", "type_as")
         mark = _Mark(None if is_blank else power, False, origin or (self._here() if power else ""))
         for tensor in results:
-            is_edges = has_edges and _may_hold_edges(tensor, power)
+            is_edges = (has_edges and _may_hold_edges(tensor, power)) or powers.tells_edges(name, operands, tensor)
             self._set(tensor, _Mark(power, True, mark.origin) if is_edges else mark)
+        if has_edges and name == "unique" and kwargs.get("return_counts"):
+            self._set(results[-1], _Mark(1.0, False, self._here(), is_used=True))
         return None
 
     def _power(self, func: Any, name: str, operands: Sequence[Operand], options: Mapping[str, object]) -> float:
@@ -233,6 +269,8 @@ class Watch(TorchFunctionMode):
             self._marks.pop(tensor, None)
             return
         self._marks[tensor] = mark
+        if isinstance(tensor, EdgeIndex):
+            self._marks[tensor.as_tensor()] = mark
         if mark.power:
             self._dependent.append(mark)
         if isinstance(tensor, ShardedAdjacency):  # The layers read these two directly.
@@ -244,19 +282,23 @@ class Watch(TorchFunctionMode):
             if batch.ndim == 2 and len(batch) == 2 and _may_hold_edges(batch, 0.0):
                 self.mark_edges(batch)
             return
-        for store in batch.stores:
-            for name in filter(_ADJACENCY.search, store.keys()):
-                if isinstance(store[name], Tensor):
-                    self.mark_edges(store[name])
+        for edges in edges_of(batch):
+            self.mark_edges(edges.as_tensor() if isinstance(edges, EdgeIndex) else edges)
 
     def _blame(self, origin: str) -> None:
         self.culprit = self.culprit or origin
 
 
-def _before_layer(layer: nn.Module, _: object) -> None:
+def edges_of(batch: BaseData) -> list[Tensor]:
+    """Its lists of edges and its sparse matrices."""
+    values = [store[name] for store in batch.stores for name in filter(_ADJACENCY.search, store.keys())]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _before_layer(layer: nn.Module, args: Sequence[object]) -> None:
     """The hooks are plain functions, so that a step may copy or pickle the module."""
     if current is not None:
-        current._enter_layer(layer)
+        current._enter_layer(layer, args)
 
 
 def _after_layer(layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], out: object = None) -> None:
@@ -264,11 +306,11 @@ def _after_layer(layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, 
         current._leave_layer(layer, [*args, *kwargs.values()], out)
 
 
-def _flattened(values: Sequence[object]) -> list[object]:
+def flattened(values: Sequence[object]) -> list[object]:
     flat: list[object] = []
     for value in values:
         if isinstance(value, tuple | list | dict):
-            flat += _flattened(list(value.values()) if isinstance(value, dict) else value)
+            flat += flattened(list(value.values()) if isinstance(value, dict) else value)
         else:
             flat.append(value)
     return flat
@@ -276,13 +318,25 @@ def _flattened(values: Sequence[object]) -> list[object]:
 
 def _may_hold_edges(tensor: Tensor, power: float) -> bool:
     if tensor.layout != torch.strided:
-        return True
+        return tensor.ndim > 1
     return not power and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _is_steady(layer: nn.Module) -> bool:
     """Whether its result is known to scale as its input does, so that its inside need not be followed."""
     return sums.verdict(layer) is Verdict.STEADY
+
+
+def _scaling(layer: nn.Module, arguments: Sequence[object]) -> list[object]:
+    """Those that a steady layer's result scales with. One that divides by degrees cancels its edges' weights."""
+    if not (isinstance(layer, MessagePassing) and catalogue.reads_degrees(layer)):
+        return list(arguments)
+    return [value for value in arguments if not (isinstance(value, Tensor) and value.ndim == 1)]
+
+
+def _is_pooling() -> bool:
+    """Whether `global_add_pool` is running. Its result grows with the batch, as a sum over edges does."""
+    return any(frame.f_code is global_add_pool.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _foreign_code(func: Any) -> str | None:

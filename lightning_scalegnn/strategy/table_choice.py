@@ -69,7 +69,7 @@ def views_allow(name: str, weight: Tensor, device: torch.device) -> bool:
     gc.collect()  # The view may be garbage.
     if not is_held_elsewhere(weight):
         return True
-    _report_whole(name, weight, "another tensor with its memory, such as the one that it was made from. Copy that")
+    _report_whole(name, weight, "another tensor with its memory, which needs a `.clone()`")
     return False
 
 

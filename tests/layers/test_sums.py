@@ -6,8 +6,18 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 import torchmetrics
 from torch import nn
+from torch_geometric import EdgeIndex
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import degree, dropout_edge, scatter, softmax, spmm, to_dense_adj, to_torch_csr_tensor
+from torch_geometric.utils import (
+    degree,
+    dropout_edge,
+    get_laplacian,
+    scatter,
+    softmax,
+    spmm,
+    to_dense_adj,
+    to_torch_csr_tensor,
+)
 
 from lightning_scalegnn.layers import sums
 from lightning_scalegnn.layers.adapt import adapted
@@ -23,8 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SUMMING = "CGConv GINConv GINEConv GatedGraphConv GraphConv LEConv MFConv NNConv PNAConv ResGatedGraphConv"
 
 
-def culprit(function, module, grid=None):
-    """Of a step on ordinary tensors, or else on this grid."""
+def watched(function, module, grid=None):
+    """A step on ordinary tensors, or else on this grid."""
     data = graphs.directed()
     data.edge_type = torch.arange(data.num_edges) % 3
     data.adj_t = to_torch_csr_tensor(data.edge_index.flip(0), size=data.num_nodes)
@@ -32,7 +42,11 @@ def culprit(function, module, grid=None):
     batch = plain_batch(sample) if grid is None else sharded_batch(sample, grid)
     with adapted(module if grid else nn.Module()):
         watch.run(lambda batch: function(module, batch), batch)
-    return watch.culprit
+    return watch
+
+
+def culprit(function, module, grid=None):
+    return watched(function, module, grid).culprit
 
 
 @pytest.mark.long
@@ -133,6 +147,21 @@ def dense(b):
     return to_dense_adj(b.edge_index, max_num_nodes=b.num_nodes)[0]
 
 
+def ones(b):
+    return torch.sparse_coo_tensor(b.edge_index.flip(0), torch.ones(b.num_edges), (b.num_nodes, b.num_nodes))
+
+
+def counted(b):
+    targets, counts = b.edge_index[1].unique(return_counts=True)
+    return torch.ones(b.num_nodes).index_put_([targets], counts.float())[:, None]
+
+
+def without_known(b):
+    scores = b.x @ b.x.t()
+    scores[b.edge_index[0], b.edge_index[1]] = -torch.inf
+    return scores.topk(3).values
+
+
 def called(m, b):
     return m(b.x, b.edge_index)
 
@@ -162,6 +191,14 @@ SUMS = {
     "sparse product": (none, lambda m, b: b.adj_t @ b.x),
     "torch.sparse.mm": (none, lambda m, b: torch.sparse.mm(b.adj_t, b.x)),
     "dense product": (none, lambda m, b: dense(b) @ b.x),
+    "a binarised dense product": (none, lambda m, b: (dense(b) > 0).float() @ b.x),
+    "an EdgeIndex": (Messages, lambda m, b: m(b.x, EdgeIndex(b.edge_index))),
+    "edges by way of NumPy": (Messages, lambda m, b: m(b.x, torch.from_numpy(b.edge_index.numpy()))),
+    "edges by way of a list": (none, lambda m, b: add_rows(b.x, torch.tensor(b.edge_index.tolist()))),
+    "counts as a feature": (none, lambda m, b: b.x * counted(b)),
+    "pooled by a sum": (none, lambda m, b: b.x + gnn.global_add_pool(b.x, None)),
+    "pooled by a sum for each class": (none, lambda m, b: gnn.global_add_pool(b.x, b.y)),
+    "pooled by a module": (gnn.SumAggregation, lambda m, b: m(b.x, b.y)),
     "scripted": (none, lambda m, b: torch.jit.script(add_rows)(b.x, b.edge_index)),
     "a scripted module": (lambda: torch.jit.script(Adding()), called),
     "the graph's weights": (gnn.SimpleConv, lambda m, b: m(b.x, b.edge_index, b.edge_weight)),
@@ -183,6 +220,18 @@ STEADY = {
         lambda: gnn.GCNConv(FEATURES, 4, normalize=False),
         lambda m, b: m(b.x, *gcn_norm(b.edge_index, num_nodes=b.num_nodes)),
     ),
+    "normalised twice": (lambda: gnn.GCNConv(FEATURES, 4), lambda m, b: m(b.x, *gcn_norm(b.edge_index))),
+    "a normalised Laplacian": (gnn.SimpleConv, lambda m, b: m(b.x, *get_laplacian(b.edge_index, None, "sym"))),
+    "clamped by position": (none, lambda m, b: added(b) / torch.clamp(degrees(b), 1, None)),
+    "divided by a maximum": (none, lambda m, b: added(b) / torch.max(degrees(b), torch.ones(1))),
+    "divided by counts": (none, lambda m, b: added(b) / counted(b)),
+    "heads averaged first": (none, lambda m, b: added(b)[:, None].mean(1) / degrees(b)),
+    "divided by sparse sums": (none, lambda m, b: ones(b) @ b.x / torch.sparse.sum(ones(b), 1).to_dense()[:, None]),
+    "rows normalised to 1": (none, lambda m, b: F.normalize(dense(b), p=1) @ b.x),
+    "attention under a mask": (none, lambda m, b: (b.x @ b.x.t()).where(dense(b) > 0, -9e15).softmax(1) @ b.x),
+    "known edges masked": (none, lambda m, b: without_known(b)),
+    "the adjacency as a target": (none, lambda m, b: F.binary_cross_entropy_with_logits(b.x @ b.x.t(), dense(b))),
+    "pooled by a mean": (none, lambda m, b: gnn.global_mean_pool(b.x, b.y)),
     "sparse mean": (none, lambda m, b: spmm(b.adj_t, b.x, "mean")),
     "dense mean": (none, lambda m, b: F.normalize((adj := dense(b)) / adj.sum(1, keepdim=True).clamp(min=1) @ b.x)),
     "pooled by class": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES) / b.y.bincount().sqrt()[:, None]),
@@ -201,6 +250,24 @@ def test_a_step_shows_what_the_users_own_code_does(axes):
     found = [verdicts(None, cases)] if axes is None else on_ranks(axes, verdicts, cases)
     for of_rank in found:
         assert of_rank == {name: name in SUMS for name in cases}
+
+
+DEPTHS = [
+    (none, lambda m, b: added(b, added(b).relu()), 2),
+    (none, lambda m, b: added(b) + added(b), 1),
+    (none, lambda m, b: b.adj_t @ (b.adj_t @ b.x), 2),
+    (lambda: gnn.GIN(FEATURES, 4, 2), lambda m, b: called(m, b) - m(-b.x, b.edge_index), 2),
+    (lambda: gnn.GCN(FEATURES, 4, 3), called, 3),
+    (lambda: gnn.GatedGraphConv(FEATURES, 3), called, 3),
+    (lambda: gnn.APPNP(4, 0.1), lambda m, b: added(b, called(m, b)), 5),
+    (lambda: Messages("mean"), lambda m, b: m(called(m, b), b.edge_index), 2),
+]
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_the_depth_is_that_of_the_longest_path(is_sharded):
+    grid = make_grid((1, 1, 1)) if is_sharded else None
+    assert [watched(step, build(), grid).depth.deepest for build, step, _ in DEPTHS] == [each[2] for each in DEPTHS]
 
 
 def test_the_culprit_is_a_layer_or_a_line():
