@@ -236,7 +236,9 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             fingerprint(graph)
 
     def _follow_changes(self) -> None:
-        """Index a `Data` again if attributes were assigned to it or deleted."""
+        """Index a `Data` again if attributes were assigned to it or deleted, or its edges were written to."""
+        for changes in self._changes.values():
+            changes.read_edges()
         changed = {split: changes.data() for split, changes in self._changes.items() if changes.names()}
         if not changed:
             return

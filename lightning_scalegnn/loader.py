@@ -111,9 +111,9 @@ class Loader:
     def _require_current_graph(self) -> None:
         if names := [name for each in self.changes for name in each.names()]:
             raise RuntimeError(
-                f"The graph's {', '.join(dict.fromkeys(names))} was assigned or deleted after this loader was made, "
-                "and it would go on serving what was there before. Write into the tensor in place, or ask the "
-                "DataModule for a new loader, as the Trainer does with `reload_dataloaders_every_n_epochs=1`."
+                f"The graph's {', '.join(dict.fromkeys(names))} has changed since this loader was made, and it would "
+                "go on serving what was there before. Ask the DataModule for a new loader, as the Trainer does with "
+                "`reload_dataloaders_every_n_epochs=1`. Dense features and labels may also be written to in place."
             )
 
     def _cut(self) -> dict[str, int]:

@@ -131,7 +131,7 @@ def test_an_earlier_loader_refuses_by_name():
     loader = datamodule.train_dataloader()
     data["user"].y = data["user"].y + 1
     datamodule.val_dataloader()
-    with pytest.raises(RuntimeError, match="`y` of 'user' was assigned"):
+    with pytest.raises(RuntimeError, match="`y` of 'user' has changed"):
         next(iter(loader))
 
 
@@ -146,7 +146,7 @@ def test_a_trainer_that_reloads_sees_an_assignment_and_another_refuses():
         return seen
 
     assert fit(reload_dataloaders_every_n_epochs=1) == [4, 0]
-    with pytest.raises(RuntimeError, match=r"`y` was assigned.*reload_dataloaders_every_n_epochs"):
+    with pytest.raises(RuntimeError, match=r"`y` has changed.*reload_dataloaders_every_n_epochs"):
         fit()
 
 
@@ -157,3 +157,14 @@ def test_a_graph_that_was_dropped_is_not_kept_alive():
     gc.collect()
     assert features() is None
     assert whole(datamodule).x.shape == (67, graphs.FEATURES)
+
+
+@pytest.mark.parametrize("view", [lambda edges: edges, torch.Tensor.numpy])
+def test_edges_that_were_written_to_are_indexed_again(view):
+    data = graphs.directed()
+    datamodule = ScaleGNNDataModule(data)
+    earlier = datamodule.train_dataloader()
+    view(data.edge_index)[0, :5] = 1
+    assert torch.equal(next(iter(datamodule.train_dataloader())).edge_index, data.edge_index)
+    with pytest.raises(RuntimeError, match="`edge_index` has changed"):
+        next(iter(earlier))

@@ -1,13 +1,17 @@
-"""Notices attributes that were assigned to a `Data` or `HeteroData`, or deleted from it, after it was indexed."""
+"""Notices what has changed in a `Data` or `HeteroData` since it was indexed: its attributes, or its edges' values."""
 
 import copy
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from xxhash import xxh3_64_intdigest
 
+from lightning_scalegnn.graph.in_memory import plain_on_host
 from lightning_scalegnn.graph.typed import StoreKey
+from lightning_scalegnn.utils.memory import as_bytes
 
 _Key = tuple[StoreKey, str]
 
@@ -21,6 +25,16 @@ class Changes:
         self._data: weakref.ref | None = weakref.ref(data, self._dropped)
         values = self._values()
         self._known = {key: weakref.ref(value) if isinstance(value, Tensor) else value for key, value in values.items()}
+        indexed = {key: value for key, value in values.items() if _is_indexed(key[1], value)}
+        self._versions = {key: value._version for key, value in indexed.items()}
+        self._checksums = {key: _checksum(value) for key, value in indexed.items()}
+
+    def read_edges(self) -> None:
+        """Find writes through NumPy or `.data`, which torch does not count. It takes a pass over the edges."""
+        values = self._values()
+        for key, checksum in self._checksums.items():
+            if self._is_same(key, values) and _checksum(values[key]) != checksum:
+                self._versions[key] = -1
 
     def names(self) -> list[str]:
         """Of the attributes that differ, as a message would put them."""
@@ -45,15 +59,16 @@ class Changes:
 
     def _dropped(self, _: object) -> None:
         self._data = None
+        self.read_edges()
         if not self.names():
             self._fields = None
 
-    def _is_same(self, key: _Key, values: dict[_Key, object]) -> bool:
+    def _is_same(self, key: _Key, values: dict[_Key, Any]) -> bool:
         if key not in values or key not in self._known:
             return False
         value, known = values[key], self._known[key]
         if isinstance(known, weakref.ref):
-            return known() is value
+            return known() is value and (key not in self._versions or self._versions[key] == value._version)
         return known is value or (
             isinstance(value, int | float | str) and type(known) is type(value) and known == value
         )
@@ -63,7 +78,20 @@ class Changes:
         vars(shell).update(self._fields or {})
         return shell
 
-    def _values(self) -> dict[_Key, object]:
+    def _values(self) -> dict[_Key, Any]:
         if self._fields is None:
             return {}
         return {(store._key, name): value for store in self._shell().stores for name, value in store._mapping.items()}
+
+
+def _is_indexed(name: str, value: object) -> bool:
+    """Edges, pairs and sparse matrices, which the graph sorts into copies of its own."""
+    if not isinstance(value, Tensor) or value.is_inference():
+        return False
+    return value.layout != torch.strided or (name.endswith("index") and value.ndim == 2)
+
+
+def _checksum(value: Tensor) -> int:
+    if value.layout != torch.strided:
+        value = value._values() if value.is_sparse else value.values()
+    return xxh3_64_intdigest(as_bytes(plain_on_host(value)).data)
