@@ -51,7 +51,7 @@ def test_tasks_that_see_one_gpu_each_count_their_hosts_ranks():
 def test_an_environment_that_the_user_chose_is_kept(plugins, world_size):
     task = {"SLURM_GPUS_PER_TASK": "1", "SLURM_TASKS_PER_NODE": "4", "SLURM_NODEID": "0"}
     with mock.patch.dict(os.environ, STEP | task, SLURM_PROCID="0", SLURM_LOCALID="0"):
-        assert L.Trainer(**QUIET, strategy="scalegnn", devices=1, plugins=plugins()).world_size == world_size
+        assert L.Trainer(**QUIET, strategy="scalegnn", devices=1, plugins=plugins()).strategy.world_size == world_size
 
 
 @pytest.fixture
