@@ -68,7 +68,8 @@ class Changes:
             return False
         value, known = values[key], self._known[key]
         if isinstance(known, weakref.ref):
-            return known() is value and (key not in self._versions or self._versions[key] == value._version)
+            is_written = key in self._versions and self._versions[key] != getattr(value, "_version", None)
+            return known() is value and not is_written
         return known is value or (
             isinstance(value, int | float | str) and type(known) is type(value) and known == value
         )
