@@ -35,6 +35,11 @@ class TableLayout(Layout):
         return slots_of(positions, self.length)
 
 
+def layout_on(grid: Grid, length: int, like: Layout) -> TableLayout:
+    """Of a table's rows on a batch's grid. Tables of one length share it, and so combine locally."""
+    return grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
+
+
 def ids_in(slots: range, length: int) -> Tensor:
     return ids_of(torch.arange(slots.start, slots.stop, device="cpu"), length)
 

@@ -11,7 +11,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import Grid, collectives
 from lightning_scalegnn.embedding.requests import Request, distinct
-from lightning_scalegnn.embedding.rows import TableLayout
+from lightning_scalegnn.embedding.rows import TableLayout, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.paging import Paged, loaded
@@ -62,7 +62,7 @@ class Table:
         found = next((n for n in nodes if n.length == length and _is_laid_out_as_a_table(n)), None)
         if any(n.graph.num_nodes == length and not n.partition.is_in_id_order for n in nodes):
             found = None  # The table may be of that type, whose rows the batch has numbered anew.
-        layout = found or grid.memo.get(("table", length, like), lambda: TableLayout(grid, length, like))
+        layout = found or layout_on(grid, length, like)
         is_spread = grid.replica.members != self.rows.group.members
         if is_spread:
             self._start_read(is_whole=True)

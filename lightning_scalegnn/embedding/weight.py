@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_scalegnn.batch.attributes import NODE_IDS
 from lightning_scalegnn.batch.fixed_indices import is_identity, is_renumbered
-from lightning_scalegnn.embedding.rows import TableLayout, gathered
+from lightning_scalegnn.embedding.rows import gathered, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor, sparse_gradient, written_by
 from lightning_scalegnn.embedding.table import Table
 from lightning_scalegnn.paging import loaded
@@ -192,7 +192,7 @@ def _layout_of_ids(table: Table, ids: Tensor, dim: int) -> Layout:
     like = table.batch().like()
     rows = like.block_distributed(ids.size(dim))
     if is_renumbered(rows) and rows.length == len(table) and is_identity(ids):
-        return rows.grid.memo.get(("table", rows.length, like), lambda: TableLayout(rows.grid, rows.length, like))
+        return layout_on(rows.grid, rows.length, like)
     return rows
 
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from xxhash import xxh3_64_intdigest
 
 from lightning_scalegnn.graph.in_memory import plain_on_host
 from lightning_scalegnn.graph.typed import StoreKey
-from lightning_scalegnn.utils.memory import as_bytes
+from lightning_scalegnn.utils.memory import checksum
 
 _Key = tuple[StoreKey, str]
 
@@ -32,8 +31,8 @@ class Changes:
     def read_edges(self) -> None:
         """Find writes through NumPy or `.data`, which torch does not count. It takes a pass over the edges."""
         values = self._values()
-        for key, checksum in self._checksums.items():
-            if self._is_same(key, values) and _checksum(values[key]) != checksum:
+        for key, earlier in self._checksums.items():
+            if self._is_same(key, values) and _checksum(values[key]) != earlier:
                 self._versions[key] = -1
 
     def names(self) -> list[str]:
@@ -95,4 +94,4 @@ def _is_indexed(name: str, value: object) -> bool:
 def _checksum(value: Tensor) -> int:
     if value.layout != torch.strided:
         value = value._values() if value.is_sparse else value.values()
-    return xxh3_64_intdigest(as_bytes(plain_on_host(value)).data)
+    return checksum(plain_on_host(value))

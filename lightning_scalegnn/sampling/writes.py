@@ -11,12 +11,11 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, stores
 from lightning_scalegnn.graph.in_memory import GIVEN_EDGES, MemoryGraph, plain_on_host
 from lightning_scalegnn.graph.values import Sparse
-from lightning_scalegnn.utils.memory import as_bytes
+from lightning_scalegnn.utils.memory import checksum
 
 PIECE_BYTES = 256 << 10
 PIECES_BEFORE_A_PASS = 64  # on a device. Hooks mostly write between two passes over a loader.
@@ -103,7 +102,7 @@ class _Watched:
     def _mark(self) -> tuple[int, int]:
         """It changes at once with a write that torch counts, and with one to most rows."""
         rows = self._rows
-        probed = 0 if self._count == 1 else _checksum(rows[:: max(1, len(rows) // _PROBED_ROWS)])
+        probed = 0 if self._count == 1 else checksum(rows[:: max(1, len(rows) // _PROBED_ROWS)])
         return 0 if rows.is_inference() else rows._version, probed
 
     def _differs(self, pieces: int) -> bool:
@@ -113,7 +112,7 @@ class _Watched:
         return any(self._checksum(piece) != self.checksums[piece] for piece in numbers)
 
     def _checksum(self, piece: int) -> int:
-        return _checksum(self._rows[piece * self._piece_rows : (piece + 1) * self._piece_rows])
+        return checksum(self._rows[piece * self._piece_rows : (piece + 1) * self._piece_rows])
 
     def _too_late(self) -> RuntimeError:
         if self._is_indexed:
@@ -126,10 +125,6 @@ class _Watched:
             "such writes, so steps may have used a copy of the earlier values. Write to the tensor itself, as in "
             f"`data.{self._name}[rows] = values`, and run again."
         )
-
-
-def _checksum(values: Tensor) -> int:
-    return xxh3_64_intdigest(as_bytes(values).data)
 
 
 def _watched(graph: Graph, edges_name: str = "edge_index") -> Iterator[_Watched]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -24,3 +25,8 @@ def as_bytes(values: Tensor) -> np.ndarray:
     """Flat bytes, since NumPy lacks some of torch's dtypes."""
     flat = values.contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()  # one element may have any stride
+
+
+def checksum(values: Tensor) -> int:
+    """Of a host tensor's values, to tell whether they were written to."""
+    return xxh3_64_intdigest(as_bytes(values).data)
