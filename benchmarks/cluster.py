@@ -16,7 +16,7 @@ from benchmarks.measure import Measurement, now
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import World
 from lightning_scalegnn.comm.hosts import Hosts
-from lightning_scalegnn.loader import workload_of
+from lightning_scalegnn.loaders.loader import workload_of
 
 RATE, RANKS, SUMMED = 25_000_000, 8, 64_000_000
 TIME, SENT, PREDICTED = "ms", "MB over the link", "predicted"

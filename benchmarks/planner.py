@@ -11,7 +11,7 @@ from benchmarks.measure import peak_memory, reset_peak_memory
 from benchmarks.ranks import run as on_ranks
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm.grid import GridShape
-from lightning_scalegnn.loader import workload_of
+from lightning_scalegnn.loaders.loader import workload_of
 
 # A grid, replicas, and the share of the nodes in a batch.
 CASES = [

@@ -4,9 +4,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 import lightning_scalegnn.utils.private_names  # noqa: F401  First, so that a missing name gets a clear error.
 from lightning_scalegnn.checking import check
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 from lightning_scalegnn.graph.walks import Walks
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.ranking import rank_links, top_k
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter

@@ -13,9 +13,10 @@ from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, following, rank_links
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, rank_links
 from lightning_scalegnn.io.memory import source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.loaders import following
 from lightning_scalegnn.strategy.batches import made_whole
 from support import graphs, ranks, simulated_ranks
 from support.marks import needs_triton
@@ -163,7 +164,7 @@ def test_the_whole_graph_is_refused_beside_an_option_that_needs_samples(option):
 
 
 def test_the_run_says_which_it_took():
-    with mock.patch("lightning_scalegnn.datamodule.rank_zero_info") as say:
+    with mock.patch("lightning_scalegnn.loaders.datamodule.rank_zero_info") as say:
         run(None, gin, HOPS)
         run(None, lambda: Scatter("max"), UNIFORM)
     said = [call.args[0] for call in say.call_args_list]

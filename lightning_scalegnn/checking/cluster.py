@@ -17,8 +17,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_scalegnn.comm import Grid, Group, World
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.datasets import synthetic
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.utils.device import model_name
 
 TOLERANCE = 1e-3

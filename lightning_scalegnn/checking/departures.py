@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_scalegnn.layers.adapt import layers_of
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.sampling import UniformSampler
 from lightning_scalegnn.tensor import ShardedTensor, shard
 from lightning_scalegnn.tensor.fallback import on_whole_tensors

@@ -17,10 +17,10 @@ from lightning_scalegnn import checking, schema
 from lightning_scalegnn.checking.report import Axes
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake, condensed, unwrapped
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.graph.splits import mask_of
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score

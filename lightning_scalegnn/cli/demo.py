@@ -13,10 +13,10 @@ from tqdm import tqdm
 from lightning_scalegnn.checking.forks import RankError, on_ranks
 from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.datasets import read_npz, synthetic
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.layers.edges import origin
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.models import Architecture, NodeClassifier
 
 _STEPS = 120

@@ -26,7 +26,7 @@ from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph import AnyGraph
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.typed import in_memory
-from lightning_scalegnn.loader import Loader, workload_of
+from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
 from lightning_scalegnn.sampling.neighbours import as_given

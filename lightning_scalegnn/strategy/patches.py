@@ -23,8 +23,9 @@ from pytorch_lightning.trainer.connectors import accelerator_connector as standa
 from torch import Tensor, nn
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
-from lightning_scalegnn import following, schema
+from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
+from lightning_scalegnn.loaders import following
 from lightning_scalegnn.strategy import metrics
 from lightning_scalegnn.strategy.embeddings import note_dropped_values
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER

@@ -23,7 +23,7 @@ from lightning_scalegnn import schema
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import even_bounds
 from lightning_scalegnn.graph import Graph, NodeKey, node_sets, slots_of
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.strategy.packages import Trainer
 from lightning_scalegnn.tensor import Layout, ShardedTensor, share
 from lightning_scalegnn.utils import atomic

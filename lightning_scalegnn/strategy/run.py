@@ -14,11 +14,11 @@ from lightning.pytorch import Trainer
 from lightning_scalegnn import planner
 from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Group, RunContext
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding import optimizer, stepping
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.loader import Loader, workload_of
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.sampling import NeighbourSampler, UniformSampler
 from lightning_scalegnn.sampling.seeds import PairInputs
 from lightning_scalegnn.strategy import agreement, checkpoint, drift, metrics, patches, weights

@@ -18,14 +18,15 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn import following, schema
+from lightning_scalegnn import schema
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.comm import Group, World, collectives
 from lightning_scalegnn.comm.averaging import average_gradients, deferred_mean
 from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint, on_rank_zero
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders import following
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.strategy import (
     agreement,
     default_group,

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.embedding.stepping import is_elementwise, parameters_of
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph import node_sets
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils.memory import is_held_elsewhere, shares_memory

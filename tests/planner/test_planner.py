@@ -17,7 +17,7 @@ from lightning_scalegnn.cli import main
 from lightning_scalegnn.comm.grid import GridShape
 from lightning_scalegnn.io.memory import source_of_data
 from lightning_scalegnn.io.writer import write_store
-from lightning_scalegnn.loader import workload_of
+from lightning_scalegnn.loaders.loader import workload_of
 from lightning_scalegnn.models import NodeClassifier
 from lightning_scalegnn.planner import Cluster, Layer, Model, Workload, choose, estimate, explain, require_fit
 from lightning_scalegnn.utils.units import parse_bytes

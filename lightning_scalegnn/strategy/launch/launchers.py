@@ -22,7 +22,8 @@ from lightning.pytorch.strategies import launchers
 from lightning.pytorch.strategies.launchers.multiprocessing import _GlobalStateSnapshot, _WorkerOutput
 from pytorch_lightning.strategies import launchers as standalone
 
-from lightning_scalegnn import following, schema
+from lightning_scalegnn import schema
+from lightning_scalegnn.loaders import following
 from lightning_scalegnn.strategy.launch import errors
 from lightning_scalegnn.strategy.launch.environments import ranks_on_this_host
 from lightning_scalegnn.strategy.refusals import check_callbacks

@@ -11,7 +11,7 @@ from torch_geometric.nn import MessagePassing
 from lightning_scalegnn.layers import catalogue, sums
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.layers.watch import Watch
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.sampling import Sampler
 from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.training import Training, training_by

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch_geometric.data import Data, Dataset, HeteroData
 
-from lightning_scalegnn import following, schema
+from lightning_scalegnn import schema
 from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.changes import Changes
 from lightning_scalegnn.graph.fingerprint import fingerprint
@@ -21,7 +21,8 @@ from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.layers.lookout import Lookout
-from lightning_scalegnn.loader import Loader
+from lightning_scalegnn.loaders import following
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.sampling import WalkSampler, sizes
 from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.links import SPLITS

@@ -1,0 +1,1 @@
+"""The DataModule, its loaders, and the record of how a module was trained."""
