@@ -17,7 +17,7 @@ from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, rank_links
 from lightning_scalegnn.io.memory import source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.loaders import following
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks, simulated_ranks
 from support.marks import needs_triton
 from support.trainers import trainer_on

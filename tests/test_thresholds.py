@@ -27,7 +27,7 @@ NO_THRESHOLDS = {
         checking.cluster cli.plan comm.hierarchy:_PROBE_BYTES comm.hosts:_PROBE_BYTES graph.in_memory:_PROBED_ROWS
         io.limits:_BYTES_PER_NODE ops.tiled.tiling:_SORTING_BYTES,_LEAST_ENTRIES paging.offloader:_ROW_COPIES
         planner.cost planner.inputs:_UNKNOWN_WIDTH,node_rate,400000000 sampling.subgraph:_ENTRY_BYTES
-        strategy.embeddings:_COPIES
+        session.embeddings:_COPIES
         tensor.redistribute:_ORDER_BYTES gemm:_ADDS_PER_NANOSECOND gpu.examples
     """,
     "times, counts of files, and defaults of arguments": """
@@ -126,7 +126,7 @@ def test_a_new_threshold_is_found(source):
 
 
 def test_lowering_reaches_where_a_threshold_was_imported_to_and_is_undone():
-    from lightning_scalegnn.strategy import sharing
+    from lightning_scalegnn.session import sharing
     from scalegnn_kernels import buffers, dense
 
     before = sharing.MIN_BYTES, buffers.MIN_BYTES, dense.MIN_BYTES

@@ -17,8 +17,8 @@ from torch.nn.parameter import is_lazy
 from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.checking.report import QUANTITIES, Axes, Gather, Values
+from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.strategy import ScaleGNNStrategy
-from lightning_scalegnn.strategy.batches import made_whole
 from lightning_scalegnn.strategy.packages import LightningModule, Trainer
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.")

@@ -9,7 +9,7 @@ from lightning_scalegnn.checking import departures
 from lightning_scalegnn.checking.forks import RankError, on_ranks
 from lightning_scalegnn.checking.recording import Recording, record
 from lightning_scalegnn.checking.report import Axes, CheckReport, largest_differences
-from lightning_scalegnn.strategy.grids import GridOptions
+from lightning_scalegnn.session.grids import GridOptions
 from lightning_scalegnn.strategy.packages import LightningModule
 
 

@@ -1,3 +1,3 @@
-"""Lightning's hooks. `strategy.py` says when things happen; the other modules here say how."""
+"""Lightning's hooks. They say when things happen; `session/` says how."""
 
-from lightning_scalegnn.strategy.strategy import ScaleGNNStrategy
+from lightning_scalegnn.strategy.trainer import ScaleGNNStrategy

@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _get_distributed
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from lightning_scalegnn.comm import Group, World
-from lightning_scalegnn.strategy.generators import Generators
+from lightning_scalegnn.session.generators import Generators
 from scalegnn_kernels import mix
 
 

@@ -11,7 +11,7 @@ from torch_geometric.loader import DataLoader
 
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks
 from support.graphs import BUYS, CLASSES, FEATURES
 from support.shards import compare, on_ranks, plain_batch, sharded_batch

@@ -15,7 +15,7 @@ from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.io.memory import source_of_data, source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs
 from support.graphs import BUYS, FEATURES
 from support.shards import on_ranks, plain_batch, sharded_batch

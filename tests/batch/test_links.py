@@ -16,7 +16,7 @@ from lightning_scalegnn import ScaleGNNDataModule, rank_links, ranking, top_k
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.models import HashedEmbeddingBag
 from lightning_scalegnn.sampling.local_batch import GridRank
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks
 from support.graphs import BUYS, CLASSES
 from support.shards import make_grid, on_ranks, plain_batch, sharded_batch

@@ -20,7 +20,7 @@ from lightning_scalegnn.comm import grid as grids
 from lightning_scalegnn.comm import hierarchy
 from lightning_scalegnn.comm import hosts as surveys
 from lightning_scalegnn.comm.group import Group
-from lightning_scalegnn.strategy import agreement
+from lightning_scalegnn.session import agreement
 from support import DATA, graphs, ranks
 from support.jobs import Job
 from support.trainers import trainer_on

@@ -13,7 +13,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
-from lightning_scalegnn.strategy.feed import Feed
+from lightning_scalegnn.session.feed import Feed
 from support import graphs, simulated_ranks
 from support.graphs import CLASSES, FEATURES
 from support.marks import needs_triton, sweep

@@ -96,7 +96,7 @@ def test_a_write_that_no_step_found_is_refused_before_the_run_returns():
     def run():
         with (
             mock.patch.object(writes, "PIECE_BYTES", 1),
-            mock.patch("lightning_scalegnn.strategy.batches.PIECES_BEFORE_A_PASS", 0),
+            mock.patch("lightning_scalegnn.session.batches.PIECES_BEFORE_A_PASS", 0),
             pytest.raises(RuntimeError, match=r"`x` was written to through NumPy .* `data.x\[rows\] = values`"),
         ):
             losses("scalegnn", True, SAMPLES, "NumPy")

@@ -15,7 +15,7 @@ from lightning_scalegnn import ScaleGNNDataModule, export_checkpoint
 from lightning_scalegnn.cli import main
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Paged
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import DATA, graphs, ranks
 from support.graphs import FEATURES
 from support.marks import sweep

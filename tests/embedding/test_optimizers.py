@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks
 from support.graphs import FEATURES
 from support.trainers import trainer_on

@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.ops import spmm
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs
 from support.cases.attention import CASES, DOT, FUSED, LAYERS
 from support.graphs import EDGE_FEATURES as D

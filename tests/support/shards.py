@@ -21,8 +21,8 @@ from lightning_scalegnn.ops.edgewise.memory import CHUNK_BYTES
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
-from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.patches import patch_autograd
+from lightning_scalegnn.session.batches import made_whole
+from lightning_scalegnn.session.patches import patch_autograd
 from support import graphs, ranks
 
 

@@ -9,7 +9,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_scalegnn.strategy import patches
+from lightning_scalegnn.session import patches
 from support import graphs
 from support.graphs import FEATURES
 from support.shards import Cases, compare, make_grid, sharded_batch

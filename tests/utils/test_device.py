@@ -16,8 +16,8 @@ from torch.torch_version import TorchVersion
 from lightning_scalegnn.comm import process_groups
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.comm.hosts import Hosts
+from lightning_scalegnn.session.generators import Generators
 from lightning_scalegnn.strategy import refusals
-from lightning_scalegnn.strategy.generators import Generators
 from lightning_scalegnn.strategy.launch import environments, rendezvous
 from lightning_scalegnn.utils import device as devices
 from support import ranks, simulated_ranks

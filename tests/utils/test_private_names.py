@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchmetrics
 
-from lightning_scalegnn.strategy import patches
+from lightning_scalegnn.session import patches
 from lightning_scalegnn.utils import private_names
 from support import ROOT
 

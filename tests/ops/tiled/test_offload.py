@@ -27,7 +27,7 @@ from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.ops.tiled.spmm import multiply
 from lightning_scalegnn.paging import Paged, loaded, map_rows, paged
 from lightning_scalegnn.paging import offloader as offloaders
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks
 from support.shards import make_grid, on_ranks, sharded_batch
 from support.trainers import trainer_on

@@ -23,9 +23,9 @@ from lightning_scalegnn.embedding.stored import StoredRows
 from lightning_scalegnn.embedding.table import CurrentBatch, Table
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Offloader, Paged
-from lightning_scalegnn.strategy import table_choice
-from lightning_scalegnn.strategy.generators import Generators
-from lightning_scalegnn.strategy.table_choice import LARGE, exists_only_in_shards
+from lightning_scalegnn.session import table_choice
+from lightning_scalegnn.session.generators import Generators
+from lightning_scalegnn.session.table_choice import LARGE, exists_only_in_shards
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.randomness import RandomStream
 from lightning_scalegnn.utils.units import format_bytes

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding.optimizer import is_table
-from lightning_scalegnn.strategy.agreement import require_alike
+from lightning_scalegnn.session.agreement import require_alike
 from lightning_scalegnn.tensor import ShardedTensor
 
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."

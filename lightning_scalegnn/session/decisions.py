@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn.comm.ledger import require_in_step
-from lightning_scalegnn.strategy import metrics
-from lightning_scalegnn.strategy.batches import Batches
-from lightning_scalegnn.strategy.generators import Draws
-from lightning_scalegnn.strategy.grids import GridPool
+from lightning_scalegnn.session import metrics
+from lightning_scalegnn.session.batches import Batches
+from lightning_scalegnn.session.generators import Draws
+from lightning_scalegnn.session.grids import GridPool
 from lightning_scalegnn.utils.patching import replaced
 
 

@@ -27,26 +27,25 @@ from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.loaders import following
 from lightning_scalegnn.loaders.loader import Loader
+from lightning_scalegnn.session import agreement, metrics, own_splits
+from lightning_scalegnn.session.batches import made_whole
+from lightning_scalegnn.session.embeddings import Tables, meta_hidden
+from lightning_scalegnn.session.grids import Budget, GridOptions, GridPool
+from lightning_scalegnn.session.patches import patch_embedding_loading
+from lightning_scalegnn.session.run import Run, RunOptions
+from lightning_scalegnn.session.table_choice import LARGE
+from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import (
-    agreement,
     default_group,
-    metrics,
-    own_splits,
     packages,
     patches,
     refusals,
     users_loaders,
 )
-from lightning_scalegnn.strategy import checkpoint as checkpoints
-from lightning_scalegnn.strategy.batches import made_whole
-from lightning_scalegnn.strategy.embeddings import Tables, meta_hidden
-from lightning_scalegnn.strategy.grids import Budget, GridOptions, GridPool
 from lightning_scalegnn.strategy.launch import descriptors, environments, launchers, rendezvous
 from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
-from lightning_scalegnn.strategy.run import Run, RunOptions
-from lightning_scalegnn.strategy.table_choice import LARGE
 from lightning_scalegnn.utils.randomness import RandomStream
 
 T = TypeVar("T")
@@ -499,6 +498,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
 patches.patch_loading()
-patches.patch_embedding_loading()
+patch_embedding_loading()
 patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

@@ -31,11 +31,11 @@ from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
 from lightning_scalegnn.sampling.neighbours import as_given
 from lightning_scalegnn.sampling.writes import PIECES_BEFORE_A_PASS, Writes
-from lightning_scalegnn.strategy import own_splits
-from lightning_scalegnn.strategy.feed import Feed, Prepared
-from lightning_scalegnn.strategy.grids import GridPool
-from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.strategy.tensors import PlainTensors
+from lightning_scalegnn.session import own_splits
+from lightning_scalegnn.session.feed import Feed, Prepared
+from lightning_scalegnn.session.grids import GridPool
+from lightning_scalegnn.session.report import Report
+from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from lightning_scalegnn.utils.callsite import Callsite

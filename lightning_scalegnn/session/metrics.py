@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_scalegnn.comm import Group
-from lightning_scalegnn.strategy.batches import made_whole
+from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.utils.callsite import frames
 from lightning_scalegnn.utils.patching import replaced
 

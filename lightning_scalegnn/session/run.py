@@ -21,14 +21,14 @@ from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.sampling import NeighbourSampler, UniformSampler
 from lightning_scalegnn.sampling.seeds import PairInputs
-from lightning_scalegnn.strategy import agreement, checkpoint, drift, metrics, patches, weights
-from lightning_scalegnn.strategy.batches import Batches
-from lightning_scalegnn.strategy.decisions import Decisions
-from lightning_scalegnn.strategy.generators import Draws, Generators
-from lightning_scalegnn.strategy.grids import GridPool
-from lightning_scalegnn.strategy.report import Report
-from lightning_scalegnn.strategy.sharing import share_on_host
-from lightning_scalegnn.strategy.tensors import PlainTensors
+from lightning_scalegnn.session import agreement, drift, metrics, patches, weights
+from lightning_scalegnn.session.batches import Batches
+from lightning_scalegnn.session.decisions import Decisions
+from lightning_scalegnn.session.generators import Draws, Generators
+from lightning_scalegnn.session.grids import GridPool
+from lightning_scalegnn.session.report import Report
+from lightning_scalegnn.session.sharing import share_on_host
+from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.utils.patching import replaced
 from lightning_scalegnn.utils.profiling import Phases, add_traffic_to_summary
 from lightning_scalegnn.utils.randomness import RandomStream
@@ -74,7 +74,7 @@ class Run:
             self.generators.restore(resumed["generators"])
         self.generators.align(everyone)  # The state holds the initial seed too.
         self._draws = Draws(self.generators)
-        random = checkpoint.random_stream(resumed)
+        random = random_stream(resumed)
         self.seed = random.seed
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
             if isinstance(datamodule := vars(trainer).get("datamodule"), ScaleGNNDataModule):
@@ -106,7 +106,7 @@ class Run:
             # Lightning does this under Gloo too. Caches must outlive evaluation, which inference tensors cannot.
             self._undo.enter_context(replaced(loop, "inference_mode", False))
         self._undo.enter_context(self._decisions.shared())
-        self._undo.enter_context(checkpoint.finished_epochs_left_behind(trainer.fit_loop, lightning))
+        self._undo.enter_context(finished_epochs_left_behind(trainer.fit_loop, lightning))
         end_epoch = partial(self._end_epoch, trainer.fit_loop.on_advance_end)
         self._undo.enter_context(replaced(trainer.fit_loop, "on_advance_end", end_epoch))
         if pool.replicas > 1:
@@ -244,3 +244,22 @@ class Run:
 def _eager() -> AbstractContextManager[object]:
     """A part of the module under `torch.compile` runs as written: a traced graph would miss the collectives."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else ExitStack()
+
+
+def random_stream(resumed: Mapping[str, Any] | None) -> RandomStream:
+    if resumed is None:
+        return RandomStream(torch.initial_seed())
+    return RandomStream(resumed["seed"], first_rules=resumed.get("rules", 1) == 1)
+
+
+def finished_epochs_left_behind(fit_loop: Any, lightning: ModuleType) -> AbstractContextManager[None]:
+    """With `max_steps`, Lightning would re-enter an epoch that had ended, and so skip the next one's samples."""
+    load_state_dict = fit_loop.load_state_dict
+
+    def load(*args: object, **kwargs: object) -> None:
+        load_state_dict(*args, **kwargs)
+        epochs = fit_loop.epoch_progress.current
+        if epochs.ready == epochs.started == epochs.processed:
+            lightning.loops._Loop.restarting.fset(fit_loop, False)
+
+    return replaced(fit_loop, "load_state_dict", load)
