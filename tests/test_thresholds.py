@@ -33,13 +33,13 @@ NO_THRESHOLDS = {
     "times, counts of files, and defaults of arguments": """
         cli.demo comm.mpi.progress:_SPINS graph.store.format:_OPEN_FILES graph.walks:walk_length
         strategy.launch.descriptors strategy.launch.faults strategy.launch.launchers:_EXIT_SECONDS
-        utils.atomic:_IDLE_SECONDS recommenders:1048576 io.tabular.parquet:65536
+        utils.atomic:_IDLE_SECONDS models.recommenders:1048576 io.tabular.parquet:65536
         comm.group:1000000000 datasets:8000
     """,
     "arithmetic, and the widths of dtypes": """
         activations graph.ownership:_KEY hashing io.npz:16777216 io.rounding:_EXACT io.tabular.cells:16777216
         neighbours:NEVER,STEP_BITS permutation:OUTSIDE,_MIN_BITS probing:NODE_BITS randomness:_LEVELS
-        recommenders:_MIXERS utils.units attention.reference:LOWEST gpu.guard:_ABSENT
+        models.recommenders:_MIXERS utils.units attention.reference:LOWEST gpu.guard:_ABSENT
     """,
     "the hardware's lines, pages, vectors and tiles": """
         buffers:_HUGE_PAGE comm.mailbox:_ALIGNMENT paging.scratch:_ALIGNMENT lanes vectors

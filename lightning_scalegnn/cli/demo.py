@@ -17,7 +17,7 @@ from lightning_scalegnn.datasets import read_npz, synthetic
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.layers.edges import origin
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.models import Architecture, NodeClassifier
+from lightning_scalegnn.models.classifiers import Architecture, NodeClassifier
 
 _STEPS = 120
 _NEIGHBOURS = 8  # that a node should keep in a sample, where the graph is dense enough

@@ -12,7 +12,7 @@ from lightning_scalegnn.cli import task
 from lightning_scalegnn.cli.mistakes import Mistake
 from lightning_scalegnn.graph import TypedGraph
 from lightning_scalegnn.io.opening import open_graph
-from lightning_scalegnn.models import ARCHITECTURES, NodeClassifier
+from lightning_scalegnn.models.classifiers import ARCHITECTURES, NodeClassifier
 from lightning_scalegnn.planner.choice import what_would_fit
 from lightning_scalegnn.utils.units import format_bytes, format_seconds, parse_bytes
 

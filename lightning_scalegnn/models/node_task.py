@@ -10,10 +10,10 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 from torchmetrics import classification as scores
 from torchmetrics.utilities import dim_zero_cat
 
-from lightning_scalegnn.encoder import Scaler
 from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.splits import split_name, training_mask
-from lightning_scalegnn.ready_made import ReadyMade
+from lightning_scalegnn.models.encoder import Scaler
+from lightning_scalegnn.models.ready_made import ReadyMade
 
 
 class NodeTask(ReadyMade):

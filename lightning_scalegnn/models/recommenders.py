@@ -11,11 +11,11 @@ from torch_geometric.data.storage import EdgeStorage, NodeStorage
 from torch_geometric.utils import scatter
 
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import EdgeType, NodeKey, offsets_name
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.models.encoder import Encoder
+from lightning_scalegnn.models.ready_made import ReadyMade
 from lightning_scalegnn.ranking import rank_links
-from lightning_scalegnn.ready_made import ReadyMade
 from lightning_scalegnn.sampling import served
 from lightning_scalegnn.sampling.walks import first_ids
 

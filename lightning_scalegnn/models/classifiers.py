@@ -1,4 +1,4 @@
-"""Ready-made LightningModules. They are plain PyG, so they run under any strategy."""
+"""Ready-made LightningModules that predict a label or a value for each node."""
 
 from typing import Any, Literal, get_args
 
@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import NodeKey
-from lightning_scalegnn.networks import Block, ResidualGCN, Stack, Transformer
-from lightning_scalegnn.node_task import MeanAUROC, NodeTask
-from lightning_scalegnn.recommenders import HashedEmbeddingBag, LightGCN, LinkSAGE, MetaPath2Vec, Table
-
-__all__ = ["HashedEmbeddingBag", "LightGCN", "LinkSAGE", "MetaPath2Vec", "NodeClassifier", "TypedNodeClassifier"]
+from lightning_scalegnn.models.encoder import Encoder
+from lightning_scalegnn.models.networks import Block, ResidualGCN, Stack, Transformer
+from lightning_scalegnn.models.node_task import MeanAUROC, NodeTask
+from lightning_scalegnn.models.recommenders import Table
 
 Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"]
 ARCHITECTURES = get_args(Architecture)

@@ -5,10 +5,10 @@ from typing import Any
 import lightning.pytorch
 
 from lightning_scalegnn import schema
-from lightning_scalegnn.encoder import Encoder
 from lightning_scalegnn.graph import AnyGraph, NodeKey, TypedGraph, node_sets
 from lightning_scalegnn.loaders import following
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.models.encoder import Encoder
 
 
 class ReadyMade(lightning.pytorch.LightningModule):
