@@ -7,9 +7,12 @@ from lightning_scalegnn.checking import check
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.models.class_paths import register_released_paths
 from lightning_scalegnn.ranking import rank_links, top_k
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
+
+register_released_paths()
 
 try:
     __version__ = version("lightning-scalegnn")

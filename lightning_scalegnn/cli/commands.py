@@ -21,12 +21,13 @@ from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.graph import Graph
 from lightning_scalegnn.graph.splits import mask_of
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.models.class_paths import public_path
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 STAGES = {"fit": ["train"], "validate": ["val"], "test": ["test"], "predict": []}  # and the splits that they score
 _CLASSIFIER = "lightning_scalegnn.models.NodeClassifier"
 _TYPED_CLASSIFIER = "lightning_scalegnn.models.TypedNodeClassifier"
-_LINK_SAGE = ("lightning_scalegnn.models.LinkSAGE", "lightning_scalegnn.recommenders.LinkSAGE")
+_LINK_SAGE = "lightning_scalegnn.models.LinkSAGE"
 _STRATEGY = "lightning_scalegnn.ScaleGNNStrategy"
 _IF_NO_CLASSES = " For a model that does not classify, pass `--model.regression true` or `--model.out_channels`."
 _CHECK_OPTIONS = ("steps", "tolerance", "timeout")
@@ -141,6 +142,7 @@ def _command_line(package: Any, default_model: str | None) -> Any:
         def instantiate_classes(self) -> None:
             """The data comes first, as the model's sizes depend on it."""
             config = self.config[self.subcommand] if self.subcommand else self.config
+            config.model.class_path = public_path(config.model.class_path)
             if self._stage == "predict" and config.model.class_path == _TYPED_CLASSIFIER:
                 _predict_its_type(config.model, config.data.get("init_args", Namespace()))
             datamodule = self._parser(self.subcommand).instantiate_classes(Namespace(data=config.data)).data
@@ -215,7 +217,7 @@ def _fit_to_graph(model: Namespace, datamodule: ScaleGNNDataModule, stage: str, 
         raise Mistake("The model takes {}, but this one {}. Leave out `--model`, and fit anew.".format(*kinds))
     if is_ready_made and not is_trained:
         found |= task.encoding(graph) | task.prediction(graph, labelled, options)
-    elif model.class_path in _LINK_SAGE and not is_trained:
+    elif model.class_path == _LINK_SAGE and not is_trained:
         found |= task.encoding(graph)
     for name, size in found.items():
         if name in options and options[name] is None:

@@ -10,14 +10,12 @@ from torch_geometric.utils import scatter
 
 from lightning_scalegnn.graph import NodeKey
 from lightning_scalegnn.models.encoder import Encoder
-from lightning_scalegnn.models.networks import Block, ResidualGCN, Stack, Transformer
-from lightning_scalegnn.models.node_task import MeanAUROC, NodeTask
+from lightning_scalegnn.models.networks import ResidualGCN, Stack, Transformer
+from lightning_scalegnn.models.node_task import NodeTask
 from lightning_scalegnn.models.recommenders import Table
 
 Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"]
 ARCHITECTURES = get_args(Architecture)
-# A model that release 0.1.0 pickled whole, as in another's hyperparameters, looks for these here.
-_Stack, _ResidualGCN, _Transformer, _TransformerBlock, _MeanAUROC = Stack, ResidualGCN, Transformer, Block, MeanAUROC
 
 
 class NodeClassifier(NodeTask):
@@ -100,11 +98,6 @@ class NodeClassifier(NodeTask):
         """The logits, or the standardised values, `[num_nodes, out_channels]`."""
         x = self._encoder(x, categories, self.dtype) if self._table is None else self._table(n_id)
         return self.net(x, edge_index, edge_weight)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "_encoder"):  # Release 0.1.0 pickled it.
-            self._encoder, self._table, self._targets = Encoder(self.hparams["in_channels"], None, None), None, None
 
     def _logits(self, batch: Data) -> Tensor:
         x = batch.x

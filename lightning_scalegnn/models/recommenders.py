@@ -281,12 +281,6 @@ class LinkSAGE(_LinkPredictor):
             x = {node_type: rows + heard[node_type] if node_type in heard else rows for node_type, rows in x.items()}
         return x
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not hasattr(self, "_type_encoders"):  # Release 0.1.0 pickled it.
-            widths = (getattr(first, "in_features", 0) for first in self.inputs)
-            self._type_encoders = nn.ModuleList(Encoder(width, None, None) for width in widths)
-
     def _encoders(self) -> dict[NodeKey, Encoder]:
         keys = list(self.counts) if isinstance(self.hparams["num_nodes"], dict) else [None]
         return dict(zip(keys, self._type_encoders, strict=True))  # type: ignore[arg-type]

@@ -2,12 +2,10 @@
 
 `signature` and `flags`, run on that release, gave the stored interface. The checkpoint and `config.yaml` are from
 `scalegnn fit` on `graphs.directed()`, and `metrics.csv` is the log of that run, which went on past the checkpoint.
-`objects.pt` holds a `Walks` and the first batch of that graph, as the release saved them, and `models.pt` its
-ready-made models, pickled whole, with their results.
+`objects.pt` holds a `Walks` and the first batch of that graph, as the release saved them.
 """
 
 import argparse
-import csv
 import inspect
 import json
 import pkgutil
@@ -16,13 +14,12 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from torch_geometric.data import Data
 
 from lightning_scalegnn import ScaleGNNDataModule, Walks
 from lightning_scalegnn.cli import main
 from lightning_scalegnn.models import NodeClassifier
 from support import DATA, graphs
-from support.commands import in_fork, save, scalegnn
+from support.commands import in_fork, logged, save, scalegnn
 
 RELEASE = DATA / "release_0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
@@ -77,11 +74,6 @@ def test_every_flag_is_still_taken(command, tmp_path):
         assert set(choices) <= set(current[flag] or choices), flag
 
 
-def logged(path, column):
-    with path.open() as file:
-        return {int(row["step"]): float(row[column]) for row in csv.DictReader(file) if row.get(column)}
-
-
 @pytest.fixture
 def folder(tmp_path):
     save(tmp_path / "graph.npz", graphs.directed())
@@ -111,11 +103,3 @@ def test_walks_and_batches_that_the_release_saved_still_load():
     assert saved["walks"] == Walks(["buys", "rev_buys"], walk_length=4, context_size=3)
     torch.testing.assert_close(saved["batch"].to_dict(), batch.to_dict())
     assert Walks.__module__ == "lightning_scalegnn.graph.walks"  # by which `safe_globals([Walks])` allows it
-
-
-def test_models_that_the_release_pickled_give_what_they_gave():
-    saved = torch.load(RELEASE / "models.pt", weights_only=False)
-    data = Data(x=saved["x"], edge_index=saved["edge_index"])
-    torch.testing.assert_close([model(data.x, data.edge_index) for model in saved["models"]], saved["logits"])
-    torch.testing.assert_close(saved["models"][1].predict_step(data, 0), saved["logits"][1].softmax(1))
-    torch.testing.assert_close(saved["link"](data), saved["embeddings"])

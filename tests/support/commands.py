@@ -1,5 +1,6 @@
 """Runs the `scalegnn` command in a fork of this process, so that no test waits for imports."""
 
+import csv
 import multiprocessing
 import os
 import sys
@@ -51,3 +52,9 @@ def scalegnn(folder, line, code=0):
 def save(path, data, **changes):
     arrays = {name: value.numpy() for name, value in data} | changes
     np.savez(path, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def logged(path, column):
+    """A column of a `metrics.csv`, by step."""
+    with path.open() as file:
+        return {int(row["step"]): float(row[column]) for row in csv.DictReader(file) if row.get(column)}

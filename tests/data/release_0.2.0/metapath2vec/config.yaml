@@ -1,0 +1,110 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy:
+    class_path: lightning_scalegnn.ScaleGNNStrategy
+    init_args:
+      grid: auto
+      data_parallel: null
+      comm_dtype: auto
+      overlap: true
+      strict: false
+      memory_budget: null
+      offload_dir: null
+      shard_tables: true
+      shard_tensors: false
+      sharded_checkpoints: null
+      process_group_backend: null
+      start_method: null
+      timeout: 1800.0
+      parallel_devices: null
+      cluster_environment: null
+      checkpoint_io: null
+  devices: '1'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: metapath2vec
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_scalegnn.recommenders.MetaPath2Vec
+  init_args:
+    num_nodes: 67
+    channels: 2
+    lr: 0.02
+    k: 20
+    meta_tables: false
+data:
+  class_path: lightning_scalegnn.ScaleGNNDataModule
+  init_args:
+    data: graph.npz
+    batch_size: 34
+    num_neighbors: null
+    eval_num_neighbors: null
+    shared_neighbors: true
+    disjoint: false
+    time_attr: null
+    temporal_strategy: uniform
+    weight_attr: null
+    train_fraction: null
+    eval_batch_size: null
+    rescale: false
+    seeds_first: false
+    edge_batch_size: null
+    neg_sampling: null
+    neg_amount: 1
+    edge_label_type: null
+    walks:
+      metapath: null
+      walk_length: 3
+      context_size: 3
+      walks_per_node: 1
+      num_negative_samples: 1
+    stage_dir: null
+    seed: 0
+    input_train_nodes: null
+    input_val_nodes: null
+    input_test_nodes: null
+    input_pred_nodes: null
+    input_train_time: null
+    input_val_time: null
+    input_test_time: null
+    input_pred_time: null
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null
