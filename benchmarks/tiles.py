@@ -12,10 +12,10 @@ from benchmarks.harness import Options, print_rows
 from benchmarks.measure import time_calls
 from scalegnn_kernels import normalising
 from scalegnn_kernels.attention import Operands
-from scalegnn_kernels.cutter import Cutter
+from scalegnn_kernels.cut.cutter import Cutter
 
 SECONDS = 150  # for the table
-# By module of `scalegnn_kernels.gpu`: the settings to try in place of its own.
+# By operation: the settings to try in place of those in its `gpu.py`.
 SWEEPS: dict[str, list[dict[str, Any]]] = {
     "product": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}, {"_MAX_COLUMNS": 256}, {"_CHUNK": 2048}],
     "fused": [{"_TILE": 512}, {"_TILE": 2048}, {"_TILE": 4096}, {"_MAX_PROGRAMS": 4096}],
@@ -71,7 +71,7 @@ def sweep(kernels: dict[str, Callable[[], Any]], **timing: Any) -> None:
             own = time_calls(call, **timing)[0]
             yield [name, f"{own:.3f}", "1.00"]
             for setting in SWEEPS[name]:
-                with mock.patch.multiple(f"scalegnn_kernels.gpu.{name}", **setting):
+                with mock.patch.multiple(f"scalegnn_kernels.{name}.gpu", **setting):
                     time = time_calls(call, **timing)[0]
                 yield [f"{name}, {setting}", f"{time:.3f}", f"{time / own:.2f}"]
 

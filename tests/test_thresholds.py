@@ -28,7 +28,7 @@ NO_THRESHOLDS = {
         io.limits:_BYTES_PER_NODE ops.tiled.tiling:_SORTING_BYTES,_LEAST_ENTRIES paging.offloader:_ROW_COPIES
         planner.cost planner.inputs:_UNKNOWN_WIDTH,node_rate,400000000 sampling.subgraph:_ENTRY_BYTES
         session.embeddings:_COPIES
-        tensor.redistribute:_ORDER_BYTES gemm:_ADDS_PER_NANOSECOND gpu.examples
+        tensor.redistribute:_ORDER_BYTES dense.cpu:_ADDS_PER_NANOSECOND gpu.examples
     """,
     "times, counts of files, and defaults of arguments": """
         cli.demo comm.mpi.progress:_SPINS graph.store.format:_OPEN_FILES graph.walks:walk_length
@@ -38,14 +38,16 @@ NO_THRESHOLDS = {
     """,
     "arithmetic, and the widths of dtypes": """
         activations graph.ownership:_KEY hashing io.npz:16777216 io.rounding:_EXACT io.tabular.cells:16777216
-        neighbours:NEVER,STEP_BITS permutation:OUTSIDE,_MIN_BITS probing:NODE_BITS randomness:_LEVELS
+        neighbours.reference:NEVER,STEP_BITS permutation.reference:OUTSIDE,_MIN_BITS probing:NODE_BITS
+        randomness.reference:LEVELS
         models.recommenders:_MIXERS utils.units attention.reference:LOWEST gpu.guard:_ABSENT
     """,
     "the hardware's lines, pages, vectors and tiles": """
         buffers:_HUGE_PAGE comm.mailbox:_ALIGNMENT paging.scratch:_ALIGNMENT lanes vectors
-        fused_cpu:_PREFETCH_ELEMENTS product:_PREFETCH_BYTES randomness:_PREFETCH_ELEMENTS
-        gpu.attention:_TILE,_COPIES gpu.cut:_OPTIONS gpu.fused:_TILE gpu.maxima:_TILE gpu.moments:_OPTIONS
-        gpu.neighbours:_OPTIONS gpu.normalising:_OPTIONS gpu.permutation:_TILE gpu.product:_TILE gpu.randomness:_TILE
+        fused.cpu:_PREFETCH_ELEMENTS product.cpu:_PREFETCH_BYTES randomness.cpu:_PREFETCH_ELEMENTS
+        attention.gpu:_TILE,_COPIES cut.gpu:_OPTIONS fused.gpu:_TILE maxima.gpu:_TILE moments.gpu:_OPTIONS
+        neighbours.gpu:_OPTIONS normalising.gpu:_OPTIONS permutation.gpu:_TILE product.gpu:_TILE randomness.gpu:_TILE
+        walking.gpu:_TILE
     """,
     "dates and their units": """
         graph.times:_FACTOR,_LARGE io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST sampling.times
@@ -129,17 +131,17 @@ def test_lowering_reaches_where_a_threshold_was_imported_to_and_is_undone():
     from lightning_scalegnn.session import sharing
     from scalegnn_kernels import buffers, dense
 
-    before = sharing.MIN_BYTES, buffers.MIN_BYTES, dense.MIN_BYTES
+    before = sharing.MIN_BYTES, buffers.MIN_BYTES, dense.function.MIN_BYTES
     with thresholds.lowered():
-        assert (sharing.MIN_BYTES, buffers.MIN_BYTES, dense.MIN_BYTES) == (256, 64, 64)
-    assert before == (sharing.MIN_BYTES, buffers.MIN_BYTES, dense.MIN_BYTES)
+        assert (sharing.MIN_BYTES, buffers.MIN_BYTES, dense.function.MIN_BYTES) == (256, 64, 64)
+    assert before == (sharing.MIN_BYTES, buffers.MIN_BYTES, dense.function.MIN_BYTES)
 
 
 PROCESSES = """
 import json, multiprocessing, subprocess, sys
 from support import thresholds
 thresholds.lower_if_asked()
-READ = "[(kernels := __import__('scalegnn_kernels.dense')).dense.MIN_BYTES, kernels.gemm._BLOCK_DEPTH]"
+READ = "[(kernels := __import__('scalegnn_kernels.dense')).dense.function.MIN_BYTES, kernels.dense.cpu._BLOCK_DEPTH]"
 found = [json.loads(subprocess.check_output([sys.executable, "-c", f"print({READ})"]))]
 for method in ("fork", "forkserver", "spawn"):
     with multiprocessing.get_context(method).Pool(1) as pool:

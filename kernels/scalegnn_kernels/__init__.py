@@ -4,6 +4,7 @@ The CPU runs Numba kernels and a GPU runs Triton ones. Plain torch is their refe
 """
 
 from scalegnn_kernels import attention
+from scalegnn_kernels.activations import ACTIVATIONS
 from scalegnn_kernels.buffers import empty, release_buffers
 from scalegnn_kernels.clustering import cluster_rows
 from scalegnn_kernels.csr import Csr
@@ -15,7 +16,6 @@ from scalegnn_kernels.moments import column_moments
 from scalegnn_kernels.permutation import permute
 from scalegnn_kernels.product import add_product, entry_dots, spmm
 from scalegnn_kernels.randomness import dropout, uniform
-from scalegnn_kernels.stages import ACTIVATIONS
 
 __all__ = [
     "ACTIVATIONS",

@@ -1,14 +1,26 @@
-"""Activations and their derivatives on vectors, to the accuracy of fp32."""
+"""Activations in torch, and with their derivatives on vectors, to the accuracy of fp32."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
 
 from scalegnn_kernels.jit import helper
 from scalegnn_kernels.lanes import Vector, as_exponent, full, if_above, if_at_most
-from scalegnn_kernels.stages import ACTIVATIONS
 from scalegnn_kernels.vectors import multiply_add
 
+IN_TORCH: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "relu": lambda x, _: x.relu(),
+    "leaky_relu": F.leaky_relu,
+    "elu": lambda x, _: F.elu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "silu": lambda x, _: F.silu(x),
+    "tanh": lambda x, _: x.tanh(),
+    "sigmoid": lambda x, _: x.sigmoid(),
+}
+ACTIVATIONS = tuple(IN_TORCH)
 _RELU, _LEAKY_RELU, _ELU, _GELU, _SILU, _TANH = map(
     ACTIVATIONS.index, ("relu", "leaky_relu", "elu", "gelu", "silu", "tanh")
 )

@@ -85,5 +85,5 @@ class _Cache(FunctionCache):
 
 @functools.cache
 def _source_digest(folder: Path) -> str:
-    sources = sorted({*Path(__file__).parent.glob("*.py"), *folder.glob("*.py")})
+    sources = sorted({*Path(__file__).parent.rglob("*.py"), *folder.glob("*.py")})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

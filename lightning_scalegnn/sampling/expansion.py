@@ -14,10 +14,10 @@ from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.utils.device import read_together, upload
 from scalegnn_kernels import Csr, mix
-from scalegnn_kernels.barring import Barred
 from scalegnn_kernels.csr import Pattern
 from scalegnn_kernels.jit import index_dtype
 from scalegnn_kernels.neighbours import Choice, Chosen, choose, room_for
+from scalegnn_kernels.neighbours.barring import Barred
 from scalegnn_kernels.numbering import Numbered, number
 from scalegnn_kernels.rows import row_indices
 

@@ -8,7 +8,7 @@ import torch
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Kind, edge_sets
 from lightning_scalegnn.sampling.relations import Relation, times_name
 from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
-from scalegnn_kernels import barring
+from scalegnn_kernels.neighbours import barring
 
 
 class OwnEdges(NamedTuple):

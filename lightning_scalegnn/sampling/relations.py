@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, ends, node_sets
 from lightning_scalegnn.sampling.resident import Residence
 from scalegnn_kernels import Csr
-from scalegnn_kernels.hubs import Timeline, timeline
+from scalegnn_kernels.neighbours.hubs import Timeline, timeline
 from scalegnn_kernels.numbering import Repeats
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from lightning_scalegnn.graph import AnyGraph, Graph
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.utils import device as devices
 from scalegnn_kernels import Csr, cut_block
-from scalegnn_kernels.cutter import Cutter
+from scalegnn_kernels.cut.cutter import Cutter
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from lightning_scalegnn.sampling.local_batch import Extra, Extras
 from lightning_scalegnn.sampling.own_edges import OwnEdges
 from lightning_scalegnn.sampling.relations import Relation, derived, times_name, times_of
 from lightning_scalegnn.sampling.schedule import Schedule
-from scalegnn_kernels.barring import Barred
+from scalegnn_kernels.neighbours.barring import Barred
 
 
 @dataclass(frozen=True, kw_only=True)

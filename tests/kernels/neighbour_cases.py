@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from scalegnn_kernels import Csr, barring, hubs, mix
-from scalegnn_kernels.neighbours import Choice
+from scalegnn_kernels import Csr, mix
+from scalegnn_kernels.neighbours import Choice, barring, hubs
 
 COLUMNS, BARRED_COLUMN = 60, 7
 FORMS = {

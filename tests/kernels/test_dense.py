@@ -19,9 +19,9 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def _use_the_kernel_for_every_shape(monkeypatch):
-    monkeypatch.setattr(dense, "PREFERS_KERNEL", True)
+    monkeypatch.setattr(dense.function, "PREFERS_KERNEL", True)
     for limit in ("MIN_WORK", "MIN_SIDE", "MIN_ROWS_TO_TRANSPOSE"):
-        monkeypatch.setattr(dense, limit, 1)
+        monkeypatch.setattr(dense.function, limit, 1)
 
 
 def integers(*shape, device):

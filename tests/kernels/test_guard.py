@@ -29,6 +29,7 @@ BY_MODULE = {
     "moments": triton_cases.check_moments,
     "normalising": triton_cases.check_normalising,
     "randomness": triton_cases.check_draws,
+    "walking": triton_cases.check_draws,
     "neighbours": triton_cases.check_neighbours,
     "maxima": triton_cases.check_maxima,
     "attention": triton_cases.check_attention,
@@ -82,7 +83,7 @@ def test_kernel_that_fails_during_or_after_its_check_is_replaced(guarded, good_c
 
 def test_missing_triton_is_replaced(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "scalegnn_kernels.gpu.product", raising=False)
+    monkeypatch.delitem(sys.modules, "scalegnn_kernels.product.gpu", raising=False)
     PRODUCT.kernel = None
     assert_falls_back_with_one_warning(PRODUCT, "ModuleNotFoundError")
 

@@ -80,7 +80,7 @@ from scalegnn_kernels import Csr, product, spmm
 dense = torch.randn(2, 71)
 assert torch.equal(spmm(Csr(torch.tensor([0, 2]), torch.tensor([1, 0]), 2), dense)[0], dense.sum(0))
 assert not {"lightning", "torch_geometric", "triton"} & set(sys.modules)
-print("hit" if product._multiply_rows.stats.cache_hits else "miss")
+print("hit" if product.cpu.multiply_rows.stats.cache_hits else "miss")
 """
 
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from neighbour_cases import BARRED_COLUMN, FORMS, chosen_lists, random_choice
 
-from scalegnn_kernels import Csr, barring, hubs, jit, mix
-from scalegnn_kernels.neighbours import Choice, choose
+from scalegnn_kernels import Csr, jit, mix
+from scalegnn_kernels.neighbours import Choice, barring, choose, hubs
 from scalegnn_kernels.numbering import Repeats, number
 
 SEEDED = settings(

@@ -17,7 +17,6 @@ from scalegnn_kernels import (
     Csr,
     column_moments,
     cut_block,
-    cutter,
     dropout,
     fused,
     jit,
@@ -35,13 +34,29 @@ from scalegnn_kernels import (
     walking,
 )
 from scalegnn_kernels.attention import function
+from scalegnn_kernels.cut import cutter
 from scalegnn_kernels.gpu import guard
 
-GUARDS = [product._multiply_in_triton, fused._triton_forward, fused._triton_backward, cutter._count_in_triton]
-GUARDS += [cutter._write_in_triton, product._dots_in_triton, permutation._walk_in_triton, moments._moments_in_triton]
-GUARDS += [normalising._degrees_in_triton, normalising._normalise_in_triton, randomness._uniform_in_triton]
-GUARDS += [walking._step_in_triton, walking._wander_in_triton, function._triton_forward, function._triton_backward]
-GUARDS += [neighbours._choose_in_triton, maxima._maxima_in_triton, maxima._matched_in_triton]
+GUARDS = [
+    product.function._multiply_in_triton,
+    fused.function._triton_forward,
+    fused.function._triton_backward,
+    cutter._count_in_triton,
+    cutter._write_in_triton,
+    product.function._dots_in_triton,
+    permutation.function._walk_in_triton,
+    moments.function._moments_in_triton,
+    normalising.function._degrees_in_triton,
+    normalising.function._normalise_in_triton,
+    randomness.function._uniform_in_triton,
+    walking.function._step_in_triton,
+    walking.function._wander_in_triton,
+    function._triton_forward,
+    function._triton_backward,
+    neighbours.function._choose_in_triton,
+    maxima.function._maxima_in_triton,
+    maxima.function._matched_in_triton,
+]
 
 
 def by_numba(function, *args):

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
 from scalegnn_kernels.attention import Operands, Settings, Upstream
-from scalegnn_kernels.barring import Barred
+from scalegnn_kernels.fused.reference import Stages
 from scalegnn_kernels.gpu import (
     attention,
     cut,
@@ -24,11 +24,12 @@ from scalegnn_kernels.gpu import (
     permutation,
     product,
     randomness,
+    walking,
 )
-from scalegnn_kernels.hubs import Timeline
 from scalegnn_kernels.neighbours import Choice
+from scalegnn_kernels.neighbours.barring import Barred
+from scalegnn_kernels.neighbours.hubs import Timeline
 from scalegnn_kernels.normalising import Loops
-from scalegnn_kernels.stages import Stages
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -77,8 +78,8 @@ def launch_sparse(dtype, width, index_dtype, optional):
         neighbours.choose(rows, indptr, indices, choice, 512, 3)
     permutation.walk(rows, 5, 2**63, optional)
     randomness.uniform(rows, 2**63, 2)
-    randomness.step(rows, rows, indptr, indices, 2**63, 0)
-    randomness.wander(rows, rows, 2**63)
+    walking.step(rows, rows, indptr, indices, 2**63, 0)
+    walking.wander(rows, rows, 2**63)
 
 
 def launch_pass(dtype, width, norm, activation, optional):

@@ -62,7 +62,7 @@ def _call(call):
     _connect()
     function, args, triton = cloudpickle.loads(call)
     # A guard first checks its kernel on an example, which is slow to interpret. The kernels' tests run the whole ones.
-    small = mock.patch.multiple("scalegnn_kernels.gpu.examples", _ROW_LENGTHS=(0, 3, 1, 9, 0, 4, 2), _COLUMNS=11)
+    small = mock.patch.multiple("scalegnn_kernels.gpu.examples", ROW_LENGTHS=(0, 3, 1, 9, 0, 4, 2), COLUMNS=11)
     with small, nullcontext() if triton else without_triton(), warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "The Triton kernel")
         return cloudpickle.dumps(function(*args))
@@ -74,7 +74,7 @@ def without_triton():
 
     with (
         mock.patch("scalegnn_kernels.gpu.guard.TRITON_DEVICES", set()),
-        mock.patch.dict(vars(permutation._walk_in_triton), reference=_walk_in_numba),
+        mock.patch.dict(vars(permutation.function._walk_in_triton), reference=_walk_in_numba),
     ):
         yield
 
@@ -83,7 +83,7 @@ def quick_permutations():
     """Every kernel but that one is Triton's."""
     from scalegnn_kernels import permutation
 
-    return mock.patch.dict(vars(permutation._walk_in_triton), reference=_walk_in_numba, failed=True)
+    return mock.patch.dict(vars(permutation.function._walk_in_triton), reference=_walk_in_numba, failed=True)
 
 
 def _walk_in_numba(values, size, seed, inverse):
@@ -93,8 +93,8 @@ def _walk_in_numba(values, size, seed, inverse):
 
     from scalegnn_kernels import permutation
 
-    out, bits = torch.empty(len(values), dtype=torch.long), permutation.count_bits(size)
-    assert permutation._walk(values.contiguous().numpy(), out.numpy(), size, bits, np.uint64(seed), inverse, 0, 1)
+    out, bits = torch.empty(len(values), dtype=torch.long), permutation.reference.count_bits(size)
+    assert permutation.cpu.walk(values.contiguous().numpy(), out.numpy(), size, bits, np.uint64(seed), inverse, 0, 1)
     return out
 
 

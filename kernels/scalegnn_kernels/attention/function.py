@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,12 +19,11 @@ from scalegnn_kernels.attention.reference import (
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import runs_numba
+from scalegnn_kernels.sorting import transpose
 from scalegnn_kernels.vectors import sum_dtype
 
 # A Triton program holds a whole head in registers.
 _MAX_TRITON_CHANNELS = 2048
-_triton_forward = guard.Guard("attention.forward", forward_in_torch, examples.attention_forward)
-_triton_backward = guard.Guard("attention.backward", backward_in_torch, examples.attention_backward)
 
 
 class Grads(NamedTuple):
@@ -169,3 +169,42 @@ def _check(matrix: Csr, operands: Operands, settings: Settings) -> None:
         raise ValueError(f"The dropout probability is {settings.p}, but must be between 0 and 1.")
     if (settings.p or keys is not None) and (keys is None or (keys.dtype, keys.shape) != (torch.long, (matrix.nnz,))):
         raise ValueError(f"Dropout with p={settings.p} needs 'keys', an int64 id for each of the {matrix.nnz} entries.")
+
+
+def _forward_example(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings) -> tuple[Any, ...]:
+    rng, entries = np.random.default_rng(0), sum(examples.ROW_LENGTHS)
+    indptr, indices = examples.pattern(rng, indices)
+    indices[::3] = 0  # a hub among the columns too
+    lengths = (
+        len(examples.ROW_LENGTHS),
+        examples.COLUMNS,
+        examples.COLUMNS,
+        operands.key.size(1),
+        entries,
+        operands.key.size(1),
+    )
+    # Few binary digits make the sums exact, so that both sides agree on the side of the leaky ReLU's kink.
+    small: list[Any] = [
+        None if tensor is None else examples.normal(rng, tensor, length).mul(4).round().div(8)
+        for tensor, length in zip(operands, lengths, strict=True)
+    ]
+    if settings.keys is not None:
+        settings = settings._replace(p=0.3, keys=examples.like(rng.integers(-(2**63), 2**63, entries), settings.keys))
+    return indptr, indices, Operands(*small), settings._replace(slope=0.2)
+
+
+def _backward_example(
+    indptr: Tensor, indices: Tensor, given: Any, operands: Operands, settings: Settings, upstream: Upstream
+) -> tuple[Any, ...]:
+    rng = np.random.default_rng(1)
+    indptr, indices, operands, settings = _forward_example(indptr, indices, operands, settings)
+    lse = forward_in_torch(indptr, indices, operands, settings).lse
+    grad, delta = (examples.normal(rng, model, len(lse)) for model in (upstream.grad, upstream.delta))
+    grad_scores = None if upstream.grad_scores is None else examples.normal(rng, upstream.grad_scores, len(indices))
+    *arrays, order = transpose(indptr, indices, examples.COLUMNS)
+    transposed = *arrays, None if given[2] is None else order.to(given[2].dtype)
+    return indptr, indices, transposed, operands, settings, Upstream(grad, lse, delta, grad_scores)
+
+
+_triton_forward = guard.Guard("attention.forward", forward_in_torch, _forward_example)
+_triton_backward = guard.Guard("attention.backward", backward_in_torch, _backward_example)

@@ -1,6 +1,5 @@
 """Running a Triton kernel only while it has been seen to work."""
 
-import importlib
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from scalegnn_kernels import gpu
 
 # AMD's GPUs are "cuda" devices too.
 TRITON_DEVICES = {"cuda"}
@@ -23,7 +24,7 @@ class Guard:
     """A function that launches Triton kernels, with the plain-torch one that it must agree with.
 
     Args:
-        name: `"module.function"` in this package, which is imported at first use.
+        name: `"operation.function"`, which names a function in that operation's `gpu.py`.
         reference: Takes the same arguments, of which the first is a tensor.
         example: Turns arguments into small ones that select the same compiled code, and reach all its branches.
     """
@@ -51,8 +52,8 @@ class Guard:
 
     def _checked_kernel(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         if self.kernel is None:
-            module, function = self.name.split(".")
-            self.kernel = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+            operation, function = self.name.split(".")
+            self.kernel = getattr(getattr(gpu, operation), function)
         if (variant := (args[0].device, _variant(args))) not in self.checked:
             with torch.inference_mode(False), torch.no_grad():
                 example = self.example(*args)

@@ -1,0 +1,5 @@
+"""Products of dense matrices, by torch or by a kernel, as the processor and the shapes suggest."""
+
+from scalegnn_kernels.dense.function import linear, matmul
+
+__all__ = ["linear", "matmul"]

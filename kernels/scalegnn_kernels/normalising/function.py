@@ -1,0 +1,60 @@
+"""GCN's normalisation: the checks of its arguments, and the choice of a form for their device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.csr import Csr, Pattern
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.jit import as_array, runs_numba
+from scalegnn_kernels.normalising import cpu
+from scalegnn_kernels.normalising.reference import Loops, degrees_in_torch, normalise_in_torch
+from scalegnn_kernels.threads import count_parts, launch
+
+
+def degrees(matrix: Csr, loops: Loops) -> tuple[Tensor, Tensor]:
+    """For a matrix in fp32: each row's sum once it has the loops, and the value of each loop."""
+    if runs_numba(matrix.indptr) and matrix.values is None:
+        sums, weights = np.empty(matrix.shape[0], np.float32), np.empty(loops.count, np.float32)
+        arrays = as_array(matrix.indptr), as_array(matrix.indices), sums, weights
+        launch(cpu.degrees, count_parts(matrix.nnz if loops.replace else len(sums)), *arrays, *loops)
+        return torch.from_numpy(sums), torch.from_numpy(weights)
+    count = _degrees_in_triton if matrix.nnz else degrees_in_torch
+    return count(matrix.indptr, matrix.indices, matrix.values, loops)
+
+
+def normalised(matrix: Csr, loops: Loops, weights: Tensor, row_degrees: Tensor, col_degrees: Tensor) -> Csr:
+    """With loops of these `weights`, and each entry over the root of its two degrees. A degree of 0 scales by 0."""
+    if runs_numba(matrix.indptr) and matrix.values is None:
+        return cpu.normalised_in_numba(matrix, loops, weights, row_degrees, col_degrees)
+    normalise = _normalise_in_triton if matrix.nnz else normalise_in_torch
+    indptr, indices, values = normalise(
+        matrix.indptr, matrix.indices, matrix.values, loops, weights, row_degrees, col_degrees
+    )
+    out = Pattern(indptr, indices, matrix.num_cols).matrix(values)
+    if matrix.values is None and matrix.pattern.is_symmetric and loops == loops.t() and row_degrees is col_degrees:
+        twin = out.with_values(values)
+        out.derive_transpose(lambda: twin)
+    else:
+        out.derive_transpose(lambda: normalised(matrix.t(), loops.t(), weights, col_degrees, row_degrees))
+    return out
+
+
+def _degrees_example(_: Tensor, indices: Tensor, values: Tensor | None, loops: Loops) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    indptr, indices = examples.pattern(rng, indices)
+    indices[::3] = 4  # several loops in one row, and the loops' columns in others
+    values = None if values is None else examples.like(rng.random(len(indices)), values)
+    return indptr, indices, values, Loops(1, 2, 4, 2.0, loops.replace)
+
+
+def _normalise_example(indptr: Tensor, indices: Tensor, values: Tensor | None, loops: Loops, *_: Tensor) -> Any:
+    arguments = _degrees_example(indptr, indices, values, loops)
+    rows, weights = degrees_in_torch(*arguments)
+    return *arguments, weights, rows, examples.like(np.arange(examples.COLUMNS) % 5, rows)
+
+
+_degrees_in_triton = guard.Guard("normalising.degrees", degrees_in_torch, _degrees_example)
+_normalise_in_triton = guard.Guard("normalising.normalise", normalise_in_torch, _normalise_example)

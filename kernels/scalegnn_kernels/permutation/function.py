@@ -1,0 +1,50 @@
+"""The keyed permutation: the checks of its arguments, and the choice of a form for their device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.hashing import mix
+from scalegnn_kernels.jit import as_array, runs_numba
+from scalegnn_kernels.permutation import cpu
+from scalegnn_kernels.permutation.reference import count_bits, walk_in_torch
+from scalegnn_kernels.threads import count_parts, launch
+
+
+def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tensor:
+    """Apply the pseudo-random bijection of `range(size)` that `key` names, or its inverse.
+
+    Args:
+        values: Integers in `range(size)`, of any shape and on any device. The CPU raises on any other. A device,
+            which must not make the host wait, turns it into 2^62, which no lookup accepts.
+        size: At most 2^62.
+        key: Any unsigned 64-bit integer, such as one from `mix`.
+
+    Returns:
+        int64, with the shape and device of `values`.
+    """
+    if not 0 <= size <= 2**62:
+        raise ValueError(f"'size' is {size}, but must be between 0 and 2^62.")
+    if values.is_floating_point():
+        raise TypeError(f"'values' must hold integers, but is {values.dtype}.")
+    if not runs_numba(values):
+        walk = _walk_in_triton if values.numel() else walk_in_torch
+        return walk(values.long().reshape(-1), int(size), mix(key, size), bool(inverse)).view(values.shape)
+    source = as_array(values.long()).reshape(-1)
+    out, seed = np.empty_like(source), np.uint64(mix(key, size))
+    arguments = source, out, int(size), count_bits(size), seed, bool(inverse)
+    if not all(launch(cpu.walk, count_parts(2 * len(source)), *arguments)):
+        extreme = source.min() if source.min() < 0 else source.max()
+        raise IndexError(f"'values' holds {extreme}, outside the valid range [0, {size}).")
+    return torch.from_numpy(out.reshape(values.shape))
+
+
+def _example(values: Tensor, size: int, seed: int, inverse: bool) -> tuple[Any, ...]:
+    size = 3 << 41
+    return examples.like([-1, size, *np.random.default_rng(0).integers(0, size, 9)], values), size, seed, inverse
+
+
+_walk_in_triton = guard.Guard("permutation.walk", walk_in_torch, _example)
