@@ -87,7 +87,7 @@ def saved(schema: Schema | None) -> dict[str, Any]:
 
 
 def loaded(state: Mapping[str, Any]) -> Schema | None:
-    if (entry := state.get(KEY)) is None:
+    if (entry := state.get(KEY)) is None:  # A checkpoint of 0.1.0 has at most the names of its classes.
         return {None: TypeSchema(class_names=state["class_names"])} if state.get("class_names") else None
     if entry["version"] > VERSION:
         raise ValueError(

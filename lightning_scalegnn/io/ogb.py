@@ -15,7 +15,6 @@ from torch_geometric.data import Data, Dataset
 from lightning_scalegnn.graph import validation
 from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.store.contents import foreign
-from lightning_scalegnn.graph.store.format import PLAIN_VERSION
 from lightning_scalegnn.graph.typed import blamed_on
 from lightning_scalegnn.io import limits, ogb_files, ogb_links
 from lightning_scalegnn.io.archives import Arrays, spooled
@@ -25,6 +24,7 @@ from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.utils import atomic
 from lightning_scalegnn.utils.paths import cache_folder, is_real_folder
 
+_CACHE_REVISION = 1  # Raising it converts every folder again.
 # OGB keeps these in its package, not in the download: the split, and whether the files list each edge one way only.
 _KNOWN = {
     "arxiv": ("time", False),
@@ -150,7 +150,7 @@ def store_of_ogb(path: str | os.PathLike) -> Store:
     folder = _checked_folder(path)
     files = sorted(file for inner in ("raw", "split") for file in (folder / inner).rglob("*") if file.is_file())
     stamps = [(str(file.relative_to(folder)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    name = f"store-{_digest((PLAIN_VERSION, _name(path), stamps))}"
+    name = f"store-{_digest((_CACHE_REVISION, _name(path), stamps))}"
     beside, elsewhere = folder / "scalegnn", cache_folder() / f"{folder.name}-{_digest(str(folder))}"
     for cache in (beside, elsewhere):
         if is_store(cache / name):

@@ -35,9 +35,6 @@ _REPLACEMENTS: dict[type, dict[str, Method]] = {
     nn.SyncBatchNorm: {"forward": _sync_batch_norm},
     SGModule: {"forward": linear.forward},
     Polynormer: {"forward": linear.forward},
-}
-# These two lists came after the first rules. See `RandomStream`.
-_LATER: dict[type, dict[str, Method]] = {
     GPSConv: {"forward": padded.forward},
     GroupAddRev: {"_fn_apply": reversible.apply},
 }
@@ -79,19 +76,19 @@ def layers_of(module: nn.Module) -> dict[str, MessagePassing]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, MessagePassing)}
 
 
-def _methods(module: nn.Module, first_rules: bool) -> Iterator[tuple[nn.Module, str, Method]]:
+def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Method]]:
     for layer in module.modules():
-        for layer_class, replacements in (_REPLACEMENTS if first_rules else _REPLACEMENTS | _LATER).items():
+        for layer_class, replacements in _REPLACEMENTS.items():
             if isinstance(layer, layer_class):
                 yield from ((layer, name, replacement) for name, replacement in replacements.items())
         forward = getattr(type(layer), "forward", None)  # A scripted module's class has none.
-        if not first_rules and (replacement := _OF_STOCK_FORWARD.get(forward)) is not None:
+        if (replacement := _OF_STOCK_FORWARD.get(forward)) is not None:
             yield layer, "forward", replacement
 
 
 @contextmanager
-def adapted(module: nn.Module, first_rules: bool = False) -> Iterator[None]:
-    for layer, name, replacement in _methods(module, first_rules):
+def adapted(module: nn.Module) -> Iterator[None]:
+    for layer, name, replacement in _methods(module):
         if not isinstance(vars(layer).get(name), _Override):
             vars(layer)[name] = _Override(layer, name, replacement, vars(layer).get(name))
     for last in list(layers_of(module).values())[-1:]:
@@ -99,7 +96,7 @@ def adapted(module: nn.Module, first_rules: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer, name, _ in _methods(module, first_rules):
+        for layer, name, _ in _methods(module):
             if isinstance(override := vars(layer).get(name), _Override):
                 del vars(layer)[name]
                 if override.previous is not None:

@@ -45,8 +45,7 @@ def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: objec
                 arguments = dict(zip(names, args, strict=False)) | kwargs
                 if (out := _lowered(lowering, LayerCall(layer, plain, arguments, like))) is not None:
                     return out
-            is_relational = isinstance(layer, RGCNConv) and not like.grid.run.random.first_rules
-            with relations.without_segment_matmul() if is_relational else _NOTHING:
+            with relations.without_segment_matmul() if isinstance(layer, RGCNConv) else _NOTHING:
                 return plain(*args, **kwargs)
 
 

@@ -167,8 +167,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
 
     def state_dict(self) -> dict[str, object]:
         trained = schema.of_module(self._module) or schema.of_graph(self._graph)
-        names = trained.get(None, schema.TypeSchema()).class_names  # where release 0.1.0 looks for them
-        return ({"class_names": names} if names else {}) | schema.saved(trained) | following.entry_of(self._module)
+        return schema.saved(trained) | following.entry_of(self._module)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._module is not None:

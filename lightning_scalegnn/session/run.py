@@ -99,7 +99,7 @@ class Run:
         self._undo.callback(pool.end_run)
         if pool.offloader is not None:
             pool.offloader.shows_progress = everyone.rank == 0 and trainer.progress_bar_callback is not None
-        self._undo.enter_context(adapted(module, random.first_rules))
+        self._undo.enter_context(adapted(module))
         self._undo.enter_context(metrics.synced_over(replicas))
         self._undo.enter_context(metrics.sync_dist_not_advised())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -249,7 +249,7 @@ def _eager() -> AbstractContextManager[object]:
 def random_stream(resumed: Mapping[str, Any] | None) -> RandomStream:
     if resumed is None:
         return RandomStream(torch.initial_seed())
-    return RandomStream(resumed["seed"], first_rules=resumed.get("rules", 1) == 1)
+    return RandomStream(resumed["seed"])
 
 
 def finished_epochs_left_behind(fit_loop: Any, lightning: ModuleType) -> AbstractContextManager[None]:

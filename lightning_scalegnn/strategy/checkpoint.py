@@ -15,7 +15,7 @@ KEY, VERSION = "scalegnn", 1
 
 def finished(checkpoint: Checkpoint, random: RandomStream, device: torch.device) -> Checkpoint:
     entry = {"version": VERSION, "seed": random.seed, "generators": Generators(device).state()}
-    return {**made_whole(checkpoint), KEY: entry | {"rules": 1 if random.first_rules else 2}}
+    return {**made_whole(checkpoint), KEY: entry}
 
 
 def read_entry(checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any] | None:

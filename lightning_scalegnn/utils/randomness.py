@@ -13,15 +13,9 @@ def draw_ticket(generator: torch.Generator | None = None) -> int:
 
 @dataclass
 class RandomStream:
-    """A call's seed comes from the run's seed, the batch, and how many random calls the batch has seen.
-
-    Attributes:
-        first_rules: Whether the run began under 0.1.0. What gathered then must go on gathering, since dropout on a
-            gathered result draws from torch's generator.
-    """
+    """A call's seed comes from the run's seed, the batch, and how many random calls the batch has seen."""
 
     seed: int = 0
-    first_rules: bool = False
     batch: tuple[int, ...] | None = None
     _calls: dict[int, int] = field(default_factory=dict)
 

@@ -10,7 +10,6 @@ import inspect
 import json
 import pkgutil
 import shutil
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -68,8 +67,6 @@ def test_every_attribute_is_still_there(name):
 def test_every_flag_is_still_taken(command, tmp_path):
     current = flags(command, tmp_path)
     for flag, choices in INTERFACE["flags"][command].items():
-        if ":" in flag and version("jsonargparse") < "4.54":
-            continue  # jsonargparse's own, such as `--trainer.accelerator:keep`
         assert flag in current
         assert set(choices) <= set(current[flag] or choices), flag
 

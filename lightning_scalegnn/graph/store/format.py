@@ -20,9 +20,6 @@ from lightning_scalegnn.utils.atomic import sync
 from lightning_scalegnn.utils.memory import as_bytes
 
 VERSION = 4
-COLUMNS_VERSION = 3  # suffices without a `Conversion`
-TYPED_VERSION = 2  # suffices without named columns
-PLAIN_VERSION = 1  # suffices without types, pairs and lists, and more releases read it
 MANIFEST = "scalegnn-store.json"
 ARRAY_NAMES = re.compile(r"(indptr|indices|edge_ids|ids|id_offsets|attribute_\d+(_bounds)?)\.bin")
 PART_NAMES = re.compile(r"part_\d+")

@@ -49,8 +49,7 @@ class Store:
         self.summary: dict[str, Any] = manifest["summary"]
         self.notes: list[str] = manifest["notes"]
         self.has_loops: bool = self.summary["loops"] > 0
-        if manifest["version"] > format.PLAIN_VERSION:
-            format.allow_many_maps()
+        format.allow_many_maps()
         self.arrays = {name: format.map_array(self.path, name, entry) for name, entry in manifest["arrays"].items()}
         self.indptr, self.indices, self.edge_ids = (self.arrays[name] for name in ("indptr", "indices", "edge_ids"))
         self.parts = {name: self._part(name, checksum) for name, checksum in manifest.get("parts", {}).items()}

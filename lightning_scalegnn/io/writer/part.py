@@ -216,21 +216,17 @@ class PartWriter:
         summary = summarise(mapped["indptr"], nodes, len(source.class_names or ()))
         if self.left_out:
             notes = [f"Left out {self.left_out:,} of the edges, which are validation or test pairs.", *notes]
-        newer = types | ({} if source.num_sources is None else {"num_sources": self.num_sources})
+        optional = types | ({} if source.num_sources is None else {"num_sources": self.num_sources})
         if self.parts:
-            newer["parts"] = {part.folder.name: part.checksum for part in self.parts}
-        version = format.TYPED_VERSION if newer or source.list_names else format.PLAIN_VERSION
-        self.version: int = max([version, *(part.version for part in self.parts)])
+            optional["parts"] = {part.folder.name: part.checksum for part in self.parts}
         if source.columns is not None:
-            self.version = max(self.version, format.COLUMNS_VERSION)
-            newer["columns"] = source.columns.as_plain()
+            optional["columns"] = source.columns.as_plain()
         if (conversion := self._conversion()) != Conversion():
-            self.version = format.VERSION
-            newer["conversion"] = conversion._asdict()
+            optional["conversion"] = conversion._asdict()
         if source.names is not None:
-            newer["names"] = source.names
+            optional["names"] = source.names
         if recorded := recorded_statistics(nodes):
-            newer["statistics"] = recorded | {"has_gaps": self._has_gaps}
+            optional["statistics"] = recorded | {"has_gaps": self._has_gaps}
             if source.columns is not None and (
                 blurred := _blurred(source.columns.features, recorded, nodes["x"].dtype)
             ):
@@ -238,7 +234,7 @@ class PartWriter:
         if self._has_gaps and source.columns is not None:
             notes = ["Missing cells are NaN in `x`, which the ready-made models fill in.", *notes]
         manifest = {
-            "version": self.version,
+            "version": format.VERSION,
             "num_nodes": self.num_nodes,
             "num_edges": self.num_edges,
             "arrays": arrays,
@@ -246,7 +242,7 @@ class PartWriter:
             "class_names": source.class_names,
             "summary": summary | {"loops": self.loops, "added_edges": self.added_edges},
             "notes": [*source.notes, *notes],
-            **newer,
+            **optional,
         }
         format.write_manifest(self.folder, manifest)
         atomic.sync(self.folder)

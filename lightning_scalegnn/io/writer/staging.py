@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import glob
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from lightning_scalegnn.graph.store.contents import foreign
 from lightning_scalegnn.graph.store.format import is_store
 from lightning_scalegnn.utils import atomic
 from lightning_scalegnn.utils.locks import lock
-from lightning_scalegnn.utils.paths import is_real_folder
 
 
 @contextlib.contextmanager
@@ -21,9 +18,7 @@ def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
     try:
         _check_place(out, force)
         out.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(out.parent / f".{out.name}.lock") as is_alone, atomic.Workspace(out) as workspace:
-            if is_alone:
-                _clear_older_leftovers(out)
+        with _locked(out.parent / f".{out.name}.lock"), atomic.Workspace(out) as workspace:
             _check_place(out, force)
             workspace.new.mkdir()
             (workspace.folder / "scratch").mkdir()
@@ -54,29 +49,9 @@ def _check_place(out: Path, force: bool) -> None:
         )
 
 
-def _clear_older_leftovers(out: Path) -> None:
-    """Release 0.1 worked in `.OUT.partial-*`, under the same lock."""
-    for work in out.parent.glob(f".{glob.escape(out.name)}.partial-*"):
-        if not _is_older_leftover(work):
-            continue
-        if (work / "old").exists() and (work / "new").exists() and not out.exists():  # stopped between two renames
-            (work / "old").rename(out)
-        shutil.rmtree(work, ignore_errors=True)
-
-
-def _is_older_leftover(work: Path) -> bool:
-    if not is_real_folder(work) or not os.access(work, os.R_OK):
-        return False
-    folders = {path.name: path for path in work.iterdir()}
-    stores = [folders[name] for name in ("new", "old") if name in folders]
-    if not stores or folders.keys() - {"new", "old", "scratch"}:
-        return False
-    return all(is_real_folder(store) and not any(foreign(store)) for store in stores)
-
-
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Wait for a lock that ends with its process. Gives False on a file system that has no locks."""
+def _locked(path: Path) -> Iterator[None]:
+    """Wait for a lock that ends with its process. On a file system that has no locks, go on at once."""
     while True:
         with path.open("a") as file:
             is_held = lock(file)
@@ -88,7 +63,7 @@ def _locked(path: Path) -> Iterator[bool]:
                     raise
                 continue  # The last holder removed the file that this one waited for.
             try:
-                yield is_held
+                yield
             finally:
                 if os.fstat(file.fileno()).st_size == 0:  # Otherwise it is a user's file of that name.
                     path.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ _JOINED = CacheKey[ShardedTensor]()
 def attention(call: LayerCall) -> dict[str, Tensor] | None:
     layer, features, edges = call.layer, call.arguments["x_dict"], call.arguments["edge_index_dict"]
     _require_order(layer, [edge_type for edge_type in edges if edge_type in layer.edge_types_map])
-    if call.like.grid.run.random.first_rules or not _is_usual(layer, features, edges):
+    if not _is_usual(layer, features, edges):
         return None
     heads, width = layer.heads, layer.out_channels
     keys, queries, values = {}, {}, {}

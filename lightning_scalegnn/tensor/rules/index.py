@@ -24,7 +24,7 @@ from lightning_scalegnn.tensor.redistribute import (
     vector_of,
 )
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
-from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded, wrap_dim
+from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.rules.scatter import assign_rows
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, in_order_of, is_in_place
 from lightning_scalegnn.utils.memory import memory_of
@@ -278,7 +278,6 @@ def _assign(input: ShardedTensor, index: Tensor, value: Tensor) -> None:
 def index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Tensor:
     dim = wrap_dim(dim, input.ndim)
     require(index.ndim == 1 and index.dtype in (torch.long, torch.int) and input.layout == torch.strided)
-    require(func is Tensor.index_select or not first_sharded(input, index).rows.grid.run.random.first_rules)
     if not isinstance(input, ShardedTensor):
         index = sharded(index)
         if dim == 0 and (out := looked_up(input, index, wrap=False)) is not None:

@@ -132,7 +132,7 @@ def attention_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, 
 def heads_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
     """For `[sequence, rows, features]`."""
     rows, padding, dropout = sharded(query).rows, options.pop("key_padding_mask"), args[7]
-    require(query.ndim == 3 and not (dropout and options["training"]) and not rows.grid.run.random.first_rules)
+    require(query.ndim == 3 and not (dropout and options["training"]))
     require(all(options[name] is None for name in ("static_k", "static_v")))
     require(options["attn_mask"] is None or options["attn_mask"].ndim == 2)
 

@@ -131,7 +131,7 @@ def unbind(func: Any, input: ShardedTensor, dim: int = 0) -> tuple[Tensor, ...]:
 def split(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     if func.__name__ == "tensor_split":  # A list of indices need not ascend.
-        require(args and isinstance(args[0], int) and not sharded(input).rows.grid.run.random.first_rules)
+        require(args and isinstance(args[0], int))
     pieces, start = [], 0
     for twin in func(input.twin(), *args, **kwargs):
         pieces.append(input.narrow(dim, start, twin.size(dim)))

@@ -255,13 +255,9 @@ def test_force_deletes_nothing_but_a_store(tmp_path):
     assert notes.read_text() == "mine"
 
 
-def test_a_store_that_a_killed_run_had_moved_aside_comes_back(tmp_path):
-    write(data := random_graph(), tmp_path / ".store.partial-1" / "old")
-    (tmp_path / ".store.partial-1" / "new").mkdir()
-    with pytest.raises(FileExistsError):
-        write(random_graph(seed=1), tmp_path / "store")
-    assert_holds(Store(tmp_path / "store"), data)
-    assert os.listdir(tmp_path) == ["store"]
+def test_the_plainest_store_has_the_latest_version(tmp_path):
+    write(random_graph(), tmp_path / "store")
+    assert Store(tmp_path / "store").manifest["version"] == format.VERSION
 
 
 def _convert_forever(data, out):

@@ -102,13 +102,6 @@ def test_a_store_of_version_2_opens_whole_and_pickles_as_paths():
     assert sorted(item.original_ids(item.slots_where(item.tensor("val_mask")))) == [1, 3]
 
 
-def test_only_a_store_that_needs_it_has_version_2(tmp_path):
-    ends = torch.tensor([[0], [1]])
-    extras = [{}, {"edge_label_index": ends}, {"tags": ends[0], "tags_offsets": torch.tensor([0, 1])}]
-    paths = [write(Data(edge_index=ends, **extra), tmp_path / str(len(extra))) for extra in extras]
-    assert [Store(path).manifest["version"] for path in paths] == [1, 2, 2]
-
-
 def test_undirected_adds_an_edge_type_between_types_and_edges_within_one(tmp_path):
     data = shop()
     data[FOLLOWS].edge_index = torch.tensor([[0, 1, 1], [1, 0, 2]])

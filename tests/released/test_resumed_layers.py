@@ -1,10 +1,4 @@
-"""Layers that gathered in 0.1.0 give a resumed run the dropout that it would have drawn then.
-
-As a script under 0.1.0, this writes the checkpoint and the losses that the test reads.
-"""
-
-import json
-from pathlib import Path
+"""A checkpoint of 0.1.0, in which these layers gathered, resumes with them sharded. It is from `fit(1)`."""
 
 import lightning as L
 import pytest
@@ -14,9 +8,10 @@ import torch_geometric.nn as gnn
 from torch_geometric.data import Data
 
 from lightning_scalegnn import ScaleGNNDataModule
+from support import DATA
 
-FOLDER = Path(__file__).parent.parent / "data" / "release_0.1.0"
-CHECKPOINT, LOSSES, RELATION = FOLDER / "typed_layers.ckpt", FOLDER / "typed_layers.json", ("v", "to", "v")
+CHECKPOINT = DATA / "release_0.1.0" / "typed_layers.ckpt"
+RELATION = ("v", "to", "v")
 
 
 class Typed(L.LightningModule):
@@ -50,19 +45,16 @@ def fit(epochs, resumed=None):
     return trainer, module.losses
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_run_of_the_release_draws_as_it_did_however_often_it_is_resumed(tmp_path):
-    trainer, first = fit(2, CHECKPOINT)
-    trainer.save_checkpoint(tmp_path / "again.ckpt")
-    assert first + fit(3, tmp_path / "again.ckpt")[1] == pytest.approx(json.loads(LOSSES.read_text()), rel=1e-4)
+@pytest.mark.filterwarnings("error::lightning_scalegnn.tensor.fallback.GatherWarning")
+def test_a_run_of_the_release_goes_on_from_its_weights_and_gathers_nothing():
+    trainer, losses = fit(1, CHECKPOINT)
+    assert losses == []
+    torch.testing.assert_close(trainer.lightning_module.state_dict(), torch.load(CHECKPOINT)["state_dict"])
+    trainer, losses = fit(3, CHECKPOINT)
+    assert len(losses) == 2 and trainer.global_step == 3
 
 
 @pytest.mark.filterwarnings("error::lightning_scalegnn.tensor.fallback.GatherWarning")
 def test_a_new_run_gathers_nothing_when_it_is_resumed(tmp_path):
     fit(1)[0].save_checkpoint(tmp_path / "new.ckpt")
     assert fit(2, tmp_path / "new.ckpt")[1] == pytest.approx(fit(2)[1][1:], rel=1e-5)
-
-
-if __name__ == "__main__":
-    fit(1)[0].save_checkpoint(CHECKPOINT)
-    LOSSES.write_text(json.dumps(fit(3, CHECKPOINT)[1]) + "\n")
