@@ -34,7 +34,7 @@ _ROW_BY_ROW = frozenset(
 )
 
 
-class Call(NamedTuple):
+class NotedCall(NamedTuple):
     func: TorchFunction
     tensors: list[Tensor]  # among its arguments
     lookups: list[Lookup]
@@ -94,7 +94,7 @@ def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
             yield from (item for item in value if isinstance(item, Tensor))
 
 
-def watch(rows: NodeLayout, call: Call) -> None:
+def watch(rows: NodeLayout, call: NotedCall) -> None:
     """Before the call."""
     if _writes_by_id(rows, call) or any(tensor in MARKS.restored for tensor in call.tensors):
         MARKS.restoring_lines.add(callsite())
@@ -126,7 +126,7 @@ def _watch_script(rows: NodeLayout, tensors: list[Tensor], has_rows: bool) -> No
                 fixed_indices.watch_lookup(rows, Lookup(tensor, 0, edges))
 
 
-def followed(rows: NodeLayout, call: Call, result: Any) -> Any:
+def followed(rows: NodeLayout, call: NotedCall, result: Any) -> Any:
     """After the call. Returns its result."""
     if not call.tensors:
         return result
@@ -151,7 +151,7 @@ def followed(rows: NodeLayout, call: Call, result: Any) -> Any:
     return result
 
 
-def _sources_of_order(call: Call) -> list[Tensor]:
+def _sources_of_order(call: NotedCall) -> list[Tensor]:
     """The arguments whose order of rows the result has."""
     if call.func in _REORDERING or is_blank(call.func) or any(lookup.dim == 0 for lookup in call.lookups):
         return []
@@ -160,14 +160,14 @@ def _sources_of_order(call: Call) -> list[Tensor]:
     return call.tensors[:1]
 
 
-def _gives_positions(rows: NodeLayout, call: Call) -> bool:
+def _gives_positions(rows: NodeLayout, call: NotedCall) -> bool:
     first = call.tensors[0]
     if call.func in _FINDING_ROWS:
         return len(call.tensors) == 1 and first.ndim == 1 and MARKS.order_of(first) is rows
     return call.func in REARRANGING and any(map(MARKS.are_positions, call.tensors if call.func in JOINING else [first]))
 
 
-def _writes_by_id(rows: NodeLayout, call: Call) -> bool:
+def _writes_by_id(rows: NodeLayout, call: NotedCall) -> bool:
     """As in `out[batch.n_id] = h`, into a tensor with a row for each of the graph's nodes."""
     return call.func in WRITING and any(
         dim == 0 and len(target) == rows.graph.num_nodes and _may_be_ids(rows, index)

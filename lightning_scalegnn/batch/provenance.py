@@ -126,7 +126,7 @@ class _Following(TorchFunctionMode):
         if not all(map(fixed_indices.has_values, tensors)):
             return func(*args, **kwargs)
         found = list(lookups(func, args, kwargs))
-        call = batch_order.Call(func, tensors, found)
+        call = batch_order.NotedCall(func, tensors, found)
         for rows in self._renumbered:
             batch_order.watch(rows, call)
             for lookup in found:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch_geometric.data.data import BaseData
 
-from lightning_scalegnn.checking.report import QUANTITIES, Axes, Gather, Values
+from lightning_scalegnn.checking.report import QUANTITIES, Axes, GatherSite, Values
 from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.packages import LightningModule, Trainer
@@ -27,7 +27,7 @@ _LIGHTNING = ("lightning.", "pytorch_lightning.")
 @dataclass
 class Recording:
     values: Values = field(default_factory=lambda: {quantity: {} for quantity in QUANTITIES})
-    gathers: list[Gather] = field(default_factory=list)
+    gathers: list[GatherSite] = field(default_factory=list)
     departures: list[str] = field(default_factory=list)  # what it used that plain PyG does not reproduce
 
 
@@ -115,7 +115,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
             known = {(g.filename, g.lineno, g.operation) for g in self.recording.gathers}
             for (site, operation), shape in trainer.strategy._world.run.gathers.items():
                 if (*site, operation) not in known:
-                    self.recording.gathers.append(Gather(site.filename, site.lineno, operation, tuple(shape)))
+                    self.recording.gathers.append(GatherSite(site.filename, site.lineno, operation, tuple(shape)))
 
     def _keep(self, quantity: str, name: str, tensor: Tensor) -> str:
         values = self.recording.values[quantity]

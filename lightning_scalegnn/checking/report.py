@@ -26,7 +26,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Gather:
+class GatherSite:
     """A line that made every rank hold a whole tensor."""
 
     filename: str
@@ -50,7 +50,7 @@ class CheckReport:
     grid: Axes
     tolerance: float
     differences: dict[str, dict[str, Difference]] = field(default_factory=dict)
-    gathers: list[Gather] = field(default_factory=list)
+    gathers: list[GatherSite] = field(default_factory=list)
     error: str | None = None
     traceback: str = ""
     fixed_indices: list[str] = field(default_factory=list)

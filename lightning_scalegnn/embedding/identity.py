@@ -5,11 +5,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_scalegnn.embedding.table import Table
+from lightning_scalegnn.embedding.table import EmbeddingTable
 from lightning_scalegnn.embedding.weight import TableWeight
 
 
-def make_sharded(weight: Tensor, table: Table) -> TableWeight:
+def make_sharded(weight: Tensor, table: EmbeddingTable) -> TableWeight:
     """`weight` keeps its hooks and the user's attributes. Its own values are freed."""
     if isinstance(weight, TableWeight):
         make_ordinary(weight, None)

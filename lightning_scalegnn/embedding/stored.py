@@ -20,7 +20,7 @@ from lightning_scalegnn.paging import backing
 _RECORD_MODULES = ("torch.distributed.checkpoint.", "pathlib")
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     """Consecutive slots of one table, and the bytes of a file in which `torch.save` stored them."""
 
     slots: range
@@ -34,7 +34,7 @@ class StoredRows:
     """A table, or an optimizer's state for it, that has yet to be read."""
 
     folder: Path
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[StoredChunk, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -58,7 +58,7 @@ class StoredRows:
             if slots:
                 yield slots, self._values(chunk)[slots.start - chunk.slots.start : slots.stop - chunk.slots.start]
 
-    def _values(self, chunk: Chunk) -> Tensor:
+    def _values(self, chunk: StoredChunk) -> Tensor:
         with chunk.file.open("rb") as file:
             file.seek(chunk.offset)
             saved = io.BytesIO(file.read(chunk.length))
@@ -93,14 +93,14 @@ def _described(folder: Path, name: str, index: dict[str, Any]) -> StoredRows:
     shape = tuple(map(int, tensor["size"]))
     dtype = tensor["properties"].state[0]
     places = {key.state["offset"]: at.state for key, at in index["storage_data"].items() if key.state["fqn"] == name}
-    chunks: list[Chunk] = []
+    chunks: list[StoredChunk] = []
     end = 0
     for extent in sorted((record.state for record in tensor["chunks"]), key=lambda extent: extent["offsets"]):
         place = places[extent["offsets"]]
         if not PIECES.fullmatch(place["relative_path"]):
             raise ValueError(f"it names {place['relative_path']!r}, which is none of the folder's own files")
         slots = range(extent["offsets"][0], extent["offsets"][0] + extent["sizes"][0])
-        chunk = Chunk(slots, folder / place["relative_path"], int(place["offset"]), int(place["length"]))
+        chunk = StoredChunk(slots, folder / place["relative_path"], int(place["offset"]), int(place["length"]))
         row_bytes = torch.Size(shape[1:]).numel() * dtype.itemsize
         if slots.start != end or chunk.offset < 0 or chunk.length < len(slots) * row_bytes:
             raise ValueError(f"it lacks rows of {name}")

@@ -41,7 +41,7 @@ class Fetched(NamedTuple):
     padding: int | None  # the place of the padding row
 
 
-class Table:
+class EmbeddingTable:
     """`local` is this rank's rows, as the optimizer sees them, and `rows` their layout on a grid of all ranks."""
 
     def __init__(self, name: str, local: Tensor, rows: TableLayout, batch: Callable[[], CurrentBatch]) -> None:

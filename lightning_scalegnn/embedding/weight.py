@@ -11,7 +11,7 @@ from lightning_scalegnn.batch.attributes import NODE_IDS
 from lightning_scalegnn.batch.fixed_indices import is_identity, is_renumbered
 from lightning_scalegnn.embedding.rows import gathered, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor, sparse_gradient, written_by
-from lightning_scalegnn.embedding.table import Table
+from lightning_scalegnn.embedding.table import EmbeddingTable
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.mirror import Mirror
@@ -42,11 +42,11 @@ class TableWeight(SpreadTensor):
     """
 
     _is_param = True  # for `isinstance(weight, nn.Parameter)`
-    table: Table
+    table: EmbeddingTable
     emptied: Tensor | None = None  # what the user's parameter was before it became this, without its values
 
     @staticmethod
-    def __new__(cls, table: Table) -> Self:
+    def __new__(cls, table: EmbeddingTable) -> Self:
         self = cls._empty(table.shape, None, table.local.dtype, table.local.device, table.rows, 0)
         self.table, self._local = table, table.local
         return self
@@ -72,7 +72,7 @@ class TableWeight(SpreadTensor):
     def __deepcopy__(self, memo: dict) -> "TableWeight":
         table = self.table
         local = table.local.detach().clone().requires_grad_(table.local.requires_grad)
-        return TableWeight(Table(table.name, local, table.rows, table.batch))
+        return TableWeight(EmbeddingTable(table.name, local, table.rows, table.batch))
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         whole = gathered(self.table.local, self.table.rows, everywhere=True)
@@ -136,7 +136,7 @@ def _of_table(func: TorchFunction, first: Any = None, *args: Any, **kwargs: Any)
     raise NoRule
 
 
-def _own_entries(table: Table, gradient: Tensor) -> Tensor:
+def _own_entries(table: EmbeddingTable, gradient: Tensor) -> Tensor:
     """This rank's part of a sparse gradient that the user assigns. It stays sparse, as SparseAdam needs it."""
     if isinstance(gradient, SpreadTensor):
         if gradient.entries is not None and gradient.rows is table.rows:
@@ -169,7 +169,7 @@ def _require_own_gradients(inputs: Sequence[Tensor]) -> None:
 
 
 def _look_up(
-    table: Table, index: Tensor, sparse: bool = False, padding: int | None = None, wrap: bool = False
+    table: EmbeddingTable, index: Tensor, sparse: bool = False, padding: int | None = None, wrap: bool = False
 ) -> Tensor:
     if index.is_floating_point() or index.dtype == torch.bool:
         raise TypeError(f"The ids for the table `{table.name}` have dtype {index.dtype}, but must be integers.")
@@ -187,7 +187,7 @@ def _look_up(
     return index.like(torch.ops.aten._unsafe_view(rows.index_select(0, places), [*ids.shape, *table.shape[1:]]))
 
 
-def _layout_of_ids(table: Table, ids: Tensor, dim: int) -> Layout:
+def _layout_of_ids(table: EmbeddingTable, ids: Tensor, dim: int) -> Layout:
     """Rows that come in the graph's order, as for `torch.arange(num_nodes)`, must not pass for the batch's."""
     like = table.batch().like()
     rows = like.block_distributed(ids.size(dim))

@@ -16,7 +16,7 @@ from lightning_scalegnn.io.tabular.batch import Batch
 from lightning_scalegnn.io.tabular.edges import EdgeTable
 from lightning_scalegnn.io.tabular.files import find_files, first_bytes
 from lightning_scalegnn.io.tabular.ids import RUN
-from lightning_scalegnn.io.tabular.layout import Head, Layout, Row
+from lightning_scalegnn.io.tabular.layout import Head, Row, TextLayout
 from lightning_scalegnn.io.tabular.options import TableOptions
 from lightning_scalegnn.io.tabular.records import BLANKS
 from lightning_scalegnn.io.tabular.time_units import TimeUnits
@@ -36,7 +36,7 @@ class MatrixTable(EdgeTable):
     def __init__(self, entries: list[str], options: TableOptions, *others: Any) -> None:
         super().__init__(entries, dataclasses.replace(options, separator="space"), *others)
 
-    def _layout(self, head: Head, names: list[str] | None) -> Layout:
+    def _layout(self, head: Head, names: list[str] | None) -> TextLayout:
         if names or not (top := _TOP.match(head.text)):
             raise ValueError(
                 f"{head.path} must be a single Matrix Market file of the kind `matrix coordinate`, not complex, with "
@@ -48,7 +48,7 @@ class MatrixTable(EdgeTable):
             raise ValueError(f"{head.path} is not square, so it joins two types. Write `--edges user,rates,item=FILE`.")
         first = next((row for row in head.rows[BLANKS] if row.start >= top.end()), None)
         header = Row(top.start(2), top.end(), ["row", "col", "value"][: len(first.cells) if first else 2])
-        return Layout(BLANKS, header, first)
+        return TextLayout(BLANKS, header, first)
 
     def _value_columns(self) -> dict[str, list[int]]:
         columns = super()._value_columns()

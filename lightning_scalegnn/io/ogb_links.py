@@ -15,7 +15,7 @@ from lightning_scalegnn.io.ogb_files import REPAIR, SPLITS, split_dicts
 from lightning_scalegnn.io.source import Source
 
 
-class Block(NamedTuple):
+class LabelledPairs(NamedTuple):
     """Pairs with one label. Both ends have a row for each query, and broadcast against each other."""
 
     sources: np.ndarray
@@ -60,7 +60,7 @@ def _place(folder: Path, split: str) -> str:
     return f"The split {SPLITS[split]!r} in {folder}"
 
 
-def _blocks(given: Mapping[str, object], place: str) -> list[Block]:
+def _blocks(given: Mapping[str, object], place: str) -> list[LabelledPairs]:
     """The positive pairs, and then the negative ones."""
 
     def ids(key: str, rows: int | None = None, width: int | None = None) -> np.ndarray:
@@ -78,16 +78,16 @@ def _blocks(given: Mapping[str, object], place: str) -> list[Block]:
 
     if "edge" in given:
         edges = {label: ids(key, width=2) for key, label in (("edge", 1), ("edge_neg", 0)) if key in given}
-        return [Block(ends[:, :1], ends[:, 1:], label) for label, ends in edges.items()]
+        return [LabelledPairs(ends[:, :1], ends[:, 1:], label) for label, ends in edges.items()]
     for source, target in (("source_node", "target_node"), ("head", "tail")):
         if source in given and target in given:
             sources = ids(source, width=1)
             targets = ids(target, len(sources), 1)
-            blocks = [Block(sources, targets, 1)]
+            blocks = [LabelledPairs(sources, targets, 1)]
             if f"{target}_neg" in given:
-                blocks.append(Block(sources, ids(f"{target}_neg", len(sources)), 0))
+                blocks.append(LabelledPairs(sources, ids(f"{target}_neg", len(sources)), 0))
             if f"{source}_neg" in given:
-                blocks.append(Block(ids(f"{source}_neg", len(sources)), targets, 0))
+                blocks.append(LabelledPairs(ids(f"{source}_neg", len(sources)), targets, 0))
             return blocks
     raise ValueError(
         f"{place} has the keys {list(given)}, but needs `edge`, `source_node` and `target_node`, or `head` and `tail`. "
@@ -95,7 +95,7 @@ def _blocks(given: Mapping[str, object], place: str) -> list[Block]:
     )
 
 
-def _attach(source: Source, split: str, blocks: list[Block], rows: np.ndarray | None) -> None:
+def _attach(source: Source, split: str, blocks: list[LabelledPairs], rows: np.ndarray | None) -> None:
     num_sources = source.num_nodes if source.num_sources is None else source.num_sources
     source.pairs[f"{split}_edge_label_index"] = Source(
         source.num_nodes, (), _runs(blocks, rows), num_sources=num_sources
@@ -103,7 +103,7 @@ def _attach(source: Source, split: str, blocks: list[Block], rows: np.ndarray | 
     source.holds_out = True
 
 
-def _runs(blocks: list[Block], rows: np.ndarray | None) -> Iterator[dict[str, Tensor]]:
+def _runs(blocks: list[LabelledPairs], rows: np.ndarray | None) -> Iterator[dict[str, Tensor]]:
     for sources, targets, label in blocks:
         for start, stop in ranges((len(sources if rows is None else rows), sources.shape[1] + targets.shape[1])):
             own = slice(start, stop) if rows is None else rows[start:stop]

@@ -12,7 +12,7 @@ from lightning_scalegnn.graph import NodeKey
 from lightning_scalegnn.models.encoder import Encoder
 from lightning_scalegnn.models.networks import ResidualGCN, Stack, Transformer
 from lightning_scalegnn.models.node_task import NodeTask
-from lightning_scalegnn.models.recommenders import Table
+from lightning_scalegnn.models.recommenders import NodeEmbedding
 
 Architecture = Literal["gcn", "sage", "gat", "residual_gcn", "transformer", "mlp"]
 ARCHITECTURES = get_args(Architecture)
@@ -76,7 +76,7 @@ class NodeClassifier(NodeTask):
         self.save_hyperparameters({name: value for name, value in given.items() if value is not None})
         in_channels, out_channels, width, num_layers, heads = sizes.values()
         self._encoder = Encoder(in_channels, categories, standardize)
-        self._table = None if self._encoder.out_channels or not num_nodes else Table(int(num_nodes), width)
+        self._table = None if self._encoder.out_channels or not num_nodes else NodeEmbedding(int(num_nodes), width)
         in_channels = self._encoder.out_channels or width
         self.net: nn.Module
         if architecture == "residual_gcn":
@@ -162,7 +162,7 @@ class TypedNodeClassifier(NodeTask):
         encoders = [Encoder(widths.get(name, 0), counts.get(name), standardize) for name in num_nodes]
         self.encoders = nn.ModuleList(encoders)
         self.inputs = nn.ModuleList(
-            nn.Linear(encoder.out_channels, width) if encoder.out_channels else Table(count, width)
+            nn.Linear(encoder.out_channels, width) if encoder.out_channels else NodeEmbedding(count, width)
             for encoder, count in zip(encoders, num_nodes.values(), strict=True)
         )
         self.convs = nn.ModuleList(
@@ -175,7 +175,7 @@ class TypedNodeClassifier(NodeTask):
         """The logits, or the standardised values, of the nodes of `node_type`."""
         x = {}
         for name, encoder, first in zip(self.hparams["num_nodes"], self.encoders, self.inputs, strict=True):
-            nodes, is_table = batch[name], isinstance(first, Table)
+            nodes, is_table = batch[name], isinstance(first, NodeEmbedding)
             x[name] = first(nodes.n_id if is_table else encoder(nodes.get("x"), nodes.get("categories"), self.dtype))
         for conv in self.convs:
             for name, heard in conv(x, batch.edge_index_dict).items():

@@ -50,7 +50,7 @@ class Transformer(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, num_layers: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.first = nn.Linear(inputs, width)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(num_layers))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads, dropout) for _ in range(num_layers))
         self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
@@ -60,7 +60,7 @@ class Transformer(nn.Module):
         return self.last(x)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Adds attention over a node's edges, and then a feed-forward layer, each of its normalised input."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:

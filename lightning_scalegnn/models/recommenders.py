@@ -34,8 +34,8 @@ class HashedEmbeddingBag(nn.EmbeddingBag):
         return super().forward(((ids >> 31) & 0x1FFFFFFFF ^ ids) % self.num_embeddings, offsets, per_sample_weights)
 
 
-class Table(nn.Embedding):
-    """torch's unit variance would drown the dot products."""
+class NodeEmbedding(nn.Embedding):
+    """A table with a row for each node. It starts small, as torch's unit variance would drown the dot products."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.1)
@@ -93,7 +93,7 @@ class _LinkPredictor(ReadyMade):
         # One pass over a table is several times faster than Adam's usual seven.
         return torch.optim.Adam(self.parameters(), self.hparams["lr"], fused=may_fuse)
 
-    def _table(self, rows: int, table_class: type[nn.Module] = Table, **options: bool) -> nn.Module:
+    def _table(self, rows: int, table_class: type[nn.Module] = NodeEmbedding, **options: bool) -> nn.Module:
         device = "meta" if self.hparams["meta_tables"] else None
         table = table_class(rows, self.hparams["channels"], device=device, **options)
         table.register_load_state_dict_pre_hook(_make_room)

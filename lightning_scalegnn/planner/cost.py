@@ -9,7 +9,7 @@ from lightning_scalegnn import paging
 from lightning_scalegnn.comm import GridShape
 from lightning_scalegnn.ops.block import COMPACT_BELOW
 from lightning_scalegnn.ops.edgewise.memory import CHUNK_BYTES
-from lightning_scalegnn.planner.inputs import Attention, Cluster, Layer, Model, Workload
+from lightning_scalegnn.planner.inputs import AttentionWidths, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.
 _CUT_PASSES = 4  # Each edge of a block is renumbered, given loops, normalised and transposed.
@@ -101,7 +101,7 @@ class _Step:
         sums_features = layer is self.first and layer.inputs <= layer.outputs and not layer.attention
         return layer.hops * (1 + (self.workload.training and not sums_features))
 
-    def head_share(self, attention: Attention) -> float:
+    def head_share(self, attention: AttentionWidths) -> float:
         """Of the heads, what the busiest rank along z has."""
         return -(-attention.heads // self.shape.z) / attention.heads
 
@@ -125,7 +125,7 @@ class _Step:
         sent["gradients"] = 2 * 4 * model.parameters * (world - 1) / world * self.workload.training
         return sent
 
-    def attention_traffic(self, layer: Layer, attention: Attention) -> dict[str, float]:
+    def attention_traffic(self, layer: Layer, attention: AttentionWidths) -> dict[str, float]:
         """Of the busiest rank. Backward gathers the operands again, and then sums their gradients."""
         (x, y, z), training, wire = self.shape.axes, self.workload.training, self.model.wire_bytes
         queries, sources, outputs = (width * wire for width in (attention.queries, attention.sources, layer.outputs))
@@ -228,7 +228,7 @@ class _Step:
     def own_edges(self) -> float:
         return self.workload.num_edges / self.shape.replica_size
 
-    def attention_buffers(self, layer: Layer, attention: Attention) -> float:
+    def attention_buffers(self, layer: Layer, attention: AttentionWidths) -> float:
         """The operands along the block's sides, and in training their gradients."""
         (x, y, z), training = self.shape.axes, self.workload.training
         sources = attention.sources * (x * self.sources * (1 + training) if x > 1 else 1)

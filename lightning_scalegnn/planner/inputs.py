@@ -117,7 +117,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionWidths:
     """The widths of what fused attention reads of an edge and its two ends."""
 
     heads: int
@@ -134,7 +134,7 @@ class Layer:
     weights: int = 1  # matrices of inputs x outputs
     is_fused: bool = True
     sends_rows: bool = False  # Its messages are its sources' rows, whatever it aggregates them by.
-    attention: Attention | None = None
+    attention: AttentionWidths | None = None
 
     @property
     def message_width(self) -> int:
@@ -189,7 +189,7 @@ def _layers(module: nn.Module) -> Iterator[Layer]:
             yield from _layers(child)
 
 
-def _attention(layer: gnn.MessagePassing) -> Attention | None:
+def _attention(layer: gnn.MessagePassing) -> AttentionWidths | None:
     if (stock := catalogue.attention_class(layer)) is None:
         return None
     heads, width = layer.heads, layer.heads * layer.out_channels
@@ -198,7 +198,7 @@ def _attention(layer: gnn.MessagePassing) -> Attention | None:
         gnn.GATv2Conv: (width, width),
         gnn.TransformerConv: (width, 2 * width),
     }
-    return Attention(heads, *widths[stock], _size(layer, "edge_dim"))
+    return AttentionWidths(heads, *widths[stock], _size(layer, "edge_dim"))
 
 
 def _size(layer: nn.Module, *names: str) -> int:

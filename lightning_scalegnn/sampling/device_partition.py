@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.resident import Residence
-from lightning_scalegnn.sampling.subset import Draw, Listed, Members, Others, Population, Subset
+from lightning_scalegnn.sampling.subset import Complement, Draw, Listed, Members, Population, Subset
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import permute
 
@@ -31,7 +31,7 @@ def _numbers(draw: Draw, device: torch.device) -> Tensor:
 
 
 def _slots(population: Population, numbers: Tensor, residence: Residence) -> Tensor:
-    if not isinstance(population, Members | Others):
+    if not isinstance(population, Members | Complement):
         return numbers
     listed = residence.once(
         id(population), lambda: (population, torch.from_numpy(population.table).to(numbers.device))

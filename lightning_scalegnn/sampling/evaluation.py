@@ -20,7 +20,7 @@ _NODES_FOR_A_PAIR = 16  # in a sample, so that the pairs' ends add at most an ei
 _STAGES = {"val": "validates", "test": "tests", "pred": "predicts"}
 
 
-class Choice(NamedTuple):
+class EvaluationChoice(NamedTuple):
     """`news` tells the user of a choice that they left open. `is_whole` is for such a choice too."""
 
     sampler: UniformSampler | NeighbourSampler
@@ -36,9 +36,9 @@ class Evaluation:
     training: Training
     split: str
 
-    def choice(self) -> Choice:
+    def choice(self) -> EvaluationChoice:
         if self.samplers.is_chosen(self.split) or not self.training.is_sampled or not self._is_like_trained_graph():
-            return Choice(self._sampler(self.samplers))
+            return EvaluationChoice(self._sampler(self.samplers))
         stage = f"ScaleGNN {_STAGES[self.split]} on"
         if (reason := self.training.why_not_whole()) is None:
             left_out = [key for key in self.training.unsampled_types() if key in edge_sets(self._graph)]
@@ -46,7 +46,7 @@ class Evaluation:
             edges = "edges" if left_out == [None] else ", ".join(map(str, left_out))
             without = f" without {edges}, which training never sampled" if left_out else ""
             sampler = self._sampler(replace(self.samplers, graphs=graphs))
-            return Choice(sampler, f"{stage} the whole graph{without}.", is_whole=True)
+            return EvaluationChoice(sampler, f"{stage} the whole graph{without}.", is_whole=True)
         if self.training.fan_outs:
             sampler = self._neighbourhoods(reason)
             batches = f"neighbourhoods with training's fan-outs, {self._fan_outs()}"
@@ -54,7 +54,7 @@ class Evaluation:
             sampler = self._uniform_samples(reason)
             batches = f"{sampler.schedule.steps:,} uniform samples of training's size"
         whole = f"`eval_num_neighbors={WHOLE_GRAPH!r}` takes the whole graph"
-        return Choice(sampler, f"{stage} {batches}, since {reason}. {whole}.")
+        return EvaluationChoice(sampler, f"{stage} {batches}, since {reason}. {whole}.")
 
     def would_mind_sums(self) -> bool:
         """Whether the whole graph would be wrong for a model that sums."""

@@ -26,7 +26,7 @@ from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.validation import as_mask, host_tensor
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import Pairs
-from lightning_scalegnn.sampling.own_edges import OwnEdges
+from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import column_of, derived, times_name
 from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
 from lightning_scalegnn.sampling.times import check_pair_times, check_times, seed_times
@@ -239,5 +239,5 @@ def pair_inputs(
     if name is None:
         raise ValueError(f"With `time_attr`, the {split} pairs need times. Give them an `edge_label_time`.")
     check_pair_times(graph, shape.time_attr, pairs.graph, name)
-    own_edges = OwnEdges.of(graph, edge_type, shape.time_attr) if hides_own_edges else None
+    own_edges = OwnEdgeTypes.of(graph, edge_type, shape.time_attr) if hides_own_edges else None
     return PairInputs(graph, edge_type, pairs, name, own_edges)

@@ -11,7 +11,7 @@ from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
 from scalegnn_kernels.neighbours import barring
 
 
-class OwnEdges(NamedTuple):
+class OwnEdgeTypes(NamedTuple):
     """The edge types in which a pair's own edge may be: as it is, and reversed.
 
     It is any edge between the pair's ends that has the pair's time, or has none. An earlier one is history.
@@ -21,7 +21,7 @@ class OwnEdges(NamedTuple):
     backward: tuple[EdgeKey, ...]
 
     @classmethod
-    def of(cls, graph: AnyGraph, edge_type: EdgeKey, time_attr: str) -> "OwnEdges":
+    def of(cls, graph: AnyGraph, edge_type: EdgeKey, time_attr: str) -> "OwnEdgeTypes":
         """Without times, an edge of another type is the same event only if that whole type is the reverse."""
         backward = []
         for other in leading_back(graph, edge_type):

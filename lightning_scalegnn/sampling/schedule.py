@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_scalegnn.graph import NodeKey
-from lightning_scalegnn.sampling.subset import Draw, Members, Others, Population, Subset
+from lightning_scalegnn.sampling.subset import Complement, Draw, Members, Population, Subset
 from scalegnn_kernels import mix
 
 
@@ -18,7 +18,7 @@ class Split:
     """
 
     def __init__(self, slots: np.ndarray, node_type: NodeKey, counts: Mapping[NodeKey, int]) -> None:
-        self.node_type, self.inside, self.outside = node_type, Members(slots), Others(slots, counts[node_type])
+        self.node_type, self.inside, self.outside = node_type, Members(slots), Complement(slots, counts[node_type])
         self.pools = {key: self.outside if key == node_type else Population(count) for key, count in counts.items()}
 
     def subsets(self, inside: Draw, others: Mapping[NodeKey, Draw]) -> dict[NodeKey, Subset | None]:

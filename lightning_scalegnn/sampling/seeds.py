@@ -13,7 +13,7 @@ from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, NodeKey, en
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.sampling.links import PAIRS, Pairs, repeated
 from lightning_scalegnn.sampling.local_batch import Extra, Extras
-from lightning_scalegnn.sampling.own_edges import OwnEdges
+from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import Relation, derived, times_name, times_of
 from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels.neighbours.barring import Barred
@@ -98,7 +98,7 @@ class PairInputs:
     edge_type: EdgeKey
     pairs: Pairs
     time_name: str | None
-    own_edges: OwnEdges | None = None
+    own_edges: OwnEdgeTypes | None = None
 
     def __len__(self) -> int:
         return self.pairs.graph.num_edges

@@ -39,7 +39,7 @@ class Members(Population):
         return self.table.searchsorted(slots)
 
 
-class Others(Population):
+class Complement(Population):
     """The slots that an ascending list leaves out."""
 
     def __init__(self, members: np.ndarray, num_nodes: int) -> None:

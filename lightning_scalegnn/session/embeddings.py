@@ -20,7 +20,7 @@ from lightning_scalegnn.embedding.checkpoint import read_whole
 from lightning_scalegnn.embedding.optimizer import empty_rows, fill, shard_state
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.embedding.stored import StoredRows
-from lightning_scalegnn.embedding.table import CurrentBatch, Table
+from lightning_scalegnn.embedding.table import CurrentBatch, EmbeddingTable
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Offloader, Paged
 from lightning_scalegnn.session import table_choice
@@ -55,7 +55,7 @@ class Tables:
     def __reduce__(self) -> tuple[object, ...]:
         return Tables, (self.is_enabled,)
 
-    def __iter__(self) -> Iterator[Table]:
+    def __iter__(self) -> Iterator[EmbeddingTable]:
         return (weight.table for weight in self._weights)
 
     def __bool__(self) -> bool:
@@ -200,7 +200,9 @@ class Tables:
             local.copy_(weight.table.local.detach())
         elif not is_blank:
             split.scatter(weight, rows, local)
-        sharded = identity.make_sharded(weight, Table(name, nn.Parameter(local, weight.requires_grad), rows, batch))
+        sharded = identity.make_sharded(
+            weight, EmbeddingTable(name, nn.Parameter(local, weight.requires_grad), rows, batch)
+        )
         self._weights.append(sharded)
         if is_blank:
             self._blank.append(sharded)

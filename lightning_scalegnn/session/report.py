@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_scalegnn.batch.tensors import MIN_LENGTH
 from lightning_scalegnn.comm import Grid, GridShape, Tier
-from lightning_scalegnn.embedding.table import Table
+from lightning_scalegnn.embedding.table import EmbeddingTable
 from lightning_scalegnn.graph import TypedGraph
 from lightning_scalegnn.layers import catalogue
 from lightning_scalegnn.layers.adapt import layers_of
@@ -64,7 +64,7 @@ class Report:
                 where = f"the most used {share:.0%} of {name}, and streams the rest from" if share else f"{name} in"
                 self._say(f"ScaleGNN: a device has too little room. It keeps {where} the host's memory.")
 
-    def tables(self, tables: Iterable[Table]) -> None:
+    def tables(self, tables: Iterable[EmbeddingTable]) -> None:
         for table in tables:
             where = "" if table.rows.grid.offloader is None else ", in slow memory"
             self._say(

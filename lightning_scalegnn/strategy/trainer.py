@@ -43,7 +43,7 @@ from lightning_scalegnn.strategy import (
     users_loaders,
 )
 from lightning_scalegnn.strategy.launch import descriptors, environments, launchers, rendezvous
-from lightning_scalegnn.strategy.launch.faults import MpiWatch, Watch
+from lightning_scalegnn.strategy.launch.faults import FaultWatch, MpiWatch
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.utils.randomness import RandomStream
@@ -109,7 +109,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         self._pool: GridPool | None = None
         self._run: Run | None = None
         self._resumed: dict[str, Any] | None = None
-        self._watch: Watch | None = None
+        self._watch: FaultWatch | None = None
         self._restarts = Restarts()
         self._averaged = self._skipped = self._is_cut_off = False
         self._returns_predictions = False  # from a forked or spawned rank
@@ -167,7 +167,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @contextmanager
     def _connected(self, parent: int | None) -> Iterator[None]:
         """The launcher runs each of the Trainer's calls inside this, on every rank."""
-        watch = self._watch = (MpiWatch if self._backend == "mpi" else Watch)(parent)
+        watch = self._watch = (MpiWatch if self._backend == "mpi" else FaultWatch)(parent)
         try:
             super().setup_environment()
             self.set_world_ranks()

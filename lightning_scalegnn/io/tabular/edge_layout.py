@@ -6,11 +6,11 @@ from typing import NoReturn
 from lightning_scalegnn.io.tabular.batch import listed
 from lightning_scalegnn.io.tabular.ends import names_an_end, pair_of
 from lightning_scalegnn.io.tabular.ids import IdIndex
-from lightning_scalegnn.io.tabular.layout import Head, Layout, Row, folded, is_number, plain_layout, usual_width
+from lightning_scalegnn.io.tabular.layout import Head, Row, TextLayout, folded, is_number, plain_layout, usual_width
 from lightning_scalegnn.io.tabular.records import BLANKS
 
 
-def find(head: Head, has_header: bool | None, names: list[str], ends: tuple[IdIndex, IdIndex]) -> Layout:
+def find(head: Head, has_header: bool | None, names: list[str], ends: tuple[IdIndex, IdIndex]) -> TextLayout:
     """`names` are those that the header may have, beside the usual ones."""
     if not all(ids.has_table for ids in ends):
         return _of_edge_list(head, has_header, names)
@@ -24,7 +24,7 @@ def find(head: Head, has_header: bool | None, names: list[str], ends: tuple[IdIn
     return _among_ids(head, max(head.rows, key=fit), has_header, names, ids)
 
 
-def _of_edge_list(head: Head, has_header: bool | None, names: list[str]) -> Layout:
+def _of_edge_list(head: Head, has_header: bool | None, names: list[str]) -> TextLayout:
     """Where no table lists the nodes, the rows below one show what ids look like."""
     numbers = {mark: sum(all(map(is_number, [*row.cells, ""][:2])) for row in rows) for mark, rows in head.rows.items()}
     separator = max([plain_layout(head, has_header=False).separator, *numbers], key=numbers.__getitem__)
@@ -54,7 +54,7 @@ def _is_id(cells: list[str], end: int, below: list[list[str]]) -> bool | None:
     return False if column and are_numbered else None
 
 
-def _among_ids(head: Head, separator: str, has_header: bool | None, names: list[str], ids: set[str]) -> Layout:
+def _among_ids(head: Head, separator: str, has_header: bool | None, names: list[str], ids: set[str]) -> TextLayout:
     rows, width = head.rows[separator], usual_width(head.rows[separator])
 
     def is_edge(row: Row) -> bool:
@@ -71,20 +71,20 @@ def _among_ids(head: Head, separator: str, has_header: bool | None, names: list[
 
     first, edge = next(filter(is_row, rows), None), next(filter(is_edge, rows), None)
     if has_header is False:
-        return Layout(separator, None, first)
+        return TextLayout(separator, None, first)
     above = [row for row in rows if edge is None or row.start < edge.start]
     for row in above:
         if not row.is_comment and _is_named(row, names) and (len(row.cells) == width or separator != BLANKS):
             return head.below(separator, row)
     for row in (row.uncommented() for row in reversed(above) if row.is_comment and first is edge):
         if len(row.cells) == width and _is_named(row, names):
-            return Layout(separator, row, first)
+            return TextLayout(separator, row, first)
     if first is None:  # Nothing here is an edge, so any prose is to be refused.
-        return Layout(separator, None, next((row for row in rows if not row.is_comment), None))
+        return TextLayout(separator, None, next((row for row in rows if not row.is_comment), None))
     is_pandas_index = first.cells[0] == "" and width > 2 and (ids.isdisjoint(first.cells) or rows[-1].cells[0] != "")
     if (is_header := has_header or is_pandas_index or _is_header(first, rows, ids, names)) is None:
         _refuse_as_unclear(head, first)
-    return head.below(separator, first) if is_header else Layout(separator, None, first)
+    return head.below(separator, first) if is_header else TextLayout(separator, None, first)
 
 
 def _refuse_as_unclear(head: Head, row: Row) -> NoReturn:

@@ -16,7 +16,7 @@ from lightning_scalegnn.io.tabular.cells import MISSING, Numbers, matches
 from lightning_scalegnn.io.tabular.ends import are_of_two_types, find_ends
 from lightning_scalegnn.io.tabular.ids import IdIndex, id_text, names_of_ids
 from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
-from lightning_scalegnn.io.tabular.table import Table
+from lightning_scalegnn.io.tabular.table import InputTable
 from lightning_scalegnn.io.tabular.time_units import TimeUnits
 from lightning_scalegnn.io.tabular.times import Times
 
@@ -34,7 +34,7 @@ class EdgeTable:
     ) -> None:
         self._options, self._ids, self._split = options, ends, split
         self._has_header = True  # as a first file in Parquet has
-        self.table = table = Table("edges", entries, options, scratch, self._layout)
+        self.table = table = InputTable("edges", entries, options, scratch, self._layout)
         self._numbers = Numbers(options.decimal, table.first.separator)
         self._values = {name: columns for name, columns in self._value_columns().items() if columns}
         self.time, self._time_name = table.find(options.time_column), "edge_label_time" if split else "edge_time"
@@ -67,7 +67,7 @@ class EdgeTable:
             return {"edge_label": self.table.flagged("pair_label_column") or self.table.find("label")}
         return {name: self.table.flagged(_OPTIONS[name]) for name in ("edge_attr", "edge_weight")}
 
-    def _layout(self, head: layout.Head, names: list[str] | None) -> layout.Layout:
+    def _layout(self, head: layout.Head, names: list[str] | None) -> layout.TextLayout:
         options, has_header = self._options, self._options.edges_header
         given = [options.source_column, options.target_column, options.weight_column, options.time_column]
         given += [

@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Layout:
+class TextLayout:
     """The header, if there is one, and the first row of data, if there is one."""
 
     separator: str
@@ -63,8 +63,10 @@ class Head:
     def line(self, row: Row) -> int:
         return 1 + self.text.count("\n", 0, row.start)
 
-    def below(self, separator: str, header: Row) -> Layout:
-        return Layout(separator, header, next((row for row in self.rows[separator] if row.start > header.start), None))
+    def below(self, separator: str, header: Row) -> TextLayout:
+        return TextLayout(
+            separator, header, next((row for row in self.rows[separator] if row.start > header.start), None)
+        )
 
 
 def _sample(text: str, start: int, separator: str) -> list[Row]:
@@ -94,7 +96,7 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def find_header(head: Head, names: set[str]) -> Layout | None:
+def find_header(head: Head, names: set[str]) -> TextLayout | None:
     """The layout under a row that has most of these names. It prefers a row that is as wide as the next."""
     ranked, known = [], set(folded(list(names))) - {""}
 
@@ -120,7 +122,7 @@ def _is_inside_table(row: Row, rows: list[Row], separator: str) -> bool:
     return full > (width == 2 or separator == BLANKS)
 
 
-def plain_layout(head: Head, has_header: bool, width: int | None = None) -> Layout:
+def plain_layout(head: Head, has_header: bool, width: int | None = None) -> TextLayout:
     """The layout of a file of which no name is known, and so in which no title can be told from a row."""
 
     def fit(separator: str) -> tuple[bool, bool]:
@@ -132,7 +134,7 @@ def plain_layout(head: Head, has_header: bool, width: int | None = None) -> Layo
     rows = head.rows[separator]
     usual = width or usual_width(rows)
     first = next((row for row in rows if not row.is_comment or len(row.cells) == usual), None)
-    return head.below(separator, first) if has_header and first else Layout(separator, None, first)
+    return head.below(separator, first) if has_header and first else TextLayout(separator, None, first)
 
 
 def usual_width(rows: list[Row]) -> int:

@@ -19,7 +19,7 @@ from lightning_scalegnn.io.tabular.ids import IdIndex, id_text, names_of_ids
 from lightning_scalegnn.io.tabular.labels import Labels, split_masks
 from lightning_scalegnn.io.tabular.lists import id_lists
 from lightning_scalegnn.io.tabular.options import TableOptions
-from lightning_scalegnn.io.tabular.table import Table
+from lightning_scalegnn.io.tabular.table import InputTable
 from lightning_scalegnn.io.tabular.time_units import TimeUnits
 from lightning_scalegnn.io.tabular.times import Times
 
@@ -30,7 +30,7 @@ class NodeTable:
     def __init__(self, entries: list[str], options: TableOptions, scratch: Path, node_type: str | None) -> None:
         self._options, self._id_names = options, [options.id_column] if options.id_column else ["id"]
         self._id_names += [] if options.id_column else names_of_ids(node_type)
-        self._table = table = Table("nodes", entries, options, scratch, self._layout)
+        self._table = table = InputTable("nodes", entries, options, scratch, self._layout)
         named = next((name for name in self._id_names if table.find(name)), "id")
         [self._id] = table.flagged("id_column", "1" if table.first.header is None else named)
         is_pandas = table.names == [str(column) for column in range(len(table.names))]
@@ -81,7 +81,7 @@ class NodeTable:
             raise ValueError(f"{self._table.first.top}: {name!r} means something else in a batch. Rename the column.")
         return f"slot_{name}" if name.isdecimal() else name, column
 
-    def _layout(self, head: layout.Head, names: list[str] | None) -> layout.Layout:
+    def _layout(self, head: layout.Head, names: list[str] | None) -> layout.TextLayout:
         if self._options.nodes_header is False or names:
             found = layout.find_header(head, set(names)) if names and self._options.nodes_header is not False else None
             return found or layout.plain_layout(head, has_header=False, width=len(names) if names else None)

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from lightning_scalegnn.io.tabular.batch import Batch, listed
 from lightning_scalegnn.io.tabular.files import find_files, is_parquet
-from lightning_scalegnn.io.tabular.layout import Head, Layout, folded, is_position
+from lightning_scalegnn.io.tabular.layout import Head, TextLayout, folded, is_position
 from lightning_scalegnn.io.tabular.options import TableOptions, flag_of
 from lightning_scalegnn.io.tabular.parquet import ParquetFile
 from lightning_scalegnn.io.tabular.text import TextFile
 
 File = TextFile | ParquetFile
-FindLayout = Callable[[Head, list[str] | None], Layout]  # from a file's start and the first file's names
+FindLayout = Callable[[Head, list[str] | None], TextLayout]  # from a file's start and the first file's names
 
 
-class Table:
+class InputTable:
     """Of "nodes" or "edges". Columns are known by their position in the first file, and others match it by name."""
 
     def __init__(self, role: str, entries: list[str], options: TableOptions, scratch: Path, find: FindLayout) -> None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from lightning_scalegnn.io.tabular.batch import Batch, shown
 from lightning_scalegnn.io.tabular.files import MAX_LINE, text_chunks
-from lightning_scalegnn.io.tabular.layout import HEAD_SIZE, Head, Layout
+from lightning_scalegnn.io.tabular.layout import HEAD_SIZE, Head, TextLayout
 from lightning_scalegnn.io.tabular.records import COLONS, cells_of, marked, parse, row_end, whole_rows
 
 MAX_FIELD = 2**20
@@ -28,7 +28,7 @@ class TextFile:
 
     num_rows = None
 
-    def __init__(self, head: Head, layout: Layout, encoding: str | None) -> None:
+    def __init__(self, head: Head, layout: TextLayout, encoding: str | None) -> None:
         self.path, self.encoding, self.separator = head.path, encoding, layout.separator
         header, first = layout.header, layout.first
         self.header = header.cells.copy() if header else None

@@ -10,7 +10,7 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.ops.block import Side
 from lightning_scalegnn.ops.exchange import Exchange, finish
-from lightning_scalegnn.ops.tiled.tiling import Chunk, Piece, Tiling
+from lightning_scalegnn.ops.tiled.tiling import Piece, TargetChunk, Tiling
 from lightning_scalegnn.paging import Paged, backing
 from lightning_scalegnn.paging.offloader import Rows
 
@@ -35,20 +35,20 @@ class TiledRows:
     def spread(self, side: Side, rows: Tensor) -> Tensor:
         return finish(self._exchange(side).spread(rows)).to(self.values.dtype)
 
-    def of_targets(self, chunk: Chunk) -> Tensor:
+    def of_targets(self, chunk: TargetChunk) -> Tensor:
         return self.spread(chunk.side, self.fetch(chunk.own))
 
-    def sums_for(self, part: Chunk | Piece) -> Tensor:
+    def sums_for(self, part: TargetChunk | Piece) -> Tensor:
         """Where to add up this rank's columns for `part`: in place if that can be, and else from zero."""
         dtype, own = sum_dtype(self.values.dtype), self._last if part.own is None else part.own
         is_mapped = self._is_alone and self.values.device == self._offloader.device
         if is_mapped and isinstance(own, slice) and dtype == self.values.dtype:
             self._last = own
-            return self.values[own].zero_() if isinstance(part, Chunk) else self.values[own]
+            return self.values[own].zero_() if isinstance(part, TargetChunk) else self.values[own]
         self._last = None
         return kernels.empty((sum(part.side.counts), self._widths[self._z.rank]), dtype, self._offloader.device).zero_()
 
-    def write(self, chunk: Chunk, columns: Tensor, is_summed: bool = False) -> None:
+    def write(self, chunk: TargetChunk, columns: Tensor, is_summed: bool = False) -> None:
         """`is_summed`: the ranks along the chunk's side have added up their columns already."""
         if self._last is not None:
             return self._offloader.release(self.values)

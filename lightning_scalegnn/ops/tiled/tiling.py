@@ -65,7 +65,7 @@ class Piece(NamedTuple):
     tiles: list[Tile]
 
 
-class Chunk(NamedTuple):
+class TargetChunk(NamedTuple):
     own: Rows  # this rank's targets
     side: Side
     pieces: list[Piece]
@@ -119,7 +119,7 @@ class Tiling:
         copies = 1 + 1.5 * side.axis.size * (side.axis.size > 1) + (self.grid.z.size > 1)
         return max(1, int(share * self.offloader.budget / (copies * self.row_bytes)))
 
-    def _chunk(self, block: Block, rows: Tensor, arriving: list[Delivery]) -> Chunk:
+    def _chunk(self, block: Block, rows: Tensor, arriving: list[Delivery]) -> TargetChunk:
         targets, k = block.targets, self.grid.z.rank
         runs, parts = [0, *accumulate(targets.counts)], list(accumulate(targets.fibre, initial=targets.start))
         run_starts, part_starts = (torch.searchsorted(rows, rows.new_tensor(bounds)) for bounds in (runs, parts))
@@ -127,7 +127,7 @@ class Tiling:
         pieces = [self._piece(delivery) for delivery in arriving]
         for number, tile in self._tiles(block.matrix, rows, [delivery.columns for delivery in arriving]):
             pieces[number].tiles.append(tile)
-        return Chunk(self._rows(rows[part_starts[k] : part_starts[k + 1]] - parts[k]), side, pieces)
+        return TargetChunk(self._rows(rows[part_starts[k] : part_starts[k + 1]] - parts[k]), side, pieces)
 
     def _piece(self, delivery: Delivery) -> Piece:
         own, side, _ = delivery

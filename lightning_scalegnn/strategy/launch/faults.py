@@ -36,7 +36,7 @@ _TEARDOWN_SECONDS = 20.0  # for a failed rank to get its weights back from a dev
 _runs = itertools.count()
 
 
-class Watch:
+class FaultWatch:
     """Lasts for one `fit`, `validate`, `test` or `predict`.
 
     Args:
@@ -181,7 +181,7 @@ class Watch:
                 return
 
 
-class MpiWatch(Watch):
+class MpiWatch(FaultWatch):
     """MPI's launcher ends a job that loses a rank, and an abort ends it from any rank."""
 
     def connect(self) -> None:

@@ -18,7 +18,7 @@ from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm import Grid, GridShape
 from lightning_scalegnn.embedding.optimizer import empty_rows, fill
 from lightning_scalegnn.embedding.rows import TableLayout
-from lightning_scalegnn.embedding.table import CurrentBatch, Table
+from lightning_scalegnn.embedding.table import CurrentBatch, EmbeddingTable
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph import slots_of
 from lightning_scalegnn.graph.typed import in_memory
@@ -93,7 +93,7 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
     if setting.tables:
         rows, weight = TableLayout(everyone, program.shape[0]), net.emb.weight
         local = nn.Parameter(fill(empty_rows(rows, weight.shape[1:], weight.dtype), rows, weight))
-        table = Table("emb", local, rows, lambda: CurrentBatch(grid, batch.node_layouts))
+        table = EmbeddingTable("emb", local, rows, lambda: CurrentBatch(grid, batch.node_layouts))
         net.emb._parameters["weight"] = TableWeight(table)
     torch.default_generator.manual_seed(1)
     grid.run.random.start_batch((0, 0))

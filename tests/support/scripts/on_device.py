@@ -33,7 +33,7 @@ import lightning as L
 import torch
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
-from lightning_scalegnn.strategy.launch.faults import Watch
+from lightning_scalegnn.strategy.launch.faults import FaultWatch
 from support import graphs
 from support.training import QUIET, Classifier
 
@@ -52,7 +52,7 @@ class Module(Classifier):
 
 
 if options.no_abort:
-    Watch._abort = lambda *_: None
+    FaultWatch._abort = lambda *_: None
 devices = [torch.device("cuda", 0)] * 2 if options.cuda else None
 trainer = L.Trainer(
     **QUIET | {"accelerator": "cuda" if options.cuda else simulated_device.SimulatedAccelerator()},
