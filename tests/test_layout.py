@@ -29,6 +29,13 @@ def test_imports_point_down_the_documented_list():
     assert upwards == []
 
 
+def test_a_session_imports_no_lightning():
+    used = {name for path in (PACKAGE / "session").rglob("*.py") for name in imports(path)}
+    assert "torch.nn" in used
+    assert not {name.partition(".")[0] for name in used} & {"lightning", "lightning_fabric", "pytorch_lightning"}
+    assert not [name for name in used if name.startswith("lightning_scalegnn.loaders.datamodule")]
+
+
 def test_no_test_imports_another():
     found = [(path, name) for path in (ROOT / "tests").rglob("*.py") for name in imports(path) if "test_" in name]
     assert found == []

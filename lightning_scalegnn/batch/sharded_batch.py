@@ -26,7 +26,7 @@ class ShardedBatch:
     """Its global sizes take one small collective. That is part of `data`, unless `set_counts` has come first."""
 
     def __init__(self, local: LocalBatch, grid: Grid, dtype: Dtype = None) -> None:
-        self._local, self._grid, self._dtype = local, grid, dtype
+        self._local, self.grid, self._dtype = local, grid, dtype
         self._nodes = {
             node_type: NodeAttributes(nodes, NodeLayout(nodes, grid, local.rescale, local.seeds), local.seeds, dtype)
             for node_type, nodes in local.nodes.items()
@@ -96,9 +96,9 @@ class ShardedBatch:
             return self._edges[key].ids(name, local.edges[key].own_edge_ids)
         if over is None or not isinstance(value, Tensor) or value.layout != torch.strided:
             return nodes.copy_of(value)
-        counts = even_counts(value.size(dim), self._grid.replica.size)
+        counts = even_counts(value.size(dim), self.grid.replica.size)
         rows = self.node_layouts[0].block_distributed(value.size(dim), like_nodes=False)
-        out = ShardedTensor(nodes.cast(value.split(counts, dim)[self._grid.replica.rank].clone()), rows, dim)
+        out = ShardedTensor(nodes.cast(value.split(counts, dim)[self.grid.replica.rank].clone()), rows, dim)
         for row, bound in enumerate(below if len(below) > 1 else ()):
             out.current_cache().put(BELOW, bound, row)
         if below:
@@ -141,7 +141,7 @@ class ShardedBatch:
         return [*self._nodes.values(), *self._edges.values(), *self._matrices.values(), *self._pairs.values()]
 
     def _gathered(self, counts: Sequence[int]) -> np.ndarray:
-        replica = self._grid.replica
+        replica = self.grid.replica
         return replica.all_gather_ints(counts) if counts else np.empty((replica.size, 0), np.int64)
 
 

@@ -87,6 +87,7 @@ class World:
         self.size, self.rank = (dist.get_world_size(), dist.get_rank()) if distributed else (1, 0)
         self.ledger = Ledger()
         self.run = RunContext()
+        self.memo = Memo()  # for what outlasts a run
         self.mailbox: Mailbox | None = None
         self.is_hierarchical = False  # whether groups that span hosts work in two levels
         # Not the default group: Lightning and users send on that one, in an order of their own.

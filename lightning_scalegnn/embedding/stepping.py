@@ -4,7 +4,7 @@ An optimizer holds the whole `TableWeight`, and its state is sharded tensors, so
 The rank's rows take their place only while code runs that is known to treat each element by itself.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,11 +36,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 @contextmanager
-def own_rows_stepped(optimizers: list[Optimizer], scaler: Any) -> Iterator[None]:
+def own_rows_stepped(optimizers: Sequence[Optimizer], scaler: Any) -> Iterator[None]:
     """For the length of a run. It serves any elementwise optimizer's `step`, such as one inside a wrapper.
 
     Args:
-        optimizers: The Trainer's.
+        optimizers: The run's.
         scaler: The precision plugin's gradient scaler, or `None`.
     """
     steps = _Steps()

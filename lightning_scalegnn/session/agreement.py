@@ -5,17 +5,11 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from lightning.pytorch import Trainer
-
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.sampling import Sampler
 
 _PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
-_OF_TRAINER = (
-    "precision max_epochs max_steps accumulate_grad_batches gradient_clip_val check_val_every_n_epoch "
-    "val_check_interval num_sanity_val_steps limit_train_batches limit_val_batches limit_test_batches"
-)
 _GRAPH_ADVICE = " If the script draws any of it at random, such as a split, seed that; or give all ranks one store."
 
 
@@ -42,11 +36,6 @@ def versions() -> dict[str, str]:
         except PackageNotFoundError:  # It runs from a checkout.
             found[f"the version of {package}"] = "unknown"
     return found
-
-
-def trainer_options(trainer: Trainer) -> dict[str, object]:
-    options = {f"the Trainer's `{name}`": getattr(trainer, name, None) for name in _OF_TRAINER.split()}
-    return {**options, "the stage": trainer.state.fn}
 
 
 def require_same_samples(everyone: Group, sampler: Sampler) -> None:

@@ -107,7 +107,7 @@ class Batches:
             yield next_batch(PIECES_BEFORE_A_PASS if step == first else 1)
 
     @torch.inference_mode(False)
-    def upcoming(self) -> tuple[ShardedBatch, Grid] | None:
+    def upcoming(self) -> ShardedBatch | None:
         """The next training batch, if the thread has made it and its sizes have yet to travel. All ranks agree."""
         if self._feed is None or self._pool.replica(training=True).size == 1:
             return None
@@ -116,7 +116,7 @@ class Batches:
             if (prepared := feed.peek()) is None or prepared.sharded or prepared.local.is_whole:
                 return None
             feed.upcoming = prepared._replace(sharded=(batch := ShardedBatch(prepared.local, grid, self._dtype)))
-        return batch, grid
+        return batch
 
     @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:

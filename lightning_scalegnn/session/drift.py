@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Mapping
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding.optimizer import is_table
 from lightning_scalegnn.session.agreement import require_alike
+from lightning_scalegnn.session.options import Driver
 from lightning_scalegnn.tensor import ShardedTensor
 
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
@@ -22,36 +22,35 @@ _OF_PROCESS = re.compile(r"seed|(^|_)(rank|gpu|device|id|pid|port|time|timestamp
 _TOLERANCE = 1e-4
 
 
-def require_same_settings(everyone: Group, trainer: Trainer) -> None:
+def require_same_settings(everyone: Group, driver: Driver) -> None:
     """Collective. Every rank raises."""
     if everyone.size > 1:
-        require_alike(everyone, _settings(trainer), _SEARCH_ADVICE)
+        require_alike(everyone, _settings(driver), _SEARCH_ADVICE)
 
 
-def _settings(trainer: Trainer) -> dict[str, object]:
+def _settings(driver: Driver) -> dict[str, object]:
     settings: dict[str, object] = {}
-    for number, optimizer in enumerate(trainer.optimizers):
+    for number, optimizer in enumerate(driver.optimizers()):
         settings[f"the class of optimizer {number}"] = type(optimizer).__name__
         for index, group in enumerate(optimizer.param_groups):
             owner = f"group {index} of optimizer {number}"
             settings |= {f"the number of parameters in {owner}": len(group["params"])}
             settings |= _plain({name: group.get(name) for name in optimizer.defaults}, owner)  # not a user's labels
-    for number, config in enumerate(trainer.lr_scheduler_configs):
-        settings[f"the class of scheduler {number}"] = type(config.scheduler).__name__
-        arguments = inspect.signature(type(config.scheduler)).parameters
-        settings |= _plain({name: vars(config.scheduler).get(name) for name in arguments}, f"scheduler {number}")
+    for number, scheduler in enumerate(driver.schedulers()):
+        settings[f"the class of scheduler {number}"] = type(scheduler).__name__
+        arguments = inspect.signature(type(scheduler)).parameters
+        settings |= _plain({name: vars(scheduler).get(name) for name in arguments}, f"scheduler {number}")
     return settings
 
 
-def require_same_hyperparameters(everyone: Group, trainer: Trainer) -> None:
+def require_same_hyperparameters(everyone: Group, module: nn.Module, hparams: Mapping[str, object]) -> None:
     """Collective. Ranks with other settings would each compute their rows of another model, with equal weights.
 
     Names, paths and seeds in `hparams` may differ on purpose, so only its other numbers are compared.
     """
     if everyone.size == 1:
         return
-    module = trainer.lightning_module
-    numbers = {f"`hparams.{name}`": value for name, value in module.hparams.items() if _is_setting(name, value)}
+    numbers = {f"`hparams.{name}`": value for name, value in hparams.items() if _is_setting(name, value)}
     require_alike(everyone, numbers, _SEARCH_ADVICE + _IGNORE_ADVICE)
     settings = _layer_settings(module)
     if not everyone.agree(repr(settings)):  # Gathering them all would be slow on many ranks.
@@ -88,16 +87,16 @@ def _plain(values: Mapping[str, object], owner: str) -> dict[str, object]:
 
 
 @torch.no_grad()
-def require_same_weights(everyone: Group, trainer: Trainer) -> None:
+def require_same_weights(everyone: Group, module: nn.Module, driver: Driver, epoch: int) -> None:
     """Collective. It compares the sum and the norm of each trained parameter that all ranks hold."""
     if everyone.size == 1:
         return
-    trained = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+    trained = [p for optimizer in driver.optimizers() for group in optimizer.param_groups for p in group["params"]]
     weights = [
         p for p in trained if p.requires_grad and not (is_lazy(p) or is_table(p) or isinstance(p, ShardedTensor))
     ]
     # No other rank has a table's rows to compare, so the settings stand in for them, as a last row.
-    settings = zlib.crc32(repr(_settings(trainer)).encode()) if any(map(is_table, trained)) else 0
+    settings = zlib.crc32(repr(_settings(driver)).encode()) if any(map(is_table, trained)) else 0
     own = torch.tensor([[settings, 0]], dtype=torch.float64, device="cpu")
     if weights:
         sums = torch.stack([_checksums(weight).to(weights[0].device) for weight in weights])
@@ -106,13 +105,13 @@ def require_same_weights(everyone: Group, trainer: Trainer) -> None:
     tolerances = torch.tensor([*(max(_TOLERANCE, torch.finfo(w.dtype).eps) for w in weights), 0], device="cpu")
     differs = (highest + negated_lowest).amax(1) > tolerances * highest[:, 1].abs()
     if differs.any():
-        require_same_settings(everyone, trainer)
+        require_same_settings(everyone, driver)
     if differing := differs[:-1].nonzero()[:, 0].tolist():
-        names = {id(p): f"`{name}`" for name, p in trainer.lightning_module.named_parameters()}
+        names = {id(p): f"`{name}`" for name, p in module.named_parameters()}
         name, (total, norm) = names.get(id(weights[differing[0]]), "a parameter"), own[differing[0]].tolist()
         require_alike(
             everyone,
-            {f"{name} after epoch {trainer.current_epoch}": f"of sum {total:.9g} and norm {norm:.9g}"},
+            {f"{name} after epoch {epoch}": f"of sum {total:.9g} and norm {norm:.9g}"},
             f" {len(differing)} of the {len(weights)} trained parameters differ. Look for code that changes weights or "
             "gradients by `global_rank`, by a replica's own batch, or by random numbers without a seed.",
         )

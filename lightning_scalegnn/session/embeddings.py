@@ -4,12 +4,11 @@ The user's parameter itself becomes the sharded weight, so every list, optimizer
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,6 +24,7 @@ from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.paging import Offloader, Paged
 from lightning_scalegnn.session import table_choice
 from lightning_scalegnn.session.generators import Generators
+from lightning_scalegnn.session.options import Driver
 from lightning_scalegnn.session.table_choice import LARGE, exists_only_in_shards
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.randomness import RandomStream
@@ -86,11 +86,17 @@ class Tables:
                 state[name] = parameter.detach()
         return read_whole(state)
 
-    def shard(self, trainer: Trainer, world: World, offloader: Offloader | None, batch: _Batch) -> None:
+    def shard(
+        self, module: nn.Module, driver: Driver, world: World, offloader: Offloader | None, batch: _Batch
+    ) -> None:
         """Shard the tables that exist in no other form. The others wait for `shard_waiting`. Collective."""
-        self._module, self._weights, self._waiting, self._blank = trainer.lightning_module, [], [], []
-        self._is_running, self._hands_over = True, False
-        chosen = table_choice.candidates(trainer, self.is_enabled, self._restored)
+        self._module = module
+        self._weights = []
+        self._waiting = []
+        self._blank = []
+        self._is_running = True
+        self._hands_over = False
+        chosen = table_choice.candidates(module, driver, self.is_enabled, self._restored)
         shapes = [(name, tuple(weight.shape), exists_only_in_shards(weight)) for name, weight in chosen]
         if not world.everyone.agree(repr(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
@@ -139,7 +145,7 @@ class Tables:
         weights = [*self._weights, *(planned.weight for planned in self._waiting)]
         return _shown(self._module, {id(weight): None for weight in weights})
 
-    def shard_waiting(self, optimizers: list[Optimizer]) -> None:
+    def shard_waiting(self, optimizers: Sequence[Optimizer]) -> None:
         """Collective."""
         waiting, self._waiting = self._waiting, []
         for planned in waiting:
@@ -183,8 +189,8 @@ class Tables:
 
     def update_views(self) -> None:
         """Collective. It also frees the copies that a step made of a table which no optimizer has."""
-        for table in self:
-            table.update_views()
+        for weight in self._weights:
+            weight.table.update_views()
 
     def _split(self, planned: _Planned) -> TableWeight:
         name, weight, rows, batch = planned

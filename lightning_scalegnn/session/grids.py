@@ -28,8 +28,8 @@ _RESIDENT = "SCALEGNN_RESIDENT"
 class GridOptions:
     """The user's `grid` and `data_parallel`."""
 
-    axes: tuple[int, int, int] | None
-    replicas: int | None
+    axes: tuple[int, int, int] | None = None
+    replicas: int | None = None
 
     @classmethod
     def parse(cls, grid: str | Sequence[int], data_parallel: int | None) -> "GridOptions":
@@ -114,7 +114,11 @@ def _is_in_memory(folder: str) -> bool:
 
 
 class GridPool:
-    """Grids are made when the first batch tells the planner its size, which is collective."""
+    """A world's grids. One is made when the first batch tells the planner its size, which is collective.
+
+    Attributes:
+        is_cut_off: Whether a fault has closed the world's groups.
+    """
 
     def __init__(self, world: World, options: GridOptions, budget: Budget) -> None:
         # Chunks are cut alike on all ranks, so the smallest budget holds.
@@ -132,6 +136,12 @@ class GridPool:
         self.offloader: Offloader | None = None
         self.residence: Residence | None = None
         self.current: dict[bool, CurrentBatch] = {}  # by whether it is for training
+        self.is_cut_off = False
+
+    @classmethod
+    def of(cls, world: World, options: GridOptions, budget: Budget) -> "GridPool":
+        """Collective the first time. Later runs on this world share its groups, and what it has measured."""
+        return world.memo.get((cls, options, budget), lambda: cls(world, options, budget))
 
     def replica(self, training: bool) -> Group:
         """The ranks that share this rank's batch."""
@@ -139,7 +149,9 @@ class GridPool:
 
     def across_replicas(self, training: bool) -> Group:
         """One rank for each batch of the current step."""
-        return self._data if training else Group("data", ledger=self.world.ledger)
+        if training and not self.is_cut_off:
+            return self._data
+        return Group("data", ledger=self.world.ledger)
 
     def current_batch(self, training: bool) -> CurrentBatch:
         return self.current.get(training) or CurrentBatch(self.flat_grid(training))

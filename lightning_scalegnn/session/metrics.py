@@ -1,24 +1,20 @@
-"""Makes torchmetrics and `self.log` count each node once.
+"""Makes torchmetrics count each node once.
 
 A metric updates on sharded tensors through the rules, so its state is the same on all ranks of a replica. Only
 states from different replicas are left to combine.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
 
-import torch
 import torchmetrics.metric
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.session.batches import made_whole
-from lightning_scalegnn.utils.callsite import frames
 from lightning_scalegnn.utils.patching import replaced
 
 _gather_from_world = torchmetrics.metric.gather_all_tensors
@@ -29,15 +25,14 @@ class _Latest:
     """torchmetrics looks its gather up globally, also for metrics that no module owns and after the run."""
 
     replicas: Callable[[bool | None], Group] | None = None  # given whether in training; `None` for the current stage
-    is_running: bool = False
+    is_suspended: bool = False  # while another strategy runs
 
 
 _LATEST = _Latest()
 
 
 def gather_by_stage(state: Tensor, group: object = None, training: bool | None = None) -> list[Tensor]:
-    under_another_strategy = not _LATEST.is_running and any(f.f_code.co_name == "_run_stage" for _, f in frames())
-    if _LATEST.replicas is None or under_another_strategy:
+    if _LATEST.replicas is None or _LATEST.is_suspended:
         return _gather_from_world(state, group)
     replicas = _LATEST.replicas(training)
     if replicas.size == 1:
@@ -60,12 +55,15 @@ def _gather_evaluation(state: Tensor, group: object = None) -> list[Tensor]:
 
 @contextmanager
 def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
-    """From now on torchmetrics combine only these ranks, except inside a later run of another strategy."""
-    _LATEST.replicas, _LATEST.is_running = replicas, True
-    try:
+    """From now on torchmetrics combine only these ranks, except `under_another_strategy`."""
+    _LATEST.replicas = replicas
+    with replaced(_LATEST, "is_suspended", False):
         yield
-    finally:
-        _LATEST.is_running = False
+
+
+def under_another_strategy() -> AbstractContextManager[None]:
+    """Around its run, in which torchmetrics gather from the world as they would without this package."""
+    return replaced(_LATEST, "is_suspended", True)
 
 
 @contextmanager
@@ -93,17 +91,6 @@ def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Ite
         yield
 
 
-@contextmanager
-def sync_dist_not_advised() -> Iterator[None]:
-    """Lightning advises `sync_dist=True` for each epoch value, which here covers all ranks without it."""
-    warnings.filterwarnings("ignore", r"It is recommended to use `self\.log\(.*sync_dist=True")
-    ours = warnings.filters[0]
-    try:
-        yield
-    finally:
-        warnings.filters = [entry for entry in warnings.filters if entry is not ours]
-
-
 def reduce(value: Tensor, replicas: Group, op: object) -> Tensor:
     """A mean is taken in floating point: Lightning's own truncates that of the batch sizes."""
     name = "sum" if op is None else str(getattr(op, "name", op)).lower()
@@ -113,27 +100,3 @@ def reduce(value: Tensor, replicas: Group, op: object) -> Tensor:
         return value
     out = replicas.all_reduce(made_whole(value).detach(), name if name in ("max", "min") else "sum")  # type: ignore[arg-type]
     return out / replicas.size if name in ("mean", "avg") else out
-
-
-def combine_epoch_logs(results: dict[str, Any], replicas: Group) -> None:
-    """What the training steps logged for the epoch covers every replica's batches, even without `sync_dist`.
-
-    Otherwise a scheduler or callback that watches such a value would act differently in each replica.
-    """
-    own = {
-        key: result
-        for key, result in results.items()
-        if result.is_tensor and result.meta.on_epoch and not result.has_reset
-        if not (result.meta.sync.should or result.meta.sync.rank_zero_only)
-        if result.meta.fx not in ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
-    }
-    states = {key: (r.value.item(), float(getattr(r, "cumulated_batch_size", 0))) for key, r in own.items()}
-    everyones = replicas.all_gather_object(states)
-    for key, result in own.items():
-        values, weights = zip(*(states[key] for states in everyones if key in states), strict=True)
-        combined = max(values) if result.meta.is_max_reduction else sum(values)
-        if result.meta.is_min_reduction:
-            combined = min(values)
-        result.value, result._computed = torch.full_like(result.value, combined), None
-        if result.meta.is_mean_reduction:
-            result.cumulated_batch_size = result.value.new_tensor(sum(weights))

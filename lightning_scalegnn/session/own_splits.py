@@ -5,9 +5,8 @@ in a loader's workers, where nothing can watch it, so it is looked for in the so
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
-from typing import Any
 
 from lightning_scalegnn.utils.callsite import Callsite, is_users
 from lightning_scalegnn.utils.source import function_at, last_name
@@ -18,11 +17,15 @@ _REPORTING = {"print", "debug", "info", "warn", "warning", "rank_zero_info"}
 _HOOKS = ("setup", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
 
 
-def find(loader: object, trainer: Any) -> Callsite | None:
-    """The first function that makes this loader's batches, and asks for both its rank and the number of ranks."""
+def find(loader: object, owners: Iterable[object]) -> Callsite | None:
+    """The first function that makes this loader's batches, and asks for both its rank and the number of ranks.
+
+    Args:
+        owners: The objects whose hooks may have made the loader.
+    """
     parts = [loader, *(getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
     functions = [member for part in parts for base in type(part).__mro__ for member in vars(base).values()]
-    for owner in (trainer.datamodule, trainer.lightning_module):
+    for owner in owners:
         functions += [getattr(type(owner), hook, None) for hook in _HOOKS]
         functions += [helper for hook in _HOOKS for helper in _methods_called(type(owner), hook)]
     for function in filter(_is_users_function, functions):

@@ -2,20 +2,16 @@
 
 import gc
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_scalegnn.embedding.stepping import is_elementwise, parameters_of
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph import node_sets
-from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
-from lightning_scalegnn.loaders.loader import Loader
-from lightning_scalegnn.sampling import WalkSampler
+from lightning_scalegnn.session.options import Driver
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils.memory import is_held_elsewhere, shares_memory
 
@@ -26,13 +22,14 @@ def exists_only_in_shards(weight: Tensor) -> bool:
     return isinstance(weight, TableWeight) or weight.is_meta
 
 
-def candidates(trainer: Trainer, is_enabled: bool, stored: Collection[int]) -> list[tuple[str, Tensor]]:
+def candidates(
+    module: nn.Module, driver: Driver, is_enabled: bool, stored: Collection[int]
+) -> list[tuple[str, Tensor]]:
     """The tables to shard, by name, unless their optimizer objects.
 
     Args:
         stored: The ids of the parameters whose values are in a sharded checkpoint.
     """
-    module, node_counts = trainer.lightning_module, _node_counts(trainer)
     layers = {name: m for name, m in module.named_modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     chosen: dict[int, tuple[str, Tensor]] = {}
     for name, layer in layers.items():
@@ -40,10 +37,10 @@ def candidates(trainer: Trainer, is_enabled: bool, stored: Collection[int]) -> l
         if weight is None or is_lazy(weight):
             continue
         must = exists_only_in_shards(weight)
-        if not (must or id(weight) in stored or len(weight) in node_counts or weight.nbytes > LARGE):
+        if not (must or id(weight) in stored or len(weight) in driver.node_counts or weight.nbytes > LARGE):
             continue
         tied = [other for other in layers.values() if other._parameters.get("weight") is weight]
-        obstacle = _obstacle(trainer, weight, tied) if is_enabled else "`shard_tables=False`"
+        obstacle = _obstacle(module, driver, weight, tied) if is_enabled else "`shard_tables=False`"
         if obstacle is None:
             chosen[id(weight)] = name, weight
         elif must:
@@ -53,7 +50,7 @@ def candidates(trainer: Trainer, is_enabled: bool, stored: Collection[int]) -> l
     return list(chosen.values())
 
 
-def optimizers_allow(name: str, weight: Tensor, optimizers: list[Optimizer]) -> bool:
+def optimizers_allow(name: str, weight: Tensor, optimizers: Sequence[Optimizer]) -> bool:
     """Any other optimizer is simplest served by the parameter that it was written for."""
     for optimizer in optimizers:
         if not is_elementwise(optimizer) and any(parameter is weight for parameter in parameters_of(optimizer)):
@@ -73,15 +70,16 @@ def views_allow(name: str, weight: Tensor, device: torch.device) -> bool:
     return False
 
 
-def _obstacle(trainer: Trainer, weight: Tensor, layers: list[nn.Embedding | nn.EmbeddingBag]) -> str | None:
+def _obstacle(
+    module: nn.Module, driver: Driver, weight: Tensor, layers: list[nn.Embedding | nn.EmbeddingBag]
+) -> str | None:
     if any(layer.max_norm is not None for layer in layers):
         return "`max_norm`"
     if any(layer.scale_grad_by_freq for layer in layers):
         return "`scale_grad_by_freq`"
-    callbacks = vars(trainer)["callbacks"]
-    if any("WeightAveraging" in base.__name__ for callback in callbacks for base in type(callback).__mro__):
+    if driver.averages_weights:
         return "a callback that averages weights"
-    if not exists_only_in_shards(weight) and (view := _view_in(trainer.lightning_module, weight)):
+    if not exists_only_in_shards(weight) and (view := _view_in(module, weight)):
         return f"`{view}`, which shares its memory"
     return None
 
@@ -100,21 +98,3 @@ def _view_in(module: nn.Module, weight: Tensor) -> str | None:
 def _report_whole(name: str, weight: Tensor, obstacle: str) -> None:
     if weight.nbytes > LARGE:
         warnings.warn(f"Every rank holds all of the table `{name}`, because of {obstacle}.", stacklevel=1)
-
-
-def _node_counts(trainer: Trainer) -> set[int]:
-    """The numbers of rows that mean "one for each node", as far as the Trainer's data tells before it is loaded."""
-    loops = trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop
-    counts = set()
-    sampler: object
-    for data in (vars(trainer).get("datamodule"), *(loop._data_source.instance for loop in loops)):
-        if isinstance(data, Loader):
-            graph, sampler = data.source.graph, data.source
-        elif isinstance(data, ScaleGNNDataModule):
-            graph, sampler = data._graph, data._walker
-        else:
-            continue
-        counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
-        if isinstance(sampler, WalkSampler):
-            counts.add(sampler.num_ids)
-    return counts - {0}

@@ -5,6 +5,7 @@ None is ever undone. All behave as before under other strategies.
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import lightning.fabric.plugins.environments as fabric
@@ -19,6 +20,7 @@ from torch import nn
 from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.loaders import following
+from lightning_scalegnn.session import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 
 
@@ -58,6 +60,20 @@ def patch_trainer_sizes(strategy_class: type) -> None:
                 return ours(trainer.strategy) if isinstance(trainer.strategy, strategy_class) else lightnings(trainer)
 
             setattr(package.Trainer, name, property(get))
+
+
+@cache
+def patch_other_strategies(strategy_class: type) -> None:
+    """From the first run on. Under any other strategy, metrics go back to gathering from all processes."""
+    for package in (lightning.pytorch, pytorch_lightning):
+
+        def run_stage(trainer: Any, lightnings: Callable[[Any], Any] = package.Trainer._run_stage) -> Any:
+            if isinstance(trainer.strategy, strategy_class):
+                return lightnings(trainer)
+            with metrics.under_another_strategy():
+                return lightnings(trainer)
+
+        package.Trainer._run_stage = run_stage
 
 
 def patch_cluster_detection() -> None:

@@ -18,7 +18,7 @@ _OF_LIGHTNING = {
     "trainer.connectors.data_connector": "_get_distributed_sampler",
     "trainer.connectors.signal_connector": "_SignalConnector._sigterm_notifier_fn "
     "_SignalConnector._slurm_sigusr_handler_fn",
-    "trainer.trainer": "Trainer._results Trainer._teardown",
+    "trainer.trainer": "Trainer._results Trainer._run_stage Trainer._teardown",
 }
 NAMES = {
     "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "

@@ -5,15 +5,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import ParamSpec
+from typing import ParamSpec, Protocol
 
 import torch
-from lightning.pytorch.profilers import Profiler
 from torch import Tensor
 
 P = ParamSpec("P")
 
 _NOTHING = nullcontext()
+
+
+class Profiler(Protocol):
+    """What this module uses of Lightning's profilers."""
+
+    def start(self, action_name: str) -> None: ...
+
+    def stop(self, action_name: str) -> None: ...
+
+    def summary(self) -> str: ...
 
 
 @dataclass

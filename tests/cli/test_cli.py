@@ -129,7 +129,7 @@ def test_the_users_own_lightning_cli_takes_the_strategy_and_the_datamodule(folde
         line = f"--trainer.strategy={strategy} --data.data graph.npz {sizes} {ONE}"
         cli = LightningCLI(NodeClassifier, ScaleGNNDataModule, args=line.split(), run=False)
         assert isinstance(cli.trainer.strategy, ScaleGNNStrategy)
-        assert (cli.trainer.strategy.grid, cli.trainer.strategy._timeout) == (grid, timeout)
+        assert (cli.trainer.strategy.grid, cli.trainer.strategy._connection.timeout) == (grid, timeout)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule)
 
     done = in_fork(folder, run)

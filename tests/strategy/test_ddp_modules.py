@@ -158,6 +158,24 @@ class TrainsOnAMetric(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def test_a_metric_counts_replicas_after_a_run_but_processes_under_a_later_strategy():
+    def counted():
+        ones = torchmetrics.SumMetric()
+        ones.update(1.0)
+        return ones.compute().item()
+
+    def run():
+        counts = []
+        count = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: counts.append(counted()))
+        for strategy in (ScaleGNNStrategy((2, 1, 1)), "ddp"):
+            trainer = L.Trainer(**QUIET, strategy=strategy, devices=2, max_steps=1, callbacks=[count])
+            trainer.fit(seeded(TrainsOnAMetric), DataLoader(graphs.directed().x, 8))
+            counts += [] if strategy == "ddp" else [counted()]
+        return counts
+
+    assert ranks.run(2, run) == [[1, 1, 2]] * 2
+
+
 def test_a_metric_that_is_synced_in_each_step_keeps_its_gradient():
     def run():
         weights = []
