@@ -161,9 +161,9 @@ def test_ranks_that_ran_other_collectives_all_raise_at_the_steps_end():
 def test_an_error_leaves_the_module_as_it_was():
     data, net, optimizer = built()
     expected = loss_of(net, whole_graph(data))
-    with pytest.raises(KeyError), session_of(net, optimizer, (1, 1, 1), data.num_nodes) as session:
-        with session.training_step(Position()):
-            raise KeyError
+    session = session_of(net, optimizer, (1, 1, 1), data.num_nodes)
+    with pytest.raises(KeyError), session, session.training_step(Position()):
+        raise KeyError
     assert not session.world.ledger.is_in_step
     assert type(net.table.weight) is nn.Parameter and "forward" not in vars(net.first)
     assert_close(loss_of(net, whole_graph(data)), expected)
