@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.batch.nodes import NodeLayout
+from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
 from lightning_scalegnn.graph.values import Sparse, is_frame
 from lightning_scalegnn.paging import backing
@@ -205,6 +205,7 @@ class EdgeAttributes(Attributes):
         edges = self._tensor("edge_index", _NO_EDGES, self.rows, 1, read)
         bounds = self._sources.length, self.targets.length
         edges.cache.put(BELOW, max(bounds))
+        edges.cache.put(ENDS, (self._sources, self.targets))
         for row, bound in enumerate(bounds):
             edges.cache.put(BELOW, bound, row)
         return self._with_origin("edge_index", edges)

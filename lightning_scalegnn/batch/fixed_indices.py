@@ -84,7 +84,7 @@ def is_identity(index: Tensor) -> bool:
 # Tensors with a row for each node
 
 
-def watch_rows(rows: Layout, tensor: Tensor) -> None:
+def watch_rows(rows: Layout, tensor: Tensor | np.ndarray) -> None:
     """Note that `tensor` is taken to have a row for each of `rows`, which are not its own layout."""
     if isinstance(tensor, ShardedTensor) and rows.is_of_table:
         rows, name = tensor.rows, "a table"
@@ -94,23 +94,35 @@ def watch_rows(rows: Layout, tensor: Tensor) -> None:
         return
     if not isinstance(rows, NodeLayout) or rows.length != rows.graph.num_nodes or _is_unmoved(rows, None):
         return
-    if not _is_constant(tensor) and callsite() not in MARKS.restoring_lines:
+    if not _is_constant(tensor) and not MARKS.is_restoring():
         raise _out_of_order(name, "meets the rows of the batch")
 
 
 def watch_lookup(rows: NodeLayout, lookup: Lookup) -> None:
     """Note a lookup in a step on a batch with these `rows`."""
     target, dim, index = lookup
-    if MARKS.are_positions(index) and (name := _in_graph_order(rows, target, dim)):
-        raise _out_of_order(name, "is indexed by the batch's edges, pairs or rows")
+    is_mask = MARKS.order_of(index) is rows and index.dtype == torch.bool
+    if is_mask or MARKS.names_rows(index, rows):
+        watch_selection(rows, target, dim)
     is_counting = type(index) is Tensor and index.shape == (rows.length,) and rows.length < rows.graph.num_nodes
     if is_counting and _is_trained(target) and is_identity(index) and (name := _in_graph_order(rows, target, dim)):
         raise _out_of_order(name, "is indexed by the numbers of the batch's rows")
-    if dim == 0 and not isinstance(target, ShardedTensor) and MARKS.order_of(target) is rows:
-        watch_kept_index(rows, index)
+    if isinstance(target, ShardedTensor):
+        return  # Its rule watches the index, in every step.
+    if dim == 0 and MARKS.order_of(target) is rows:
+        watch = watch_kept_index if isinstance(index, Tensor) else watch_index
+        watch(rows, index)
+    elif target in MARKS.sampled_edges and MARKS.sampled_edges[target] == dim:
+        _watch_edges(index)
 
 
-def watch_slice(rows: NodeLayout, target: Tensor, key: object) -> None:
+def watch_selection(rows: NodeLayout, target: Tensor | np.ndarray, dim: int) -> None:
+    """Note that `target` is indexed by a mask or by positions of `rows`."""
+    if name := _in_graph_order(rows, target, dim):
+        raise _out_of_order(name, "is indexed by the batch's edges, pairs, masks or rows")
+
+
+def watch_slice(rows: NodeLayout, target: Tensor | np.ndarray, key: object) -> None:
     first = key[0] if isinstance(key, tuple) and key else key
     if not isinstance(first, slice) or first.start or type(first.stop) is not int or target.ndim == 0:
         return
@@ -124,29 +136,31 @@ def watch_slice(rows: NodeLayout, target: Tensor, key: object) -> None:
         raise _out_of_order(name, "is cut to `batch.batch_size`")
 
 
-def watch_features(x: Tensor, dim: int, edge_index: Tensor) -> None:
-    """Note that a layer passes `x` along these edges."""
-    if MARKS.of(x) is None or not isinstance(edge_index, ShardedTensor):
+def watch_features(x: Tensor, dim: int, edge_index: Tensor, end: int = 0) -> None:
+    """Note that a layer indexes `x` by the row `end` of these edges."""
+    if MARKS.of(x) is None or not isinstance(edge_index, ShardedTensor) or not MARKS.are_positions(edge_index):
         return
-    for rows in edge_index.rows.nodes.siblings:
+    for rows in MARKS.ends_of(edge_index)[end : end + 1] or edge_index.rows.nodes.siblings:
         if isinstance(rows, NodeLayout) and is_renumbered(rows):
-            watch_lookup(rows, Lookup(x, dim % x.ndim, edge_index))
+            watch_selection(rows, x, dim % x.ndim)
 
 
-def _in_graph_order(rows: NodeLayout, tensor: Tensor, dim: int) -> str | None:
+def _in_graph_order(rows: NodeLayout, tensor: Tensor | np.ndarray, dim: int) -> str | None:
     """The name of a tensor whose `dim` runs over the graph's nodes, and not in the batch's order."""
     mark = MARKS.of(tensor)
-    if mark is None or not mark.has_rows or tensor.size(dim) != rows.graph.num_nodes:
+    if mark is None or not mark.has_rows or tensor.shape[dim] != rows.graph.num_nodes:
         return None
     return None if _is_unmoved(rows, None) or _is_constant(tensor) else mark.name
 
 
-def _is_trained(tensor: Tensor) -> bool:
+def _is_trained(tensor: object) -> bool:
     return isinstance(tensor, torch.nn.Parameter | ShardedTensor)
 
 
-def _is_constant(tensor: Tensor) -> bool:
+def _is_constant(tensor: Tensor | np.ndarray) -> bool:
     """Then its order does not matter."""
+    if isinstance(tensor, np.ndarray):
+        return bool((tensor == tensor.flat[:1]).all())
     if isinstance(tensor, ShardedTensor) or tensor.requires_grad or tensor.layout != torch.strided:
         return False
     return bool((tensor == tensor.flatten()[:1]).all())
@@ -164,17 +178,15 @@ def watch_index(rows: Layout, index: Any) -> None:
     """Note that `index` names some of `rows`."""
     if isinstance(index, ShardedTensor) or not (is_renumbered(rows) or rows.is_of_sampled_edges):
         return
+    if not isinstance(rows, NodeLayout):
+        return _watch_edges(index)
     name = _kept_as(index)
     is_kept = name is not None
     subject = f"an index or mask from `{name}`" if is_kept else "a fixed index or mask"
-    if not isinstance(rows, NodeLayout):
-        if is_kept and getattr(index, "ndim", 1) > 0:
-            raise FixedIndexError.here(f"{subject} selects edges of the batch", _ADVICE_ON_EDGES)
-        return
     if isinstance(index, GraphIds | GraphIdList | GraphIdArray) and hasattr(index, "attribute"):
         raise refusal(index.attribute)
     is_wrong = _names_other_nodes(rows, index) if is_kept else _seems_fixed(rows, index)
-    if is_wrong and callsite() not in MARKS.restoring_lines:
+    if is_wrong and not MARKS.is_restoring():
         raise FixedIndexError.here(f"{subject} selects rows of the batch", ADVICE)
 
 
@@ -182,6 +194,12 @@ def watch_kept_index(rows: Layout, index: Any) -> None:
     """As `watch_index`, but it never goes by an index's values alone."""
     if _kept_as(index) is not None:
         watch_index(rows, index)
+
+
+def _watch_edges(index: Any) -> None:
+    """Note that `index` names some of a sample's edges."""
+    if (name := _kept_as(index)) is not None and getattr(index, "ndim", 1) > 0:
+        raise FixedIndexError.here(f"an index or mask from `{name}` selects edges of the batch", _ADVICE_ON_EDGES)
 
 
 def _kept_as(index: object) -> str | None:
@@ -204,7 +222,7 @@ def _seems_fixed(rows: NodeLayout, index: Any) -> bool:
     """For an index of unknown origin. Each line is watched for its first few batches."""
     key = callsite(), rows.graph, rows.seeds, torch.is_grad_enabled()
     line = rows.grid.run.watched_lines.setdefault(key, _Line())
-    line.is_followed |= MARKS.is_following
+    line.is_followed |= bool(MARKS.followed_rows)
     if len(line.batches) > _WATCHED_BATCHES:
         line.sightings.clear()
         return False

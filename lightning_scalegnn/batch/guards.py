@@ -16,10 +16,10 @@ from lightning_scalegnn.utils.callsite import callsite
 
 # What is done to every attribute when a batch is described, copied or moved.
 _DESCRIBING = frozenset(functions(f"{METADATA} grad grad_fn is_leaf requires_grad"))
-_MOVING = frozenset(
+MOVING = frozenset(
     functions("__deepcopy__ clone contiguous cpu cuda detach detach_ pin_memory record_stream share_memory_ to")
 )
-REARRANGING = _MOVING | frozenset(
+REARRANGING = MOVING | frozenset(
     functions("""
         __getitem__ T broadcast_to cat chunk concat data expand expand_as flatten flip index_select int long narrow
         permute repeat repeat_interleave reshape roll select split squeeze stack t transpose unbind unsqueeze view
@@ -54,7 +54,7 @@ class Unusable(Tensor):
         if func in _DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        if func in _MOVING and isinstance(args[0], cls):
+        if func in MOVING and isinstance(args[0], cls):
             return args[0]
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
@@ -92,7 +92,7 @@ class GraphRows(Tensor):
         self = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GraphRows))
         indices = [lookup.at for lookup in lookups(func, args, kwargs) if lookup.target is self]
         is_by_ids = any(getattr(index, "dtype", None) not in (torch.bool, np.dtype(bool)) for index in indices)
-        if not (is_by_ids or func in _DESCRIBING or func in _MOVING):
+        if not (is_by_ids or func in _DESCRIBING or func in MOVING):
             raise ValueError(
                 f"At {callsite()}, `{self.attribute}` is read. With shape {list(self.plain.shape)} it may have a row "
                 "for each node, and it stays in the graph's order, while this batch has its seeds first. Index it with "
@@ -100,7 +100,7 @@ class GraphRows(Tensor):
             )
         args, kwargs = tree_map_only(GraphRows, lambda rows: rows.plain, (args, kwargs))
         result = func(*args, **kwargs)
-        return cls.of(result, self.attribute) if func in _MOVING and isinstance(result, Tensor) else result
+        return cls.of(result, self.attribute) if func in MOVING and isinstance(result, Tensor) else result
 
 
 class Renumbered(NamedTuple):

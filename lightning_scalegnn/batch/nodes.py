@@ -1,6 +1,7 @@
 """The layout of a batch's nodes."""
 
 import zlib
+from typing import TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -8,9 +9,13 @@ from torch import Tensor
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.sampling import LocalNodes
 from lightning_scalegnn.sampling.hops import HopPartition
-from lightning_scalegnn.tensor import Layout, Selection
+from lightning_scalegnn.tensor import CacheKey, Layout, Selection
 from lightning_scalegnn.utils.caching import cached_method
 from lightning_scalegnn.utils.device import upload
+
+# The nodes that an index names: those of each row for a list of edges or pairs, else one type's. Empty if unknown.
+Ends: TypeAlias = tuple[Layout, ...]
+ENDS = CacheKey[Ends]()
 
 
 class NodeLayout(Layout):

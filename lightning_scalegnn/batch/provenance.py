@@ -7,25 +7,27 @@ module holds itself is known in every step.
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_scalegnn.batch import batch_order, fixed_indices
-from lightning_scalegnn.batch.batch_order import JOINING, is_blank, tensors_in
+from lightning_scalegnn.batch import arrays, batch_order, fixed_indices, scripts
+from lightning_scalegnn.batch.batch_order import JOINING, NotedCall, is_blank, tensors_in
 from lightning_scalegnn.batch.guards import REARRANGING
 from lightning_scalegnn.batch.indexing import Lookup, lookups
-from lightning_scalegnn.batch.kept import kept_by
+from lightning_scalegnn.batch.kept import Kept, kept_by
 from lightning_scalegnn.batch.marks import MARKS, Mark
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.tensor import ShardedTensor, TorchFunction
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import is_in_place
+from lightning_scalegnn.utils.callsite import callsite
 
-_FOLLOWED_STEPS = frozenset({0, *(8**power for power in range(10))})
+FOLLOWED_STEPS = frozenset({0, *(8**power for power in range(10))})
 # Their result holds ids, or is a mask, if their first argument does or is.
 _KEEPING = REARRANGING | {
     torch.as_tensor,
@@ -38,6 +40,7 @@ _KEEPING = REARRANGING | {
 _SHIFTING = frozenset(functions("__add__ __sub__ add sub"))
 _FINDING = frozenset(functions("argsort argwhere multinomial nonzero topk where"))  # from a value for each node to ids
 _BY_FIRST_ALONE = frozenset(functions("F.linear __matmul__ cdist expand_as isin matmul mm to type_as view_as"))
+_CONTRACTING = frozenset(functions("addmm baddbmm bmm einsum inner tensordot"))  # They pair only some of their dims.
 _OVERWRITING = frozenset(functions("bernoulli_ exponential_ fill_ normal_ random_ uniform_ zero_"))
 
 
@@ -46,20 +49,22 @@ class Provenance:
 
     Args:
         owners: What the steps can reach, by the name that they have for it.
+        scratch: The names of what steps and their hooks make for themselves. More are added as they are found.
     """
 
-    def __init__(self, owners: Mapping[str, object]) -> None:
+    def __init__(self, owners: Mapping[str, object], scratch: set[str] | None = None) -> None:
         self._owners = owners
         self._steps: Counter[Hashable] = Counter()
-        self._scratch: set[str] = set()  # the names of what steps and their hooks make for themselves
+        self._scratch = set() if scratch is None else scratch
         self._before_hooks: dict[str, object] = {}  # what was kept when the coming step's batch arrived
+        self._watched_arrays = ExitStack()
 
     def before_hooks(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> None:
         """What a hook such as `on_train_batch_start` makes for this batch was not there before it."""
         renumbered = _renumbered(layouts)
         self._before_hooks = {}
-        if renumbered and self._steps[_kind(stage, renumbered)] in _FOLLOWED_STEPS:
-            self._before_hooks = dict(kept := self._kept())
+        if renumbered and self._steps[_kind(stage, renumbered)] in FOLLOWED_STEPS:
+            self._before_hooks = dict(kept := self._kept(renumbered))
             MARKS.keep(kept)
 
     def step(self, stage: Hashable, layouts: Sequence[NodeLayout]) -> AbstractContextManager[object]:
@@ -68,28 +73,35 @@ class Provenance:
         kind = _kind(stage, renumbered)
         number = self._steps[kind]
         self._steps[kind] += 1
-        return self._followed(renumbered) if number in _FOLLOWED_STEPS else nullcontext()
+        return self._followed(renumbered) if number in FOLLOWED_STEPS else nullcontext()
 
     def close(self) -> None:
+        self._watched_arrays.close()
         MARKS.clear()
 
     @contextmanager
     def _followed(self, renumbered: Sequence[NodeLayout]) -> Iterator[None]:
         if self._before_hooks:
-            MARKS.add((name, value) for name, value in self._kept() if not self._is_drawn(name, value))
+            MARKS.add((name, value) for name, value in self._kept(renumbered) if not self._is_drawn(name, value))
         else:
-            MARKS.keep(self._kept())
+            MARKS.keep(self._kept(renumbered))
         self._before_hooks = {}
-        MARKS.is_following = True
+        MARKS.followed_rows = renumbered
         try:
-            with _Following(renumbered):
+            with scripts.shown_to_modes(), _Following(renumbered):
                 yield
         finally:
-            MARKS.is_following = False
-        self._scratch.update(name for name, value in kept_by(self._owners) if _is_unmarked(value))
+            MARKS.followed_rows = ()
+        self._scratch.update(kept.name for kept in kept_by(self._owners) if _is_unmarked(kept.value))
 
-    def _kept(self) -> list[tuple[str, object]]:
-        return [(name, value) for name, value in kept_by(self._owners) if name not in self._scratch]
+    def _kept(self, renumbered: Sequence[NodeLayout]) -> list[tuple[str, object]]:
+        """Arrays with a row for each node are replaced by views that watch how they are indexed, until `close`."""
+        found = [kept for kept in kept_by(self._owners) if kept.name not in self._scratch]
+        shapes = {(rows.graph.num_nodes,) for rows in renumbered}
+        for kept in found:
+            if type(kept.value) is np.ndarray and kept.value.shape[:1] in shapes:
+                self._watched_arrays.enter_context(kept.replaced(arrays.KeptArray.of(kept.value)))
+        return [(kept.name, _original(kept)) for kept in found]
 
     def _is_drawn(self, name: str, value: object) -> bool:
         """Whether a hook has made this index or mask, rather than moved or copied it."""
@@ -109,6 +121,11 @@ def _kind(stage: Hashable, renumbered: Sequence[NodeLayout]) -> Hashable:
     return stage, weakref.ref(renumbered[0].graph), renumbered[0].seeds
 
 
+def _original(kept: Kept) -> object:
+    is_view = isinstance(kept.value, arrays.KeptArray) and kept.value.original is not None
+    return kept.value.original if is_view else kept.value
+
+
 def _is_unmarked(value: object) -> bool:
     return not isinstance(value, ShardedTensor | torch.nn.Parameter) and MARKS.of(value) is None
 
@@ -121,19 +138,37 @@ class _Following(TorchFunctionMode):
 
     def __torch_function__(self, func: TorchFunction, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operands = [*args, *kwargs.values()]
-        tensors = list(tensors_in(operands))
-        if not all(map(fixed_indices.has_values, tensors)):
+        if not all(map(fixed_indices.has_values, tensors_in([*args, *kwargs.values()]))):
             return func(*args, **kwargs)
-        found = list(lookups(func, args, kwargs))
-        call = batch_order.NotedCall(func, tensors, found)
+        call = self._before(func, args, kwargs)
+        if isinstance(func, scripts.SCRIPTS):
+            with scripts.Recorder() as recorder:
+                result = func(*args, **kwargs)
+            self._replay(recorder, call.tensors)
+        else:
+            result = func(*args, **kwargs)
+        self._after(call, kwargs, result)
+        if func is Tensor.numpy:
+            for rows in self._renumbered:
+                result = arrays.watched(rows, args[0], result)
+        return result
+
+    def _before(self, func: TorchFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NotedCall:
+        call = NotedCall(func, args, list(tensors_in([*args, *kwargs.values()])), list(lookups(func, args, kwargs)))
+        MARKS.is_call_restoring = any(batch_order.is_restoring(rows, call) for rows in self._renumbered)
+        if MARKS.is_call_restoring:
+            MARKS.restoring_lines.add(callsite())
         for rows in self._renumbered:
             batch_order.watch(rows, call)
-            for lookup in found:
+            for lookup in call.lookups:
                 fixed_indices.watch_lookup(rows, lookup)
             if func is Tensor.__getitem__:
                 fixed_indices.watch_slice(rows, *args)
-        result = func(*args, **kwargs)
+        return call
+
+    def _after(self, call: NotedCall, kwargs: Mapping[str, Any], result: object) -> None:
+        func, args, _, found = call
+        operands = [*args, *kwargs.values()]
         if type(kwargs.get("out")) is Tensor and not any(map(MARKS.of, tensors_in(args))):
             MARKS.forget(kwargs["out"])
         elif is_in_place(func) and args and type(args[0]) is Tensor:
@@ -142,12 +177,23 @@ class _Following(TorchFunctionMode):
             for out in filter(fixed_indices.has_values, tensors_in([result])):
                 self._note_result(func, out, operands, found)
         for rows in self._renumbered:
-            result = batch_order.followed(rows, call, result)
-        return result
+            batch_order.follow(rows, call, result)
+        MARKS.is_call_restoring = False
+
+    def _replay(self, recorder: scripts.Recorder, given: Sequence[Tensor]) -> None:
+        """Follow the calls inside a script. It ran on gathered copies of `given`, which are known by their shapes."""
+        sharded = {(tensor.shape, tensor.dtype): tensor for tensor in given if isinstance(tensor, ShardedTensor)}
+        known = {id(tensor) for tensor in given}
+        for func, args, result in recorder.steps():
+            for tensor in tensors_in([*args, *(lookup.at for lookup in lookups(func, args, {}))]):
+                if id(tensor) not in known and (source := sharded.get((tensor.shape, tensor.dtype))) is not None:
+                    MARKS.pass_on(source, tensor)
+            self._after(self._before(func, args, {}), {}, result)
+            known.update(map(id, tensors_in([result])))
 
     def _note_result(self, func: TorchFunction, out: Tensor, operands: list[Any], found: list[Lookup]) -> None:
         if isinstance(out, ShardedTensor):
-            if not found and func not in _BY_FIRST_ALONE:
+            if not found and func not in _BY_FIRST_ALONE and func not in _CONTRACTING:
                 _watch_operands(out, operands)
         elif out.ndim > 0 and not any(out is operand for operand in operands):
             with_rows = self._source_of_rows(func, out, operands, found)
@@ -176,6 +222,8 @@ class _Following(TorchFunctionMode):
                 return mark  # as in `torch.arange(num_nodes)[mask]`
             if self._is_by_node(lookup) or lookup.target.dtype == torch.bool:
                 return None  # what is known of some nodes, rather than their ids
+            if self._counts_rows(lookup.target) and isinstance(lookup.at, Tensor):
+                return MARKS.of(lookup.at)  # `self.arange[index]` is `index`.
         is_shifted = func in _SHIFTING and not any(tensor.ndim for tensor in tensors_in(operands[1:]))
         for first in (operands[0], *tensors_in(operands[:1])):
             if (mark := MARKS.of(first)) is None:
@@ -197,6 +245,10 @@ class _Following(TorchFunctionMode):
 
     def _lengths(self) -> set[int]:
         return self._node_counts | {rows.length for rows in self._renumbered}
+
+    def _counts_rows(self, tensor: Tensor) -> bool:
+        """Whether it is an `arange` that covers the batch. A shorter one may be a split of the graph's first nodes."""
+        return _is_identity(tensor) and any(len(tensor) >= rows.length for rows in self._renumbered)
 
     def _is_by_node(self, lookup: Lookup) -> bool:
         return lookup.target.size(lookup.dim) in self._node_counts

@@ -10,7 +10,7 @@ from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch import fixed_indices  # noqa: F401  The import adds its watch to the rules.
 from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttributes, NodeAttributes, PairAttributes
-from lightning_scalegnn.batch.nodes import NodeLayout
+from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
 from lightning_scalegnn.batch.others import Others
 from lightning_scalegnn.comm import Grid, even_counts
@@ -83,7 +83,7 @@ class ShardedBatch:
             negatives = None if chosen.mode is None else chosen.negatives(edges.rows.keys, edges.targets.length)
             negatives = None if negatives is None else ShardedTensor(negatives, edges.rows)
             values[edge_type] |= (given := chosen.as_attributes(name, edges.edge_index(), edges.value, negatives))
-            _note_bounds(given, name, *(nodes.length for nodes in self._ends(edge_type)))
+            _note_bounds(given, name, *self._ends(edge_type))
         for key, extras in local.extras.items():
             values[key] |= {name: self._extra(local, key, name, extra) for name, extra in extras.items()}
         return values
@@ -145,14 +145,21 @@ class ShardedBatch:
         return replica.all_gather_ints(counts) if counts else np.empty((replica.size, 0), np.int64)
 
 
-def _note_bounds(pairs: Mapping[str, object], name: str, num_sources: int, num_targets: int) -> None:
+def _note_bounds(pairs: Mapping[str, object], name: str, sources: NodeLayout, targets: NodeLayout) -> None:
     """So that indexing by the pairs' ends needs no check, for which the host would wait."""
-    bounds = {name: max(num_sources, num_targets), "src_index": num_sources}
-    for key, bound in (bounds | dict.fromkeys(("dst_pos_index", "dst_neg_index"), num_targets)).items():
+    named = {
+        name: (sources, targets),
+        "src_index": (sources,),
+        "dst_pos_index": (targets,),
+        "dst_neg_index": (targets,),
+    }
+    for key, types in named.items():
         if isinstance(index := pairs.get(key), ShardedTensor):
-            index.current_cache().put(BELOW, bound)
-            for row, own in enumerate((num_sources, num_targets) if key == name else ()):
-                index.cache.put(BELOW, own, row)
+            index.current_cache().put(BELOW, max(types[0].length, types[-1].length))
+            index.cache.put(ENDS, types)
+            if key == name:
+                index.cache.put(BELOW, sources.length, 0)
+                index.cache.put(BELOW, targets.length, 1)
 
 
 def sharded_windows(local: LocalBatch, grid: Grid) -> tuple[ShardedTensor, ...]:

@@ -188,11 +188,11 @@ def edges_of_call(
     if getattr(edge_index, "row_dim", 1) != 1:
         return None
     ends: list[Layout | None] = []
-    for x, length in zip(pair, size or (None, None), strict=True):
+    for end, (x, length) in enumerate(zip(pair, size or (None, None), strict=True)):
         if isinstance(x, Tensor) and length not in (None, x.size(layer.node_dim)):
             return None
         if isinstance(x, Tensor):
-            watch_features(x, layer.node_dim, edge_index)
+            watch_features(x, layer.node_dim, edge_index, end)
         if isinstance(x, ShardedTensor) and x.row_dim == layer.node_dim % x.ndim:
             ends.append(x.rows)
         else:

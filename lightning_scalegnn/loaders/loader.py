@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -10,9 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
+from lightning_scalegnn.batch.provenance import FOLLOWED_STEPS
 from lightning_scalegnn.graph import NodeKey, TypedGraph
 from lightning_scalegnn.graph.changes import Changes
 from lightning_scalegnn.layers.lookout import Lookout
+from lightning_scalegnn.loaders import renumbering
 from lightning_scalegnn.planner import Workload
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler
 from lightning_scalegnn.sampling.like_training import SeedNodes
@@ -65,6 +68,7 @@ class Loader:
         self._named_epoch: int | None = None  # by `set_epoch`, for the next pass
         self._position: dict[str, int] = {"epoch": 0, "step": 0}
         self._resume_from: dict[str, int] | None = None
+        self._served: Counter[tuple[str, int]] = Counter()  # ordinary batches, by a Trainer's stage and module
 
     def taken_over(self, batcher: Batcher, replica: int, replicas: int) -> Self:
         loader = copy.copy(self)
@@ -188,13 +192,23 @@ def _of_neighbourhoods(sampler: NeighbourSampler, training: bool) -> Workload:
 
 
 def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
-    for local in loader.local_batches(first, GridRank()):
+    trainer = renumbering.asking_trainer()
+
+    def ordinary(local: LocalBatch) -> Batch:
         if local.rescale:
             raise ValueError(
                 '`rescale=True` changes how layers sum, which only `strategy="scalegnn"` can do. Use that strategy, '
                 "or pass `rescale=False`."
             )
-        yield _with_masks_of_seeds(ordinary_batch(local), local)
+        batch = _with_masks_of_seeds(ordinary_batch(local), local)
+        if trainer is not None:
+            stage = trainer.state.stage.value, id(trainer.lightning_module)
+            if loader._served[stage] in FOLLOWED_STEPS:
+                renumbering.follow_next_step(trainer, batch, local)
+            loader._served[stage] += 1
+        return batch
+
+    return map(ordinary, loader.local_batches(first, GridRank()))
 
 
 def _with_masks_of_seeds(batch: Batch, local: LocalBatch) -> Batch:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
 from lightning_scalegnn.utils.callsite import Callsite, is_users
-from lightning_scalegnn.utils.source import function_at, last_name
+from lightning_scalegnn.utils.source import function_at, last_name, names_in
 
 _RANKS = {"global_rank", "local_rank", "get_rank", "RANK", "LOCAL_RANK", "SLURM_PROCID"}
 _SIZES = {"world_size", "num_devices", "get_world_size", "WORLD_SIZE", "SLURM_NTASKS"}
@@ -29,7 +29,7 @@ def find(loader: object, owners: Iterable[object]) -> Callsite | None:
         functions += [getattr(type(owner), hook, None) for hook in _HOOKS]
         functions += [helper for hook in _HOOKS for helper in _methods_called(type(owner), hook)]
     for function in filter(_is_users_function, functions):
-        helpers = filter(_is_users_function, map(function.__globals__.get, _names(function.__code__)))
+        helpers = filter(_is_users_function, map(function.__globals__.get, names_in(function.__code__)))
         names = {name for called in (function, *helpers) for name in _names_that_may_split(called.__code__)}
         if names & _RANKS and names & _SIZES:
             return Callsite(function.__code__.co_filename, function.__code__.co_firstlineno)
@@ -46,7 +46,9 @@ def refusal(site: Callsite, replica_size: int) -> ValueError:
 
 def _methods_called(owner: type, hook: str) -> list[object]:
     method = getattr(owner, hook, None)
-    return [getattr(owner, name, None) for name in _names(method.__code__)] if isinstance(method, FunctionType) else []
+    return (
+        [getattr(owner, name, None) for name in names_in(method.__code__)] if isinstance(method, FunctionType) else []
+    )
 
 
 def _is_users_function(value: object) -> bool:
@@ -55,7 +57,7 @@ def _is_users_function(value: object) -> bool:
 
 def _names_that_may_split(code: CodeType) -> Iterator[str]:
     function = function_at(Callsite(code.co_filename, code.co_firstlineno))
-    return _names(code) if function is None else _names_under(function)
+    return names_in(code) if function is None else _names_under(function)
 
 
 def _names_under(node: ast.AST) -> Iterator[str]:
@@ -67,13 +69,3 @@ def _names_under(node: ast.AST) -> Iterator[str]:
     yield node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else last_name(node)
     for child in ast.iter_child_nodes(node):
         yield from _names_under(child)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    """The attributes, globals and texts that `code` mentions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str):
-            yield constant

@@ -2,6 +2,8 @@
 
 import ast
 import linecache
+from collections.abc import Iterator
+from types import CodeType
 
 from lightning_scalegnn.utils.callsite import Callsite
 
@@ -28,3 +30,13 @@ def last_name(node: ast.AST) -> str:
         case ast.Call(function):
             return last_name(function)
     return ""
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The attributes, globals and texts that `code` mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str):
+            yield constant

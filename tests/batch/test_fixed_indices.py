@@ -42,6 +42,7 @@ CONV, LINEAR = gnn.GCNConv(graphs.FEATURES, 2), torch.nn.Linear(graphs.FEATURES,
 TABLE, NEGATIVES = torch.nn.Embedding(66, 2), IDS[:4].view(2, 2).clone()
 FEATURES, LABELS, HISTORY = GRAPH.x.numpy().copy(), GRAPH.y.numpy().copy(), torch.rand(66, graphs.FEATURES)
 DRAWN, NOISE = torch.zeros(9, dtype=torch.long), torch.rand(66, 1)
+ARANGE, FEATURES_BY_ID = torch.arange(22), GRAPH.x.clone()
 DATASET = InMemoryDataset()
 DATASET.data, DATASET.slices = DATASET.collate([graphs.directed(66)])
 
@@ -70,7 +71,30 @@ def along_edges(x, edge_index):
     return x[edge_index[0]]
 
 
-GATHERING, ALONG_EDGES = torch.jit.script(swish), torch.jit.script(along_edges)
+def score(h, index):
+    return (h.relu() @ torch.ones(h.size(1), 2)).log_softmax(1)[index.int()].sum()
+
+
+def by_columns(h, columns):
+    return h[:, columns]
+
+
+def by_id(h, table, n_id):
+    return h + table[n_id]
+
+
+class HoldsItsIndex(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ids", IDS.clone())
+
+    def forward(self, h):
+        return h.index_select(0, self.ids)
+
+
+GATHERING, ALONG_EDGES, SCORE, BY_COLUMNS, BY_ID, HOLDER = map(
+    torch.jit.script, (swish, along_edges, score, by_columns, by_id, HoldsItsIndex())
+)
 
 
 def put_back(batch, empty=torch.empty_like, convert=lambda tensor: tensor):
@@ -147,6 +171,23 @@ FIXED = {
     "a gathered output and kept labels": (REORDERED, lambda b: F.cross_entropy(GATHERING(b.x), GRAPH.y)),
     "kept edges in a script": (REORDERED, lambda b: ALONG_EDGES(b.x, GRAPH.edge_index)),
     "kept features in a script": (SAMPLES, lambda b: ALONG_EDGES(GRAPH.x, b.edge_index)),
+    "a kept index in a script": (SAMPLES, lambda b: SCORE(b.x, IDS)),
+    "a script's own buffer": (REORDERED, lambda b: HOLDER(b.x)),
+    "an array under the batch's mask": (REORDERED, lambda b: LABELS[b.val_mask.numpy()]),
+    "an array under that mask as a tensor": (REORDERED, lambda b: LABELS[b.val_mask]),
+    "a kept tensor's array under it": (REORDERED, lambda b: GRAPH.y.numpy()[~b.val_mask.numpy()]),
+    "an array at that mask's rows": (SAMPLES, lambda b: LABELS[np.where(b.train_mask.numpy())[0]]),
+    "an array at the batch's edges": (SAMPLES, lambda b: FEATURES[b.edge_index.numpy()[0]]),
+    "an array cut to the seeds": (HOPS, lambda b: LABELS[: b.batch_size]),
+    "an array that is compared": (REORDERED, lambda b: b.x.numpy().argmax(1) == LABELS),
+    "an array that comes first": (REORDERED, lambda b: LABELS - b.y.numpy()),
+    "an array in array_equal": (REORDERED, lambda b: np.array_equal(LABELS, b.y.numpy())),
+    "on a line that writes by id": (REORDERED, lambda b: scatter(b.x * WEIGHTS, b.n_id, 0, 66)),
+    "an index on such a line": (REORDERED, lambda b: scatter(b.x, b.n_id, 0, 66).sum() + b.x[IDS]),
+    "einsum row by row": (REORDERED, lambda b: torch.einsum("nd,nd->nd", b.x, GRAPH.x)),
+    "a layer's output": (REORDERED, lambda b: CONV(b.x, b.edge_index).relu()[IDS]),
+    "a table's rows": (SAMPLES, lambda b: TABLE(b.n_id)[IDS]),
+    "the first nodes, shuffled": (SAMPLES, lambda b: b.x[FIRST[torch.randperm(9)]]),
 }
 HARMLESS = {
     "whole graph": ({}, lambda b: (b.x[IDS], b.x * WEIGHTS, CONV(GRAPH.x, b.edge_index))),
@@ -183,6 +224,17 @@ HARMLESS = {
     "a buffer as `out`": (SAMPLES, lambda b: b.x[torch.randint(b.num_nodes, (9,), out=DRAWN)]),
     "a buffer of noise": (REORDERED, lambda b: b.x + NOISE.normal_()),
     "distances to all nodes": (REORDERED, lambda b: torch.cdist(b.x, GRAPH.x)),
+    "scores for all pairs": (REORDERED, lambda b: torch.einsum("id,jd->ij", b.x, GRAPH.x)),
+    "those, transposed": (REORDERED, lambda b: torch.einsum("id,jd->ij", GRAPH.x, b.x)),
+    "a kept arange, shuffled": (SAMPLES, lambda b: b.x[ARANGE[torch.randperm(b.num_nodes)[:9]]]),
+    "the batch's mask in a script": (SAMPLES, lambda b: SCORE(b.x, b.train_mask.nonzero()[:, 0])),
+    "kept columns in a script": (SAMPLES, lambda b: BY_COLUMNS(b.x, FIRST)),
+    "a table by id in a script": (REORDERED, lambda b: BY_ID(b.x, FEATURES_BY_ID, b.n_id)),
+    "an array by id": (REORDERED, lambda b: LABELS[b.n_id.numpy()][b.val_mask.numpy()] == b.y[b.val_mask].numpy()),
+    "an array at the seeds' ids": (HOPS, lambda b: LABELS[b.n_id[: b.batch_size].numpy()]),
+    "an array at the ids of edges": (SAMPLES, lambda b: LABELS[b.n_id.numpy()[b.edge_index.numpy()[0]]]),
+    "a kept array under a kept mask": (REORDERED, lambda b: LABELS[GRAPH.val_mask.numpy()]),
+    "an array's scores for all nodes": (REORDERED, lambda b: b.x.numpy() @ FEATURES.T),
     "lazy layers": (SAMPLES, lambda b: torch.nn.LazyBatchNorm1d()(torch.nn.LazyLinear(2)(b.x))),
     "tensors without values": (SAMPLES, lambda b: GRAPH.x.to("meta")[GRAPH.y.to("meta")]),
     "odd things that are kept": (SAMPLES, lambda b: (ODD, b.x[torch.randperm(b.num_nodes)[:9]])),
@@ -228,6 +280,41 @@ def test_what_is_kept_is_refused_in_the_first_step_on_every_rank(grid):
 @pytest.mark.parametrize("grid", [(1, 1, 1), (1, 3, 1)])
 def test_what_a_step_builds_for_itself_works(grid):
     assert on_ranks(grid, refusals, "HARMLESS")[0] == dict.fromkeys(HARMLESS)
+
+
+class Calls(L.LightningModule):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def training_step(self, batch, _):
+        self.step(batch)
+
+    def configure_optimizers(self):
+        return None
+
+
+def refusal_under_plain_lightning(options, step):
+    """As `refusal`."""
+    torch.manual_seed(0)
+    trainer = trainer_on(None, max_steps=1, max_epochs=1, limit_train_batches=1)
+    try:
+        trainer.fit(Calls(step), ScaleGNNDataModule(graphs.directed(66), **options).train_dataloader())
+    except FixedIndexError as error:
+        return trainer.global_step, int(re.match(r"At .*?:(\d+), ", str(error))[1])
+    finally:
+        assert type(LABELS) is np.ndarray and "train_step_context" not in vars(trainer.precision_plugin)
+
+
+ONLY_SHARDED = {"a split, built anew", "reordered, a kept matrix in a layer", "einsum row by row"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_strategies_refuse_and_accept_the_same():
+    cases = {name: case for name, case in (FIXED | HARMLESS).items() if name not in ONLY_SHARDED}
+    expected = {name: (0, step.__code__.co_firstlineno) if name in FIXED else None for name, (_, step) in cases.items()}
+    found = {name: refusal_under_plain_lightning(*case) for name, case in cases.items()}
+    assert {name: found[name] for name in found if found[name] != expected[name]} == {}
 
 
 def test_an_index_that_is_kept_out_of_sight_is_refused_when_it_comes_again():
@@ -395,6 +482,26 @@ def test_a_table_is_not_taken_for_that_of_another_type_with_as_many_nodes():
             trainer_on((1, 1, 1)).test(TwoTables(), ScaleGNNDataModule(data, **REORDERED), verbose=False)
 
     ranks.run(1, run)
+
+
+class ItemsAsTheyAre(TwoTables):
+    def test_step(self, batch, _):
+        users, edges = self.users(batch["user"].n_id), batch["buys"].edge_index
+        self.conv((self.items.weight, users), batch["rev_buys"].edge_index)
+        sources, targets = edges
+        score = (users[sources] * self.items.weight[targets] + self.items(edges[1])).sum()
+        self.log("score", score, batch_size=1)
+
+
+@pytest.mark.parametrize("grid", [None, (1, 1, 1)])
+def test_a_table_of_a_type_that_is_in_id_order_works_beside_one_with_as_many_nodes(grid):
+    def score(**options):
+        torch.manual_seed(0)
+        data = graphs.shop()
+        data["item"].x = torch.zeros(67, 4)
+        return trainer_on(grid).test(ItemsAsTheyAre(), ScaleGNNDataModule(data, **options), verbose=False)
+
+    assert_close(*ranks.run(1, lambda: (score(**REORDERED), score()))[0], rtol=1e-4, atol=1e-4)
 
 
 class Typed(L.LightningModule):
