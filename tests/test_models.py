@@ -79,6 +79,16 @@ def test_regression_on_raw_features_gives_plain_lightnings_predictions_and_their
         assert scores["test_rmse"] == pytest.approx(float(errors.square().mean().sqrt()), rel=1e-4)
 
 
+def test_a_sample_without_a_training_node_logs_no_loss():
+    logged = []
+    note = L.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: logged.append(trainer.callback_metrics.get("train_loss"))
+    )
+    datamodule = ScaleGNNDataModule(graphs.directed(), 10, input_train_nodes=[3])
+    L.Trainer(max_epochs=2, callbacks=note, **QUIET).fit(NodeClassifier(FEATURES, CLASSES), datamodule=datamodule)
+    assert logged[-1] is not None and all(loss is None or loss > 0 for loss in logged)
+
+
 def test_a_subclass_written_for_the_first_release_still_trains():
     class Mine(NodeClassifier):
         def __init__(self):

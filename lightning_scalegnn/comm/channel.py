@@ -23,6 +23,7 @@ Parcels = dict[int, Tensor]  # by peer
 Wait = Callable[[], None]
 
 _CALL_BYTES = 512
+_FROM_ANY_LINE = ("barrier", "broadcast")  # Code often calls these in both branches of `if rank == 0`.
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 @lru_cache(4096)
 def _described(what: str, group: str, site: Callsite) -> tuple[bytes, int]:
-    call = f"{what} over '{group}' at {site.portable}".encode()
+    place = "" if what in _FROM_ANY_LINE else f" at {site.portable}"
+    call = f"{what} over '{group}'{place}".encode()
     return call, zlib.crc32(call) >> 1 | 1
 
 

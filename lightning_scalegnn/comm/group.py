@@ -104,6 +104,11 @@ class Group(Channel):
         work = self._attempt("all-reduce", dist.all_reduce, tensor, _NATIVE[op], self.handle, async_op=True)
         return lambda: self._wait([work], "all-reduce")
 
+    def barrier(self) -> None:
+        if self.size > 1:
+            self._announce("barrier", is_tagged=False)
+            self._await("barrier", dist.all_reduce, torch.zeros(1, device="cpu"), _NATIVE["sum"], self.handle)
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite `tensor` with that of rank `source`."""
         if self.size > 1:

@@ -1,6 +1,7 @@
 """The latest collectives of this process, from which ranks that wait for each other can be told from slow ones."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from lightning_scalegnn.utils.callsite import Callsite
 
 DEFAULT_GROUP = "default"
+USERS_GROUP = "your own group"  # the name of its stream
 _WINDOW = 512
 
 
@@ -59,9 +61,13 @@ class Journal:
         self.events.clear()
         self.verdict = None
 
-    def as_lists(self) -> list[list]:
-        """For JSON. Each copy is one call, which the training thread cannot interrupt."""
-        return [list(self.groups), list(self.counts.items()), list(self.events)]
+    def as_lists(self, other_groups: Sequence[str] = ()) -> list[list]:
+        """For JSON. Each copy is one call, which the training thread cannot interrupt.
+
+        Args:
+            other_groups: Any more that the rank is a member of.
+        """
+        return [[*self.groups, *other_groups], list(self.counts.items()), list(self.events)]
 
     @classmethod
     def from_lists(cls, groups: list[str], counts: list[list], events: list[list]) -> "Journal":

@@ -110,6 +110,15 @@ def close_all() -> None:
         disconnect(handle)
 
 
+def is_ours(handle: dist.ProcessGroup) -> bool:
+    return handle in _groups.values()
+
+
+def names() -> dict[Any, str]:
+    """Of all groups that this rank is a member of. Each has the same name on all its members."""
+    return dict(dist.distributed_c10d._world.pg_names)
+
+
 def open_handles() -> list[Any]:
     return list(_groups.values())
 

@@ -46,7 +46,8 @@ class NodeTask(ReadyMade):
     def training_step(self, batch: Data | HeteroData, batch_idx: int) -> Tensor:
         logits, y = self._rows(batch, "train")
         loss = self._loss(logits, y)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(y))
+        if len(y):
+            self.log("train_loss", loss, prog_bar=True, batch_size=len(y))
         return loss
 
     def validation_step(self, batch: Data | HeteroData, batch_idx: int) -> None:

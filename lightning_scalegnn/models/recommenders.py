@@ -70,7 +70,8 @@ class _LinkPredictor(ReadyMade):
     def training_step(self, batch: Data | HeteroData, batch_idx: int) -> Tensor:
         edge_type, links = self._links(batch)
         loss = self._loss(self(batch), edge_type, links)
-        self.log("train_loss", loss, prog_bar=True, batch_size=links.edge_label_index.size(1))
+        if num_pairs := links.edge_label_index.size(1):
+            self.log("train_loss", loss, prog_bar=True, batch_size=num_pairs)
         return loss
 
     def validation_step(self, batch: Data | HeteroData, batch_idx: int) -> None:
@@ -185,7 +186,8 @@ class LightGCN(_LinkPredictor):
         lengths = {end: own[end].norm(dim=1).square() for end in dict.fromkeys((source, target))}
         penalty = sum(lengths[end][index].sum() / max(index.numel(), 1) for end, index in ends)
         loss = self._loss(self._propagated(batch, own), edge_type, links) + self.hparams["l2"] / 2 * penalty
-        self.log("train_loss", loss, prog_bar=True, batch_size=links.edge_label_index.size(1))
+        if num_pairs := links.edge_label_index.size(1):
+            self.log("train_loss", loss, prog_bar=True, batch_size=num_pairs)
         return loss
 
     def _own(self, batch: Data | HeteroData) -> dict[str, Tensor]:

@@ -3,7 +3,8 @@
 import inspect
 import re
 import zlib
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,12 @@ from lightning_scalegnn.tensor import ShardedTensor
 _SEARCH_ADVICE = " Every rank runs the script, so a search that draws its settings at random needs a seed."
 _IGNORE_ADVICE = " If it is meant to differ, as a start time is, name it in `save_hyperparameters(ignore=...)`."
 _OF_PROCESS = re.compile(r"seed|(^|_)(rank|gpu|device|id|pid|port|time|timestamp|master|main|version)($|_)")
+# Text under such a name labels a run, or says where it is. So does text that looks like a path or has a long number.
+_LABEL = re.compile(
+    r"^name$|(dir|path|file)$|folder|ckpt|checkpoint|host|addr|url|uuid|hash|stamp|wandb|prefix|suffix|"
+    r"(^|_)(run|exp|experiment|job|trial|log|logger|save|out|output|tags?|notes?|comment|desc|project|group|date)($|_)"
+)
+_PATH_OR_STAMP = re.compile(r"[/\\]|\d{4}|\d:\d")
 # Of a parameter's norm. Ranks with other processors or thread counts may round an optimizer's step differently.
 _TOLERANCE = 1e-4
 
@@ -46,19 +53,33 @@ def _settings(driver: Driver) -> dict[str, object]:
 def require_same_hyperparameters(everyone: Group, module: nn.Module, hparams: Mapping[str, object]) -> None:
     """Collective. Ranks with other settings would each compute their rows of another model, with equal weights.
 
-    Names, paths and seeds in `hparams` may differ on purpose, so only its other numbers are compared.
+    Names, paths and seeds in `hparams` may differ on purpose, so those are not compared.
     """
     if everyone.size == 1:
         return
-    numbers = {f"`hparams.{name}`": value for name, value in hparams.items() if _is_setting(name, value)}
-    require_alike(everyone, numbers, _SEARCH_ADVICE + _IGNORE_ADVICE)
+    require_alike(everyone, dict(_hyperparameters("hparams", hparams)), _SEARCH_ADVICE + _IGNORE_ADVICE)
     settings = _layer_settings(module)
     if not everyone.agree(repr(settings)):  # Gathering them all would be slow on many ranks.
         require_alike(everyone, settings, _SEARCH_ADVICE)
 
 
+def _hyperparameters(owner: str, values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for name, value in values.items():
+        if isinstance(value, Namespace):
+            value = vars(value)
+        if isinstance(value, Mapping):
+            if not (_LABEL.search(str(name).lower()) or _OF_PROCESS.search(str(name).lower())):
+                yield from _hyperparameters(f"{owner}.{name}", value)
+        elif _is_setting(str(name).lower(), value):
+            yield f"`{owner}.{name}`", value
+
+
 def _is_setting(name: str, value: object) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and _OF_PROCESS.search(str(name)) is None)
+    if isinstance(value, list | tuple):
+        return all(_is_setting(name, item) for item in value)
+    if isinstance(value, str):
+        return not (_OF_PROCESS.search(name) or _LABEL.search(name) or _PATH_OR_STAMP.search(value))
+    return isinstance(value, float) or (isinstance(value, int) and _OF_PROCESS.search(name) is None)
 
 
 def _layer_settings(module: nn.Module) -> dict[str, object]:

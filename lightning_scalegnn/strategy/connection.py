@@ -10,7 +10,7 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning_scalegnn.comm import Group, World
 from lightning_scalegnn.session import Options, agreement
 from lightning_scalegnn.session.grids import GridPool
-from lightning_scalegnn.strategy import default_group
+from lightning_scalegnn.strategy import default_group, users_loaders
 from lightning_scalegnn.strategy.launch import descriptors, environments, rendezvous
 from lightning_scalegnn.strategy.launch.faults import FaultWatch, MpiWatch
 
@@ -89,7 +89,7 @@ class Connection:
                 pool = self._use(world)
             watch.attach(pool.world)
             default_group.watch()
-            with default_group.guarded(replica_size):
+            with default_group.guarded(replica_size), users_loaders.sampler_explained():
                 yield
         except orderly_stop:
             raise

@@ -1,18 +1,16 @@
-"""A module's own collectives on torch's default group, which counts processes where the module means replicas."""
+"""A module's own collectives. The journal notes them, and torch's default group must not count a replica twice."""
 
-import ast
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_scalegnn.comm import CollectiveError
-from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, Stream
-from lightning_scalegnn.utils.callsite import Callsite, callsite
-from lightning_scalegnn.utils.source import function_at, last_name
+from lightning_scalegnn.comm import CollectiveError, process_groups
+from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, USERS_GROUP, Stream
+from lightning_scalegnn.strategy import sums_in_source
+from lightning_scalegnn.utils.callsite import callsite
 
 _STREAM = Stream(DEFAULT_GROUP, DEFAULT_GROUP)
 # The methods of a process group, under their names in each version of torch.
@@ -30,7 +28,6 @@ _METHODS = {
 # These give the same result however often a value is repeated.
 _UNCOUNTING_CALLS = ("broadcast", "barrier")
 _UNCOUNTING_REDUCTIONS = ("AVG", "MAX", "MIN", "BAND", "BOR")
-_PROCESS_COUNTS = ("get_world_size()", "dist.get_world_size()", "torch.distributed.get_world_size()")
 _replica_sizes: list[Callable[[], int]] = []  # of the current run
 _watched_classes: set[type] = set()
 
@@ -58,22 +55,26 @@ def watch() -> None:
 
 def _watched(method: Callable[..., Any], what: str) -> Callable[..., Any]:
     def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-        if group is not dist.group.WORLD:
+        if process_groups.is_ours(group):
             return method(group, *args, **kwargs)
         options = kwargs.get("opts", args[-1] if args else None)
-        _refuse_counting(what, options)
-        if JOURNAL.is_waiting or threading.current_thread() is not threading.main_thread():
+        if group is dist.group.WORLD:
+            _refuse_counting(what, options)
+            stream = _STREAM
+        else:
+            stream = Stream(process_groups.names().get(group, ""), USERS_GROUP)
+        if not stream.group or JOURNAL.is_waiting or threading.current_thread() is not threading.main_thread():
             return method(group, *args, **kwargs)  # part of another collective, or outside the rank's order
-        JOURNAL.enter(_STREAM, what, callsite())
+        JOURNAL.enter(stream, what, callsite())
         if getattr(options, "asyncOp", True):
             return method(group, *args, **kwargs)
-        return _finished(lambda: method(group, *args, **kwargs), what)
+        return _finished(lambda: method(group, *args, **kwargs), stream, what)
 
     return call
 
 
-def _finished(start: Callable[[], Any], what: str) -> Any:
-    JOURNAL.wait_for(_STREAM)
+def _finished(start: Callable[[], Any], stream: Stream, what: str) -> Any:
+    JOURNAL.wait_for(stream)
     JOURNAL.is_waiting = True
     try:
         if (work := start()) is not None:
@@ -92,7 +93,7 @@ def _refuse_counting(what: str, options: Any) -> None:
         return
     if hasattr(options, "reduceOp") and options.reduceOp.op.name in _UNCOUNTING_REDUCTIONS:
         return
-    if what == "all-reduce" and _is_made_a_mean(callsite()):
+    if what == "all-reduce" and sums_in_source.is_a_mean(callsite()):
         return
     raise RuntimeError(
         f"The {what} at {callsite()} runs over torch's default group. But {size} of its ranks share each batch here "
@@ -100,42 +101,3 @@ def _refuse_counting(what: str, options: Any) -> None:
         'once. Use `self.trainer.strategy.reduce(tensor, reduce_op="sum")` or `self.all_gather(tensor)`, which count '
         "replicas. If you do mean every process, pass a group of your own from `torch.distributed.new_group()`."
     )
-
-
-@cache
-def _is_made_a_mean(site: Callsite) -> bool:
-    """Whether the function divides this sum by `dist.get_world_size()`, which counts each value as often."""
-    if (function := function_at(site)) is None:
-        return False
-    nodes = list(ast.walk(function))
-    sums = [
-        node.args[0]
-        for node in nodes
-        if isinstance(node, ast.Call) and node.lineno == site.lineno and last_name(node) == "all_reduce" and node.args
-    ]
-    if len(sums) != 1:
-        return False
-    assignments = [(ast.unparse(node.targets[0]), node.value) for node in nodes if isinstance(node, ast.Assign)]
-    sizes = {name for name, value in assignments if _counts_processes(value)}
-    sizes -= {name for name, value in assignments if not _counts_processes(value)}
-    for node in nodes:
-        if (division := _division(node)) is None:
-            continue
-        dividend, divisor = division
-        is_of_sum = node is sums[0] or ast.unparse(dividend) == ast.unparse(sums[0])
-        if is_of_sum and (_counts_processes(divisor) or ast.unparse(divisor) in sizes):
-            return True
-    return False
-
-
-def _counts_processes(node: ast.AST) -> bool:
-    return ast.unparse(node) in _PROCESS_COUNTS
-
-
-def _division(node: ast.AST) -> tuple[ast.AST, ast.AST] | None:
-    match node:
-        case ast.BinOp(dividend, ast.Div(), divisor) | ast.AugAssign(dividend, ast.Div(), divisor):
-            return dividend, divisor
-        case ast.Call(ast.Attribute(tensor, "div" | "div_"), [divisor]):
-            return tensor, divisor
-    return None

@@ -291,6 +291,8 @@ class ScaleGNNStrategy(packages.EitherLightning):
 
     def on_train_end(self) -> None:
         self._session.finish()
+        if self.is_global_zero:
+            self._restarts.finish()
 
     def on_test_end(self) -> None:
         self._session.finish()
@@ -373,8 +375,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return bool(self._everyone.all_reduce_ints([bool(decision)], "min" if all else "max")[0])
 
     def barrier(self, name: str | None = None) -> None:
-        if self._everyone.size > 1:
-            self._everyone.start_all_reduce(torch.zeros(1, device="cpu"))()
+        self._everyone.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return self._everyone.broadcast_object(made_whole(obj), src)

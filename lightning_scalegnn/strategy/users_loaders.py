@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.data_connector import _get_distributed_sampler
@@ -10,7 +12,31 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from lightning_scalegnn.comm import Group, World
 from lightning_scalegnn.session.generators import Generators
+from lightning_scalegnn.utils.callsite import is_users
 from scalegnn_kernels import mix
+
+_SAMPLER_ADVICE = (
+    "Remove the sampler: the strategy adds one where it is needed. Or make it with "
+    "`**trainer.strategy.distributed_sampler_kwargs`."
+)
+
+
+@contextmanager
+def sampler_explained() -> Iterator[None]:
+    """torch refuses `DistributedSampler(num_replicas=trainer.world_size, rank=trainer.global_rank)` on a grid."""
+    try:
+        yield
+    except ValueError as error:
+        stack = list(traceback.walk_tb(error.__traceback__))
+        if stack[-1][0].f_code is not DistributedSampler.__init__.__code__:
+            raise
+        lines = [
+            f"At {f.f_code.co_filename}:{line}, " for f, line in stack if is_users(f.f_globals.get("__name__", ""))
+        ]
+        raise ValueError(
+            f"{''.join(lines[-1:])}a DistributedSampler is given a rank that it has no share for: {error}. "
+            f"`trainer.world_size` counts replicas, while `global_rank` names a process. {_SAMPLER_ADVICE}"
+        ) from error
 
 
 def for_replica(loader: Iterable[object], across_replicas: Group, world: World, trainer: Any) -> Iterable[object]:
@@ -21,8 +47,7 @@ def for_replica(loader: Iterable[object], across_replicas: Group, world: World, 
         if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) != (replicas, replica):
             raise ValueError(
                 f"The loader's DistributedSampler splits the data {sampler.num_replicas} ways, but here the ranks "
-                f"form {replicas} replica(s), whose ranks share each batch. Remove the sampler: the strategy adds "
-                "one where it is needed."
+                f"form {replicas} replica(s), whose ranks share each batch. {_SAMPLER_ADVICE}"
             )
     is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
     if replicas == 1 or is_split or not trainer._accelerator_connector.use_distributed_sampler:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torchmetrics
 from torch.distributed import all_reduce
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from support import graphs, ranks
@@ -129,6 +129,91 @@ def test_a_sum_that_is_divided_by_the_number_of_processes_is_a_mean():
         return [fit(Calls(mean), (2, 1, 1), max_steps=1, limit_val_batches=0).value.tolist() for mean in means]
 
     assert ranks.run(2, run) == [[[1, 1]] * 2] * 2
+
+
+def ratio(value):
+    correct, total = torch.tensor(3.0), torch.tensor(4)
+    dist.all_reduce(correct)
+    dist.all_reduce(total, op=dist.ReduceOp.SUM)
+    value.fill_(100 * correct.item() / total.item() if total > 0 else 0)
+
+
+def ratio_in_one_tensor(value):
+    sums = torch.tensor([300.0, 4.0])
+    dist.all_reduce(sums)
+    value.fill_(sums[0] / sums[1])
+
+
+def ratio_after_a_loop(value):
+    correct, total = torch.tensor(300.0), torch.tensor(4)
+    for count in (correct, total):
+        dist.all_reduce(count)
+    value.fill_(correct / total.float())
+
+
+def also_uses_the_total(value):
+    correct, total = torch.tensor(3.0), torch.tensor(4)
+    dist.all_reduce(correct)
+    dist.all_reduce(total)
+    value.fill_(correct / total + total)
+
+
+def divides_by_its_own_count(value):
+    correct, total = torch.tensor(3.0), torch.tensor(4)
+    dist.all_reduce(correct)
+    value.fill_(correct / total)
+
+
+def leaves_a_sum_behind(value):
+    total = torch.tensor(4)
+    dist.all_reduce(value)
+    dist.all_reduce(total)
+    return value / total
+
+
+def test_sums_that_are_only_divided_by_each_other_work():
+    def run():
+        for wrong in (also_uses_the_total, divides_by_its_own_count, leaves_a_sum_behind):
+            with pytest.raises(RuntimeError, match="2 times"):
+                fit(Calls(wrong), (2, 1, 1))
+        ratios = (ratio, ratio_in_one_tensor, ratio_after_a_loop)
+        return [fit(Calls(each), (2, 1, 1), max_steps=1, limit_val_batches=0).value[0].item() for each in ratios]
+
+    assert ranks.run(2, run) == [[75] * 3] * 2
+
+
+class MeetsInBothBranches(Classifier):
+    def training_step(self, batch, index):
+        if self.global_rank == 0:
+            self.trainer.strategy.barrier()
+            self.told = self.trainer.strategy.broadcast("from 0")
+        else:
+            self.trainer.strategy.barrier()
+            self.told = self.trainer.strategy.broadcast(None)
+        return super().training_step(batch, index)
+
+
+def test_a_step_may_reach_a_barrier_or_a_broadcast_from_different_lines():
+    assert ranks.run(2, lambda: fit(MeetsInBothBranches(), (2, 1, 1), max_epochs=1).told) == ["from 0"] * 2
+
+
+class MakesItsSampler(Classifier):
+    def train_dataloader(self):
+        files = [graphs.directed()] * 2
+        sampler = DistributedSampler(files, num_replicas=self.trainer.world_size, rank=self.global_rank)
+        return DataLoader(files, None, sampler=sampler)
+
+
+def test_a_sampler_for_each_process_is_told_the_fix():
+    def run():
+        line = MakesItsSampler.train_dataloader.__code__.co_firstlineno + 2
+        with pytest.raises(Exception, match=f"py:{line}, a DistributedSampler.*distributed_sampler_kwargs"):
+            trainer_on((2, 1, 1), limit_val_batches=0).fit(MakesItsSampler())
+
+    try:
+        ranks.run(2, run)
+    finally:
+        ranks.stop(2)
 
 
 def test_other_collectives_of_a_modules_own_work():

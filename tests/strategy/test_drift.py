@@ -76,6 +76,8 @@ def test_rounding_is_no_difference():
     [
         (lambda module: module.hparams.update(dropout=0.1 * rank()), "`hparams.dropout`"),
         (lambda module: module.hparams.update(hops=2 + rank()), "`hparams.hops`"),
+        (lambda module: module.hparams.update(loss=["l1", "l2"][rank()]), "`hparams.loss`"),
+        (lambda module: module.hparams.update(model={"widths": [8, 8 + rank()]}), "`hparams.model.widths`"),
         (lambda module: setattr(module.net.convs[0], "add_self_loops", rank() == 0), "`net.convs.0.add_self_loops`"),
         (lambda module: module.add_module("act", [torch.nn.ReLU, torch.nn.Tanh][rank()]()), "the class of the layer"),
     ],
@@ -93,6 +95,7 @@ def test_names_and_seeds_may_differ():
     def build():
         module = Classifier()
         module.hparams.update(name=f"run {rank()}", seed=rank(), local_rank=rank())
+        module.hparams.update(data=f"/scratch/{rank()}", started=f"12:0{rank()}", logger={"label": "ab"[rank()]})
         return module
 
     assert ranks.run(2, fit, build, (2, 1, 1)) == [2, 2]

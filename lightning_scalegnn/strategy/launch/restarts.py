@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.strategy.launch import rendezvous
 from lightning_scalegnn.utils import atomic
@@ -22,6 +24,11 @@ from lightning_scalegnn.utils.patching import replaced
 
 _NOTED = 8  # The newest checkpoint may have been a temporary one, or never finished.
 _STOPPED = "\tstopped"  # ends the line of a checkpoint after which `fit` was to stop early
+_RUNNING = "running"
+# Variables that a scheduler or a launcher sets anew for each attempt.
+_OF_ATTEMPT = re.compile(
+    r"SLURM|SRUN|SBATCH|PMI|MPI|MASTER_|TORCH|NCCL|CUDA|GPU|VISIBLE|HOST|TMP|SSH|XDG|RANK|^PL_|^_$"
+)
 _strategies = itertools.count()
 
 
@@ -31,6 +38,7 @@ class Restarts:
     def __init__(self) -> None:
         self._number, self._fits = next(_strategies), 0
         self._note: Path | None = None
+        self._identity = ""
 
     def begin(self, trainer: Any, everyone: Group) -> str | None:
         """Collective. Returns the checkpoint from which this call of the Trainer will resume, if any."""
@@ -41,6 +49,7 @@ class Restarts:
         connector, job = trainer._checkpoint_connector, _job()
         if job and "://" not in str(trainer.default_root_dir):
             self._note = Path(trainer.default_root_dir, ".scalegnn", f"{job}-{self._number}-{self._fits}")
+            self._identity = _identity(trainer.lightning_module)
             # Under its own name, Lightning would load the requeue's checkpoint in every later `test` and job too.
             connector.hpc_save_path = self._requeue_checkpoint
         own = [rendezvous.attempt(), int(os.environ.get("SLURM_RESTART_COUNT", 0))]
@@ -62,6 +71,22 @@ class Restarts:
             with atomic.writing(self._note) as file:
                 file.write_text("\n".join(paths[:_NOTED]))
 
+    def finish(self) -> None:
+        """On rank 0, once `fit` has trained to its end."""
+        if self._note is not None:
+            self._record_state(self._identity)
+
+    def _record_state(self, state: str) -> None:
+        with atomic.writing(Path(f"{self._note}.state")) as file:
+            file.write_text(state)
+
+    def _may_be_another_runs(self, note: Path) -> bool:
+        """A script may skip a command that has ended, and go on to the same command line with other settings."""
+        job = note.name.rsplit("-", 2)[0]
+        states = {path.stem: path.read_text() for path in note.parent.glob(f"{job}-*.state")}
+        was_interrupted = _RUNNING in states.values()
+        return not was_interrupted and states.get(note.name, self._identity) != self._identity
+
     def _requeue_checkpoint(self, _: object) -> str:
         return f"{self._note}.ckpt"
 
@@ -80,8 +105,18 @@ class Restarts:
                     "it starts over. Give each run an argument of its own.",
                     stacklevel=1,
                 )
-            if is_repeated or not requeues:  # A job's first attempt forgets any earlier job of its name.
+            is_another_runs = bool(requeues) and not is_repeated and self._may_be_another_runs(self._note)
+            if is_another_runs:
+                warnings.warn(
+                    "This command line has run to its end in this job, with another seed, `hparams` or environment, so "
+                    "it starts over. Seed the script, and give each run an argument of its own.",
+                    stacklevel=1,
+                )
+            if (
+                is_repeated or is_another_runs or not requeues
+            ):  # A job's first attempt forgets any earlier job of its name.
                 self._note.unlink(missing_ok=True)
+        self._record_state(_RUNNING)
         paths = {line: line.removesuffix(_STOPPED) for line in self._noted()}
         found = next((line for line, path in paths.items() if "://" in path or os.path.exists(path)), None)
         if paths and found is None:
@@ -97,6 +132,12 @@ class Restarts:
         with atomic.writing(record) as file:
             file.write_text(" ".join(starts))
         return len(set(starts)) < len(starts)
+
+
+def _identity(module: Any) -> str:
+    """A checksum of what may differ between two runs of one command line."""
+    variables = sorted(item for item in os.environ.items() if _OF_ATTEMPT.search(item[0]) is None)
+    return f"{zlib.crc32(repr((torch.initial_seed(), module.hparams, variables)).encode()):08x}"
 
 
 def _job() -> str | None:

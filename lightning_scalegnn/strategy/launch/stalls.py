@@ -18,7 +18,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_scalegnn.comm import process_groups
-from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, Event, Journal, disorder
+from lightning_scalegnn.comm.journal import DEFAULT_GROUP, JOURNAL, USERS_GROUP, Event, Journal, disorder
 from lightning_scalegnn.comm.ledger import OUT_OF_STEP_ADVICE
 from lightning_scalegnn.comm.mpi import library, progress
 from lightning_scalegnn.utils.callsite import is_users
@@ -96,6 +96,8 @@ class StallWatch:
         time.sleep(2 * _POLL_SECONDS)  # The others must read it before their connections close.
         if self._latest is not None and self._latest.stream == (DEFAULT_GROUP, DEFAULT_GROUP):
             handles.append(self._world)
+        elif self._latest is not None and self._latest.stream.name == USERS_GROUP:
+            handles += [handle for handle, name in process_groups.names().items() if name == self._latest.stream.group]
         for handle in handles:
             process_groups.disconnect(handle)
 
@@ -144,7 +146,9 @@ def _report() -> str:
     lines = [
         f"{frame.f_code.co_filename}:{line}" for frame, line in stack if is_users(frame.f_globals.get("__name__", ""))
     ]
-    return json.dumps({"journal": JOURNAL.as_lists(), "line": next(iter(lines), None)})
+    return json.dumps(
+        {"journal": JOURNAL.as_lists(list(process_groups.names().values())), "line": next(iter(lines), None)}
+    )
 
 
 def _verdict(posted: dict[int, Any]) -> str | None:

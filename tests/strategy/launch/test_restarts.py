@@ -67,3 +67,19 @@ def test_a_command_that_repeats_only_after_the_requeue_starts_afresh(command):
     assert len(command(1, seed=1, epochs=2).lightning_module.losses) == 1
     with pytest.warns(UserWarning, match="same command line more than once"):
         assert len(command(1, seed=2, epochs=2).lightning_module.losses) == 2
+
+
+@pytest.mark.parametrize(("seed", "fold"), [(2, "a"), (1, "b")])
+def test_a_script_that_skips_a_finished_run_starts_the_next_afresh(command, monkeypatch, seed, fold):
+    monkeypatch.setenv("FOLD", "a")
+    command(0, seed=1, epochs=1)
+    monkeypatch.setenv("FOLD", fold)
+    with pytest.warns(UserWarning, match="has run to its end in this job"):
+        assert len(command(1, seed=seed, epochs=1).lightning_module.losses) == 1
+
+
+def test_a_run_without_a_seed_resumes_if_it_was_interrupted(command):
+    kill = L.pytorch.callbacks.LambdaCallback(on_train_epoch_start=lambda trainer, _: 1 / (2 - trainer.current_epoch))
+    with pytest.raises(ZeroDivisionError):
+        command(0, [kill], seed=1)
+    assert len(command(1, seed=2).lightning_module.losses) == 3

@@ -65,11 +65,23 @@ class OwnBarrier(Classifier):
             self.wrong = True
 
 
+class OwnGroup(Classifier):
+    def on_train_start(self):
+        self.group = dist.new_group()
+
+    def on_train_epoch_end(self):
+        dist.barrier(self.group)
+        if self.global_rank == 1:
+            dist.all_reduce(torch.ones(1), group=self.group)  # alone
+            self.wrong = True
+
+
 @pytest.mark.parametrize(
     ("build", "grid", "world_size"),
     [
         (InStep, (2, 1, 1), 2),
         (SavesTable, (1, 1, 1), 2),
+        (OwnGroup, (2, 1, 1), 2),
         pytest.param(PlotsInValidation, (2, 2, 1), 4, marks=pytest.mark.long),
         pytest.param(InHook, (1, 2, 1), 4, marks=pytest.mark.long),
         pytest.param(OwnBarrier, (2, 1, 1), 2, marks=pytest.mark.long),
