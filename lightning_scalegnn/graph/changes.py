@@ -4,13 +4,11 @@ import copy
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from lightning_scalegnn.graph.in_memory import plain_on_host
-from lightning_scalegnn.graph.typed import StoreKey
-from lightning_scalegnn.utils.memory import checksum
+from lightning_scalegnn.graph.checksums import indexed
+from lightning_scalegnn.graph.typed import AnyGraph, StoreKey
 
 _Key = tuple[StoreKey, str]
 
@@ -18,29 +16,26 @@ _Key = tuple[StoreKey, str]
 class Changes:
     """Once the user has dropped an unchanged `data`, this holds none of its tensors, so that ranks can share them."""
 
-    def __init__(self, data: Data | HeteroData) -> None:
+    def __init__(self, data: Data | HeteroData, graph: AnyGraph) -> None:
         self._class = type(data)
         self._fields: dict[str, Any] | None = vars(data)  # They outlive the object, which a script may drop.
         self._data: weakref.ref | None = weakref.ref(data, self._dropped)
         values = self._values()
         self._known = {key: weakref.ref(value) if isinstance(value, Tensor) else value for key, value in values.items()}
-        indexed = {key: value for key, value in values.items() if _is_indexed(key[1], value)}
-        self._versions = {key: value._version for key, value in indexed.items()}
-        self._checksums = {key: _checksum(value) for key, value in indexed.items()}
+        self._indexed = indexed(graph)
 
     def read_edges(self) -> None:
         """Find writes through NumPy or `.data`, which torch does not count. It takes a pass over the edges."""
-        values = self._values()
-        for key, earlier in self._checksums.items():
-            if self._is_same(key, values) and _checksum(values[key]) != earlier:
-                self._versions[key] = -1
+        if self._fields is not None:
+            for each in self._indexed:
+                each.read()
 
     def names(self) -> list[str]:
         """Of the attributes that differ, as a message would put them."""
         if self._fields is None:
             return []
         values = self._values()
-        changed = [key for key in self._known | values if not self._is_same(key, values)]
+        changed = dict.fromkeys(key for key in self._known | values if not self._is_same(key, values)) | self._written()
         return [f"`{name}`" if owner is None else f"`{name}` of {owner!r}" for owner, name in changed]
 
     def data(self) -> Data | HeteroData:
@@ -51,10 +46,11 @@ class Changes:
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank needs the graph only if it has changed."""
         if not self.names():
-            return vars(self) | {"_fields": None, "_data": None, "_known": {}}
+            return vars(self) | {"_fields": None, "_data": None, "_known": {}, "_indexed": []}
         values = self._values()
-        known = {key: values[key] if self._is_same(key, values) else ... for key in self._known}
-        return vars(self) | {"_fields": vars(copy.copy(self._shell())), "_data": None, "_known": known}
+        written = self._written()
+        known = {key: values[key] if self._is_same(key, values) and key not in written else ... for key in self._known}
+        return vars(self) | {"_fields": vars(copy.copy(self._shell())), "_data": None, "_known": known, "_indexed": []}
 
     def _dropped(self, _: object) -> None:
         self._data = None
@@ -62,13 +58,15 @@ class Changes:
         if not self.names():
             self._fields = None
 
+    def _written(self) -> dict[_Key, None]:
+        return {(each.owner, each.name): None for each in self._indexed if each.look(0)}
+
     def _is_same(self, key: _Key, values: dict[_Key, Any]) -> bool:
         if key not in values or key not in self._known:
             return False
         value, known = values[key], self._known[key]
         if isinstance(known, weakref.ref):
-            is_written = key in self._versions and self._versions[key] != getattr(value, "_version", None)
-            return known() is value and not is_written
+            return known() is value
         return known is value or (
             isinstance(value, int | float | str) and type(known) is type(value) and known == value
         )
@@ -82,16 +80,3 @@ class Changes:
         if self._fields is None:
             return {}
         return {(store._key, name): value for store in self._shell().stores for name, value in store._mapping.items()}
-
-
-def _is_indexed(name: str, value: object) -> bool:
-    """Edges, pairs and sparse matrices, which the graph sorts into copies of its own."""
-    if not isinstance(value, Tensor) or value.is_inference():
-        return False
-    return value.layout != torch.strided or (name.endswith("index") and value.ndim == 2)
-
-
-def _checksum(value: Tensor) -> int:
-    if value.layout != torch.strided:
-        value = value._values() if value.is_sparse else value.values()
-    return checksum(plain_on_host(value))

@@ -1,6 +1,5 @@
 """A PyG `Data`, checked and indexed."""
 
-import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -23,8 +22,6 @@ from scalegnn_kernels import Csr
 
 _ADJACENCY_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _PROBED_ROWS = 16
-# The user's `edge_index` of each graph, which the graph itself must not keep alive.
-GIVEN_EDGES: "weakref.WeakKeyDictionary[Graph, weakref.ref[Tensor]]" = weakref.WeakKeyDictionary()
 
 
 class MemoryGraph(Graph):
@@ -66,9 +63,7 @@ class MemoryGraph(Graph):
 
         def nest(name: str, kind: Kind) -> MemoryGraph | Lists:
             if kind is Kind.PAIRS:
-                pairs = pairs_graph(name, values[name], values.get(labels_name(name)), sizes)
-                GIVEN_EDGES[pairs] = weakref.ref(data[name])
-                return pairs
+                return pairs_graph(name, values[name], values.get(labels_name(name)), sizes)
             return _lists(name, values[name], values[offsets_name(name)])
 
         self.attributes = classify(values, sizes[1], edge_index.size(1), only, nest, data, check_attributes, False)
@@ -83,8 +78,6 @@ class MemoryGraph(Graph):
         # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
         self.has_loops = bool((sources == targets).any())
         nest_pair_attributes(self, is_as_given=True)
-        if has_edge_index:
-            GIVEN_EDGES[self] = weakref.ref(data.edge_index)
 
     def edge_rows(self, entries: Tensor) -> Tensor:
         return self.edge_ids.index_select(0, entries)

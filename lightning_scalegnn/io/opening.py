@@ -8,6 +8,7 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.graph.checksums import watch_indexed
 from lightning_scalegnn.graph.store import Store, is_store
 from lightning_scalegnn.graph.store.admission import admit
 from lightning_scalegnn.graph.stored import StoredGraph, in_store
@@ -39,7 +40,9 @@ def open_graph(source: object, splits: Mapping[str, object] | None = None) -> An
 
 def _in_memory(data: Data | HeteroData, splits: Mapping[str, object] | None) -> AnyGraph:
     limits.check_in_memory(data)
-    return in_memory(data, splits)
+    graph = in_memory(data, splits)
+    watch_indexed(data, graph)
+    return graph
 
 
 def store_path(graph: AnyGraph) -> Path | None:

@@ -143,7 +143,8 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         else:
             sources = {"train": data}
             self._graphs = dict.fromkeys(SPLITS, open_graph(data, nodes))
-        self._changes = {split: Changes(own) for split, own in sources.items() if isinstance(own, Data | HeteroData)}
+        given = {split: own for split, own in sources.items() if isinstance(own, Data | HeteroData)}
+        self._changes = {split: Changes(data, self._graphs[split]) for split, data in given.items()}
         self._graph, self._stage_dir = self._graphs["train"], stage_dir
         self._schema = schema.of_graph(self._graph)  # as it is stored, before it is matched to a module's
         self._nodes: Mapping[str, object] = nodes | {"pred": input_pred_nodes}
@@ -250,7 +251,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self._replace({graph: opened.get(graph, graph) for graph in self._graphs.values()})
         if "train" in changed:
             self._schema = schema.of_graph(self._graph)
-        self._changes |= {split: Changes(data) for split, data in changed.items()}
+        self._changes |= {split: Changes(data, self._graphs[split]) for split, data in changed.items()}
 
     def _match_module(self) -> None:
         """Serve the columns that the module was trained on, and refuse what would mean something else to it."""

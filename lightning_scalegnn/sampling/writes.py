@@ -1,25 +1,37 @@
-"""Notices writes to the user's tensors while a run works on copies of them: a device's, or the whole graph's shares.
+"""Notices writes to the user's tensors while a run works on copies: a device's, a whole graph's, or the next sample.
 
-torch counts a write to a tensor, but not one through `.data` or NumPy. Only the values tell of those, and reading all
-of them would cost more than a step. So each step compares one piece of each tensor with its checksum. A write that is
-found too late, when steps may have used the earlier values, is an error.
+torch counts a write to a tensor, but not one through `.data` or NumPy. Only the values tell of those, and they are
+compared piece by piece. A write that is found too late, when steps may have used the earlier values, is an error.
 """
 
 import weakref
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, stores
-from lightning_scalegnn.graph.in_memory import GIVEN_EDGES, MemoryGraph, plain_on_host
-from lightning_scalegnn.graph.values import Sparse
+from lightning_scalegnn.graph.checksums import Indexed, Pieces, indexed
+from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.utils.memory import checksum
 
-PIECE_BYTES = 256 << 10
-PIECES_BEFORE_A_PASS = 64  # on a device. Hooks mostly write between two passes over a loader.
+PIECES_BEFORE_A_PASS = 64  # Hooks mostly write between two passes over a loader.
 _PROBED_ROWS = 16
+
+
+class _Tensors(NamedTuple):
+    """Of one graph."""
+
+    attributes: "list[_Watched]"
+    indexed: list[Indexed]
+
+    def finish(self) -> None:
+        for watched in self.attributes:
+            watched.finish()
+        for each in self.indexed:
+            if each.was_missed():
+                raise _indexed_before(each.name)
 
 
 class Writes:
@@ -31,115 +43,121 @@ class Writes:
 
     def __init__(self) -> None:
         self.digest = 0
-        self._graphs: dict[weakref.ref[AnyGraph], list[_Watched]] = {}
+        self._graphs: dict[weakref.ref[AnyGraph], _Tensors] = {}
 
-    def look(self, graph: AnyGraph, pieces: int = 1) -> bool:
-        """Whether an attribute has changed since the last look. Its version then has too, which renews its copies."""
-        if (key := weakref.ref(graph)) not in self._graphs:
+    def look(self, graph: AnyGraph, pieces: int = 1, copied: Container[str] | None = None) -> list[str]:
+        """The attributes that have changed since the last look. Their versions have too, which renews their copies.
+
+        Args:
+            pieces: How many of each tensor to compare. With none, only the writes that torch counts are found.
+            copied: The attributes of which steps may use earlier values. By default all.
+        """
+        tensors = self._graphs.get(weakref.ref(graph))
+        if tensors is None:
             self._forget_dead_graphs()
-            self._graphs[key] = [each for own in stores(graph).values() for each in _watched(own)]
-            return False
-        changed = [watched for watched in self._graphs[key] if watched.look(pieces)]
+            attributes = [each for own in stores(graph).values() for each in _watched(own)]
+            self._graphs[weakref.ref(graph)] = _Tensors(attributes, indexed(graph))
+            return []
+        if not pieces:
+            return [watched.name for watched in tensors.attributes if watched.is_counted(copied)]
+        for each in tensors.indexed:
+            if each.look(pieces):
+                raise _indexed_before(each.name)
+        changed = [watched for watched in tensors.attributes if watched.look(pieces, copied)]
         for watched in changed:
-            self.digest ^= hash((*watched.checksums, watched.changes)) % 2**62
-        return bool(changed)
+            self.digest ^= hash((*watched.pieces.checksums, watched.changes)) % 2**62
+        return [watched.name for watched in changed]
 
     def finish(self) -> None:
         """Compare all that the steps have not reached."""
         graphs, self._graphs = self._graphs, {}
-        for watched in chain.from_iterable(graphs.values()):
-            watched.finish()
+        for tensors in graphs.values():
+            tensors.finish()
 
     def _forget_dead_graphs(self) -> None:
         for key in [key for key in self._graphs if key() is None]:
-            for watched in self._graphs.pop(key):
-                watched.finish()
+            self._graphs.pop(key).finish()
 
 
 class _Watched:
-    """One tensor, in pieces along the dim that runs over the nodes or edges.
+    """One attribute, in pieces along the dim that runs over the nodes or edges."""
 
-    Args:
-        is_indexed: Whether the graph has built an index from it, which no write can reach.
-    """
-
-    def __init__(self, name: str, value: Tensor, dim: int, is_indexed: bool = False) -> None:
-        self._is_indexed = is_indexed
-        self._name, self._rows = name, value.movedim(dim, 0)
-        self._piece_rows = max(1, PIECE_BYTES * len(self._rows) // value.nbytes)
-        self._count = -(-len(self._rows) // self._piece_rows)
-        self._next = self.changes = 0
-        self._last_mark = (0, 0)
+    def __init__(self, name: str, value: Tensor, dim: int) -> None:
+        self.name = name
+        self.changes = 0
+        self._was_skipped = False  # whether a step since the last look has read none of its rows
+        self._rows = value.movedim(dim, 0)
+        self._has_version = not value.is_inference()
         self._read_all()
 
-    def look(self, pieces: int) -> bool:
-        is_announced = self._mark() != self._last_mark
-        if not is_announced and not self._differs(min(pieces, self._count)):
-            self._was_complete = pieces >= self._count
+    def is_counted(self, copied: Container[str] | None) -> bool:
+        """Whether torch has counted a write. It reads no values."""
+        if copied is None or self.name in copied:
+            self._may_be_late = self._was_skipped = True
+        if not self._has_version or self._rows._version == self._version:
             return False
-        if not is_announced and (not self._was_complete or self._rows.is_inference()):
+        self._version = self._rows._version
+        return True
+
+    def look(self, pieces: int, copied: Container[str] | None) -> bool:
+        mark = self._mark()
+        if self._was_skipped and mark != self._last_mark and mark[0] == self._last_mark[0]:
             raise self._too_late()
-        before = self.checksums
+        self._was_skipped = False
+        is_announced = mark != self._last_mark
+        if not is_announced and not self.pieces.differ_from(self._rows, pieces):
+            self._may_be_late = pieces < self.pieces.count and (copied is None or self.name in copied)
+            return False
+        if not is_announced and (self._may_be_late or not self._has_version):
+            raise self._too_late()
+        before = self.pieces.checksums
         self._read_all()
-        if self.checksums == before:  # Another view of its memory was written to.
+        if self.pieces.checksums == before:  # Another view of its memory was written to.
             return False
-        if self._is_indexed:
-            raise self._too_late()
         torch.autograd.graph.increment_version(self._rows)
-        self._last_mark = self._mark()
+        self._note_mark()
         self.changes += 1
         return True
 
     def finish(self) -> None:
-        if not self._was_complete and self._mark() == self._last_mark and self._differs(self._count):
+        is_unannounced = self._may_be_late and self._mark() == self._last_mark
+        if is_unannounced and self.pieces.differ_from(self._rows, self.pieces.count):
             raise self._too_late()
 
     def _read_all(self) -> None:
-        self.checksums = [self._checksum(piece) for piece in range(self._count)]
+        self.pieces = Pieces(self._rows)
+        self._may_be_late = False  # whether a step may have used a copy that misses a write
+        self._note_mark()
+
+    def _note_mark(self) -> None:
         self._last_mark = self._mark()
-        self._was_complete = True  # whether the last look compared every piece
+        self._version = self._last_mark[0]
 
     def _mark(self) -> tuple[int, int]:
         """It changes at once with a write that torch counts, and with one to most rows."""
         rows = self._rows
-        probed = 0 if self._count == 1 else checksum(rows[:: max(1, len(rows) // _PROBED_ROWS)])
-        return 0 if rows.is_inference() else rows._version, probed
-
-    def _differs(self, pieces: int) -> bool:
-        """Of the next so many."""
-        numbers = [(self._next + turn) % self._count for turn in range(pieces)]
-        self._next = (self._next + pieces) % self._count
-        return any(self._checksum(piece) != self.checksums[piece] for piece in numbers)
-
-    def _checksum(self, piece: int) -> int:
-        return checksum(self._rows[piece * self._piece_rows : (piece + 1) * self._piece_rows])
+        probed = 0 if self.pieces.count == 1 else checksum(rows[:: max(1, len(rows) // _PROBED_ROWS)])
+        return rows._version if self._has_version else 0, probed
 
     def _too_late(self) -> RuntimeError:
-        if self._is_indexed:
-            return RuntimeError(
-                f"The graph's `{self._name}` was written to during this run, but the DataModule has indexed its "
-                "earlier values. Make a new `ScaleGNNDataModule` after the write."
-            )
         return RuntimeError(
-            f"The graph's `{self._name}` was written to through NumPy or `.data` during this run. torch does not count "
+            f"The graph's `{self.name}` was written to through NumPy or `.data` during this run. torch does not count "
             "such writes, so steps may have used a copy of the earlier values. Write to the tensor itself, as in "
-            f"`data.{self._name}[rows] = values`, and run again."
+            f"`data.{self.name}[rows] = values`, and run again."
         )
 
 
-def _watched(graph: Graph, edges_name: str = "edge_index") -> Iterator[_Watched]:
-    """The tensors that it shares with the user. A store has none."""
-    edges = GIVEN_EDGES[graph]() if graph in GIVEN_EDGES else None
-    if edges is not None and edges.is_cpu and edges.numel():
-        yield _Watched(edges_name, plain_on_host(edges), 1, is_indexed=True)
+def _indexed_before(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The graph's `{name}` was written to during this run, but the DataModule has indexed its earlier values. "
+        "Make a new `ScaleGNNDataModule` after the write."
+    )
+
+
+def _watched(graph: Graph) -> Iterator[_Watched]:
+    """The dense tensors that it shares with the user. A store has none."""
     for name, (kind, value, dim) in graph.attributes.items():
         if kind in (Kind.PAIRS, Kind.MATRIX):
-            yield from _watched(value, name)
-        elif not isinstance(graph, MemoryGraph) or kind is Kind.OTHER:
-            continue
-        elif isinstance(value, Tensor) and value.nbytes:
+            yield from _watched(value)
+        elif isinstance(graph, MemoryGraph) and kind is not Kind.OTHER and isinstance(value, Tensor) and value.nbytes:
             yield _Watched(name, value, dim)
-        elif isinstance(value, Sparse):
-            entries = value.tensor._values() if value.tensor.is_sparse else value.tensor.values()
-            if entries.nbytes:
-                yield _Watched(name, entries, 0, is_indexed=True)

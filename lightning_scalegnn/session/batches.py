@@ -23,13 +23,23 @@ from lightning_scalegnn.comm import Grid, Group
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.graph import AnyGraph
+from lightning_scalegnn.graph import AnyGraph, Kind, stores
+from lightning_scalegnn.graph.attributes import SPLIT_MASKS
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sample, UniformSampler, WalkSampler
+from lightning_scalegnn.sampling import (
+    GridRank,
+    LocalBatch,
+    NeighbourSampler,
+    Sample,
+    Sampler,
+    UniformSampler,
+    WalkSampler,
+)
 from lightning_scalegnn.sampling.neighbours import as_given
+from lightning_scalegnn.sampling.relations import times_name
 from lightning_scalegnn.sampling.writes import PIECES_BEFORE_A_PASS, Writes
 from lightning_scalegnn.session import own_splits
 from lightning_scalegnn.session.feed import Feed, Prepared
@@ -92,19 +102,38 @@ class Batches:
             return Prepared(local, Request.of(ids.cpu(), num_ids, aside))
 
         is_worth_it = len(loader) > 1 or (rank.residence is not None and source.schedule.batch_size is not None)
-        upcoming = map(with_request, loader.local_batches(first, rank))
-        feed = Feed(upcoming, len(loader) - first, grid, grid.run.overlap and is_worth_it)
-        if training:
-            self._feed = feed, grid
+        steering = _steering(source)
+        # Ranks that share a batch must not miss any write, since one of them may have made it alone.
+        copied = {"x", *steering} if grid.replica.size == 1 else None
+        last = len(loader) - 1
 
-        def next_batch(pieces: int) -> Batch:
+        def feed_from(step: int) -> Feed:
+            upcoming = map(with_request, loader.local_batches(step, rank))
+            feed = Feed(upcoming, len(loader) - step, grid, grid.run.overlap and is_worth_it)
+            if training:
+                self._feed = feed, grid
+            return feed
+
+        feed = feed_from(first)
+
+        def next_batch(step: int) -> Batch:
+            """From the values that the user's tensors have now."""
+            nonlocal feed
             with grid.run.phases("sample"), torch.inference_mode(False):
-                batch = self._current(feed, source.graph, grid, training, pieces)
+                prepared, written = self._take(feed, source.graph, grid, copied, step == first, step == last)
+                if written:
+                    self._whole_graphs.clear()
+                    prepared.read_again()
+                if written and not steering.isdisjoint(written) and not prepared.local.windows:
+                    feed.peek()  # The thread must be done with the old feed.
+                    feed = feed_from(step)
+                    prepared = feed.take()
+                batch = self._batch(prepared, grid, training)
                 self._report.residence(rank.residence)
                 return batch
 
         for step in range(first, len(loader)):
-            yield next_batch(PIECES_BEFORE_A_PASS if step == first else 1)
+            yield next_batch(step)
 
     @torch.inference_mode(False)
     def upcoming(self) -> ShardedBatch | None:
@@ -164,25 +193,25 @@ class Batches:
         self._report.grid(grid, work, partial(pool.reason, work))
         return grid
 
-    def _current(self, feed: Feed, graph: AnyGraph, grid: Grid, training: bool, pieces: int) -> Batch:
-        """The next batch, from the values that the user's tensors have now. On a CPU, only a whole graph is a copy."""
+    def _take(
+        self, feed: Feed, graph: AnyGraph, grid: Grid, copied: Collection[str] | None, is_first: bool, is_last: bool
+    ) -> tuple[Prepared, list[str]]:
+        """The next batch, and the attributes that were written to since the last one."""
         is_on_device = grid.device.type != "cpu"
-        has_changed = is_on_device and self.writes.look(graph, pieces)
+        if is_on_device:
+            written = self.writes.look(graph, PIECES_BEFORE_A_PASS if is_first else 1)
         prepared = feed.take()
-        if prepared.local.is_whole and not prepared.local.windows:
-            has_changed = has_changed if is_on_device else self.writes.look(graph)
-            if not grid.replica.agree(self.writes.digest):
-                raise RuntimeError(
-                    "The ranks have written different values to the graph's tensors during this run. Each rank has its "
-                    "own `Data`, so make the same write on all of them, and not under `is_global_zero`."
-                )
-        if not has_changed:
-            return self._batch(prepared, grid, training)
-        prepared.read_again()
-        self._whole_graphs.clear()
-        batch = self._batch(prepared, grid, training)
-        self._whole_graphs.clear()  # Its masks may have been read ahead of the write.
-        return batch
+        is_whole = prepared.local.is_whole and not prepared.local.windows
+        if is_whole and not is_on_device:
+            written = self.writes.look(graph)
+        elif not is_on_device:  # Its samples are cut from the user's own tensors, at most one step ahead.
+            written = self.writes.look(graph, PIECES_BEFORE_A_PASS if is_first or is_last else 0, copied)
+        if (is_whole or is_first or is_last) and not grid.replica.agree(self.writes.digest):
+            raise RuntimeError(
+                "The ranks have written different values to the graph's tensors during this run. Each rank has its "
+                "own `Data`, so make the same write on all of them, and not under `is_global_zero`."
+            )
+        return prepared, written
 
     def _batch(self, prepared: Prepared, grid: Grid, training: bool) -> Batch:
         local, ahead, batch = prepared
@@ -198,6 +227,16 @@ class Batches:
             self._whole_graphs = dict([*self._whole_graphs.items(), (key, batch)][-_WHOLE_GRAPHS:])
         self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
         return batch.data(local.pairs)
+
+
+def _steering(source: Sampler) -> set[str]:
+    """The attributes by which a sample is drawn, ordered or counted."""
+    names = set(SPLIT_MASKS)
+    if isinstance(source, NeighbourSampler):
+        for graph in stores(source.graph).values():
+            found = [times_name(graph, source.shape.time_attr, kind) for kind in (Kind.NODE, Kind.EDGE)]
+            names.update(name for name in (*found, source.shape.weight_attr) if name is not None)
+    return names
 
 
 def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | HeteroData:

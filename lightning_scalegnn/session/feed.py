@@ -24,12 +24,9 @@ class Prepared(NamedTuple):
     sharded: ShardedBatch | None = None  # if its sizes have travelled ahead of it
 
     def read_again(self) -> None:
-        """Forget what was read before a write. Masks stay if they have ordered the rows, or their counts travelled."""
+        """Forget the features that were read before a write."""
         for nodes in self.local.nodes.values():
             nodes.read_ahead.pop("x", None)
-            if self.sharded is None and self.local.seeds is None:
-                nodes.read_ahead.clear()
-                nodes.mask_counts.clear()
 
 
 class Feed:

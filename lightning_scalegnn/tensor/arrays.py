@@ -11,7 +11,8 @@ from lightning_scalegnn.tensor.copies import have_same_bits
 from lightning_scalegnn.tensor.deferred import rows_of
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.utils.memory import is_held_elsewhere
+from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.memory import checksum, is_held_elsewhere
 
 
 class _Lent(mirror.Mirror):
@@ -29,6 +30,7 @@ class _Lent(mirror.Mirror):
         if self._is_over:
             return False
         if self._values is not None and not have_same_bits(self._values, self.copy):
+            self._require_same_write()
             torch.autograd.graph.increment_version(self.copy)
         has_changed = super().update()
         if self._values is not None and not is_held_elsewhere(self.copy):
@@ -38,6 +40,14 @@ class _Lent(mirror.Mirror):
         elif self._values is not None and has_changed:
             self._values = self.copy.clone()
         return has_changed
+
+    def _require_same_write(self) -> None:
+        """Each rank takes its own rows from its array. One that has not written never gets here, which is found too."""
+        if self.group.size > 1 and not self.group.agree(checksum(self.copy.cpu()) >> 1):
+            raise RuntimeError(
+                f"At {callsite()}, a sharded tensor is read whose array from `.numpy()` the ranks have written "
+                "different values to. Make the same write on all ranks, or write to a `.copy()` of the array."
+            )
 
     def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
         with torch.no_grad():

@@ -12,10 +12,14 @@ from torch.testing import assert_close
 from torch_geometric.data import Data
 
 from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn.comm import CollectiveError
+from lightning_scalegnn.graph import checksums
 from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.sampling import writes
 from support import graphs, ranks, simulated_ranks
 from support.marks import needs_triton
+from support.shards import on_ranks, sharded_batch
 from support.training import QUIET, Classifier
 
 ROW = 5  # It is none of the evenly spaced rows that are read for each batch.
@@ -80,22 +84,80 @@ def test_a_write_reaches_the_whole_graphs_shares_on_a_cpu(size, way, name):
     assert_seen(ranks.run, size, False, WHOLE, way, "on_train_epoch_end", name)
 
 
-def test_a_write_on_one_rank_is_refused_on_all():
+@pytest.mark.parametrize(("seeds_first", "name"), [(False, "train_mask"), (True, "train_mask"), (False, "x")])
+def test_a_write_in_mid_epoch_reaches_the_sample_that_was_made_ahead(seeds_first, name):
+    loading = {"batch_size": 23, "seeds_first": seeds_first}
+    assert_seen(ranks.run, 2, False, loading, "the tensor", "on_train_batch_end", name)
+
+
+@pytest.mark.parametrize("name", ["edge_weight", "edge_time"])
+def test_a_write_to_a_few_of_the_weights_or_times_steers_the_sampler_on_a_cpu(name):
+    def edges(way, hook):
+        data, seen = graphs.directed(), []
+        data.edge_time = torch.zeros(data.num_edges, dtype=torch.long)
+        unprobed = torch.arange(data.num_edges) % (data.num_edges // 16) > 0
+
+        def write(*_):
+            WAYS[way](data[name])[unprobed] = 0 if name == "edge_weight" else 9
+
+        note = {"on_train_batch_start": lambda _, __, batch, ___: seen.append(batch.num_edges), hook: write}
+        loading = {"weight_attr": name} if name == "edge_weight" else {"time_attr": name}
+        if name == "edge_time":
+            loading |= {"input_train_nodes": list(range(24)), "input_train_time": [0] * 24}
+        callback = L.pytorch.callbacks.LambdaCallback(**note)
+        trainer = L.Trainer(**QUIET, max_epochs=2, limit_val_batches=0, strategy="scalegnn", callbacks=callback)
+        trainer.fit(Classifier(), ScaleGNNDataModule(data, 12, num_neighbors=[3], **loading))
+        return seen
+
+    expected = edges("the tensor", "on_train_epoch_end")
+    assert edges("NumPy", "on_train_epoch_end") == expected and expected[-1] < expected[0] / 2
+    with pytest.raises(RuntimeError, match=f"`{name}` was written to through NumPy"):
+        edges("NumPy", "on_train_batch_end")
+
+
+@pytest.mark.parametrize(("loading", "way"), [(WHOLE, "the tensor"), (SAMPLES, "NumPy")])
+def test_a_write_on_one_rank_is_refused_on_all(loading, way):
     def run():
         with pytest.raises(RuntimeError, match="make the same write on all"):
-            losses("scalegnn", False, WHOLE, "the tensor", writers=[0])
+            losses("scalegnn", False, loading, way, writers=[0])
 
-    try:
-        ranks.run(2, run)
-    finally:
-        ranks.stop(2)
+    ranks.run(2, run)
+
+
+def test_ranks_that_write_different_values_to_a_batchs_array_are_refused():
+    def run(grid):
+        x = sharded_batch(graphs.directed(), grid).x * 1
+        x.numpy()[ROW] = grid.replica.rank
+        with pytest.raises(RuntimeError, match=r"test_writes\.py:\d+, .* same write on all ranks"):
+            x.sum()
+
+    on_ranks((2, 1, 1), run)
+
+
+class WritesAlone(Classifier):
+    def training_step(self, batch, index):
+        array = batch.x.numpy()
+        if self.global_rank == 0:
+            array[ROW] = 0
+        return super().training_step(batch, index)
+
+
+@pytest.mark.long
+def test_a_write_to_a_batchs_array_or_to_a_mask_on_one_rank_ends_the_run():
+    def run():
+        with pytest.raises(CollectiveError, match="any write to such an array"):
+            L.Trainer(**QUIET, strategy="scalegnn", devices=2).fit(WritesAlone(), ScaleGNNDataModule(graphs.directed()))
+        with pytest.raises(CollectiveError, match="to the graph's masks"):
+            losses("scalegnn", False, {"batch_size": 12}, "the tensor", "on_train_batch_end", "train_mask", [0])
+
+    ranks.run(2, run)
 
 
 @needs_triton
 def test_a_write_that_no_step_found_is_refused_before_the_run_returns():
     def run():
         with (
-            mock.patch.object(writes, "PIECE_BYTES", 1),
+            mock.patch.object(checksums, "PIECE_BYTES", 1),
             mock.patch("lightning_scalegnn.session.batches.PIECES_BEFORE_A_PASS", 0),
             pytest.raises(RuntimeError, match=r"`x` was written to through NumPy .* `data.x\[rows\] = values`"),
         ):
@@ -117,7 +179,7 @@ def test_no_step_uses_old_values_in_a_run_that_ends_well(piece_bytes, looks, row
     graph, watch = MemoryGraph(Data(x=x)), writes.Writes()
     written_before = draws.draw(st.integers(1, len(looks) - 1))
     copy, version, is_stale = x.clone(), graph.version_of("x"), False
-    with mock.patch.object(writes, "PIECE_BYTES", piece_bytes):
+    with mock.patch.object(checksums, "PIECE_BYTES", piece_bytes):
         try:
             for step, pieces in enumerate(looks):
                 if step == written_before:
@@ -138,7 +200,7 @@ def test_no_step_uses_old_values_in_a_run_that_ends_well(piece_bytes, looks, row
 def test_a_write_to_what_was_indexed_is_refused(name, way):
     data = Data(x=torch.eye(3).to_sparse_csr(), edge_index=torch.tensor([[0, 1], [1, 2]]))
     data.edge_label_index = data.edge_index.clone()
-    graph, watch = MemoryGraph(data), writes.Writes()
+    graph, watch = open_graph(data), writes.Writes()
     watch.look(graph)
     WAYS[way](data.x.values() if name == "x" else data[name][0])[0] = 2
     with pytest.raises(RuntimeError, match=f"`{name}` was written to .* Make a new"):

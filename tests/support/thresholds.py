@@ -62,7 +62,7 @@ LOWERED = _by_module(
         "sampling.relations": {"_RUN": 64},
         "sampling.resident": {"_UPLOADED_AT_ONCE": 256},
         "sampling.subset": {"_SCANNED_AT_ONCE": 16},
-        "sampling.writes": {"PIECE_BYTES": 256},
+        "graph.checksums": {"PIECE_BYTES": 256},
         "session.feed": {"_QUICK_SECONDS": 0.0},
         "strategy.predictions": {"_GROUP_BYTES": 256},
         "session.report": {"_FEW_ROWS": 4},
