@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from lightning_scalegnn.batch import arrays, batch_order, fixed_indices, scripts
 from lightning_scalegnn.batch.batch_order import JOINING, NotedCall, is_blank, tensors_in
@@ -140,14 +140,17 @@ class _Following(TorchFunctionMode):
         kwargs = kwargs or {}
         if not all(map(fixed_indices.has_values, tensors_in([*args, *kwargs.values()]))):
             return func(*args, **kwargs)
-        call = self._before(func, args, kwargs)
+        with _unseen():
+            call = self._before(func, args, kwargs)
         if isinstance(func, scripts.SCRIPTS):
-            with scripts.Recorder() as recorder:
+            with scripts.ScriptRecorder() as recorder:
                 result = func(*args, **kwargs)
-            self._replay(recorder, call.tensors)
+            with _unseen():
+                self._replay(recorder, call.tensors)
         else:
             result = func(*args, **kwargs)
-        self._after(call, kwargs, result)
+        with _unseen():
+            self._after(call, kwargs, result)
         if func is Tensor.numpy:
             for rows in self._renumbered:
                 result = arrays.watched(rows, args[0], result)
@@ -180,11 +183,11 @@ class _Following(TorchFunctionMode):
             batch_order.follow(rows, call, result)
         MARKS.is_call_restoring = False
 
-    def _replay(self, recorder: scripts.Recorder, given: Sequence[Tensor]) -> None:
+    def _replay(self, recorder: scripts.ScriptRecorder, given: Sequence[Tensor]) -> None:
         """Follow the calls inside a script. It ran on gathered copies of `given`, which are known by their shapes."""
         sharded = {(tensor.shape, tensor.dtype): tensor for tensor in given if isinstance(tensor, ShardedTensor)}
         known = {id(tensor) for tensor in given}
-        for func, args, result in recorder.steps():
+        for func, args, result in recorder.calls():
             for tensor in tensors_in([*args, *(lookup.at for lookup in lookups(func, args, {}))]):
                 if id(tensor) not in known and (source := sharded.get((tensor.shape, tensor.dtype))) is not None:
                     MARKS.pass_on(source, tensor)
@@ -222,7 +225,7 @@ class _Following(TorchFunctionMode):
                 return mark  # as in `torch.arange(num_nodes)[mask]`
             if self._is_by_node(lookup) or lookup.target.dtype == torch.bool:
                 return None  # what is known of some nodes, rather than their ids
-            if self._counts_rows(lookup.target) and isinstance(lookup.at, Tensor):
+            if isinstance(lookup.at, Tensor) and MARKS.of(lookup.target) and self._counts_rows(lookup.target):
                 return MARKS.of(lookup.at)  # `self.arange[index]` is `index`.
         is_shifted = func in _SHIFTING and not any(tensor.ndim for tensor in tensors_in(operands[1:]))
         for first in (operands[0], *tensors_in(operands[:1])):
@@ -252,6 +255,15 @@ class _Following(TorchFunctionMode):
 
     def _is_by_node(self, lookup: Lookup) -> bool:
         return lookup.target.size(lookup.dim) in self._node_counts
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Other modes that watch the step must not take these checks for its own reads."""
+    with ExitStack() as undo:
+        for _ in range(torch._C._len_torch_function_stack()):
+            undo.enter_context(_pop_mode_temporarily())
+        yield
 
 
 def _watch_operands(out: ShardedTensor, operands: list[Any]) -> None:

@@ -15,7 +15,7 @@ from lightning_scalegnn.tensor import TorchFunction, scripted
 SCRIPTS = torch.ScriptFunction, torch.ScriptMethod
 
 
-class Step(NamedTuple):
+class ScriptCall(NamedTuple):
     """One operator's call, as Python code would have made it."""
 
     func: TorchFunction
@@ -23,7 +23,7 @@ class Step(NamedTuple):
     result: Any
 
 
-class Recorder(TorchDispatchMode):
+class ScriptRecorder(TorchDispatchMode):
     """It changes no result. What runs around the script, such as the gather of its arguments, is left out."""
 
     def __init__(self) -> None:
@@ -40,9 +40,9 @@ class Recorder(TorchDispatchMode):
             self._calls.append((func.overloadpacket, args, result))
         return result
 
-    def steps(self) -> Iterator[Step]:
+    def calls(self) -> Iterator[ScriptCall]:
         for operator, args, result in self._calls:
-            yield Step(*_in_python(operator, args), result)
+            yield ScriptCall(*_in_python(operator, args), result)
 
 
 @contextmanager
