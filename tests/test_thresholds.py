@@ -53,7 +53,7 @@ NO_THRESHOLDS = {
         graph.times:_FACTOR,_LARGE io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST sampling.times
     """,
     "how far a search for mistakes goes, and ratios": """
-        batch.kept batch.provenance:_FOLLOWED_STEPS comm.journal:_WINDOW sampling.evaluation:_NODES_FOR_A_PAIR
+        batch.kept batch.provenance:FOLLOWED_STEPS comm.journal:_WINDOW sampling.evaluation:_NODES_FOR_A_PAIR
         sampling.leaks:_SURPRISE,_PROBED,_PROBED_IN_DOUBT sampling.writes:PIECES_BEFORE_A_PASS,_PROBED_ROWS
     """,
     "a second bound on a run that a lowered one makes shorter": "io.tabular.ids:33554432",

@@ -110,7 +110,8 @@ class _Watched:
             return False
         if not is_announced and (self._may_be_late or not self._has_version):
             raise self._too_late()
-        before = self.pieces.checksums
+        # After a write that was only counted, steps have used other values than the checksums'.
+        before = self.pieces.checksums if self._version == self._last_mark[0] else None
         self._read_all()
         if self.pieces.checksums == before:  # Another view of its memory was written to.
             return False

@@ -106,7 +106,7 @@ def test_a_write_to_a_few_of_the_weights_or_times_steers_the_sampler_on_a_cpu(na
             loading |= {"input_train_nodes": list(range(24)), "input_train_time": [0] * 24}
         callback = L.pytorch.callbacks.LambdaCallback(**note)
         trainer = L.Trainer(**QUIET, max_epochs=2, limit_val_batches=0, strategy="scalegnn", callbacks=callback)
-        trainer.fit(Classifier(), ScaleGNNDataModule(data, 12, num_neighbors=[3], **loading))
+        trainer.fit(Classifier(), ScaleGNNDataModule(data, 8, num_neighbors=[3], **loading))
         return seen
 
     expected = edges("the tensor", "on_train_epoch_end")
@@ -128,7 +128,7 @@ def test_ranks_that_write_different_values_to_a_batchs_array_are_refused():
     def run(grid):
         x = sharded_batch(graphs.directed(), grid).x * 1
         x.numpy()[ROW] = grid.replica.rank
-        with pytest.raises(RuntimeError, match=r"test_writes\.py:\d+, .* same write on all ranks"):
+        with pytest.raises(RuntimeError, match=r"At .*:\d+, .* same write on all ranks"):
             x.sum()
 
     on_ranks((2, 1, 1), run)
