@@ -18,11 +18,12 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing, global_add_pool
 from torch_geometric.nn.aggr import Aggregation, SumAggregation
 
-from lightning_scalegnn.layers import catalogue, powers, sums
+from lightning_scalegnn.layers import catalogue, sums
 from lightning_scalegnn.layers.call import LayerCall
-from lightning_scalegnn.layers.depth import Depth
-from lightning_scalegnn.layers.powers import Operand
 from lightning_scalegnn.layers.sums import Verdict
+from lightning_scalegnn.layers.watching import powers
+from lightning_scalegnn.layers.watching.depth import Depth
+from lightning_scalegnn.layers.watching.powers import Operand
 from lightning_scalegnn.tensor import ShardedAdjacency
 from lightning_scalegnn.utils.callsite import callsite
 
