@@ -1,6 +1,7 @@
 """Evaluation sees graphs like training's, and the whole graph wherever that is one."""
 
 import gc
+import math
 import os
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.utils import scatter
+from torch_geometric.utils import degree, scatter
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, rank_links
 from lightning_scalegnn.io.memory import source_of_hetero_data
@@ -227,6 +228,57 @@ def test_only_the_first_step_that_has_a_loss_is_watched():
     assert_like_training(module.sums("val"), UNIFORM)
 
 
+class WarmingUp(Counter):
+    """It takes means in its first epoch, and sums from then on."""
+
+    def forward(self, batch):
+        self.layer.how = "sum" if self.global_step > 1 else "mean"
+        return super().forward(batch) * self.scale
+
+
+@STRATEGIES
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_sum_that_begins_later_is_refused_the_whole_graph_and_then_followed(validates, grid):
+    module, datamodule = WarmingUp(Scatter), ScaleGNNDataModule(regular(), **HOPS)
+    trainer = trainer_on(grid, max_epochs=2, limit_train_batches=1, limit_val_batches=float(validates))
+    with pytest.raises(ValueError, match=r"showed no sum.*test_evaluation.py:\d+ .*`eval_num_neighbors=\[3\]`"):
+        trainer.fit(module, datamodule)
+        trainer.test(module, datamodule, verbose=False)
+    assert trainer.global_step == 2
+    module.seen.clear()
+    trainer.test(module, datamodule, verbose=False)
+    assert_like_training(module.sums(), HOPS)
+
+
+@STRATEGIES
+def test_a_metric_may_count_degrees_and_use_numpy(grid):
+    class ByDegree(Counter):
+        def validation_step(self, batch, _):
+            counts = degree(batch.edge_index[1], batch.num_nodes)
+            scores = self(batch) * self.scale
+            is_right = torch.from_numpy(scores.numpy().round()) == 1
+            self.log("hubs", (is_right * counts.log1p())[counts > 9].mean() + scores.square().sum(), batch_size=1)
+
+    trainer = trainer_on(grid, {"strict": False}, max_epochs=1, limit_train_batches=1)
+    trainer.fit(ByDegree(lambda: Scatter("mean")), ScaleGNNDataModule(regular(), **HOPS))
+    assert float(trainer.callback_metrics["hubs"]) == pytest.approx(math.log1p(DEGREE) + NODES)
+
+
+class Total(nn.Module):
+    def forward(self, x, edge_index):
+        return x * x.sum(0)
+
+
+@STRATEGIES
+def test_a_sum_over_all_nodes_gets_batches_of_trainings_size_even_with_all_neighbours(grid):
+    module, _, _ = run(grid, Total, UNIFORM)
+    assert set(module.sums().tolist()) <= {29, 30, 31}
+    module, trainer, datamodule = run(grid, Total, {"batch_size": 1, "num_neighbors": [-1]})
+    assert set(module.sums().tolist()) == {1 + DEGREE}
+    with pytest.raises(ValueError, match=r"test_evaluation.py:\d+ may grow with the batch"):
+        trainer.predict(module, datamodule)
+
+
 def test_loaders_that_are_passed_to_the_trainer_follow_too():
     module, datamodule = Counter(Scatter), ScaleGNNDataModule(regular(), **HOPS)
     trainer_on((1, 1, 1), max_epochs=1).fit(module, datamodule.train_dataloader(), datamodule.val_dataloader())
@@ -295,9 +347,10 @@ def test_all_ranks_follow_a_sum_that_any_of_them_saw(grid):
 
 
 @pytest.mark.long
-def test_forked_ranks_return_the_record():
+@pytest.mark.parametrize("is_ours", [True, False], ids=["scalegnn", "ddp_fork"])
+def test_forked_ranks_return_the_record(is_ours):
     def fit():
-        strategy, module = ScaleGNNStrategy(start_method="fork"), Counter(Scatter)
+        strategy, module = ScaleGNNStrategy(start_method="fork") if is_ours else "ddp_fork", Counter(Scatter)
         with mock.patch.dict(os.environ, clear=True):
             trainer = L.Trainer(**QUIET, devices=2, strategy=strategy, max_epochs=1)
             trainer.fit(module, ScaleGNNDataModule(regular(), **HOPS))

@@ -11,7 +11,9 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.layers import sums, watch
-from lightning_scalegnn.layers.watch import Watch, edges_of, flattened
+from lightning_scalegnn.layers.watch import Watch, edges_of
+from lightning_scalegnn.layers.watching.calls import flattened
+from lightning_scalegnn.layers.watching.findings import Cause
 
 
 class Lookout:
@@ -21,7 +23,7 @@ class Lookout:
         refusal: From the layer or line that sums over neighbours to the error for it.
     """
 
-    def __init__(self, refusal: Callable[[str], Exception]) -> None:
+    def __init__(self, refusal: Callable[[Cause], Exception]) -> None:
         self._refusal = refusal
         self._batches: weakref.WeakValueDictionary[int, BaseData] = weakref.WeakValueDictionary()
         self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -44,7 +46,7 @@ class Lookout:
             return
         if isinstance(module, MessagePassing):  # Its caller may yet divide, so a step of it alone tells nothing.
             if sums.verdict(module) is sums.Verdict.SUMS:
-                raise self._refusal(type(module).__name__)
+                raise self._refusal(Cause(type(module).__name__))
             return
         step = Watch(module, is_rescaled=False)
         self._undo.enter_context(step.installed(batch))
@@ -59,8 +61,8 @@ class Lookout:
         if out is None:  # as after an error, which is to be raised
             return
         step.finish(out)
-        if step.culprit is not None:
-            raise self._refusal(step.culprit)
+        if step.cause is not None:
+            raise self._refusal(step.cause)
         self._cleared.add(module)
 
     def _batch_among(self, args: Sequence[object]) -> BaseData | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.utils import is_torch_sparse_tensor, scatter
 
 from lightning_scalegnn.batch.fixed_indices import watch_features, watch_rows
-from lightning_scalegnn.layers import fused
+from lightning_scalegnn.layers import fused, watch
 from lightning_scalegnn.layers.edges import Edges
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.copies import once_for
@@ -26,7 +26,12 @@ def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     if isinstance(adj_t, ShardedAdjacency):
         return adj_t
     watch_rows(like, adj_t)
+    if watch.current is not None:
+        return watch.current.converted(adj_t, lambda: _sharded_copy(adj_t, like))
+    return _sharded_copy(adj_t, like)
 
+
+def _sharded_copy(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
     def distribute() -> ShardedAdjacency:
         coo = (adj_t if adj_t.is_sparse else adj_t.to_sparse_coo()).coalesce()
         entries, values = coo.indices(), coo.values()

@@ -200,7 +200,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         loader.changes = list(self._changes.values())
         loader.follows = None if samplers.is_chosen(split) else training
         if following.is_running(trainer):
-            following.start_evaluation(trainer, evaluation, choice.is_whole)
+            loader.before_pass = following.start_evaluation(trainer, evaluation, choice.is_whole)
         else:
             loader.for_trainer = partial(self._evaluation_loader, split)
         if module is None and choice.is_whole and evaluation.would_mind_sums():

@@ -11,6 +11,7 @@ from torch_geometric.nn import MessagePassing
 from lightning_scalegnn.layers import catalogue, sums
 from lightning_scalegnn.layers.adapt import layers_of
 from lightning_scalegnn.layers.watch import Watch
+from lightning_scalegnn.layers.watching.findings import Cause
 from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.sampling import Sampler
 from lightning_scalegnn.sampling.evaluation import Evaluation
@@ -75,7 +76,8 @@ def start_training(trainer: Trainer, sampler: Sampler) -> None:
     training = expected(sampler.among(replicas_of(trainer)), trainer.lightning_module)
     vars(trainer.strategy).pop("training_step", None)
     if earlier is not None and earlier.is_seen and earlier.rescale == training.rescale and _is_continued(trainer):
-        training = replace(training, culprit=earlier.culprit, depth=earlier.depth, is_seen=True)
+        training = replace(training, culprit=earlier.culprit, grows_with_batch=earlier.grows_with_batch)
+        training = replace(training, depth=earlier.depth, is_seen=True)
     elif training.is_sampled:
         _NextStep(trainer, "training_step", partial(_watch_training, trainer, training))
     _record(trainer, training)
@@ -90,22 +92,31 @@ def admitted(loader: object, trainer: Trainer, is_training: bool) -> object:
     return loader
 
 
-def refusal_outside_a_run(evaluation: Evaluation, culprit: str) -> ValueError:
+def refusal_outside_a_run(evaluation: Evaluation, cause: Cause) -> ValueError:
     """For a module that sums, and is called on the whole graph of a loader that could not see it."""
     return ValueError(
         f"At {callsite()}, the model gets the whole graph, from a loader that was made outside a Trainer's run. That "
         f"is unlike the samples that the DataModule trains on: "
-        f"{replace(evaluation.training, culprit=culprit).why_not_whole()}. {evaluation.remedies()}"
+        f"{_blaming(evaluation.training, cause).why_not_whole()}. {evaluation.remedies()}"
     )
 
 
-def start_evaluation(trainer: Trainer, evaluation: Evaluation, is_whole: bool) -> None:
-    """If the whole graph was chosen for a module that no training step has shown, watch its first step."""
-    name, training = _STEPS[evaluation.split], evaluation.training
-    vars(trainer.strategy).pop(name, None)
-    can_tell = not training.rescale or hasattr(trainer.strategy, "data_parallel")  # Only that strategy rescales.
-    if is_whole and not training.is_seen and can_tell:
-        _NextStep(trainer, name, partial(_watch_evaluation, trainer, evaluation))
+def start_evaluation(trainer: Trainer, evaluation: Evaluation, is_whole: bool) -> Callable[[], None] | None:
+    """If the whole graph was chosen, this gives what makes its next step a watched one.
+
+    Each pass needs that, since a sum may begin at any time after the first step of training.
+    """
+    vars(trainer.strategy).pop(_STEPS[evaluation.split], None)
+    can_tell = not evaluation.training.rescale or hasattr(trainer.strategy, "data_parallel")  # No other rescales.
+    if not (is_whole and can_tell):
+        return None
+    return partial(_watch_next_step, trainer, evaluation)
+
+
+def _watch_next_step(trainer: Trainer, evaluation: Evaluation) -> None:
+    """Not in a sanity check, whose numbers are dropped, nor for a hook that reads the loader in training."""
+    if trainer.evaluating or trainer.predicting:
+        _NextStep(trainer, _STEPS[evaluation.split], partial(_watch_evaluation, trainer, evaluation))
 
 
 class _NextStep:
@@ -123,8 +134,6 @@ class _NextStep:
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         strategy = self._trainer.strategy
         step = partial(getattr(type(strategy), self._name), strategy)
-        if self._trainer.sanity_checking:  # Its numbers are dropped.
-            return step(*args, **kwargs)
         del vars(strategy)[self._name]
         if self._trainer.lightning_module is not self._module:  # The run that it was made for had no step.
             return step(*args, **kwargs)
@@ -137,30 +146,40 @@ def _watch_training(trainer: Trainer, training: Training, step: Callable[..., ob
     out = watch.run(step, *args, **kw)
     is_skipped = getattr(strategy, "_skipped", False) or (out is None and module.automatic_optimization)
     # Replicas have other batches, and so may have taken other paths.
-    reports = _of_all_ranks(strategy, (watch.culprit, watch.depth.deepest, is_skipped))
-    culprits, depths, skipped = zip(*reports, strict=True)
+    reports = _of_all_ranks(strategy, (watch.cause, watch.depth.deepest, is_skipped))
+    causes, depths, skipped = zip(*reports, strict=True)
     if all(skipped):
         _NextStep(trainer, "training_step", partial(_watch_training, trainer, training))
     else:
-        culprit = next(filter(None, culprits), None)
-        _record(trainer, replace(training, culprit=culprit, depth=max(depths), is_seen=True))
+        cause = max(filter(None, causes), key=lambda cause: cause.grows_with_batch, default=None)
+        _record(trainer, replace(_blaming(training, cause), depth=max(depths), is_seen=True))
     return out
 
 
 def _watch_evaluation(
     trainer: Trainer, evaluation: Evaluation, step: Callable[..., object], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if (since := recorded(trainer)) is not None and since.is_seen:
-        return step(*args, **kwargs)
-    watch = Watch(trainer.lightning_module, evaluation.training.rescale)
+    training = recorded(trainer) or evaluation.training
+    watch = Watch(trainer.lightning_module, training.rescale, needs_weights=training.is_seen)
     out = watch.run(step, *args, **kwargs)
-    seen = replace(evaluation.training, culprit=watch.culprit, depth=watch.depth.deepest)
-    if (reason := seen.why_not_whole()) is not None:
-        raise ValueError(
-            f"No training step of this module was seen, so it got the whole graph. That is unlike the samples that "
-            f"the DataModule trains on: {reason}. {replace(evaluation, training=seen).remedies()}"
-        )
-    return out
+    seen = replace(_blaming(training, watch.cause), depth=training.depth if training.is_seen else watch.depth.deepest)
+    if (reason := seen.why_not_whole()) is None:
+        return out
+    if training.is_seen:
+        _record(trainer, seen)
+        why = "The first training step of this module showed no sum"
+    else:
+        why = "No training step of this module was seen"
+    raise ValueError(
+        f"{why}, so it got the whole graph. That is unlike the samples that the DataModule trains on: {reason}. "
+        f"{replace(evaluation, training=seen).remedies()}"
+    )
+
+
+def _blaming(training: Training, cause: Cause | None) -> Training:
+    if cause is None:
+        return replace(training, culprit=None, grows_with_batch=False)
+    return replace(training, culprit=cause.text, grows_with_batch=cause.grows_with_batch)
 
 
 def _of_all_ranks(strategy: Any, report: tuple[Any, ...]) -> list[tuple[Any, ...]]:
@@ -185,7 +204,7 @@ def _record(trainer: Trainer, training: Training) -> None:
 
 def _outline(training: Training) -> tuple[Training, bool]:
     """All that the choice of validation's graphs depends on."""
-    return replace(training, culprit=None, depth=0, is_seen=False), training.why_not_whole() is None
+    return replace(_blaming(training, None), depth=0, is_seen=False), training.why_not_whole() is None
 
 
 def _is_continued(trainer: Trainer) -> bool:

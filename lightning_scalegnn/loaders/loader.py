@@ -47,6 +47,7 @@ class Loader:
     Attributes:
         changes: Of the `Data` objects that its graphs were indexed from.
         follows: The record of training by which its graphs were chosen, if they were.
+        before_pass: Called as each pass begins.
         for_trainer: If it was made outside a run, this makes it again for a Trainer's module.
         doubt: What to warn of if it is used without that.
         lookout: In that case, it refuses a model that the batches do not suit.
@@ -55,6 +56,7 @@ class Loader:
     batch_sampler = None
     changes: Sequence[Changes] = ()
     follows: Training | None = None
+    before_pass: Callable[[], None] | None = None
     for_trainer: Callable[[Any], "Loader"] | None = None
     doubt: str | None = None
     lookout: Lookout | None = None
@@ -91,6 +93,8 @@ class Loader:
         self._require_current_graph()
         if self.doubt is not None:
             warnings.warn(self.doubt, stacklevel=2)
+        if self.before_pass is not None:
+            self.before_pass()
         epoch, first = self._start_pass()
 
         def noted(batch: Batch, step: int) -> Batch:

@@ -68,7 +68,7 @@ class Evaluation:
             kept = self._graph.num_edges / self._graph.num_nodes / max(self.training.pieces.values())
             fan_outs = [max(round(kept), 1)] * max(self.training.depth, 1)
             sampled = f"Pass `eval_num_neighbors={fan_outs}` for about as many neighbours as a sample leaves"
-            if not (self.training.rescale or isinstance(self._graph, TypedGraph)):
+            if not (self.training.rescale or self.training.grows_with_batch or isinstance(self._graph, TypedGraph)):
                 sampled += ", or train with `rescale=True`"
         return f"{sampled}. `eval_num_neighbors={WHOLE_GRAPH!r}` takes the whole graph all the same."
 
@@ -117,7 +117,7 @@ class Evaluation:
     def _in_one_batch(self, sampler: NeighbourSampler, reason: str) -> NeighbourSampler:
         """Many seeds are each other's neighbours, and then have the first hop's fan-out in the later hops too."""
         are_hops_alike = all(len(used) <= 1 for used in self.training.used_fan_outs().values())
-        suits_any_size = are_hops_alike and not self.training.is_deeper_than_hops
+        suits_any_size = are_hops_alike and not (self.training.is_deeper_than_hops or self.training.grows_with_batch)
         if not isinstance(sampler.inputs, NodeInputs) or not (sampler.schedule.steps == 1 or suits_any_size):
             raise self._cannot_predict(reason)
         return replace(sampler, schedule=replace(sampler.schedule, batch_size=None))

@@ -24,8 +24,9 @@ class Training:
         pair_types: The edge type of the pairs that batches were drawn for or got negatives, if any.
         size: The seeds or pairs that a batch was drawn for.
         culprit: The layer or line that sums over neighbours without normalising.
+        grows_with_batch: Whether it may sum over all of a batch's nodes or edges instead.
         depth: The hops that the module's layers make.
-        is_seen: Whether the last two come from a training step, rather than from the layers alone.
+        is_seen: Whether the last three come from a training step, rather than from the layers alone.
     """
 
     fan_outs: dict[EdgeKey, tuple[int, ...]] = field(default_factory=dict)
@@ -37,6 +38,7 @@ class Training:
     size: int | None = None
     rescale: bool = False
     culprit: str | None = None
+    grows_with_batch: bool = False
     depth: int = 0
     is_seen: bool = False
 
@@ -70,6 +72,8 @@ class Training:
         for edge_type, used in fan_outs.items():
             if 0 in used and len(used) > 1:
                 return f"training left {'the edges' if edge_type is None else edge_type} out of some hops"
+        if self.grows_with_batch and self.is_sampled:
+            return f"{self.culprit} may grow with the batch, as a sum over its nodes or edges does"
         is_thinned = any(fan_out > 0 for used in fan_outs.values() for fan_out in used)
         if self.culprit is not None and (self.pieces or is_thinned or self.is_deeper_than_hops):
             return f"{self.culprit} depends on the number of neighbours, as a plain sum does"

@@ -45,6 +45,25 @@ def patch_loading() -> None:
         saving._load_state = load_state  # type: ignore[attr-defined]
 
 
+def patch_spawned_results() -> None:
+    """From the import on. Under `ddp_spawn` the parent's module would get the weights, but not what they stand for."""
+    for package in (lightning.pytorch, pytorch_lightning):
+        launcher = package.strategies.launchers._MultiProcessingLauncher
+
+        def get(self: Any, trainer: Any, lightnings: Any = launcher.get_extra_results) -> dict[str, Any]:
+            module = trainer.lightning_module
+            return lightnings(self, trainer) | schema.entry_of(module) | following.entry_of(module)
+
+        def update(self: Any, trainer: Any, extra: Any, lightnings: Any = launcher.update_main_process_results) -> None:
+            lightnings(self, trainer, extra)
+            if trainer.state.fn == "fit":
+                schema.remember(trainer.lightning_module, schema.loaded(extra))
+                following.restore(trainer.lightning_module, extra)
+
+        launcher.get_extra_results = get
+        launcher.update_main_process_results = update
+
+
 def patch_trainer_sizes(strategy_class: type) -> None:
     """From the import on. Modules scale a loss or a learning rate by these, so a replica counts as one device."""
     sizes: dict[str, Callable[[Any], int]] = {

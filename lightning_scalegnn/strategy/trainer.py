@@ -476,6 +476,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
 patches.patch_cluster_detection()
 patches.patch_pygs_datamodules()
 patches.patch_loading()
+patches.patch_spawned_results()
 patch_embedding_loading()
 patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

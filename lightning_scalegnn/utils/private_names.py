@@ -10,7 +10,8 @@ _OF_LIGHTNING = {
     "_TrainingEpochLoop._broadcast_sigterm_tensor _TrainingEpochLoop._get_monitor_value "
     "_TrainingEpochLoop._should_check_val_fx",
     "strategies.launchers": "_SubprocessScriptLauncher._call_children_scripts "
-    "_MultiProcessingLauncher._recover_results_in_main_process",
+    "_MultiProcessingLauncher._recover_results_in_main_process _MultiProcessingLauncher.get_extra_results "
+    "_MultiProcessingLauncher.update_main_process_results",
     "strategies.launchers.multiprocessing": "_GlobalStateSnapshot _WorkerOutput",
     "trainer.connectors.accelerator_connector": "_IS_INTERACTIVE "
     "_AcceleratorConnector._choose_and_init_cluster_environment",
@@ -34,7 +35,7 @@ NAMES = {
     "torch.nn._reduction": "legacy_get_string",
     "torch.nn.modules._functions": "BackwardHookFunction",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.utils._python_dispatch": "return_and_correct_aliasing",
+    "torch.utils._python_dispatch": "TorchDispatchMode return_and_correct_aliasing",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
     "torch_geometric.nn": "GroupAddRev._fn_apply HGTConv._cat HGTConv._construct_src_node_feat "
     "MessagePassing._check_input MessagePassing._collect",

@@ -1,5 +1,6 @@
 """Which models sum over neighbours: by their layers, and by a watched step on ordinary and on sharded tensors."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,15 +8,19 @@ import torch_geometric.nn as gnn
 import torchmetrics
 from torch import nn
 from torch_geometric import EdgeIndex
+from torch_geometric.nn.attention import SGFormerAttention
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import (
     degree,
     dropout_edge,
     get_laplacian,
+    negative_sampling,
+    one_hot,
     scatter,
     softmax,
     spmm,
     to_dense_adj,
+    to_scipy_sparse_matrix,
     to_torch_csr_tensor,
 )
 
@@ -46,7 +51,8 @@ def watched(function, module, grid=None):
 
 
 def culprit(function, module, grid=None):
-    return watched(function, module, grid).culprit
+    cause = watched(function, module, grid).cause
+    return cause and cause.text
 
 
 @pytest.mark.long
@@ -162,6 +168,53 @@ def without_known(b):
     return scores.topk(3).values
 
 
+def in_scipy(b):
+    return to_scipy_sparse_matrix(b.edge_index, num_nodes=b.num_nodes).T.tocsr()
+
+
+def added_in_place_by_numpy(b):
+    out, (sources, targets) = torch.zeros(b.x.shape), b.edge_index.numpy()
+    np.add.at(out.numpy(), targets, b.x.numpy()[sources])
+    return out + b.x
+
+
+def incidence(b):
+    return F.one_hot(b.edge_index[1], b.num_nodes).float()
+
+
+def messages(b):
+    return b.x[b.edge_index[0]]
+
+
+def pointers(b):
+    return b.adj_t.crow_indices()
+
+
+def with_negatives(m, b):
+    z, negatives = called(m, b), negative_sampling(b.edge_index, b.num_nodes)
+    scores = (z[negatives[0]] * z[negatives[1]]).sum(-1)
+    return F.binary_cross_entropy_with_logits(scores, torch.zeros_like(scores)) + b.y.float().mean()
+
+
+def contrasted(b):
+    similar = (b.x @ b.x.t()).exp()
+    return -(similar.diag() / similar.sum(1)).log().mean()
+
+
+def balanced(b):
+    return (F.cross_entropy(b.x[:, :CLASSES], b.y, reduction="none") / b.y.bincount()[b.y]).mean()
+
+
+def mean_rows(x: torch.Tensor, edge_index: torch.Tensor):
+    counts = torch.zeros(len(x)).index_add(0, edge_index[1], torch.ones(edge_index.size(1)))
+    return add_rows(x, edge_index) / counts.clamp(min=1).unsqueeze(1)
+
+
+def as_wide_as_the_batch(m, b):
+    h = m[1](m[0](b.x).relu()) @ m[1].weight.t()
+    return (h[b.edge_index[0]] * h[b.edge_index[1]]).sum(-1).tanh()
+
+
 def called(m, b):
     return m(b.x, b.edge_index)
 
@@ -202,6 +255,30 @@ SUMS = {
     "scripted": (none, lambda m, b: torch.jit.script(add_rows)(b.x, b.edge_index)),
     "a scripted module": (lambda: torch.jit.script(Adding()), called),
     "the graph's weights": (gnn.SimpleConv, lambda m, b: m(b.x, b.edge_index, b.edge_weight)),
+    "in SciPy": (none, lambda m, b: b.x + torch.from_numpy(in_scipy(b) @ b.x.numpy())),
+    "a matrix from SciPy": (none, lambda m, b: torch.FloatTensor(in_scipy(b).toarray()) @ b.x),
+    "in place by NumPy": (none, lambda m, b: added_in_place_by_numpy(b)),
+    "counted by NumPy": (none, lambda m, b: b.x * torch.tensor(np.bincount(b.edge_index[1], minlength=67))[:, None]),
+    "pooled by NumPy": (none, lambda m, b: (b.x + torch.as_tensor(b.x.numpy().sum(0))).mean()),
+    "over all nodes": (none, lambda m, b: (b.x + b.x.sum(0)).mean()),
+    "over some nodes": (none, lambda m, b: (b.x + b.x[b.train_mask].sum(0).tanh()).mean()),
+    "over all edges": (none, lambda m, b: (b.x * messages(b).sum()).tanh().mean()),
+    "over all nodes, into weights": (lambda: nn.Linear(FEATURES, 1), lambda m, b: m(b.x.sum(0).relu()).sum()),
+    "over all nodes, by a product": (none, lambda m, b: (b.x @ (b.x.t() @ b.x)).mean()),
+    "over all nodes, by einsum": (none, lambda m, b: torch.einsum("nf,mf,mg->ng", b.x, b.x, b.x).mean()),
+    "over all nodes, into a mean": (lambda: gnn.SimpleConv("mean"), lambda m, b: m(b.x + b.x.sum(0), b.edge_index)),
+    "over each class": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES)[b.y].mean()),
+    "over each class, by the root": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES) / b.y.bincount().sqrt()[:, None]),
+    "a mean times the count": (none, lambda m, b: (b.x + b.x.mean(0) * len(b.x)).mean()),
+    "divided by the norm of all": (none, lambda m, b: (b.x / b.x.norm()).tanh().mean()),
+    "a softmax over the nodes": (none, lambda m, b: (b.x * b.x.softmax(0)).mean()),
+    "an incidence matrix": (none, lambda m, b: incidence(b).t() @ messages(b)),
+    "PyG's incidence matrix": (none, lambda m, b: (one_hot(b.edge_index[1], 67).t() @ messages(b)).mean()),
+    "rows of the identity": (none, lambda m, b: (torch.eye(67)[b.edge_index[1]].t() @ messages(b)).mean()),
+    "compared ends": (none, lambda m, b: (b.edge_index[1] == torch.arange(67)[:, None]).float() @ messages(b)),
+    "degrees from pointers": (none, lambda m, b: b.x * pointers(b).diff()[:, None]),
+    "embedded degrees": (lambda: nn.Embedding(999, 2), lambda m, b: m(pointers(b)[1:] - pointers(b)[:-1])),
+    "a scripted GINConv": (lambda: torch.jit.script(gnn.GINConv(nn.Linear(FEATURES, 4))), called),
     "a layer that this step leaves out": (lambda: gnn.GINConv(none()), lambda m, b: b.x),
 }
 STEADY = {
@@ -234,7 +311,35 @@ STEADY = {
     "pooled by a mean": (none, lambda m, b: gnn.global_mean_pool(b.x, b.y)),
     "sparse mean": (none, lambda m, b: spmm(b.adj_t, b.x, "mean")),
     "dense mean": (none, lambda m, b: F.normalize((adj := dense(b)) / adj.sum(1, keepdim=True).clamp(min=1) @ b.x)),
-    "pooled by class": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES) / b.y.bincount().sqrt()[:, None]),
+    "pooled by class": (none, lambda m, b: scatter(b.x, b.y, 0, CLASSES) / b.y.bincount()[:, None]),
+    "a scripted mean": (none, lambda m, b: torch.jit.script(mean_rows)(b.x, b.edge_index)),
+    "a scripted SAGEConv": (lambda: torch.jit.script(gnn.SAGEConv(FEATURES, 4)), called),
+    "a scripted GCNConv": (lambda: torch.jit.script(gnn.GCNConv(FEATURES, 4)), called),
+    "a scripted sum, divided": (none, lambda m, b: torch.jit.script(add_rows)(b.x, b.edge_index) / degrees(b)),
+    "GraphUNet": (lambda: gnn.GraphUNet(FEATURES, 4, 4, 2), called),
+    "a normalised matrix": (none, lambda m, b: gcn_norm(b.adj_t, num_nodes=b.num_nodes)[0] @ b.x),
+    "a matrix normalised outside": (
+        lambda: gnn.GCNConv(FEATURES, 4, normalize=False),
+        lambda m, b: m(b.x, gcn_norm(b.adj_t, num_nodes=b.num_nodes)[0]),
+    ),
+    "divided by degrees from pointers": (none, lambda m, b: b.adj_t @ b.x / pointers(b).diff().clamp(min=1)[:, None]),
+    "a normalised incidence matrix": (none, lambda m, b: incidence(b).t() @ messages(b) / incidence(b).sum(0)[:, None]),
+    "labels at the ends": (none, lambda m, b: b.y[b.edge_index[0]].float()),
+    "negatives by way of NumPy": (lambda: gnn.SAGEConv(FEATURES, 4), with_negatives),
+    "a metric in NumPy": (none, lambda m, b: b.x.mean() + torch.tensor(b.x.numpy().max())),
+    "a mean over all nodes": (none, lambda m, b: (b.x + b.x.sum(0) / len(b.x)).tanh()),
+    "a covariance": (none, lambda m, b: b.x @ (b.x.t() @ b.x / (len(b.x) - 1))),
+    "a mean under a mask": (none, lambda m, b: b.x - (b.x * b.train_mask[:, None]).sum(0) / b.train_mask.sum()),
+    "attention over all nodes": (none, lambda m, b: (b.x @ b.x.t()).softmax(-1) @ b.x),
+    "linear attention": (lambda: SGFormerAttention(FEATURES), lambda m, b: m(b.x[None])),
+    "graph norms": (
+        lambda: nn.ModuleList([gnn.GraphNorm(FEATURES), gnn.LayerNorm(FEATURES)]),
+        lambda m, b: m[1](m[0](b.x), b.y),
+    ),
+    "a summed loss": (none, lambda m, b: b.x.square().sum(1).sum().sqrt() + (b.x.t() @ b.x).square().mean()),
+    "a contrastive loss": (none, lambda m, b: contrasted(b)),
+    "a balanced loss": (none, lambda m, b: balanced(b)),
+    "as wide as the batch": (lambda: nn.ModuleList([nn.Linear(FEATURES, 67), nn.Linear(67, 67)]), as_wide_as_the_batch),
     "a metric": (none, lambda m, b: torchmetrics.functional.confusion_matrix(b.y, b.y, "multiclass", num_classes=5)),
     "a sum over all edges": (none, lambda m, b: (b.x[b.edge_index[0]] * b.x[b.edge_index[1]]).sum()),
 }

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_scalegnn.layers.watching.findings import Findings
 
 
 class Depth:
@@ -13,9 +14,9 @@ class Depth:
         deepest: The most of any tensor so far.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, findings: Findings) -> None:
         self.deepest = 0
-        self._hops = WeakIdKeyDictionary()
+        self._hops = findings.table()
 
     def follow(self, inputs: Iterable[object], results: Iterable[object], hops: int) -> None:
         """Note a call that makes so many `hops` of its own."""

@@ -1,4 +1,4 @@
-"""How each of torch's functions carries a dependence on the degree.
+"""How each of torch's functions carries a dependence on the degree, or on the batch's size.
 
 A tensor has the *power* p if its values scale with the p-th power of the number of neighbours. A sum over edges adds
 1, and a product adds its factors' powers. So a mean, a softmax and GCN's normalisation all end at 0.
@@ -34,7 +34,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 BLANKS = _names("zeros zeros_like new_zeros empty empty_like new_empty")
-READS = _names("item tolist numpy float int array backward")  # They take a value out of torch's sight.
+READS = _names("item local_scalar_dense tolist numpy float int array backward")  # They take a value out of sight.
 # Their result does not depend on the scale of their arguments.
 _SCALELESS = _names(
     "ones_like new_ones full_like new_full rand_like randn_like new_tensor isinf isnan isfinite isposinf bool sign "
@@ -42,15 +42,16 @@ _SCALELESS = _names(
 )
 _COMPARISONS = _names("eq ne gt ge lt le")
 # Their other tensors only lend a shape or a dtype.
-_LIKE_FIRST = _names("to type_as view_as expand_as reshape_as")
+_LIKE_FIRST = _names("to to_copy type_as view_as expand_as reshape_as")
 _LOSSES = _names("binary_cross_entropy binary_cross_entropy_with_logits mse_loss")
-_OF_MASKS = _names("float double half bfloat16 to type type_as mul rmul imul multiply")
+_OF_MASKS = _names("float double half bfloat16 to to_copy type type_as mul rmul imul multiply")
 _SCALED_LIKE_FIRST = _names(
-    "get getitem view reshape flatten unflatten squeeze unsqueeze expand broadcast_to repeat repeat_interleave t "
+    "get getitem view reshape flatten unflatten squeeze unsqueeze expand broadcast_to repeat t "
     "transpose permute movedim contiguous clone detach cpu cuda type float double half bfloat16 long int index_select "
     "gather take masked_select narrow select split chunk unbind flip clamp clip clamp_min masked_fill nan_to_num abs "
     "neg relu leaky_relu dropout requires_grad values coalesce to_sparse to_sparse_coo to_sparse_csr to_sparse_csc "
-    "diag diag_embed as_tensor mean amax amin"
+    "diag diag_embed as_tensor mean amax amin diff slice index alias unsafe_view lift_fresh split_with_sizes "
+    "native_dropout"
 )
 _ADDITIONS = _names("add radd iadd sub rsub isub where maximum minimum max min copy masked_scatter")
 _JOINS = _names("cat concat concatenate stack hstack vstack")
@@ -61,6 +62,8 @@ _QUOTIENTS = _names("div idiv truediv itruediv true_divide divide")
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}
 _SCATTERS = _names("scatter scatter_add scatter_reduce index_add index_reduce index_copy index_put setitem")
 _SPARSE = _names("sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_compressed_tensor")
+_ARITHMETIC = _ADDITIONS | _JOINS | _PRODUCTS | _MATRIX_PRODUCTS | _ADDED_PRODUCTS | _QUOTIENTS
+_INDEXED_BY_FIRST = _names("embedding embedding_bag bincount")
 _SUMMING_MODES = ("sum", "add", "prod", "multiply")
 
 
@@ -86,6 +89,8 @@ def power_of(name: str, operands: Sequence[Operand], options: Mapping[str, objec
         return 0.0
     if name in _LIKE_FIRST:
         return _own(first)
+    if name == "repeat_interleave":  # Degrees may say how often to repeat each node.
+        return _own(first) if _is_floating(first) else 0.0
     if name in ("clamp", "clip") and _upper_limit(operands, options) is not None:
         return _flat(operands)
     if name in _SCALED_LIKE_FIRST:
@@ -111,6 +116,21 @@ def power_of(name: str, operands: Sequence[Operand], options: Mapping[str, objec
     return _of_reduction(name, operands, options)
 
 
+def as_numbers(name: str, operands: Sequence[Operand]) -> Sequence[Operand]:
+    """Those of a call's arguments whose values go into its result, as opposed to indices and masks."""
+    if name in _SCALELESS or name in _SPARSE or name in _INDEXED_BY_FIRST:
+        return []
+    if name == "where":
+        return [each for each in operands if not (isinstance(each.value, Tensor) and each.value.dtype == torch.bool)]
+    return operands if name in _ARITHMETIC else operands[:1]
+
+
+def is_summing_scatter(name: str, operands: Sequence[Operand], options: Mapping[str, object]) -> bool:
+    if name == "index_put":
+        return options.get("accumulate", operands[-1].value) is True
+    return name in _SCATTERS and (name.endswith("_add") or _mode(operands, "") in _SUMMING_MODES)
+
+
 def tells_edges(name: str, operands: Sequence[Operand], result: Tensor) -> bool:
     """Whether `result` is a mask of a dense adjacency's edges, such as `adj > 0`."""
     return name in ("bool", "gt", "ne") and _own(operands[0]) > 0 and _is_square(result)
@@ -131,8 +151,8 @@ def _of_join(operands: Sequence[Operand]) -> float:
     if len(found) <= 1:
         return _largest(operands)
     are_flat = all(each.value.ndim == 1 for each in operands if isinstance(each.value, Tensor))
-    if are_flat and len(found) == 2 and max(found) == 0:  # normalised weights, and those of the loops
-        return min(found)
+    if are_flat and len(found) == 2 and 0 in found:  # the weights of the edges, and those of the loops
+        return sum(found)
     return _flat(operands)
 
 
@@ -159,14 +179,13 @@ def _of_reduction(name: str, operands: Sequence[Operand], options: Mapping[str, 
 def _of_scatter(name: str, operands: Sequence[Operand], options: Mapping[str, object]) -> float:
     target, others = operands[0], operands[1:]
     indices = sum(each.is_edges for each in others)
+    sums = is_summing_scatter(name, operands, options)
     if name in ("index_put", "setitem"):
         is_matrix = indices > 1 and isinstance(target.value, Tensor) and target.value.is_floating_point()
         is_masking = isinstance(others[-1].value, int | float) and not 0 < others[-1].value < math.inf
         if name == "setitem" and is_masking:  # as in `scores[users, items] = -inf`
             return _own(target)
-        sums = is_matrix or (name == "index_put" and options.get("accumulate", others[-1].value) is True)
-    else:
-        sums = name.endswith("_add") or _mode(operands, "") in _SUMMING_MODES
+        sums |= is_matrix
     values = [each for each in others if each.power is not None and (each.power or _is_floating(each))]
     written = _largest(values) + (sums and indices > 0)
     if name == "setitem" and not values and not sums:  # a number, as in `weights[weights == inf] = 0`
