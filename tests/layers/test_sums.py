@@ -391,3 +391,8 @@ def test_a_step_that_raises_leaves_nothing_behind():
         culprit(called, layer)
     assert not (layer._forward_hooks or layer._forward_pre_hooks or torch.overrides.has_torch_function([torch.ones(1)]))
     assert torch._C.ScriptFunction.__call__ is call
+
+
+def test_an_error_in_a_script_keeps_its_text():
+    with pytest.raises(RuntimeError, match=r"(?s)add_rows.*out of bounds"):
+        culprit(lambda m, b: torch.jit.script(add_rows)(b.x[:3], b.edge_index), none())

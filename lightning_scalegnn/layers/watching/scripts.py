@@ -71,8 +71,14 @@ class Scripts:
             return native(script, *args, **kwargs)
         self._run = None
         self._findings.copy(run.tensors, tensors)
-        with torch.jit.optimized_execution(False), _Operators(self._note):  # A fused group would hide its operators.
-            out = native(script, *args, **kwargs)
+        operators = _Operators(self._note)
+        try:
+            with torch.jit.optimized_execution(False), operators:  # A fused group would hide its operators.
+                out = native(script, *args, **kwargs)
+        except RuntimeError as error:  # TorchScript drops the text of an error that has passed through Python.
+            if operators.error is None or operators.error is error:
+                raise
+            raise RuntimeError(f"{str(error).rstrip()} {operators.error}") from None
         run.results = tensors_among([out])
         return out
 
@@ -80,10 +86,15 @@ class Scripts:
 class _Operators(TorchDispatchMode):
     def __init__(self, note: Callable[[Call], None]) -> None:
         super().__init__()
+        self.error: Exception | None = None
         self._note = note
 
     def __torch_dispatch__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        out = func(*args, **kwargs)
+        try:
+            out = func(*args, **kwargs)
+        except Exception as error:
+            self.error = error
+            raise
         self._note(Call.of(func, args, kwargs, out, is_scripted=True))
         return out
