@@ -50,11 +50,12 @@ NO_THRESHOLDS = {
         walking.gpu:_TILE
     """,
     "dates and their units": """
-        graph.times:_FACTOR,_LARGE io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST sampling.times
+        graph.times:_FACTOR,_LARGE,_SLACK io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST
+        sampling.times
     """,
     "how far a search for mistakes goes, and ratios": """
         batch.kept batch.provenance:FOLLOWED_STEPS comm.journal:_WINDOW sampling.evaluation:_NODES_FOR_A_PAIR
-        sampling.leaks:_SURPRISE,_PROBED,_PROBED_IN_DOUBT sampling.writes:PIECES_BEFORE_A_PASS,_PROBED_ROWS
+        sampling.leaks:_PROBED,_PROBED_IN_DOUBT sampling.writes:PIECES_BEFORE_A_PASS,_PROBED_ROWS
     """,
     "a second bound on a run that a lowered one makes shorter": "io.tabular.ids:33554432",
 }

@@ -17,6 +17,7 @@ ZONED = pa.timestamp("us", "UTC")
 _TIME_NAME = re.compile(r"(edge_)?(time|times|timestamp|datetime|t|ts|date|day|year)")
 _FACTOR = 50  # Units differ by more than this, as seconds and minutes do.
 _LARGE = 10**6  # Smaller times are counters, which may well lie far apart.
+_REACH, _SLACK = 3, 16  # A seed may be later than all events, but not so many times the last one's time, plus these.
 _PROBED = 1 << 14
 
 
@@ -42,6 +43,10 @@ class Span(NamedTuple):
     def dwarfs(self, other: "Span") -> bool:
         """Whether all these times are so much larger than the others that they must be in a finer unit."""
         return self.first >= _LARGE and self.first > _FACTOR * other.last
+
+    def is_far_beyond(self, other: "Span") -> bool:
+        """A finer test, for a seed and the events that it is to tell apart. It finds hours among days, too."""
+        return self.first > _REACH * other.last + _SLACK
 
     def is_apart_from(self, other: "Span") -> bool:
         return self.dwarfs(other) or other.dwarfs(self)

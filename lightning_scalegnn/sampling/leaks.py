@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.lookup import Probe, look_up, reciprocity, values_at
@@ -14,7 +16,7 @@ from lightning_scalegnn.sampling.relations import times_name
 from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
 
 _NEGLIGIBLE = 0.01  # of the pairs
-_SURPRISE = math.log(1e4)  # Chance explains what happens in one of so many random graphs.
+_RAREST = 0.001  # Chance explains what happens in this share of random graphs.
 _PROBED, _PROBED_IN_DOUBT = 2_000, 100_000  # pairs
 _MOST_BY_CHANCE = 0.25
 _MOST_REPEATED = 0.9
@@ -186,11 +188,12 @@ def _are_labelled_edges(pairs: Graph, edges: Graph) -> bool:
 
 
 def _exceeds(share: float, usual: float, count: int) -> bool:
-    """Whether so large a share of `count` pairs is no accident, by Chernoff's bound on the binomial distribution."""
+    """Whether so large a share of `count` pairs is no accident, by the tail of the binomial distribution."""
     if share <= max(usual, _NEGLIGIBLE):
         return False
-    divergence = sum(own * math.log(own / other) for own, other in ((share, usual), (1 - share, 1 - usual)) if own)
-    return count * divergence > _SURPRISE
+    hits = torch.arange(round(share * count), count + 1, dtype=torch.float64, device="cpu")
+    chances = torch.distributions.Binomial(count, hits.new_tensor(usual)).log_prob(hits).exp()
+    return float(chances.sum()) < _RAREST
 
 
 def _repeated_share(edges: Graph, is_reversed: bool, name: str) -> float:

@@ -29,7 +29,7 @@ from lightning_scalegnn.sampling.links import Pairs
 from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import column_of, derived, times_name
 from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
-from lightning_scalegnn.sampling.times import check_pair_times, check_times, seed_times
+from lightning_scalegnn.sampling.times import check_own_times, check_pair_times, check_times, seed_times
 
 FanOuts: TypeAlias = Sequence[int] | Mapping[str | EdgeType, Sequence[int]]
 WHOLE_GRAPH = "all"  # as `eval_num_neighbors`
@@ -176,8 +176,9 @@ def node_inputs(
         return inputs
     option = f"input_{split}_time"
     if times is None:
-        if times_name(inputs.nodes, shape.time_attr, Kind.NODE) is None:
+        if (name := times_name(inputs.nodes, shape.time_attr, Kind.NODE)) is None:
             raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
+        check_own_times(graph, shape.time_attr, inputs.nodes, name)
         return inputs
     times = seed_times(graph, shape.time_attr, option, times)
     if times.shape != (len(inputs),):

@@ -27,6 +27,8 @@ class _Column(NamedTuple):
     """The times of one type. `unit` is what a store recorded."""
 
     label: str
+    kind: Kind
+    times: Tensor
     span: Span | None
     unit: str | None
 
@@ -100,6 +102,17 @@ def check_pair_times(graph: AnyGraph, time_attr: str, pairs: Graph, name: str) -
     _check_unit(f"`{name}`", pairs.attributes[name].value.reshape(-1), _columns(graph, time_attr))
 
 
+def check_own_times(graph: AnyGraph, time_attr: str, nodes: Graph, name: str) -> None:
+    """For seeds that take their nodes' times, which decide which edges they see."""
+    own = Span.of(nodes.attributes[name].value.reshape(-1))
+    edges = _span([column for column in _columns(graph, time_attr) if column.kind is Kind.EDGE])
+    if own and edges and not _means_never(own.last) and Span(own.last, own.last).is_far_beyond(edges):
+        raise ValueError(
+            f"The seeds' `{name}` holds {own}, which must be in another unit: the edges' times are {edges}. Give them "
+            "the same, or pass the seeds' times as `input_train_time` and so on."
+        )
+
+
 def require_whole(what: str, times: Tensor) -> None:
     if times.dtype not in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         raise TypeError(
@@ -126,7 +139,7 @@ def _columns(graph: AnyGraph, time_attr: str) -> list[_Column]:
             span = Span.of(times.reshape(-1))
             if span is None and unit == DATES:  # All are before 1970.
                 span = Span.of(-times.reshape(-1))
-            columns.append(_Column(label, span, unit))
+            columns.append(_Column(label, kind, times, span, unit))
     return columns
 
 
@@ -148,9 +161,14 @@ def _check_unit(what: str, times: Tensor, columns: list[_Column]) -> None:
         latest = int(earlier.max())
     are_dates = all(column.unit == DATES for column in columns)
     own = Span(abs(latest), abs(latest))
-    # Dates in any coarser unit would all fall into the first days of 1970, wherever the graph's begin.
-    expected = Span(span.last, span.last) if are_dates else span
-    if not own.dwarfs(span) and not (expected.dwarfs(own) and (are_dates or latest > 0)):
+    if are_dates:  # In any coarser unit they would all fall into the first days of 1970, wherever the graph's begin.
+        is_wrong = own.dwarfs(span) or Span(span.last, span.last).dwarfs(own)
+    elif latest > 0:
+        sees_nothing = span.is_far_beyond(own) and all(bool((column.times > latest).all()) for column in columns)
+        is_wrong = own.is_far_beyond(span) or span.dwarfs(own) or sees_nothing
+    else:
+        is_wrong = own.dwarfs(span)
+    if not is_wrong:
         return
     if are_dates:
         found = f"in {DATES}, and of the size {span}"

@@ -1,6 +1,7 @@
 """What is held out reaches neither training nor a statistic, and no score is taken where it would flatter."""
 
 import random
+from contextlib import nullcontext
 
 import lightning as L
 import numpy as np
@@ -182,6 +183,16 @@ def test_a_leak_that_is_little_above_chance_is_found_among_enough_pairs():
     ScaleGNNDataModule(data)
     data.test_edge_label_index = pairs[:, 19_700:29_700]
     with pytest.raises(ValueError, match=r"[34]% of the test pairs"):
+        ScaleGNNDataModule(data)
+
+
+@pytest.mark.parametrize("known", [6, 15, 16])
+def test_among_a_few_hundred_pairs_a_leak_is_found_where_chance_ends(known):
+    """Of 300 random pairs 6 would be edges, and 16 or more in under one of 1,000 graphs."""
+    codes = torch.randperm(200**2, generator=torch.Generator().manual_seed(0))
+    pairs = torch.stack([codes // 200, codes % 200])
+    data = Data(edge_index=pairs[:, :800], test_edge_label_index=pairs[:, 800 - known :][:, :300], num_nodes=200)
+    with pytest.raises(ValueError, match="5% of the test pairs") if known > 15 else nullcontext():
         ScaleGNNDataModule(data)
 
 

@@ -17,6 +17,7 @@ from lightning_scalegnn.io.writer import write_store
 from support.graphs import BUYS
 from support.neighbourhoods import NOW
 
+DAYS = [10, 150, 250, 365]
 IDES = int(datetime(2024, 3, 15, tzinfo=UTC).timestamp())
 
 
@@ -88,11 +89,27 @@ def test_times_of_nodes_and_of_edges_are_both_obeyed(time_attr):
         (star(edge_time=[2019, 2020, 2021, 2022]), {"input_train_nodes": [0], "input_train_time": [NOW]}),
         (star(edge_time=[NOW] * 4, time=[NOW * 1000] * 5), {}),
         (star(edge_time=[NOW] * 4, edge_label_index=[[1], [2]], edge_label_time=[NOW * 1000]), {}),
+        (star(edge_time=DAYS), {"input_train_nodes": [0], "input_train_time": [24 * 200]}),
+        (star(edge_time=[19_700 + day for day in DAYS]), {"input_train_nodes": [0], "input_train_time": [24 * 19_900]}),
+        (star(edge_time=[24 * 19_700] * 4), {"input_train_nodes": [0], "input_train_time": [19_900]}),
+        (star(edge_time=DAYS, edge_label_index=[[1], [2]], edge_label_time=[24 * 200]), {}),
+        (star(edge_time=DAYS, time=[24 * 200, 1, 1, 1, 1]), {}),
     ],
 )
 def test_integers_in_two_units_are_refused(data, options):
     with pytest.raises(ValueError, match=r"(another|one) unit"):
         first_batch(data, time_attr="edge_time", **options)
+
+
+@pytest.mark.parametrize(("when", "edges"), [(5, 0), (200, 2), (730, 4), (9999, 4), (2**31 - 1, 4)])
+def test_a_seed_may_be_before_or_after_all_events(when, edges):
+    options = {"time_attr": "edge_time", "input_train_nodes": [0], "input_train_time": [when]}
+    assert first_batch(star(edge_time=DAYS), **options).num_edges == edges
+
+
+def test_an_early_seed_sees_the_edges_of_time_0():
+    options = {"time_attr": "edge_time", "input_train_nodes": [0], "input_train_time": [10]}
+    assert first_batch(star(edge_time=[0, 0, 100, 100]), **options).num_edges == 2
 
 
 def test_a_reverse_type_without_times_is_refused():
