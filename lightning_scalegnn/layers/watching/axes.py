@@ -88,7 +88,8 @@ class Axes:
 
     def _of_einsum(self, equation: str, factors: Sequence[Tensor]) -> float:
         terms, arrow, kept = equation.replace(" ", "").partition("->")
-        summed, of_weights = set(), set()
+        summed: set[str] = set()
+        of_weights: set[str] = set()
         for term, factor in zip(terms.split(","), factors, strict=False):
             front, _, back = term.partition("...")
             dims = {letter: dim for dim, letter in enumerate(front)}
