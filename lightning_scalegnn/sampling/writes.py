@@ -65,7 +65,7 @@ class Writes:
                 raise _indexed_before(each.name)
         changed = [watched for watched in tensors.attributes if watched.look(pieces, copied)]
         for watched in changed:
-            self.digest ^= hash((*watched.pieces.checksums, watched.changes)) % 2**62
+            self.digest ^= hash((*watched.pieces.checksums, watched.changes)) % 2**32
         return [watched.name for watched in changed]
 
     def finish(self) -> None:

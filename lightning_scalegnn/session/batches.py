@@ -20,6 +20,7 @@ from lightning_scalegnn.batch.attributes import Dtype
 from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch, sharded_windows
 from lightning_scalegnn.comm import Grid, Group
+from lightning_scalegnn.comm.ledger import DIFFERENT_WRITES
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.embedding.weight import TableWeight
@@ -63,6 +64,7 @@ class Batches:
         self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
         self.writes = Writes()
+        pool.world.ledger.writes = self.writes.digest
         self._own_splits: dict[bool, Callsite] = {}  # in training or not
 
     def note_split(self, training: bool, site: Callsite | None) -> None:
@@ -206,11 +208,11 @@ class Batches:
             written = self.writes.look(graph)
         elif not is_on_device:  # Its samples are cut from the user's own tensors, at most one step ahead.
             written = self.writes.look(graph, PIECES_BEFORE_A_PASS if is_first or is_last else 0, copied)
-        if (is_whole or is_first or is_last) and not grid.replica.agree(self.writes.digest):
-            raise RuntimeError(
-                "The ranks have written different values to the graph's tensors during this run. Each rank has its "
-                "own `Data`, so make the same write on all of them, and not under `is_global_zero`."
-            )
+        if written:
+            grid.world.ledger.writes = self.writes.digest  # The ranks compare it with the rest of the step's marks.
+        # A rank that has written would cut the whole graph again, and so must not be alone.
+        if is_whole and not grid.replica.agree(self.writes.digest):
+            raise RuntimeError(DIFFERENT_WRITES)
         return prepared, written
 
     def _batch(self, prepared: Prepared, grid: Grid, training: bool) -> Batch:

@@ -26,7 +26,7 @@ from lightning_scalegnn.sampling import GridRank
 from support import graphs, ranks
 from support.shards import on_ranks
 from support.trainers import trainer_on
-from support.training import NODES, Classifier, Embedded
+from support.training import NODES, QUIET, Classifier, Embedded
 
 SAMPLES, REORDERED, HOPS = {"batch_size": 22}, {"seeds_first": True}, {"batch_size": 12, "num_neighbors": [3]}
 GRAPH = graphs.directed(66)
@@ -386,14 +386,15 @@ class KeepsItsSplit(Classifier):
         self.log("loss", F.cross_entropy(self(batch)[self.test_idx], batch.y[self.test_idx]), batch_size=1)
 
 
-def test_a_single_batch_of_exact_evaluation_logs_nothing():
+@pytest.mark.parametrize(("strategy", "devices"), [("scalegnn", 1), ("auto", 1), ("ddp", 2)])
+def test_a_single_batch_of_exact_evaluation_logs_nothing(strategy, devices):
     def run():
-        trainer = trainer_on((1, 1, 1))
+        trainer = L.Trainer(**QUIET, strategy=strategy, devices=devices)
         with pytest.raises(FixedIndexError, match=r"`self\.test_idx`.*`input_test_nodes`"):
             trainer.test(KeepsItsSplit(), ScaleGNNDataModule(graphs.directed(), **HOPS), verbose=False)
         return trainer.callback_metrics
 
-    assert ranks.run(1, run) == [{}]
+    assert ranks.run(devices, run) == [{}] * devices
 
 
 class Scores(L.Callback):
