@@ -6,10 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+import scalegnn_kernels as kernels
 from lightning_scalegnn import paging
-from lightning_scalegnn.comm import Grid
+from lightning_scalegnn.comm import Grid, sum_dtype
 from lightning_scalegnn.ops import attention, spmm
 from lightning_scalegnn.ops.block import Block
+from lightning_scalegnn.ops.chunked.memory import Memory, OffloadedMemory
+from lightning_scalegnn.ops.chunked.rows import map_rows
 from lightning_scalegnn.ops.tiled import attention as tiled_attention
 from lightning_scalegnn.ops.tiled import spmm as tiled_spmm
 from scalegnn_kernels.attention import Operands, Settings
@@ -38,6 +41,14 @@ class Executor:
     def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
         """`function` treats each row by itself, and makes `row_bytes` of each."""
         return function(*rows, *weights)
+
+    def column_moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each column's mean over this rank's rows, and its sum of squared deviations, as plain tensors."""
+        return kernels.column_moments(rows)
+
+    def memory(self, device: torch.device) -> Memory:
+        """How a pass over chunks of edges reads and writes tensors that claim to be on `device`."""
+        return Memory(device)
 
     def chunk_widths(self, block: Block, num_sources: int, h: Tensor) -> list[int]:
         """Several, where a product's transfers can hide behind its work."""
@@ -78,7 +89,15 @@ class TiledExecutor(Executor):
         return tiled_attention.attend(block, operands, settings)
 
     def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
-        return paging.map_rows(self._offloader, function, rows, weights, row_bytes)
+        return map_rows(self._offloader, function, rows, weights, row_bytes)
+
+    def column_moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        mean = paging.loaded(rows.sum(0, dtype=sum_dtype(rows.dtype))) / max(len(rows), 1)
+        squares = map_rows(self._offloader, _squares_about, [rows], [mean], summed=True)
+        return mean, paging.loaded(squares)
+
+    def memory(self, device: torch.device) -> Memory:
+        return OffloadedMemory(self._offloader, "Messages")
 
     def chunk_widths(self, block: Block, num_sources: int, h: Tensor) -> list[int]:
         return [h.size(1)]
@@ -97,6 +116,11 @@ class TiledExecutor(Executor):
 
     def has_room(self, nbytes: int) -> bool:
         return self._offloader.has_room(nbytes)
+
+
+def _squares_about(rows: Tensor, mean: Tensor) -> Tensor:
+    own_mean, squares = kernels.column_moments(rows)
+    return squares + len(rows) * (own_mean - mean).square()
 
 
 def executor_of(grid: Grid) -> Executor:

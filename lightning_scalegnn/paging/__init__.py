@@ -3,4 +3,3 @@
 from lightning_scalegnn.paging import operators  # The import registers them.
 from lightning_scalegnn.paging.offloader import Offloader, least_budget
 from lightning_scalegnn.paging.paged import Paged, backing, loaded, paged
-from lightning_scalegnn.paging.row_wise import map_rows

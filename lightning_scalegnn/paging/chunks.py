@@ -1,4 +1,4 @@
-"""Runs a function on one chunk of its operands after another."""
+"""Runs one of torch's operators on one chunk of its operands after another, below autograd."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +34,6 @@ def in_chunks(
     placings: Sequence[Placing],
     result_bytes: int = 0,
     writes_first: bool = False,
-    may_alias: bool = False,
 ) -> list[Tensor | None]:
     """The results of `function(*operands)`, as paged tensors with no gradient.
 
@@ -43,7 +42,6 @@ def in_chunks(
         placings: One for each result.
         result_bytes: What the results take for each row, if that may be more than the widest operand does.
         writes_first: Whether `function` changes its first operand.
-        may_alias: Whether a result that is just an operand, as the gradient of a sum is, may share its memory.
     """
     operands = [backing(operand) for operand in operands]
     cut = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
@@ -75,8 +73,6 @@ def in_chunks(
                 continue
             if not isinstance(placing, int):
                 results[index] = part if results[index] is None else placing(results[index], part)
-            elif may_alias and (same := [o for o, visitor in zip(operands, visitors, strict=True) if visitor is part]):
-                results[index] = same[0]
             elif len(chunks) == 1 and not any(_overlap(part, operand) for operand in operands):
                 results[index] = part
             else:

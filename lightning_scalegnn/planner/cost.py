@@ -8,7 +8,7 @@ from itertools import permutations
 from lightning_scalegnn import paging
 from lightning_scalegnn.comm import GridShape
 from lightning_scalegnn.ops.block import COMPACT_BELOW
-from lightning_scalegnn.ops.edgewise.memory import CHUNK_BYTES
+from lightning_scalegnn.ops.chunked.memory import CHUNK_BYTES
 from lightning_scalegnn.planner.inputs import AttentionWidths, Cluster, Layer, Model, Workload
 
 _LINE_BYTES = 64  # A narrower slice of a row costs as much to fetch as this.

@@ -17,7 +17,7 @@ from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
-from lightning_scalegnn.ops.edgewise.memory import CHUNK_BYTES
+from lightning_scalegnn.ops.chunked.memory import CHUNK_BYTES
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample

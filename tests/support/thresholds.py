@@ -51,7 +51,7 @@ LOWERED = _by_module(
         "io.tabular.ids": {"RUN": 16},
         "io.tabular.parquet": {"BATCH_BYTES": 512, "BATCH_ROWS": 16},
         "io.writer.sorter": {"FAN_OUT": 3},
-        "ops.edgewise.memory": {"CHUNK_BYTES": {"cpu": 1024, "device": 1024}},
+        "ops.chunked.memory": {"CHUNK_BYTES": {"cpu": 1024, "device": 1024}},
         "ops.spmm": {"MIN_CHUNK_BYTES": 16, "MIN_CHUNK_WIDTH": 1},
         "paging.offloader": {"_LEAST_HOLES": 4096, "_LEAST_WINDOW": 256, "_LARGEST_FILE_CHUNK": 4096},
         "paging.operators": {"_NOTABLE_BYTES": 256},

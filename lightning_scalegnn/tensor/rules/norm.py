@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import scalegnn_kernels as kernels
-from lightning_scalegnn.comm import Group, sum_dtype
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.collectives import all_reduce
-from lightning_scalegnn.paging import Paged, loaded, map_rows
+from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded
@@ -57,7 +57,7 @@ def batch_norm(
             (count,) = grid.data.all_reduce_ints([count])
         if count == 1:
             raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.shape}")
-        mean, var = _channel_statistics(input.to_local(), group, count)
+        mean, var = _channel_statistics(input.to_local(), input.executor, group, count)
         if count:
             _track(running_mean, running_var, mean, var * count / (count - 1), momentum)
     scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
@@ -67,21 +67,12 @@ def batch_norm(
     return input.like(_affine(_affine(input.to_local(), None, -mean), scale, bias).to(input.dtype))
 
 
-def _channel_statistics(local: Tensor, group: Group, count: int) -> tuple[Tensor, Tensor]:
+def _channel_statistics(local: Tensor, executor: Executor, group: Group, count: int) -> tuple[Tensor, Tensor]:
     """The mean and variance over all ranks, from each rank's own, so that a large mean costs no accuracy."""
     values = local if local.ndim == 2 else local.movedim(1, -1).reshape(-1, local.size(1))
-    if isinstance(values, Paged):
-        mean = all_reduce(values.sum(0, dtype=sum_dtype(values.dtype)), group) / max(count, 1)
-        squares = map_rows(values.offloader, _squares_about, [values], [mean], summed=True)
-        return mean, all_reduce(squares, group) / max(count, 1)
-    own_mean, squares = kernels.column_moments(values)
+    own_mean, squares = executor.column_moments(values)
     mean = all_reduce(own_mean * len(values), group) / max(count, 1)
     return mean, all_reduce(squares + len(values) * (own_mean - mean).square(), group) / max(count, 1)
-
-
-def _squares_about(values: Tensor, mean: Tensor) -> Tensor:
-    own_mean, squares = kernels.column_moments(values)
-    return squares + len(values) * (own_mean - mean).square()
 
 
 @rule("F.instance_norm")

@@ -24,8 +24,9 @@ from torch_geometric.loader import DataLoader
 import scalegnn_kernels as kernels
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.ops.chunked.rows import map_rows
 from lightning_scalegnn.ops.tiled.spmm import multiply
-from lightning_scalegnn.paging import Paged, loaded, map_rows, paged
+from lightning_scalegnn.paging import Paged, loaded, paged
 from lightning_scalegnn.paging import offloader as offloaders
 from lightning_scalegnn.session.batches import made_whole
 from support import graphs, ranks

@@ -14,11 +14,12 @@ from lightning_scalegnn.ops import extremes
 from scalegnn_kernels import Csr, rectified
 from scalegnn_kernels.csr import Pattern, Transpose
 
+Rows = slice | Tensor  # a run of rows, or a list of them
 Reduction = Literal["sum", "amax", "amin"]
 
 
 class Chunk(NamedTuple):
-    """Some edges. The other members are for work that reduces them to their targets."""
+    """Some edges, or any other rows. The other members are for work that reduces edges to their targets."""
 
     edges: slice | Tensor
     targets: range = range(0)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Grid
-from lightning_scalegnn.ops.edgewise.chunks import Chunk, Ends
-from lightning_scalegnn.ops.edgewise.memory import Memory, OffloadedMemory
-from lightning_scalegnn.ops.edgewise.passes import Access, Pass
+from lightning_scalegnn.ops.chunked.chunks import Chunk, Ends, Reduction
+from lightning_scalegnn.ops.chunked.passes import Access, Pass
+from lightning_scalegnn.ops.executor import executor_of
+
+__all__ = ["CHUNK", "Access", "Chunk", "Ends", "Program", "Reduction"]
 
 CHUNK = -1  # the slot of the chunk itself
 
@@ -29,7 +31,9 @@ class Program:
     """
 
     def __init__(self, grid: Grid, num_edges: int, targets: Ends | None) -> None:
-        self._grid, self._num_edges, self._targets = grid, num_edges, targets
+        self._executor = executor_of(grid)
+        self._num_edges = num_edges
+        self._targets = targets
         self._operands: list[Tensor] = []
         self._access: list[Access | Ends] = []
         self._steps: list[_Step] = []
@@ -48,12 +52,13 @@ class Program:
 
     def run(self, outputs: Sequence[int], row_bytes: int, saves_memory: bool) -> list[Tensor]:
         """`row_bytes` is an edge's share of the widest slot."""
-        operands, steps, targets, offloader = self._operands, self._steps, self._targets, self._grid.offloader
-        memory = Memory(operands[0].device) if offloader is None else OffloadedMemory(offloader)
+        operands, steps, targets = self._operands, self._steps, self._targets
+        memory = self._executor.memory(operands[0].device)
         chunks = self._chunks(max(1, memory.chunk_size(operands, max(row_bytes, 1), len(steps))), saves_memory)
         # Plain autograd reaches fewer tensors in a second derivative, and so fewer collectives. Ranks differ in their
         # chunks, so only a rank that is alone may go by those.
-        if offloader is None and (not saves_memory or len(chunks) == self._grid.replica.size == 1):
+        is_alone_and_small = len(chunks) == self._executor.grid.replica.size == 1
+        if not self._executor.recomputes and (not saves_memory or is_alone_and_small):
             pairs = zip(operands, self._access, strict=True)
             pieces = [t.index_select(0, access.index) if isinstance(access, Ends) else t for t, access in pairs]
             return [out.contiguous() for out in _on_pieces(steps, outputs, chunks[0], *pieces)]
@@ -63,7 +68,7 @@ class Program:
         for reach in sorted({steps[slot].reaches for slot in outputs}, key=sorted, reverse=True):
             if own := [slot for slot in outputs if slot not in results and steps[slot].reaches in (reach, set())]:
                 function = partial(_on_pieces, steps, own)
-                work = Pass(function, chunks, memory, self._access, [place] * len(own), [length] * len(own))
+                work = Pass(function, lambda _: chunks, memory, self._access, [place] * len(own), [length] * len(own))
                 found = work([operand if at in reach else operand.detach() for at, operand in enumerate(operands)])
                 results.update(zip(own, found, strict=True))
         return [results[slot] if steps[slot].reaches else results[slot].detach() for slot in outputs]
@@ -71,7 +76,7 @@ class Program:
     def _chunks(self, most: int, saves_memory: bool) -> Sequence[Chunk]:
         targets = self._targets
         is_small = self._num_edges + (0 if targets is None else targets.count) <= most
-        if is_small or not (saves_memory or self._grid.offloader):
+        if is_small or not (saves_memory or self._executor.recomputes):
             return [Chunk(slice(None)) if targets is None else targets.whole()]
         size = 1 << most.bit_length() - 1  # Layers of similar widths then share their chunks.
         if targets is None:
