@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import scalegnn_kernels as kernels
-from lightning_scalegnn.paging import loaded
+from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.sampling import served
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, checked_positions, share
 from lightning_scalegnn.tensor.sharded import operands
@@ -110,7 +110,7 @@ class _Ranking:
                 if len(outside := ids[(ids < 0) | (ids >= size)]):
                     raise IndexError(f"`{name}` holds {int(outside[0])}, but there are only {size} such rows.")
             return pairs[0].long(), pairs[1].long()
-        queries, items = loaded(share(pairs, _rows(pairs, self.rows, 1), 1))
+        queries, items = Executor.plain(share(pairs, _rows(pairs, self.rows, 1), 1))
         route = Route(self.rows, checked_positions(self.rows, queries), merge=False)
         return route.indices, route.send(checked_positions(self._item_rows, items))
 
@@ -130,7 +130,7 @@ class _Ranking:
             for start in range(0, len(asking), step):
                 run = slice(start, start + step)
                 first, end = torch.searchsorted(rows, rows.new_tensor([start, start + step])).tolist()
-                products = kernels.matmul(loaded(self._queries.index_select(0, asking[run])).to(dtype), block)
+                products = kernels.matmul(Executor.plain(self._queries.index_select(0, asking[run])).to(dtype), block)
                 products[rows[first:end] - start, columns[first:end]] = -torch.inf
                 values, where = _candidates(products, k)
                 scores[run], winners = torch.cat([scores[run], values], 1).topk(k)
@@ -144,7 +144,7 @@ class _Ranking:
         positions = torch.arange(count, device=self._items.device) if rows is None else rows.positions()
         for turn in range(rounds):
             run = slice(len(positions) * turn // rounds, len(positions) * (turn + 1) // rounds)
-            where, block = positions[run], loaded(self._items[run])
+            where, block = positions[run], Executor.plain(self._items[run])
             if rows is not None:
                 counts = [size * (turn + 1) // rounds - size * turn // rounds for size in rows.counts()]
                 where, block = (rows.group.all_gather(part, counts) for part in (where, block))

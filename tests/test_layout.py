@@ -44,3 +44,10 @@ def test_no_test_imports_another():
 def test_the_kernels_import_neither_lightning_nor_pyg():
     used = {name.partition(".")[0] for path in (ROOT / "kernels").rglob("*.py") for name in imports(path)}
     assert "torch" in used and not used & {"lightning", "lightning_scalegnn", "pytorch_lightning", "torch_geometric"}
+
+
+def test_layers_tables_and_batches_reach_offloading_only_through_the_executor():
+    folders = ("batch", "embedding", "layers", "loaders", "models")
+    paths = [path for folder in folders for path in (PACKAGE / folder).rglob("*.py")]
+    found = [path for path in paths for name in imports(path) if name.startswith("lightning_scalegnn.paging")]
+    assert paths and found == []

@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
 from lightning_scalegnn.graph.values import Sparse, is_frame
-from lightning_scalegnn.paging import backing
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
 from lightning_scalegnn.sampling.usage import usage_sizes
 from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
@@ -107,7 +106,7 @@ class Attributes(ABC):
         with torch.inference_mode(False):
             if kept is None or kept._version != version:
                 kept = self.cast(self._executor.place(read()))
-            elif is_held_elsewhere(backing(kept)):
+            elif is_held_elsewhere(self._executor.stored(kept)):
                 kept = kept.clone()  # The module has kept an earlier batch's tensor, which a write must not reach.
             self._locals[name] = kept, kept._version
             return kept.detach()  # A new tensor, so that `requires_grad_` ends with the step.

@@ -30,7 +30,6 @@ from lightning_scalegnn.comm.checkpoint_folder import KEY, MAIN
 from lightning_scalegnn.embedding.rows import TableLayout, gathered
 from lightning_scalegnn.embedding.stored import StoredRows, read_index
 from lightning_scalegnn.graph.store.format import dtype_name
-from lightning_scalegnn.paging import backing
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils import atomic
 from lightning_scalegnn.utils.paths import is_real_folder, is_within
@@ -60,7 +59,7 @@ def save(checkpoint: Checkpoint, path: str | Path, everyone: Group, finish: Call
 
     def mark(table: ShardedTensor) -> dict[str, object]:
         key, rows = f"table_{len(runs)}", cast(TableLayout, table.rows)
-        runs[key] = _Run(backing(table.to_local()), rows.own.start, rows.length)
+        runs[key] = _Run(rows.executor.stored(table.to_local()), rows.own.start, rows.length)
         return {_MARK: key, "shape": list(table.shape), "dtype": dtype_name(table.dtype)}
 
     main = finish(_replaced(checkpoint, _is_table, mark)) | {KEY: {"version": VERSION, "folder": name}}

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_scalegnn.comm import Group, sum_dtype
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding.checkpoint import read_whole
 from lightning_scalegnn.embedding.rows import TableLayout, copy_own
 from lightning_scalegnn.embedding.stepping import parameters_of
 from lightning_scalegnn.embedding.stored import StoredRows
 from lightning_scalegnn.embedding.weight import TableWeight
-from lightning_scalegnn.paging import Paged, loaded
+from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.redistribute import share
 
@@ -23,10 +23,7 @@ def is_table(parameter: Tensor) -> bool:
 
 
 def empty_rows(rows: TableLayout, row_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    shape, offloader = (rows.size, *row_shape), rows.grid.offloader
-    if offloader is None:
-        return torch.empty(shape, dtype=dtype, device=rows.grid.device)
-    return Paged(offloader.empty(shape, dtype), offloader)
+    return rows.executor.empty((rows.size, *row_shape), dtype)
 
 
 def fill(local: Tensor, rows: TableLayout, stored: Tensor | StoredRows) -> Tensor:
@@ -75,8 +72,8 @@ def clip_by_norm(everyone: Group, optimizer: Optimizer, limit: float) -> None:
     if not parameters:
         return
     zero = torch.zeros((), device=parameters[0].device)
-    square = sum((_square(_values(p)) for p in replicated), zero)
-    square = square + everyone.all_reduce(sum((_square(_values(p)) for p in own_rows), zero))
+    square = sum((Executor.squared_norm(_values(p)) for p in replicated), zero)
+    square = square + everyone.all_reduce(sum((Executor.squared_norm(_values(p)) for p in own_rows), zero))
     factor = (limit / (square.sqrt() + 1e-6)).clamp(max=1.0)
     for parameter in parameters:
         _values(parameter).mul_(factor)
@@ -98,7 +95,8 @@ def share_overflow(everyone: Group, optimizer: Optimizer) -> None:
         for parameter in (parameter for parameter in replicated + own_rows if parameter.numel()):
             if parameter.grad.is_sparse:
                 first = torch.zeros((1, 1), dtype=torch.long, device=parameter.device)
-                parameter.grad = torch.sparse_coo_tensor(first, loaded(parameter[:1]).clone(), parameter.shape)
+                row = Executor.plain(parameter[:1]).clone()
+                parameter.grad = torch.sparse_coo_tensor(first, row, parameter.shape)
             _values(parameter).fill_(torch.inf)
 
 
@@ -116,9 +114,3 @@ def _values(parameter: Any) -> Tensor:
         return parameter.grad
     parameter.grad = parameter.grad.coalesce()
     return parameter.grad.values()
-
-
-def _square(grad: Tensor) -> Tensor:
-    if isinstance(grad, Paged):
-        return loaded(grad.square().sum(dtype=sum_dtype(grad.dtype)))
-    return torch.linalg.vector_norm(grad, dtype=sum_dtype(grad.dtype)).square()

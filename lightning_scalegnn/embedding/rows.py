@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import Grid, even_bounds, even_counts
 from lightning_scalegnn.graph import ids_of, slots_of
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import Layout
 
 _ROUND_BYTES = 32 << 20
@@ -71,7 +70,7 @@ def gathered(local: Tensor, rows: TableLayout, everywhere: bool) -> Tensor | Non
     group, wants = rows.group, everywhere or rows.group.rank == 0
     out = torch.empty((rows.length, *local.shape[1:]), dtype=local.dtype, device="cpu") if wants else None
     for own, counts, slots in _rounds(rows, _row_bytes(local)):
-        part = loaded(local[own])
+        part = rows.executor.plain(local[own])
         if everywhere:
             arrived = group.all_gather(part, counts)
         else:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.checkpoint_folder import INDEX, PIECES
 from lightning_scalegnn.embedding.rows import TableLayout, ids_in
-from lightning_scalegnn.paging import backing
 
 _RECORD_MODULES = ("torch.distributed.checkpoint.", "pathlib")
 
@@ -40,11 +39,10 @@ class StoredRows:
 
     def read_into(self, rows: TableLayout, local: Tensor) -> None:
         """Fill `local` with this rank's rows."""
-        target = backing(local)
+        target = rows.executor.stored(local)
         for slots, values in self._read(rows.own):
             target[slots.start - rows.own.start : slots.stop - rows.own.start] = values
-        if rows.grid.offloader is not None:
-            rows.grid.offloader.flush(target)
+        rows.executor.flush(target)
 
     def whole(self) -> Tensor:
         out = torch.empty(self.shape, dtype=self.dtype)

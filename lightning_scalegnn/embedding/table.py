@@ -14,7 +14,6 @@ from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor
 from lightning_scalegnn.ops.executor import executor_of
-from lightning_scalegnn.paging import Paged, loaded
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
 from lightning_scalegnn.tensor.deferred import before_write
 from lightning_scalegnn.utils.callsite import callsite
@@ -89,7 +88,7 @@ class EmbeddingTable:
     def look_up(self, ids: Tensor, sparse: bool, padding: int | None = None, wrap: bool = False) -> Fetched:
         """The rows that this rank's flat `ids` name. Each travels once."""
         (grid, _, ahead), length = self.batch(), self.rows.length
-        ids = loaded(ids).to(grid.device, torch.long)
+        ids = self.rows.executor.plain(ids).to(grid.device, torch.long)
         lowest, highest = torch.stack(ids.aminmax()).tolist() if len(ids) else (0, -1)
         is_valid = highest < length and lowest >= (-length if wrap else 0)
         named, where = distinct(ids % max(length, 1) if lowest < 0 else ids, length) if is_valid else (ids, ids)
@@ -187,7 +186,7 @@ class EmbeddingTable:
             is_local: Whether every rank asks only itself, and uses all that it asks for.
         """
         group, shape, replicas = self.rows.group, self.local.shape, self.batch().grid.shape.data
-        is_paged = isinstance(self.local, Paged)
+        executor = self.rows.executor
         padded = None if padding is None else int(self.rows.places(torch.tensor([padding]))) - self.rows.own.start
 
         def take(local: Tensor) -> Tensor:
@@ -197,17 +196,16 @@ class EmbeddingTable:
             # Like all gradients, a table's is the mean over the replicas.
             rows, grad = request.rows, grad / replicas if replicas > 1 else grad
             if used is not None and is_local and padded is None:
-                return torch.sparse_coo_tensor(rows[None], loaded(grad), shape, check_invariants=False)
+                return torch.sparse_coo_tensor(rows[None], executor.plain(grad), shape, check_invariants=False)
             if used is not None:
                 kept = used if is_local else group.all_to_all(used, request.asked, request.served)
                 kept = (kept if padded is None else kept & (rows != padded)).nonzero()[:, 0]
-                values = loaded(grad) if len(kept) == len(rows) else loaded(grad).index_select(0, kept)
+                values = executor.plain(grad)
+                if len(kept) < len(rows):
+                    values = values.index_select(0, kept)
                 return torch.sparse_coo_tensor(rows[kept][None], values, shape, check_invariants=False)
-            if is_paged:
-                out = self.rows.executor.place(grad).new_empty(shape)
-            else:
-                out = kernels.empty(shape, grad.dtype, grad.device)
-            out.zero_().index_add_(0, rows, grad if is_paged else loaded(grad))
+            out = executor.scratch(shape, grad.dtype).zero_()
+            out.index_add_(0, rows, executor.place(grad))
             if padded is not None and 0 <= padded < len(out):
                 out[padded] = 0
             return out

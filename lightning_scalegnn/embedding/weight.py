@@ -12,7 +12,6 @@ from lightning_scalegnn.batch.fixed_indices import is_identity, is_renumbered
 from lightning_scalegnn.embedding.rows import gathered, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor, sparse_gradient, written_by
 from lightning_scalegnn.embedding.table import EmbeddingTable
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import Layout, NoRule, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.mirror import Mirror
 from lightning_scalegnn.tensor.redistribute import share
@@ -141,7 +140,7 @@ def _own_entries(table: EmbeddingTable, gradient: Tensor) -> Tensor:
     if isinstance(gradient, SpreadTensor):
         if gradient.entries is not None and gradient.rows is table.rows:
             return gradient.entries
-        return loaded(share(gradient, table.rows, 0)).to_sparse(1)
+        return table.rows.executor.plain(share(gradient, table.rows, 0)).to_sparse(1)
     gradient = gradient.coalesce() if gradient.sparse_dim() == 1 else gradient.to_dense().to_sparse(1)
     places = table.rows.places(gradient.indices()[0]) - table.rows.own.start
     is_own = (places >= 0) & (places < table.rows.size)
@@ -213,4 +212,4 @@ def _embedding_bag(input: Tensor, weight: TableWeight, **options: Any) -> Tensor
     table, padding = weight.table, _check_options(weight, options)
     bags = local_bags(input, table.batch().like(), options)
     rows, places, padding = table.look_up(bags.ids, options["sparse"], padding)
-    return bags.pooled(places, loaded(rows), mode=options["mode"], padding_idx=padding)
+    return bags.pooled(places, table.rows.executor.plain(rows), mode=options["mode"], padding_idx=padding)

@@ -11,7 +11,6 @@ from lightning_scalegnn.batch.attributes import ORIGIN, Origin
 from lightning_scalegnn.batch.fixed_indices import watch_features, watch_index
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.paging import backing, loaded
 from lightning_scalegnn.sampling import LocalSubgraph
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
@@ -135,7 +134,9 @@ class Edges(NamedTuple):
         flat = self if self.subgraph is not None else self._replace(weight=self.weight.reshape(-1), may_be_cut=False)
         values = flat.entry_values().view(-1)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        return block.with_values((loaded(values) if values.requires_grad else backing(values)).to(block.matrix.device))
+        executor = self.targets.executor
+        values = executor.plain(values) if values.requires_grad else executor.stored(values)
+        return block.with_values(values.to(block.matrix.device))
 
     def _exchanged(self) -> _Pattern:
         return self.edge_index.remember(_EXCHANGED, self._exchange, self.sources, self.targets)

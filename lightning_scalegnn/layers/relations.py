@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch_geometric.nn import FastRGCNConv, HeteroLinear
 from torch_geometric.utils import scatter
 
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import Layout, ShardedTensor, checked_positions, share
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.patching import replaced
@@ -40,7 +39,7 @@ def typed_linear(layer: HeteroLinear, plain: Callable[..., Tensor], x: Tensor, t
     if layer.is_sorted:
         _require_sorted(types, rows, count)
     order, sizes = types.argsort(stable=True), types.bincount(minlength=count).tolist()
-    groups = loaded(share(x, rows, 0)).index_select(0, order).split(sizes)
+    groups = rows.executor.plain(share(x, rows, 0)).index_select(0, order).split(sizes)
     products = [group @ weight for group, weight in zip(groups, share(layer.weight, rows, None), strict=True)]
     out = torch.cat(products).to(x.dtype).index_select(0, order.argsort())
     return lead.like(out if layer.bias is None else out.add_(share(layer.bias, rows, None)[types]))
@@ -48,7 +47,7 @@ def typed_linear(layer: HeteroLinear, plain: Callable[..., Tensor], x: Tensor, t
 
 def _require_sorted(types: Tensor, rows: Layout, count: int) -> None:
     """Each type's rows must end before the next type's begin."""
-    keys = loaded(rows.keys).to(types.device)
+    keys = rows.executor.plain(rows.keys).to(types.device)
     ends = keys.new_full((2, count), -rows.span)
     ends.scatter_reduce_(1, types.expand(2, -1), torch.stack([-keys, keys]), "amax")
     bounds = rows.group.all_reduce_ints(ends.flatten().tolist(), "max")

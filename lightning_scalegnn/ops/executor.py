@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +18,14 @@ from lightning_scalegnn.ops.tiled import attention as tiled_attention
 from lightning_scalegnn.ops.tiled import spmm as tiled_spmm
 from scalegnn_kernels.attention import Operands, Settings
 
+T = TypeVar("T")
 RowFunction = Callable[..., Tensor]
 Product = Callable[[Block, Tensor], Tensor]
 Weights = Sequence[Tensor | None]
 
 
 class Executor:
-    """In memory."""
+    """In memory. It may still meet offloaded tensors, such as a table's rows, so its static methods serve both."""
 
     recomputes = False  # whether `map_rows` may keep only its inputs for backward, so that calls are best joined
 
@@ -70,6 +72,34 @@ class Executor:
         """The same values, held as this grid holds a batch's data. Differentiable."""
         return paging.loaded(tensor)
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A new tensor, held as `place` holds it."""
+        return torch.empty(shape, dtype=dtype, device=self.grid.device)
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """`empty`, for a tensor that lives for one step. Its memory may be recycled, and cannot grow."""
+        return kernels.empty(shape, dtype, self.grid.device)
+
+    @staticmethod
+    def plain(tensor: T) -> T:
+        """All values in fast memory, for a kernel or an operator that cannot run in chunks. Differentiable."""
+        return paging.loaded(tensor)
+
+    @staticmethod
+    def stored(tensor: Tensor) -> Tensor:
+        """The memory that holds the values, wherever it is, with no gradient. After writing to it, `flush` it."""
+        return paging.backing(tensor)
+
+    def flush(self, stored: Tensor) -> None:
+        """What was written to this memory may leave fast memory."""
+
+    @staticmethod
+    def squared_norm(tensor: Tensor) -> Tensor:
+        """The sum of all squares, as a plain tensor of at least fp32."""
+        if isinstance(tensor, paging.Paged):  # A norm over all dims has no chunked form.
+            return paging.loaded(tensor.square().sum(dtype=sum_dtype(tensor.dtype)))
+        return torch.linalg.vector_norm(tensor, dtype=sum_dtype(tensor.dtype)).square()
+
     def has_room(self, nbytes: int) -> bool:
         return True
 
@@ -113,6 +143,15 @@ class TiledExecutor(Executor):
 
     def place(self, tensor: Tensor) -> Tensor:
         return paging.paged(tensor, self._offloader)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return paging.Paged(self._offloader.empty(shape, dtype), self._offloader)
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.empty(shape, dtype)
+
+    def flush(self, stored: Tensor) -> None:
+        self._offloader.flush(stored)
 
     def has_room(self, nbytes: int) -> bool:
         return self._offloader.has_room(nbytes)

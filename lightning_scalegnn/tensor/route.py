@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
-from lightning_scalegnn.paging import loaded
 
 if TYPE_CHECKING:
     from lightning_scalegnn.tensor.layout import Layout
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 def checked_positions(layout: "Layout", positions: Tensor, wrap: bool = False) -> Tensor:
     """`positions` as int64, counted from the end where negative if `wrap`. Every rank raises if one is wrong."""
-    positions = loaded(positions).to(layout.grid.device, torch.long)
+    positions = layout.executor.plain(positions).to(layout.grid.device, torch.long)
     lowest, highest = torch.stack(positions.aminmax()).tolist() if len(positions) else (0, -1)
     below, highest = layout.group.all_reduce_ints([-lowest, highest], "max")
     if highest >= layout.length or below > (layout.length if wrap else 0):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.deferred import before_write, saving_for_writes
 from lightning_scalegnn.tensor.fallback import gather_tier
@@ -246,7 +245,7 @@ def _hooked(hook: Callable[[Tensor], Any], rows: Layout, dim: int, grad: Tensor 
     if grad is None or (result := hook(_gradient(rows, dim, grad))) is None:
         return None
     result = share(result, rows, dim)
-    return loaded(result).sparse_mask(grad.coalesce()) if grad.is_sparse else result
+    return rows.executor.plain(result).sparse_mask(grad.coalesce()) if grad.is_sparse else result
 
 
 @rule("register_post_accumulate_grad_hook")

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import share
@@ -45,15 +44,15 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     require(weights is None or weights.shape == input.shape)
     if input.ndim == 2 and offsets is None:
         rows = input.rows if isinstance(input, ShardedTensor) else like.block_distributed(len(input))
-        ids = loaded(share(input, rows, 0)).reshape(-1)
-        weights = None if weights is None else loaded(share(weights, rows, 0)).reshape(-1)
+        ids = like.executor.plain(share(input, rows, 0)).reshape(-1)
+        weights = None if weights is None else like.executor.plain(share(weights, rows, 0)).reshape(-1)
         return LocalBags(rows, ids, torch.arange(rows.size, device=ids.device) * input.size(1), weights)
     require(input.ndim == 1 and offsets is not None and offsets.ndim == 1)
     if isinstance(offsets, ShardedTensor):
         bags = offsets.recall(BAGS)
         if bags is None or len(input) != bags.items.length or options["include_last_offset"]:
             raise NoRule
-        ids, weights = (loaded(share(tensor, bags.items, 0)) for tensor in (input, weights))
+        ids, weights = (like.executor.plain(share(tensor, bags.items, 0)) for tensor in (input, weights))
         return LocalBags(offsets.rows, ids, bags.starts, weights)
     require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))
     bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.autocast import without_autocast
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
@@ -137,7 +136,7 @@ def heads_within_rows(func: Any, query: Tensor, key: Tensor, value: Tensor, *arg
     require(options["attn_mask"] is None or options["attn_mask"].ndim == 2)
 
     def local(tensor: Tensor, dim: int) -> Tensor:
-        own = loaded(share(tensor, rows, dim))
+        own = rows.executor.plain(share(tensor, rows, dim))
         return (
             own if rows.size else torch.cat([own, own.sum(dim, keepdim=True, dtype=own.dtype)], dim)
         )  # It needs a row.

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
 from lightning_scalegnn.comm.collectives import replicated_sum
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
@@ -123,7 +122,7 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
         count = count if weight is not None and weight.requires_grad else count.detach()
     if _is_zero_if_empty(lead):
         count = count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1)
-    return (loaded(loss) / loaded(count)).to(dtype)
+    return (lead.executor.plain(loss) / lead.executor.plain(count)).to(dtype)
 
 
 def _local_sum(func: Any, input: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor, torch.dtype]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.collectives import all_reduce
 from lightning_scalegnn.ops.executor import Executor
-from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded
@@ -124,4 +123,4 @@ def _affine(local: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor
 def _track(running_mean: Tensor | None, running_var: Tensor | None, mean: Tensor, var: Tensor, momentum: float) -> None:
     for running, current in ((running_mean, mean), (running_var, var)):
         if running is not None:
-            running.data.lerp_(loaded(current).flatten().to(running.dtype), momentum)
+            running.data.lerp_(Executor.plain(current).flatten().to(running.dtype), momentum)
