@@ -27,7 +27,7 @@ def number(known: Tensor, ids: Tensor, span: int) -> Numbered:
         bits = min(span, 2 * (len(known) + len(ids))).bit_length()
         table = np.full(1 << bits, -1, np.int32 if bits < 31 else np.int64)
         listed, numbers = np.empty(len(known) + len(ids), np.int64), np.empty(len(ids), np.int64)
-        count = _number(as_array(known), as_array(ids), table, bits, listed, numbers)
+        count = number_ids(as_array(known), as_array(ids), table, bits, listed, numbers)
         return Numbered(*map(torch.from_numpy, (numbers, listed[len(known) : count], np.array([count - len(known)]))))
     if len(ids) == 0:
         return Numbered(ids, ids, ids.new_zeros(1))
@@ -43,19 +43,19 @@ class Repeats:
     """The entries of a graph on the host whose column came earlier in their row. A row is searched when first named."""
 
     def __init__(self, graph: Csr) -> None:
-        self._graph, self._are_any = graph, False
+        self._graph, self.are_any = graph, False
         # Pages that are never written take no memory.
-        self._is_searched, self._marks = np.zeros(graph.shape[0], np.bool_), np.zeros(graph.nnz, np.bool_)
+        self.is_searched, self.marks = np.zeros(graph.shape[0], np.bool_), np.zeros(graph.nnz, np.bool_)
 
     def among(self, rows: Tensor) -> Tensor | None:
         """A mark for each of the graph's entries, which is right for these rows. `None` if none is set."""
         graph = as_array(self._graph.indptr), as_array(self._graph.indices)
-        self._are_any |= _mark_repeats(*graph, as_array(rows), self._is_searched, self._marks)
-        return torch.from_numpy(self._marks) if self._are_any else None
+        self.are_any |= mark_repeats(*graph, as_array(rows), self.is_searched, self.marks)
+        return torch.from_numpy(self.marks) if self.are_any else None
 
 
 @kernel
-def _number(
+def number_ids(
     known: np.ndarray, ids: np.ndarray, table: np.ndarray, bits: int, listed: np.ndarray, numbers: np.ndarray
 ) -> int:
     count, mask = 0, len(table) - 1
@@ -74,7 +74,7 @@ def _number(
 
 
 @kernel
-def _mark_repeats(
+def mark_repeats(
     indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, is_searched: np.ndarray, marks: np.ndarray
 ) -> bool:
     table, are_any = np.empty(0, np.int64), False

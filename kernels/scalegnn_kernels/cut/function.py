@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegnn_kernels.csr import Csr
+from scalegnn_kernels import threads
+from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.cut import cpu
 from scalegnn_kernels.cut.cutter import Cutter
 from scalegnn_kernels.jit import as_array, index_dtype, runs_numba
@@ -24,6 +25,8 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
         cols: Strictly ascending int64 ids. In the block, a column's number is its position here.
         with_entries: Whether to return the position in `graph.indices` of each of the block's entries.
     """
+    if not with_entries and _is_small(graph, rows, cols) and (block := _cut_small(graph, rows, cols)) is not None:
+        return block, None
     row_ids, col_ids = _checked("rows", rows, graph.shape[0]), _checked("cols", cols, graph.shape[1])
     with torch.inference_mode(False):
         if (len(rows), len(cols)) == graph.shape:
@@ -51,6 +54,28 @@ def cut_block(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool = False
         col_parts, entry_parts = zip(*launch(cut_part, max(count_parts(work), work // _PART_ENTRIES)), strict=True)
         block = Csr(torch.from_numpy(indptr.cumsum()), torch.from_numpy(np.concatenate(col_parts)), len(cols))
         return block, torch.from_numpy(np.concatenate(entry_parts)) if with_entries else None
+
+
+def _is_small(graph: Csr, rows: Tensor, cols: Tensor) -> bool:
+    """Whether it is a cut on the host that one thread would do, if the rows have the graph's mean degree."""
+    if not (runs_numba(graph.indptr) and rows.is_cpu and cols.is_cpu) or torch.is_inference_mode_enabled():
+        return False
+    if not (rows.dtype is cols.dtype is torch.int64 and rows.ndim == cols.ndim == 1):
+        return False
+    if index_dtype(cols.shape[0]) is not torch.int32:
+        return False
+    num_rows = graph.shape[0]
+    chosen = rows.shape[0]
+    return chosen < num_rows and chosen * graph.nnz // num_rows + cols.shape[0] < threads.MIN_PART_WORK
+
+
+def _cut_small(graph: Csr, rows: Tensor, cols: Tensor) -> Csr | None:
+    """In one call, since the Python around several would be most of its cost. `None` leaves it to the general cut."""
+    arrays = as_array(graph.indptr), as_array(graph.indices), as_array(rows), as_array(cols)
+    is_cut, indptr, indices = cpu.cut_serially(*arrays, graph.shape[1], _PART_ENTRIES)
+    if not is_cut:
+        return None
+    return Pattern(torch.from_numpy(indptr), torch.from_numpy(indices), cols.shape[0]).matrix(None)
 
 
 def _cut_on_device(graph: Csr, rows: Tensor, cols: Tensor, with_entries: bool) -> tuple[Csr, Tensor | None]:

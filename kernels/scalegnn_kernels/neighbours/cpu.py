@@ -20,7 +20,7 @@ def choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
     arrays = as_array(graph.indptr), as_array(graph.indices), as_array(rows)
     bounds = np.zeros(len(rows) + 1, np.int64)
     longest_read = choice.longest_read or NEVER
-    scanned = _make_room(arrays[0], arrays[2], choice.most, longest_read, bounds)
+    scanned = make_room(arrays[0], arrays[2], choice.most, longest_read, bounds)
     entries, columns = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
     streams, times, limits = (
         _NONE if v is None else as_array(v) for v in (choice.streams, choice.times, choice.limits)
@@ -33,14 +33,14 @@ def choose_in_numba(graph: Csr, rows: Tensor, choice: Choice) -> Chosen:
     barred = (_NONE,) * 4 if choice.barred is None else map(as_array, (*choice.barred, choice.lists))
     counts, table = np.empty(len(rows), np.int64), as_array(exponentials(rows.device))
     results = bounds, entries, columns, counts
-    launch(_choose, count_parts(scanned), *arrays, *randomness, *limited, *barred, weights, table, *results)
+    launch(choose_rows, count_parts(scanned), *arrays, *randomness, *limited, *barred, weights, table, *results)
     if choice.excludes:
         _close_gaps(bounds, counts, entries, columns)
     return Chosen(*map(torch.from_numpy, (bounds, entries[: bounds[-1]], columns[: bounds[-1]])))
 
 
 @kernel
-def _make_room(indptr: np.ndarray, rows: np.ndarray, most: int, longest_read: int, bounds: np.ndarray) -> int:
+def make_room(indptr: np.ndarray, rows: np.ndarray, most: int, longest_read: int, bounds: np.ndarray) -> int:
     """Returns about how many entries will be read."""
     scanned = 0
     for at in range(len(rows)):
@@ -50,7 +50,7 @@ def _make_room(indptr: np.ndarray, rows: np.ndarray, most: int, longest_read: in
 
 
 @kernel
-def _choose(
+def choose_rows(
     indptr: np.ndarray,
     indices: np.ndarray,
     rows: np.ndarray,

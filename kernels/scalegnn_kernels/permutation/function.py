@@ -1,5 +1,6 @@
 """The keyed permutation: the checks of its arguments, and the choice of a form for their device."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,26 @@ def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tenso
     if not runs_numba(values):
         walk = _walk_in_triton if values.numel() else walk_in_torch
         return walk(values.long().reshape(-1), int(size), mix(key, size), bool(inverse)).view(values.shape)
-    source = as_array(values.long()).reshape(-1)
-    out, seed = np.empty_like(source), np.uint64(mix(key, size))
-    arguments = source, out, int(size), count_bits(size), seed, bool(inverse)
-    if not all(launch(cpu.walk, count_parts(2 * len(source)), *arguments)):
-        extreme = source.min() if source.min() < 0 else source.max()
+    source = as_array(values if values.dtype is torch.int64 else values.long())
+    if source.ndim == 1:
+        return torch.from_numpy(permute_array(source, size, key, inverse))
+    return torch.from_numpy(permute_array(source.reshape(-1), size, key, inverse).reshape(source.shape))
+
+
+def permute_array(values: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
+    """`permute` for a contiguous int64 vector of NumPy's, and a `size` that is known to be valid."""
+    out = np.empty(len(values), np.int64)
+    arguments = values, out, int(size), *_network(key, size), bool(inverse)
+    if not all(launch(cpu.walk, count_parts(2 * len(values)), *arguments)):
+        extreme = values.min() if values.min() < 0 else values.max()
         raise IndexError(f"'values' holds {extreme}, outside the valid range [0, {size}).")
-    return torch.from_numpy(out.reshape(values.shape))
+    return out
+
+
+@lru_cache(maxsize=64)
+def _network(key: int, size: int) -> tuple[int, np.uint64]:
+    """Its width in bits, and its seed. An epoch's steps ask for the same few."""
+    return count_bits(size), np.uint64(mix(key, size))
 
 
 def _example(values: Tensor, size: int, seed: int, inverse: bool) -> tuple[Any, ...]:
