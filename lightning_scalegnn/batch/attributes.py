@@ -4,26 +4,27 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.batch.local_attribute import Dtype, LocalAttribute, Placement
 from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
 from lightning_scalegnn.graph.values import Sparse, is_frame
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
+from lightning_scalegnn.sampling.ahead import FEATURES, counted_masks
+from lightning_scalegnn.sampling.local_batch import NodeValues
 from lightning_scalegnn.sampling.usage import usage_sizes
-from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor, TensorCache
+from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency, ShardedTensor
 from lightning_scalegnn.tensor.redistribute import BELOW, COUNTS
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from lightning_scalegnn.utils.device import upload
-from lightning_scalegnn.utils.memory import is_held_elsewhere
 from scalegnn_kernels.rows import row_indices
 
-Dtype = torch.dtype | None  # what floating-point attributes become, if the Trainer's precision asks for it
 _NO_IDS = torch.empty(0, dtype=torch.long, device="cpu")
 _NO_EDGES = _NO_IDS.view(2, 0)
 
@@ -44,36 +45,42 @@ NODE_IDS = CacheKey[NodeLayout]()  # says that a tensor is the `n_id` of these n
 
 
 class Attributes(ABC):
-    """A tensor is read when it is first needed. It serves later batches while nobody writes to it, or keeps it."""
+    """The attributes of some rows. Each batch gets new sharded tensors of them, whose values are read when needed."""
 
     rows: Layout
 
     def __init__(self, graph: Graph, nodes: NodeLayout, dtype: Dtype) -> None:
-        self._graph, self._grid, self._executor, self._dtype = graph, nodes.grid, nodes.executor, dtype
-        self._locals: dict[str, tuple[Tensor, int]] = {}  # each with its version when it was read
-        self._caches: dict[str, TensorCache] = {}
-        self._sparse_locals: dict[str, Tensor] = {}
+        self._graph = graph
+        self._grid = nodes.grid
+        self._placement = Placement(nodes.executor, nodes.grid.device, dtype)
+        self._locals: dict[str, LocalAttribute] = {}
+        self._sparse_locals: dict[str, Callable[[], Tensor]] = {}
 
     @abstractmethod
     def own_counts(self) -> list[int]:
         """This rank's terms of the sizes that only all ranks together know."""
 
     @abstractmethod
-    def set_counts(self, counts: np.ndarray) -> None:
-        """Given the `own_counts` of each rank of the replica."""
+    def set_counts(self, counts: Sequence[list[int]]) -> None:
+        """Given, for each of the `own_counts`, its value on each rank of the replica."""
 
     def layouts(self) -> list[Layout]:
         return [self.rows]
 
     def forget_all_but(self, layouts: Sequence[Layout]) -> None:
-        for cache in self._caches.values():
-            cache.keep_only_for(layouts)
+        for local in self._locals.values():
+            local.cache.keep_only_for(layouts)
+
+    def cast(self, value: Tensor) -> Tensor:
+        return self._placement.cast(value)
 
     def copy_of(self, value: object) -> object:
         """The batch's own copy of a value that every rank holds whole."""
         if isinstance(value, Tensor):
-            return self.cast(value.clone())
-        return copy.deepcopy(value) if is_frame(value) else copy.copy(value)
+            return self._placement.cast(value.clone())
+        if type(value) in (int, list) or not is_frame(value):
+            return copy.copy(value)
+        return copy.deepcopy(value)
 
     def ids(self, name: str, read: Callable[[], Tensor]) -> ShardedTensor:
         """An integer for each row, that the sampler adds."""
@@ -81,69 +88,64 @@ class Attributes(ABC):
 
     def _sparse(self, name: str, rows: Callable[[], Tensor]) -> ShardedSparse:
         """`rows` returns where the graph holds this rank's. Nothing can write to them, so later batches share them."""
-
-        def read() -> Tensor:
-            if name not in self._sparse_locals:
-                with torch.inference_mode(False):
-                    self._sparse_locals[name] = self.cast(self._graph.take(name, rows()))
-            return self._sparse_locals[name]
-
-        return ShardedSparse(read, self.rows, self.cast(self._graph.take(name, _NO_IDS)))
+        if name not in self._sparse_locals:
+            self._sparse_locals[name] = cache(partial(_read_sparse, self._graph, name, rows, self._placement))
+        return ShardedSparse(self._sparse_locals[name], self.rows, self.cast(self._graph.take(name, _NO_IDS)))
 
     def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
-        example, dim = self._graph.example(name), self._graph.attributes[name].dim
-        return self._tensor(name, example, self.rows, dim, partial(read, name))
+        dim = self._graph.attributes[name].dim
+        return self._tensor(name, self._graph.example(name), self.rows, dim, partial(read, name))
 
     def _tensor(self, name: str, example: Tensor, rows: Layout, dim: int, read: Callable[[], Tensor]) -> ShardedTensor:
-        shape = [*example.shape[:dim], rows.length, *example.shape[dim + 1 :]]
-        dtype = self._dtype if self._dtype and example.is_floating_point() else example.dtype
-        tensor = ShardedTensor.deferred(partial(self._local, name, read), rows, dim, shape, dtype, self._grid.device)
-        tensor.cache = self._caches.setdefault(name, tensor.cache)
+        """`read` must not refer to this object, or a tensor that a module keeps would keep all the others."""
+        if name not in self._locals:
+            self._locals[name] = LocalAttribute(read, self._placement)
+        local = self._locals[name]
+        shape = list(example.shape)
+        shape[dim] = rows.length
+        dtype = example.dtype
+        if self._placement.dtype and dtype.is_floating_point:
+            dtype = self._placement.dtype
+        tensor = ShardedTensor.deferred(local, rows, dim, shape, dtype, self._grid.device)
+        tensor.cache = local.cache
         return tensor
-
-    def _local(self, name: str, read: Callable[[], Tensor]) -> Tensor:
-        kept, version = self._locals.get(name, (None, 0))
-        with torch.inference_mode(False):
-            if kept is None or kept._version != version:
-                kept = self.cast(self._executor.place(read()))
-            elif is_held_elsewhere(self._executor.stored(kept)):
-                kept = kept.clone()  # The module has kept an earlier batch's tensor, which a write must not reach.
-            self._locals[name] = kept, kept._version
-            return kept.detach()  # A new tensor, so that `requires_grad_` ends with the step.
-
-    def _copied(self, kept: Tensor) -> Tensor:
-        """Of a tensor that must survive a write to the batch."""
-        return self._executor.place(kept).clone()
-
-    def cast(self, value: Tensor) -> Tensor:
-        value = upload(value, self._grid.device) if type(value) is Tensor else value.to(self._grid.device)
-        return value.to(self._dtype) if self._dtype and value.is_floating_point() else value
 
 
 class NodeAttributes(Attributes):
+    """Those of one type's nodes.
+
+    Args:
+        ahead: What was read of them already.
+    """
+
     rows: NodeLayout
 
-    def __init__(self, nodes: LocalNodes, rows: NodeLayout, seeds: str | None, dtype: Dtype) -> None:
+    def __init__(self, nodes: LocalNodes, rows: NodeLayout, ahead: NodeValues | None, dtype: Dtype) -> None:
         super().__init__(nodes.graph, rows, dtype)
-        self.rows, self._nodes, self._seeds = rows, nodes, seeds
-        self._masks = nodes.split_masks
-        for name in self._masks:
-            if name not in nodes.mask_counts:
-                nodes.read_ahead[name] = mask = nodes.values(name)
-                nodes.mask_counts[name] = int(mask.count_nonzero())
+        self.rows = rows
+        self._nodes = nodes
+        if ahead is None:
+            ahead = counted_masks(nodes, rows.seeds, rows.group.size == 1 and rows.grid.device.type == "cpu")
+        for name, tensor in ahead.tensors.items():
+            self._locals[name] = LocalAttribute(partial(nodes.values, name), self._placement, tensor)
+        self._mask_counts = ahead.mask_counts
         self._lists = {name: nodes.lists(name) for name, a in nodes.graph.attributes.items() if a.kind is Kind.LISTS}
         self._items: dict[str, Layout] = {}  # of each attribute of lists
 
     def own_counts(self) -> list[int]:
-        return [*map(self._nodes.mask_counts.__getitem__, self._masks), *(len(ids) for ids, _ in self._lists.values())]
+        counts = list(self._mask_counts.values())
+        for ids, _ in self._lists.values():
+            counts.append(len(ids))
+        return counts
 
-    def set_counts(self, counts: np.ndarray) -> None:
-        nodes, counts_of = self.rows, dict(zip([*self._masks, *self._lists], counts.T.tolist(), strict=True))
-        for name in self._masks:
-            self._caches[name] = TensorCache()
-            self._caches[name].put(COUNTS, counts_of[name], nodes)
-            if name == self._seeds:
-                nodes.num_seeds, nodes.seed_counts = sum(counts_of[name]), counts_of[name]
+    def set_counts(self, counts: Sequence[list[int]]) -> None:
+        nodes = self.rows
+        counts_of = dict(zip([*self._mask_counts, *self._lists], counts, strict=True))
+        for name in self._mask_counts:
+            self._locals[name].cache.put(COUNTS, counts_of[name], nodes)
+            if name == nodes.seeds:
+                nodes.num_seeds = sum(counts_of[name])
+                nodes.seed_counts = counts_of[name]
         for name, (_, bounds) in self._lists.items():
             longest = self._graph.attributes[name].value.longest
             keys = partial(_keys_of_items, nodes, bounds, longest)
@@ -152,55 +154,69 @@ class NodeAttributes(Attributes):
     def layouts(self) -> list[Layout]:
         return [self.rows, *self._items.values()]
 
+    def read_features_again(self) -> None:
+        if FEATURES in self._locals:
+            self._locals[FEATURES].forget_ahead()
+
     def n_id(self) -> ShardedTensor:
-        ids = self.ids("n_id", lambda: self._nodes.partition.own_ids.clone())
+        partition = self._nodes.partition
+        ids = self._tensor("n_id", _NO_IDS, self.rows, 0, lambda: partition.own_ids.clone())
         ids.cache.put(NODE_IDS, self.rows)
         return ids
 
     def value(self, name: str) -> object:
-        if self._graph.tensor(name) is not None:
+        graph = self._graph
+        value = graph.attributes[name].value
+        if isinstance(value, Tensor):
             return self._attribute(name, self._nodes.values)
-        partition, value = self._nodes.partition.on_host, self._graph.attributes[name].value
+        partition = self._nodes.partition.on_host
         if isinstance(value, Sparse):
-            return self._sparse(name, lambda: self._graph.node_rows(partition.own_slots))
+            return self._sparse(name, lambda: graph.node_rows(partition.own_slots))
         # Lists, arrays and frames have no sharded form, and are held in id order.
         if partition.is_in_id_order:
             return self.copy_of(value)
         slots = partition.all_slots[partition.places(torch.arange(partition.num_nodes))]
-        return self._graph.take(name, self._graph.node_rows(slots))
+        return graph.take(name, graph.node_rows(slots))
 
     def lists(self, name: str) -> tuple[ShardedTensor, ShardedTensor]:
         """The ids and their offsets, as `EmbeddingBag` takes them."""
-        (ids, bounds), items = self._lists[name], self._items[name]
+        ids, bounds = self._lists[name]
+        items = self._items[name]
         offsets = self._tensor(offsets_name(name), _NO_IDS, self.rows, 0, partial(_global_starts, self.rows, bounds))
         offsets.cache.put(BAGS, Bags(items, upload(bounds[:-1], self._grid.device)))
-        return self._tensor(name, _NO_IDS, items, 0, partial(self._copied, ids)), offsets
+        return self._tensor(name, _NO_IDS, items, 0, partial(self._placement.copied, ids)), offsets
 
 
 class EdgeAttributes(Attributes):
+    """Those of one type's edges. Their layout exists once `set_counts` has told their number."""
+
     def __init__(self, edges: LocalSubgraph, sources: NodeLayout, targets: NodeLayout, dtype: Dtype) -> None:
         super().__init__(edges.graph, targets, dtype)
-        self._subgraph, self._sources, self.targets = edges, sources, targets
+        self._subgraph = edges
+        self._sources = sources
+        self.targets = targets
         self._usage_sizes: np.ndarray | None = None
 
     def own_counts(self) -> list[int]:
-        if self._subgraph.num_edges is not None:
+        grid = self._grid
+        subgraph = self._subgraph
+        if subgraph.num_edges is not None:
             return []
-        grid, subgraph = self._grid, self._subgraph
         nnz = subgraph.block().nnz if grid.z.rank == 0 else 0  # The ranks along z hold one block.
-        return [nnz] if grid.offloader else [nnz, *usage_sizes(subgraph.usage(), [grid.y.rank, grid.x.rank])]
+        if grid.offloader is not None or grid.replica.size == 1:
+            return [nnz]
+        return [nnz, *usage_sizes(subgraph.usage(), [grid.y.rank, grid.x.rank])]
 
-    def set_counts(self, counts: np.ndarray) -> None:
-        subgraph, grid = self._subgraph, self._grid
-        length, span = int(counts[:, 0].sum()) if counts.size else subgraph.num_edges or 0, subgraph.span
-        self._usage_sizes = counts[:, 1:] if counts.shape[1] > 1 else None
-        self.rows = Layout(grid, length, span, lambda: upload(subgraph.own_edges.ids, grid.device), self.targets)
+    def set_counts(self, counts: Sequence[list[int]]) -> None:
+        subgraph = self._subgraph
+        length = sum(counts[0]) if counts else subgraph.num_edges or 0
+        self._usage_sizes = np.transpose(counts[1:]) if len(counts) > 1 else None
+        keys = partial(subgraph.keys().on, self._grid.device)
+        self.rows = Layout(self._grid, length, subgraph.span, keys, self.targets)
         self.rows.is_of_sampled_edges = type(self) is EdgeAttributes and not self.targets.partition.is_whole
 
     def edge_index(self) -> ShardedTensor:
-        def read() -> Tensor:
-            return self._copied(self._subgraph.own_edges.edge_index)
-
+        read = partial(_read_edge_index, self._subgraph, self._placement)
         edges = self._tensor("edge_index", _NO_EDGES, self.rows, 1, read)
         bounds = self._sources.length, self.targets.length
         edges.cache.put(BELOW, max(bounds))
@@ -213,20 +229,22 @@ class EdgeAttributes(Attributes):
         return self._with_origin(name, self._attribute(name, self._subgraph.own_values))
 
     def value(self, name: str) -> object:
-        kind, value, _ = self._graph.attributes[name]
+        graph = self._graph
+        subgraph = self._subgraph
+        kind, value, _ = graph.attributes[name]
         if kind is Kind.EDGE_INDEX:
             return self.edge_index()
         if kind is Kind.ADJACENCY:
             shape = self.targets.length, self._sources.length
-            return ShardedAdjacency(self.edge_index(), self.tensor(name), shape, self._graph.sparse_layout)
+            return ShardedAdjacency(self.edge_index(), self.tensor(name), shape, graph.sparse_layout)
         if isinstance(value, Tensor):
             return self.tensor(name)
         if isinstance(value, Sparse):
-            return self._sparse(name, lambda: self._graph.edge_rows(self._subgraph.on_host.own_edges.entries))
-        if self._subgraph.is_as_given:
+            return self._sparse(name, lambda: graph.edge_rows(subgraph.on_host.own_edges.entries))
+        if subgraph.is_as_given:
             return self.copy_of(value)
         ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
-        return self._graph.take(name, self._subgraph.rows_in_order(ids))
+        return graph.take(name, subgraph.rows_in_order(ids))
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
         tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets, self._usage_sizes))
@@ -241,6 +259,15 @@ class PairAttributes(EdgeAttributes):
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
         return tensor
+
+
+def _read_edge_index(subgraph: LocalSubgraph, placement: Placement) -> Tensor:
+    return placement.copied(subgraph.own_edges.edge_index)
+
+
+@torch.inference_mode(False)
+def _read_sparse(graph: Graph, name: str, rows: Callable[[], Tensor], placement: Placement) -> Tensor:
+    return placement.cast(graph.take(name, rows()))
 
 
 def _keys_of_items(nodes: Layout, bounds: Tensor, longest: int) -> Tensor:

@@ -23,25 +23,28 @@ Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, i
 def as_data(
     local: LocalBatch, values: Values, n_ids: Mapping[NodeKey, Tensor], num_seeds: Mapping[NodeKey, int]
 ) -> Data | HeteroData:
+    """The batch with these attributes, and with each type's `n_id` and perhaps `batch_size`."""
     graph = local.graph
-    batch = SampleData()
     if isinstance(graph, TypedGraph):
         batch = HeteroData()
         is_sharded = any(isinstance(n_id, ShardedTensor) for n_id in n_ids.values())
         for name, value in graph.others.items():
             batch._global_store[name] = guarded(local, name, _copy_of(value), [], is_sharded)
+    else:
+        batch = SampleData()
     for key, attributes in values.items():
-        store = store_of(batch, key)
+        # A new store has no caches, which is all that its `__setitem__` would see to, in four calls for each value.
+        store = batch._store._mapping if key is None else batch[key]._mapping
         for name, value in attributes.items():
-            store[name] = value
-    for node_type, nodes in local.nodes.items():
-        store = store_of(batch, node_type)
-        if "num_nodes" in values[node_type]:
-            store["num_nodes"] = nodes.partition.num_nodes
-        if "n_id" not in store:
-            store.n_id = n_ids[node_type]
-        if local.has_seeds(node_type):
-            store.batch_size = num_seeds[node_type]
+            if value is not None:
+                store[name] = value
+        if key not in local.nodes:
+            continue
+        if "num_nodes" in attributes:
+            store["num_nodes"] = local.nodes[key].partition.num_nodes
+        store.setdefault("n_id", n_ids[key])
+        if local.seeds is not None and local.has_seeds(key):
+            store["batch_size"] = num_seeds[key]
     served.note(batch, local)
     return batch
 

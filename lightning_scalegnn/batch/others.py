@@ -32,11 +32,18 @@ class Others:
     def __init__(
         self, local: LocalBatch, key: StoreKey, graph: Graph, copied: Callable[[Any], Any], num_edges: int | None
     ) -> None:
-        self._local, self._key, self._graph, self._copied, self._num_edges = local, key, graph, copied, num_edges
-        self._partitions = [local.nodes[node_type].partition for node_type in ends(key)]
-        self._is_renumbered = not all(partition.is_in_id_order for partition in self._partitions)
-        self._is_sampled = not all(partition.is_whole for partition in self._partitions)
-        self._is_of_hops = self._is_sampled and self._partitions[0].is_in_hop_order
+        self._local = local
+        self._key = key
+        self._graph = graph
+        self._copied = copied
+        self._num_edges = num_edges
+        source, target = ends(key)
+        sources = local.nodes[source].partition
+        targets = local.nodes[target].partition
+        self._partitions = [sources, targets]
+        self._is_renumbered = not (sources.is_in_id_order and targets.is_in_id_order)
+        self._is_sampled = not (sources.is_whole and targets.is_whole)
+        self._is_of_hops = self._is_sampled and sources.is_in_hop_order
 
     def refused(self, name: str) -> Unusable | None:
         """The stand-in for an attribute of any kind that is of no use in this batch."""
@@ -45,7 +52,7 @@ class Others:
         if self._is_of_hops and (kind is Kind.MATRIX or (kind is Kind.OTHER and self._is_of_faces(name))):
             message: str | None = f"`{name}` cannot follow neighbourhoods. Train without `num_neighbors`."
             value = value if kind is Kind.OTHER else value.attributes["adj_t"].value
-        elif kind is Kind.NODE and (scored := self._other_scored_split(name)) is not None:
+        elif kind is Kind.NODE and name in _HELD_OUT and (scored := self._other_scored_split(name)) is not None:
             message = (
                 f"`{name}` would select mere neighbours, with too few hops of their own: the model needs batches like "
                 f"training's, and this one is the neighbourhood of some nodes of `{scored}`. Score each split in its "
@@ -78,7 +85,7 @@ class Others:
     def _other_scored_split(self, name: str) -> str | None:
         """The mask of the split whose neighbourhoods evaluation took unasked, if `name` is of another held-out one."""
         nodes = self._local.nodes[ends(self._key)[1]]
-        if isinstance(nodes, SeedNodes) and name in _HELD_OUT and name != nodes.mask:
+        if isinstance(nodes, SeedNodes) and name != nodes.mask:
             return nodes.mask
         return None
 

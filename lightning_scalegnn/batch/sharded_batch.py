@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch import fixed_indices  # noqa: F401  The import adds its watch to the rules.
-from lightning_scalegnn.batch.attributes import Attributes, Dtype, EdgeAttributes, NodeAttributes, PairAttributes
+from lightning_scalegnn.batch.attributes import Attributes, EdgeAttributes, NodeAttributes, PairAttributes
+from lightning_scalegnn.batch.local_attribute import Dtype
 from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.batch.ordinary import Values, as_data
 from lightning_scalegnn.batch.others import Others
 from lightning_scalegnn.comm import Grid, even_counts
-from lightning_scalegnn.graph import EdgeKey, Graph, Kind, StoreKey, ends, offsets_name, stores
+from lightning_scalegnn.graph import EdgeKey, Graph, Kind, NodeKey, StoreKey, ends, offsets_name, stores
 from lightning_scalegnn.sampling import LocalBatch, Pairs, PairsKey
 from lightning_scalegnn.sampling.local_batch import Extra
 from lightning_scalegnn.tensor import Runs, ShardedTensor
@@ -26,37 +27,42 @@ class ShardedBatch:
     """Its global sizes take one small collective. That is part of `data`, unless `set_counts` has come first."""
 
     def __init__(self, local: LocalBatch, grid: Grid, dtype: Dtype = None) -> None:
-        self._local, self.grid, self._dtype = local, grid, dtype
-        self._nodes = {
-            node_type: NodeAttributes(nodes, NodeLayout(nodes, grid, local.rescale, local.seeds), local.seeds, dtype)
-            for node_type, nodes in local.nodes.items()
-        }
-        self.node_layouts = [nodes.rows for nodes in self._nodes.values()]
-        for layout in self.node_layouts:
-            layout.siblings = self.node_layouts
+        self.grid = grid
+        self._local = local.without_values()  # The attributes take them over.
+        self._dtype = dtype
+        self._nodes: dict[NodeKey, NodeAttributes] = {}
+        self.node_layouts: list[NodeLayout] = []
+        for node_type, nodes in local.nodes.items():
+            rows = NodeLayout(nodes, grid, local.rescale, local.seeds)
+            rows.siblings = self.node_layouts
+            self.node_layouts.append(rows)
+            self._nodes[node_type] = NodeAttributes(nodes, rows, local.ahead.get(node_type), dtype)
         self._edges = {key: EdgeAttributes(edges, *self._ends(key), dtype) for key, edges in local.edges.items()}
-        self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {  # those that every step on these nodes has
-            (edge_type, pairs.graph): PairAttributes(local.subgraph_of(edge_type, pairs), *self._ends(edge_type), dtype)
-            for (edge_type, _), pairs in local.pairs.items()
-            if pairs.drawn is None
-        }
-        self._matrices = {
-            (key, name): EdgeAttributes(local.subgraph_of(key, Pairs(value)), *self._ends(key), dtype)
-            for key, graph in stores(local.graph).items()
-            for name, (kind, value, _) in graph.attributes.items()
-            if kind is Kind.MATRIX and (local.is_whole or not self.node_layouts[0].partition.is_in_hop_order)
-        }
+        self._pairs: dict[tuple[EdgeKey, Graph], EdgeAttributes] = {}  # those that every step on these nodes has
+        for (edge_type, _), pairs in local.pairs.items():
+            if pairs.drawn is None:
+                subgraph = local.subgraph_of(edge_type, pairs)
+                self._pairs[edge_type, pairs.graph] = PairAttributes(subgraph, *self._ends(edge_type), dtype)
+        self._graphs = stores(local.graph)
+        self._matrices = self._matrices_of(local)
         self._uncounted = {attributes: attributes.own_counts() for attributes in self._lasting()}
+        self._was_served = False
 
     def own_counts(self) -> list[int]:
-        return [count for counts in self._uncounted.values() for count in counts]
+        return list(chain.from_iterable(self._uncounted.values()))
 
-    def set_counts(self, counts: np.ndarray) -> None:
-        """Given the `own_counts` of each rank of the replica."""
+    def set_counts(self, counts: Sequence[list[int]]) -> None:
+        """Given, for each of the `own_counts`, its value on each rank of the replica."""
+        start = 0
         for attributes, own in self._uncounted.items():
-            attributes.set_counts(counts[:, : len(own)])
-            counts = counts[:, len(own) :]
+            attributes.set_counts(counts[start : start + len(own)])
+            start += len(own)
         self._uncounted = {}
+
+    def read_features_again(self) -> None:
+        """Forget those that were read ahead, since the graph's have been written to."""
+        for nodes in self._nodes.values():
+            nodes.read_features_again()
 
     def data(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Data | HeteroData:
         """A new batch. Whatever a step does to it, the next one starts from the graph's values.
@@ -64,20 +70,27 @@ class ShardedBatch:
         Args:
             pairs: In place of the `LocalBatch`'s own, for a later step on the same nodes.
         """
-        values, n_ids = self.values(pairs), {node_type: nodes.n_id() for node_type, nodes in self._nodes.items()}
-        return as_data(self._local, values, n_ids, {key: nodes.rows.num_seeds for key, nodes in self._nodes.items()})
+        values = self.values(pairs)
+        n_ids = {}
+        num_seeds = {}
+        for node_type, nodes in self._nodes.items():
+            n_ids[node_type] = nodes.n_id()
+            num_seeds[node_type] = nodes.rows.num_seeds
+        return as_data(self._local, values, n_ids, num_seeds)
 
     def values(self, pairs: Mapping[PairsKey, Pairs] | None = None) -> Values:
+        """The attributes of `data`, by store."""
         if self._uncounted:
             self.set_counts(self._gathered(self.own_counts()))
-        lasting = self._lasting()
-        layouts = [layout for attributes in lasting for layout in attributes.layouts()]
-        for attributes in lasting:
-            attributes.forget_all_but(layouts)
+        if self._was_served:
+            self._forget_last_step()
+        self._was_served = True
         for nodes in self.node_layouts:
             nodes.steps += 1
-        local = self._local if pairs is None else replace(self._local, pairs=pairs)
-        values = {key: self._values_of(local, key, graph) for key, graph in stores(local.graph).items()}
+        local = self._local
+        if pairs is not None and pairs is not local.pairs:
+            local = replace(local, pairs=pairs)
+        values = {key: self._values_of(local, key, graph) for key, graph in self._graphs.items()}
         for (edge_type, name), chosen in local.pairs.items():
             edges = self._pair_attributes(edge_type, chosen)
             negatives = None if chosen.mode is None else chosen.negatives(edges.rows.keys, edges.targets.length)
@@ -87,6 +100,22 @@ class ShardedBatch:
         for key, extras in local.extras.items():
             values[key] |= {name: self._extra(local, key, name, extra) for name, extra in extras.items()}
         return values
+
+    def _forget_last_step(self) -> None:
+        lasting = self._lasting()
+        layouts = [layout for attributes in lasting for layout in attributes.layouts()]
+        for attributes in lasting:
+            attributes.forget_all_but(layouts)
+
+    def _matrices_of(self, local: LocalBatch) -> dict[tuple[StoreKey, str], EdgeAttributes]:
+        """Of each second adjacency. Neighbourhoods have none."""
+        matrices: dict[tuple[StoreKey, str], EdgeAttributes] = {}
+        for key, graph in self._graphs.items():
+            for name, (kind, value, _) in graph.attributes.items():
+                if kind is Kind.MATRIX and (local.is_whole or not self.node_layouts[0].partition.is_in_hop_order):
+                    subgraph = local.subgraph_of(key, Pairs(value))
+                    matrices[key, name] = EdgeAttributes(subgraph, *self._ends(key), self._dtype)
+        return matrices
 
     def _extra(self, local: LocalBatch, key: StoreKey, name: str, extra: Extra) -> object:
         (value, over, dim, below), nodes = extra, self._nodes[ends(key)[1]]
@@ -140,9 +169,11 @@ class ShardedBatch:
     def _lasting(self) -> list[Attributes]:
         return [*self._nodes.values(), *self._edges.values(), *self._matrices.values(), *self._pairs.values()]
 
-    def _gathered(self, counts: Sequence[int]) -> np.ndarray:
-        replica = self.grid.replica
-        return replica.all_gather_ints(counts) if counts else np.empty((replica.size, 0), np.int64)
+    def _gathered(self, counts: Sequence[int]) -> list[list[int]]:
+        """For each of this rank's counts, every rank's. Collective."""
+        if self.grid.replica.size == 1 or not counts:
+            return [[count] for count in counts]
+        return self.grid.replica.all_gather_ints(counts).T.tolist()
 
 
 def _note_bounds(pairs: Mapping[str, object], name: str, sources: NodeLayout, targets: NodeLayout) -> None:

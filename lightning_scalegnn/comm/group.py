@@ -141,7 +141,7 @@ class Group(Channel):
         return [values[place] for place in self._in_handle]
 
     def all_gather_int(self, value: int) -> list[int]:
-        return self.all_gather_ints([value])[:, 0].tolist()
+        return [int(value)] if self.size == 1 else self.all_gather_ints([value])[:, 0].tolist()
 
     def all_gather_ints(self, values: Sequence[int] | np.ndarray) -> np.ndarray:
         """`[ranks, len(values)]`, in int64 unless `values` is an array. No device takes part, or waits."""

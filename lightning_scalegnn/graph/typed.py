@@ -62,7 +62,9 @@ def edge_sets(graph: AnyGraph) -> dict[EdgeKey, Graph]:
 
 def stores(graph: AnyGraph) -> dict[StoreKey, Graph]:
     """The node types and then the edge types. A graph without types holds both under `None`."""
-    return dict([*node_sets(graph).items(), *edge_sets(graph).items()])
+    if not isinstance(graph, TypedGraph):
+        return {None: graph}
+    return dict([*graph.nodes.items(), *graph.relations.items()])
 
 
 def ends(key: StoreKey) -> tuple[NodeKey, NodeKey]:

@@ -1,7 +1,6 @@
 """A sample's edges, cut out of the block that a device keeps."""
 
 from collections.abc import Callable, Generator
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ class DeviceSubgraph(LocalSubgraph):
 
     targets: DevicePartition
     sources: DevicePartition
+    is_on_device = True
 
     def __init__(
         self,
@@ -97,8 +97,7 @@ class DeviceSubgraph(LocalSubgraph):
         version = 0 if weight is None else self.graph.version_of(weight)
         return self._of_fibre((weight, outgoing), lambda slots: self.graph.degrees(slots, weight, outgoing), version)
 
-    @cached_property
-    def own_edges(self) -> OwnEdges:
+    def _cut_own_edges(self) -> OwnEdges:
         if not self._is_whole_block:
             return self.on_host.own_edges
         ends = self.sources.positions(self._block.indices.long()), self.targets.positions(self._block.row_indices())

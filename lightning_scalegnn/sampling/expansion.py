@@ -2,24 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph import EdgeKey, NodeKey, ends
-from lightning_scalegnn.sampling.relations import Relation
+from lightning_scalegnn.graph import EdgeKey, Graph, NodeKey, ends
+from lightning_scalegnn.sampling.relations import Relation, repeats_of
 from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.utils.device import read_together, upload
 from scalegnn_kernels import Csr, mix
 from scalegnn_kernels.csr import Pattern
-from scalegnn_kernels.jit import index_dtype
-from scalegnn_kernels.neighbours import Choice, Chosen, choose, room_for
+from scalegnn_kernels.jit import index_dtype, runs_numba
+from scalegnn_kernels.neighbours import Choice, Chosen, choose, room_for, small
 from scalegnn_kernels.neighbours.barring import Barred
 from scalegnn_kernels.numbering import Numbered, number
 from scalegnn_kernels.rows import row_indices
+
+_FEW_EDGES = 8192  # in a batch
+_UNTYPED = repr(None).encode()  # the name of the one type of a graph without types, in a hop's seed
 
 
 @dataclass(frozen=True)
@@ -195,6 +199,38 @@ class Expansion:
         slots = self.nodes[ends(edge_type)[1]].slots(new.clamp(min=0))
         room = room_for(self._relations[edge_type].adjacency.indptr, slots, self._shape.fan_outs[edge_type][hop])
         return (room * (new >= 0)).sum()[None]
+
+
+class SmallExpansion:
+    """What `Expansion` gives, in one call of a kernel, for the batches that it `suits`."""
+
+    def __init__(self, graph: Graph, shape: Neighbourhood, seeds: Seeds, key: int) -> None:
+        hop_seeds = [mix(key, hop, *_UNTYPED) for hop in range(shape.num_hops)]
+        hops = _hops(shape.fan_outs[None], shape.is_shared)
+        self._expanded = small.expand(graph.adjacency, repeats_of(graph), seeds.slots[None], hops, hop_seeds)
+        nodes = SampledNodes(graph.num_nodes, self._expanded.nodes, is_disjoint=False)
+        nodes.hop_sizes = self._expanded.nodes_by_hop
+        self.nodes: dict[NodeKey, SampledNodes] = {None: nodes}
+
+    @staticmethod
+    def suits(graph: Graph, shape: Neighbourhood, seeds: Seeds) -> bool:
+        """Whether the choices are uniform, and too few to be worth several threads."""
+        if shape.is_disjoint or shape.time_attr is not None or shape.weight_attr is not None:
+            return False
+        if not runs_numba(graph.adjacency.indptr):
+            return False
+        in_hop = seeds.slots[None].shape[0]
+        most = in_hop
+        for fan_out in shape.fan_outs[None]:
+            in_hop = graph.num_edges if fan_out < 0 else min(in_hop * fan_out, graph.num_edges)
+            most += in_hop
+        return most <= _FEW_EDGES
+
+    def edges(self, edge_type: EdgeKey) -> SampledEdges:
+        return SampledEdges(self._expanded.matrix, self._expanded.entries, self._expanded.entries_by_hop, [])
+
+
+_hops = cache(small.Hops.of)
 
 
 def _rows(chosen: Chosen) -> Tensor:

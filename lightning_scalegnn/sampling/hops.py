@@ -38,12 +38,12 @@ class HopPartition(NodePartition):
 
     def __init__(self, graph_nodes: int, slots: Tensor, hop_sizes: Sequence[int], axes: Axes, at: Axes) -> None:
         super().__init__(graph_nodes, None, axes, at)
-        self.slots, self.num_nodes, self.hop_bounds = slots, len(slots), list(accumulate(hop_sizes))
+        self.slots, self.num_nodes, self.hop_bounds = slots, slots.shape[0], list(accumulate(hop_sizes))
         self.num_seeds, self.is_whole, self.is_in_id_order = hop_sizes[0], False, False
-        self._is_alone, self._on_host = math.prod(axes) == 1, None if not slots.is_cpu else self
+        self._on_host: HopPartition | None = None
         if self._is_alone:
             self.own_slots = self.all_slots = slots
-            self.counts, self.own_positions = [len(slots)], torch.arange(len(slots), device=slots.device)
+            self.own_positions = torch.arange(self.num_nodes, device=slots.device)
             return
         self._owners = np.searchsorted(even_bounds(graph_nodes, math.prod(axes)), slots.numpy(), "right") - 1
         self._positions = torch.from_numpy(self._owners.astype(np.uint16).argsort(kind="stable"))
@@ -62,6 +62,8 @@ class HopPartition(NodePartition):
     @property
     def on_host(self) -> "HopPartition":
         """The host waits for it, once."""
+        if self.slots.is_cpu:
+            return self._on_host or self
         if self._on_host is None:
             sizes = np.diff([0, *self.hop_bounds]).tolist()
             self._on_host = HopPartition(self.graph_nodes, self.slots.cpu(), sizes, self.axes, self.coordinates)
@@ -70,6 +72,7 @@ class HopPartition(NodePartition):
     def uploaded(self, device: torch.device) -> "HopPartition":
         """With this rank's nodes on a device."""
         nodes = copy.copy(self)
+        nodes._on_host = self
         nodes.own_slots, nodes.own_positions = upload(self.own_slots, device), upload(self.own_positions, device)
         return nodes
 
@@ -128,7 +131,9 @@ class HopSubgraph(LocalSubgraph):
     ) -> None:
         super().__init__(graph, targets, sources)
         self._matrix, self._entries, self._keys, self._residence = matrix, entries, keys, residence
-        self.span, self._is_alone = matrix.nnz, targets.axes == (1, 1, 1)
+        self.span = matrix.nnz
+        self.is_on_device = residence is not None
+        self._is_alone = targets.axes == (1, 1, 1)
 
     @classmethod
     def as_given(cls, graph: Graph, targets: HopPartition, sources: HopPartition) -> Self:
@@ -151,8 +156,7 @@ class HopSubgraph(LocalSubgraph):
         """On a grid it travels all the same, with the sizes of the block's sides."""
         return self.span if self._is_alone else None
 
-    @cached_property
-    def own_edges(self) -> OwnEdges:
+    def _cut_own_edges(self) -> OwnEdges:
         matrix, targets = self._matrix, self.targets
         if self._is_alone:
             ends = matrix.indptr.new_empty((2, matrix.nnz))

@@ -78,7 +78,5 @@ class SeedScorer(NeighbourSampler):
         local = super().local_batch(epoch, step, replica, rank)
         own = local.nodes[self.node_type]
         count = local.extras[self.node_type]["batch_size"].value
-        seeds = SeedNodes(
-            own.graph, own.partition, own.offloader, own.residence, own.read_ahead, mask=self.mask, num_seeds=count
-        )
+        seeds = SeedNodes(own.graph, own.partition, own.offloader, own.residence, mask=self.mask, num_seeds=count)
         return replace(local, nodes={**local.nodes, self.node_type: seeds})

@@ -1,7 +1,7 @@
 """One rank's share of one batch, as a value, and what makes it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -61,8 +61,6 @@ class LocalNodes:
     partition: NodePartition
     offloader: Offloader | None = None
     residence: Residence | None = None
-    read_ahead: dict[str, Tensor] = field(default_factory=dict)
-    mask_counts: dict[str, int] = field(default_factory=dict)  # of the `split_masks`, if they were read ahead
 
     @property
     def split_masks(self) -> list[str]:
@@ -73,8 +71,7 @@ class LocalNodes:
         return [name for name in masks if self.graph.node_mask(name) is not None]
 
     def values(self, name: str) -> Tensor:
-        if name in self.read_ahead:
-            return self.read_ahead.pop(name)  # Kept, it would outlive a cast or a copy to the device.
+        """A new copy of an attribute's rows."""
         partition = self.partition
         if self.residence is not None:
             rows = self.residence.rows(self.graph, name, partition.own_range)
@@ -86,6 +83,13 @@ class LocalNodes:
     def lists(self, name: str) -> tuple[Tensor, Tensor]:
         """The nodes' lists of ids, joined, and their bounds."""
         return self.graph.take_lists(name, self.graph.node_rows(self.partition.on_host.own_slots))
+
+
+class NodeValues(NamedTuple):
+    """What was read ahead of a rank's nodes of one type. Nothing writes to these tensors while a batch has them."""
+
+    tensors: Mapping[str, Tensor]  # by attribute
+    mask_counts: Mapping[str, int]  # how many nodes each of the masks among them selects
 
 
 class LocalWindows(NamedTuple):
@@ -116,7 +120,9 @@ Extras: TypeAlias = dict[StoreKey, dict[str, Extra]]
 
 @dataclass(frozen=True, eq=False)
 class LocalBatch:
-    """Making it needs no other rank, so a thread can make the next one while a step runs.
+    """One rank's share of one batch. It never changes, and reading it twice gives the same.
+
+    Making it needs no other rank, so a thread can make the next one while a step runs.
 
     A graph without types has one node type and one edge type, both `None`.
 
@@ -126,6 +132,8 @@ class LocalBatch:
         seeds: With `seeds_first`, the name of the mask whose nodes come first.
         rescale: Whether sums over neighbours are to estimate those of the whole graph.
         on_device: Its tensors that were made on a device, perhaps on another stream than the step's.
+        ahead: By node type, the values that were read ahead.
+        cut_pairs: The pairs that were cut out ahead.
     """
 
     graph: AnyGraph
@@ -135,13 +143,21 @@ class LocalBatch:
     windows: Sequence[LocalWindows] = ()
     seeds: str | None = None
     rescale: bool = False
-    extras: Extras = field(default_factory=dict)
-    on_device: list[Tensor] = field(default_factory=list)
-    _subgraphs: dict[tuple[StoreKey, Pairs], LocalSubgraph] = field(default_factory=dict)
+    extras: Mapping[StoreKey, Mapping[str, Extra]] = field(default_factory=dict)
+    on_device: Sequence[Tensor] = ()
+    ahead: Mapping[NodeKey, NodeValues] = field(default_factory=dict)
+    cut_pairs: Mapping[tuple[StoreKey, Pairs], LocalSubgraph] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
-        return all(nodes.partition.is_whole for nodes in self.nodes.values())
+        for nodes in self.nodes.values():  # noqa: SIM110  Each step asks several times, and a loop makes no calls.
+            if not nodes.partition.is_whole:
+                return False
+        return True
+
+    def without_values(self) -> Self:
+        """The same nodes and edges, for a holder that must not keep alive what was read ahead."""
+        return replace(self, ahead={}, on_device=()) if self.ahead else self
 
     def has_seeds(self, node_type: NodeKey) -> bool:
         """Whether `seeds` applies to this type."""
@@ -149,19 +165,13 @@ class LocalBatch:
 
     def subgraph_of(self, edge_type: StoreKey, pairs: Pairs) -> LocalSubgraph:
         """Pairs, and a second adjacency's entries, are cut out as edges are."""
-        if (subgraph := self._subgraphs.get((edge_type, pairs))) is not None:
+        if (subgraph := self.cut_pairs.get((edge_type, pairs))) is not None:
             return subgraph
         sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
         on_host = targets.partition.on_host, sources.partition.on_host
         if isinstance(on_host[0], HopPartition) and isinstance(on_host[1], HopPartition):
             return HopSubgraph.as_given(pairs.graph, on_host[0], on_host[1])
         return LocalSubgraph(pairs.graph, *on_host, targets.offloader, pairs.drawn)
-
-    def cut_pairs(self) -> None:
-        """Now, rather than when the step needs them."""
-        for (edge_type, _), pairs in self.pairs.items():
-            self._subgraphs[edge_type, pairs] = subgraph = self.subgraph_of(edge_type, pairs)
-            _ = subgraph.own_edges
 
 
 class Sampler(Protocol):

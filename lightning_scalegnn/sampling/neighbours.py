@@ -7,14 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.graph import AnyGraph, EdgeKey, Kind, NodeKey, StoreKey, edge_sets, ends, node_sets, stores
-from lightning_scalegnn.sampling.expansion import Expansion, Neighbourhood
+from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, NodeKey, StoreKey, edge_sets, ends, node_sets, stores
+from lightning_scalegnn.sampling.ahead import read_ahead
+from lightning_scalegnn.sampling.expansion import Expansion, Neighbourhood, SmallExpansion
 from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import stage_pairs
 from lightning_scalegnn.sampling.local_batch import EDGE_IDS, Extra, GridRank, LocalBatch, LocalNodes
 from lightning_scalegnn.sampling.relations import Relation
 from lightning_scalegnn.sampling.sample import has_edges
-from lightning_scalegnn.sampling.seeds import Inputs, PairInputs, SeedSchedule
+from lightning_scalegnn.sampling.seeds import Inputs, PairInputs, Seeds, SeedSchedule
 from scalegnn_kernels import mix
 
 _HOST = torch.device("cpu")
@@ -36,53 +37,63 @@ class NeighbourSampler:
         return self.schedule.options() | {"num_neighbors": self.shape, "seeds": self.inputs.describe()}
 
     def local_batch(self, epoch: int, step: int, replica: int, rank: GridRank) -> LocalBatch:
-        shape, graphs = self.shape, node_sets(self.graph)
         key = mix(self.schedule.seed, epoch, step * self.schedule.replicas + replica)
         numbers = self.schedule.numbers(epoch, step, replica)
-        seeds = self.inputs.seeds(numbers, key, shape.time_attr, shape.is_disjoint)
+        seeds = self.inputs.seeds(numbers, key, self.shape.time_attr, self.shape.is_disjoint)
+        expansion, edge_graphs, device = self._expanded(numbers, seeds, key, rank)
+        extras = seeds.extras
+
+        partitions: dict[NodeKey, HopPartition] = {}
+        nodes = {}
+        made = []
+        for node_type, graph in node_sets(self.graph).items():
+            sampled = expansion.nodes[node_type]
+            slots = sampled.slots(sampled.names)
+            partition = HopPartition(graph.num_nodes, slots, sampled.hop_sizes, rank.axes, rank.coordinates)
+            partitions[node_type] = partition
+            own = extras.setdefault(node_type, {})
+            own["num_sampled_nodes"] = Extra(sampled.hop_sizes)
+            if (trees := sampled.trees(sampled.names)) is not None:
+                own["batch"] = Extra(trees[partition.own_positions] % seeds.num_inputs, "nodes")
+                made.append(own["batch"].value)
+            if rank.residence is not None and device == _HOST:
+                partition = partition.uploaded(rank.device)
+            nodes[node_type] = LocalNodes(graph, partition, rank.offloader, rank.residence)
+            made += [partition.own_slots, partition.own_positions]
+
+        residence = None if device == _HOST else rank.residence
+        edges: dict[StoreKey, HopSubgraph] = {}
+        for edge_type, graph in edge_graphs.items():
+            matrix, entries, hop_sizes, reaches = expansion.edges(edge_type)
+            source, target = ends(edge_type)
+            subgraph = HopSubgraph(graph, partitions[target], partitions[source], matrix, entries, None, residence)
+            edges[edge_type] = subgraph
+            own = extras.setdefault(edge_type, {})
+            own["num_sampled_edges"] = Extra(hop_sizes)
+            if "e_id" not in graph.attributes:
+                own["e_id"] = EDGE_IDS
+            if residence is not None:
+                subgraph.reaches = reaches
+                subgraph.num_loops = reaches[-1].loops
+                made += [matrix.indptr, matrix.indices, entries]
+
+        on_device = [] if rank.residence is None else [tensor for tensor in made if not tensor.is_cpu]
+        local = LocalBatch(self.graph, nodes, edges, extras=extras, on_device=on_device)
+        return read_ahead(local, rank) if rank.reads_ahead else local
+
+    def _expanded(
+        self, numbers: Tensor, seeds: Seeds, key: int, rank: GridRank
+    ) -> tuple[Expansion | SmallExpansion, dict[EdgeKey, Graph], torch.device]:
+        """The seeds' neighbourhoods, with the graph of each edge type that they have, and the device that drew them."""
+        graph = self.graph
+        if rank.residence is None and isinstance(graph, Graph) and SmallExpansion.suits(graph, self.shape, seeds):
+            return SmallExpansion(graph, self.shape, seeds, key), {None: graph}, _HOST
         on_host = self._relations()
         barred = self.inputs.barred(numbers, on_host) if isinstance(self.inputs, PairInputs) else {}
         relations, device = self._placed(on_host, rank)
-        sizes = {node_type: graph.num_nodes for node_type, graph in graphs.items()}
-        expansion, extras = Expansion(sizes, relations, shape, seeds, barred, key, device), seeds.extras
-
-        partitions: dict[NodeKey, HopPartition] = {}
-        for node_type, count in sizes.items():
-            sampled, own = expansion.nodes[node_type], extras.setdefault(node_type, {})
-            slots = sampled.slots(sampled.names)
-            partitions[node_type] = nodes = HopPartition(count, slots, sampled.hop_sizes, rank.axes, rank.coordinates)
-            own["num_sampled_nodes"] = Extra(sampled.hop_sizes)
-            if (trees := sampled.trees(sampled.names)) is not None:
-                own["batch"] = Extra(trees[nodes.own_positions] % seeds.num_inputs, "nodes")
-        edges: dict[StoreKey, HopSubgraph] = {}
-        made = [extra.value for own in extras.values() for extra in own.values() if extra.over == "nodes"]
-        for edge_type, relation in relations.items():
-            (matrix, entries, hop_sizes, reaches), own = expansion.edges(edge_type), extras.setdefault(edge_type, {})
-            sources, targets = (partitions[node_type] for node_type in ends(edge_type))
-            residence = None if device == _HOST else rank.residence
-            edges[edge_type] = subgraph = HopSubgraph(
-                relation.graph, targets, sources, matrix, entries, None, residence
-            )
-            own["num_sampled_edges"] = Extra(hop_sizes)
-            if "e_id" not in relation.graph.attributes:
-                own["e_id"] = EDGE_IDS
-            if residence is not None:
-                subgraph.reaches, subgraph.num_loops = reaches, reaches[-1].loops
-                made += [matrix.indptr, matrix.indices, entries]
-            elif rank.residence is not None:
-                made += subgraph.upload_block(rank.device)
-            elif rank.reads_ahead:
-                subgraph.usage()
-
-        local = {}
-        for node_type, nodes in partitions.items():
-            nodes = nodes.uploaded(rank.device) if rank.residence is not None and device == _HOST else nodes
-            local[node_type] = each = LocalNodes(graphs[node_type], nodes, rank.offloader, rank.residence)
-            if rank.reads_ahead and each.graph.tensor("x") is not None and each.graph.attributes["x"].kind is Kind.NODE:
-                each.read_ahead["x"] = each.values("x")
-            made += [nodes.own_slots, nodes.own_positions, *each.read_ahead.values()]
-        on_device = [tensor for tensor in made if isinstance(tensor, Tensor) and not tensor.is_cpu]
-        return LocalBatch(self.graph, local, edges, extras=extras, on_device=on_device)
+        sizes = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
+        expansion = Expansion(sizes, relations, self.shape, seeds, barred, key, device)
+        return expansion, {edge_type: relation.graph for edge_type, relation in relations.items()}, device
 
     def _relations(self) -> dict[EdgeKey, Relation]:
         relation = partial(Relation.of, self.graph, time_attr=self.shape.time_attr, weight_attr=self.shape.weight_attr)

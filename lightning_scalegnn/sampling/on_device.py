@@ -7,16 +7,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import even_bounds
-from lightning_scalegnn.graph import Graph, Kind, NodeKey, StoreKey, ends
+from lightning_scalegnn.graph import Graph, NodeKey, StoreKey, ends
 from lightning_scalegnn.sampling.device_partition import DevicePartition, drawn_slots
 from lightning_scalegnn.sampling.device_subgraph import DeviceSubgraph, Sizing
-from lightning_scalegnn.sampling.local_batch import GridRank, LocalNodes
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalNodes, NodeValues
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
@@ -24,14 +25,23 @@ from lightning_scalegnn.sampling.subset import Listed, Population, Subset
 from lightning_scalegnn.utils.device import read_together
 
 
-def nodes_and_edges(
+class DeviceShare(NamedTuple):
+    """A rank's share of a sample that was drawn on its device."""
+
+    nodes: dict[NodeKey, LocalNodes]
+    edges: dict[StoreKey, LocalSubgraph]
+    masks: dict[NodeKey, NodeValues]
+    made: list[Tensor]  # on the current stream. The step will use them on its own.
+
+
+def cut(
     partitions: Mapping[NodeKey, tuple[Graph, NodePartition]],
     edge_sets: Mapping[StoreKey, Graph],
     following: Mapping[NodeKey, Subset | None],
     seeds: str | None,
     rank: GridRank,
-) -> tuple[dict[NodeKey, LocalNodes], dict[StoreKey, LocalSubgraph], list[Tensor]]:
-    """Also returns the tensors that were made on the current stream, and that the step will use on its own.
+) -> DeviceShare:
+    """Draw a sample's nodes and cut its blocks. A block that the device has no room for is left to the host.
 
     Args:
         following: The nodes of the sample that will probably be asked for next.
@@ -59,21 +69,18 @@ def nodes_and_edges(
     nodes = {key: LocalNodes(graph, placed[key], residence=residence) for key, (graph, _) in partitions.items()}
     cuts = [subgraph for subgraph in edges.values() if isinstance(subgraph, DeviceSubgraph)]
     sizings = [subgraph.cut(rank.trains) for subgraph in cuts]
-    sizings += [_count(nodes[key], placed[key], rank.table_owners, residence) for key in nodes]
+    masks = {key: {name: each.values(name) for name in each.split_masks} for key, each in nodes.items()}
+    mask_counts: dict[NodeKey, dict[str, int]] = {key: {} for key in nodes}
+    for key, each in nodes.items():
+        sizings.append(_count(each.graph, placed[key], masks[key], mask_counts[key], rank.table_owners, residence))
     for node_type, subset in following.items() if size > 1 else ():
         if subset is not None and not isinstance(subset, Listed):
             sizings.append(_draw_ahead(partitions[node_type][0], subset, size, rank.trains, residence))
     _run_together(sizings)
 
     made = [*(each.all_slots for each in placed.values()), *(tensor for subgraph in cuts for tensor in subgraph.made)]
-    for subgraph in edges.values():
-        if not isinstance(subgraph, DeviceSubgraph):
-            made += subgraph.upload_block(rank.device)
-    for each in nodes.values():
-        if each.graph.tensor("x") is not None and each.graph.attributes["x"].kind is Kind.NODE:
-            each.read_ahead["x"] = each.values("x")
-        made += [each.partition.own_ids, each.partition.own_keys(), *each.read_ahead.values()]
-    return nodes, edges, made
+    made += [each.own_ids for each in placed.values()]
+    return DeviceShare(nodes, edges, {key: NodeValues(masks[key], mask_counts[key]) for key in nodes}, made)
 
 
 def _name(graph: Graph, subset: Subset | None) -> Hashable:
@@ -88,15 +95,20 @@ def _draw_ahead(graph: Graph, subset: Subset, size: int, trains: bool, residence
     residence.drawn_ahead.setdefault(trains, {})[_name(graph, subset)] = slots, np.diff(bounds).tolist()
 
 
-def _count(nodes: LocalNodes, partition: DevicePartition, table_owners: int, residence: Residence) -> Sizing:
-    """The nodes that each mask selects, and those whose rows each owner of a table has."""
-    masks = {name: nodes.values(name) for name in nodes.split_masks}
+def _count(
+    graph: Graph,
+    partition: DevicePartition,
+    masks: Mapping[str, Tensor],
+    mask_counts: dict[str, int],
+    table_owners: int,
+    residence: Residence,
+) -> Sizing:
+    """Count the nodes that each mask selects into `mask_counts`, and those whose rows each owner of a table has."""
     own = partition.own_slots
     selected = torch.stack(list(masks.values())).sum(1) if masks else own[:0]
-    owned = _bounds(own, nodes.graph, table_owners, residence) if table_owners else own[:0]
+    owned = _bounds(own, graph, table_owners, residence) if table_owners else own[:0]
     counts, bounds = yield [selected, owned]
-    nodes.read_ahead.update(masks)
-    nodes.mask_counts.update(zip(masks, counts, strict=True))
+    mask_counts.update(zip(masks, counts, strict=True))
     partition.owned_among[table_owners] = np.diff(bounds).tolist()
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_scalegnn.comm import even_bounds
 from lightning_scalegnn.graph import ids_of, slots_of
 from lightning_scalegnn.sampling.subset import Subset
-from lightning_scalegnn.utils.caching import cached_method
 
 
 class NodePartition:
@@ -51,6 +50,7 @@ class NodePartition:
         (x, y, z), (i, j, k) = axes, coordinates
         self.rank = (i * y + j) * z + k
         self._fibres = [*range(i * y, (i + 1) * y), *range(j, x * y, y)]  # of the targets, and then of the sources
+        self._is_alone = x * y * z == 1
 
     @property
     def on_host(self) -> "NodePartition":
@@ -86,6 +86,8 @@ class NodePartition:
 
     @cached_property
     def own_slots(self) -> Tensor:
+        if self._is_alone:
+            return self.all_slots
         _, j, k = self.coordinates
         return self.fibre if self.axes[2] == 1 else self.fibre.split(self.target_counts[j].tolist())[k].clone()
 
@@ -93,9 +95,8 @@ class NodePartition:
     def own_ids(self) -> Tensor:
         return ids_of(self.own_slots, self.graph_nodes)
 
-    @cached_method
     def own_keys(self) -> Tensor:
-        return self._keys(self.own_slots)
+        return self.own_ids if len(self.hop_bounds) == 1 else self._own_keys
 
     def own_counts_among(self, owners: int) -> list[int]:
         """How many of this rank's nodes each of so many equal owners of the slots has."""
@@ -125,11 +126,13 @@ class NodePartition:
         """By place."""
         if self.subset is None:
             return torch.arange(self.graph_nodes, device="cpu")
-        return torch.from_numpy(self.subset.within([(0, self.graph_nodes)])[0])
+        return torch.from_numpy(self.subset.slots())
 
     @cached_property
     def counts(self) -> list[int]:
         """Each rank's number of nodes."""
+        if self._is_alone:
+            return [self.num_nodes]
         bounds = np.array(self._bounds(range(math.prod(self.axes) + 1)))
         return np.diff(bounds if self.subset is None else self.all_slots.numpy().searchsorted(bounds)).tolist()
 
@@ -140,6 +143,10 @@ class NodePartition:
         if self.is_in_id_order:
             return slots_of(positions, self.num_nodes)
         return self._places.to(positions.device)[positions]
+
+    @cached_property
+    def _own_keys(self) -> Tensor:
+        return self._keys(self.own_slots)
 
     @cached_property
     def _places(self) -> Tensor:
@@ -176,6 +183,8 @@ class NodePartition:
 
     @cached_property
     def _fibre_counts(self) -> np.ndarray:
+        if self._is_alone:
+            return np.array([[self.num_nodes], [self.num_nodes]])
         z = self.axes[2]
         bounds = [self._bounds(range(fibre * z, (fibre + 1) * z + 1)) for fibre in self._fibres]
         if self.subset is None:
@@ -183,6 +192,8 @@ class NodePartition:
         return np.diff([run.searchsorted(edges) for run, edges in zip(self._runs, bounds, strict=True)])
 
     def _slots(self, fibres: slice) -> Tensor:
+        if self._is_alone:
+            return self.all_slots
         is_whole = self.subset is None
         runs = [np.arange(run.start, run.stop) for run in self._ranges[fibres]] if is_whole else self._runs[fibres]
         return torch.from_numpy(runs[0] if len(runs) == 1 else np.concatenate(runs))

@@ -58,6 +58,10 @@ def times_name(graph: Graph, time_attr: str | None, kind: Kind) -> str | None:
     return next((name for name in names if graph.attributes[name].kind is kind), None)
 
 
+def repeats_of(graph: Graph) -> Repeats:
+    return derived(graph, "repeats", None, lambda: Repeats(graph.adjacency))
+
+
 def _later_of(adjacency: Csr, edge_times: Tensor, source_times: Tensor) -> Tensor:
     """For each entry, when both the edge and its source exist. It copies only if some edge precedes its source."""
     out = edge_times
@@ -111,7 +115,7 @@ class Relation(NamedTuple):
         if own is not None and of_sources is not None:
             later = partial(_later_of, edges.adjacency, own, of_sources)
             times = derived(edges, f"later than {source_name}", own_name, later, version)
-        repeats = derived(edges, "repeats", None, lambda: Repeats(edges.adjacency))
+        repeats = repeats_of(edges)
         weights, ordered = _weights_of(edges, weight_attr), None
         if times is not None and weights is None:
             order = partial(timeline, edges.adjacency, times, own is None)

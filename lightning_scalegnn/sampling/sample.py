@@ -1,13 +1,14 @@
 """Which nodes and pairs a step gets, on any grid; and from that, one rank's share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_scalegnn.graph import AnyGraph, Graph, Kind, NodeKey, StoreKey, ends, node_sets, stores
+from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends, node_sets, stores
 from lightning_scalegnn.sampling import on_device
+from lightning_scalegnn.sampling.ahead import read_ahead
 from lightning_scalegnn.sampling.links import Pairs, PairsKey, stage_pairs
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE, Extras, GridRank, LocalBatch, LocalNodes, applies_to
 from lightning_scalegnn.sampling.partition import NodePartition, SeededPartition
@@ -34,29 +35,29 @@ class Sample:
     listing: Listing | None = None
 
     def local_batch(self, rank: GridRank) -> LocalBatch:
-        graphs = node_sets(self.graph)
-        partitions = {key: (graph, self._partition(key, graph, rank)) for key, graph in graphs.items()}
+        partitions = {key: (graph, self._partition(key, graph, rank)) for key, graph in node_sets(self.graph).items()}
         edge_sets = {key: graph for key, graph in stores(self.graph).items() if has_edges(key, graph)}
-        pairs = stage_pairs(self.graph, None) if self.pairs is None else self.pairs
         # The whole graph is cut once, and only as far as the module needs.
-        reads_ahead = rank.reads_ahead and any(subset is not None for subset in self.subsets.values())
+        reads_ahead = rank.reads_ahead and any(self.subsets.values())
         if reads_ahead and rank.residence is not None:
-            nodes, edges, made = on_device.nodes_and_edges(partitions, edge_sets, self.following, self.seeds, rank)
-        else:
-            nodes = {
-                key: LocalNodes(graph, partition, rank.offloader) for key, (graph, partition) in partitions.items()
-            }
-            edges, made = {}, []
-            for key, graph in edge_sets.items():
-                sources, targets = (nodes[node_type].partition for node_type in ends(key))
-                edges[key] = LocalSubgraph(graph, targets, sources, rank.offloader)
-            if reads_ahead:
-                _read_ahead(nodes.values(), edges.values())
+            share = on_device.cut(partitions, edge_sets, self.following, self.seeds, rank)
+            return read_ahead(self._batch(share.nodes, share.edges, share.made), rank, share.masks)
+        nodes = {key: LocalNodes(graph, partition, rank.offloader) for key, (graph, partition) in partitions.items()}
+        edges = {}
+        for key, graph in edge_sets.items():
+            source, target = ends(key)
+            edges[key] = LocalSubgraph(graph, nodes[target].partition, nodes[source].partition, rank.offloader)
+        local = self._batch(nodes, edges)
+        return read_ahead(local, rank) if reads_ahead else local
+
+    def _batch(
+        self, nodes: Mapping[NodeKey, LocalNodes], edges: Mapping[StoreKey, LocalSubgraph], made: Sequence[Tensor] = ()
+    ) -> LocalBatch:
+        pairs = stage_pairs(self.graph, None) if self.pairs is None else self.pairs
         extras = {} if self.listing is None else self.listing.extras
-        local = LocalBatch(self.graph, nodes, edges, pairs, (), self.seeds, self.rescale, extras, made)
-        if reads_ahead:
-            local.cut_pairs()
-        return local
+        return LocalBatch(
+            self.graph, nodes, edges, pairs, seeds=self.seeds, rescale=self.rescale, extras=extras, on_device=made
+        )
 
     def _partition(self, node_type: NodeKey, graph: Graph, rank: GridRank) -> NodePartition:
         subset, mask = self.subsets.get(node_type), self.seeds
@@ -73,13 +74,3 @@ class Sample:
 
 def has_edges(key: StoreKey, graph: Graph) -> bool:
     return not isinstance(key, str) or bool({"edge_index", "adj_t"} & graph.attributes.keys())
-
-
-def _read_ahead(node_types: Iterable[LocalNodes], edge_types: Iterable[LocalSubgraph]) -> None:
-    """What nearly every step needs."""
-    for nodes in node_types:
-        nodes.partition.own_keys()
-        has_features = nodes.graph.tensor("x") is not None and nodes.graph.attributes["x"].kind is Kind.NODE
-        nodes.read_ahead.update({name: nodes.values(name) for name in nodes.split_masks + ["x"] * has_features})
-    for subgraph in edge_types:
-        subgraph.usage()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import Relation, derived, times_name, times_of
 from lightning_scalegnn.sampling.schedule import Schedule
 from scalegnn_kernels.neighbours.barring import Barred
+from scalegnn_kernels.permutation import permute_array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +36,12 @@ class SeedSchedule(Schedule):
         size = (self.batch_size or self.num_nodes) * self.replicas
         count = max(min(self.num_nodes - step * size, size), self.replicas)
         first, end = (step * size + count * edge // self.replicas for edge in (replica, replica + 1))
-        turns = torch.arange(first, end, device="cpu") % self.num_nodes
-        return kernels.permute(turns, self.num_nodes, kernels.mix(self.seed, epoch)) if self.shuffles else turns
+        turns = np.arange(first, end)
+        if end > self.num_nodes:
+            turns %= self.num_nodes
+        if self.shuffles:
+            turns = permute_array(turns, self.num_nodes, kernels.mix(self.seed, epoch))
+        return torch.from_numpy(turns)
 
 
 class Seeds(NamedTuple):
@@ -75,14 +81,21 @@ class NodeInputs:
         return self.node_type, len(self), *map(zlib.crc32, tensors)
 
     def seeds(self, numbers: Tensor, key: int, time_attr: str | None, is_disjoint: bool) -> Seeds:
-        ids = numbers if self.ids is None else self.ids[numbers]
-        slots, own = slots_of(ids, self.nodes.num_nodes), {"input_id": Extra(numbers if self.are_listed else ids)}
+        nodes = self.nodes
+        ids = numbers if self.ids is None else self.ids.index_select(0, numbers)
+        count = ids.shape[0]
+        slots = slots_of(ids, nodes.num_nodes)
+        extras = {"input_id": Extra(numbers if self.are_listed else ids)}
+        times = None
         if self.times is not None:
-            own["seed_time"] = Extra(times := self.times[numbers])
-        elif (of_nodes := times_of(self.nodes, times_name(self.nodes, time_attr, Kind.NODE), Kind.NODE)) is not None:
+            times = self.times[numbers]
+            extras["seed_time"] = Extra(times)
+        elif time_attr is not None:
+            of_nodes = times_of(nodes, times_name(nodes, time_attr, Kind.NODE), Kind.NODE)
+            assert of_nodes is not None
             times = of_nodes[slots]
-        own["batch_size"] = Extra(len(ids))
-        return Seeds({self.node_type: slots}, None if time_attr is None else times, {self.node_type: own}, len(ids))
+        extras["batch_size"] = Extra(count)
+        return Seeds({self.node_type: slots}, None if time_attr is None else times, {self.node_type: extras}, count)
 
 
 @dataclass(frozen=True, eq=False)

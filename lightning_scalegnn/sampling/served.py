@@ -12,15 +12,21 @@ _WITHOUT_EDGES: set[int] = set()  # batches with pairs of an edge type that was 
 def note(batch: object, local: LocalBatch) -> None:
     """Call it for each batch that is handed out. A sample is forgotten when it dies, or the whole graph follows."""
     _WITHOUT_EDGES.clear()
-    if any(key in local.edges and isinstance(local.edges[key].graph, Edgeless) for key, _ in local.pairs):
+    if local.pairs and any(
+        key in local.edges and isinstance(local.edges[key].graph, Edgeless) for key, _ in local.pairs
+    ):
         _WITHOUT_EDGES.add(id(batch))
         weakref.finalize(batch, _WITHOUT_EDGES.discard, id(batch))
-    if local.is_whole:
+    totals = {}
+    whole = set()
+    for nodes in local.nodes.values():
+        if nodes.partition.is_whole:
+            whole.add(nodes.partition.num_nodes)
+        else:
+            totals[nodes.partition.num_nodes] = nodes.graph.num_nodes
+    if not totals:
         _TOTALS.clear()
         return
-    sampled = [nodes for nodes in local.nodes.values() if not nodes.partition.is_whole]
-    whole = {nodes.partition.num_nodes for nodes in local.nodes.values() if nodes.partition.is_whole}
-    totals = {nodes.partition.num_nodes: nodes.graph.num_nodes for nodes in sampled}
     _TOTALS[id(batch)] = {size: total for size, total in totals.items() if size != total and size not in whole}
     weakref.finalize(batch, _TOTALS.pop, id(batch), None)
 

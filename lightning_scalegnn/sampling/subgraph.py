@@ -1,5 +1,6 @@
 """A rank's share of a sample's edges, cut out of the graph without communication."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -36,6 +37,16 @@ class OwnEdges(NamedTuple):
     edge_index: Tensor  # in the batch's row numbers
 
 
+class EdgeKeys:
+    """The ids of a subgraph's own edges. Once they are cut, it holds nothing else, and so keeps no block alive."""
+
+    def __init__(self, source: "Tensor | LocalSubgraph") -> None:
+        self.source = source
+
+    def on(self, device: torch.device) -> Tensor:
+        return upload(self.source if isinstance(self.source, Tensor) else self.source.own_edges.ids, device)
+
+
 class LocalSubgraph:
     """What one rank holds of the edges of one type that a batch's nodes induce. Each piece is cut when first needed.
 
@@ -50,6 +61,7 @@ class LocalSubgraph:
     """
 
     reaches: Sequence[Reach] = ()
+    is_on_device = False  # whether the block was cut there
 
     def __init__(
         self,
@@ -62,6 +74,7 @@ class LocalSubgraph:
         self.graph, self.targets, self.sources, self.drawn = graph, targets, sources, drawn
         self._offloader, self.num_loops = offloader, None if graph.has_loops else 0
         self._uploaded: Csr | None = None
+        self._waiting_keys: list[weakref.ref[EdgeKeys]] = []
         self._has_all_nodes, self.span = targets.is_whole and sources.is_whole, graph.num_edges
 
     @property
@@ -91,6 +104,12 @@ class LocalSubgraph:
         targets, sources = self.targets.target_counts.sum(1).tolist(), self.sources.source_counts.sum(1).tolist()
         return [usage_of(block, targets, j, of_columns=False), usage_of(block, sources, i, of_columns=True)]
 
+    def cut_ahead(self) -> None:
+        """Cut the block now, rather than when a layer needs it."""
+        self.block()
+        if self.targets.axes != (1, 1, 1):
+            self.usage()
+
     def upload_block(self, device: torch.device) -> list[Tensor]:
         """Cut the block and start its way to a device. Returns its tensors there."""
         block = self.block()
@@ -118,6 +137,21 @@ class LocalSubgraph:
     @cached_property
     def own_edges(self) -> OwnEdges:
         """The edges that end in this rank's nodes. Fused layers never ask for them."""
+        edges = self._cut_own_edges()
+        for waiting in self._waiting_keys:
+            if (keys := waiting()) is not None:
+                keys.source = edges.ids
+        return edges
+
+    def keys(self) -> EdgeKeys:
+        """What a layout of `own_edges` orders its rows by."""
+        if "own_edges" in vars(self):
+            return EdgeKeys(self.own_edges.ids)
+        keys = EdgeKeys(self)
+        self._waiting_keys.append(weakref.ref(keys))
+        return keys
+
+    def _cut_own_edges(self) -> OwnEdges:
         slots, positions = self.targets.own_slots, self.targets.own_positions
         if self.drawn is not None:
             return self._drawn_edges(self.drawn, slots, positions)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 
-from scalegnn_kernels import permute
+from scalegnn_kernels.permutation import permute_array
 
 _SCANNED_AT_ONCE = 1 << 20
 
@@ -75,19 +74,24 @@ class Draw:
             runs = [self._listed[first:end] for first, end in self._listed.searchsorted(ranges).tolist()]
         return [self.population.slots(run) for run in runs]
 
+    def slots(self) -> np.ndarray:
+        """All that are drawn, ascending."""
+        return self.population.slots(self._listed)
+
     @cached_property
     def _listed(self) -> np.ndarray:
         turns = np.arange(self.start, self.start + self.count)
-        turns[max(self.population.size - self.start, 0) :] -= self.population.size
-        numbers = permute(torch.from_numpy(turns), self.population.size, self.key).numpy()
+        if self.start + self.count > self.population.size:
+            turns[max(self.population.size - self.start, 0) :] -= self.population.size
+        numbers = permute_array(turns, self.population.size, self.key)
         numbers.sort()  # NumPy's vectorised sort is several times faster than torch's.
         return numbers
 
     def _tested(self, first: int, end: int) -> np.ndarray:
         drawn = [np.empty(0, np.int64)]
         for start in range(first, end, _SCANNED_AT_ONCE):
-            numbers = torch.from_numpy(np.arange(start, min(start + _SCANNED_AT_ONCE, end)))
-            turns = permute(numbers, self.population.size, self.key, inverse=True).numpy() - self.start
+            numbers = np.arange(start, min(start + _SCANNED_AT_ONCE, end))
+            turns = permute_array(numbers, self.population.size, self.key, inverse=True) - self.start
             is_drawn = ((turns >= 0) & (turns < self.count)) | (turns < self.count - self.population.size)
             drawn.append(start + np.flatnonzero(is_drawn))
         return np.concatenate(drawn)
@@ -98,7 +102,13 @@ class Subset:
 
     def __init__(self, *draws: Draw) -> None:
         self.draws = draws
-        self.size = sum(draw.count for draw in draws)
+        self.size = sum([draw.count for draw in draws])
+
+    def slots(self) -> np.ndarray:
+        """All of them, ascending."""
+        if len(self.draws) == 1:
+            return self.draws[0].slots()
+        return np.sort(np.concatenate([draw.slots() for draw in self.draws]))
 
     def within(self, ranges: Sequence[Sequence[int]] | np.ndarray) -> list[np.ndarray]:
         """For each `(first, end)` of slots, those in the subset, ascending."""
@@ -115,6 +125,9 @@ class Listed(Subset):
     @classmethod
     def everything(cls, count: int) -> "Listed":
         return cls(np.arange(count))
+
+    def slots(self) -> np.ndarray:
+        return self._slots
 
     def within(self, ranges: Sequence[Sequence[int]] | np.ndarray) -> list[np.ndarray]:
         return [self._slots[first:end] for first, end in self._slots.searchsorted(ranges).tolist()]

@@ -5,9 +5,10 @@ import io
 import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
-from lightning_scalegnn.batch.attributes import Dtype
+from lightning_scalegnn.batch.local_attribute import Dtype
 from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch, sharded_windows
 from lightning_scalegnn.comm import Grid, Group
@@ -53,15 +54,25 @@ from lightning_scalegnn.utils.callsite import Callsite
 
 T = TypeVar("T")
 
+_NOTHING = nullcontext()
 _WHOLE_GRAPHS = 3  # The latest are kept, or a DataModule that rebuilds its graph would leave a copy for each epoch.
 
 
+class _WholeGraph(NamedTuple):
+    """What tells batches of a whole graph apart."""
+
+    grid: Grid
+    graph: AnyGraph
+    seeds: str | None
+    extras: int  # their id, which stays theirs because the batch keeps them alive
+
+
 class Batches:
-    """Lasts for one run."""
+    """Makes the sharded batches of one run."""
 
     def __init__(self, pool: GridPool, dtype: Dtype, report: Report, tensors: PlainTensors | None = None) -> None:
         self._pool, self._dtype, self._report, self._tensors = pool, dtype, report, tensors
-        self._whole_graphs: dict[tuple[Grid, AnyGraph, str | None, int], ShardedBatch] = {}
+        self._whole_graphs: dict[_WholeGraph, ShardedBatch] = {}
         self._feed: tuple[Feed, Grid] | None = None  # of the latest training loader
         self.writes = Writes()
         pool.world.ledger.writes = self.writes.digest
@@ -121,16 +132,15 @@ class Batches:
         def next_batch(step: int) -> Batch:
             """From the values that the user's tensors have now."""
             nonlocal feed
-            with grid.run.phases("sample"), torch.inference_mode(False):
+            with grid.run.phases("sample"), _outside_inference_mode():
                 prepared, written = self._take(feed, source.graph, grid, copied, step == first, step == last)
                 if written:
                     self._whole_graphs.clear()
-                    prepared.read_again()
                 if written and not steering.isdisjoint(written) and not prepared.local.windows:
                     feed.peek()  # The thread must be done with the old feed.
                     feed = feed_from(step)
                     prepared = feed.take()
-                batch = self._batch(prepared, grid, training)
+                batch = self._batch(prepared, grid, training, is_stale=bool(written))
                 self._report.residence(rank.residence)
                 return batch
 
@@ -149,13 +159,16 @@ class Batches:
             feed.upcoming = prepared._replace(sharded=(batch := ShardedBatch(prepared.local, grid, self._dtype)))
         return batch
 
-    @torch.inference_mode(False)
     def of_users_loader(self, batch: object, training: bool) -> object:
         """Each graph in the batch is sharded. Unless plain tensors are too, they stay whole: exact, but not shared."""
         if self._tensors is not None:
             self._tensors.forget()
         if _contains_shards(batch):
             return batch
+        return self._sharded(batch, training)
+
+    @torch.inference_mode(False)
+    def _sharded(self, batch: object, training: bool) -> object:
         replica = self._pool.replica(training)
         batch = _leaders(batch, replica, self._own_splits.get(training), keeps_views=self._tensors is not None)
         grids: list[Grid] = []
@@ -215,20 +228,35 @@ class Batches:
             raise RuntimeError(DIFFERENT_WRITES)
         return prepared, written
 
-    def _batch(self, prepared: Prepared, grid: Grid, training: bool) -> Batch:
-        local, ahead, batch = prepared
+    def _batch(self, prepared: Prepared, grid: Grid, training: bool, is_stale: bool) -> Batch:
+        """`is_stale`: whether the graph was written to after the batch was made."""
+        local, request, batch = prepared
         grid.memo.next_batch()
         if local.windows:
-            self._pool.current[training] = CurrentBatch(grid, ahead=ahead and ahead.to(grid.device))
+            self._pool.current[training] = CurrentBatch(grid, ahead=request and request.to(grid.device))
             return sharded_windows(local, grid)
-        # The whole graph is cut once, and in id order it serves training and evaluation alike.
-        key = grid, local.graph, local.seeds, id(local.extras) if local.extras else 0  # The batch keeps them alive.
-        batch = self._whole_graphs.pop(key, None) if local.is_whole else batch
-        batch = batch or ShardedBatch(local, grid, self._dtype)
         if local.is_whole:
-            self._whole_graphs = dict([*self._whole_graphs.items(), (key, batch)][-_WHOLE_GRAPHS:])
+            batch = self._whole_graph(local, grid)
+        elif batch is None:
+            batch = ShardedBatch(local, grid, self._dtype)
+        if is_stale:
+            batch.read_features_again()
         self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
         return batch.data(local.pairs)
+
+    def _whole_graph(self, local: LocalBatch, grid: Grid) -> ShardedBatch:
+        """It is cut once, and in id order it serves training and evaluation alike."""
+        key = _WholeGraph(grid, local.graph, local.seeds, id(local.extras) if local.extras else 0)
+        batch = self._whole_graphs.pop(key, None) or ShardedBatch(local, grid, self._dtype)
+        self._whole_graphs[key] = batch
+        if len(self._whole_graphs) > _WHOLE_GRAPHS:
+            del self._whole_graphs[next(iter(self._whole_graphs))]
+        return batch
+
+
+def _outside_inference_mode() -> AbstractContextManager[object]:
+    """A batch's caches may serve training later, which inference tensors cannot."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
 
 
 def _steering(source: Sampler) -> set[str]:
@@ -256,7 +284,7 @@ def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | 
 
 
 def _contains_shards(batch: object) -> bool:
-    if isinstance(batch, Data) and isinstance(getattr(batch, "n_id", None), ShardedTensor):
+    if isinstance(batch, Data) and isinstance(batch._store._mapping.get("n_id"), ShardedTensor):
         return True
     found: list[BaseData | Tensor] = []
     apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)

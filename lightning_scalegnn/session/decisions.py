@@ -29,7 +29,7 @@ def after_training_step(flags: Flags, pool: GridPool, batches: Batches, draws: D
     all_flags, have_drawn, marks, counts = _gathered(parts, pool)
     require_in_step(marks[world.hosts.by_host], replica.size)
     if upcoming:
-        upcoming.set_counts(counts[upcoming.grid.replica.members])
+        upcoming.set_counts(counts[upcoming.grid.replica.members].T.tolist())
     draws.are_expected = bool(have_drawn.any())
     return Flags(*all_flags.max(0).tolist())
 

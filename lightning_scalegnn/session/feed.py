@@ -19,14 +19,11 @@ _QUICK_SECONDS = 0.002  # Making such a batch is mostly Python, so a thread woul
 
 
 class Prepared(NamedTuple):
+    """The next batch, as far as it has been made."""
+
     local: LocalBatch
     request: Request | None = None  # for the rows of the walks' table
     sharded: ShardedBatch | None = None  # if its sizes have travelled ahead of it
-
-    def read_again(self) -> None:
-        """Forget the features that were read before a write."""
-        for nodes in self.local.nodes.values():
-            nodes.read_ahead.pop("x", None)
 
 
 class Feed:
@@ -38,19 +35,23 @@ class Feed:
     """
 
     def __init__(self, batches: Iterator[Prepared], count: int, grid: Grid, is_ahead: bool) -> None:
-        self._batches, self._left, self._device, self._is_ahead = batches, count, grid.device, is_ahead
+        self._batches = batches
+        self._left = count
+        self._device = grid.device
+        self._is_ahead = is_ahead
         # Several ranks must all have the next batch or none, since its sizes travel at the end of the step.
         self._quick = _QUICK_SECONDS if grid.world.size == 1 and grid.device.type == "cpu" else 0.0
+        self._seconds = 0.0  # that the latest batch took to make
         self._future: Future[Prepared] | None = None
         self.upcoming: Prepared | None = None
 
     def take(self) -> Prepared:
         if self._is_ahead and self._future is None and self.upcoming is None and self._device.type != "cpu":
             self._start()  # On a CPU the training thread is quicker with the first batch, as it has all the cores.
-        was_ahead, start = self._future is not None, time.perf_counter()
-        prepared, self.upcoming = self.peek() or next(self._batches), None
+        prepared = self.peek() or self._next()
+        self.upcoming = None
         self._left -= 1
-        if self._is_ahead and self._left and (was_ahead or time.perf_counter() - start >= self._quick):
+        if self._is_ahead and self._left and self._seconds >= self._quick:
             self._start()
         return prepared
 
@@ -74,7 +75,13 @@ class Feed:
 
     def _make(self) -> Prepared:
         with using(self._device) if self._device.type == "cpu" else on_stream(_side_stream(self._device)):
-            return next(self._batches)
+            return self._next()
+
+    def _next(self) -> Prepared:
+        start = time.perf_counter()
+        prepared = next(self._batches)
+        self._seconds = time.perf_counter() - start
+        return prepared
 
 
 @cache

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.sampling import GridRank, Residence
+from lightning_scalegnn.sampling.local_batch import NodeValues
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
 from support.neighbourhoods import events_at_hubs, timed, timed_shop, timed_with_hubs
@@ -53,7 +54,13 @@ def described(local):
         own = nodes.partition
         names = [name for name in nodes.graph.attributes if name in ("x", "y", "train_mask")]
         tensors = [own.own_ids, own.own_keys(), own.own_positions, own.fibre, *map(nodes.values, names)]
-        numbers = own.counts, own.source_counts.tolist(), own.own_counts_among(6), nodes.mask_counts
+        ahead = local.ahead.get(key, NodeValues({}, {}))
+        for name, tensor in ahead.tensors.items():
+            assert torch.equal(tensor.cpu(), nodes.values(name).cpu())
+        mask_counts = {name: int(nodes.values(name).sum()) for name in nodes.split_masks}
+        if nodes.residence is not None:
+            assert ahead.mask_counts == mask_counts and ahead.tensors.keys() >= mask_counts.keys()
+        numbers = own.counts, own.source_counts.tolist(), own.own_counts_among(6), mask_counts
         out[str(key), "nodes"] = [tensor.cpu() for tensor in tensors], numbers
     for key, edges in local.edges.items():
         block, ids = edges.block(), edges.block_edge_ids()
@@ -87,8 +94,6 @@ def compare(source, axes, room, seed):
         on_device = replace(on_host, device=DEVICE, residence=residence, table_owners=6)
         for step in (0, sampler.schedule.steps - 1):
             expected = sampler.local_batch(1, step, 0, on_host)
-            for nodes in expected.nodes.values():
-                nodes.mask_counts.update({name: int(nodes.values(name).sum()) for name in nodes.split_masks})
             assert_close(described(sampler.local_batch(1, step, 0, on_device)), described(expected), rtol=0, atol=0)
         assert residence.used <= room + 2 * 4 * 600  # Beside its room, it keeps the order of the transpose's entries.
     return residence.streamed

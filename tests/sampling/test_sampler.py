@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import weakref
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as gnn
@@ -21,7 +19,7 @@ from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.sampling.schedule import EvaluationSchedule, FractionSchedule, Schedule, Split
-from lightning_scalegnn.sampling.subset import Draw, Listed, Population, Subset
+from lightning_scalegnn.sampling.subset import Draw, Population, Subset
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.shards import make_grid, on_ranks, sharded_batch
@@ -252,13 +250,3 @@ def test_rescale_is_refused_by_name_where_it_would_be_biased(layer, weight, reas
 def test_rescale_leaves_mean_max_and_softmax_alone(layer):
     with adapted(layer):
         assert_close(*(whole(layer(batch.x, batch.edge_index)) for batch in map(rescaled_batch, (True, False))))
-
-
-def test_features_that_were_read_ahead_are_not_held_twice():
-    sample = Sample(MemoryGraph(graphs.directed()), {None: Listed(np.arange(9))})
-    nodes = sample.local_batch(GridRank(reads_ahead=True)).nodes[None]
-    first = nodes.values("x")
-    copy, held = first.clone(), weakref.ref(first)
-    del first
-    assert held() is None
-    assert torch.equal(nodes.values("x"), copy)
