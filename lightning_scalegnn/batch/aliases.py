@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_scalegnn.tensor import ShardedTensor, mirror, share
 from lightning_scalegnn.tensor.copies import Copy, find_equal
-from lightning_scalegnn.tensor.deferred import rows_of
 from lightning_scalegnn.tensor.redistribute import gather_rows
 from lightning_scalegnn.utils.callsite import callsite
 
@@ -80,7 +79,7 @@ class Original(mirror.Mirror):
     def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
         if not from_copy:
             self.require_no_unseen_write()
-        is_recorded = from_shard and torch.is_grad_enabled() and not rows_of(self.shard, None).is_leaf
+        is_recorded = from_shard and torch.is_grad_enabled() and not self.local_rows().is_leaf
         if (is_recorded and self._aliases) or self._tensor.grad_fn is not self._history:
             raise RuntimeError(
                 f"At or before {callsite()}, a value that needs a gradient is written to memory that {self._name} "

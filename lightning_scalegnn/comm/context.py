@@ -1,5 +1,7 @@
 """What one `fit`, `validate`, `test` or `predict` has settled. A tensor reaches it through its grid, as `grid.run`."""
 
+import os
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -23,6 +25,18 @@ class Tier(IntEnum):
 
 
 @dataclass
+class ShownPlans:
+    """What `SCALEGNN_PLAN=1` has printed."""
+
+    plans: set[object] = field(default_factory=set)
+    bytes_sent: Counter[str] = field(default_factory=Counter)  # by axis, when the last plan ran or the step began
+
+
+def _plans_if_asked() -> ShownPlans | None:
+    return ShownPlans() if os.environ.get("SCALEGNN_PLAN") == "1" else None
+
+
+@dataclass
 class RunContext:
     strict: bool = False  # whether an operation that would gather raises
     sync_batchnorm: bool = False  # whether batch statistics span the replicas
@@ -30,6 +44,7 @@ class RunContext:
     overlap: bool = False
     random: RandomStream = field(default_factory=RandomStream)
     phases: Phases = field(default_factory=Phases)
+    shown_plans: ShownPlans | None = field(default_factory=_plans_if_asked)
 
     gathers: dict[tuple[Callsite, str], list[int]] = field(default_factory=dict)  # by line and operation: the shape
     watched_lines: dict[Hashable, Any] = field(default_factory=dict)  # what each has indexed a sample's rows with

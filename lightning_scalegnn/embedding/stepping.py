@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_scalegnn.embedding.rows import TableLayout
 from lightning_scalegnn.embedding.weight import TableWeight
+from lightning_scalegnn.lazy import before_write
 from lightning_scalegnn.tensor import ShardedTensor
-from lightning_scalegnn.tensor.deferred import before_write
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.utils.patching import replaced
 

@@ -13,9 +13,9 @@ from lightning_scalegnn.comm import Grid, collectives
 from lightning_scalegnn.embedding.requests import Request, distinct
 from lightning_scalegnn.embedding.rows import TableLayout, layout_on
 from lightning_scalegnn.embedding.spread import SpreadTensor
+from lightning_scalegnn.lazy import before_write
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
-from lightning_scalegnn.tensor.deferred import before_write
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.device import upload
 

@@ -1,9 +1,8 @@
 """The fused tier's sum, mean or extreme over neighbours, as one op with nothing of size edges x features."""
 
 import math
-from dataclasses import replace
+from collections.abc import Hashable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -12,24 +11,14 @@ from torch import Tensor
 from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.layers import rescale
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.ops.executor import Executor, Product
-from lightning_scalegnn.ops.extremes import Extreme, extremes, of_block
-from lightning_scalegnn.ops.spmm import local_product, multiply_overlapped, spread
+from lightning_scalegnn.lazy import Node, known, may_defer, ops, saving_for_writes
+from lightning_scalegnn.lazy.graph import Op
+from lightning_scalegnn.ops.block import Block
+from lightning_scalegnn.ops.extremes import Extreme, extremes
+from lightning_scalegnn.ops.spmm import multiply_overlapped, spread
 from lightning_scalegnn.tensor import Layout, ShardedTensor, on_rows, share
-from lightning_scalegnn.tensor.calls import Call
-from lightning_scalegnn.tensor.deferred import (
-    Expr,
-    Linear,
-    linear_rows,
-    may_defer,
-    rows_of,
-    saving_for_writes,
-    select,
-)
-from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_as
+from lightning_scalegnn.tensor.recording import can_defer, source_as
 from lightning_scalegnn.utils.device import upload
-from scalegnn_kernels import Csr, spmm
 
 
 class Normalisation(NamedTuple):
@@ -56,16 +45,14 @@ class Operator(NamedTuple):
             assert isinstance(x, ShardedTensor)
             dtype = torch.promote_types(x.dtype, self.dtype or x.dtype)
             source = source_as(x, _summed_in(x.dtype, dtype))
-            expr = _LocalProduct(self._executor, local_product, self.block, source, dtype)
-            return result_of(expr, self.targets, x.size(1), dtype, x.device)
+            return self.recorded(ops.PRODUCT, dtype, source, dtype, x.device)
         local = share(x, self.sources, node_dim)
         dtype = torch.promote_types(local.dtype, self.dtype or local.dtype)
         if (wide := _summed_in(local.dtype, dtype)) != local.dtype:
             local = local.to(wide)
-        finish = self._executor.local_spmm(self.block)
-        if finish is not None and local.ndim == 2 and self._defers(local):
-            expr = _LocalProduct(self._executor, finish, self.block, spread(self.block, local), dtype)
-            return result_of(expr, self.targets, local.size(1), dtype, local.device)
+        executor = self.targets.executor
+        if executor.local_spmm(self.block) is not None and local.ndim == 2 and self._defers(local):
+            return self.recorded(ops.PRODUCT, dtype, known(executor, spread(self.block, local)), dtype, local.device)
         return ShardedTensor(on_rows(self._multiply, local, node_dim).to(dtype), self.targets, node_dim)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -79,23 +66,25 @@ class Operator(NamedTuple):
             return ShardedTensor(multiply_overlapped(self.block, local, widths, weight), self.targets)
         return F.linear(self(x), weight)
 
-    @property
-    def _executor(self) -> Executor:
-        return self.targets.executor
+    def recorded(self, op: Op, attrs: Hashable, source: Node, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The result of an op on the block, which no transfer follows."""
+        node = Node(op, attrs, (source,), (self.block,), dtype)
+        node.count = self.block.matrix.shape[0]
+        return ShardedTensor.recorded(node, self.targets, device)
 
     def trims(self, x: Tensor) -> bool:
         is_in_hops = self.targets.is_trimmed and self.sources.is_trimmed and not self.block.is_learnable
         return is_in_hops and can_defer(x) and getattr(x, "rows", None) is self.sources
 
     def _chunks(self, h: Tensor) -> list[int]:
-        return self._executor.chunk_widths(self.block, self.sources.length, h)
+        return self.targets.executor.chunk_widths(self.block, self.sources.length, h)
 
     def _defers(self, h: Tensor) -> bool:
         return not self.block.is_learnable and may_defer() and (self.is_last or len(self._chunks(h)) == 1)
 
     def _multiply(self, rows: Tensor) -> Tensor:
         h = rows.reshape(len(rows), math.prod(rows.shape[1:])) if rows.ndim > 2 else rows
-        out = self._executor.spmm(self.block, h, self._chunks(h))
+        out = self.targets.executor.spmm(self.block, h, self._chunks(h))
         return out.view(len(out), *rows.shape[1:]) if rows.ndim > 2 else out
 
 
@@ -104,75 +93,14 @@ def _summed_in(rows: torch.dtype, result: torch.dtype) -> torch.dtype:
     return result if result == torch.float64 or rows == torch.float16 else rows
 
 
-# On the whole graph every step asks for the same rows of the same matrix.
-_LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary()
-
-
-class _LocalProduct(Expr):
-    """Only for a product that no transfer follows, since deferred work must not communicate."""
-
-    def __init__(
-        self, executor: Executor, finish: Product, block: Block, columns: Expr | Tensor, dtype: torch.dtype
-    ) -> None:
-        super().__init__(executor, columns)
-        self.finish, self.block, self.dtype, self.shape = finish, block, dtype, (block.matrix.shape[0], self.width)
-
-    def call_for(self, count: int) -> tuple[Call, list[int]]:
-        block = self.block.first_rows(count)
-        return Call(lambda columns: self.finish(block, columns).to(self.dtype), self.inputs), [block.matrix.num_cols]
-
-    def then_linear(self, count: int, weight: Tensor, bias: Tensor | None) -> tuple[Call, list[int]] | None:
-        """A·(X·V + c)·W is (A·X)·(V·W) + (A·1)·(c·W), which spares the outermost hop, the largest, a linear layer."""
-        first = self.inputs[0]
-        if not isinstance(first, Linear) or first.owner() is not None or first.value is not None or self.selections:
-            return None
-        source, block = first.inputs[0], self.block.first_rows(count)
-        is_exact = weight.dtype == first.weight.dtype == self.dtype and weight.itemsize >= 4
-        if not is_exact or first.records_grad != self.records_grad or block.matrix.num_cols < 2 * block.matrix.shape[0]:
-            return None
-        finish, phases = self.finish, self.phases
-
-        def merged(columns: Tensor, inner: Tensor, shift: Tensor | None, outer: Tensor, bias: Tensor | None) -> Tensor:
-            out = linear_rows(phases, finish(block, columns.to(inner.dtype)), outer @ inner, bias)
-            if shift is None:
-                return out
-            return out.addmm(block.matrix.row_sums().to(out.dtype)[:, None], (outer @ shift)[None])
-
-        return Call(merged, [source], (first.weight, first.bias, weight, bias)), [block.matrix.num_cols]
-
-    def compute(self, indices: Tensor | None) -> Tensor:
-        matrix, columns = self.block.matrix, rows_of(self.inputs[0], None)
-        if indices is not None and not matrix.indptr.is_cpu:  # The host would have to wait for a smaller block's size.
-            return self.phases.timed("product", spmm, matrix, columns, indices).to(self.dtype)
-        return self.finish(self.block if indices is None else self._taken(indices), columns).to(self.dtype)
-
-    def _taken(self, indices: Tensor) -> Block:
-        block, matrix = self.block, self.block.matrix
-        if _LAST_TAKEN.get(matrix, (None,))[0] is not indices:
-            with self.executor.preparing():
-                taken = matrix.take_rows(indices.to(matrix.device))
-            targets = Side(block.targets.axis, [len(indices)], [len(indices)])
-            _LAST_TAKEN[matrix] = indices, replace(block, matrix=taken, targets=targets, reaches=(), tilings={})
-        return _LAST_TAKEN[matrix][1]
-
-
-class _LocalExtremes(_LocalProduct):
-    def then_linear(self, count: int, weight: Tensor, bias: Tensor | None) -> None:
-        return None
-
-    def compute(self, indices: Tensor | None) -> Tensor:
-        return select(self.finish(self.block, rows_of(self.inputs[0], None)), indices)
-
-
 def extremes_of(x: Tensor, node_dim: int, edges: Edges, which: Extreme, backwards: bool) -> Tensor:
     """For edges without weights."""
     edges.targets.grid.run.tiers_taken.add(Tier.FUSED)
     block = edges.block((False, backwards, None, False), lambda block: block.t() if backwards else block)
     sources, targets = (edges.targets, edges.sources) if backwards else (edges.sources, edges.targets)
-    if isinstance(x, ShardedTensor) and node_dim == 0 and Operator(block, sources, targets, None, False).trims(x):
-        finish = lambda block, columns: of_block(block.matrix, columns, which)  # noqa: E731
-        expr = _LocalExtremes(targets.executor, finish, block, source_as(x, x.dtype), x.dtype)
-        return result_of(expr, targets, x.size(1), x.dtype, x.device)
+    matrix = Operator(block, sources, targets, None, False)
+    if isinstance(x, ShardedTensor) and node_dim == 0 and matrix.trims(x):
+        return matrix.recorded(ops.EXTREMES, which, source_as(x, x.dtype), x.dtype, x.device)
 
     def on_block(rows: Tensor) -> Tensor:
         out = extremes(block, rows.reshape(len(rows), math.prod(rows.shape[1:])), which)

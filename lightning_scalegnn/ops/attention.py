@@ -53,6 +53,11 @@ def attend(block: Block, operands: Operands, settings: Settings, chunks: int = 1
     return out, None if scores is None else F.pad(scores, (first, query.size(1) - last))
 
 
+def joined_heads(concat: bool, dtype: torch.dtype, sums: Tensor) -> Tensor:
+    """A layer's rows, from the sums of each head."""
+    return (sums.flatten(1) if concat else sums.mean(1)).to(dtype)
+
+
 def _across_z(block: Block, side: Side, counts: list[int]) -> tuple[collectives.Map, collectives.Map]:
     """From all heads of this rank's rows to its heads of the fibre's rows; and the way back, which is the adjoint."""
 

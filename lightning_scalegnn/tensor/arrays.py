@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.copies import have_same_bits
-from lightning_scalegnn.tensor.deferred import rows_of
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.utils.callsite import callsite
@@ -60,7 +59,7 @@ class _Lent(mirror.Mirror):
             if is_held:
                 super()._pass_on(from_shard, from_copy)
             elif not self._is_over:
-                self._read(rows_of(self.shard, None))
+                self._read(self.local_rows())
 
 
 def lend(export: Callable[[Tensor], Any], tensor: ShardedTensor) -> Any:

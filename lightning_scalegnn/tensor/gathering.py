@@ -1,20 +1,22 @@
 """A tensor's rows at a sharded index. Each row is fetched once, and its copies for the edges are put off."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.ops.edgewise import Ends
-from lightning_scalegnn.tensor import deferred
+from lightning_scalegnn.lazy import Node, known, may_defer, ops
+from lightning_scalegnn.ops.edgewise import Ends, Reduction
 from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.deferred import Expr, Known
-from lightning_scalegnn.tensor.edgewise import Gather, widest_row, with_length
 from lightning_scalegnn.tensor.layout import Layout
+from lightning_scalegnn.tensor.recording import source_of
 from lightning_scalegnn.tensor.redistribute import on_rows, route_to, trimmed_for
 from lightning_scalegnn.tensor.route import checked_positions
-from lightning_scalegnn.tensor.sharded import ShardedTensor, owning
+from lightning_scalegnn.tensor.sharded import ShardedTensor
 
-_ENDS, _DEGREE = CacheKey[Ends](), CacheKey[list[int]]()
+_ENDS = CacheKey[Ends]()
+_DEGREE = CacheKey[list[int]]()
 
 
 def ends_of(rows: Layout, index: ShardedTensor, wrap: bool = False) -> Ends | None:
@@ -24,78 +26,108 @@ def ends_of(rows: Layout, index: ShardedTensor, wrap: bool = False) -> Ends | No
     return index.remember(_ENDS, lambda: Ends(route.indices, rows.size), rows)
 
 
-def has_large_hub(index: ShardedTensor, ends: Ends, messages: Expr) -> bool:
-    """Whether, on any rank, one target's edges are too many for a chunk under `memory_budget`. Collective."""
+def has_large_hub(index: ShardedTensor, ends: Ends, widest: int) -> bool:
+    """Whether, on any rank, one target's edges are too many for a chunk under `memory_budget`. Collective.
+
+    Args:
+        widest: The values of an edge, in the widest step of the work on it.
+    """
     if (offloader := index.rows.grid.offloader) is None:
         return False
     [degree] = index.remember(_DEGREE, lambda: index.rows.group.all_reduce_ints([ends.largest_degree()], "max"), ends)
-    return degree * 4 * widest_row(messages) > offloader.chunk_bytes
+    return degree * 4 * widest > offloader.chunk_bytes
 
 
 def gathered(input: ShardedTensor, index: ShardedTensor, wrap: bool) -> ShardedTensor:
-    """For a flat index."""
-    dim, is_deferred = input.row_dim, _may_wait(input, index)
-    expr = input.expression
+    """The rows of `input` at a flat index."""
+    dim = input.row_dim
+    may_wait = _may_wait(input, index)
     # As in a softmax over each target's edges: the chunk that reduces them can spread the result again.
-    if is_deferred and expr is not None and (own := expr.scattered_by) and own is ends_of(input.rows, index, wrap):
-        if expr.depth >= deferred.MAX_DEPTH:
-            input.to_local()
-        return _deferred(input, index, expr, own)
+    if may_wait and input.node is not None and input.node.is_reduced:
+        own = ends_of(input.rows, index, wrap)
+        if own is not None and own is input.node.scattered_by:
+            return _recorded(source_of(input), own, index)
     if (trimmed := trimmed_for(input, index)) is not None:
         source, positions = trimmed
-        if not is_deferred:
+        if not may_wait:
             return ShardedTensor(source.index_select(dim, positions), index.rows, dim)
         ends = Ends(positions.to(torch.long, copy=True), source.size(dim))
-    elif not is_deferred:
+    elif not may_wait:
         route = route_to(input.rows, index, wrap=wrap)
         return ShardedTensor(on_rows(route.fetch, input.to_local(), dim), index.rows, dim)
     elif (own := ends_of(input.rows, index, wrap)) is not None:
-        source, ends = input.to_local(), own
+        source = input.to_local()
+        ends = own
     else:
         route = route_to(input.rows, index, wrap=wrap)
         source = on_rows(route.fetch_distinct, input.to_local(), dim)
         ends = Ends(route.among_distinct, source.size(dim))
-    return _deferred(input, index, Known(input.executor, source, dim), ends)
+    return _recorded(known(input.executor, source, dim), ends, index)
 
 
 def looked_up(table: Tensor, index: ShardedTensor, wrap: bool) -> ShardedTensor | None:
     """An ordinary tensor's rows for each edge, such as its relation's weight; `None` if that should not wait."""
-    edges, grid = index.rows, index.rows.grid
-    is_plain = (
-        type(table) in (Tensor, torch.nn.Parameter) and table.layout == torch.strided and table.device == grid.device
-    )
-    if not (is_plain and edges.has_gathers and table.is_floating_point() and index.shape == (edges.length,)):
+    edges = index.rows
+    grid = edges.grid
+    is_ordinary = type(table) in (Tensor, torch.nn.Parameter) and table.layout == torch.strided
+    if not (is_ordinary and table.device == grid.device and table.is_floating_point()):
         return None
-    if index.dtype != torch.long or len(table) >= len(index) or table.shape[1:].numel() < 2 or not deferred.may_defer():
+    if not (edges.has_gathers and index.shape == (edges.length,) and index.dtype == torch.long):
+        return None
+    if len(table) >= len(index) or table.shape[1:].numel() < 2 or not may_defer():
         return None
 
     def checked() -> Ends:
         rows = edges.block_distributed(len(table), like_nodes=False)
         return Ends(checked_positions(rows, index.to_local(), wrap).clone(), len(table))
 
-    expr = Gather(index.executor, enter(table, grid).clone(), index.remember(_ENDS, checked, len(table), wrap))
-    return owning(
-        ShardedTensor.deferred(expr, edges, 0, (len(index), *table.shape[1:]), table.dtype, table.device), expr
-    )
+    source = known(index.executor, enter(table, grid).clone())
+    node = _gather_node(source, index.remember(_ENDS, checked, len(table), wrap))
+    return ShardedTensor.recorded(node, edges, table.device)
 
 
 def _may_wait(input: ShardedTensor, index: ShardedTensor) -> bool:
-    """From global sizes, so that all ranks decide alike."""
-    rows, edges, grid = input.rows, index.rows, input.rows.grid
+    """Whether to record the gather. It follows from global sizes, so that all ranks decide alike."""
+    rows = input.rows
+    edges = index.rows
+    grid = rows.grid
     if input.is_permuted or input.is_gradient or not input.is_floating_point():
         return False
     is_plain = edges.grid is grid and rows.nodes.tensor_class is None and input.device == index.device == grid.device
-    is_reduced = input.expression is not None and input.expression.scattered_by is not None
+    is_reduced = input.node is not None and input.node.is_reduced
     are_nodes = edges is edges.nodes or edges in edges.nodes.siblings
     width = input.shape.numel() // max(rows.length, 1)
     saves_memory = edges.length > rows.length and not are_nodes and width > (0 if is_reduced else 1)
-    return is_plain and saves_memory and deferred.may_defer()
+    return is_plain and saves_memory and may_defer()
 
 
-def _deferred(input: ShardedTensor, index: ShardedTensor, source: Expr, ends: Ends) -> ShardedTensor:
-    expr, rows, dim = Gather(input.executor, source, ends), index.rows, input.row_dim
-    rows.has_gathers = True
-    return owning(
-        ShardedTensor.deferred(expr, rows, dim, with_length(input.shape, dim, rows.length), input.dtype, input.device),
-        expr,
-    )
+def _recorded(source: Node, ends: Ends, index: ShardedTensor) -> ShardedTensor:
+    index.rows.has_gathers = True
+    return ShardedTensor.recorded(_gather_node(source, ends), index.rows, index.device)
+
+
+def _gather_node(source: Node, ends: Ends) -> Node:
+    """A row of `source` for each edge."""
+    node = Node(ops.GATHER, ops.EdgeIndexing(_is_dense(ends)), (source,), (ends,))
+    node.count = len(ends.index)
+    node.is_message = True
+    node.is_reduced = False
+    node.is_chunked = True
+    node.scattered_by = None
+    node.widest = math.prod(node.row_shape)
+    return node
+
+
+def scatter_node(source: Node, ends: Ends, how: Reduction) -> Node:
+    """The reduction of `source`, which has a row for each edge, to each of the `ends`."""
+    node = Node(ops.SCATTER, ops.EdgeIndexing(_is_dense(ends), how), (source,), (ends,))
+    node.count = ends.count
+    node.is_message = False
+    node.is_reduced = True
+    node.is_chunked = False
+    node.scattered_by = ends
+    return node
+
+
+def _is_dense(ends: Ends) -> bool:
+    return 2 * ends.count <= len(ends.index)

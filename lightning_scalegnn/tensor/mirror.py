@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Group
+from lightning_scalegnn.lazy import Node, all_rows, before_write
 from lightning_scalegnn.paging import Paged
-from lightning_scalegnn.tensor.deferred import Expr, before_write, rows_of
 from lightning_scalegnn.utils.memory import is_held_elsewhere
 
 _SWEPT_EVERY = 32  # new links. A loop over rows would otherwise update all earlier rows at each write.
@@ -31,7 +31,7 @@ class Mirror:
 
     def __init__(
         self,
-        shard: Tensor | Expr,
+        shard: Tensor | Node,
         copy: Tensor,
         read: Callable[[Tensor], Tensor],
         write: Callable[[Tensor, Tensor], object],
@@ -41,15 +41,18 @@ class Mirror:
         self._seen, self._has_gradient = self._versions(), torch.is_grad_enabled()
         self._first_versions = self._seen
 
+    def local_rows(self) -> Tensor:
+        return all_rows(self.shard) if isinstance(self.shard, Node) else self.shard
+
     @property
     def is_cut_off(self) -> bool:
         """Whether the copy was taken under `no_grad` of a tensor that needs a gradient."""
-        return not self._has_gradient and rows_of(self.shard, None).requires_grad
+        return not self._has_gradient and self.local_rows().requires_grad
 
     def connect(self) -> None:
         """After `requires_grad_()`. In torch, an older view then passes its gradient on if either was written to."""
         is_stale = type(self) is Mirror and self._seen != self._first_versions and not self.copy.requires_grad
-        if is_stale and rows_of(self.shard, None).requires_grad:
+        if is_stale and self.local_rows().requires_grad:
             with torch.enable_grad():
                 self._pass_on(from_shard=True, from_copy=False)
             self._seen = self._versions()
@@ -68,7 +71,7 @@ class Mirror:
 
     def replace(self, shard: Tensor, alias: Tensor) -> None:
         """Go on with another tensor that has this shard's memory and version counter."""
-        if isinstance(self.shard, Expr) and self.shard.value is shard:
+        if isinstance(self.shard, Node) and self.shard.value is shard:
             self.shard.value = alias
         elif self.shard is shard:
             self.shard = alias
@@ -79,7 +82,7 @@ class Mirror:
                 "One call wrote to two views of one sharded tensor, and one of the writes would be lost. "
                 "Write to them one after the other."
             )
-        shard = rows_of(self.shard, None)
+        shard = self.local_rows()
         if from_copy and any(step == 0 and size > 1 for size, step in zip(shard.shape, shard.stride(), strict=True)):
             raise RuntimeError(
                 "This writes to part of an expanded tensor, where more than one element of the written-to tensor "
@@ -87,8 +90,8 @@ class Mirror:
             )
         if from_copy:
             before_write(shard)
-            if isinstance(self.shard, Expr):
-                self.shard.selections.clear()  # They belong to the values that are overwritten.
+            if isinstance(self.shard, Node):
+                self.shard.selections = ()  # They belong to the values that are overwritten.
             with _recording(self.copy, shard):
                 self._write(shard, self.copy)
                 if torch.is_grad_enabled():  # A view's gradient must pass through its source, whose hooks expect it.
@@ -100,7 +103,7 @@ class Mirror:
                 self.copy.copy_(self._read(shard))
 
     def _versions(self) -> tuple[int, int]:
-        return self.shard.writes if isinstance(self.shard, Expr) else self.shard._version, self.copy._version
+        return self.shard.writes if isinstance(self.shard, Node) else self.shard._version, self.copy._version
 
 
 class Alias(Mirror):
@@ -111,7 +114,7 @@ class Alias(Mirror):
 
     def _pass_on(self, from_shard: bool, from_copy: bool) -> None:
         if from_shard != from_copy:
-            torch.autograd.graph.increment_version(self.copy if from_shard else rows_of(self.shard, None))
+            torch.autograd.graph.increment_version(self.copy if from_shard else self.local_rows())
 
 
 def _is_cut_off(tensor: Tensor) -> bool:

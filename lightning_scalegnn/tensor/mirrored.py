@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lightning_scalegnn.tensor.deferred import saving_for_writes
+from lightning_scalegnn.lazy import saving_for_writes
 from lightning_scalegnn.tensor.mirror import Mirror, update
 from lightning_scalegnn.tensor.sharded import writes_in_place
 from lightning_scalegnn.utils.memory import memory_of

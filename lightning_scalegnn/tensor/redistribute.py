@@ -10,13 +10,12 @@ from torch import Tensor
 
 from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.comm.gradients import enter
+from lightning_scalegnn.lazy import Node, can_select, first_rows, may_defer, rows_at
 from lightning_scalegnn.paging import loaded
 from lightning_scalegnn.tensor.cache import CacheKey
-from lightning_scalegnn.tensor.deferred import Expr, may_defer
 from lightning_scalegnn.tensor.layout import Layout, Selection
 from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
-from lightning_scalegnn.tensor.trimming import first_rows
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.units import format_bytes
 
@@ -81,18 +80,18 @@ def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:
 
 def take(tensor: ShardedTensor, selection: Selection) -> ShardedTensor:
     indices, dim = selection.indices.to(tensor.device), tensor.row_dim
-    # The rows that a loss leaves out need not be computed. Past a half, or twice, all of them are likely wanted.
-    if (expr := _untaken(tensor)) is not None:
+    # The rows that a loss leaves out need not be computed. Past a half, all of them are likely wanted.
+    if (node := _selectable(tensor)) is not None:
         if tensor.rows.is_trimmed and selection.are_first:
-            return ShardedTensor(first_rows(expr, len(indices)).clone(), selection.layout, dim)
+            return ShardedTensor(first_rows(node, len(indices)).clone(), selection.layout, dim)
         if 2 * selection.layout.length <= tensor.rows.length:
-            return ShardedTensor(expr(indices).clone(), selection.layout, dim)
+            return ShardedTensor(rows_at(node, indices).clone(), selection.layout, dim)
     return ShardedTensor(tensor.to_local().index_select(dim, indices), selection.layout, dim)
 
 
 def trimmed_for(tensor: ShardedTensor, index: ShardedTensor) -> tuple[Tensor, Tensor] | None:
     """The rows as far as the last that a flat index names, and its values; `None` if trimming does not apply."""
-    if not tensor.rows.is_trimmed or (expr := _untaken(tensor)) is None or index.rows.grid is not tensor.rows.grid:
+    if not tensor.rows.is_trimmed or (node := _selectable(tensor)) is None or index.rows.grid is not tensor.rows.grid:
         return None
     positions, bound = index.to_local(), index.recall(BELOW)
     if positions.is_cpu and len(positions):
@@ -102,14 +101,13 @@ def trimmed_for(tensor: ShardedTensor, index: ShardedTensor) -> tuple[Tensor, Te
         bound = bound and max(bound, tensor.rows.least_trimmed)
     if bound is None or bound > tensor.rows.length:
         return None
-    return first_rows(expr, bound), positions.to(tensor.device)
+    return first_rows(node, bound), positions.to(tensor.device)
 
 
-def _untaken(tensor: ShardedTensor) -> Expr | None:
-    expr = tensor.expression
-    return (
-        expr if expr is not None and len(expr.selections) < 2 and not expr.is_all_or_nothing and may_defer() else None
-    )
+def _selectable(tensor: ShardedTensor) -> Node | None:
+    """The tensor's node, if some of its rows can be computed without the others."""
+    node = tensor.node
+    return node if node is not None and can_select(node) and may_defer() else None
 
 
 def whole(tensor: ShardedTensor) -> Tensor:

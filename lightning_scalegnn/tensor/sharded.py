@@ -4,17 +4,18 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.lazy import Node, all_rows, before_write, may_defer, saving_for_writes
+from lightning_scalegnn.lazy.graph import NOBODY, Selected
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged, backing, paged
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
-from lightning_scalegnn.tensor.deferred import Expr, before_write, saving_for_writes
 from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.utils.callsite import callsite, frames
@@ -27,12 +28,13 @@ TorchFunction = Callable[..., Any]  # what `__torch_function__` is given
 
 # From a torch function to `rule(func, *args, **kwargs)`. `rules/` fills it.
 RULES: dict[TorchFunction, Rule] = {}
-# Tried first. Each returns a tensor whose values are computed later, or `None`.
-DEFERRING_RULES: dict[TorchFunction, Rule] = {}
+# Tried first, in turn. Each returns a tensor whose values are computed later, or `None`.
+RECORDERS: dict[TorchFunction, list[Rule]] = {}
 # What runs where there is no rule, and where torch bypassed `__torch_function__`.
 FALLBACKS: dict[str, Rule] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_REWRITTEN_NAMES = frozenset({*_NUMPY_NAMES, "out"})
 _HOW_TO_MOVE = {"device", "non_blocking"}
 _NO_TRANSFORMS = (
     "`torch.func` transforms, such as `vmap` and `grad`, cannot take a batch's sharded tensors. "
@@ -50,14 +52,15 @@ class ShardedTensor(Tensor):
     Attributes:
         rows: The layout of the sharded dim.
         row_dim: The sharded dim.
+        node: The recorded op that gives the local rows, if any does. It stays once they are computed.
+        pending: What will give the local rows, until something has asked this tensor for them.
     """
 
     rows: Layout
     row_dim: int
-    cache: TensorCache
     mirrors: list[mirror.Mirror]  # shared with the tensor's views
-    pending: Callable[[], Tensor] | None
-    selections: Sequence[tuple[Tensor | range, Tensor]] = ()  # selected rows that were computed without the others
+    node: Node | None = None
+    pending: Node | Callable[[], Tensor] | None = None
     is_gradient = False  # autograd writes to it unseen
     is_permuted = False  # whether its dims lie in memory in another order, as after `.t()`
     _local: Tensor
@@ -98,36 +101,69 @@ class ShardedTensor(Tensor):
         return self
 
     @classmethod
+    def recorded(cls, node: Node, rows: Layout, device: torch.device, strides: Shape | None = None) -> "ShardedTensor":
+        """The tensor that a node will give the local rows of."""
+        dim = node.row_dim
+        shape = (*node.row_shape[:dim], rows.length, *node.row_shape[dim:])
+        self = cls._empty(shape, strides, node.dtype, device, rows, dim)
+        self.node = node
+        self.pending = node
+        node.owner = weakref.ref(self)
+        return self
+
+    @classmethod
     def _empty(
         cls, shape: Shape, strides: Shape | None, dtype: torch.dtype, device: torch.device, rows: Layout, dim: int
     ) -> Self:
         kind = (rows.nodes.tensor_class or cls) if cls is ShardedTensor else cls
         self: Any = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
-        self.__dict__.update(rows=rows, row_dim=dim, cache=TensorCache(), mirrors=[], pending=None)
-        self._shape, self._dtype, self._device = torch.Size(shape), dtype, device
+        self.__dict__.update(rows=rows, row_dim=dim, mirrors=[], _shape=torch.Size(shape), _dtype=dtype, _device=device)
         return self
+
+    def replace_node(self, node: Node) -> None:
+        """Take the values of another node. Those of the last one have no memory yet."""
+        assert self.node is not None
+        self.node.owner = NOBODY
+        self.node = node
+        self.pending = node
+        self.cache = TensorCache()
+        node.owner = weakref.ref(self)
 
     def to_local(self) -> Tensor:
         """This rank's rows. Collective where an optimizer's write has yet to reach a view of them."""
         require_intercepted()
-        if self.pending is not None:
-            self._local = self.pending()
-            writes = self.pending.writes if isinstance(self.pending, Expr) else 0
-            self.pending, self._cached_version = None, self._local._version - writes
+        pending = self.pending
+        if pending is not None:
+            if isinstance(pending, Node):
+                self._local = all_rows(pending)
+                self._cached_version = pending.first_version
+            else:
+                self._local = pending()
+                self._cached_version = self._local._version
+            self.pending = None
         if self.mirrors:
             mirror.update(self.mirrors)
         return self._local
 
+    @cached_property
+    def cache(self) -> TensorCache:
+        return TensorCache()
+
     @property
-    def expression(self) -> Expr | None:
-        """What will compute the local rows, unless that has happened."""
-        return self.pending if isinstance(self.pending, Expr) and self.pending.value is None else None
+    def waiting_node(self) -> Node | None:
+        """Its node, unless this rank has computed that. No collective may depend on this."""
+        node = self.node
+        return node if node is not None and node.value is None else None
+
+    @property
+    def selections(self) -> Sequence[Selected]:
+        """Its rows that were computed without the others, since it was last written to."""
+        return () if self.node is None else self.node.selections
 
     @property
     def is_near_edges(self) -> bool:
-        """Whether it is yet to be computed, as part of messages or from their reduction."""
-        expr = self.expression
-        return expr is not None and (self.rows.has_gathers or expr.scattered_by is not None)
+        """Whether it was recorded as part of messages, or from their reduction. All ranks agree on that."""
+        return self.node is not None and (self.rows.has_gathers or self.node.is_reduced)
 
     def operand(self) -> "ShardedTensor":
         """The form in which it meets a batch's tensors. Only a table's tensors have another."""
@@ -174,13 +210,16 @@ class ShardedTensor(Tensor):
             local.backing = backing(new)
         if source.stride() != self.stride():
             self._take_strides(source)
-        self.mirrors, self.cache, self.selections = source.mirrors, TensorCache(), ()
+        self.mirrors = source.mirrors
+        self.cache = TensorCache()
+        self.node = None
         mirror.add(self.mirrors, mirror.Alias(local, new, self.rows.group))
 
     def become(self, view: "ShardedTensor") -> None:
         """Take on the shape of a view of this tensor, for operations such as `unsqueeze_`."""
+        view.to_local()
         self._take_strides(view)
-        self.__dict__.update(view.__dict__)
+        self.__dict__.update(view.__dict__, node=None, cache=view.cache)
 
     def _take_strides(self, other: "ShardedTensor") -> None:
         with torch._C.DisableTorchFunctionSubclass():
@@ -202,7 +241,7 @@ class ShardedTensor(Tensor):
         return entry
 
     def current_cache(self) -> TensorCache:
-        is_computed = self.pending is None or (isinstance(self.pending, Expr) and self.expression is None)
+        is_computed = self.pending is None or (self.node is not None and self.node.value is not None)
         if is_computed and (version := self.to_local()._version) != self._cached_version:
             self.cache, self._cached_version = TensorCache(), version
         return self.cache
@@ -270,11 +309,6 @@ class ShardedTensor(Tensor):
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
 
 
-def owning(tensor: ShardedTensor, expr: Expr) -> ShardedTensor:
-    tensor.pending, tensor.selections, expr.owner = expr, expr.selections, weakref.ref(tensor)
-    return tensor
-
-
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """Inference tensors have no version counter, and what is cached of them could not serve a training step."""
@@ -317,7 +351,7 @@ def writes_in_place(func: TorchFunction, kwargs: dict[str, Any]) -> bool:
 
 
 def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if kwargs:
+    if kwargs and not (args and _REWRITTEN_NAMES.isdisjoint(kwargs)):
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not args and (first := kwargs.keys() & {"input", "condition", "tensor"}):
             args = (kwargs.pop(min(first)),)
@@ -328,12 +362,14 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if out is not None:
             return FALLBACKS["gather"](func, *args, **kwargs, out=out)
-    if (defer := DEFERRING_RULES.get(func)) is not None and (result := defer(func, *args, **kwargs)) is not None:
-        return result
+    if func in RECORDERS and may_defer():
+        for recorder in RECORDERS[func]:
+            if (result := recorder(func, *args, **kwargs)) is not None:
+                return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
         before_write(args[0].to_local())
-        if func is not Tensor.requires_grad_:
-            args[0].selections = ()  # They belong to the values that are overwritten.
+        if args[0].node is not None and func is not Tensor.requires_grad_:
+            args[0].node.selections = ()  # They belong to the values that are overwritten.
         with saving_for_writes() if args[0].mirrors else nullcontext():  # Its mirror writes to it once more.
             result = _by_rule(func, args, kwargs)
     else:

@@ -70,7 +70,7 @@ LOWERED = _by_module(
         "session.sharing": {"MIN_BYTES": 256},
         "session.table_choice": {"LARGE": 2048},
         "session.tensors": {"_HOLES": 4096},
-        "tensor.deferred": {"MAX_DEPTH": 6},
+        "lazy.graph": {"MAX_DEPTH": 6},
         "tensor.mirror": {"_SWEPT_EVERY": 2},
         "tensor.rules.fusion": {"_LARGEST_WEIGHT": 300},
         "tensor.rules.row_maps": {"_LARGEST_OPERAND": 16},

@@ -14,6 +14,8 @@ from lightning_scalegnn.layers.attention.neighbours import Neighbours
 from lightning_scalegnn.layers.call import LayerCall
 from lightning_scalegnn.layers.edges import Edges, edges_of_call
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency, edges_of
+from lightning_scalegnn.lazy.kernels import Heads
+from lightning_scalegnn.ops.attention import joined_heads
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.rules.autocast import reduced_dtype
 from lightning_scalegnn.utils.memory import shares_memory
@@ -42,12 +44,12 @@ def attention(call: LayerCall) -> object:
     operands = _OPERANDS[stock](layer, *pair, edges, (lambda matrix: matrix) if is_trimmed else partial(_heads, layer))
     settings = Settings(getattr(layer, "negative_slope", 0), layer.dropout * layer.training, with_scores=with_weights)
     dtype = _result_dtype(operands)
-    finish = partial(_joined_heads, layer.concat, dtype)
     with_own = _with_root if stock is TransformerConv else _with_residual
     if is_trimmed:
-        return with_own(layer, neighbours.deferred(operands, layer.heads, settings, finish), pair[1])
+        heads = Heads(layer.heads, layer.concat, dtype)
+        return with_own(layer, neighbours.recorded(operands, heads, settings), pair[1])
     sums, weights = neighbours.attend(operands, settings, dropped=stock is not TransformerConv)
-    out = with_own(layer, ShardedTensor(finish(sums), edges.targets), pair[1])
+    out = with_own(layer, ShardedTensor(joined_heads(layer.concat, dtype, sums), edges.targets), pair[1])
     if isinstance(out, ShardedTensor) and out.pending is None and shares_memory(out.to_local(), sums):
         out = out.clone()  # Backward reads the sums, and the user may write to the result.
     if weights is None:
@@ -102,10 +104,6 @@ def _are_features(layer: MessagePassing, features: Tensor, num_edges: int) -> bo
 
 def _heads(layer: MessagePassing, matrix: Tensor) -> Tensor:
     return matrix.view(len(matrix), layer.heads, matrix.size(1) // layer.heads)
-
-
-def _joined_heads(concat: bool, dtype: torch.dtype, sums: Tensor) -> Tensor:
-    return (sums.flatten(1) if concat else sums.mean(1)).to(dtype)
 
 
 def _projection(layer: MessagePassing, edges: Edges) -> Tensor | None:

@@ -10,11 +10,12 @@ from torch_geometric.utils.loop import compute_loop_attr
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import Tier, collectives
-from lightning_scalegnn.layers.attention.deferred import Attention
 from lightning_scalegnn.layers.edges import Edges, as_sharded
+from lightning_scalegnn.lazy import Node, ops
+from lightning_scalegnn.lazy.kernels import Heads
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.tensor import CacheKey, ShardedTensor, share
-from lightning_scalegnn.tensor.rules.fusion import can_defer, result_of, source_of
+from lightning_scalegnn.tensor.recording import can_defer, source_of
 from scalegnn_kernels.attention import Operands, Settings
 
 T = TypeVar("T")
@@ -68,23 +69,24 @@ class Neighbours(NamedTuple):
         return out, weights
 
     def are_trimmed(self, sources: Tensor, targets: Tensor | None) -> bool:
-        """Whether `deferred` serves for these inputs of a layer."""
+        """Whether `recorded` serves for these inputs of a layer."""
         ends = (sources, self.edges.sources), (targets, self.edges.targets)
         return all(rows.is_trimmed and (x is None or (can_defer(x) and x.rows is rows)) for x, rows in ends)  # type: ignore[attr-defined]
 
-    def deferred(
-        self, operands: Operands, heads: int, settings: Settings, finish: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """`finish` of the sums, for queries, keys and values that are matrices with all heads side by side."""
-        (query, key, value, att, _, projection), targets = operands, self.edges.targets
-        tables = [source_of(table) for table in (query, key, value) if isinstance(table, ShardedTensor)]
-        att, projection = (None if weights is None else weights.clone() for weights in (att, projection))
-        others, (block, settings) = (att, self._features(), projection), self._start(settings)
-        expr = Attention(targets.executor, tables, heads, block, others, settings, finish)
-        messages = operands.messages
-        example = finish(torch.empty(0, heads, messages.size(1) // heads, dtype=messages.dtype, device="meta"))
-        expr.shape, expr.dtype = (targets.length, example.size(1)), example.dtype
-        return result_of(expr, targets, example.size(1), example.dtype, messages.device)
+    def recorded(self, operands: Operands, heads: Heads, settings: Settings) -> Tensor:
+        """A layer's rows before its bias and root, for queries, keys and values that have all heads side by side."""
+        query, key, value, att, _, projection = operands
+        targets = self.edges.targets
+        tables = tuple(source_of(table) for table in (query, key, value) if isinstance(table, ShardedTensor))
+        att = None if att is None else att.clone()
+        projection = None if projection is None else projection.clone()
+        features = self._features()
+        block, settings = self._start(settings)
+        width = operands.messages.size(1)
+        row_shape = (width if heads.concat else width // heads.count,)
+        node = Node(ops.ATTENTION, heads, tables, (block, att, features, projection, settings), heads.dtype, row_shape)
+        node.count = targets.length
+        return ShardedTensor.recorded(node, targets, operands.messages.device)
 
     def _start(self, settings: Settings) -> tuple[Block, Settings]:
         run = self.edges.targets.grid.run

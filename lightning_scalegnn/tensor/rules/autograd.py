@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lightning_scalegnn.lazy import before_write, saving_for_writes
 from lightning_scalegnn.tensor import mirror
-from lightning_scalegnn.tensor.deferred import before_write, saving_for_writes
 from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import gather_rows, share, whole
@@ -82,6 +82,7 @@ def detach_in_place(func: Any, input: ShardedTensor) -> Tensor:
     local = input.to_local()
     # torch refuses a view, which the local tensor may be where the whole one is not.
     input._local = local.detach_() if local._base is None else local.detach()
+    input.node = None
     return input
 
 

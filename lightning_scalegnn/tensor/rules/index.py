@@ -129,7 +129,7 @@ def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
     def write(local: Tensor, copy: Tensor) -> None:
         local[here] = copy
 
-    shard = input.expression or input.to_local()
+    shard = input.waiting_node or input.to_local()
     mirror.add(input.mirrors, mirror.Mirror(shard, copy, lambda local: local[here], write, input.rows.group))
     return out
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.collectives import all_reduce
 from lightning_scalegnn.ops.executor import Executor
+from lightning_scalegnn.tensor.recording import can_defer
 from lightning_scalegnn.tensor.redistribute import share
-from lightning_scalegnn.tensor.rules.fusion import can_defer, column_affine
+from lightning_scalegnn.tensor.rules.fusion import column_affine
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_scalegnn.tensor.sharded import RULES, NoRule, Rule, ShardedTensor, TorchFunction
+from lightning_scalegnn.tensor.sharded import RECORDERS, RULES, NoRule, Rule, ShardedTensor, TorchFunction
 
 _NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special, "linalg": torch.linalg}
 _DEFAULT = ("torch", "Tensor", "F", "special")
@@ -46,6 +46,17 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
         guarded.__module__ = implementation.__module__  # `check` finds the random rules by it.
         RULES.update(dict.fromkeys(functions(names), guarded))
+        return implementation
+
+    return register
+
+
+def recorder(names: str) -> Callable[[Rule], Rule]:
+    """Ask the decorated `recorder(func, *args, **kwargs)` for the calls of these that no earlier one records."""
+
+    def register(implementation: Rule) -> Rule:
+        for func in set(functions(names)):
+            RECORDERS.setdefault(func, []).append(implementation)
         return implementation
 
     return register

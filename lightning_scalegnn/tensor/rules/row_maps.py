@@ -1,4 +1,4 @@
-"""Other row-wise calls on deferred work are deferred too, where rows are trimmed or edges are computed in chunks."""
+"""Records other row-wise calls on recorded work, where rows are trimmed or edges are computed in chunks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,78 +6,112 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lightning_scalegnn.tensor import deferred
-from lightning_scalegnn.tensor.cache import TensorCache
+from lightning_scalegnn.lazy import Node, ops
+from lightning_scalegnn.lazy.kernels import Place, TorchCall, apply_call
+from lightning_scalegnn.tensor.recording import can_overwrite, overwrite, snapshot, source_of
 from lightning_scalegnn.tensor.redistribute import shard
-from lightning_scalegnn.tensor.rules import fusion, pointwise
-from lightning_scalegnn.tensor.rules.registry import argument, with_in_place
-from lightning_scalegnn.tensor.sharded import ShardedTensor, TorchFunction, owning, writes_in_place
+from lightning_scalegnn.tensor.rules import pointwise
+from lightning_scalegnn.tensor.rules.registry import argument, recorder, with_in_place
+from lightning_scalegnn.tensor.sharded import ShardedTensor, TorchFunction, writes_in_place
 
 # From a call's first sharded operand and its arguments to the result's row dim, or `None` if it is not row-wise.
 RowDim = Callable[[ShardedTensor, tuple[Any, ...], dict[str, Any]], int | None]
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_LISTS = (tuple, list)
 _LARGEST_OPERAND = 1 << 22  # An ordinary one is copied.
 
 
 def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    near = args[0] if args and isinstance(args[0], tuple | list) else args
-    lead = next((arg for arg in near if _is_waiting(arg)), None)
-    if lead is None or not (lead.rows.is_trimmed or lead.is_near_edges):
+    lead = _lead_among(args[0] if args and isinstance(args[0], _LISTS) else args)
+    if lead is None:
         return None
-    in_place, earlier = writes_in_place(func, kwargs), lead.expression
-    assert earlier is not None
-    # As in `fusion.defers`, a write to a tensor without memory is just a new expression.
-    if not deferred.may_defer() or (
-        in_place and not (lead is args[0] and lead.is_near_edges and earlier.is_untouched())
-    ):
+    in_place = writes_in_place(func, kwargs)
+    if in_place and not (lead is args[0] and lead.is_near_edges and can_overwrite(lead)):
         return None
-    (leaves, spec), takes_weights = tree_flatten((args, kwargs)), row_dim in _WITH_WEIGHTS
+    takes_weights = row_dim in _WITH_WEIGHTS
     if lead.is_near_edges and not takes_weights:
-        leaves = [shard(leaf, lead.rows, lead.row_dim) if _has_rows_of(lead, leaf) else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten(leaves, spec)
-    if not all(_suits(leaf, lead, takes_weights) for leaf in leaves):
+        args = tuple(_with_rows_of(lead, value) for value in args)
+        kwargs = {name: _with_rows_of(lead, value) for name, value in kwargs.items()}
+    inputs = _Inputs([*args, *kwargs.values()])
+    if not all(_suits(value, lead, takes_weights) for value in inputs.sharded + inputs.others):
         return None
     if (dim := row_dim(lead, args, kwargs)) is None:
         return None
-    tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    sharded = {at: tensor for at, tensor in tensors.items() if isinstance(tensor, ShardedTensor)}
-    ordinary = {at: tensor for at, tensor in tensors.items() if at not in sharded}
-    places, kept = [*sharded, *ordinary], [None if at in tensors else leaf for at, leaf in enumerate(leaves)]
-    kind = lead.device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    device_type = lead.device.type
+    autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    named = tuple(zip(kwargs, inputs.places[len(args) :], strict=True))
+    call = TorchCall(func, inputs.places[: len(args)], named, in_place, autocast)
+    if (example := _on_no_rows(call, inputs)) is None:
+        return None
+    if row_dim is _joined and _has_their_columns(example, dim, inputs.sharded):
+        call = call._replace(joins_columns=True)
+    sources = tuple(map(source_of, inputs.sharded))
+    operands = tuple(_as_operand(value, lead) for value in inputs.others)
+    row_shape = example.shape[:dim] + example.shape[dim + 1 :]
+    node = Node(ops.TORCH, call, sources, operands, example.dtype, row_shape, dim)
+    return overwrite(lead, node) if in_place else ShardedTensor.recorded(node, lead.rows, lead.device)
 
-    def on_rows(*operands: Tensor) -> Tensor:
-        given = dict(zip(places, (operands[0].clone(), *operands[1:]) if in_place else operands, strict=True))
-        args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(kept)], spec)
-        if autocast is None:
-            return func(*args, **kwargs)
-        with torch.autocast(kind, autocast, cache_enabled=False):
-            return func(*args, **kwargs)
 
+def _as_operand(value: object, lead: ShardedTensor) -> object:
+    return snapshot(value, lead, value.dtype) if isinstance(value, Tensor) else value
+
+
+def _lead_among(values: Any) -> ShardedTensor | None:
+    """The first tensor for whose sake the call is recorded. Trimmed rows are on one rank, so it may decide alone."""
+    for value in values:
+        if not isinstance(value, ShardedTensor) or value.node is None or not value.dtype.is_floating_point:
+            continue
+        if value.is_near_edges or (value.rows.is_trimmed and value.node.value is None):
+            return value
+    return None
+
+
+class _Inputs:
+    """A call's arguments as a node's inputs: the sharded tensors, then all others. Lists are opened."""
+
+    def __init__(self, arguments: list[Any]) -> None:
+        flat = [item for value in arguments for item in (value if isinstance(value, _LISTS) else [value])]
+        self._num_sharded = sum(isinstance(item, ShardedTensor) for item in flat)
+        self.sharded: list[ShardedTensor] = []
+        self.others: list[Any] = []
+        places: list[Place] = []
+        for value in arguments:
+            places.append(tuple(map(self._add, value)) if isinstance(value, _LISTS) else self._add(value))
+        self.places = tuple(places)
+
+    def _add(self, value: object) -> int:
+        if isinstance(value, ShardedTensor):
+            self.sharded.append(value)
+            return len(self.sharded) - 1
+        self.others.append(value)
+        return self._num_sharded + len(self.others) - 1
+
+
+def _on_no_rows(call: TorchCall, inputs: _Inputs) -> Tensor | None:
+    """The call's result for no rows, which has its dtype and shape; `None` if it fails, or returns an input."""
+    empty = [_no_rows(tensor) for tensor in inputs.sharded]
     try:
         with torch.no_grad():
-            example = on_rows(*(nothing := [_no_rows(tensor) for tensor in sharded.values()]), *ordinary.values())
+            example = apply_call(call, (*empty, *inputs.others))
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None  # The call's own rule will raise.
-    if not isinstance(example, Tensor) or any(example is tensor for tensor in nothing):
+    if not isinstance(example, Tensor) or any(example is tensor for tensor in empty):
         return None
-    shape = [*example.shape[:dim], lead.rows.length, *example.shape[dim + 1 :]]
-    sources = [fusion.source_of(tensor) for tensor in sharded.values()]
-    weights = [fusion.snapshot(tensor, lead, tensor.dtype) for tensor in ordinary.values()]
-    expr = deferred.RowMap(lead.executor, sources, on_rows, example, dim, weights)
-    is_of_columns = dim < example.ndim - 1 and example.size(-1) == sum(tensor.size(-1) for tensor in nothing)
-    expr.joins_columns = row_dim is _joined and is_of_columns and {t.dtype for t in nothing} == {example.dtype}
-    if in_place:
-        earlier.owner, lead.cache = lambda: None, TensorCache()
-        return owning(lead, expr)
-    return owning(ShardedTensor.deferred(expr, lead.rows, dim, shape, example.dtype, lead.device), expr)
+    return example
 
 
-def _is_waiting(value: object) -> bool:
-    return isinstance(value, ShardedTensor) and value.expression is not None and value.is_floating_point()
+def _has_their_columns(example: Tensor, row_dim: int, parts: list[ShardedTensor]) -> bool:
+    is_as_wide = row_dim < example.ndim - 1 and example.size(-1) == sum(part.size(-1) for part in parts)
+    return is_as_wide and all(part.dtype == example.dtype for part in parts)
+
+
+def _with_rows_of(lead: ShardedTensor, value: Any) -> Any:
+    """`value`, laid out as `lead` if it has the same rows."""
+    if isinstance(value, _LISTS):
+        return tuple(_with_rows_of(lead, item) for item in value)
+    return shard(value, lead.rows, lead.row_dim) if _has_rows_of(lead, value) else value
 
 
 def _has_rows_of(lead: ShardedTensor, value: object) -> bool:
@@ -178,4 +212,4 @@ _ROW_DIMS = {
     "F.normalize": _along(2, 1, 0),
 }
 for _names, _row_dim in _ROW_DIMS.items():
-    fusion.defer_also(_names)(partial(_row_map, _row_dim))
+    recorder(_names)(partial(_row_map, _row_dim))

@@ -1,0 +1,1 @@
+"""Functions from graph to graph. `plan.py` applies them in their order."""
