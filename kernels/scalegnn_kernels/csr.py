@@ -52,7 +52,7 @@ class Pattern:
 
     def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int, known: Transpose | None = None) -> None:
         self.indptr, self.indices, self.known = indptr, indices, known
-        self.shape = (len(indptr) - 1, num_cols)
+        self.shape = (indptr.shape[0] - 1, num_cols)
         self.is_symmetric = False
         self._sorted: tuple[Pattern, Tensor] | None = None
         self._with_diagonal: dict[tuple[int, int, int], Pattern] = {}
@@ -160,9 +160,16 @@ class Csr:
         self._assign(Pattern(indptr.contiguous(), indices.contiguous(), int(num_cols)), values)
 
     def _assign(self, pattern: Pattern, values: Tensor | None) -> None:
-        self._pattern = pattern
+        """Plain attributes, since each product reads them several times."""
+        self.pattern = pattern
+        self.indptr = pattern.indptr
+        self.indices = pattern.indices
+        self.shape = pattern.shape
+        self.num_cols = pattern.shape[1]
+        self.nnz = pattern.indices.shape[0]
+        self.device = pattern.indptr.device
         self._check_vector("values", values, self.nnz)
-        self._values = values if values is None or values.dtype is torch.float32 else values.to(_promote(values))
+        self.values = values if values is None or values.dtype is torch.float32 else values.to(_promote(values))
         self._transpose: Callable[[], Csr] | None = None
 
     @staticmethod
@@ -181,38 +188,6 @@ class Csr:
             indptr, indices, order = sorting.sort_by_row(row, col, shape)
         return Csr(indptr, indices, shape[1]), order
 
-    @property
-    def pattern(self) -> Pattern:
-        return self._pattern
-
-    @property
-    def indptr(self) -> Tensor:
-        return self._pattern.indptr
-
-    @property
-    def indices(self) -> Tensor:
-        return self._pattern.indices
-
-    @property
-    def values(self) -> Tensor | None:
-        return self._values
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._pattern.shape
-
-    @property
-    def num_cols(self) -> int:
-        return self.shape[1]
-
-    @property
-    def nnz(self) -> int:
-        return self.indices.shape[0]
-
-    @property
-    def device(self) -> torch.device:
-        return self.indptr.device
-
     def __repr__(self) -> str:
         values = None if self.values is None else self.values.dtype
         return f"Csr(shape={self.shape}, nnz={self.nnz}, values={values}, device={self.device})"
@@ -227,11 +202,11 @@ class Csr:
 
     def with_values(self, values: Tensor | None) -> Csr:
         """The same pattern, and its caches, with other values."""
-        return self._pattern.matrix(values)
+        return self.pattern.matrix(values)
 
     def t(self) -> Csr:
         """The transpose. Its pattern is cached, and so are values that need no gradient."""
-        pattern, values = self._pattern, self.values
+        pattern, values = self.pattern, self.values
         if values is not None and values.requires_grad:
             return pattern.t().matrix(passes.take(values, pattern.order()))
         if self._transpose is None:
@@ -261,7 +236,7 @@ class Csr:
         self._check_vector("cols", cols, self.shape[1])
         dtype = _promote(self.values, rows, cols)
         scaled = self.with_values(passes.scale(self.indptr, self.indices, self.values, rows, cols, dtype))
-        if self._pattern.known is not None and self.values is None:
+        if self.pattern.known is not None and self.values is None:
             scaled.derive_transpose(lambda: self.t().scaled(cols, rows))
         return scaled
 
@@ -281,7 +256,7 @@ class Csr:
         count = diagonal.numel()
         self._check_vector("diagonal", diagonal, count)
         self._check_diagonal(first_row, first_col, count)
-        pattern = self._pattern.with_diagonal(first_row, first_col, count)
+        pattern = self.pattern.with_diagonal(first_row, first_col, count)
         dtype = _promote(self.values, diagonal)
         values = None if self.values is None else self.values.to(dtype)
         return pattern.matrix(passes.append(pattern.indptr, values, self.nnz, first_row, diagonal.to(dtype)))

@@ -31,7 +31,6 @@ def _sync_batch_norm(layer: nn.SyncBatchNorm, plain: Callable[..., Tensor], inpu
 
 
 _REPLACEMENTS: dict[type, dict[str, Method]] = {
-    MessagePassing: {name: getattr(message_passing, name) for name in ("forward", "propagate", "edge_updater")},
     nn.SyncBatchNorm: {"forward": _sync_batch_norm},
     SGModule: {"forward": linear.forward},
     Polynormer: {"forward": linear.forward},
@@ -78,6 +77,8 @@ def layers_of(module: nn.Module) -> dict[str, MessagePassing]:
 
 def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Method]]:
     for layer in module.modules():
+        if isinstance(layer, MessagePassing):
+            yield from ((layer, name, method) for name, method in message_passing.replacements().items())
         for layer_class, replacements in _REPLACEMENTS.items():
             if isinstance(layer, layer_class):
                 yield from ((layer, name, replacement) for name, replacement in replacements.items())

@@ -1,6 +1,7 @@
 """What is known of PyG's layers: which of them aggregate by a weighted sum, and which normalise first."""
 
 from collections.abc import Callable
+from itertools import repeat
 
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
@@ -42,6 +43,8 @@ _BY_DEGREE = (
     *(gnn.SGConv, gnn.SSGConv, gnn.TAGConv),
 )
 _STAGES = ("propagate", "message", "aggregate", "edge_update")
+_METHODS = (*_STAGES, "forward", "update", "edge_updater")
+_SETTINGS = ("_decomposed_layers", "_explain", "flow", "normalize", "project")
 _HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
 
 
@@ -50,6 +53,19 @@ def method(layer: MessagePassing, name: str) -> Callable[..., object]:
     own = vars(layer).get(name)
     own = getattr(own, "previous", own)
     return getattr(type(layer), name) if own is None else getattr(own, "__func__", own)
+
+
+def state_of(layer: MessagePassing) -> tuple[object, ...]:
+    """All that the choice of a lowering depends on. Each call of a layer asks, so no Python runs for an item."""
+    own = vars(layer)
+    return (
+        type(layer),
+        type(layer._modules.get("aggr_module")),
+        isinstance(layer, gnn.HGTConv) and is_stock_hgt(layer),  # It looks into other modules.
+        *map(own.get, _METHODS + _SETTINGS),
+        *map(getattr, repeat(type(layer)), _METHODS, repeat(None)),
+        *map(bool, map(own.get, _HOOKS)),
+    )
 
 
 def has_stock(layer: MessagePassing, name: str) -> bool:

@@ -1,6 +1,7 @@
 """The registry of the calls that run as a fused op. The adapted layers ask it, and so does the planner."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch_geometric.nn import MessagePassing
@@ -36,8 +37,20 @@ LOWERINGS = [
 ]
 
 
-def lowerings(layer: MessagePassing, method: Method) -> Iterator[Lowering]:
-    return (lowering for lowering in LOWERINGS if lowering.method == method and lowering.suits(layer))
+class Choice:
+    """The lowerings that suit one method of a layer. They are chosen again only once the layer has changed."""
+
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        self._state: tuple[object, ...] = ()
+        self._lowerings: list[Lowering] = []
+
+    def lowerings(self, layer: MessagePassing) -> list[Lowering]:
+        state = catalogue.state_of(layer)
+        if not self._state or not all(map(operator.is_, state, self._state)):
+            self._lowerings = [each for each in LOWERINGS if each.method == self._method and each.suits(layer)]
+            self._state = state
+        return self._lowerings
 
 
 def expected_op(layer: MessagePassing) -> Op | None:

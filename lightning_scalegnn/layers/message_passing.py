@@ -7,7 +7,7 @@ only calls that method.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch_geometric.nn import MessagePassing, RGCNConv
@@ -17,7 +17,7 @@ from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, relations, rescale, watch
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
-from lightning_scalegnn.layers.lowering import Lowering, lowerings
+from lightning_scalegnn.layers.lowering import Choice, Lowering
 from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
@@ -32,35 +32,54 @@ def _argument_names(method: Method, by_position: int, *by_name: str) -> list[str
     return list(inspect.signature(method).bind(*range(1 + by_position), **dict.fromkeys(by_name)).arguments)[1:]
 
 
-def forward(layer: MessagePassing, plain: Method, *args: object, **kwargs: object) -> object:
-    with _uncached(layer) if getattr(layer, "cached", False) else _NOTHING:
-        if (like := _layout_among(*args, *kwargs.values())) is None:
+def replacements() -> dict[str, Method]:
+    """Those for one layer, by the name of the method."""
+    return {
+        "forward": partial(forward, Choice("forward")),
+        "propagate": partial(propagate, Choice("propagate")),
+        "edge_updater": edge_updater,
+    }
+
+
+def forward(choice: Choice, layer: MessagePassing, plain: Method, /, *args: object, **kwargs: object) -> object:
+    if not getattr(layer, "cached", False):
+        return _forward(choice, layer, plain, args, kwargs)
+    with _uncached(layer):
+        return _forward(choice, layer, plain, args, kwargs)
+
+
+def _forward(
+    choice: Choice, layer: MessagePassing, plain: Method, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    if (like := _layout_among(*args, *kwargs.values())) is None:
+        return plain(*args, **kwargs)
+    if rescale.edge_factor(like) is not None and (hops := catalogue.hops(layer)) > 1:
+        reason = f"it makes {hops} hops, and the estimate is unbiased for one hop only"
+        raise rescale.refuse(type(layer).__name__, reason)
+    with _TierRecord(layer, like.grid.run):
+        for lowering in choice.lowerings(layer):
+            names = _argument_names(catalogue.method(layer, "forward"), len(args), *kwargs)
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            if (out := _lowered(lowering, LayerCall(layer, plain, arguments, like))) is not None:
+                return out
+        with relations.without_segment_matmul() if isinstance(layer, RGCNConv) else _NOTHING:
             return plain(*args, **kwargs)
-        if (hops := catalogue.hops(layer)) > 1 and rescale.edge_factor(like) is not None:
-            reason = f"it makes {hops} hops, and the estimate is unbiased for one hop only"
-            raise rescale.refuse(type(layer).__name__, reason)
-        with _tier_recorded(layer, like.grid.run):
-            for lowering in lowerings(layer, "forward"):
-                names = _argument_names(catalogue.method(layer, "forward"), len(args), *kwargs)
-                arguments = dict(zip(names, args, strict=False)) | kwargs
-                if (out := _lowered(lowering, LayerCall(layer, plain, arguments, like))) is not None:
-                    return out
-            with relations.without_segment_matmul() if isinstance(layer, RGCNConv) else _NOTHING:
-                return plain(*args, **kwargs)
 
 
-def propagate(layer: MessagePassing, plain: Method, edge_index: Any, *args: object, **kwargs: Any) -> object:
+def propagate(
+    choice: Choice, layer: MessagePassing, plain: Method, /, edge_index: Any, *args: object, **kwargs: Any
+) -> object:
     if isinstance(edge_index, fused.Operator):
         return edge_index(kwargs["x"], layer.node_dim % kwargs["x"].ndim)
     if (like := _layout_among(edge_index, *kwargs.values())) is None:
         return plain(edge_index, *args, **kwargs)
     refuse_sparse_tensor("edge_index", edge_index)
-    with _tier_recorded(layer, like.grid.run):
+    with _TierRecord(layer, like.grid.run):
         if is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "propagate"):
             return _propagate_sparse(layer, as_sharded_adjacency(edge_index, like), kwargs)
         if not args:
             call = LayerCall(layer, plain, kwargs | {"edge_index": edge_index}, like)
-            for lowering in lowerings(layer, "propagate"):
+            for lowering in choice.lowerings(layer):
                 if (out := _lowered(lowering, call)) is not None:
                     return None if out is RETURNED_NONE else out
         start_general(layer, like)
@@ -107,16 +126,24 @@ def _uncached(layer: MessagePassing) -> Iterator[None]:
         clear()
 
 
-@contextmanager
-def _tier_recorded(layer: MessagePassing, run: RunContext) -> Iterator[None]:
-    """A layer's tier is the costliest that anything inside its calls took."""
-    outer, run.tiers_taken = run.tiers_taken, set()
-    run.layers_called.append(layer)
-    try:
-        yield
-        run.layer_tiers[layer] = max(run.layer_tiers.get(layer, Tier.FUSED), max(run.tiers_taken, default=Tier.GENERAL))
-    finally:
-        run.tiers_taken |= outer
+class _TierRecord:
+    """Around a layer's call. Its tier is the costliest that anything inside its calls took."""
+
+    def __init__(self, layer: MessagePassing, run: RunContext) -> None:
+        self._layer = layer
+        self._run = run
+
+    def __enter__(self) -> None:
+        self._outer = self._run.tiers_taken
+        self._run.tiers_taken = set()
+        self._run.layers_called.append(self._layer)
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        run = self._run
+        tier = max(run.tiers_taken, default=Tier.GENERAL)
+        if error is None and tier > run.layer_tiers.get(self._layer, 0):
+            run.layer_tiers[self._layer] = tier
+        run.tiers_taken |= self._outer
 
 
 def _propagate_sparse(layer: MessagePassing, adj_t: ShardedAdjacency, kwargs: dict[str, object]) -> object:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_scalegnn import planner
+from lightning_scalegnn import lazy, planner
 from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Group, RunContext, World
@@ -322,6 +322,7 @@ class Session:
                 yield
         finally:
             self.world.ledger.is_in_step = False
+        lazy.finish_step(self.world)
 
     @contextmanager
     def backward(self) -> Iterator[None]:

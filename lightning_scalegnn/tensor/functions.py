@@ -2,6 +2,7 @@
 
 import inspect
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
 def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if not any(isinstance(arg, ShardedTensor) for arg in (*args, *kwargs.values())):
+    if not any(map(isinstance, (*args, *kwargs.values()), repeat(ShardedTensor))):
         out = intercepted(super(_SingleLevelFunction, function).apply, *args, **kwargs)
         return tuple(map(_connected, out)) if type(out) is tuple else _connected(out)
     if _has_setup_context(function):
