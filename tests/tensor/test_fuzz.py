@@ -10,8 +10,9 @@ from support.fuzz.programs import Program
 
 # Each with the number of programs in `make test`, and in `make test-long`.
 SETTINGS = {
-    "one rank": (Setting(tables=True), 100, 5000),
-    "one rank, a sample": (Setting(sampled=True), 0, 3000),
+    "one rank": (Setting(tables=True), 100, 4000),
+    "one rank, a sample": (Setting(sampled=True), 0, 2500),
+    "one rank, trimmed": (Setting(trimmed=True), 25, 1500),
     "one rank, typed": (Setting(typed=True, tables=True), 0, 2500),
     "one rank, a budget": (Setting(tables=True, budget=12_000), 25, 2000),
     "two ranks": (Setting((2, 1, 1), tables=True), 75, 2500),
@@ -39,10 +40,11 @@ CASES += [
 def test_random_programs_equal_torch(setting, seed, count):
     if setting.simulated and importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    counts, faults = fuzz(setting, seed, count)
-    print(dict(counts))
+    counts, again, faults = fuzz(setting, seed, count)
+    print(dict(counts), dict(again))
     assert not faults, "\n".join(faults)
     assert counts["same"] >= 0.8 * count
+    assert again["same"] >= 0.6 * count  # Some lines are valid only for the sizes that they were drawn for.
 
 
 @pytest.mark.parametrize("setting", [Setting((2, 1, 1)), Setting(budget=12_000)], ids=["two ranks", "a budget"])

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections import Counter
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch_geometric.data import Data
 
+from lightning_scalegnn import ScaleGNNDataModule, lazy
+from lightning_scalegnn.batch.ordinary import ordinary_batch
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm import Grid, GridShape
 from lightning_scalegnn.embedding.optimizer import empty_rows, fill
@@ -60,6 +62,7 @@ class Setting(NamedTuple):
     sampled: bool = False  # The batch is then the odd nodes of a graph twice as large.
     random: bool = False
     simulated: bool = False
+    trimmed: bool = False  # The batch is then a neighbourhood whose seeds are all nodes.
 
 
 class Lowered(Setting):
@@ -75,6 +78,20 @@ def _sample(data, is_sampled):
     return Sample(in_memory(large), {None: Subset(Draw(pool, 0, 0, pool.size))})
 
 
+def _local_batch(setting, shape, noise, rank):
+    data = graph(shape, setting.typed, noise)
+    if not setting.trimmed:
+        return _sample(data, setting.sampled).local_batch(rank)
+    options = {"num_neighbors": [-1], "eval_num_neighbors": [-1], "input_val_nodes": torch.arange(shape[0])}
+    return ScaleGNNDataModule(data, shape[0], **options).val_dataloader().source.local_batch(0, 0, 0, rank)
+
+
+def _plain_graph(setting, shape, noise=0.0):
+    if setting.trimmed:  # The sampler puts the edges in another order.
+        return ordinary_batch(_local_batch(setting, shape, noise, GridRank()))
+    return graph(shape, setting.typed, noise)
+
+
 @cache
 def _grids(axes, replicas, budget, simulated):
     """The batches' grid and the tables'."""
@@ -88,8 +105,7 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
     grid.memo.clear()
     everyone.memo.clear()
     net = new_net(program.shape, grid.device)
-    sample = _sample(graph(program.shape, setting.typed, noise), setting.sampled)
-    batch = ShardedBatch(sample.local_batch(GridRank.of(grid)), grid)
+    batch = ShardedBatch(_local_batch(setting, program.shape, noise, GridRank.of(grid)), grid)
     if setting.tables:
         rows, weight = TableLayout(everyone, program.shape[0]), net.emb.weight
         local = nn.Parameter(fill(empty_rows(rows, weight.shape[1:], weight.dtype), rows, weight))
@@ -107,7 +123,13 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
             if is_eager and isinstance(tensor, ShardedTensor):
                 tensor.to_local()
 
+    def look_at(tensor):
+        if type(tensor) is ShardedTensor and tensor.is_floating_point() and grid.replica.rank == 0:
+            tensor.detach().isfinite().to_local()
+        return tensor
+
     names = scope(net, next_batch)
+    names |= {"look_at": look_at, "finish_step": partial(lazy.finish_step, grid.world)}
     with adapted(net), small_chunks(128), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The Triton kernel")
@@ -115,7 +137,7 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
 
 
 def _plain(setting, program, backward, noise=0.0):
-    names = scope(new_net(program.shape), graph(program.shape, setting.typed, noise).clone)
+    names = scope(new_net(program.shape), _plain_graph(setting, program.shape, noise).clone)
     return execute(names, program.lines, backward, is_plain=True)
 
 
@@ -168,7 +190,7 @@ def _misleads_torch(setting, program, expected):
     """Whether torch's own checkpoint is wrong, as it is if an input has since come to need a gradient."""
     if setting.random or "use_reentrant=False" not in str(program) or "requires_grad_" not in str(program):
         return False
-    names = scope(new_net(program.shape), graph(program.shape, setting.typed, 0.0).clone)
+    names = scope(new_net(program.shape), _plain_graph(setting, program.shape).clone)
     names["checkpoint"] = lambda function, *args, use_reentrant: function(*args)
     direct = execute(names, program.lines, True, is_plain=True)
     return "error" not in direct and _difference(expected, direct) is not None
@@ -225,16 +247,20 @@ def _shortened(setting, program, verdict):
 
 
 def fuzz(setting, seed, count):
-    """How many programs got each verdict, and the faults in their shortest form."""
-    counts, faults = Counter(), []
+    """How many programs got each verdict, how many did with other sizes, and the faults in their shortest form.
+
+    The second run of each program comes right after its first, so it finds that one's plans in the cache.
+    """
+    counts, again, faults = Counter(), Counter(), []
     for first in range(0, count, _AT_ONCE):
         rngs = [random.Random(f"{seed} {setting} {number}") for number in range(first, min(first + _AT_ONCE, count))]
         with warnings.catch_warnings(action="ignore"):
             programs = [generate(rng, setting.typed, setting.random) for rng in rngs]
-        for program, verdict in zip(programs, verdicts(setting, programs), strict=True):
-            counts[verdict[0]] += 1
+        programs = [each for program in programs for each in (program, program.with_other_sizes())]
+        for number, (program, verdict) in enumerate(zip(programs, verdicts(setting, programs), strict=True)):
+            (again if number % 2 else counts)[verdict[0]] += 1
             if verdict[1] is not None:
                 faults.append(_shortened(setting, program, verdict))
             if len(faults) == _MOST_FAULTS:
-                return counts, faults
-    return counts, faults
+                return counts, again, faults
+    return counts, again, faults

@@ -19,6 +19,11 @@ class Program(NamedTuple):
     shape: tuple
     lines: list
 
+    def with_other_sizes(self):
+        """The same lines on more nodes and edges, with the same features."""
+        nodes, edges, features = self.shape
+        return self._replace(shape=(nodes + 3, edges + (3 if edges == nodes else 8), features))
+
     def __str__(self):
         return f"{self.shape}: {' ;; '.join(self.lines)}"
 

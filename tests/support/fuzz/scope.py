@@ -164,5 +164,7 @@ def scope(net, next_batch):
     names |= dict(net.named_children()) | dict(net.named_parameters(recurse=False))
     names |= compiled(f, net.q.device)
     names["keep"] = lambda tensor: names.update(v19=tensor) or tensor
+    # Under the strategy, one rank of a replica alone computes what is looked at.
+    names |= {"look_at": lambda tensor: tensor, "finish_step": lambda: None}
     names["fresh"] = lambda: variables_of(next_batch())
     return names | names["fresh"]()

@@ -45,7 +45,7 @@ torch.autograd.grad({G}.tanh().sum(), {G2}, create_graph=True)[0] | inferred(gat
 top({H}, {E}) | {H}[{E}[1]] | wide(torch.cat([{H}[{E}[0]], {T}, {H2}[{E}[1]]], 1)) | {H}[{E}[0]] * {T}
 utils.scatter({T} * {H}[{E}[0]], {E}[1], 0, n, 'max') | utils.softmax({T} + {H}[{E}[0]], {E}[1], num_nodes=n)
 swish({A}) | blend({A}) | affine({H}, p, b) | summed([{H}, {H2}], {E}) | first({A}) | scripted({H}) | traced({H})
-gated({H}, {H2})
+gated({H}, {H2}) | lin({H})[:{k}] | sage(lin({H}), {E}).relu()[:{k}] | gcn({H}, {E}).tanh()[:{k2}]
 """)
 EXPRESSIONS += ["{M}({H}, {E}, {T}, lambda i, j, t, index: {m})"] * 12
 
@@ -56,7 +56,7 @@ lin(@) | lin(@).relu_() | wide(torch.cat([@, @, @], -1)) | wide(torch.cat([j, t,
 torch.where(@ > 0.123, @, @) | (@.unsqueeze(1) * @.unsqueeze(2)).mean(1) | (@ * @[:, :1]) | @.view(-1, 1, f).flatten(1)
 (@ * utils.softmax(@.mean(-1), index, num_nodes=n).view(-1, 1)) | utils.softmax(@, index, num_nodes=n)
 @.mul(2).add_(1) | utils.scatter(@, index, 0, n, 'mean')[index] | bn(@) | (@ - @.mean(0)) | @.softmax(0)
-keep(@) | keep(@) | swish(@)
+keep(@) | keep(@) | swish(@) | look_at(@) | look_at(@) | look_at(@ * 2).add_(1)
 """)
 
 STATEMENTS = _split("""
@@ -79,6 +79,7 @@ with torch.no_grad(): emb.weight[y] += 1 | with torch.no_grad(): lin.weight.mul_
 with torch.no_grad(): gcn.lin.weight.mul_(0.5); gcn.bias.add_(1); ln.weight.add_(1)
 {A}.data = {B}.detach() | {A}.data = ones({A}.shape, dtype={A}.dtype)
 doubled({A}) | del {v} | del {v} | del {v} | globals().update(fresh())
+look_at({A}) | look_at({A}) | look_at({T}) | finish_step() | finish_step(); finish_step() | del {v}; finish_step()
 """)
 
 # With a second node type: `u` has its features, and `g` the edges from it to the first.
