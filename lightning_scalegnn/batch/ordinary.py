@@ -38,7 +38,7 @@ def as_data(
         for name, value in attributes.items():
             if value is not None:
                 store[name] = value
-        if key not in local.nodes:
+        if isinstance(key, tuple) or key not in local.nodes:
             continue
         if "num_nodes" in attributes:
             store["num_nodes"] = local.nodes[key].partition.num_nodes

@@ -1,6 +1,6 @@
 """A cache that every rank fills and empties at the same moments."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,10 +13,10 @@ class Memo:
     """
 
     def __init__(self) -> None:
-        self._current: dict[Hashable, Any] = {}
-        self._previous: dict[Hashable, Any] = {}
+        self._current: dict[object, Any] = {}
+        self._previous: dict[object, Any] = {}
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+    def get(self, key: object, build: Callable[[], T]) -> T:
         if key not in self._current:
             self._current[key] = self._previous.pop(key) if key in self._previous else build()
         return self._current[key]

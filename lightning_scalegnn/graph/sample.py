@@ -19,7 +19,7 @@ class SampleData(Data):
         """As `Data.to`, which a Trainer calls in each step, and which makes nine calls for each attribute."""
         if args:
             return super().to(device, *args, non_blocking=non_blocking)
-        values = self._store._mapping
+        values = vars(self)["_store"]._mapping
         others = []
         for name, value in values.items():
             if isinstance(value, Tensor):

@@ -100,7 +100,7 @@ class Node:
     value: Tensor | None = None
     selections: tuple[Selected, ...] = ()
     first_version = 0  # of `value`
-    owner = NOBODY
+    owner: Callable[[], object] = NOBODY
     depth = 0
     records_grad = False
     is_aliased = False

@@ -82,6 +82,8 @@ class Writes:
 class _Watched:
     """One attribute, in pieces along the dim that runs over the nodes or edges."""
 
+    _version: int
+
     def __init__(self, name: str, value: Tensor, dim: int) -> None:
         self.name = name
         self.changes = 0

@@ -1,5 +1,6 @@
 """The one collective that ends a step. With it all ranks learn what any of them wants to do next."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ def after_evaluation_step(flags: Flags, pool: GridPool) -> Flags:
     return Flags(*all_flags.max(0).tolist())
 
 
-def _gathered(parts: list[Flags | list[int] | list[bool]], pool: GridPool) -> list[np.ndarray]:
+def _gathered(parts: Sequence[Sequence[int]], pool: GridPool) -> list[np.ndarray]:
     """For each part, a table with a row for each rank."""
     table = pool.world.everyone.all_gather_ints([value for part in parts for value in part])
     tables = []

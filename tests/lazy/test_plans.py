@@ -114,7 +114,7 @@ def overlapping_slices(grid):
         first.mul_(3)
         second.add_(1)
         gradients = torch.autograd.grad(first.square().sum() + second.sum(), layer.weight)
-        results.append([first.tolist(), second.tolist(), *gradients])
+        results.append([torch.tensor(first.tolist()), torch.tensor(second.tolist()), *gradients])
     assert_close(*results)
 
 
