@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.jit import as_array, lean_kernel, runs_numba
 from scalegnn_kernels.threads import count_parts, launch, row_range
@@ -25,7 +26,7 @@ def sums(indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool = Tru
     return _Sums.apply(indptr, first, second, needs_values)
 
 
-class _Sums(torch.autograd.Function):
+class _Sums(Function):
     @staticmethod
     def forward(ctx: Any, indptr: Tensor, first: Tensor, second: Tensor, needs_values: bool) -> Tensor:
         ctx.set_materialize_grads(False)

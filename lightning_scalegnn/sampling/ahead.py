@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from lightning_scalegnn.graph import Kind, NodeKey
-from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalNodes, NodeValues
+from lightning_scalegnn.graph import Kind, NodeKey, StoreKey
+from lightning_scalegnn.sampling.local_batch import GridRank, LocalBatch, LocalNodes, NodeValues, Pairs
+from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 
 FEATURES = "x"
 
@@ -36,7 +37,7 @@ def read_ahead(local: LocalBatch, rank: GridRank, masks: Mapping[NodeKey, NodeVa
         if rank.residence is not None:
             made += [tensor for tensor in (keys, *tensors.values()) if not tensor.is_cpu]
 
-    cut_pairs = {}
+    cut_pairs: dict[tuple[StoreKey, Pairs], LocalSubgraph] = {}
     for (edge_type, _), pairs in local.pairs.items():
         cut_pairs[edge_type, pairs] = local.subgraph_of(edge_type, pairs)
         _ = cut_pairs[edge_type, pairs].own_edges

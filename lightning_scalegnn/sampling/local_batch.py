@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Grid
-from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, NodeKey, StoreKey, ends
+from lightning_scalegnn.graph import AnyGraph, Graph, NodeKey, StoreKey, ends
 from lightning_scalegnn.graph.attributes import SPLIT_MASKS
 from lightning_scalegnn.paging import Offloader
 from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
@@ -146,7 +146,7 @@ class LocalBatch:
     extras: Mapping[StoreKey, Mapping[str, Extra]] = field(default_factory=dict)
     on_device: Sequence[Tensor] = ()
     ahead: Mapping[NodeKey, NodeValues] = field(default_factory=dict)
-    cut_pairs: Mapping[tuple[EdgeKey, Pairs], LocalSubgraph] = field(default_factory=dict)
+    cut_pairs: Mapping[tuple[StoreKey, Pairs], LocalSubgraph] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
@@ -163,7 +163,7 @@ class LocalBatch:
         """Whether `seeds` applies to this type."""
         return applies_to(self.seeds, self.nodes[node_type].graph)
 
-    def subgraph_of(self, edge_type: EdgeKey, pairs: Pairs) -> LocalSubgraph:
+    def subgraph_of(self, edge_type: StoreKey, pairs: Pairs) -> LocalSubgraph:
         """Pairs, and a second adjacency's entries, are cut out as edges are."""
         if (subgraph := self.cut_pairs.get((edge_type, pairs))) is not None:
             return subgraph

@@ -16,6 +16,7 @@ from scalegnn_kernels.attention.reference import (
     backward_in_torch,
     forward_in_torch,
 )
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import runs_numba
@@ -80,7 +81,7 @@ def attend_by(passes: Passes, operands: Operands) -> Attended:
     return passes.forward(operands)
 
 
-class _Attend(torch.autograd.Function):
+class _Attend(Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *operands: Any) -> tuple[Tensor | None, ...]:
         out, lse, scores = passes.forward(Operands(*operands))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import MIN_BYTES, empty
 from scalegnn_kernels.dense import cpu
 from scalegnn_kernels.jit import runs_numba
@@ -57,7 +58,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = F
         return _multiply(a, b, out if accumulate else None, out)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)

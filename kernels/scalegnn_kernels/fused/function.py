@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.activations import ACTIVATIONS
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.fused import cpu
 from scalegnn_kernels.fused.reference import (
     NORMS,
@@ -88,7 +89,7 @@ def _check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: to
         raise ValueError(f"'{name}' must be {list(shape)} on {device}, but is {list(tensor.shape)} on {tensor.device}.")
 
 
-class _RowPass(torch.autograd.Function):
+class _RowPass(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.fused import row_pass
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import as_array, runs_numba
@@ -31,7 +32,7 @@ def column_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return _Moments.apply(x)
 
 
-class _Moments(torch.autograd.Function):
+class _Moments(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels import vectors
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.gpu import examples, guard
@@ -56,7 +57,7 @@ def add_product(out: Tensor, rows: Tensor, matrix: Csr, dense: Tensor) -> None:
         launch(cpu.add_rows, _parts(matrix, dense), *arrays, *cpu.panels_of(dense))
 
 
-class _Product(torch.autograd.Function):
+class _Product(Function):
     """`matrix @ dense`. The values are passed again, as autograd follows only tensor arguments."""
 
     @staticmethod
@@ -81,7 +82,7 @@ class _Product(torch.autograd.Function):
         return None, grad_values, spmm(matrix.t(), grad) if ctx.needs_input_grad[2] else None
 
 
-class _SomeRows(torch.autograd.Function):
+class _SomeRows(Function):
     """It builds no matrix of those rows, whose size the host would have to wait for."""
 
     @staticmethod
@@ -102,7 +103,7 @@ class _SomeRows(torch.autograd.Function):
         return None, _multiply(matrix, grad, live=live), None
 
 
-class _EntryDots(torch.autograd.Function):
+class _EntryDots(Function):
     """`left[row] · right[col]` for each entry (SDDMM); its adjoints are sparse products."""
 
     @staticmethod

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.gpu import guard
 from scalegnn_kernels.hashing import mix
@@ -57,7 +58,7 @@ def check_dropout(x: Tensor, p: float, keys: Tensor) -> None:
         raise TypeError(f"'x' must hold floating-point numbers, but is {x.dtype}.")
 
 
-class _Dropout(torch.autograd.Function):
+class _Dropout(Function):
     """A diagonal linear map, and so its own adjoint."""
 
     @staticmethod
