@@ -119,7 +119,8 @@ class TiledExecutor(Executor):
         return tiled_attention.attend(block, operands, settings)
 
     def map_rows(self, function: RowFunction, rows: Sequence[Tensor], weights: Weights, row_bytes: int = 0) -> Tensor:
-        return map_rows(self._offloader, function, rows, weights, row_bytes)
+        is_cached = self._offloader.is_cached_in(self.grid.world.hosts.memory)
+        return map_rows(self._offloader, function, rows, weights, row_bytes, may_keep_products=is_cached)
 
     def column_moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         mean = paging.loaded(rows.sum(0, dtype=sum_dtype(rows.dtype))) / max(len(rows), 1)

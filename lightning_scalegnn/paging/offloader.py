@@ -79,6 +79,10 @@ class Offloader(ABC):
     def has_room(self, nbytes: int) -> bool:
         return nbytes <= self._room(max(self._largest, nbytes))
 
+    def is_cached_in(self, memory: float) -> bool:
+        """Whether slow memory is nearly as fast as fast memory, on a rank that has so many bytes."""
+        return False
+
     def _room(self, largest: int) -> float:
         return self.budget - sum(self._resident.copy().values()) - min(_WORK * self.budget, _WORK_TENSORS * largest)
 
@@ -242,6 +246,10 @@ class FileOffloader(Offloader):
 
     def is_slow(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._in_files
+
+    def is_cached_in(self, memory: float) -> bool:
+        """The system keeps the files' pages while it has room. Without a known limit, it may have none."""
+        return 2 * (self.budget + sum(file.touched for file in self._scratch.files())) <= memory < math.inf
 
     def load(self, view: Tensor) -> Tensor:
         if self.is_slow(view) and view.numel():

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from scalegnn_kernels import Csr, spmm
+from scalegnn_kernels.product import panels
 
 
 @repeatable
@@ -35,6 +36,25 @@ def test_values_and_gradients_at_any_width(device, dtype, width):
     for ours, theirs in zip(grad(got, inputs, upstream), grad(expected, inputs, upstream), strict=True):
         # An entry's gradient sums up to 515 products in fp32.
         assert_close(ours, theirs, atol=1e-4, rtol=2 * torch.finfo(ours.dtype).eps)
+
+
+@repeatable
+@given(matrix=matrices(), count=st.integers(1, 3), cut=st.floats(0, 1))
+def test_products_in_panels_match_dense(matrix, count, cut):
+    """The matrix's rows come in two bands, and are every other row of a larger one."""
+    num_rows, num_cols = matrix.shape
+    parts = torch.arange(num_rows).tensor_split([int(cut * num_rows)])
+    bands = [(2 * rows, matrix.take_rows(rows)) for rows in parts]
+    whole = torch.zeros(2 * num_rows, num_cols, dtype=torch.float64)
+    whole[::2] = to_dense(matrix).detach()
+    of_rows, of_columns = (torch.randn(length, count * panels.WIDTH) for length in whole.shape)
+
+    out = of_rows.clone()
+    panels.add_product(out, bands, of_columns)
+    assert_equals_dense(out, of_rows + whole @ of_columns.double())
+    out = of_columns.clone()
+    panels.add_transposed_product(out, bands, of_rows)
+    assert_equals_dense(out, of_columns + whole.t() @ of_rows.double())
 
 
 def test_operand_large_enough_to_be_prefetched():

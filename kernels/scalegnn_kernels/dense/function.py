@@ -1,5 +1,9 @@
 """The dense product: the checks of its arguments, the choice of a form, and its gradients."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +27,10 @@ MIN_ROWS_TO_TRANSPOSE = 128
 # With so few, writing the result is most of the work, and MKL passes over it once more for a bias.
 _FEW_INPUTS = 16
 
+# From `x`, the weight and what computes their product, to that product.
+Source = Callable[[Tensor, Tensor, Callable[[], Tensor]], Tensor]
+_source: ContextVar[Source | None] = ContextVar("source", default=None)
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for `[R, K]`, `[N, K]` and `[N]`, of one dtype, whatever autocast says."""
@@ -30,11 +38,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(f"'x' and 'weight' must be [R, K] and [N, K], but are {list(x.shape)}, {list(weight.shape)}.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"'bias' must be [{len(weight)}], but is {list(bias.shape)}.")
-    if not torch._C._is_any_autocast_enabled() and _suits_torch(x, weight):
+    if _source.get() is None and not torch._C._is_any_autocast_enabled() and _suits_torch(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias)
-    return _multiply(x, weight.t(), bias, None)
+    return _linear_values(x, weight, bias)
+
+
+@contextmanager
+def products_through(source: Source) -> Iterator[None]:
+    """On this thread, `linear` takes its values from `source`, which may know them. Its gradients stay the same."""
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = False) -> Tensor:
@@ -64,7 +82,7 @@ class _Linear(Function):
         ctx.set_materialize_grads(False)
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        return _multiply(x, weight.t(), bias, None)
+        return _linear_values(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -74,6 +92,13 @@ class _Linear(Function):
         grad_x = None if weight is None else linear(grad, weight.t())
         grad_weight = None if x is None else _weight_gradient(grad, x)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _linear_values(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    source = _source.get()
+    if source is None:
+        return _multiply(x, weight.t(), bias, None)
+    return source(x, weight, partial(_multiply, x, weight.t(), bias, None))
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:

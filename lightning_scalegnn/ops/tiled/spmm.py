@@ -4,7 +4,6 @@
 any of the three derivatives are the other two.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import even_counts, sum_dtype
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.tiled.rows import TiledRows, passing_by
-from lightning_scalegnn.ops.tiled.tiling import Tile, Tiling
+from lightning_scalegnn.ops.tiled.stacks import PieceProducts, loaded_tiles
+from lightning_scalegnn.ops.tiled.tiling import Tiling
 from lightning_scalegnn.paging import Paged
 from scalegnn_kernels import Csr
 
@@ -57,22 +57,20 @@ def _tiled(tiling: Tiling, rows: Tensor) -> TiledRows:
     return TiledRows(tiling, rows, even_counts(rows.size(1), tiling.grid.z.size), tiling.grid.run.wire_dtype)
 
 
-def _tiles(tiling: Tiling, tiles: list[Tile], values: dict[Tile, Tensor]) -> Iterator[tuple[Tile, Tensor, Csr]]:
-    offloader = tiling.offloader
-    for tile, rows, matrix in offloader.visits("Edges", tiles, lambda tile: (tile, *tile.load(values.get(tile)))):
-        yield tile, rows, matrix
-        offloader.release(tile.rows, tile.indptr, tile.indices, tile.entries, values.get(tile))
+def _piece_products(tiling: Tiling, matrix: Csr, dense: Tensor, transposed: bool) -> PieceProducts:
+    z = tiling.grid.z
+    width = even_counts(dense.size(1), z.size)[z.rank]
+    return PieceProducts(tiling, matrix, width, sum_dtype(dense.dtype), transposed)
 
 
 def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
     out = _tiled(tiling, tiling.offloader.empty((tiling.num_targets, h.size(1)), h.dtype))
-    values, sources = tiling.values(matrix, transposed=False), passing_by(tiling, "Product", [_tiled(tiling, h)])
+    products = _piece_products(tiling, matrix, h, transposed=False)
+    sources = passing_by(tiling, "Product", [_tiled(tiling, h)])
     for chunk in tiling.chunks:
         sums = out.sums_for(chunk)
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
-            columns = columns.to(sums.dtype)
-            for _, rows, tile in _tiles(tiling, piece.tiles, values):
-                kernels.add_product(sums, rows, tile, columns)
+            products.add(sums, piece, columns.to(sums.dtype))
         out.write(chunk, sums)
         del sums
     next(sources, None)
@@ -81,14 +79,14 @@ def _product(tiling: Tiling, matrix: Csr, h: Tensor) -> Tensor:
 
 def _transposed_product(tiling: Tiling, matrix: Csr, g: Tensor) -> Tensor:
     """On the same tiles, so that the edges are never sorted by source as a whole."""
-    offloader, values, grads = tiling.offloader, tiling.values(matrix, transposed=True), _tiled(tiling, g)
+    offloader, grads = tiling.offloader, _tiled(tiling, g)
+    products = _piece_products(tiling, matrix, g, transposed=True)
     out = _tiled(tiling, Paged(offloader.empty((tiling.num_sources, g.size(1)), g.dtype), offloader).zero_())
     for chunk in offloader.visits("Product", tiling.chunks, lambda chunk: chunk, ahead=False):
         columns = grads.of_targets(chunk).to(sum_dtype(g.dtype))
         for piece in chunk.pieces:
             sums = out.sums_for(piece)
-            for _, rows, tile in _tiles(tiling, [tile.transposed for tile in piece.tiles], values):
-                kernels.add_product(sums, rows, tile, columns)
+            products.add(sums, piece, columns)
             out.add(piece, sums)
             del sums
         del columns
@@ -103,7 +101,7 @@ def _entry_dots(tiling: Tiling, matrix: Csr, g: Tensor, h: Tensor) -> Tensor:
     for chunk in tiling.chunks:
         targets = grads.of_targets(chunk)
         for piece, (columns,) in zip(chunk.pieces, sources, strict=False):
-            for tile, rows, part in _tiles(tiling, piece.tiles, {}):
+            for tile, rows, part in loaded_tiles(tiling, piece.tiles, {}):
                 out[tile.entries] = kernels.entry_dots(part.pattern, targets[rows], columns).to(out)
         tiling.offloader.release(grads.values)
     next(sources, None)

@@ -3,7 +3,7 @@
 A target's entries may lie in many tiles, so a hub needs no more memory than any other node.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -84,6 +84,8 @@ class Tiling:
         self.grid, self.offloader = block.grid, block.grid.offloader
         self.row_bytes, self.entry_bytes = row_bytes, entry_bytes
         self.num_targets, self.num_sources = (side.fibre[self.grid.z.rank] for side in (block.targets, block.sources))
+        sorting_bytes = _SORTING_BYTES + entry_bytes
+        self.most_entries = max(_LEAST_ENTRIES, int(2 * PIECE * self.offloader.budget / sorting_bytes))  # of a tile
         self._held = torch.empty(0, dtype=torch.long, device="cpu")
         self._values: WeakKeyDictionary[Csr, dict[Tile, Tensor]] = WeakKeyDictionary()
         targets, self._sources = self._limit(TARGETS, block.targets), self._limit(PIECE, block.sources)
@@ -104,10 +106,10 @@ class Tiling:
         known.append(Tiling(block, row_bytes, entry_bytes))
         return known[-1]
 
-    def values(self, matrix: Csr, transposed: bool) -> dict[Tile, Tensor]:
-        """The matrix's values, tile by tile."""
+    def values(self, matrix: Csr, tiles: Iterable[Tile]) -> dict[Tile, Tensor]:
+        """The matrix's values in these tiles, or transposed tiles, and in any that were asked for before."""
         known = self._values.setdefault(matrix, {})
-        for tile in (tile.transposed if transposed else tile for piece in self.pieces for tile in piece.tiles):
+        for tile in tiles:
             if matrix.values is not None and tile not in known:
                 known[tile] = self.offloader.stow(self.offloader.gather(matrix.values.detach(), tile.entries).cpu())
                 self.offloader.release(tile.entries)
@@ -160,12 +162,11 @@ class Tiling:
         """The entries of these rows, a bounded number at a time, each with its row's position in `rows`."""
         starts = matrix.indptr[rows]
         indptr = torch.cat([starts.new_zeros(1), (matrix.indptr[rows + 1] - starts).cumsum(0)])
-        limit = max(_LEAST_ENTRIES, int(2 * PIECE * self.offloader.budget / (_SORTING_BYTES + self.entry_bytes)))
         start, total = 0, int(indptr[-1])
         while start < total:
             first = int(torch.searchsorted(indptr, start, right=True)) - 1
             last = min(first + self._sources * self.grid.z.size, len(rows))
-            end = min(start + limit, int(indptr[last]))
+            end = min(start + self.most_entries, int(indptr[last]))
             local = row_indices(indptr[first : last + 1].clamp(start, end) - start, end - start)
             entries = (starts - indptr[:-1])[first:last].index_select(0, local)
             entries += torch.arange(start, end, device="cpu")

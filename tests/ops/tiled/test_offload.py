@@ -9,6 +9,7 @@ import resource
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -24,11 +25,14 @@ from torch_geometric.loader import DataLoader
 import scalegnn_kernels as kernels
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.layers.edges import Edges
+from lightning_scalegnn.ops.chunked import products as chunk_products
 from lightning_scalegnn.ops.chunked.rows import map_rows
 from lightning_scalegnn.ops.tiled.spmm import multiply
 from lightning_scalegnn.paging import Paged, loaded, paged
 from lightning_scalegnn.paging import offloader as offloaders
 from lightning_scalegnn.session.batches import made_whole
+from scalegnn_kernels.dense import function as dense
+from scalegnn_kernels.product import panels
 from support import graphs, ranks
 from support.shards import make_grid, on_ranks, sharded_batch
 from support.trainers import trainer_on
@@ -212,6 +216,20 @@ def test_tiles_cover_any_graph(num_nodes, num_edges, width, rows_in_budget, seed
     product_on_tiles(make_grid((1, 1, 1), 4 * width * rows_in_budget), (ends * num_nodes).long(), num_nodes, width)
 
 
+@pytest.mark.parametrize("axes", [(1, 1, 1), (1, 2, 1)])
+def test_tiles_that_are_multiplied_in_panels_give_the_same(axes):
+    def in_panels(grid):
+        ends = torch.randint(300, (2, 9000), generator=torch.Generator().manual_seed(0))
+        with (
+            mock.patch.object(panels, "_CACHE_BYTES", 300 * 4 * panels.WIDTH // 8),
+            mock.patch.object(panels, "_by_panel", wraps=panels._by_panel) as by_panel,
+        ):
+            product_on_tiles(grid, ends, 300, 8 * panels.WIDTH)
+        return {call.kwargs["writes_back"] for call in by_panel.call_args_list}
+
+    assert on_ranks(axes, in_panels, budget=200_000) == [{False, True}] * math.prod(axes)
+
+
 def test_a_hub_is_split():
     spokes = torch.arange(1, 1000)
     tiling = product_on_tiles(make_grid((1, 1, 1), 16_000), torch.stack([spokes, spokes * 0]), 1000, 16)
@@ -267,6 +285,46 @@ def test_a_narrow_result_without_gradient_is_kept_and_others_are_made_again(monk
         return sum(calls)
 
     assert (products(is_frozen=True), products(is_frozen=False)) == (40, 80)
+
+
+def two_products(rows, first, second):
+    return kernels.linear(kernels.linear(rows, first).sin(), second)
+
+
+@pytest.mark.parametrize(("may_keep", "again"), [(True, 0), (False, 1)])
+def test_backward_computes_only_the_products_that_it_needs_and_cannot_read(may_keep, again, monkeypatch):
+    offloader = offloaders.FileOffloader(40_000, tempfile.gettempdir())
+    width = chunk_products._LEAST_INPUTS
+    inputs = [torch.randn(shape).div(8).requires_grad_() for shape in ((90, width), (width, width), (3, width))]
+    x, *weights = inputs
+    out = map_rows(offloader, two_products, [paged(x, offloader)], weights, 8 * width, may_keep_products=may_keep)
+    loss = loaded(out).square().sum()
+    multiply_dense, repeated = dense._multiply, []
+
+    def counted(a, b, *others):
+        if any(b.data_ptr() == weight.data_ptr() and not b.is_contiguous() for weight in weights):
+            repeated.append(len(a))
+        return multiply_dense(a, b, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dense, "_multiply", counted)
+        gradients = torch.autograd.grad(loss, inputs)
+    assert sum(repeated) == again * len(x)
+    assert_close(gradients, torch.autograd.grad(two_products(*inputs).square().sum(), inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("may_keep", [True, False])
+def test_kept_products_can_be_differentiated_twice(may_keep, monkeypatch):
+    monkeypatch.setattr(chunk_products, "_LEAST_INPUTS", 1)
+    offloader = offloaders.FileOffloader(1024, tempfile.gettempdir())
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((19, 3), (4, 3), (2, 4))]
+
+    def function(x, *weights):
+        return loaded(map_rows(offloader, two_products, [paged(x, offloader)], weights, may_keep_products=may_keep))
+
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    assert offloader.moved["bytes"] > 0
 
 
 def test_row_wise_maps_can_be_differentiated_twice():
