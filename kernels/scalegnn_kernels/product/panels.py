@@ -63,11 +63,14 @@ def _by_panel(
 
     def visit_panels(part: int, parts: int) -> None:
         for panel in range(panels * part // parts, panels * (part + 1) // parts):
-            _copy_panel(of_columns, panel * WIDTH, buffers[part], 0, _REGISTERS)
+            if writes_back:
+                buffers[part].fill(0)
+            else:
+                _copy_panel(of_columns, panel * WIDTH, buffers[part], _REGISTERS)
             for band in arrays:
                 visit(*band, of_rows, panel * WIDTH, buffers[part], _REGISTERS)
             if writes_back:
-                _copy_panel(buffers[part], 0, of_columns, panel * WIDTH, _REGISTERS)
+                _add_panel(buffers[part], of_columns, panel * WIDTH, _REGISTERS)
 
     launch(visit_panels, parts)
 
@@ -80,13 +83,20 @@ def _arrays_of(rows: Tensor, matrix: Csr, num_cols: int) -> tuple[Any, ...]:
 
 
 @lean_kernel
-def _copy_panel(source: np.ndarray, first: int, target: np.ndarray, place: int, registers: tuple[int, ...]) -> None:
-    like, last = overlapping_zeros(source, registers), len(source) - 1
-    for row in range(len(source)):
-        ahead = min(row + _ROWS_AHEAD, last)
-        prefetch_panel(like, source, ahead * source.shape[1] + first, WIDTH)
-        prefetch_panel(like, target, ahead * target.shape[1] + place, WIDTH)
-        store(load(like, source, row * source.shape[1] + first, WIDTH), target, row * target.shape[1] + place, WIDTH)
+def _copy_panel(dense: np.ndarray, first: int, panel: np.ndarray, registers: tuple[int, ...]) -> None:
+    like, width = overlapping_zeros(dense, registers), dense.shape[1]
+    for row in range(len(dense)):
+        prefetch_panel(like, dense, min(row + _ROWS_AHEAD, len(dense) - 1) * width + first, WIDTH)
+        store(load(like, dense, row * width + first, WIDTH), panel, row * WIDTH, WIDTH)
+
+
+@lean_kernel
+def _add_panel(panel: np.ndarray, out: np.ndarray, first: int, registers: tuple[int, ...]) -> None:
+    like, width = overlapping_zeros(out, registers), out.shape[1]
+    for row in range(len(out)):
+        prefetch_panel(like, out, min(row + _ROWS_AHEAD, len(out) - 1) * width + first, WIDTH)
+        at = row * width + first
+        store(multiply_add(1.0, load(like, panel, row * WIDTH, WIDTH), load(like, out, at, WIDTH)), out, at, WIDTH)
 
 
 @lean_kernel
