@@ -27,7 +27,9 @@ NAMES = {
     "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
     "_autograd._get_creation_meta _swap_tensor_impl _functorch.is_functorch_wrapped_tensor _has_storage "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
-    "_FunctionBase.apply _is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod",
+    "_FunctionBase.apply _is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod "
+    "_is_torch_function_mode_enabled _len_torch_function_stack",
+    "torch.overrides": "_pop_mode_temporarily",
     "torch.amp": "GradScaler._unscale_grads_",
     "torch._ops": "OpOverload",
     "torch.autograd": "_enable_record_function _profiler_enabled",
