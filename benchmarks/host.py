@@ -11,7 +11,7 @@ from benchmarks.measure import Measurement
 from benchmarks.products_like import CLASSES, FEATURES
 
 NODES, WIDTH, STEPS = 160, 8, 1000
-SEEDS, FAN_OUTS = 3, [2, 2, 2]
+SEEDS, FAN_OUTS = 6, [2, 2, 2]
 
 
 def run(options: Options) -> None:
