@@ -1,7 +1,7 @@
 """The gather tier: an operation without a rule runs on whole tensors, so it is exact but not shared."""
 
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_scalegnn.comm import Tier
+from lightning_scalegnn.lazy import saving_for_writes
 from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import gather_rows, share
-from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of
+from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of, writes_in_place
 from lightning_scalegnn.utils.callsite import callsite, frames
 from lightning_scalegnn.utils.memory import memory_of
 
@@ -71,7 +72,9 @@ def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> An
         return copies[id(tensor)][1]
 
     args, kwargs = tree_map_only(ShardedTensor, copy_of, (args, kwargs))
-    with writable(args[0] if args else None):
+    # After a write, the mirror writes to the copy once more.
+    saving = saving_for_writes() if writes_in_place(func, kwargs) else nullcontext()
+    with writable(args[0] if args else None), saving:
         result = func(*args, **kwargs)
     for tensor, copy, link in copies.values():
         if copy.shape != tensor.shape:

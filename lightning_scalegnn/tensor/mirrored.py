@@ -26,9 +26,13 @@ class MirroredTensor(Tensor):
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach  # No version counter would see a write to `.data`.
         views = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
+        is_write = writes_in_place(func, kwargs or {})
+        if is_write:
+            for view in views.values():
+                update(view.mirrors)  # A tensor that was given other `.data` still counts its writes on the shard.
         with ExitStack() as stack:
             lists = dict(stack.enter_context(_as_plain(view)) for view in views.values())
-            if writes_in_place(func, kwargs or {}):  # The mirror then writes to the view once more.
+            if is_write:  # The mirror then writes to the view once more.
                 stack.enter_context(saving_for_writes())
             result = func(*args, **kwargs or {})
         for memory, mirrors in lists.items():

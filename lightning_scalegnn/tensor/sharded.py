@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -46,6 +46,13 @@ class NoRule(Exception):
     """Raised by a rule, before it changes anything, to pass these arguments on to the gather tier."""
 
 
+class _Memory(NamedTuple):
+    """That of a sharded tensor and its views."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    mirrors: list[mirror.Mirror]
+
+
 class ShardedTensor(Tensor):
     """Wraps this rank's rows. It holds no memory of its own, and autograd sees only the local tensor.
 
@@ -64,6 +71,7 @@ class ShardedTensor(Tensor):
     is_gradient = False  # autograd writes to it unseen
     is_permuted = False  # whether its dims lie in memory in another order, as after `.t()`
     _local: Tensor
+    _first_memory: _Memory | None = None  # once it has been given other `.data`
     _cached_version = 0  # of the local tensor, when `cache` was taken
 
     @staticmethod
@@ -201,6 +209,7 @@ class ShardedTensor(Tensor):
     def rebind(self, source: "ShardedTensor") -> None:
         """Take the memory of a tensor with the same layout, and leave the old to its views: `.data =`."""
         local, new = self.to_local(), source.to_local().detach()
+        self._require_separate_counts(source)
         old = local.detach()
         for link in self.mirrors:
             link.replace(local, old)
@@ -214,6 +223,17 @@ class ShardedTensor(Tensor):
         self.cache = TensorCache()
         self.node = None
         mirror.add(self.mirrors, mirror.Alias(local, new, self.rows.group))
+
+    def _require_separate_counts(self, source: "ShardedTensor") -> None:
+        """The local tensor keeps the version counter of its first memory, whose mirrors must not reach the new one."""
+        if self._first_memory is None:
+            self._first_memory = _Memory(weakref.ref(self._local.untyped_storage()), self.mirrors)
+        first = self._first_memory
+        if source.mirrors is first.mirrors and first.storage() is not source._local.untyped_storage():
+            raise RuntimeError(
+                f"At {callsite()}, a sharded tensor's `.data` is assigned other rows of its own memory, so a later "
+                "write could be lost. Assign a `.clone()` of them."
+            )
 
     def become(self, view: "ShardedTensor") -> None:
         """Take on the shape of a view of this tensor, for operations such as `unsqueeze_`."""

@@ -72,3 +72,24 @@ def test_a_hook_sees_the_whole_gradient_through_a_reentrant_checkpoint():
     lines = ["v0 = lin(a)", "v1 = checkpoint(lin, v0, use_reentrant=True)"]
     lines.append("lin.weight.register_post_accumulate_grad_hook(halve)")
     assert verdicts(Setting((2, 1, 1)), [Program((9, 9, 4), lines)]) == [("listed", None)]
+
+
+@pytest.mark.parametrize(
+    "setting", [Setting(), Setting((2, 1, 1)), Setting(budget=12_000)], ids=["one", "two", "a budget"]
+)
+def test_a_write_after_new_data_reaches_the_right_memory_or_is_refused(setting):
+    restored = "old = v0.data; v0.data = old + 1; v0.data = old"
+    programs = [
+        ["v0 = a.chunk(2, -1)[0]", restored, "v0 += 1"],
+        ["v0 = lin(a).t()", restored, "v0[:2] += 1"],
+        ["v0 = a * 1", "v1 = first(v0)", "v0.data = v0.detach() * 2", "v0.add_(1)", "v1.mul_(3)"],
+        ["v0 = a[:3]", "v0.data = a[3:6]", "v0 += 1"],
+    ]
+    found = verdicts(setting, [Program((9, 9, 4), lines) for lines in programs])
+    assert found == [("same", None)] * 3 + [("refused", None)]
+
+
+@pytest.mark.parametrize("setting", [Setting(), Setting((2, 1, 1))], ids=["one", "two"])
+def test_a_gathered_write_may_save_its_result_for_backward(setting):
+    lines = ["v0 = lin(a).t()", "v1 = utils.scatter(v0, e[1], 0, n, 'max')"]
+    assert verdicts(setting, [Program((6, 6, 6), lines)]) == [("same", None)]

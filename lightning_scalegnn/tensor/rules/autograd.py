@@ -186,11 +186,11 @@ def _set_data(func: Any, input: ShardedTensor, value: Tensor) -> None:
     if value is input:
         return
     before_write(input.to_local())
-    value, twin = value.detach(), input.twin()
-    twin = twin.contiguous() if value.is_contiguous() else twin
+    value = value.detach()
     is_alike = isinstance(value, ShardedTensor) and (value.rows, value.row_dim) == (input.rows, input.row_dim)
-    if not (is_alike and value.stride() == twin.stride()):
-        value = _mirrored_like(value, input, twin)
+    if not is_alike:
+        twin = input.twin()
+        value = _mirrored_like(value, input, twin.contiguous() if value.is_contiguous() else twin)
     input.rebind(sharded(value))
 
 

@@ -44,6 +44,7 @@ REFUSALS = [
     "changes the shape of a sharded tensor in place",
     "cannot change the shape or dtype of a sharded tensor",
     "cannot give one replica's gradient of the table",
+    "is assigned other rows of its own memory",
     "is assigned to an ordinary tensor's `.data`",
     "more than one element of the written-to tensor refers to a single memory location",
     "one replica's tensor is written to a table",
@@ -205,6 +206,15 @@ def _calls_hooks_once(setting, program, got):
     return "error" not in once and _difference(once, got) is None
 
 
+def _uses_what_forward_saw(setting, program, got):
+    """A listed difference: a write to memory that was shared by `.data =` does not change a gradient."""
+    if ".data = " not in str(program):
+        return False
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        unchanged, _ = _reference(setting, program)
+    return "error" not in unchanged and _difference(unchanged, got) is None
+
+
 def _verdict(setting, program, expected, of_ranks):
     """A word, and for a fault what it is."""
     for got in of_ranks:
@@ -217,7 +227,7 @@ def _verdict(setting, program, expected, of_ranks):
                 return "refused", None
             if _misleads_torch(setting, program, expected):
                 return "invalid", None
-            if _calls_hooks_once(setting, program, got):
+            if _calls_hooks_once(setting, program, got) or _uses_what_forward_saw(setting, program, got):
                 return "listed", None
             # At a tie or a threshold, rounding alone decides.
             noisy, _ = _reference(setting, program, noise=1e-5)
@@ -261,6 +271,7 @@ def fuzz(setting, seed, count):
             (again if number % 2 else counts)[verdict[0]] += 1
             if verdict[1] is not None:
                 faults.append(_shortened(setting, program, verdict))
+                print(faults[-1], flush=True)
             if len(faults) == _MOST_FAULTS:
                 return counts, again, faults
     return counts, again, faults

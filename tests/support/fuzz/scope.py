@@ -131,8 +131,9 @@ class Net(nn.Module):
         self.noisy = gnn.GATConv(f, f, dropout=0.3)
         self.wide, self.top = nn.Linear(3 * f, f), gnn.SimpleConv("max")
         self.own = nn.ModuleList(map(Passing, ["sum", "mean", "max", "min", "var", "softmax", ["sum", "max"]]))
-        # Otherwise its mean is 0 up to rounding, and torch halves the gradient of a maximum that is exactly 0.
+        # Otherwise their means are 0 up to rounding, and torch halves the gradient of a maximum that is exactly 0.
         nn.init.normal_(self.bn.bias)
+        nn.init.normal_(self.ln.bias)
 
 
 @cache
