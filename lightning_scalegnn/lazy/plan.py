@@ -1,6 +1,6 @@
 """What the passes leave of a graph: a list of steps. It is cached by the graph's structure, not by its row counts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -66,10 +66,12 @@ def _scheduled(graph: Graph, want: Want, num_values: int, recomputes: bool) -> P
     for slot, user in last_users.items():
         frees[user].append(slot)
     chained = {term for term in terms if recomputes and term.op.needs is Needs.SAME}
+    uses = Counter(source for term in terms for source in term.rows)  # Each program that repeats a gather adds one.
     steps = []
     for term in terms:
         inputs = tuple(slots[source] for source in term.rows + term.operands)
-        may_stay_chained = term.op.is_cheap and term.is_private and last_users.get(slots[term]) in chained
+        has_one_user = term.is_private and uses[term] == 1
+        may_stay_chained = term.op.is_cheap and has_one_user and last_users.get(slots[term]) in chained
         steps.append(Step(term, inputs, slots[term], tuple(frees[term]), term in chained, may_stay_chained))
     kept = tuple(term.slot for term in terms if term.slot is not None)
     records_grad = any(term.records_grad for term in terms)
