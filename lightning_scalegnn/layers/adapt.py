@@ -59,6 +59,11 @@ class _Override:
         if torch.is_inference_mode_enabled():
             with outside_inference_mode():
                 return self(*args, **kwargs)
+        own = self.layer.__dict__
+        has_lost_propagate = "propagate" in own and type(own["propagate"]) is not _Override
+        if has_lost_propagate and own.get("forward") is self and isinstance(self.layer, MessagePassing):
+            # Setting a layer's `explain` or `decomposed_layers` gives it a new `propagate`.
+            _override(self.layer, "propagate", message_passing.replacements()["propagate"])
         return self.replacement(self.layer, self.__wrapped__, *operands(args), **(kwargs and operands(kwargs)))
 
     def __deepcopy__(self, memo: dict) -> "_Override":
@@ -69,6 +74,12 @@ class _Override:
     def __reduce__(self) -> tuple[object, ...]:
         """A pickled layer gets its own method back, so it loads without this package."""
         return getattr, (self.layer, self.name)
+
+
+def _override(layer: nn.Module, name: str, replacement: Method) -> None:
+    previous = vars(layer).get(name)
+    if not isinstance(previous, _Override):
+        vars(layer)[name] = _Override(layer, name, replacement, previous)
 
 
 def layers_of(module: nn.Module) -> dict[str, MessagePassing]:
@@ -90,8 +101,7 @@ def _methods(module: nn.Module) -> Iterator[tuple[nn.Module, str, Method]]:
 @contextmanager
 def adapted(module: nn.Module) -> Iterator[None]:
     for layer, name, replacement in _methods(module):
-        if not isinstance(vars(layer).get(name), _Override):
-            vars(layer)[name] = _Override(layer, name, replacement, vars(layer).get(name))
+        _override(layer, name, replacement)
     for last in list(layers_of(module).values())[-1:]:
         vars(last)["forward"].is_last = True  # A guess from the order of definition; it affects only the speed.
     try:

@@ -5,6 +5,7 @@ from itertools import repeat
 
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 
@@ -46,6 +47,10 @@ _STAGES = ("propagate", "message", "aggregate", "edge_update")
 _METHODS = (*_STAGES, "forward", "update", "edge_updater")
 _SETTINGS = ("_decomposed_layers", "_explain", "flow", "normalize", "project")
 _HOOKS = [f"_{stage}_forward{pre}_hooks" for stage in _STAGES for pre in ("", "_pre")]
+_MODULE_HOOKS = [f"_{way}{pre}_hooks" for way in ("forward", "backward") for pre in ("", "_pre")]
+_GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in _MODULE_HOOKS]
+# These put hooks on every module only to time or count it. They should see the layer as it runs without them.
+_OBSERVERS = ("lightning.", "pytorch_lightning.", "lightning_scalegnn.", "torch.utils.module_tracker")
 
 
 def method(layer: MessagePassing, name: str) -> Callable[..., object]:
@@ -62,6 +67,7 @@ def state_of(layer: MessagePassing) -> tuple[object, ...]:
         type(layer),
         type(layer._modules.get("aggr_module")),
         isinstance(layer, gnn.HGTConv) and is_stock_hgt(layer),  # It looks into other modules.
+        _is_aggregation_watched(layer),
         *map(own.get, _METHODS + _SETTINGS),
         *map(getattr, repeat(type(layer)), _METHODS, repeat(None)),
         *map(bool, map(own.get, _HOOKS)),
@@ -141,7 +147,22 @@ def attention_class(layer: MessagePassing) -> type | None:
 def _is_unwatched(layer: MessagePassing) -> bool:
     """Whether none of the user's code sees the messages."""
     is_stock = all(has_stock(layer, name) for name in ("propagate", "aggregate", "update"))
-    return is_stock and not _has_hooks(layer)
+    return is_stock and not _has_hooks(layer) and not _is_aggregation_watched(layer)
+
+
+def _is_aggregation_watched(layer: MessagePassing) -> bool:
+    """Whether the user's code runs with its `aggr_module`, which a fused op never calls."""
+    aggregation = layer._modules.get("aggr_module")
+    if aggregation is None:
+        return False
+    own = vars(aggregation)
+    registries = [*map(own.__getitem__, _MODULE_HOOKS), *_GLOBAL_HOOKS]
+    return "forward" in own or (any(registries) and _has_users_hook(registries))
+
+
+def _has_users_hook(registries: list[dict[int, Callable[..., object]]]) -> bool:
+    hooks = (getattr(hook, "func", hook) for registry in registries for hook in registry.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith(_OBSERVERS) for hook in hooks)
 
 
 def _has_hooks(layer: MessagePassing) -> bool:
@@ -156,7 +177,7 @@ def is_plain_linear(linear: gnn.Linear, x: object) -> bool:
 
 
 def _has_module_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, f"_{way}{pre}_hooks") for way in ("forward", "backward") for pre in ("", "_pre"))
+    return any(map(vars(module).__getitem__, _MODULE_HOOKS)) or (any(_GLOBAL_HOOKS) and _has_users_hook(_GLOBAL_HOOKS))
 
 
 def sends_rows(layer: MessagePassing) -> bool:

@@ -23,7 +23,7 @@ _OF_LIGHTNING = {
 }
 NAMES = {
     "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "
-    "Tensor._post_accumulate_grad_hooks Tensor._version UntypedStorage._cdata",
+    "Tensor._post_accumulate_grad_hooks Tensor._use_count Tensor._version UntypedStorage._cdata",
     "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
     "_autograd._get_creation_meta _swap_tensor_impl _functorch.is_functorch_wrapped_tensor _has_storage "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
@@ -35,6 +35,8 @@ NAMES = {
     "torch.autograd": "_enable_record_function _profiler_enabled",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",
+    "torch.nn.modules.module": "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
+    "_global_forward_pre_hooks",
     "torch.nn.modules._functions": "BackwardHookFunction",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.utils._python_dispatch": "TorchDispatchMode return_and_correct_aliasing",
