@@ -76,10 +76,13 @@ def on_whole_tensors(func: TorchFunction, *args: object, **kwargs: object) -> An
     saving = saving_for_writes() if writes_in_place(func, kwargs) else nullcontext()
     with writable(args[0] if args else None), saving:
         result = func(*args, **kwargs)
+    name = operation_name(func)
+    if name.startswith("_fused_") and name.endswith("_"):  # torch's fused optimizers write without counting it.
+        torch.autograd.graph.increment_version([copy for _, copy, _ in copies.values()])
     for tensor, copy, link in copies.values():
         if copy.shape != tensor.shape:
             raise RuntimeError(
-                f"`{operation_name(func)}` changes the shape of a sharded tensor in place, which is not supported. "
+                f"`{name}` changes the shape of a sharded tensor in place, which is not supported. "
                 "Use its out-of-place form."
             )
         if link.update():

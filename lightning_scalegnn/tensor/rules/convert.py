@@ -47,7 +47,7 @@ def export_memory(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) ->
 
 @rule("__deepcopy__")
 def deep_copy(func: Any, input: ShardedTensor, memo: dict) -> Tensor:
-    return input.like(func(input.to_local(), memo))
+    return input.like(input.to_local().__deepcopy__(memo))  # An offloaded tensor has its own.
 
 
 def _stand_in(value: Any) -> Any:
