@@ -84,6 +84,7 @@ class Node:
         count: The number of local rows.
         owner: Gives the sharded tensor that the user may hold. While that lives, the node is not fused away.
         users: The nodes that were recorded on this one.
+        slices: Each gives a link to a slice of it, while that lives.
         is_aliased: Whether it is a view, or has one.
         is_chunked: Whether it follows from a gather that was waiting when this node was recorded.
         scattered_by: Likewise the index of a scatter.
@@ -99,7 +100,9 @@ class Node:
     rows: tuple["Node", ...] = ()
     value: Tensor | None = None
     selections: tuple[Selected, ...] = ()
+    slices: tuple[Callable[[], Any], ...] = ()
     first_version = 0  # of `value`
+    first_history: object = None  # the `grad_fn` of `value`, if some rows were computed before it
     owner: Callable[[], object] = NOBODY
     depth = 0
     records_grad = False
@@ -169,6 +172,12 @@ class Node:
         is_unseen = self.value is None and not self.selections and not self.is_aliased
         return is_unseen and self.records_grad == torch.is_grad_enabled()
 
+    def selections_with_gradient(self) -> list[Selected]:
+        """Those whose gradients are part of the value's. That ends with a write that autograd records."""
+        if not self.selections or (self.value is not None and self.value.grad_fn is not self.first_history):
+            return []
+        return [selected for selected in self.selections if selected.rows.requires_grad]
+
     def waiting_users(self) -> list["Node"]:
         users = [reference() for reference in self.users]
         return [user for user in users if user is not None and user.rows]
@@ -176,6 +185,8 @@ class Node:
     def keep(self, value: Tensor) -> None:
         self.value = value
         self.first_version = value._version
+        if self.selections:
+            self.first_history = value.grad_fn
         self.replace_op(self.op, None, ())
 
     def keep_first(self, rows: Tensor) -> None:

@@ -37,6 +37,7 @@ from lightning_scalegnn.session.report import Report
 from lightning_scalegnn.session.sharing import share_on_host
 from lightning_scalegnn.session.steps import Lockstep, Position
 from lightning_scalegnn.session.tensors import PlainTensors
+from lightning_scalegnn.tensor import slices
 from lightning_scalegnn.utils.profiling import Phases, add_traffic_to_summary
 from lightning_scalegnn.utils.randomness import RandomStream
 from scalegnn_kernels import release_buffers
@@ -323,6 +324,7 @@ class Session:
         finally:
             self.world.ledger.is_in_step = False
         lazy.finish_step(self.world)
+        slices.finish_step()
 
     @contextmanager
     def backward(self) -> Iterator[None]:

@@ -90,8 +90,6 @@ class Mirror:
             )
         if from_copy:
             before_write(shard)
-            if isinstance(self.shard, Node):
-                self.shard.selections = ()  # They belong to the values that are overwritten.
             with _recording(self.copy, shard):
                 self._write(shard, self.copy)
                 if torch.is_grad_enabled():  # A view's gradient must pass through its source, whose hooks expect it.

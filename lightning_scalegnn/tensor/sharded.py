@@ -165,8 +165,8 @@ class ShardedTensor(Tensor):
 
     @property
     def selections(self) -> Sequence[Selected]:
-        """Its rows that were computed without the others, since it was last written to."""
-        return () if self.node is None else self.node.selections
+        """Its rows that were computed without the others, and that get part of its gradient."""
+        return () if self.node is None else self.node.selections_with_gradient()
 
     @property
     def is_near_edges(self) -> bool:
@@ -388,8 +388,6 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
                 return result
     if args and isinstance(args[0], ShardedTensor) and writes_in_place(func, kwargs):
         before_write(args[0].to_local())
-        if args[0].node is not None and func is not Tensor.requires_grad_:
-            args[0].node.selections = ()  # They belong to the values that are overwritten.
         with saving_for_writes() if args[0].mirrors else nullcontext():  # Its mirror writes to it once more.
             result = _by_rule(func, args, kwargs)
     else:

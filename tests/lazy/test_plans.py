@@ -1,31 +1,40 @@
 """What holds for every plan: it serves any row counts, keeps nothing alive, and changes no collective."""
 
+import copy
 import gc
+import pickle
 import weakref
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
+from lightning.pytorch.profilers.pytorch import RegisterRecordFunction
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch_geometric.utils import scatter, softmax
 
 from lightning_scalegnn import ScaleGNNDataModule, lazy
+from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.comm.context import ShownPlans
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.lazy.capture import capture
+from lightning_scalegnn.lazy.chunked import Chain
 from lightning_scalegnn.lazy.graph import waiting
 from lightning_scalegnn.lazy.plan import plan_for
+from lightning_scalegnn.tensor import slices
 from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.graphs import CLASSES, FEATURES
 from support.neighbourhoods import Seeds
-from support.shards import make_grid, on_ranks, sharded_batch
+from support.shards import compare, make_grid, on_ranks, sharded_batch
 from support.training import QUIET, Residual
 
 
@@ -140,6 +149,108 @@ def test_kept_tensors_do_not_pile_up_and_replaced_ones_are_never_computed():
     assert [features() is None for features in inputs] == [True] * 5 + [False]
 
 
+def test_a_running_sum_does_not_hold_the_inputs_of_earlier_steps():
+    grid, batch = alone()
+    total, expected, inputs = None, 0, []
+    for step in range(6):
+        torch.manual_seed(step)
+        expected += whole(recorded_on_a_copy(batch)[0])
+        torch.manual_seed(step)
+        hidden, features = recorded_on_a_copy(batch)
+        total = hidden if total is None else total + hidden
+        inputs.append(features)
+        del hidden
+        lazy.finish_step(grid.world)
+    assert [features() is None for features in inputs] == [True] * 5 + [False]
+    assert_close(whole(total), expected)
+
+
+def end_steps(grid, count=2):
+    for _ in range(count):
+        lazy.finish_step(grid.world)
+        slices.finish_step()
+
+
+@pytest.mark.parametrize("rows", [slice(5), slice(2, None)], ids=["selected", "of all rows"])
+def test_a_detached_slice_lets_go_of_its_history(rows):
+    data = graphs.directed()
+    grid, batch = alone(data)
+    layer, features = nn.Linear(FEATURES, 3), batch.x * 1
+    memory = StorageWeakRef(features.to_local().untyped_storage())
+    witness = torch.ones(3, requires_grad=True)  # The history holds it.
+    kept = (layer(features) + witness)[rows].detach()
+    witness = weakref.ref(witness)
+    del features
+    end_steps(grid)
+    assert memory.expired() and witness() is None
+    assert_close(whole(kept), layer(data.x)[rows] + 1)
+
+
+BESIDE_A_DETACHED_SLICE = [
+    lambda hidden: hidden,
+    lambda hidden: hidden[1:4],
+    lambda hidden: hidden[:4][2:],
+    lambda hidden: hidden[1:],
+    lambda hidden: hidden[:, 1:],
+    lambda hidden: hidden[2],
+    lambda hidden: hidden[2:5].detach(),
+]
+
+
+def detached_and_other_views(grid):
+    data = graphs.directed()
+    for view_of in BESIDE_A_DETACHED_SLICE:
+        results = []
+        for x in (data.x, sharded_batch(data, grid).x):
+            shift = torch.ones(FEATURES, requires_grad=True)
+            hidden = x + shift
+            detached, other = hidden[:3].detach(), view_of(hidden)
+            del hidden
+            end_steps(grid)
+            detached.mul_(2)
+            other.mul_(3)
+            results.append([torch.tensor(detached.tolist()), torch.tensor(other.tolist())])
+            if other.requires_grad:
+                results[-1] += torch.autograd.grad(other.square().sum(), shift)
+        assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("axes", "budget"), [((1, 1, 1), None), ((2, 1, 1), None), ((1, 1, 1), 12_000)])
+def test_views_beside_a_detached_slice_keep_their_gradients_and_share_its_rows(axes, budget):
+    on_ranks(axes, detached_and_other_views, budget=budget)
+
+
+WRITES = [
+    lambda hidden: hidden.mul_(2),
+    lambda hidden: hidden[:, :2].mul_(2),
+    lambda hidden: hidden[1:3].mul_(2),
+    lambda hidden: hidden.detach().mul_(2),
+    torch.no_grad()(lambda hidden: hidden.mul_(2)),
+    torch.no_grad()(lambda hidden: hidden[1:3].mul_(2)),
+    lambda hidden: hidden.requires_grad_(),
+]
+
+
+def gradients_after_writes(grid):
+    data = graphs.directed()
+    cases = [(write, True) for write in WRITES] + [(WRITES[-1], False)]
+    for number, (write, is_trained) in enumerate(cases):
+        torch.manual_seed(0)
+        layer, results = nn.Linear(FEATURES, 3).requires_grad_(is_trained), []
+        for batch in (data, sharded_batch(data, grid)):
+            hidden = layer(batch.x)
+            selected = hidden[batch.val_mask].sum()
+            write(hidden)
+            (gradient,) = torch.autograd.grad(selected + hidden.sum(), hidden)
+            results.append(gradient.tolist())
+        assert results[0] == results[1], number
+
+
+@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 1, 1)])
+def test_a_gradient_includes_selected_rows_until_a_write_gives_the_tensor_another_history(axes):
+    on_ranks(axes, gradients_after_writes)
+
+
 def attention_by_hand(grid, looked_at):
     """The collectives and the results, if rank 0 alone looks at the tensor with this number."""
     data = graphs.directed()
@@ -183,6 +294,19 @@ def test_what_one_rank_has_computed_changes_no_collective(budget):
     assert min(on_ranks((2, 1, 1), with_each_look, budget=budget)) > 0
 
 
+def spread_to_two_programs(layer, batch):
+    sources, targets = batch.edge_index
+    count = batch.num_nodes
+    messages = scatter(batch.x[sources].tanh(), targets, 0, count).relu()[targets]
+    return scatter(messages.sigmoid(), sources, 0, count) + scatter(layer(messages).tanh(), sources, 0, count)
+
+
+def test_rows_that_two_programs_read_are_stored_under_a_budget():
+    grid, sample = make_grid((1, 1, 1), budget=50_000), graphs.sample_of(graphs.directed(190, 1300))
+    with mock.patch.object(Chain, "is_worth_keeping", return_value=False):  # as when memory is short
+        compare(grid, sample, spread_to_two_programs, partial(nn.Linear, FEATURES, FEATURES))
+
+
 def test_where_deferring_gains_nothing_an_op_runs_at_once():
     _, batch = alone()
     hidden = nn.Linear(FEATURES, 4)(batch.x)
@@ -203,6 +327,72 @@ def test_a_layer_that_changes_during_a_run_is_lowered_anew():
         layer.normalize = False
         assert_close(whole(layer(batch.x, batch.edge_index)), layer(data.x, data.edge_index))
     assert len(messages) == 2
+
+
+def doubled(module, _, out):
+    return 2 * out if isinstance(module, gnn.Linear | gnn.aggr.Aggregation) else None
+
+
+@pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.SAGEConv, gnn.GATConv, partial(gnn.SAGEConv, aggr="max")])
+def test_hooks_on_the_aggregation_and_on_all_modules_run(conv):
+    data, layer = graphs.directed(), conv(FEATURES, 4)
+    _, batch = alone(data)
+    with adapted(layer):
+        unhooked = whole(layer(batch.x, batch.edge_index))
+        for register in (layer.aggr_module.register_forward_hook, nn.modules.module.register_module_forward_hook):
+            with register(doubled):
+                hooked = whole(layer(batch.x, batch.edge_index))
+                assert_close(hooked, layer(data.x, data.edge_index))
+            assert not torch.allclose(hooked, unhooked)
+
+
+def test_a_profilers_hooks_leave_a_layer_fused():
+    layer = gnn.SAGEConv(FEATURES, 4)
+    grid, batch = alone()
+    with adapted(layer), RegisterRecordFunction(layer):
+        layer(batch.x, batch.edge_index)
+    assert grid.run.layer_tiers[layer] is Tier.FUSED
+
+
+@pytest.mark.parametrize(("name", "on", "off"), [("explain", True, False), ("decomposed_layers", 2, 1)])
+def test_a_layer_stays_adapted_when_pyg_replaces_its_propagate(name, on, off):
+    data, layer = graphs.directed(), gnn.SGConv(FEATURES, 4, K=2)
+    grid, batch = alone(data)
+    with adapted(layer):
+        setattr(layer, name, on)
+        setattr(layer, name, off)
+        propagate = layer.propagate
+        assert_close(whole(layer(batch.x, batch.edge_index)), layer(data.x, data.edge_index))
+    assert grid.run.layer_tiers[layer] is Tier.FUSED
+    assert layer.propagate is propagate
+
+
+def perturbed_by_a_fused_optimizer(grid):
+    data, results = graphs.directed(), []
+    for optimizer_class in (torch.optim.SGD, torch.optim.Adam):
+        for x in (data.x, sharded_batch(data, grid).x):
+            change = torch.zeros_like(x).requires_grad_()
+            optimizer = optimizer_class([change], lr=0.1, fused=True)
+            for _ in range(2):
+                optimizer.zero_grad()
+                (x + change).square().sum().backward()
+                optimizer.step()
+            results.append(torch.tensor(change.tolist()))
+        assert_close(results.pop(), results.pop())
+
+
+@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 1, 1)])
+def test_a_fused_optimizers_write_reaches_a_sharded_tensor(axes):
+    on_ranks(axes, perturbed_by_a_fused_optimizer)
+
+
+def test_an_offloaded_tensor_can_be_copied_and_pickled():
+    data = graphs.directed()
+    x = sharded_batch(data, make_grid((1, 1, 1), budget=12_000)).x
+    for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
+        twin.mul_(2)
+        assert_close(torch.tensor(twin.tolist()), 2 * data.x)
+    assert_close(torch.tensor(x.tolist()), data.x)
 
 
 def test_each_new_plan_is_printed_once_if_asked_for(monkeypatch, capsys):

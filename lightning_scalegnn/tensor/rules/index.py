@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.tensor import mirror
+from lightning_scalegnn.tensor import mirror, slices
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.fallback import mirrored_whole
 from lightning_scalegnn.tensor.gathering import gathered, looked_up
@@ -130,7 +130,9 @@ def _sliced(input: ShardedTensor, rows: range) -> ShardedTensor:
         local[here] = copy
 
     shard = input.waiting_node or input.to_local()
-    mirror.add(input.mirrors, mirror.Mirror(shard, copy, lambda local: local[here], write, input.rows.group))
+    link = mirror.Mirror(shard, copy, lambda local: local[here], write, input.rows.group)
+    mirror.add(input.mirrors, link)
+    slices.follow(link)
     return out
 
 
