@@ -34,7 +34,7 @@ def finish_step() -> None:
 
 def _has_views(link: Mirror) -> bool:
     """A view holds its base, and a detached one holds only the memory."""
-    return link.copy._base is not None or link.copy._use_count() > 1
+    return link.copy._base is not None or link.copy._use_count() > 1  # type: ignore[attr-defined]
 
 
 def _drop_history(link: Mirror) -> None:

@@ -35,8 +35,8 @@ class PieceProducts:
         """Add the product of the piece's tiles and `dense` to `sums`."""
         for stack in self._stacks(piece):
             if not stack.in_panels:
-                for _, rows, tile in loaded_tiles(self._tiling, stack.tiles, self._values):
-                    kernels.add_product(sums, rows, tile, dense)
+                for _, rows, matrix in loaded_tiles(self._tiling, stack.tiles, self._values):
+                    kernels.add_product(sums, rows, matrix, dense)
                 continue
             add_product = panels.add_transposed_product if self._transposed else panels.add_product
             add_product(sums, [tile.load(self._values.get(tile)) for tile in stack.tiles], dense)
