@@ -51,3 +51,11 @@ def test_layers_tables_and_batches_reach_offloading_only_through_the_executor():
     paths = [path for folder in folders for path in (PACKAGE / folder).rglob("*.py")]
     found = [path for path in paths for name in imports(path) if name.startswith("lightning_scalegnn.paging")]
     assert paths and found == []
+
+
+def test_each_public_class_has_a_name_of_its_own():
+    paths = [*PACKAGE.rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
+    definitions = [node for path in paths for node in ast.parse(path.read_text()).body]
+    names = [node.name for node in definitions if isinstance(node, ast.ClassDef) and not node.name.startswith("_")]
+    assert len(names) > 100
+    assert sorted({name for name in names if names.count(name) > 1}) == []

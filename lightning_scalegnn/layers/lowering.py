@@ -37,7 +37,7 @@ LOWERINGS = [
 ]
 
 
-class Choice:
+class LoweringChoice:
     """The lowerings that suit one method of a layer. They are chosen again only once the layer has changed."""
 
     def __init__(self, method: Method) -> None:

@@ -17,7 +17,7 @@ from lightning_scalegnn.comm import RunContext, Tier
 from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, relations, rescale, watch
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
-from lightning_scalegnn.layers.lowering import Choice, Lowering
+from lightning_scalegnn.layers.lowering import Lowering, LoweringChoice
 from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
@@ -35,13 +35,13 @@ def _argument_names(method: Method, by_position: int, *by_name: str) -> list[str
 def replacements() -> dict[str, Method]:
     """Those for one layer, by the name of the method."""
     return {
-        "forward": partial(forward, Choice("forward")),
-        "propagate": partial(propagate, Choice("propagate")),
+        "forward": partial(forward, LoweringChoice("forward")),
+        "propagate": partial(propagate, LoweringChoice("propagate")),
         "edge_updater": edge_updater,
     }
 
 
-def forward(choice: Choice, layer: MessagePassing, plain: Method, /, *args: object, **kwargs: object) -> object:
+def forward(choice: LoweringChoice, layer: MessagePassing, plain: Method, /, *args: object, **kwargs: object) -> object:
     if not getattr(layer, "cached", False):
         return _forward(choice, layer, plain, args, kwargs)
     with _uncached(layer):
@@ -49,7 +49,7 @@ def forward(choice: Choice, layer: MessagePassing, plain: Method, /, *args: obje
 
 
 def _forward(
-    choice: Choice, layer: MessagePassing, plain: Method, args: tuple[object, ...], kwargs: dict[str, object]
+    choice: LoweringChoice, layer: MessagePassing, plain: Method, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
     if (like := _layout_among(*args, *kwargs.values())) is None:
         return plain(*args, **kwargs)
@@ -67,7 +67,7 @@ def _forward(
 
 
 def propagate(
-    choice: Choice, layer: MessagePassing, plain: Method, /, edge_index: Any, *args: object, **kwargs: Any
+    choice: LoweringChoice, layer: MessagePassing, plain: Method, /, edge_index: Any, *args: object, **kwargs: Any
 ) -> object:
     if isinstance(edge_index, fused.Operator):
         return edge_index(kwargs["x"], layer.node_dim % kwargs["x"].ndim)

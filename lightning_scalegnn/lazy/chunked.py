@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
     result_dim: int = 0
 
 
-class Call(NamedTuple):
+class RowCall(NamedTuple):
     """`function(*rows, *weights)` works on each row by itself."""
 
     function: Callable[..., Tensor]
@@ -60,7 +60,7 @@ def moved(rows: Tensor, source: int, destination: int) -> Tensor:
 class Chain(NamedTuple):
     """Row-wise steps that run as one under a budget, so that the results between them are never stored."""
 
-    call: Call
+    call: RowCall
     width: int  # the values that it makes of a row, along the way and as its result
 
     @classmethod
@@ -68,12 +68,12 @@ class Chain(NamedTuple):
         """`function` of `inputs`, each of which is a tensor or a chain."""
         chains = [source for source in inputs if isinstance(source, Chain)]
         if not chains:
-            return cls(Call(function, inputs, weights), width)
-        calls = [source.call if isinstance(source, Chain) else Call(_same, [source]) for source in inputs]
+            return cls(RowCall(function, inputs, weights), width)
+        calls = [source.call if isinstance(source, Chain) else RowCall(_same, [source]) for source in inputs]
         parts = [_Part(call.function, len(call.rows), len(call.weights)) for call in calls]
         rows = [tensor for call in calls for tensor in call.rows]
         inner_weights = [weight for call in calls for weight in call.weights]
-        call = Call(partial(_composed, function, parts, len(rows)), rows, inner_weights + weights)
+        call = RowCall(partial(_composed, function, parts, len(rows)), rows, inner_weights + weights)
         return cls(call, width + sum(chain.width for chain in chains))
 
     def run(self, executor: Executor, row_dim: int) -> Tensor:

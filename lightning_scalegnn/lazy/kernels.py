@@ -27,7 +27,7 @@ Place = int | tuple[int, ...]  # the number of an input, or those of the inputs 
 _LAST_TAKEN: "WeakKeyDictionary[Csr, tuple[Tensor, Block]]" = WeakKeyDictionary()
 
 
-class Stages(NamedTuple):
+class PassStages(NamedTuple):
     """The attributes of a call of `kernels.row_pass`."""
 
     names: tuple[str, ...]
@@ -73,7 +73,7 @@ def linear(executor: Executor, _: None, rows: Tensor, weight: Tensor, bias: Tens
     return executor.grid.run.phases.timed("dense", kernels.linear, rows, weight, bias)
 
 
-def row_pass(executor: Executor, stages: Stages, *inputs: Any) -> Tensor:
+def row_pass(executor: Executor, stages: PassStages, *inputs: Any) -> Tensor:
     arguments = dict(zip(stages.rows + stages.operands, inputs, strict=True))
     arguments.update(stages.settings)
     return executor.grid.run.phases.timed("fused pass", kernels.row_pass, **arguments)

@@ -9,7 +9,7 @@ from lightning_scalegnn.lazy.graph import Needs
 from lightning_scalegnn.lazy.passes.demand import Want, restrict
 from lightning_scalegnn.lazy.passes.edges import make_programs
 from lightning_scalegnn.lazy.passes.fuse import fuse_rows, merge_weights
-from lightning_scalegnn.lazy.terms import Graph, Term, graph_of
+from lightning_scalegnn.lazy.terms import Term, TermGraph, graph_of
 
 _CACHED_PLANS = 1024
 
@@ -54,7 +54,7 @@ def plan_for(
     return _scheduled(graph, want, num_values, recomputes)
 
 
-def _scheduled(graph: Graph, want: Want, num_values: int, recomputes: bool) -> Plan:
+def _scheduled(graph: TermGraph, want: Want, num_values: int, recomputes: bool) -> Plan:
     in_order = graph.in_order()
     terms = [term for term in in_order if not term.is_input]
     slots = {term: term.slot for term in in_order if term.is_input and term.slot is not None}

@@ -74,7 +74,7 @@ class Term:
         return self.records_grad and self.op.passes_gradient and self.dtype is not None and self.dtype.is_floating_point
 
 
-class Graph(NamedTuple):
+class TermGraph(NamedTuple):
     root: Term
     others: tuple[Term, ...] = ()  # further results that come cheaply with the root, or until `passes/edges.py` may
 
@@ -87,7 +87,7 @@ def given(slot: int) -> Term:
     return Term(KNOWN, slot=slot)
 
 
-def graph_of(structure: Iterable[tuple[Any, ...]], root: int) -> Graph:
+def graph_of(structure: Iterable[tuple[Any, ...]], root: int) -> TermGraph:
     entries = {fields[0]: Entry(*fields) for fields in structure}
     uses = Counter(source for entry in entries.values() for source in entry.rows)
     user_records_grad = {source: entry.records_grad for entry in entries.values() for source in entry.rows}
@@ -112,7 +112,7 @@ def graph_of(structure: Iterable[tuple[Any, ...]], root: int) -> Graph:
             selected=None if entry.selected is None else given(entry.selected),
         )
     others = [term for slot, term in terms.items() if slot != root and not uses[slot]]
-    return Graph(terms[root], tuple(others))
+    return TermGraph(terms[root], tuple(others))
 
 
 def in_order(roots: Iterable[Term]) -> list[Term]:
@@ -130,7 +130,7 @@ def in_order(roots: Iterable[Term]) -> list[Term]:
     return list(found)
 
 
-def rewritten(graph: Graph, rewrite: Callable[[Term], Term]) -> Graph:
+def rewritten(graph: TermGraph, rewrite: Callable[[Term], Term]) -> TermGraph:
     """The graph with `rewrite` of each term in its place. A term's inputs have been rewritten by then."""
     new: dict[Term, Term] = {}
     for term in graph.in_order():
@@ -140,4 +140,4 @@ def rewritten(graph: Graph, rewrite: Callable[[Term], Term]) -> Graph:
         rows = tuple(new[source] for source in term.rows)
         operands = tuple(new[source] for source in term.operands)
         new[term] = rewrite(replace(term, rows=rows, operands=operands))
-    return Graph(new[graph.root], tuple(new[term] for term in graph.others))
+    return TermGraph(new[graph.root], tuple(new[term] for term in graph.others))

@@ -43,7 +43,7 @@ _OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr")
 _OF_PAIRS = ("edge_batch_size", "neg_sampling", "edge_label_type")
 
 
-class Options(NeighbourOptions, Protocol):
+class SamplerOptions(NeighbourOptions, Protocol):
     """The DataModule's attributes, which the user may change between runs."""
 
     batch_size: BatchSize
@@ -64,7 +64,7 @@ class Options(NeighbourOptions, Protocol):
 @dataclass(frozen=True)
 class Samplers:
     graphs: Mapping[str, AnyGraph]  # by split
-    options: Options
+    options: SamplerOptions
 
     def training(self, replicas: int) -> UniformSampler | NeighbourSampler:
         graph, options = self.graphs["train"], self.options

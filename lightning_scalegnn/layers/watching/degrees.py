@@ -21,7 +21,7 @@ _MAKES_ENDS = ("indices", "col_indices", "row_indices", "convert_indices_from_cs
 _DIFFERENCES = ("diff", "sub", "isub", "subtract")
 
 
-class Edges(IntEnum):
+class EdgePart(IntEnum):
     """What a tensor holds of the batch's edges."""
 
     NOTHING = 0
@@ -35,7 +35,7 @@ class _Mark:
     """What is known of a tensor. One without a mark has the power 0."""
 
     power: float | None = 0.0
-    edges: Edges = Edges.NOTHING
+    edges: EdgePart = EdgePart.NOTHING
     origin: str = ""  # the sum that its power comes from
     is_used: bool = False
     matters: bool = True
@@ -74,7 +74,7 @@ class Degrees:
     def mark_edges(self, tensor: Tensor) -> None:
         """For the batch's edges, or a form of them that was made without torch's functions."""
         mark = self._marks.get(tensor) or _Mark()
-        self._set(tensor, _Mark(mark.power, Edges.ENDS, mark.origin, is_used=True))
+        self._set(tensor, _Mark(mark.power, EdgePart.ENDS, mark.origin, is_used=True))
 
     def mark_used(self, values: Iterable[object]) -> None:
         for mark in self._marks_of(values):
@@ -98,7 +98,7 @@ class Degrees:
         origin = name if sums or not marks else marks[0].origin
         for tensor in tensors_among([out]):
             if tensor.is_floating_point():
-                self._set(tensor, _Mark(power, Edges.NOTHING, origin))
+                self._set(tensor, _Mark(power, EdgePart.NOTHING, origin))
                 return
 
     def follow(self, call: Call) -> None:
@@ -125,12 +125,12 @@ class Degrees:
         if (power and not origin) or (has_grown and MAY_SUM.search(call.name)):
             origin = self._here()
         is_blank = not power and len(marks) == 1 and marks[0].power is None and call.name in ("to", "view", "type_as")
-        mark = _Mark(None if is_blank else power, Edges.NOTHING, origin)
+        mark = _Mark(None if is_blank else power, EdgePart.NOTHING, origin)
         for tensor in call.results:
             edges = self._edges_in(tensor, power, call, operands)
             self._set(tensor, replace(mark, power=power, edges=edges) if edges else mark)
         if self.has_edges(call.values) and call.name.startswith("unique") and call.options.get("return_counts"):
-            self._set(call.results[-1], _Mark(1.0, Edges.NOTHING, self._here(), is_used=True))
+            self._set(call.results[-1], _Mark(1.0, EdgePart.NOTHING, self._here(), is_used=True))
 
     def _give_up(self, call: Call, origin: str) -> None:
         if self._findings.matter(call.tensors):
@@ -153,7 +153,7 @@ class Degrees:
         ]
 
     def _is_index(self, value: object) -> bool:
-        return self._edges_of(value) >= Edges.ENDS and isinstance(value, Tensor) and _is_dense_integers(value)
+        return self._edges_of(value) >= EdgePart.ENDS and isinstance(value, Tensor) and _is_dense_integers(value)
 
     def _power(self, call: Call, operands: Sequence[Operand]) -> float:
         name = call.name
@@ -161,28 +161,30 @@ class Degrees:
             if any(each.is_edges for each in operands) and MAY_SUM.search(code):  # In doubt, it sums.
                 return sum(each.power or 0.0 for each in operands) + 1
             name = "unknown"
-        if name in _DIFFERENCES and all(self._edges_of(each) is Edges.POINTERS for each in call.tensors):
+        if name in _DIFFERENCES and all(self._edges_of(each) is EdgePart.POINTERS for each in call.tensors):
             return float(all(each.ndim for each in call.tensors))
         if self._is_rescaled and name in ("matmul", "mm", "spmm", "sparse_mm"):  # `rescale` covers this product too.
             operands = [each._replace(is_edges=False) for each in operands]
         return round(powers.power_of(name, operands, call.options), 6)
 
-    def _edges_in(self, result: Tensor, power: float, call: Call, operands: Sequence[Operand]) -> Edges:
+    def _edges_in(self, result: Tensor, power: float, call: Call, operands: Sequence[Operand]) -> EdgePart:
         if powers.tells_edges(call.name, operands, result):
-            return Edges.ENDS
+            return EdgePart.ENDS
         if call.name == "repeat_interleave" and _is_dense_integers(result) and any(each.power for each in operands):
-            return Edges.ENDS
+            return EdgePart.ENDS
         if not self.has_edges(call.values):
-            return Edges.NOTHING
+            return EdgePart.NOTHING
         if result.layout != torch.strided:
-            return Edges.ENDS if result.ndim > 1 else Edges.NOTHING
+            return EdgePart.ENDS if result.ndim > 1 else EdgePart.NOTHING
         if power or not _is_dense_integers(result):
-            return Edges.NOTHING
+            return EdgePart.NOTHING
         if call.name in _MAKES_POINTERS:
-            return Edges.POINTERS
+            return EdgePart.POINTERS
         if call.name in _MAKES_ENDS:
-            return min(max(map(self._edges_of, call.values)), Edges.ENDS)
-        return max([Edges.LOOKED_UP, *(self._edges_of(each.value) for each in powers.as_numbers(call.name, operands))])
+            return min(max(map(self._edges_of, call.values)), EdgePart.ENDS)
+        return max(
+            [EdgePart.LOOKED_UP, *(self._edges_of(each.value) for each in powers.as_numbers(call.name, operands))]
+        )
 
     def _operand(self, value: object) -> Operand:
         if not isinstance(value, Tensor):
@@ -191,8 +193,8 @@ class Degrees:
             return Operand(value, 0.0 if value.ndim else None)
         return Operand(value, mark.power, bool(mark.edges))
 
-    def _edges_of(self, value: object) -> Edges:
-        return max((mark.edges for mark in self._marks_of([value])), default=Edges.NOTHING)
+    def _edges_of(self, value: object) -> EdgePart:
+        return max((mark.edges for mark in self._marks_of([value])), default=EdgePart.NOTHING)
 
     def _marks_of(self, values: Iterable[object]) -> list[_Mark]:
         return [mark for value in values if isinstance(value, Tensor) and (mark := self._marks.get(value))]
@@ -208,8 +210,8 @@ class Degrees:
             mark.matters = self._findings.matter([tensor])
             self._dependent.append(mark)
         if isinstance(tensor, ShardedAdjacency):  # The layers read these two directly.
-            self._marks[tensor.edge_index] = _Mark(0.0, Edges.ENDS)
-            self._marks[tensor.entries] = _Mark(mark.power, Edges.NOTHING, mark.origin)
+            self._marks[tensor.edge_index] = _Mark(0.0, EdgePart.ENDS)
+            self._marks[tensor.entries] = _Mark(mark.power, EdgePart.NOTHING, mark.origin)
 
 
 def _is_dense_integers(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.capture import INDICES
 from lightning_scalegnn.lazy.graph import Needs
-from lightning_scalegnn.lazy.terms import Graph, Term, given
+from lightning_scalegnn.lazy.terms import Term, TermGraph, given
 
 
 class Want(Enum):
@@ -23,16 +23,16 @@ class Want(Enum):
     __hash__ = object.__hash__  # It is in each plan's key, and `Enum` hashes in Python.
 
 
-def restrict(graph: Graph, want: Want) -> Graph:
+def restrict(graph: TermGraph, want: Want) -> TermGraph:
     if want is Want.ALL:
         return graph
     partial = _partial_terms(graph, want)
     if want is Want.FIRST:
-        return Graph(_Restricted(partial).first(graph.root), graph.others)
-    return Graph(_Restricted(partial).listed(graph.root, graph.root.records_grad), graph.others)
+        return TermGraph(_Restricted(partial).first(graph.root), graph.others)
+    return TermGraph(_Restricted(partial).listed(graph.root, graph.root.records_grad), graph.others)
 
 
-def _partial_terms(graph: Graph, want: Want) -> set[Term]:
+def _partial_terms(graph: TermGraph, want: Want) -> set[Term]:
     """Those that are needed, but of which no user needs all rows."""
     whole = set(graph.others)
     wanted = {graph.root}

@@ -14,15 +14,15 @@ from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.chunked import Body, Compute, Kernel, Read
 from lightning_scalegnn.lazy.graph import Needs, Op
 from lightning_scalegnn.lazy.passes.fuse import has_stages
-from lightning_scalegnn.lazy.terms import Graph, Term
+from lightning_scalegnn.lazy.terms import Term, TermGraph
 from lightning_scalegnn.ops.edgewise import CHUNK, Access
 
 
-def make_programs(graph: Graph) -> Graph:
+def make_programs(graph: TermGraph) -> TermGraph:
     """Of the graph's `others`, only the scatters remain that share a program with one that the root needs."""
     lowering = _Lowering(graph)
     root = lowering.whole(graph.root)
-    return Graph(root, tuple(lowering.siblings))
+    return TermGraph(root, tuple(lowering.siblings))
 
 
 def kernel_of(term: Term) -> Kernel:
@@ -40,7 +40,7 @@ def _is_row_wise(term: Term) -> bool:
 class _Lowering:
     """Visits the terms in the order in which they will run, so that it knows which will have been computed."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: TermGraph) -> None:
         self._terms = graph.in_order()
         self._computed: dict[Term, Term] = {term: term for term in self._terms if term.is_input}
         self.siblings: list[Term] = []

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.capture import NOTHING
-from lightning_scalegnn.lazy.kernels import Stages
-from lightning_scalegnn.lazy.terms import Graph, Term, given, rewritten
+from lightning_scalegnn.lazy.kernels import PassStages
+from lightning_scalegnn.lazy.terms import Term, TermGraph, given, rewritten
 
 
-def fuse_rows(graph: Graph) -> Graph:
+def fuse_rows(graph: TermGraph) -> TermGraph:
     # On edges a bias joins its weight first, since `edges.py` can move that pair across a gather or a sum.
     graph = rewritten(graph, lambda term: _bias_into_linear(term) if term.is_chunked else term)
     graph = rewritten(graph, _joined_stages)
@@ -39,9 +39,9 @@ def _joined_stages(term: Term) -> Term:
     source = rows[0]
     if not _leads_into(source, term):
         return term
-    earlier: Stages = source.attrs
-    later: Stages = term.attrs
-    stages = Stages(
+    earlier: PassStages = source.attrs
+    later: PassStages = term.attrs
+    stages = PassStages(
         earlier.names + later.names,
         earlier.rows + later.rows[1:],
         earlier.operands + later.operands,
@@ -56,7 +56,7 @@ def _leads_into(source: Term, term: Term) -> bool:
     return ops.STAGE_ORDER.index(source.attrs.names[-1]) < ops.STAGE_ORDER.index(term.attrs.names[0])
 
 
-def merge_weights(graph: Graph, refused: Collection[int]) -> Graph:
+def merge_weights(graph: TermGraph, refused: Collection[int]) -> TermGraph:
     """Multiply the weights on both sides of a trimmed product first. That spares its sources a linear layer.
 
     It pays only if they far outnumber the targets. The slots of the terms for which they did not are `refused`.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.lazy import Node, known, ops
-from lightning_scalegnn.lazy.kernels import Stages
+from lightning_scalegnn.lazy.kernels import PassStages
 from lightning_scalegnn.tensor.recording import (
     can_overwrite,
     is_plain_matrix,
@@ -28,18 +28,18 @@ _LARGEST_WEIGHT = 1 << 24  # A weight is copied when its use is recorded. This b
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _DEFAULT_SETTINGS = {"elu": [1.0], "gelu": ["none"]}
 
-_BIAS = Stages(("bias",), ("x",), ("bias",))
-_AFFINE = Stages(("norm",), ("x",), ("weight", "shift"))
+_BIAS = PassStages(("bias",), ("x",), ("bias",))
+_AFFINE = PassStages(("norm",), ("x",), ("weight", "shift"))
 _NORMS = {
-    "layer_norm": Stages(("norm",), ("x",), ("weight", "shift", "eps"), (("norm", "layer"),)),
-    "rms_norm": Stages(("norm",), ("x",), ("weight", "shift", "eps"), (("norm", "rms"),)),
+    "layer_norm": PassStages(("norm",), ("x",), ("weight", "shift", "eps"), (("norm", "layer"),)),
+    "rms_norm": PassStages(("norm",), ("x",), ("weight", "shift", "eps"), (("norm", "rms"),)),
 }
 _ACTIVATIONS = {
-    name: Stages(("activation",), ("x",), ("slope",) if name == "leaky_relu" else (), (("activation", name),))
+    name: PassStages(("activation",), ("x",), ("slope",) if name == "leaky_relu" else (), (("activation", name),))
     for name in kernels.ACTIVATIONS
 }
-_DROPOUT = Stages(("dropout",), ("x", "keys"), ("p", "seed"))
-_RESIDUAL = Stages(("residual",), ("x", "residual"))
+_DROPOUT = PassStages(("dropout",), ("x", "keys"), ("p", "seed"))
+_RESIDUAL = PassStages(("residual",), ("x", "residual"))
 
 Build = Callable[..., Node | None]
 
