@@ -93,3 +93,8 @@ def test_a_write_after_new_data_reaches_the_right_memory_or_is_refused(setting):
 def test_a_gathered_write_may_save_its_result_for_backward(setting):
     lines = ["v0 = lin(a).t()", "v1 = utils.scatter(v0, e[1], 0, n, 'max')"]
     assert verdicts(setting, [Program((6, 6, 6), lines)]) == [("same", None)]
+
+
+def test_a_table_takes_a_copy_of_its_new_data():
+    lines = ["v0 = x * 2", "v1 = emb.weight", "v1.data = v0.detach()", "v0[1] = 3.0"]
+    assert verdicts(Setting(tables=True), [Program((9, 9, 4), lines)]) == [("listed", None)]

@@ -215,6 +215,19 @@ def _uses_what_forward_saw(setting, program, got):
     return "error" not in unchanged and _difference(unchanged, got) is None
 
 
+def _copies_into_table(setting, program, got):
+    """A listed difference: a sharded table takes a copy of its new `.data`."""
+    if not setting.tables or ".data = " not in str(program):
+        return False
+    copied = r"\1.data = (\2).clone() if \1 is emb.weight else \2"
+    lines = [re.sub(r"([\w.]+)\.data = ([^;]+)", copied, line) for line in program.lines]
+    with_copy, _ = _reference(setting, program._replace(lines=lines))
+    return "error" not in with_copy and _difference(with_copy, got) is None
+
+
+_LISTED = [_calls_hooks_once, _uses_what_forward_saw, _copies_into_table]
+
+
 def _verdict(setting, program, expected, of_ranks):
     """A word, and for a fault what it is."""
     for got in of_ranks:
@@ -227,7 +240,7 @@ def _verdict(setting, program, expected, of_ranks):
                 return "refused", None
             if _misleads_torch(setting, program, expected):
                 return "invalid", None
-            if _calls_hooks_once(setting, program, got) or _uses_what_forward_saw(setting, program, got):
+            if any(explains(setting, program, got) for explains in _LISTED):
                 return "listed", None
             # At a tie or a threshold, rounding alone decides.
             noisy, _ = _reference(setting, program, noise=1e-5)
