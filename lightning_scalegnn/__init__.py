@@ -7,6 +7,7 @@ from lightning_scalegnn.checking import check
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 from lightning_scalegnn.graph.walks import Walks
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
+from lightning_scalegnn.loaders.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from lightning_scalegnn.models.class_paths import register_released_paths
 from lightning_scalegnn.ranking import rank_links, top_k
 from lightning_scalegnn.strategy import ScaleGNNStrategy
@@ -20,6 +21,8 @@ except PackageNotFoundError:  # run from a checkout
     __version__ = "unknown"
 
 __all__ = [
+    "LinkNeighborLoader",
+    "NeighborLoader",
     "ScaleGNNDataModule",
     "ScaleGNNStrategy",
     "ShardedPredictionWriter",

@@ -15,9 +15,11 @@ from lightning_scalegnn.graph.sample import SampleData
 from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs, served
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
+from lightning_scalegnn.utils.device import upload
 
 Batch: TypeAlias = Data | HeteroData | tuple[Tensor, ...]  # a graph, or the windows of walks
 Values: TypeAlias = dict[StoreKey, dict[str, object]]  # a batch's attributes, in the graph's order
+Originals: TypeAlias = Mapping[StoreKey, Mapping[str, Tensor]]  # some of the user's own tensors
 
 
 def as_data(
@@ -53,8 +55,12 @@ def store_of(batch: Data | HeteroData, key: StoreKey) -> Data:
     return batch if key is None else batch[key]
 
 
-def ordinary_batch(local: LocalBatch) -> Batch:
-    """What `Data.subgraph` gives. It shares no memory with the graph."""
+def ordinary_batch(local: LocalBatch, originals: Originals | None = None) -> Batch:
+    """What `Data.subgraph` gives. It shares no memory with the graph.
+
+    Args:
+        originals: The attributes that are to be read from these, and so keep their device and their gradient.
+    """
     if local.windows:
         return tuple(windows.ids for windows in local.windows)
     n_ids, node_rows = {}, {}
@@ -62,14 +68,15 @@ def ordinary_batch(local: LocalBatch) -> Batch:
         places = nodes.partition.places(torch.arange(nodes.partition.num_nodes))
         n_ids[node_type] = nodes.partition.own_ids[places]
         node_rows[node_type] = nodes.graph.node_rows(nodes.partition.own_slots[places])
-    values = {key: _values(local, key, node_rows) for key in stores(local.graph)}
+    values = {key: _values(local, key, node_rows, (originals or {}).get(key, {})) for key in stores(local.graph)}
     for (edge_type, name), pairs in local.pairs.items():
         subgraph = local.subgraph_of(edge_type, pairs)
         rows, ids, index = subgraph.in_order()
         negatives = pairs.negatives(ids, subgraph.targets.num_nodes)
         values[edge_type] |= pairs.as_attributes(name, index, partial(pairs.graph.take, rows=rows), negatives)
     for key, extras in local.extras.items():
-        values[key] |= {
+        own = values.setdefault(key, {})  # Pairs may be of a type that the graph lacks.
+        own |= {
             name: local.edges[key].edge_ids_in_order() if over == "edges" else _copy_of(value)
             for name, (value, over, *_) in extras.items()
         }
@@ -88,13 +95,15 @@ def _adjacency(subgraph: LocalSubgraph) -> Tensor:
     return sparse_adjacency(edge_index, graph.take("adj_t", rows), shape, graph.sparse_layout)
 
 
-def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor]) -> dict[str, object]:
+def _values(
+    local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor], originals: Mapping[str, Tensor]
+) -> dict[str, object]:
     graph, rows = stores(local.graph)[key], node_rows[ends(key)[1]]
     if key in local.edges:
         edge_rows, _, edge_index = local.edges[key].in_order()
     others = Others(local, key, graph, _copy_of, len(edge_rows) if key in local.edges else None)
     values: dict[str, object] = {}
-    for name, (kind, value, _) in graph.attributes.items():
+    for name, (kind, value, dim) in graph.attributes.items():
         if (refused := others.refused(name)) is not None:
             values[name] = refused
         elif kind is Kind.EDGE_INDEX:
@@ -108,6 +117,9 @@ def _values(local: LocalBatch, key: StoreKey, node_rows: Mapping[NodeKey, Tensor
             values[offsets_name(name)] = bounds[:-1]
         elif kind is Kind.OTHER:
             values[name] = others.value(name, is_sharded=False)
+        elif kind in (Kind.NODE, Kind.EDGE) and name in originals:
+            taken = rows if kind is Kind.NODE else edge_rows
+            values[name] = originals[name].index_select(dim, upload(taken, originals[name].device))
         elif kind is not Kind.PAIRS:
             values[name] = graph.take(name, rows if kind is Kind.NODE else edge_rows)
     return values

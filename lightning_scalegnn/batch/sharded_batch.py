@@ -98,7 +98,8 @@ class ShardedBatch:
             values[edge_type] |= (given := chosen.as_attributes(name, edges.edge_index(), edges.value, negatives))
             _note_bounds(given, name, *self._ends(edge_type))
         for key, extras in local.extras.items():
-            values[key] |= {name: self._extra(local, key, name, extra) for name, extra in extras.items()}
+            own = values.setdefault(key, {})  # Pairs may be of a type that the graph lacks.
+            own |= {name: self._extra(local, key, name, extra) for name, extra in extras.items()}
         return values
 
     def _forget_last_step(self) -> None:

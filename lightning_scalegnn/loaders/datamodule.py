@@ -1,6 +1,6 @@
 """Samples of one graph for training, and for everything else the whole graph or samples like them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -22,7 +22,7 @@ from lightning_scalegnn.io.local_copy import local_copy
 from lightning_scalegnn.io.opening import open_graph, store_path
 from lightning_scalegnn.layers.lookout import Lookout
 from lightning_scalegnn.loaders import following
-from lightning_scalegnn.loaders.loader import Loader
+from lightning_scalegnn.loaders.loader import Loader, checked_transform
 from lightning_scalegnn.sampling import WalkSampler, sizes
 from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.links import SPLITS
@@ -59,6 +59,11 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
             or edge is later than its seed, and no pair samples its own edge.
         temporal_strategy: `"last"` takes the latest neighbours.
         weight_attr: The name of the edges' weights, in proportion to which neighbours are drawn.
+        replace: Draw neighbours with replacement.
+        subgraph_type: `"bidirectional"` adds the reverses of the edges that were drawn, and `"induced"` takes all
+            edges between the nodes that were.
+        drop_last: Leave out the last step of an epoch on neighbourhoods, unless its batches are full.
+        transform: Applied to each batch of every stage, as by PyG's loaders.
         train_fraction: The share of each sample that is drawn from the training nodes. By default all nodes are alike.
         eval_batch_size: Validate and test on samples of about this many nodes, which is approximate. With
             neighbourhoods it counts their seeds.
@@ -95,6 +100,10 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         time_attr: str | None = None,
         temporal_strategy: Literal["uniform", "last"] = "uniform",
         weight_attr: str | None = None,
+        replace: bool = False,
+        subgraph_type: Literal["directional", "bidirectional", "induced"] = "directional",
+        drop_last: bool = False,
+        transform: Callable[[Any], Any] | None = None,
         train_fraction: float | None = None,
         eval_batch_size: int | None = None,
         rescale: bool = False,
@@ -124,6 +133,10 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         self.eval_num_neighbors: FanOuts | Literal["all"] | None = eval_num_neighbors
         self.shared_neighbors, self.disjoint, self.weight_attr = shared_neighbors, disjoint, weight_attr
         self.time_attr, self.temporal_strategy = time_attr, temporal_strategy
+        self.replace = replace
+        self.subgraph_type = subgraph_type
+        self.drop_last = drop_last
+        self.transform = checked_transform(transform)
         self._times: Mapping[str, object] = {
             "train": input_train_time,
             "val": input_val_time,
@@ -182,6 +195,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         sampler = samplers.training(world_size) if self._walker is None else self._walker.among(world_size)
         loader = Loader(sampler, rank, repeats=bool(getattr(trainer, "overfit_batches", 0)))
         loader.changes = list(self._changes.values())
+        loader.transform = self.transform
         if trainer is None or not following.is_running(trainer):
             loader.for_trainer = self._training_loader
         elif trainer.state.fn == "fit":
@@ -198,6 +212,7 @@ class ScaleGNNDataModule(lightning.pytorch.LightningDataModule, pytorch_lightnin
         choice = evaluation.choice()
         loader = Loader(choice.sampler, repeats=True)
         loader.changes = list(self._changes.values())
+        loader.transform = self.transform
         loader.follows = None if samplers.is_chosen(split) else training
         if following.is_running(trainer):
             loader.before_pass = following.start_evaluation(trainer, evaluation, choice.is_whole)

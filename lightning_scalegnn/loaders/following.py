@@ -85,7 +85,7 @@ def start_training(trainer: Trainer, sampler: Sampler) -> None:
 
 def admitted(loader: object, trainer: Trainer, is_training: bool) -> object:
     """A loader that the user passed to the Trainer follows the module too."""
-    if isinstance(loader, Loader):
+    if isinstance(loader, Loader) and not loader.is_drop_in:
         return loader if loader.for_trainer is None else loader.for_trainer(trainer)
     if is_training and "training_step" not in vars(trainer.strategy) and not _is_continued(trainer):
         restore(trainer.lightning_module, {})  # Nothing is known of these batches.

@@ -9,15 +9,17 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
 from lightning_scalegnn.batch.provenance import FOLLOWED_STEPS
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph import NodeKey, TypedGraph
 from lightning_scalegnn.graph.changes import Changes
 from lightning_scalegnn.layers.lookout import Lookout
 from lightning_scalegnn.loaders import renumbering
 from lightning_scalegnn.planner import Workload
-from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler
+from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, Sampler, UniformSampler, served
 from lightning_scalegnn.sampling.like_training import SeedNodes
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.sampling.subset import Subset
@@ -39,7 +41,7 @@ _OF_CUT = {
 class Loader:
     """Yields ordinary batches until the strategy takes it over. Each pass is a new epoch.
 
-    It is no `DataLoader`, since Lightning would give each rank of a replica different batches of one.
+    The DataModule's are no `DataLoader`s, since Lightning would give each rank of a replica different batches of one.
 
     Args:
         repeats: Serve the first epoch's samples in every epoch, for evaluation and the Trainer's `overfit_batches`.
@@ -51,6 +53,8 @@ class Loader:
         for_trainer: If it was made outside a run, this makes it again for a Trainer's module.
         doubt: What to warn of if it is used without that.
         lookout: In that case, it refuses a model that the batches do not suit.
+        transform: Applied to each batch, whether it is ordinary or sharded.
+        is_drop_in: Whether the user made it, in place of one of PyG's loaders.
     """
 
     batch_sampler = None
@@ -60,6 +64,9 @@ class Loader:
     for_trainer: Callable[[Any], "Loader"] | None = None
     doubt: str | None = None
     lookout: Lookout | None = None
+    transform: Callable[[Any], Any] | None = None
+    is_drop_in = False
+    _of_cut = _OF_CUT
 
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
         self.source, self.replica = source, replica
@@ -99,12 +106,21 @@ class Loader:
 
         def noted(batch: Batch, step: int) -> Batch:
             self._position = {"epoch": epoch, "step": step + 1}
+            if self.transform is not None or self.is_drop_in:
+                batch = self._finished(batch)
             if self.lookout is not None:
                 self.lookout.follow(batch)
             return batch
 
         # A loop's variable would keep the last batch alive, and the next one could not take over its memory.
         yield from map(noted, self._batcher(self, first), itertools.count(first))
+
+    def agree(self, everyone: Group, first: int, seed_for: Callable[[object], int]) -> None:
+        """Called on every rank as a pass of sharded batches begins. The DataModule's options leave nothing open.
+
+        Args:
+            seed_for: Gives the run's seed for the loader that its argument stands for.
+        """
 
     def local_batches(self, first: int, rank: GridRank) -> Iterator[LocalBatch]:
         epoch = 0 if self._repeats else self._epoch
@@ -115,6 +131,17 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._resume_from, self._position = state, {"epoch": state["epoch"], "step": state["step"]}
+
+    def _finished(self, batch: Batch) -> Batch:
+        if self.transform is None:
+            return batch
+        for store in batch.stores if isinstance(batch, BaseData) else ():
+            if "input_id" in store:  # As in PyG, a transform may look up labels that are on the host.
+                store["input_id"] = store["input_id"].cpu()
+        if (result := self.transform(batch)) is None:
+            raise TypeError("`transform` returned `None`, but must return the batch.")
+        served.pass_on(batch, result)
+        return result
 
     def _require_current_graph(self) -> None:
         if names := [name for each in self.changes for name in each.names()]:
@@ -154,13 +181,19 @@ class Loader:
     def _require_same_cut(self, state: Mapping[str, int]) -> None:
         """Earlier releases saved only `samples` and `replicas`."""
         cut = self._cut()
-        for name, (what, option) in _OF_CUT.items():
+        for name, (what, option) in self._of_cut.items():
             if state["step"] and state.get(name, cut[name]) != cut[name]:
                 raise ValueError(
                     f"The checkpoint is from step {state['step']} of an epoch in which {what} was {state[name]}, but "
                     f"in this run it is {cut[name]}, so the rest of that epoch would repeat some nodes and skip "
                     f"others. Keep {option} until the epoch ends, or resume from a checkpoint of an epoch's end."
                 )
+
+
+def checked_transform(transform: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    if transform is not None and not callable(transform):
+        raise TypeError(f"`transform` is {transform!r:.60}, but must be a function from a batch to a batch.")
+    return transform
 
 
 def workload_of(sampler: UniformSampler | NeighbourSampler, training: bool) -> Workload:

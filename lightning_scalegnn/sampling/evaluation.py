@@ -102,6 +102,7 @@ class Evaluation:
         training = self.training
         changes = {"eval_num_neighbors": self._fan_outs(), "eval_batch_size": training.size}
         changes["weight_attr"] = training.weight_attr
+        changes |= {"replace": training.replaces, "subgraph_type": training.subgraph_type}
         if training.pair_types:
             changes |= {"edge_batch_size": training.size, "edge_label_type": training.pair_types[0]}
         sampler: NeighbourSampler = self._with_options(**changes)
@@ -118,6 +119,7 @@ class Evaluation:
         """Many seeds are each other's neighbours, and then have the first hop's fan-out in the later hops too."""
         are_hops_alike = all(len(used) <= 1 for used in self.training.used_fan_outs().values())
         suits_any_size = are_hops_alike and not (self.training.is_deeper_than_hops or self.training.grows_with_batch)
+        suits_any_size &= self.training.subgraph_type == "directional"
         if not isinstance(sampler.inputs, NodeInputs) or not (sampler.schedule.steps == 1 or suits_any_size):
             raise self._cannot_predict(reason)
         return replace(sampler, schedule=replace(sampler.schedule, batch_size=None))

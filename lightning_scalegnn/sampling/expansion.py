@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph import EdgeKey, Graph, NodeKey, ends
 from lightning_scalegnn.sampling.relations import Relation, repeats_of
+from lightning_scalegnn.sampling.replacement import choose_with_replacement
 from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.utils.device import read_together, upload
@@ -25,6 +26,8 @@ from scalegnn_kernels.rows import row_indices
 _FEW_EDGES = 8192  # in a batch
 _UNTYPED = repr(None).encode()  # the name of the one type of a graph without types, in a hop's seed
 
+SubgraphType: TypeAlias = Literal["directional", "bidirectional", "induced"]
+
 
 @dataclass(frozen=True)
 class Neighbourhood:
@@ -37,6 +40,8 @@ class Neighbourhood:
     time_attr: str | None = None
     takes_latest: bool = False
     weight_attr: str | None = None
+    replaces: bool = False
+    subgraph_type: SubgraphType = "directional"
 
 
 class SampledNodes:
@@ -80,7 +85,8 @@ class Expansion:
     Args:
         sizes: The nodes that the graph has of each type.
         relations: On the device that is to do the work.
-        barred: For some edge types, a list for each input of the entries that its trees may not choose.
+        barred: For some edge types, a list for each input of the entries that its trees may not choose. If the batch
+            is not disjoint, a list for each row that has some, ascending.
         key: Fixes the choices.
     """
 
@@ -103,19 +109,23 @@ class Expansion:
                 self._num_trees += len(names)
             self.nodes[node_type] = SampledNodes(count, upload(names, device), shape.is_disjoint)
         self._times = None if seeds.times is None else upload(seeds.times, device)
-        self._num_inputs = seeds.num_inputs
+        self._seeds = seeds
         self._barred = {key: Barred(*(upload(tensor, device) for tensor in own)) for key, own in barred.items()}
         self._edges: dict[EdgeKey, list[_HopEdges]] = {edge_type: [] for edge_type in relations}
         self._rooms: dict[EdgeKey, int] = {}  # on a device, the most edges that the next hop can have
         for edge_type, relation in relations.items() if self._is_on_device else ():
             if (slots := seeds.slots.get(ends(edge_type)[1])) is not None:
-                room = room_for(relation.graph.adjacency.indptr, slots, shape.fan_outs[edge_type][0])
+                room = self._room_for(relation.graph.adjacency.indptr, slots, shape.fan_outs[edge_type][0])
                 self._rooms[edge_type] = int(room.sum())
         for hop in range(shape.num_hops):
             self._add_hop(hop)
 
     def edges(self, edge_type: EdgeKey) -> SampledEdges:
         hops, (sources, targets) = self._edges[edge_type], (self.nodes[end] for end in ends(edge_type))
+        if not hops:
+            indptr = targets.names.new_zeros(len(targets.names) + 1)
+            matrix = Pattern(indptr, indptr[:0].to(index_dtype(len(sources.names))), len(sources.names)).matrix(None)
+            return SampledEdges(matrix, indptr[:0], [], [])
         sizes = [len(hop.entries) for hop in hops]
         starts = list(accumulate(sizes, initial=0))
         rows = [hop.indptr[:-1] + start for hop, start in zip(hops, starts, strict=False)]
@@ -185,8 +195,11 @@ class Expansion:
             weights=relation.weights if fan_out > 0 else None,
             timeline=relation.timeline,
         )
-        if edge_type in self._barred and trees is not None:
-            choice = choice._replace(barred=self._barred[edge_type], lists=trees % self._num_inputs)
+        if (barred := self._barred.get(edge_type)) is not None:
+            lists = _lists_by_row(barred, relation.adjacency, rows) if trees is None else self._seeds.inputs_of(trees)
+            choice = choice._replace(barred=barred, lists=lists)
+        if shape.replaces and fan_out > 0:
+            return choose_with_replacement(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
         return choose(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
 
     def _names(self, edge_type: EdgeKey, chosen: Chosen) -> Tensor:
@@ -197,8 +210,13 @@ class Expansion:
 
     def _room(self, edge_type: EdgeKey, new: Tensor, hop: int) -> Tensor:
         slots = self.nodes[ends(edge_type)[1]].slots(new.clamp(min=0))
-        room = room_for(self._relations[edge_type].adjacency.indptr, slots, self._shape.fan_outs[edge_type][hop])
+        room = self._room_for(self._relations[edge_type].adjacency.indptr, slots, self._shape.fan_outs[edge_type][hop])
         return (room * (new >= 0)).sum()[None]
+
+    def _room_for(self, indptr: Tensor, rows: Tensor, fan_out: int) -> Tensor:
+        if self._shape.replaces and fan_out > 0:
+            return room_for(indptr, rows, 1) * fan_out
+        return room_for(indptr, rows, fan_out)
 
 
 class SmallExpansion:
@@ -215,7 +233,7 @@ class SmallExpansion:
     @staticmethod
     def suits(graph: Graph, shape: Neighbourhood, seeds: Seeds) -> bool:
         """Whether the choices are uniform, and too few to be worth several threads."""
-        if shape.is_disjoint or shape.time_attr is not None or shape.weight_attr is not None:
+        if shape.is_disjoint or shape.replaces or shape.time_attr is not None or shape.weight_attr is not None:
             return False
         if not runs_numba(graph.adjacency.indptr):
             return False
@@ -231,6 +249,12 @@ class SmallExpansion:
 
 
 _hops = cache(small.Hops.of)
+
+
+def _lists_by_row(barred: Barred, adjacency: Csr, rows: Tensor) -> Tensor:
+    """Each row's own list. A row that has none gets another's, which bars nothing of it."""
+    firsts = barred.entries[barred.indptr[:-1]]
+    return torch.searchsorted(firsts, adjacency.indptr[rows]).clamp_(max=len(firsts) - 1)
 
 
 def _rows(chosen: Chosen) -> Tensor:

@@ -118,6 +118,7 @@ class HopSubgraph(LocalSubgraph):
 
     targets: HopPartition
     sources: HopPartition
+    follows_hops = True  # whether no source is more than one hop beyond its target
 
     def __init__(
         self,
@@ -206,6 +207,11 @@ class HopSubgraph(LocalSubgraph):
         matrix, rows = self._matrix, self.targets.hop_bounds
         loops = matrix.diagonal_entries(0, 0, min(matrix.shape))[1] if self._may_loop else matrix.indptr[:0]
         columns = [*self.sources.hop_bounds[1:], self.sources.num_nodes]
+        if not self.follows_hops:
+            named = (matrix.indices[:count] for count in matrix.indptr[rows].tolist())
+            columns = [
+                max(bound, int(own.max()) + 1 if len(own) else 0) for bound, own in zip(columns, named, strict=True)
+            ]
         counts = matrix.indptr[rows].tolist(), columns, np.searchsorted(loops.numpy(), rows).tolist()
         return [Reach(*sizes) for sizes in zip(rows, *counts, strict=True)]
 

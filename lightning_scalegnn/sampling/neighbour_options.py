@@ -1,8 +1,10 @@
 """From the DataModule's options to samplers of neighbourhoods. An option that cannot work is refused by name."""
 
 import operator
+import warnings
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, Literal, Protocol, TypeAlias
+from dataclasses import replace
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -24,10 +26,11 @@ from lightning_scalegnn.graph import (
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.validation import as_mask, host_tensor
-from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.expansion import Neighbourhood, SubgraphType
 from lightning_scalegnn.sampling.links import Pairs
 from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import column_of, derived, times_name
+from lightning_scalegnn.sampling.reshaping import partners
 from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
 from lightning_scalegnn.sampling.times import check_own_times, check_pair_times, check_times, seed_times
 
@@ -39,17 +42,23 @@ _RUN = 1 << 24  # A store's weights are read in runs.
 
 class NeighbourOptions(Protocol):
     num_neighbors: FanOuts | None
-    eval_num_neighbors: FanOuts | Literal["all"] | None
     shared_neighbors: bool
     disjoint: bool
     time_attr: str | None
     temporal_strategy: Literal["uniform", "last"]
     weight_attr: str | None
+    replace: bool
+    subgraph_type: Any  # one of `SubgraphType`, or of PyG's enum
 
 
 def neighbourhood(graph: AnyGraph, option: str, options: NeighbourOptions) -> Neighbourhood:
     """`option` names the fan-outs."""
-    fan_outs, time_attr = _fan_outs(graph, option, getattr(options, option)), options.time_attr
+    return shaped(graph, fan_outs_of(graph, option, getattr(options, option)), options)
+
+
+def shaped(graph: AnyGraph, fan_outs: Mapping[EdgeKey, tuple[int, ...]], options: NeighbourOptions) -> Neighbourhood:
+    """The same, for fan-outs that have been checked."""
+    time_attr = options.time_attr
     if options.temporal_strategy not in ("uniform", "last"):
         raise ValueError(f"`temporal_strategy` is {options.temporal_strategy!r}, but must be 'uniform' or 'last'.")
     takes_latest = options.temporal_strategy == "last"
@@ -61,15 +70,55 @@ def neighbourhood(graph: AnyGraph, option: str, options: NeighbourOptions) -> Ne
         _columns(graph, "time_attr", _spelling(graph, time_attr), (Kind.NODE, Kind.EDGE), "node or edge")
     if options.weight_attr is not None:
         _check_weights(graph, options.weight_attr)
-    num_hops, is_disjoint = len(next(iter(fan_outs.values()))), bool(options.disjoint) or time_attr is not None
-    is_shared = bool(options.shared_neighbors)
-    shape = Neighbourhood(fan_outs, num_hops, is_shared, is_disjoint, time_attr, takes_latest, options.weight_attr)
+    shape = Neighbourhood(
+        fan_outs,
+        num_hops=len(next(iter(fan_outs.values()), ())),
+        is_shared=bool(options.shared_neighbors) and not options.replace,
+        is_disjoint=bool(options.disjoint) or time_attr is not None,
+        time_attr=time_attr,
+        takes_latest=takes_latest,
+        weight_attr=options.weight_attr,
+        replaces=bool(options.replace),
+        subgraph_type=subgraph_type(options.subgraph_type),
+    )
     if time_attr is not None:
         check_times(graph, shape)
+    if shape.subgraph_type == "induced" and shape.is_disjoint:
+        cause = "disjoint" if time_attr is None else "time_attr"
+        raise ValueError(
+            f"`subgraph_type='induced'` takes every edge between a batch's nodes, and `{cause}` gives each seed a "
+            "subgraph of its own. Drop one."
+        )
+    if shape.subgraph_type == "bidirectional" and isinstance(graph, TypedGraph):
+        _check_partners(graph)
     return shape
 
 
-def _fan_outs(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tuple[int, ...]]:
+def subgraph_type(given: Any) -> SubgraphType:
+    name = getattr(given, "value", given)
+    if name not in get_args(SubgraphType):
+        raise ValueError(f"`subgraph_type` is {given!r}, but must be 'directional', 'bidirectional' or 'induced'.")
+    return name
+
+
+def _check_partners(graph: TypedGraph) -> None:
+    paired = partners(graph.relations)
+    for edge_type, edges in graph.relations.items():
+        if edge_type in paired and "adj_t" in edges.attributes:
+            raise ValueError(
+                f"`subgraph_type='bidirectional'` adds edges to {edge_type} that have no entry in its `adj_t`. Give "
+                "that type an `edge_index` instead."
+            )
+        if edge_type not in paired and not edge_type[1].startswith("rev_"):
+            source, name, target = edge_type
+            warnings.warn(
+                f"`subgraph_type='bidirectional'` leaves {edge_type} as it is sampled, since no single edge type leads "
+                f"back. To change that, add {(target, f'rev_{name}', source)}, as `ToUndirected` does.",
+                stacklevel=2,
+            )
+
+
+def fan_outs_of(graph: AnyGraph, option: str, given: FanOuts) -> dict[EdgeKey, tuple[int, ...]]:
     types = edge_sets(graph)
     if not types:
         raise ValueError(
@@ -163,8 +212,8 @@ def node_inputs(
     if given is None and default is not None and not split_type(graph, split):
         inputs = default
     else:
-        node_type, option, nodes = _own_split(graph, split) if given is None else _typed(graph, option, given)
-        inputs = _listed(graph, node_type, option, nodes)
+        node_type, option, nodes = _own_split(graph, split) if given is None else typed_nodes(graph, option, given)
+        inputs = listed_nodes(graph, node_type, option, nodes)
     if split == "train" and inputs.ids is None:
         inputs = _without_held_out(inputs)  # If none is left, the graph may still be scored, so only training fails.
     elif len(inputs) == 0:
@@ -172,9 +221,14 @@ def node_inputs(
     may_repeat = shape is not None and shape.is_disjoint
     if inputs.are_listed and not may_repeat and inputs.ids is not None and len(inputs.ids.unique()) < len(inputs):
         raise ValueError(f"`{option}` lists a node twice, which needs a `time_attr`. List each node once.")
-    if shape is None or shape.time_attr is None:
+    return inputs if shape is None else with_times(inputs, f"input_{split}_time", times, shape)
+
+
+def with_times(inputs: NodeInputs, option: str, times: Any, shape: Neighbourhood) -> NodeInputs:
+    """`times` is the value of `option`. Without any, the seeds need times of their own."""
+    if shape.time_attr is None:
         return inputs
-    option = f"input_{split}_time"
+    graph = inputs.graph
     if times is None:
         if (name := times_name(inputs.nodes, shape.time_attr, Kind.NODE)) is None:
             raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
@@ -185,7 +239,7 @@ def node_inputs(
         raise ValueError(
             f"`{option}` has shape {list(times.shape)}, but needs one time for each of {len(inputs)} seeds."
         )
-    return NodeInputs(graph, inputs.node_type, inputs.ids, inputs.are_listed, times)
+    return replace(inputs, times=times)
 
 
 def _without_held_out(inputs: NodeInputs) -> NodeInputs:
@@ -197,7 +251,7 @@ def _without_held_out(inputs: NodeInputs) -> NodeInputs:
     return NodeInputs(inputs.graph, inputs.node_type, ids)
 
 
-def _typed(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, str, object]:
+def typed_nodes(graph: AnyGraph, option: str, given: Any) -> tuple[NodeKey, str, object]:
     if not isinstance(graph, TypedGraph):
         return None, option, given
     given = (given, None) if isinstance(given, str) else given
@@ -217,7 +271,7 @@ def _own_split(graph: AnyGraph, split: str) -> tuple[NodeKey, str, object]:
     return types[0], name, splits.as_given(nodes, name)
 
 
-def _listed(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
+def listed_nodes(graph: AnyGraph, node_type: NodeKey, option: str, given: object) -> NodeInputs:
     if given is None:
         return NodeInputs(graph, node_type, None)
     mask, values = as_mask(option, given, node_sets(graph)[node_type].num_nodes), host_tensor(given)

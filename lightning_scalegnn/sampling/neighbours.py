@@ -1,7 +1,8 @@
 """Batches of seeds with their sampled neighbourhoods, in the form of PyG's `NeighborLoader`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -14,9 +15,11 @@ from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import stage_pairs
 from lightning_scalegnn.sampling.local_batch import EDGE_IDS, Extra, GridRank, LocalBatch, LocalNodes
 from lightning_scalegnn.sampling.relations import Relation
+from lightning_scalegnn.sampling.reshaping import MixedEdges, Repeated, Reshaping, with_mixed_edges
 from lightning_scalegnn.sampling.sample import has_edges
-from lightning_scalegnn.sampling.seeds import Inputs, PairInputs, Seeds, SeedSchedule
+from lightning_scalegnn.sampling.seeds import Inputs, NodeInputs, PairInputs, Seeds, SeedSchedule
 from scalegnn_kernels import mix
+from scalegnn_kernels.neighbours.barring import Barred
 
 _HOST = torch.device("cpu")
 
@@ -42,6 +45,7 @@ class NeighbourSampler:
         seeds = self.inputs.seeds(numbers, key, self.shape.time_attr, self.shape.is_disjoint)
         expansion, edge_graphs, device = self._expanded(numbers, seeds, key, rank)
         extras = seeds.extras
+        follows_hops = self.shape.subgraph_type == "directional"
 
         partitions: dict[NodeKey, HopPartition] = {}
         nodes = {}
@@ -52,9 +56,10 @@ class NeighbourSampler:
             partition = HopPartition(graph.num_nodes, slots, sampled.hop_sizes, rank.axes, rank.coordinates)
             partitions[node_type] = partition
             own = extras.setdefault(node_type, {})
-            own["num_sampled_nodes"] = Extra(sampled.hop_sizes)
+            if follows_hops:
+                own["num_sampled_nodes"] = Extra(sampled.hop_sizes)
             if (trees := sampled.trees(sampled.names)) is not None:
-                own["batch"] = Extra(trees[partition.own_positions] % seeds.num_inputs, "nodes")
+                own["batch"] = Extra(seeds.inputs_of(trees[partition.own_positions]), "nodes")
                 made.append(own["batch"].value)
             if rank.residence is not None and device == _HOST:
                 partition = partition.uploaded(rank.device)
@@ -69,8 +74,10 @@ class NeighbourSampler:
             subgraph = HopSubgraph(graph, partitions[target], partitions[source], matrix, entries, None, residence)
             edges[edge_type] = subgraph
             own = extras.setdefault(edge_type, {})
-            own["num_sampled_edges"] = Extra(hop_sizes)
-            if "e_id" not in graph.attributes:
+            subgraph.follows_hops = follows_hops
+            if follows_hops:
+                own["num_sampled_edges"] = Extra(hop_sizes)
+            if "e_id" not in graph.attributes and type(graph) is not MixedEdges:
                 own["e_id"] = EDGE_IDS
             if residence is not None:
                 subgraph.reaches = reaches
@@ -78,19 +85,50 @@ class NeighbourSampler:
                 made += [matrix.indptr, matrix.indices, entries]
 
         on_device = [] if rank.residence is None else [tensor for tensor in made if not tensor.is_cpu]
-        local = LocalBatch(self.graph, nodes, edges, extras=extras, on_device=on_device)
+        local = LocalBatch(self._shown, nodes, edges, extras=extras, on_device=on_device)
         return read_ahead(local, rank) if rank.reads_ahead else local
+
+    @cached_property
+    def _shown(self) -> AnyGraph:
+        """The graph whose attributes a batch has."""
+        return with_mixed_edges(self.graph) if self.shape.subgraph_type == "bidirectional" else self.graph
 
     def _expanded(
         self, numbers: Tensor, seeds: Seeds, key: int, rank: GridRank
-    ) -> tuple[Expansion | SmallExpansion, dict[EdgeKey, Graph], torch.device]:
+    ) -> tuple[Expansion | SmallExpansion | Reshaping, dict[EdgeKey, Graph], torch.device]:
         """The seeds' neighbourhoods, with the graph of each edge type that they have, and the device that drew them."""
+        inputs = self.inputs
+        may_merge_seeds = not self.shape.is_disjoint
+        barred = {}
+        repeated = None
+        if isinstance(inputs, PairInputs) and inputs.own_edges is not None:
+            barred = inputs.barred(numbers, self._relations(), self.shape.is_disjoint)
+        elif isinstance(inputs, NodeInputs) and may_merge_seeds and (inputs.has_repeats or self.schedule.may_repeat):
+            repeated = Repeated.among(inputs.node_type, seeds.slots[inputs.node_type], inputs.nodes.num_nodes)
+        if self.shape.subgraph_type == "directional" and repeated is None:
+            return self._drawn(seeds, barred, key, rank)
+
+        if repeated is not None:
+            seeds = seeds._replace(slots={repeated.node_type: repeated.distinct})
+        expansion, graphs, _ = self._drawn(seeds, barred, key, GridRank())
+        reshaping = Reshaping(expansion.nodes, {edge_type: expansion.edges(edge_type) for edge_type in graphs})
+        if self.shape.subgraph_type == "induced":
+            reshaping.induce(graphs, barred)
+        elif self.shape.subgraph_type == "bidirectional":
+            reshaping.add_reverses()
+        if repeated is not None:
+            reshaping.repeat_seeds(repeated)
+        return reshaping, {edge_type: edge_sets(self._shown)[edge_type] for edge_type in graphs}, _HOST
+
+    def _drawn(
+        self, seeds: Seeds, barred: Mapping[EdgeKey, Barred], key: int, rank: GridRank
+    ) -> tuple[Expansion | SmallExpansion, dict[EdgeKey, Graph], torch.device]:
+        """The same for distinct seeds, with just the edges that were drawn."""
         graph = self.graph
-        if rank.residence is None and isinstance(graph, Graph) and SmallExpansion.suits(graph, self.shape, seeds):
+        may_be_small = rank.residence is None and not barred
+        if may_be_small and isinstance(graph, Graph) and SmallExpansion.suits(graph, self.shape, seeds):
             return SmallExpansion(graph, self.shape, seeds, key), {None: graph}, _HOST
-        on_host = self._relations()
-        barred = self.inputs.barred(numbers, on_host) if isinstance(self.inputs, PairInputs) else {}
-        relations, device = self._placed(on_host, rank)
+        relations, device = self._placed(self._relations(), rank)
         sizes = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
         expansion = Expansion(sizes, relations, self.shape, seeds, barred, key, device)
         return expansion, {edge_type: relation.graph for edge_type, relation in relations.items()}, device
@@ -102,7 +140,7 @@ class NeighbourSampler:
     def _placed(self, on_host: dict[EdgeKey, Relation], rank: GridRank) -> tuple[dict[EdgeKey, Relation], torch.device]:
         """On the device, if it has room for all and the replica is one rank. A grid's blocks are cut on the host."""
         shape, residence = self.shape, rank.residence
-        if residence is None or rank.axes != (1, 1, 1):
+        if residence is None or rank.axes != (1, 1, 1) or shape.num_hops == 0:
             return on_host, _HOST
         on_device = {}
         for edge_type, each in on_host.items():
@@ -110,6 +148,17 @@ class NeighbourSampler:
                 return on_host, _HOST
             on_device[edge_type] = moved
         return on_device, rank.device
+
+
+def brought_to_host(local: LocalBatch) -> LocalBatch:
+    """Neighbourhoods that a device has drawn for a lone rank, as the host would have drawn them. It waits."""
+    nodes = {node_type: LocalNodes(own.graph, own.partition.on_host) for node_type, own in local.nodes.items()}
+    edges = {edge_type: own.on_host for edge_type, own in local.edges.items()}
+    extras = {
+        key: {name: Extra(each.value.cpu(), "nodes") if each.over == "nodes" else each for name, each in own.items()}
+        for key, own in local.extras.items()
+    }
+    return LocalBatch(local.graph, nodes, edges, extras=extras)
 
 
 def as_given(graph: AnyGraph) -> LocalBatch:

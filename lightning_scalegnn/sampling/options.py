@@ -27,6 +27,7 @@ from lightning_scalegnn.sampling.links import PAIRS, SPLITS, Pairs, PairsKey, st
 from lightning_scalegnn.sampling.local_batch import EVERY_NODE
 from lightning_scalegnn.sampling.neighbour_options import (
     WHOLE_GRAPH,
+    FanOuts,
     NeighbourOptions,
     neighbourhood,
     node_inputs,
@@ -39,7 +40,7 @@ from lightning_scalegnn.sampling.seeds import Inputs, NodeInputs, PairInputs, Se
 from lightning_scalegnn.sampling.sizes import BatchSize
 from lightning_scalegnn.sampling.uniform import UniformSampler
 
-_OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr")
+_OF_NEIGHBOURHOODS = ("disjoint", "time_attr", "weight_attr", "replace", "drop_last")
 _OF_PAIRS = ("edge_batch_size", "neg_sampling", "edge_label_type")
 
 
@@ -47,6 +48,8 @@ class SamplerOptions(NeighbourOptions, Protocol):
     """The DataModule's attributes, which the user may change between runs."""
 
     batch_size: BatchSize
+    eval_num_neighbors: FanOuts | Literal["all"] | None
+    drop_last: bool
     eval_batch_size: int | None
     edge_batch_size: int | None
     train_fraction: float | None
@@ -75,7 +78,13 @@ class Samplers:
                     "The graph has no `train_mask`, and all its nodes are for validation or test. Pass the nodes to "
                     "train on as `input_train_nodes`."
                 )
-            return neighbourhoods.among(replicas)
+            neighbourhoods = neighbourhoods.among(replicas)
+            if neighbourhoods.schedule.steps == 0:
+                raise ValueError(
+                    f"`drop_last=True` leaves nothing to train on: {len(neighbourhoods.inputs)} seeds do not fill "
+                    f"{replicas} batch(es) of {neighbourhoods.schedule.batch_size}. Drop it, or make a batch smaller."
+                )
+            return neighbourhoods
         schedule = self._schedule(graph, options.batch_size, replicas)
         if options.train_fraction is not None:
             schedule = self._fraction_schedule(schedule, options.train_fraction)
@@ -182,7 +191,10 @@ class Samplers:
         if isinstance(size, Mapping):
             wanted = "batch_size" if split == "train" else "eval_batch_size"
             raise ValueError(f"`batch_size` is {size}, but `{option}` needs a number of seeds. Pass one as `{wanted}`.")
-        schedule = SeedSchedule(len(inputs), size, options.seed, shuffles=split == "train")
+        trains = split == "train"
+        schedule = SeedSchedule(
+            len(inputs), size, options.seed, shuffles=trains, drops_last=trains and options.drop_last
+        )
         return NeighbourSampler(graph, schedule, inputs, shape)
 
     def _node_inputs(self, split: str, shape: Neighbourhood | None) -> NodeInputs:
@@ -233,6 +245,8 @@ class Samplers:
         if options.num_neighbors is None:
             given = [name for name in _OF_NEIGHBOURHOODS if getattr(options, name)]
             given += ["temporal_strategy"] * (options.temporal_strategy != "uniform")
+            if neighbour_options.subgraph_type(options.subgraph_type) != "directional":
+                given.append("subgraph_type")
             if given:
                 raise ValueError(f"`{given[0]}` applies to neighbourhoods, so it needs `num_neighbors`. Pass that.")
         elif given := [name for name in ("rescale", "train_fraction") if getattr(options, name)]:

@@ -25,6 +25,8 @@ def is_reverse(graph: AnyGraph, other: EdgeKey, edge_type: EdgeKey, later: Seque
     """
     if other and edge_type and (other[1] == f"rev_{edge_type[1]}" or edge_type[1] == f"rev_{other[1]}"):
         return True
+    if edge_type not in edge_sets(graph):  # Pairs may be of a type that has no edges.
+        return False
     own, back = edge_sets(graph)[edge_type], edge_sets(graph)[other]
 
     def compare() -> bool:

@@ -2,6 +2,8 @@
 
 import weakref
 
+from torch_geometric.data.data import BaseData
+
 from lightning_scalegnn.graph.edgeless import Edgeless
 from lightning_scalegnn.sampling.local_batch import LocalBatch
 
@@ -29,6 +31,18 @@ def note(batch: object, local: LocalBatch) -> None:
         return
     _TOTALS[id(batch)] = {size: total for size, total in totals.items() if size != total and size not in whole}
     weakref.finalize(batch, _TOTALS.pop, id(batch), None)
+
+
+def pass_on(batch: object, result: object) -> None:
+    """A transform has made `result` of `batch`, which may now die."""
+    if result is batch or not isinstance(result, BaseData):
+        return
+    if id(batch) in _TOTALS:
+        _TOTALS[id(result)] = _TOTALS[id(batch)]
+        weakref.finalize(result, _TOTALS.pop, id(result), None)
+    if id(batch) in _WITHOUT_EDGES:
+        _WITHOUT_EDGES.add(id(result))
+        weakref.finalize(result, _WITHOUT_EDGES.discard, id(result))
 
 
 def sampled_from(count: int) -> int | None:

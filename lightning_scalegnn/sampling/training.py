@@ -19,6 +19,8 @@ class Training:
         fan_outs: Of neighbourhoods.
         seed_types: The node types at which those start.
         weight_attr: By which their neighbours were drawn.
+        replaces: Whether they were drawn with replacement.
+        subgraph_type: Which edges their batches had.
         pieces: Of uniform samples, how many it takes to cover each node type. A type that is whole is left out.
         node_pieces: The same without the ends of the pairs that a sample was drawn for.
         pair_types: The edge type of the pairs that batches were drawn for or got negatives, if any.
@@ -32,6 +34,8 @@ class Training:
     fan_outs: dict[EdgeKey, tuple[int, ...]] = field(default_factory=dict)
     seed_types: tuple[NodeKey, ...] = ()
     weight_attr: str | None = None
+    replaces: bool = False
+    subgraph_type: str = "directional"
     pieces: dict[NodeKey, int] = field(default_factory=dict)
     node_pieces: dict[NodeKey, int] = field(default_factory=dict)
     pair_types: tuple[EdgeKey, ...] = ()
@@ -68,6 +72,8 @@ class Training:
 
     def why_not_whole(self) -> str | None:
         """What would make the whole graph, without the `unsampled_types`, unlike training's graphs."""
+        if self.subgraph_type != "directional":
+            return f"training's batches were {self.subgraph_type}"
         fan_outs = self.used_fan_outs()
         for edge_type, used in fan_outs.items():
             if 0 in used and len(used) > 1:
@@ -88,6 +94,8 @@ def training_by(sampler: Sampler) -> Training:
             fan_outs=dict(shape.fan_outs),
             seed_types=ends(inputs.edge_type) if isinstance(inputs, PairInputs) else (inputs.node_type,),
             weight_attr=shape.weight_attr,
+            replaces=shape.replaces,
+            subgraph_type=shape.subgraph_type,
             pair_types=(inputs.edge_type,) if isinstance(inputs, PairInputs) else (),
             size=sampler.schedule.sample_size,
         )

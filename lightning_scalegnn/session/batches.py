@@ -51,6 +51,7 @@ from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from lightning_scalegnn.utils.callsite import Callsite
+from scalegnn_kernels import mix
 
 T = TypeVar("T")
 
@@ -77,6 +78,7 @@ class Batches:
         self.writes = Writes()
         pool.world.ledger.writes = self.writes.digest
         self._own_splits: dict[bool, Callsite] = {}  # in training or not
+        self._seeded: dict[bool, list[object]] = {True: [], False: []}  # likewise, the loaders that asked for a seed
 
     def note_split(self, training: bool, site: Callsite | None) -> None:
         """Where the user's loader splits its data by rank, if it does."""
@@ -88,16 +90,21 @@ class Batches:
         self._feed = None
 
     def of_loader(self, training: bool, table_sizes: Collection[int], loader: Loader, first: int) -> Iterator[Batch]:
-        pool, source = self._pool, loader.source
+        pool = self._pool
+        loader.agree(pool.world.everyone, first, partial(self._seed_for, training))
+        source = loader.source
+        if len(loader) == 0:
+            return
         if isinstance(source, UniformSampler):
             grid = self._grid(training, partial(workload_of, source, training), may_tile=not training)
             if training:
                 self._report.samples(source)
         elif isinstance(source, NeighbourSampler):
             grid = self._grid(training, workload := cache(partial(workload_of, source, training)))
-            self._report.neighbourhoods(
-                source, grid.shape, (lambda: pool.most_replicas(workload())) if training else None
-            )
+            if training:
+                self._report.neighbourhoods(source, grid.shape, lambda: pool.most_replicas(workload()))
+            elif not loader.is_drop_in:  # Its advice is on the DataModule's options.
+                self._report.neighbourhoods(source, grid.shape, None)
         else:
             grid = pool.flat_grid(training)
         if pool.residence is not None:
@@ -146,6 +153,13 @@ class Batches:
 
         for step in range(first, len(loader)):
             yield next_batch(step)
+
+    def _seed_for(self, training: bool, loader: object) -> int:
+        """The run's seed is `torch.initial_seed()` and is in its checkpoints, so a resumed run derives the same."""
+        loaders = self._seeded[training]
+        if loader not in loaders:
+            loaders.append(loader)
+        return mix(self._pool.world.run.random.seed, training, loaders.index(loader)) >> 1
 
     @torch.inference_mode(False)
     def upcoming(self) -> ShardedBatch | None:

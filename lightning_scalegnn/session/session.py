@@ -270,7 +270,9 @@ class Session:
         agreement.require_same_samples(self.world.everyone, source)
         if not isinstance(source, UniformSampler | NeighbourSampler):
             return
-        self.pool.require_fit(workload_of(source, stage == TRAINING), _option_of_size(source, stage))
+        if len(loader):
+            option = "batch_size" if loader.is_drop_in else _option_of_size(source, stage)
+            self.pool.require_fit(workload_of(source, stage == TRAINING), option)
         if not is_inherited and self.world.hosts.ranks_per_host > 1:
             for graph in stores(source.graph).values():
                 share_on_host(graph, self.world.everyone, self.world.hosts.neighbours)

@@ -78,7 +78,7 @@ class ShardedPredictionWriter(  # type: ignore[misc]
         loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
         whole = loader.source.graph if isinstance(loader, Loader) else None
         # Under another strategy, ranks with a loader of the user's own each have a batch of their own.
-        is_common = whole is not None or hasattr(trainer.strategy, "data_parallel")
+        is_common = (whole is not None and not loader.is_drop_in) or hasattr(trainer.strategy, "data_parallel")
         rank, ranks = (trainer.global_rank, trainer.strategy.world_size) if is_common else (0, 1)
         for node_type, result in _by_node_type(prediction, batch).items():
             if not (columns := dict(_columns("prediction", result))):

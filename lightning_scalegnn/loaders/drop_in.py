@@ -1,0 +1,413 @@
+"""What `NeighborLoader` and `LinkNeighborLoader` share: a `Loader` that is also a `DataLoader`."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torch_geometric.data import Data, HeteroData
+
+from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
+from lightning_scalegnn.comm import Group
+from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.loaders import order, renumbering
+from lightning_scalegnn.loaders.index import GraphIndex
+from lightning_scalegnn.loaders.loader import Batcher, Loader, checked_transform
+from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, arguments
+from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.neighbours import brought_to_host
+from lightning_scalegnn.sampling.seeds import Inputs, ListedSchedule
+from lightning_scalegnn.sampling.sizes import whole_number
+from lightning_scalegnn.utils.device import on_stream
+from lightning_scalegnn.utils.prefetch import one_ahead
+from scalegnn_kernels import mix
+
+_OF_CUT = {
+    "seed": ("the loader's `seed`", "that `seed`"),
+    "replicas": ("the number of replicas", "`data_parallel` and the devices"),
+    "items": ("the number of seeds", "the loader's seeds"),
+    "size": ("a batch's size", "`batch_size`"),
+    "samples": ("the number of batches", "`batch_size` and `drop_last`"),
+    "shuffles": ("`shuffle`", "`shuffle`"),
+}
+
+
+class _Draw(NamedTuple):
+    """What a pass found in torch's generator."""
+
+    initial_seed: int
+    number: int
+
+
+class DropInLoader(Loader, DataLoader):
+    """A subclass stores its arguments under their own names, from which Lightning builds a loader for each rank.
+
+    Args:
+        options: The keywords of a `DataLoader`.
+    """
+
+    is_drop_in = True
+    sampler: Any = None  # in place of `Loader`'s property
+    batch_sampler: Any
+    source: NeighbourSampler
+    _of_cut = _OF_CUT
+
+    data: Any
+    num_neighbors: Any
+    replace: bool
+    subgraph_type: Any
+    disjoint: bool
+    temporal_strategy: Any
+    time_attr: str | None
+    weight_attr: str | None
+    shared_neighbors: bool
+    directed: bool
+    seed: int | None
+
+    def __init__(self, options: dict[str, Any], neighbor_sampler: object, transform_sampler_output: object) -> None:
+        _refuse_hooks(neighbor_sampler, transform_sampler_output)
+        checked_transform(self.transform)
+        if not self.directed:
+            self.subgraph_type = "induced"
+        if self.time_attr is None and self.temporal_strategy == "last":  # PyG ignores it.
+            self.temporal_strategy = "uniform"
+        self._seed = None if self.seed is None else whole_number("seed", self.seed)
+        self._draw: _Draw | None = None  # of the latest pass
+        self._identity = object()  # which its copies share
+        self._is_taken_over = False
+
+        self._index = GraphIndex.of(self.data)
+        shape = arguments.neighbourhood(self._index.graph, self)
+        inputs = self._inputs(self._index.graph, shape)
+        options.pop("dataset", None)
+        original = getattr(options.pop("collate_fn", None), "__self__", None)  # if Lightning is building one again
+        options = order.with_own_sampler(len(inputs), options)
+        DataLoader.__init__(self, range(len(inputs)), collate_fn=self.collate_fn, **options)  # type: ignore[arg-type]
+        schedule = order.schedule_of(self, len(inputs), options.get("batch_sampler") is not None)
+        sampler = order.sampler_of(self)
+        replica = sampler.rank if isinstance(schedule, ListedSchedule) and schedule.is_one_share else 0
+        Loader.__init__(self, NeighbourSampler(self._index.graph, schedule, inputs, shape), replica)
+        self._batcher = _batches_alone
+        self._set_seed(self._seed)
+        self._told_epoch = getattr(sampler, "epoch", None)  # as the latest pass left a sampler of the user's
+        self._epochs_before_fabric = 0
+        self._rebuilt: DropInLoader | None = None
+        self._original = original if isinstance(original, DropInLoader) else None
+        self._running: DropInLoader | None = None  # the rebuilt one, if it made the latest pass
+        if self._original is not None:
+            self._original._rebuilt = self
+            if self._original._resume_from is not None:
+                self.load_state_dict(self._original._resume_from)
+
+    def _inputs(self, graph: AnyGraph, shape: Neighbourhood) -> Inputs:
+        """The seeds that the arguments name."""
+        raise NotImplementedError
+
+    # PyG's interface
+
+    def __call__(self, index: Tensor | list[int]) -> Any:
+        """An ordinary batch of the seeds at these positions. Each call draws anew, from torch's generator."""
+        self._follow_data()
+        count = len(self.source.inputs)
+        batches = [order.positions("The call", index, count)]
+        seed = self._drawn().number
+        schedule = ListedSchedule(count, len(batches[0]), seed, shuffles=False, num_batches=1, batches=batches)
+        return self._finished(self._ordinary(self._sampled(replace(self.source, schedule=schedule), 0, 0)))
+
+    def collate_fn(self, index: Tensor | list[int]) -> Any:  # type: ignore[override]
+        return self(index)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def enable_cpu_affinity(self, *args: object, **kwargs: object) -> AbstractContextManager[None]:
+        """It concerns worker processes, and there are none."""
+        return nullcontext()
+
+    enable_multithreading = enable_memory_log = enable_cpu_affinity
+
+    def check_worker_number_rationality(self) -> None:
+        """No worker is ever started."""
+
+    # Copies
+
+    def taken_over(self, batcher: Batcher, replica: int, replicas: int) -> Self:
+        self._follow_data()
+        schedule = self.source.schedule
+        is_split = isinstance(schedule, ListedSchedule) and schedule.is_one_share
+        if is_split and (schedule.replicas, self.replica) != (replicas, replica):
+            raise ValueError(
+                f"The loader's DistributedSampler splits the seeds {schedule.replicas} ways, but here the ranks form "
+                f"{replicas} replica(s), whose ranks share each batch. Remove the sampler: the strategy gives each "
+                "replica its share."
+            )
+        self._require_no_gradients()
+        loader = super().taken_over(batcher, replica, replicas)
+        loader._is_taken_over = True
+        loader._rebuilt = loader._running = loader._original = None
+        if self.seed is None and self._resume_from is None and not self._is_taken_over:
+            loader._set_seed(None)  # The run chooses it.
+            loader._next_epoch = 0
+        if isinstance(self.sampler, order.OwnSampler) and not isinstance(schedule, ListedSchedule):
+            sampler = copy.copy(self.sampler)  # Each copy is told its own epochs.
+            batch_sampler = copy.copy(self.batch_sampler)
+            batch_sampler.sampler = sampler
+            vars(loader).update(sampler=sampler, batch_sampler=batch_sampler)
+        return loader
+
+    def __copy__(self) -> Self:
+        loader = object.__new__(type(self))
+        vars(loader).update(vars(self))
+        return loader
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process indexes its own copy of the data, whose changes it can then follow."""
+        return vars(self) | {"_index": None, "source": self.source.schedule}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        index = GraphIndex.of(state["data"])
+        vars(self).update(state, _index=index)
+        shape = arguments.neighbourhood(index.graph, self)
+        self.source = NeighbourSampler(index.graph, state["source"], self._inputs(index.graph, shape), shape)
+
+    # State
+
+    def state_dict(self) -> dict[str, int]:
+        if self._running is not None:
+            return self._running.state_dict()
+        state = super().state_dict()
+        if self._resume_from is None and self._seed is None:
+            del state["seed"]
+        return state
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        super().load_state_dict(state)
+        self._running = None
+        if self.seed is None:
+            self._set_seed(state.get("seed"))
+            self._draw = None
+        if self._rebuilt is not None:
+            self._rebuilt.load_state_dict(state)
+
+    def _cut(self) -> dict[str, int]:
+        schedule = self.source.schedule
+        cut = super()._cut() | {"shuffles": int(schedule.shuffles)}
+        if isinstance(schedule, ListedSchedule) and schedule.batches and not schedule.is_one_share:
+            cut["order"] = _checksum(schedule.batches)
+        if isinstance(schedule, ListedSchedule) and isinstance(self._told_epoch, int):
+            cut["sampler_epoch"] = self._told_epoch
+        return cut
+
+    # A pass
+
+    def _require_current_graph(self) -> None:
+        self._follow_data()
+        if self._is_taken_over:
+            self._require_no_gradients()
+
+    def _start_pass(self) -> tuple[int, int]:
+        state = self._resume_from
+        is_named = self._named_epoch is not None
+        if not is_named:
+            self._named_epoch = self._epoch_of_sampler()
+        if self.seed is None and not self._is_taken_over:
+            self._follow_generator()
+        epoch, first = super()._start_pass()
+        self._running = None
+        if self._original is not None:
+            self._original._running = self
+            self._original._resume_from = None
+        self._resumed = state if first else None
+        if isinstance(self.source.schedule, ListedSchedule):
+            self._tell_sampler(epoch if is_named else None, state, first)
+            if not self._is_taken_over:
+                self._list_batches(self._listed())
+        return epoch, first
+
+    def agree(self, everyone: Group, first: int, seed_for: Callable[[object], int]) -> None:
+        """Every rank takes the first one's seed and epoch, and the order in which its sampler lists the seeds."""
+        if not everyone.agree(first):
+            raise ValueError("The ranks would resume this loader at different steps. Load one state on all of them.")
+        seed = self._seed
+        if seed is None:
+            seed = seed_for(self._identity) if self.generator is None else self._drawn().number
+        seed, self._epoch = everyone.broadcast_object((seed, self._epoch))
+        self._next_epoch = self._epoch + 1
+        self._set_seed(seed)
+        schedule = self.source.schedule
+        if isinstance(schedule, ListedSchedule):
+            batches = self._listed()
+            self._list_batches(batches if schedule.is_one_share else everyone.broadcast_object(batches))
+
+    def _epoch_of_sampler(self) -> int | None:
+        """The epoch that a Trainer or the user has named to the sampler since the latest pass."""
+        sampler = order.sampler_of(self)
+        epoch = getattr(sampler, "epoch", None)
+        if isinstance(sampler, order.OwnSampler):
+            sampler.epoch = None
+        elif epoch == self._told_epoch and renumbering.asking_trainer() is None:
+            return None
+        return epoch if isinstance(epoch, int) and not order.is_fabric_asking() else None
+
+    def _tell_sampler(self, named: int | None, state: dict[str, int] | None, first: int) -> None:
+        """A sampler keeps its own epoch, unless the loader was given one or a position."""
+        sampler = order.sampler_of(self)
+        if isinstance(sampler, order.OwnSampler) or not hasattr(sampler, "set_epoch"):
+            return
+        own = getattr(sampler, "epoch", None)
+        saved = None if state is None else state.get("sampler_epoch")
+        if isinstance(own, int) and order.is_fabric_asking():
+            if saved is not None and state is not None:
+                self._epochs_before_fabric = saved + self._epoch - state["epoch"] - own
+            sampler.set_epoch(own + self._epochs_before_fabric)
+        if saved is not None and first:
+            sampler.set_epoch(saved)
+        elif named is not None:
+            sampler.set_epoch(named)
+        self._told_epoch = getattr(sampler, "epoch", None)
+
+    def _follow_generator(self) -> None:
+        """One seed serves all epochs, so that a state can hold it. It is drawn again once the user has seeded torch."""
+        earlier = self._draw
+        draw = self._draw = self._drawn()
+        if self._seed is not None and (earlier is None or self._resume_from is not None):
+            return  # It was loaded.
+        if earlier is None or draw.initial_seed != earlier.initial_seed or draw.number == self._seed:
+            self._set_seed(draw.number)
+            self._next_epoch = 0
+        elif draw == earlier:
+            self._next_epoch = self._epoch
+
+    def _drawn(self) -> _Draw:
+        generator = self.generator or torch.default_generator
+        number = torch.empty((), dtype=torch.long, device=generator.device).random_(generator=generator)
+        return _Draw(generator.initial_seed(), int(number))
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = seed
+        self.source = replace(self.source, schedule=replace(self.source.schedule, seed=seed or 0))
+
+    def _listed(self) -> list[Tensor]:
+        return order.listed(order.batches_of(self), len(self.source.inputs), mix(self._seed or 0, self._epoch))
+
+    def _list_batches(self, batches: list[Tensor]) -> None:
+        schedule = self.source.schedule
+        assert isinstance(schedule, ListedSchedule)
+        self.source = replace(self.source, schedule=replace(schedule, batches=batches, num_batches=len(batches)))
+        state = self._resumed
+        if state is not None and state["step"] < len(self) and state.get("order") != self._cut().get("order"):
+            raise ValueError(
+                f"The loader's state is from step {state['step']} of an epoch in which the sampler gave the seeds in "
+                "another order, so the rest of that epoch would repeat some and skip others. Let the sampler draw from "
+                "torch's global generator, or resume from an epoch's end."
+            )
+
+    # Batches
+
+    def _follow_data(self) -> None:
+        """As in PyG, a batch has the attributes that `data` has now."""
+        if self._index.data is self.data and self._index.is_current():
+            return
+        index = GraphIndex.of(self.data)
+        before, now = (_sizes(graph) for graph in (self.source.graph, index.graph))
+        if before != now:
+            raise ValueError(
+                f"The graph had {before} nodes when this loader was made, and now has {now}. Make a new loader. If you "
+                "have deleted `x`, set `num_nodes`."
+            )
+        shape = arguments.neighbourhood(index.graph, self)
+        inputs = replace(self.source.inputs, graph=index.graph)
+        self.source = replace(self.source, graph=index.graph, inputs=inputs, shape=shape)
+        self._index = index
+
+    def _require_no_gradients(self) -> None:
+        for own in self._index.originals.values():
+            if name := next((name for name, value in own.items() if value.requires_grad), None):
+                raise ValueError(
+                    f"The graph's `{name}` needs a gradient, which the sharded batches of this loader would not give "
+                    f"it. Hold it in the model and index it with `batch.n_id`, or pass `{name}.detach()`."
+                )
+
+    def _sampled(self, source: NeighbourSampler, epoch: int, step: int) -> LocalBatch:
+        """On the host, wherever it was drawn. It may run in a thread."""
+        replica = self.replica % source.schedule.replicas
+        if (residence := self._index.residence) is None:
+            return source.local_batch(epoch, step, replica, GridRank())
+        with on_stream(_stream(residence.device)):
+            rank = GridRank(device=residence.device, residence=residence)
+            return brought_to_host(source.local_batch(epoch, step, replica, rank))
+
+    def _ordinary(self, local: LocalBatch) -> Batch:
+        """As in PyG, each attribute is on its own device, and what the sampler adds is on the host."""
+        batch = ordinary_batch(local, self._index.originals)
+        assert not isinstance(batch, tuple)
+        if not isinstance(self.data, HeteroData):
+            object.__setattr__(batch, "__class__", Data)
+        for key, own in self._index.originals.items():
+            store = store_of(batch, key)
+            for name in own.keys() & set(store.keys()):
+                store[name] = store[name].to(own[name].device)
+        if self.pin_memory and torch.accelerator.is_available():
+            batch.apply(_pinned)
+        return batch
+
+    def _finished(self, batch: Batch) -> Batch:
+        if isinstance(self.data, Data | HeteroData) and type(self.data) not in (Data, HeteroData):
+            object.__setattr__(batch, "__class__", type(self.data))
+        return super()._finished(batch)
+
+
+def _batches_alone(loader: Any, first: int) -> Iterator[Batch]:
+    """A thread draws the next batch. Its attributes are read only when it is due, so it shows every earlier write."""
+    epoch = loader._epoch
+    steps = len(loader)
+
+    def drawn(source: NeighbourSampler, start: int) -> Iterator[LocalBatch]:
+        return one_ahead((loader._sampled(source, epoch, step) for step in range(start, steps)), "sampler")
+
+    source = loader.source
+    upcoming = drawn(source, first)
+    for step in range(first, steps):
+        loader._follow_data()
+        if loader.source.graph is not source.graph:
+            source = replace(loader.source, schedule=source.schedule)
+            upcoming = drawn(source, step)
+        yield loader._ordinary(next(upcoming))
+
+
+def _refuse_hooks(neighbor_sampler: object, transform_sampler_output: object) -> None:
+    if neighbor_sampler is not None:
+        raise TypeError(
+            "`neighbor_sampler` cannot be served, since this loader has its own sampler. Pass that sampler's "
+            "arguments to the loader, or use PyG's loader."
+        )
+    if transform_sampler_output is not None:
+        raise TypeError(
+            "`transform_sampler_output` cannot be served, since this loader makes no `SamplerOutput`. Change the "
+            "batch in `transform`, or use PyG's loader."
+        )
+
+
+def _sizes(graph: AnyGraph) -> object:
+    sizes = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
+    return sizes.get(None, sizes)
+
+
+def _checksum(batches: Any) -> int:
+    return zlib.crc32(torch.cat(batches).numpy().data)
+
+
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided else value
+
+
+@cache
+def _stream(device: torch.device) -> torch.Stream:
+    """The sampler's own, so that its waits are not for the step's kernels."""
+    return torch.Stream(device, priority=-1)

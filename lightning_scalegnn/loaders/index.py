@@ -1,0 +1,100 @@
+"""The graph behind a loader's `data`. Loaders of one object share it, and it follows what the user assigns."""
+
+import copy
+import math
+import os
+import warnings
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from lightning_scalegnn.batch.ordinary import Originals
+from lightning_scalegnn.graph.changes import Changes
+from lightning_scalegnn.io.opening import open_graph
+from lightning_scalegnn.sampling import Residence
+
+_OPEN: "WeakValueDictionary[int, GraphIndex]" = WeakValueDictionary()  # by the id of the data, which each holds
+
+
+class GraphIndex:
+    """One `Data`, `HeteroData` or store, indexed for sampling.
+
+    Attributes:
+        originals: The user's tensors that the graph's host copies cannot stand for, since they are on a device or
+            need a gradient.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.originals: Originals = {}
+        self._changes: Changes | None = None
+        if isinstance(data, str | os.PathLike):
+            self.graph = open_graph(data)
+            return
+        if not isinstance(data, Data | HeteroData):
+            what = "a pair of a feature store and a graph store" if isinstance(data, tuple) else type(data).__name__
+            raise TypeError(
+                f"`data` is {what}, but must be a PyG `Data` or `HeteroData`, or the path of a store, which "
+                "`scalegnn convert` writes for a graph that does not fit in memory."
+            )
+        self.graph = open_graph(_with_tensors(data))
+        self._changes = Changes(data, self.graph)
+        self.originals = _originals(data)
+
+    @classmethod
+    def of(cls, data: Any) -> "GraphIndex":
+        """The index of `data` as it is now."""
+        index = _OPEN.get(id(data))
+        if index is None or not index.is_current(reads_edges=True):
+            index = cls(data)
+        if index._changes is not None:  # A store's files may be replaced.
+            _OPEN[id(data)] = index
+        return index
+
+    def is_current(self, reads_edges: bool = False) -> bool:
+        """Whether no attribute was assigned or deleted, and no edge written to.
+
+        Args:
+            reads_edges: Also find the writes that torch does not count, which takes a pass over the edges.
+        """
+        if self._changes is None:
+            return True
+        if reads_edges:
+            self._changes.read_edges()
+        return not self._changes.names()
+
+    @cached_property
+    def residence(self) -> Residence | None:
+        """Where batches are drawn, if the edges are on a device. Their index is far smaller than they are."""
+        held = (own.get(name) for own in self.originals.values() for name in ("edge_index", "adj_t"))
+        device = next((edges.device for edges in held if edges is not None and not edges.is_cpu), None)
+        return None if device is None else Residence(device, math.inf)
+
+
+def _with_tensors(data: Data | HeteroData) -> Data | HeteroData:
+    """As in PyG, an array with a row for each node or edge reaches a batch as a tensor. A memory map stays one."""
+    if not any(isinstance(value, np.ndarray) for store in data.stores for value in store.values()):
+        return data
+    data = copy.copy(data)
+    for store in (*data.node_stores, *data.edge_stores):
+        for name, value in list(store.items()):
+            if isinstance(value, np.ndarray) and (store.is_node_attr(name) or store.is_edge_attr(name)):
+                # torch warns of an array that cannot be written to, and refuses one of text.
+                with warnings.catch_warnings(action="ignore"), suppress(TypeError):
+                    store[name] = torch.from_numpy(value if min(value.strides) >= 0 else value.copy())
+    return data
+
+
+def _originals(data: Data | HeteroData) -> Originals:
+    found = {}
+    for store in (*data.node_stores, *data.edge_stores):
+        tensors = {name: value for name, value in store.items() if isinstance(value, Tensor)}
+        if own := {name: value for name, value in tensors.items() if value.requires_grad or not value.is_cpu}:
+            found[store._key] = own
+    return found

@@ -1,0 +1,186 @@
+"""`NeighborLoader` and `LinkNeighborLoader` under a Trainer and under Fabric, with our strategy and with stock ones."""
+
+import os
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+from torch.testing import assert_close
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
+
+from lightning_scalegnn import LinkNeighborLoader, NeighborLoader
+from lightning_scalegnn.tensor import ShardedTensor
+from support import graphs, ranks
+from support.graphs import BUYS
+from support.neighbourhoods import Linked, Seeds, TypedSeeds
+from support.trainers import trainer_on
+from support.training import assert_same, seed_each_rank_differently
+
+ALL = list(range(67))
+
+
+def with_target(batch):
+    batch.target = (torch.arange(1000) % graphs.CLASSES)[batch.input_id]
+    batch.x = 2 * batch.x
+    return batch
+
+
+def with_stars(batch):
+    batch[BUYS].edge_label_stars = 1.0
+    return batch
+
+
+class Targets(Seeds):
+    def rows(self, batch, _):
+        assert isinstance(batch.x, ShardedTensor) == hasattr(self.trainer.strategy, "data_parallel")
+        return self(batch)[: batch.batch_size], batch.target
+
+
+def of_nodes(**options):
+    options = {"batch_size": 25, "transform": with_target, "seed": 1} | options
+    return NeighborLoader(graphs.directed(), [3, 2], **options)
+
+
+def of_typed_nodes(**options):
+    return NeighborLoader(graphs.shop(), [3, 2], "user", batch_size=25, seed=1, **options)
+
+
+def of_pairs(**options):
+    return LinkNeighborLoader(graphs.shop(), [3, 2], BUYS, batch_size=60, transform=with_stars, seed=1, **options)
+
+
+CASES = {
+    "replaced": (Targets, lambda: of_nodes(replace=True, shuffle=True, drop_last=True)),
+    "bidirectional": (Targets, lambda: of_nodes(subgraph_type="bidirectional")),
+    "induced, seeds twice": (Targets, lambda: of_nodes(subgraph_type="induced", input_nodes=[0, 2, 0, 9] * 9)),
+    "sampler": (Targets, lambda: of_nodes(sampler=WeightedRandomSampler(torch.arange(67.0), 50))),
+    "typed bidirectional": (TypedSeeds, lambda: of_typed_nodes(subgraph_type="bidirectional")),
+    "pairs": (lambda: Linked(True), lambda: of_pairs(neg_sampling_ratio=0.5, exclude_seed_edges=True, shuffle=True)),
+}
+
+
+def outcome(case, grid):
+    seed_each_rank_differently()
+    build, loader = CASES[case]
+    module, trainer = build(), trainer_on(grid)
+    trainer.fit(module, loader(), loader())
+    found = {"losses": module.losses, "validation": float(trainer.callback_metrics["val_loss"])}
+    return found | {"weights": module.state_dict(), "predictions": trainer.predict(module, loader())}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sharded_batches_give_the_numbers_of_ordinary_ones(case):
+    [expected] = ranks.run(1, outcome, case, None)
+    assert_same(ranks.run(1, outcome, case, (1, 1, 1)), expected)
+    assert_same(ranks.run(2, outcome, case, (2, 1, 1)), expected)
+
+
+class Records(Seeds):
+    """Makes its loader in the hook, where Lightning records the arguments."""
+
+    def __init__(self):
+        super().__init__(gnn.SAGEConv(graphs.FEATURES, graphs.CLASSES))
+        self.seen = []
+
+    def train_dataloader(self):
+        return NeighborLoader(graphs.directed(), [2], batch_size=10, shuffle=True)
+
+    def training_step(self, batch, _):
+        self.seen.append((self.current_epoch, batch.input_id.tolist(), batch.num_edges, batch.num_nodes))
+        return F.cross_entropy(*self.rows(batch, "train"))
+
+    validation_step = None
+
+
+def epochs_of(seen):
+    return [[seed for epoch, seeds, *_ in seen if epoch == wanted for seed in seeds] for wanted in range(2)]
+
+
+def fit(grid, resume=None, **options):
+    torch.seed()
+    module = Records()
+    trainer = trainer_on(grid, **options)
+    trainer.fit(module, module.train_dataloader(), ckpt_path=resume)
+    return module.seen
+
+
+def under_ddp(is_passed):
+    module = Records()
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
+    trainer = L.Trainer(accelerator="cpu", strategy="ddp", devices=2, **options)
+    trainer.fit(module, module.train_dataloader() if is_passed else None)
+    predictions = trainer.predict(module, NeighborLoader(graphs.directed(), [2], batch_size=10))
+    return module.seen, sum(map(len, predictions))
+
+
+@pytest.mark.parametrize("is_passed", [True, False], ids=["passed", "from the hook"])
+def test_under_ddp_each_rank_gets_the_share_that_it_would_from_pyg(is_passed):
+    for rank, (seen, predicted) in enumerate(ranks.run(2, under_ddp, is_passed)):
+        sampler = DistributedSampler(ALL, 2, rank)
+        for epoch, seeds in enumerate(epochs_of(seen)):
+            sampler.set_epoch(epoch)
+            assert seeds == list(sampler)
+        assert predicted == 34 - rank
+
+
+def test_ranks_without_a_seed_agree_and_replicas_share_an_epoch():
+    one, other = ranks.run(2, fit, (2, 1, 1))
+    assert one == other and epochs_of(one)[0] != epochs_of(one)[1]
+    one, other = map(epochs_of, ranks.run(2, fit, (1, 1, 1)))
+    assert [sorted(a + b) for a, b in zip(one, other, strict=True)] == [ALL, ALL]
+
+
+@pytest.mark.parametrize(("grid", "step"), [(None, 3), ((2, 1, 1), 3), ((2, 1, 1), 7)])
+def test_a_trainer_without_a_seed_resumes_with_the_batches_of_an_unbroken_run(grid, step, tmp_path):
+    class Saves(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == step == 3:
+                trainer.save_checkpoint(tmp_path / "a.ckpt")
+
+        def on_train_epoch_end(self, trainer, _):
+            if trainer.global_step == step:
+                trainer.save_checkpoint(tmp_path / "a.ckpt")
+
+    unbroken = ranks.run(1 if grid is None else 2, fit, grid, callbacks=[Saves()])[0]
+    [resumed] = ranks.run(1, fit, grid and (1, 1, 1), resume=tmp_path / "a.ckpt")
+    assert resumed == unbroken[step:]
+
+
+def fabric_loop(stop):
+    """The seeds of an unbroken loop after step `stop`, and those of a loop that resumes there."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    fabric = L.Fabric(accelerator="cpu", devices=size, strategy="ddp" if size > 1 else "auto")
+    fabric.launch()
+    loader, resumed = (NeighborLoader(graphs.directed(), [2], batch_size=20 // size, shuffle=True) for _ in range(2))
+    served, served_again = fabric.setup_dataloaders(loader, resumed)
+    unbroken = []
+    for _ in range(3):
+        for batch in served:
+            unbroken.append(batch.n_id.tolist())
+            if len(unbroken) == stop:
+                resumed.load_state_dict(loader.state_dict())
+    return unbroken[stop:], [batch.n_id.tolist() for _ in range(3 - stop // 4) for batch in served_again]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("stop", [4, 6], ids=["at an epoch's end", "in mid-epoch"])
+def test_a_loop_under_fabrics_own_strategies_resumes(size, stop):
+    results = ranks.run(size, fabric_loop, stop)
+    for unbroken, resumed in results:
+        assert len(unbroken) == 12 - stop
+        assert_close(resumed, unbroken)
+    assert size == 1 or results[0] != results[1]
+
+
+def test_our_strategy_refuses_what_it_would_get_wrong():
+    def refusals():
+        learned = graphs.directed()
+        learned.x.requires_grad_()
+        split = NeighborLoader(graphs.directed(), [2], sampler=DistributedSampler(ALL, 2, 0))
+        for loader, named in [(NeighborLoader(learned, [2]), "`x` needs a gradient"), (split, "splits the seeds 2")]:
+            with pytest.raises(ValueError, match=named):
+                trainer_on((1, 1, 1)).fit(Records(), loader)
+
+    ranks.run(1, refusals)
