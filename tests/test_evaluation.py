@@ -192,8 +192,8 @@ def test_a_record_of_the_first_format_is_read_and_a_later_one_refused():
     following.restore(module := Counter(Scatter), {"scalegnn_training": entry})
     trainer_on(None).test(module, ScaleGNNDataModule(regular()), verbose=False)
     assert_like_training(module.sums(), HOPS)
-    with pytest.raises(ValueError, match="format 2"):
-        following.restore(module, {"scalegnn_training": entry | {"version": 2}})
+    with pytest.raises(ValueError, match="format 3"):
+        following.restore(module, {"scalegnn_training": entry | {"version": 3}})
 
 
 def test_a_new_fit_replaces_the_record():

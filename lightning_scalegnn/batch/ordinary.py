@@ -115,9 +115,11 @@ def _values(
         elif kind is Kind.LISTS:
             values[name], bounds = graph.take_lists(name, rows)
             values[offsets_name(name)] = bounds[:-1]
+        elif kind is Kind.OTHER and name in originals and originals[name].requires_grad:
+            values[name] = originals[name]
         elif kind is Kind.OTHER:
             values[name] = others.value(name, is_sharded=False)
-        elif kind in (Kind.NODE, Kind.EDGE) and name in originals:
+        elif kind in (Kind.NODE, Kind.EDGE) and name in originals and isinstance(value, Tensor):
             taken = rows if kind is Kind.NODE else edge_rows
             values[name] = originals[name].index_select(dim, upload(taken, originals[name].device))
         elif kind is not Kind.PAIRS:

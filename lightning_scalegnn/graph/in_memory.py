@@ -33,6 +33,7 @@ class MemoryGraph(Graph):
         check_attributes: Off for a batch from the user's loader, whose pairs and lists need not fit its nodes.
         sizes: For one type of a typed graph, or for pairs, the numbers of its sources and of its targets.
         only: For those, what their attributes may run over.
+        earlier: A graph of the very same edges, which then need not be sorted again.
     """
 
     has_rows_by_id = True
@@ -44,6 +45,7 @@ class MemoryGraph(Graph):
         check_attributes: bool = True,
         sizes: tuple[int, int] | None = None,
         only: Kind | None = None,
+        earlier: Graph | None = None,
     ) -> None:
         self.is_shared = False  # with the host's other ranks
         values = {name: _on_host(name, value) for name, value in data.to_dict().items()}
@@ -73,10 +75,14 @@ class MemoryGraph(Graph):
             elif only is not Kind.NODE and is_matrix(name, value) and _fits(value, sizes):
                 matrix = MemoryGraph(Data(adj_t=value.tensor), sizes=sizes, only=Kind.EDGE)
                 self.attributes[name] = Attribute(Kind.MATRIX, matrix)
-        sources, targets = (_slots(count).index_select(0, ends) for ends, count in zip(edge_index, sizes, strict=True))
-        super().__init__(*Csr.from_coo(targets, sources, sizes[::-1]))
-        # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
-        self.has_loops = bool((sources == targets).any())
+        if earlier is not None and earlier.adjacency.shape == sizes[::-1]:
+            super().__init__(earlier.adjacency, earlier.edge_ids)
+            self.has_loops = earlier.has_loops
+        else:
+            sources, targets = (_slots(n).index_select(0, ends) for ends, n in zip(edge_index, sizes, strict=True))
+            super().__init__(*Csr.from_coo(targets, sources, sizes[::-1]))
+            # Most graphs have none, which spares each sample a search and, on a GPU, a synchronisation.
+            self.has_loops = bool((sources == targets).any())
         nest_pair_attributes(self, is_as_given=True)
 
     def edge_rows(self, entries: Tensor) -> Tensor:

@@ -132,13 +132,20 @@ def _size_of(data: HeteroData, node_type: str) -> int | None:
     return count_nodes(store.to_dict(), 0, least) or None
 
 
-def in_memory(data: Data | HeteroData, splits: Mapping[str, object] | None = None, check: bool = True) -> AnyGraph:
+def in_memory(
+    data: Data | HeteroData,
+    splits: Mapping[str, object] | None = None,
+    check: bool = True,
+    earlier: AnyGraph | None = None,
+) -> AnyGraph:
+    """`earlier` is a graph of the very same edges, which then need not be sorted again."""
+    sorted_already = {} if earlier is None else stores(earlier)
     if not isinstance(data, HeteroData):
-        return MemoryGraph(data, splits, check)
+        return MemoryGraph(data, splits, check, earlier=sorted_already.get(None))
     by_type = splits_by_type(splits, data.node_types)
 
     def build(store: BaseStorage, sizes: tuple[int, int], only: Kind) -> Graph:
-        return MemoryGraph(store, by_type.get(store._key), check, sizes, only)
+        return MemoryGraph(store, by_type.get(store._key), check, sizes, only, sorted_already.get(store._key))
 
     graph = TypedGraph(*map_types(data, build), data._global_store.to_dict())
     if graph.num_nodes == 0:

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple, Self
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,10 +24,11 @@ from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.neighbours import brought_to_host
 from lightning_scalegnn.sampling.seeds import Inputs, ListedSchedule
 from lightning_scalegnn.sampling.sizes import whole_number
-from lightning_scalegnn.utils.device import on_stream
+from lightning_scalegnn.utils.device import on_stream, pinned
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels import mix
 
+SAME_SEEDS = " Pass all seeds on every rank: the strategy gives each replica its share."
 _OF_CUT = {
     "seed": ("the loader's `seed`", "that `seed`"),
     "replicas": ("the number of replicas", "`data_parallel` and the devices"),
@@ -38,14 +39,20 @@ _OF_CUT = {
 }
 
 
-class _Draw(NamedTuple):
-    """What a pass found in torch's generator."""
+class _Unrecorded:
+    """Lightning records what is assigned to a `DataLoader`, and assigns it to the one that it builds for each rank.
 
-    initial_seed: int
-    number: int
+    That must not happen to a loader's own state, or a rank would get the schedule of all seeds in place of its share.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_") or name in ("source", "replica"):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
-class DropInLoader(Loader, DataLoader):
+class DropInLoader(_Unrecorded, Loader, DataLoader):
     """A subclass stores its arguments under their own names, from which Lightning builds a loader for each rank.
 
     Args:
@@ -71,14 +78,15 @@ class DropInLoader(Loader, DataLoader):
     seed: int | None
 
     def __init__(self, options: dict[str, Any], neighbor_sampler: object, transform_sampler_output: object) -> None:
-        _refuse_hooks(neighbor_sampler, transform_sampler_output)
+        _refuse_hooks(neighbor_sampler, transform_sampler_output, options.pop("custom_cls", None))
         checked_transform(self.transform)
         if not self.directed:
             self.subgraph_type = "induced"
         if self.time_attr is None and self.temporal_strategy == "last":  # PyG ignores it.
             self.temporal_strategy = "uniform"
         self._seed = None if self.seed is None else whole_number("seed", self.seed)
-        self._draw: _Draw | None = None  # of the latest pass
+        self._initial_seed: int | None = None  # of torch's generator, at the latest pass
+        self._epochs_by_number: dict[int, int] = {}  # by what their passes drew from it
         self._identity = object()  # which its copies share
         self._is_taken_over = False
 
@@ -93,13 +101,16 @@ class DropInLoader(Loader, DataLoader):
         sampler = order.sampler_of(self)
         replica = sampler.rank if isinstance(schedule, ListedSchedule) and schedule.is_one_share else 0
         Loader.__init__(self, NeighbourSampler(self._index.graph, schedule, inputs, shape), replica)
-        self._batcher = _batches_alone
+        self._batcher = _batches_alone  # type: ignore[assignment]
         self._set_seed(self._seed)
         self._told_epoch = getattr(sampler, "epoch", None)  # as the latest pass left a sampler of the user's
         self._epochs_before_fabric = 0
+        self._resumed: dict[str, int] | None = None  # the state that the latest pass took up in mid-epoch
         self._rebuilt: DropInLoader | None = None
         self._original = original if isinstance(original, DropInLoader) else None
         self._running: DropInLoader | None = None  # the rebuilt one, if it made the latest pass
+        # If Lightning has recorded the arguments, it passes only those. This one leads back here.
+        vars(self).get("__pl_saved_kwargs", {})["collate_fn"] = self.collate_fn
         if self._original is not None:
             self._original._rebuilt = self
             if self._original._resume_from is not None:
@@ -116,7 +127,7 @@ class DropInLoader(Loader, DataLoader):
         self._follow_data()
         count = len(self.source.inputs)
         batches = [order.positions("The call", index, count)]
-        seed = self._drawn().number
+        seed = self._drawn()
         schedule = ListedSchedule(count, len(batches[0]), seed, shuffles=False, num_batches=1, batches=batches)
         return self._finished(self._ordinary(self._sampled(replace(self.source, schedule=schedule), 0, 0)))
 
@@ -191,7 +202,8 @@ class DropInLoader(Loader, DataLoader):
         self._running = None
         if self.seed is None:
             self._set_seed(state.get("seed"))
-            self._draw = None
+            self._initial_seed = None
+            self._epochs_by_number = {}
         if self._rebuilt is not None:
             self._rebuilt.load_state_dict(state)
 
@@ -232,11 +244,13 @@ class DropInLoader(Loader, DataLoader):
 
     def agree(self, everyone: Group, first: int, seed_for: Callable[[object], int]) -> None:
         """Every rank takes the first one's seed and epoch, and the order in which its sampler lists the seeds."""
+        if everyone.size > 1 and not everyone.agree(str(self.source.inputs.describe())):
+            raise ValueError(f"The ranks differ in this loader's seeds.{SAME_SEEDS}")
         if not everyone.agree(first):
             raise ValueError("The ranks would resume this loader at different steps. Load one state on all of them.")
         seed = self._seed
         if seed is None:
-            seed = seed_for(self._identity) if self.generator is None else self._drawn().number
+            seed = seed_for(self._identity) if self.generator is None else self._drawn()
         seed, self._epoch = everyone.broadcast_object((seed, self._epoch))
         self._next_epoch = self._epoch + 1
         self._set_seed(seed)
@@ -273,21 +287,24 @@ class DropInLoader(Loader, DataLoader):
         self._told_epoch = getattr(sampler, "epoch", None)
 
     def _follow_generator(self) -> None:
-        """One seed serves all epochs, so that a state can hold it. It is drawn again once the user has seeded torch."""
-        earlier = self._draw
-        draw = self._draw = self._drawn()
-        if self._seed is not None and (earlier is None or self._resume_from is not None):
-            return  # It was loaded.
-        if earlier is None or draw.initial_seed != earlier.initial_seed or draw.number == self._seed:
-            self._set_seed(draw.number)
-            self._next_epoch = 0
-        elif draw == earlier:
-            self._next_epoch = self._epoch
+        """One seed serves all epochs, so that a state can hold it. Each pass draws a number all the same.
 
-    def _drawn(self) -> _Draw:
+        If an earlier pass drew that number, the user has seeded torch as then, and that epoch comes again.
+        """
+        number = self._drawn()
+        initial_seed = (self.generator or torch.default_generator).initial_seed()
+        is_seeded_anew = self._initial_seed not in (None, initial_seed)
+        self._initial_seed = initial_seed
+        if self._seed is None or is_seeded_anew:
+            self._set_seed(number)
+            self._next_epoch = 0
+            self._epochs_by_number = {}
+        if self._resume_from is None:
+            self._next_epoch = self._epochs_by_number.setdefault(number, self._next_epoch)
+
+    def _drawn(self) -> int:
         generator = self.generator or torch.default_generator
-        number = torch.empty((), dtype=torch.long, device=generator.device).random_(generator=generator)
-        return _Draw(generator.initial_seed(), int(number))
+        return int(torch.empty((), dtype=torch.long, device=generator.device).random_(generator=generator))
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
@@ -351,10 +368,10 @@ class DropInLoader(Loader, DataLoader):
             object.__setattr__(batch, "__class__", Data)
         for key, own in self._index.originals.items():
             store = store_of(batch, key)
-            for name in own.keys() & set(store.keys()):
+            for name in (own.keys() & set(store.keys())) - local.extras.get(key, {}).keys():
                 store[name] = store[name].to(own[name].device)
-        if self.pin_memory and torch.accelerator.is_available():
-            batch.apply(_pinned)
+        if self.pin_memory and (device := torch.accelerator.current_accelerator(check_available=True)) is not None:
+            batch.apply(partial(_pinned, device=device))
         return batch
 
     def _finished(self, batch: Batch) -> Batch:
@@ -363,13 +380,14 @@ class DropInLoader(Loader, DataLoader):
         return super()._finished(batch)
 
 
-def _batches_alone(loader: Any, first: int) -> Iterator[Batch]:
+def _batches_alone(loader: DropInLoader, first: int) -> Iterator[Batch]:
     """A thread draws the next batch. Its attributes are read only when it is due, so it shows every earlier write."""
     epoch = loader._epoch
     steps = len(loader)
 
     def drawn(source: NeighbourSampler, start: int) -> Iterator[LocalBatch]:
-        return one_ahead((loader._sampled(source, epoch, step) for step in range(start, steps)), "sampler")
+        yield loader._sampled(source, epoch, start)  # After a mere look at the first batch, no thread is left at work.
+        yield from one_ahead((loader._sampled(source, epoch, step) for step in range(start + 1, steps)), "sampler")
 
     source = loader.source
     upcoming = drawn(source, first)
@@ -381,7 +399,9 @@ def _batches_alone(loader: Any, first: int) -> Iterator[Batch]:
         yield loader._ordinary(next(upcoming))
 
 
-def _refuse_hooks(neighbor_sampler: object, transform_sampler_output: object) -> None:
+def _refuse_hooks(neighbor_sampler: object, transform_sampler_output: object, custom_cls: object) -> None:
+    if custom_cls is not None:
+        raise TypeError("`custom_cls` is for feature stores, which cannot be served. A batch has the class of `data`.")
     if neighbor_sampler is not None:
         raise TypeError(
             "`neighbor_sampler` cannot be served, since this loader has its own sampler. Pass that sampler's "
@@ -403,8 +423,9 @@ def _checksum(batches: Any) -> int:
     return zlib.crc32(torch.cat(batches).numpy().data)
 
 
-def _pinned(value: Any) -> Any:
-    return value.pin_memory() if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided else value
+def _pinned(value: Any, device: torch.device) -> Any:
+    may_be_pinned = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
+    return pinned(value, device) if may_be_pinned else value
 
 
 @cache

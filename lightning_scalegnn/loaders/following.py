@@ -18,7 +18,7 @@ from lightning_scalegnn.sampling.evaluation import Evaluation
 from lightning_scalegnn.sampling.training import Training, training_by
 from lightning_scalegnn.utils.callsite import callsite
 
-KEY, VERSION = "scalegnn_training", 1
+KEY, VERSION = "scalegnn_training", 2
 _ATTRIBUTE = "_scalegnn_training"  # of a module
 _STEPS = {"val": "validation_step", "test": "test_step", "pred": "predict_step"}
 

@@ -15,7 +15,10 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch.ordinary import Originals
+from lightning_scalegnn.graph import AnyGraph
 from lightning_scalegnn.graph.changes import Changes
+from lightning_scalegnn.graph.checksums import watch_indexed
+from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.sampling import Residence
 
@@ -25,12 +28,15 @@ _OPEN: "WeakValueDictionary[int, GraphIndex]" = WeakValueDictionary()  # by the 
 class GraphIndex:
     """One `Data`, `HeteroData` or store, indexed for sampling.
 
+    Args:
+        earlier: The graph that `data` was before some attributes other than its edges changed.
+
     Attributes:
         originals: The user's tensors that the graph's host copies cannot stand for, since they are on a device or
             need a gradient.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, earlier: AnyGraph | None = None) -> None:
         self.data = data
         self.originals: Originals = {}
         self._changes: Changes | None = None
@@ -43,7 +49,11 @@ class GraphIndex:
                 f"`data` is {what}, but must be a PyG `Data` or `HeteroData`, or the path of a store, which "
                 "`scalegnn convert` writes for a graph that does not fit in memory."
             )
-        self.graph = open_graph(_with_tensors(data))
+        if earlier is None:
+            self.graph = open_graph(_with_tensors(data))
+        else:
+            self.graph = in_memory(_with_tensors(data), earlier=earlier)
+            watch_indexed(data, self.graph)
         self._changes = Changes(data, self.graph)
         self.originals = _originals(data)
 
@@ -51,23 +61,20 @@ class GraphIndex:
     def of(cls, data: Any) -> "GraphIndex":
         """The index of `data` as it is now."""
         index = _OPEN.get(id(data))
-        if index is None or not index.is_current(reads_edges=True):
+        if index is None or index._changes is None:
             index = cls(data)
+        else:
+            index._changes.read_edges()  # torch counts no write through NumPy.
+            if changed := index._changes.names():
+                has_new_edges = any(name.startswith(("`edge_index`", "`adj_t`")) for name in changed)
+                index = cls(data, None if has_new_edges else index.graph)
         if index._changes is not None:  # A store's files may be replaced.
             _OPEN[id(data)] = index
         return index
 
-    def is_current(self, reads_edges: bool = False) -> bool:
-        """Whether no attribute was assigned or deleted, and no edge written to.
-
-        Args:
-            reads_edges: Also find the writes that torch does not count, which takes a pass over the edges.
-        """
-        if self._changes is None:
-            return True
-        if reads_edges:
-            self._changes.read_edges()
-        return not self._changes.names()
+    def is_current(self) -> bool:
+        """Whether no attribute was assigned or deleted, and torch has counted no write to the edges."""
+        return self._changes is None or not self._changes.names()
 
     @cached_property
     def residence(self) -> Residence | None:
@@ -95,6 +102,12 @@ def _originals(data: Data | HeteroData) -> Originals:
     found = {}
     for store in (*data.node_stores, *data.edge_stores):
         tensors = {name: value for name, value in store.items() if isinstance(value, Tensor)}
+        for name, value in tensors.items():
+            if value.requires_grad and value.layout != torch.strided:
+                raise ValueError(
+                    f"`{name}` is sparse and needs a gradient, which a batch would not give it. Hold its values in "
+                    f"the model and index them with `batch.n_id` or `batch.e_id`, or pass `{name}.detach()`."
+                )
         if own := {name: value for name, value in tensors.items() if value.requires_grad or not value.is_cpu}:
             found[store._key] = own
     return found

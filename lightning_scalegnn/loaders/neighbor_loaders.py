@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_scalegnn.batch.ordinary import Batch, store_of
 from lightning_scalegnn.graph import AnyGraph
 from lightning_scalegnn.loaders.drop_in import DropInLoader
-from lightning_scalegnn.sampling import LocalBatch, arguments
+from lightning_scalegnn.sampling import arguments
 from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.seeds import NodeInputs, PairInputs
 
@@ -173,25 +173,13 @@ class LinkNeighborLoader(DropInLoader):
             excludes_own_edges=bool(self.exclude_seed_edges),
         )
 
-    def _ordinary(self, local: LocalBatch) -> Batch:
-        """The labels and times go back to the device that they came from."""
-        batch = super()._ordinary(local)
-        pairs = self._pairs_of(batch)
-        for name, given in (("edge_label", self.edge_label), ("edge_label_time", self.edge_label_time)):
-            if isinstance(given, Tensor) and name in pairs:
-                pairs[name] = pairs[name].to(given.device)
-        return batch
-
     def _finished(self, batch: Batch) -> Batch:
         """As in PyG, the edges' attributes of these names give way, since they would pass for the pairs'."""
-        pairs = self._pairs_of(batch)
+        assert isinstance(self.source.inputs, PairInputs) and not isinstance(batch, tuple)
+        pairs = store_of(batch, self.source.inputs.edge_type)
         has_triplets = self.neg_sampling is not None and self.neg_sampling.is_triplet()
         if self.edge_label is None and self.neg_sampling is None:
             del pairs["edge_label"]
         if self.edge_label_time is None or has_triplets:
             del pairs["edge_label_time"]
         return super()._finished(batch)
-
-    def _pairs_of(self, batch: Batch) -> Any:
-        assert isinstance(self.source.inputs, PairInputs) and not isinstance(batch, tuple)
-        return store_of(batch, self.source.inputs.edge_type)

@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph.fingerprint import fingerprint
+from lightning_scalegnn.loaders.drop_in import SAME_SEEDS
 from lightning_scalegnn.sampling import Sampler
 
 _PACKAGES = ("lightning-scalegnn", "torch", "torch-geometric", "lightning", "torchmetrics")
@@ -38,8 +39,10 @@ def versions() -> dict[str, str]:
     return found
 
 
-def require_same_samples(everyone: Group, sampler: Sampler) -> None:
+def require_same_samples(everyone: Group, sampler: Sampler, is_drop_in: bool = False) -> None:
     if everyone.size > 1:
         contents = {f"the graph's {name}": value for name, value in fingerprint(sampler.graph).items()}
         require_alike(everyone, contents, _GRAPH_ADVICE)
-        require_alike(everyone, {f"the DataModule's `{name}`": value for name, value in sampler.options().items()})
+        owner = "loader" if is_drop_in else "DataModule"
+        options = {f"the {owner}'s `{name}`": value for name, value in sampler.options().items()}
+        require_alike(everyone, options, SAME_SEEDS if is_drop_in else "")

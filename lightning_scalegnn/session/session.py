@@ -267,7 +267,7 @@ class Session:
             is_inherited: Whether the ranks got the graph from their parent. If not, those of a host now share it.
         """
         source = loader.source
-        agreement.require_same_samples(self.world.everyone, source)
+        agreement.require_same_samples(self.world.everyone, source, loader.is_drop_in)
         if not isinstance(source, UniformSampler | NeighbourSampler):
             return
         if len(loader):

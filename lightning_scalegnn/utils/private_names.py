@@ -46,6 +46,7 @@ NAMES = {
     "torchmetrics.metric": "gather_all_tensors",
     "lightning.fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
     "lightning.fabric.strategies.launchers.multiprocessing": "_disable_module_memory_sharing",
+    "lightning.fabric.wrappers": "_FabricDataLoader.__iter__",
     "lightning_fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
 }
 for _package in ("lightning.pytorch", "pytorch_lightning"):

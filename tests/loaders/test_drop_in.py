@@ -71,6 +71,9 @@ def test_passes_follow_torchs_seed_as_a_dataloaders_do():
         torch.manual_seed(seed)
         return ids(loader), ids(loader)
 
+    torch.manual_seed(0)
+    torch.rand(3)
+    next(iter(loader))
     once = after_seeding(0)
     assert once[0] != once[1] and sorted(node for batch in seeds(loader) for node in batch) == list(range(67))
     assert after_seeding(0) == once != after_seeding(1)
@@ -137,6 +140,7 @@ def test_a_sampler_decides_the_seeds():
 
 def test_a_batch_has_what_the_data_has_when_it_is_due():
     loader = nodes(copy.copy(graphs.directed()))
+    adjacency = loader.source.graph.adjacency
     del loader.data.x, loader.data.y
     loader.data.num_nodes = 67
     loader.data.n_id = torch.arange(67) + 100
@@ -147,7 +151,9 @@ def test_a_batch_has_what_the_data_has_when_it_is_due():
             loader.data.seen = loader.data.seen + 1
         else:
             loader.data.seen.numpy()[:] += 1
-    assert step == 4
+    assert step == 4 and loader.source.graph.adjacency is adjacency
+    loader.data.edge_index[0] = 66
+    assert next(iter(loader)).n_id.tolist() == [*range(100, 116), 166]
 
 
 def test_loaders_of_one_graph_share_its_index_and_can_be_pickled():

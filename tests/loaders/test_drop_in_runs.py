@@ -7,16 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
+import torch_geometric.transforms as T
 from torch.testing import assert_close
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch_geometric.utils import is_undirected
 
-from lightning_scalegnn import LinkNeighborLoader, NeighborLoader
+from lightning_scalegnn import LinkNeighborLoader, NeighborLoader, ScaleGNNDataModule
 from lightning_scalegnn.tensor import ShardedTensor
 from support import graphs, ranks
 from support.graphs import BUYS
+from support.marks import long
 from support.neighbourhoods import Linked, Seeds, TypedSeeds
 from support.trainers import trainer_on
-from support.training import assert_same, seed_each_rank_differently
+from support.training import assert_same, on_grid, on_plain_lightning, seed_each_rank_differently
 
 ALL = list(range(67))
 
@@ -56,6 +59,11 @@ CASES = {
     "bidirectional": (Targets, lambda: of_nodes(subgraph_type="bidirectional")),
     "induced, seeds twice": (Targets, lambda: of_nodes(subgraph_type="induced", input_nodes=[0, 2, 0, 9] * 9)),
     "sampler": (Targets, lambda: of_nodes(sampler=WeightedRandomSampler(torch.arange(67.0), 50))),
+    "pyg's transforms": (
+        Targets,
+        lambda: of_nodes(transform=T.Compose([T.NormalizeFeatures(), T.AddSelfLoops(), with_target])),
+    ),
+    "no hop": (Targets, lambda: NeighborLoader(graphs.directed(), [], batch_size=25, transform=with_target)),
     "typed bidirectional": (TypedSeeds, lambda: of_typed_nodes(subgraph_type="bidirectional")),
     "pairs": (lambda: Linked(True), lambda: of_pairs(neg_sampling_ratio=0.5, exclude_seed_edges=True, shuffle=True)),
 }
@@ -70,11 +78,31 @@ def outcome(case, grid):
     return found | {"weights": module.state_dict(), "predictions": trainer.predict(module, loader())}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["replaced", *long(*list(CASES)[1:])])
 def test_sharded_batches_give_the_numbers_of_ordinary_ones(case):
     [expected] = ranks.run(1, outcome, case, None)
     assert_same(ranks.run(1, outcome, case, (1, 1, 1)), expected)
     assert_same(ranks.run(2, outcome, case, (2, 1, 1)), expected)
+
+
+@pytest.mark.long
+def test_the_datamodules_transform_reaches_every_stage_sharded_or_not():
+    loading = {"batch_size": 9, "num_neighbors": [3, 2], "replace": True, "drop_last": True, "transform": with_target}
+    expected = on_plain_lightning(Targets, graphs.directed(), loading)
+    assert_same(on_grid((2, 1, 1), Targets, graphs.directed(), loading), expected)
+
+
+def test_a_later_evaluation_follows_the_subgraph_type_of_training():
+    class Symmetric(Seeds):
+        def score(self, batch, split):
+            self.log("is_symmetric", float(is_undirected(batch.edge_index)), batch_size=1)
+
+    def run():
+        data, module, trainer = graphs.directed(), Symmetric(), trainer_on(None, max_steps=1)
+        trainer.fit(module, ScaleGNNDataModule(data, 9, num_neighbors=[2, 2], subgraph_type="bidirectional"))
+        return trainer.test(module, ScaleGNNDataModule(data), verbose=False)
+
+    assert ranks.run(1, run) == [[{"is_symmetric": 1.0}]]
 
 
 class Records(Seeds):
@@ -115,7 +143,7 @@ def under_ddp(is_passed):
     return module.seen, sum(map(len, predictions))
 
 
-@pytest.mark.parametrize("is_passed", [True, False], ids=["passed", "from the hook"])
+@pytest.mark.parametrize("is_passed", [True, *long(False)])
 def test_under_ddp_each_rank_gets_the_share_that_it_would_from_pyg(is_passed):
     for rank, (seen, predicted) in enumerate(ranks.run(2, under_ddp, is_passed)):
         sampler = DistributedSampler(ALL, 2, rank)
@@ -132,7 +160,10 @@ def test_ranks_without_a_seed_agree_and_replicas_share_an_epoch():
     assert [sorted(a + b) for a, b in zip(one, other, strict=True)] == [ALL, ALL]
 
 
-@pytest.mark.parametrize(("grid", "step"), [(None, 3), ((2, 1, 1), 3), ((2, 1, 1), 7)])
+@pytest.mark.parametrize(
+    ("grid", "step"),
+    [((2, 1, 1), 3), pytest.param(None, 3, marks=pytest.mark.long), pytest.param((2, 1, 1), 7, marks=pytest.mark.long)],
+)
 def test_a_trainer_without_a_seed_resumes_with_the_batches_of_an_unbroken_run(grid, step, tmp_path):
     class Saves(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -148,12 +179,21 @@ def test_a_trainer_without_a_seed_resumes_with_the_batches_of_an_unbroken_run(gr
     assert resumed == unbroken[step:]
 
 
-def fabric_loop(stop):
-    """The seeds of an unbroken loop after step `stop`, and those of a loop that resumes there."""
+def under_fabric(stop, is_launched_with_function):
+    """Inside such a function Fabric records a loader's arguments, and all that is assigned to it."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     fabric = L.Fabric(accelerator="cpu", devices=size, strategy="ddp" if size > 1 else "auto")
+    if is_launched_with_function:
+        return fabric.launch(fabric_loop, stop)
     fabric.launch()
+    return fabric_loop(fabric, stop)
+
+
+def fabric_loop(fabric, stop):
+    """The nodes of an unbroken loop after step `stop`, and those of a loop that resumes there."""
+    size = fabric.world_size
     loader, resumed = (NeighborLoader(graphs.directed(), [2], batch_size=20 // size, shuffle=True) for _ in range(2))
+    next(iter(loader))
     served, served_again = fabric.setup_dataloaders(loader, resumed)
     unbroken = []
     for _ in range(3):
@@ -164,16 +204,17 @@ def fabric_loop(stop):
     return unbroken[stop:], [batch.n_id.tolist() for _ in range(3 - stop // 4) for batch in served_again]
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("size", "is_launched_with_function"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("stop", [4, 6], ids=["at an epoch's end", "in mid-epoch"])
-def test_a_loop_under_fabrics_own_strategies_resumes(size, stop):
-    results = ranks.run(size, fabric_loop, stop)
+def test_a_loop_under_fabrics_own_strategies_resumes(size, is_launched_with_function, stop):
+    results = ranks.run(size, under_fabric, stop, is_launched_with_function)
     for unbroken, resumed in results:
         assert len(unbroken) == 12 - stop
         assert_close(resumed, unbroken)
     assert size == 1 or results[0] != results[1]
 
 
+@pytest.mark.long
 def test_our_strategy_refuses_what_it_would_get_wrong():
     def refusals():
         learned = graphs.directed()
@@ -183,4 +224,11 @@ def test_our_strategy_refuses_what_it_would_get_wrong():
             with pytest.raises(ValueError, match=named):
                 trainer_on((1, 1, 1)).fit(Records(), loader)
 
+    def split_by_hand():
+        loader = NeighborLoader(graphs.directed(), [2], ALL[int(os.environ["RANK"]) :: 2])
+        with pytest.raises(ValueError, match="Pass all seeds on every rank"):
+            trainer_on((1, 1, 1)).fit(Records(), loader)
+
     ranks.run(1, refusals)
+    ranks.run(2, split_by_hand)
+    ranks.stop(2)
