@@ -52,7 +52,7 @@ class _Unrecorded:
             super().__setattr__(name, value)
 
 
-class DropInLoader(_Unrecorded, Loader, DataLoader):
+class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
     """A subclass stores its arguments under their own names, from which Lightning builds a loader for each rank.
 
     Args:
@@ -131,7 +131,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):
         schedule = ListedSchedule(count, len(batches[0]), seed, shuffles=False, num_batches=1, batches=batches)
         return self._finished(self._ordinary(self._sampled(replace(self.source, schedule=schedule), 0, 0)))
 
-    def collate_fn(self, index: Tensor | list[int]) -> Any:  # type: ignore[override]
+    def collate_fn(self, index: Tensor | list[int]) -> Any:
         return self(index)
 
     def __repr__(self) -> str:

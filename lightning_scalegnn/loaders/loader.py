@@ -108,7 +108,7 @@ class Loader:
             self._position = {"epoch": epoch, "step": step + 1}
             if self.transform is not None or self.is_drop_in:
                 batch = self._finished(batch)
-            if self.lookout is not None:
+            if self.lookout is not None and isinstance(batch, BaseData):
                 self.lookout.follow(batch)
             return batch
 

@@ -89,6 +89,11 @@ def shaped(graph: AnyGraph, fan_outs: Mapping[EdgeKey, tuple[int, ...]], options
             f"`subgraph_type='induced'` takes every edge between a batch's nodes, and `{cause}` gives each seed a "
             "subgraph of its own. Drop one."
         )
+    if shape.replaces and any("adj_t" in edges.attributes for edges in edge_sets(graph).values()):
+        raise ValueError(
+            "`replace=True` may draw an edge twice, which a sparse `adj_t` cannot hold. Give the graph an `edge_index` "
+            "instead."
+        )
     if shape.subgraph_type == "bidirectional" and isinstance(graph, TypedGraph):
         _check_partners(graph)
     return shape

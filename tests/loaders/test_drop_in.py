@@ -185,6 +185,8 @@ def test_a_sparse_adjacency_follows_the_batch():
     data = ToSparseTensor(layout=torch.sparse_csr)(Data(x=data.x, edge_index=data.edge_index.unique(dim=1)))
     batch = next(iter(nodes(data, num_neighbors=[-1], subgraph_type=SubgraphType.induced)))
     assert_close(batch.adj_t.to_dense(), data.adj_t.to_dense()[batch.n_id][:, batch.n_id])
+    with pytest.raises(ValueError, match="`replace=True`"):
+        nodes(data, replace=True)
 
 
 def test_fan_outs_may_be_spelled_as_in_pyg():
