@@ -10,7 +10,7 @@ from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.loaders.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from lightning_scalegnn.models.class_paths import register_released_paths
 from lightning_scalegnn.ranking import rank_links, top_k
-from lightning_scalegnn.strategy import ScaleGNNStrategy
+from lightning_scalegnn.strategy import ScaleGNNFabricStrategy, ScaleGNNStrategy
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
 register_released_paths()
@@ -24,6 +24,7 @@ __all__ = [
     "LinkNeighborLoader",
     "NeighborLoader",
     "ScaleGNNDataModule",
+    "ScaleGNNFabricStrategy",
     "ScaleGNNStrategy",
     "ShardedPredictionWriter",
     "Walks",

@@ -34,7 +34,7 @@ NO_THRESHOLDS = {
         cli.demo comm.mpi.progress:_SPINS graph.store.format:_OPEN_FILES graph.walks:walk_length
         strategy.launch.descriptors strategy.launch.faults strategy.launch.launchers:_EXIT_SECONDS
         utils.atomic:_IDLE_SECONDS models.recommenders:1048576 io.tabular.parquet:65536
-        comm.group:1000000000 datasets:8000 lazy.plan:_CACHED_PLANS
+        comm.group:1000000000 datasets:8000 lazy.plan:_CACHED_PLANS utils.randomness:_LASTING_SEEDS
     """,
     "arithmetic, and the widths of dtypes": """
         activations graph.ownership:_KEY hashing io.npz:16777216 io.rounding:_EXACT io.tabular.cells:16777216

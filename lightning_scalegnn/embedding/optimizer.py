@@ -65,18 +65,19 @@ def shard_state(optimizer: Optimizer, weight: TableWeight) -> None:
 
 
 @torch.no_grad()
-def clip_by_norm(everyone: Group, optimizer: Optimizer, limit: float) -> None:
-    """Each row counts once, on the rank that has it."""
+def clip_by_norm(everyone: Group, optimizer: Optimizer, limit: float) -> Tensor:
+    """Returns the 2-norm before clipping. Each row counts once, on the rank that has it."""
     replicated, own_rows = _with_gradients(optimizer)
     parameters = replicated + own_rows
     if not parameters:
-        return
+        return torch.zeros(())
     zero = torch.zeros((), device=parameters[0].device)
     square = sum((Executor.squared_norm(_values(p)) for p in replicated), zero)
     square = square + everyone.all_reduce(sum((Executor.squared_norm(_values(p)) for p in own_rows), zero))
     factor = (limit / (square.sqrt() + 1e-6)).clamp(max=1.0)
     for parameter in parameters:
         _values(parameter).mul_(factor)
+    return square.sqrt()
 
 
 @torch.no_grad()

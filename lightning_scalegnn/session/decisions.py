@@ -1,7 +1,7 @@
 """The one collective that ends a step. With it all ranks learn what any of them wants to do next."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,10 @@ class Flags(NamedTuple):
     should_stop: int = 0
 
 
-def after_training_step(flags: Flags, pool: GridPool, batches: Batches, draws: Draws) -> Flags:
+AnyFlags = TypeVar("AnyFlags", bound=tuple[int, ...])  # `Flags`, or a loop's own named tuple
+
+
+def after_training_step(flags: AnyFlags, pool: GridPool, batches: Batches, draws: Draws) -> AnyFlags:
     """Collective. The flags travel with the step's digest and the next batch's sizes."""
     world = pool.world
     replica = pool.replica(training=True)
@@ -32,7 +35,7 @@ def after_training_step(flags: Flags, pool: GridPool, batches: Batches, draws: D
     if upcoming:
         upcoming.set_counts(counts[upcoming.grid.replica.members].T.tolist())
     draws.are_expected = bool(have_drawn.any())
-    return Flags(*all_flags.max(0).tolist())
+    return type(flags)(*all_flags.max(0).tolist())
 
 
 def after_evaluation_step(flags: Flags, pool: GridPool) -> Flags:

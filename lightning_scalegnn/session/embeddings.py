@@ -4,12 +4,13 @@ The user's parameter itself becomes the sharded weight, so every list, optimizer
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_scalegnn.comm import Grid, GridShape, RunContext, World
@@ -92,11 +93,17 @@ class Tables:
         """Shard the tables that exist in no other form. The others wait for `shard_waiting`. Collective."""
         self._module = module
         self._weights = []
-        self._waiting = []
         self._blank = []
         self._is_running = True
         self._hands_over = False
-        chosen = table_choice.candidates(module, driver, self.is_enabled, self._restored)
+        self.shard_more(driver, world, offloader, batch)
+
+    def shard_more(self, driver: Driver, world: World, offloader: Offloader | None, batch: _Batch) -> None:
+        """As `shard`, for the tables that the module has gained since. Collective."""
+        self._waiting = []
+        done = set(map(id, self._weights))
+        candidates = table_choice.candidates(self._module, driver, self.is_enabled, self._restored)
+        chosen = [(name, weight) for name, weight in candidates if id(weight) not in done]
         shapes = [(name, tuple(weight.shape), exists_only_in_shards(weight)) for name, weight in chosen]
         if not world.everyone.agree(repr(shapes)):
             raise ValueError("The module's embedding tables differ between ranks. Build it alike on every rank.")
@@ -111,11 +118,16 @@ class Tables:
                 continue
             self._waiting.append(planned)
             if weight.nbytes <= LARGE and offloader is None:  # Any other may not fit there while it is whole.
-                _move(weight, world.device)
+                move_table(weight, world.device)
         waiting = {id(planned.weight) for planned in self._waiting}
         for parameter in self._module.parameters():
             if id(parameter) not in waiting:
                 self._load_whole(parameter)
+
+    def keep_only(self, parameters: Iterable[Tensor]) -> None:
+        """Let go of the tables that are none of these."""
+        kept = set(map(id, parameters))
+        self._weights = [weight for weight in self._weights if id(weight) in kept]
 
     def require_room_for_handover(self, memory: float) -> None:
         """For a `fit` whose ranks end with it. Rank 0 will hand each table to the process that started them."""
@@ -158,7 +170,7 @@ class Tables:
                     shard_state(optimizer, sharded)
             else:
                 self._load_whole(weight)
-                _move(weight, rows.grid.device)
+                move_table(weight, rows.grid.device)
 
     def as_local(self) -> AbstractContextManager[None]:
         """For moving the module to the host, the weights are this rank's rows."""
@@ -219,7 +231,22 @@ class Tables:
             parameter.detach().copy_(read_whole(stored))
 
 
-def _move(weight: Tensor, device: torch.device) -> None:
+def large_tables(module: nn.Module) -> list[Tensor]:
+    """The weights that a device may not hold whole, or that have no values to move."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    weights = [weight for layer in layers if (weight := layer._parameters.get("weight")) is not None]
+    return [
+        weight for weight in weights if not is_lazy(weight) and (exists_only_in_shards(weight) or weight.nbytes > LARGE)
+    ]
+
+
+def move_without_tables(module: nn.Module, device: torch.device) -> None:
+    """Its `large_tables` stay where they are, until they are sharded or `move_table` is called."""
+    with _shown(module, dict.fromkeys(map(id, large_tables(module)))):
+        module.to(device)
+
+
+def move_table(weight: Tensor, device: torch.device) -> None:
     if weight.device != device:
         identity.take_values(weight, weight.detach().to(device))
 

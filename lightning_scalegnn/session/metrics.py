@@ -61,6 +61,11 @@ def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
         yield
 
 
+def forget_replicas() -> None:
+    """For a run of another strategy that has no end, as under Fabric."""
+    _LATEST.replicas = None
+
+
 def under_another_strategy() -> AbstractContextManager[None]:
     """Around its run, in which torchmetrics gather from the world as they would without this package."""
     return replaced(_LATEST, "is_suspended", True)

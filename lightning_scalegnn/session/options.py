@@ -22,6 +22,7 @@ class Options:
         grids: Its `grid` and `data_parallel`.
         budget: Its `memory_budget` and `offload_dir`.
         precision: In Lightning's notation. The loop casts the module and enters autocast.
+        casts_batches: Whether a batch takes a true precision's dtype. If not, the loop casts the module's inputs.
         sync_batchnorm: Whether batch statistics span the replicas.
     """
 
@@ -33,12 +34,13 @@ class Options:
     shard_tables: bool = True
     shard_tensors: bool = False
     precision: str = "32-true"
+    casts_batches: bool = True
     sync_batchnorm: bool = False
 
     @property
     def batch_dtype(self) -> torch.dtype | None:
         """What a batch's floating-point attributes become, if the precision asks for a cast."""
-        return _TRUE_DTYPES.get(self.precision)
+        return _TRUE_DTYPES.get(self.precision) if self.casts_batches else None
 
     @property
     def wire_dtype(self) -> torch.dtype | None:
@@ -77,6 +79,7 @@ class Driver:
         averages_weights: Whether the loop keeps an average of the weights, for which tables stay whole.
         owners: What a step can reach apart from the module, by the name that messages give it.
         say: Shows a line of the run's report.
+        strategy: The class that takes the options, as advice names it.
         profiler: Gets the time of each phase.
         shows_progress: Whether long passes over offloaded data show a bar.
     """
@@ -88,5 +91,6 @@ class Driver:
     averages_weights: bool = False
     owners: Mapping[str, object] = field(default_factory=dict)
     say: Callable[[str], None] = lambda line: None
+    strategy: str = "ScaleGNNStrategy"
     profiler: Profiler | None = None
     shows_progress: bool = False

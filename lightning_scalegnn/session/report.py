@@ -24,10 +24,17 @@ _FEW_ROWS = 1024  # Below about this many rows a rank, a collective's latency ou
 
 
 class Report:
-    def __init__(self, say: Callable[[str], None], is_first_rank: bool, module: nn.Module) -> None:
+    def __init__(
+        self, say: Callable[[str], None], is_first_rank: bool, module: nn.Module, strategy: str = "ScaleGNNStrategy"
+    ) -> None:
+        self._strategy = strategy
         self._say, self._is_first_rank, self._layers = say, is_first_rank, layers_of(module)
         self._said: set[Hashable] = set()
         self._evaluates_on: Neighbourhood | None = None
+
+    def follow(self, module: nn.Module) -> None:
+        """The module has gained or lost layers."""
+        self._layers = layers_of(module)
 
     def grid(self, grid: Grid, workload: Workload, reason: Callable[[], str]) -> None:
         shape = grid.shape
@@ -109,7 +116,7 @@ class Report:
         elif shape.replica_size > 1 and self._is_new("replicas") and (replicas := most_replicas()) > shape.data:
             self._warn(
                 f"Each neighbourhood is split over {shape.replica_size} ranks, which all sample it and trim only its "
-                f"last layer. `ScaleGNNStrategy(data_parallel={replicas})` would be faster; a step then has "
+                f"last layer. `{self._strategy}(data_parallel={replicas})` would be faster; a step then has "
                 f"{replicas} batches."
             )
 
@@ -136,7 +143,7 @@ class Report:
             best = max(size for size in sizes if size == 1 or num_nodes >= _FEW_ROWS * size)
             self._warn(
                 f"A batch of {num_nodes:,} nodes is too small to gain from being split over {shape.replica_size} "
-                f"ranks. `ScaleGNNStrategy(data_parallel={world_size // best})` would be faster."
+                f"ranks. `{self._strategy}(data_parallel={world_size // best})` would be faster."
             )
 
     def whole_batch(self, batch: object, shards_tensors: bool) -> None:

@@ -75,6 +75,8 @@ class Session:
         resumed: This package's entry in the checkpoint that the run resumes from.
     """
 
+    _stream_class = RandomStream
+
     def __init__(
         self,
         module: nn.Module,
@@ -93,6 +95,7 @@ class Session:
         self._driver = driver or Driver()
         self._resumed = resumed
         self._undo = ExitStack()
+        self._attached = ExitStack()  # the part of that which depends on the layers and the optimizers
         self._is_alone = world.size == 1
         self._stage = TRAINING
         self._has_averaged = False  # since the last step of an optimizer
@@ -143,15 +146,14 @@ class Session:
         if self._resumed is not None:
             generators.restore(self._resumed["generators"])
         generators.align(everyone)  # The state holds the initial seed too.
-        random = RandomStream(torch.initial_seed() if self._resumed is None else self._resumed["seed"])
+        random = self._stream_class(torch.initial_seed() if self._resumed is None else self._resumed["seed"])
         self._lockstep = Lockstep(self.pool, generators, random)
         with weights.broadcasting([*module.parameters(), *module.buffers()], everyone):
             meanwhile()
 
         patches.patch_autograd()
-        patches.patch_stored_applies(module)
         patches.patch_torchmetrics()
-        self._report = Report(self._driver.say, everyone.rank == 0, module)
+        self._report = Report(self._driver.say, everyone.rank == 0, module, self._driver.strategy)
         self._tensors = PlainTensors(module) if self.options.shard_tensors else None
         self.batches = Batches(self.pool, self.options.batch_dtype, self._report, self._tensors)
         self._provenance = Provenance({"self": module, **self._driver.owners})
@@ -160,16 +162,22 @@ class Session:
             undo.callback(self.batches.forget_graphs)
             undo.callback(self._provenance.close)
             undo.callback(self.pool.end_run)
-            self._plan()
-            undo.enter_context(adapted(module))
             undo.enter_context(metrics.synced_over(self.replicas))
-            if self.pool.replicas > 1:
-                undo.enter_context(weights.lazy_layers_broadcast(module, everyone))
-                undo.enter_context(metrics.stages_remembered(module, self._is_training))
-            if self.tables:
-                undo.enter_context(stepping.own_rows_stepped(self._driver.optimizers(), scaler))
+            undo.callback(self._attached.close)
+            self._attach(scaler)
             self._report.tables(self.tables)
             self._undo = undo.pop_all()
+
+    def _attach(self, scaler: object) -> None:
+        module = self.module
+        patches.patch_stored_applies(module)
+        self._plan()
+        self._attached.enter_context(adapted(module))
+        if self.pool.replicas > 1:
+            self._attached.enter_context(weights.lazy_layers_broadcast(module, self.world.everyone))
+            self._attached.enter_context(metrics.stages_remembered(module, self._is_training))
+        if self.tables:
+            self._attached.enter_context(stepping.own_rows_stepped(self._driver.optimizers(), scaler))
 
     def close(self) -> None:
         """The second half of leaving, after `tables.restore`. It does not communicate."""
@@ -321,7 +329,7 @@ class Session:
         buffers = _NOTHING if self._tensors is None else self._tensors.step()
         self.world.ledger.is_in_step = True
         try:
-            with _eager(), buffers, self._provenance.step(stage, nodes):
+            with eager(), buffers, self._provenance.step(stage, nodes):
                 yield
         finally:
             self.world.ledger.is_in_step = False
@@ -384,6 +392,6 @@ def _option_of_size(sampler: UniformSampler | NeighbourSampler, stage: str) -> s
     return "eval_batch_size"
 
 
-def _eager() -> AbstractContextManager[object]:
+def eager() -> AbstractContextManager[object]:
     """A part of the module under `torch.compile` runs as written: a traced graph would miss the collectives."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else _NOTHING

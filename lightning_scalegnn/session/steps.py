@@ -26,6 +26,7 @@ class Lockstep:
         self._generators = generators
         self._random = random
         self.draws = Draws(generators)
+        self._tickets_seen = 0  # of this step, by `note_draws`
 
     def split_generators(self, position: Position, *moment: int) -> None:
         """Replica 0 keeps the stream that one device would have. The others get their own, from no stored state."""
@@ -58,6 +59,13 @@ class Lockstep:
             checksum, _ = self._ledger.generators
             self._ledger.generators = checksum, True
 
+    def note_draws(self) -> None:
+        """Before backward, in a step where one rank may have drawn alone. Those that drew must have ended alike."""
+        if self._replica.size > 1:
+            has_drawn = self.draws.look(self._random.tickets - self._tickets_seen)
+            self._tickets_seen = self._random.tickets
+            self._ledger.generators = self.draws.settle(), has_drawn
+
     def after_backward(self) -> None:
         """Align generators that backward has found to differ, since the hooks around the optimizer may draw too."""
         if self._ledger.generators_differ:
@@ -78,6 +86,7 @@ class Lockstep:
 
     def _start_digest(self, generators: int) -> None:
         """`generators` is their checksum, or 0 if they were just aligned."""
+        self._tickets_seen = 0
         ledger = self._ledger
         ledger.generators = generators, False
         ledger.generators_differ = False

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from lightning_scalegnn.embedding.stepping import is_elementwise, parameters_of
 from lightning_scalegnn.embedding.weight import TableWeight
+from lightning_scalegnn.graph import AnyGraph, node_sets
+from lightning_scalegnn.sampling import WalkSampler
 from lightning_scalegnn.session.options import Driver
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.utils.memory import is_held_elsewhere, shares_memory
@@ -20,6 +22,14 @@ LARGE = 64 << 20
 
 def exists_only_in_shards(weight: Tensor) -> bool:
     return isinstance(weight, TableWeight) or weight.is_meta
+
+
+def node_counts_of(graph: AnyGraph, sampler: object) -> set[int]:
+    """The numbers of rows that mark a table as having one for each of this graph's nodes."""
+    counts = {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
+    if isinstance(sampler, WalkSampler):
+        counts.add(sampler.num_ids)
+    return counts - {0}
 
 
 def candidates(

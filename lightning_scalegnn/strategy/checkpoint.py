@@ -82,3 +82,10 @@ def read_entry(checkpoint: dict[str, Any], path: str | Path) -> dict[str, Any] |
             "Upgrade the package."
         )
     return state
+
+
+def require_version(found: int, newest: int, what: str) -> None:
+    if found > newest:
+        raise ValueError(
+            f"{what} has format {found}, but this lightning-scalegnn reads up to {newest}. Upgrade the package."
+        )

@@ -64,7 +64,8 @@ class Connection:
         num_processes: int,
         parent: int | None,
         replica_size: Callable[[], int],
-        orderly_stop: type[BaseException],
+        orderly_stop: type[BaseException] | tuple[()] = (),
+        owner: str = "trainer",
     ) -> Iterator[None]:
         """Around a run, on every rank. A fault on one then ends the run on all.
 
@@ -73,6 +74,7 @@ class Connection:
             parent: The id of the process that started this rank, if the rank must not outlive it.
             replica_size: Returns how many ranks share a batch in the current stage.
             orderly_stop: What all ranks raise when they stop together, which is no fault.
+            owner: What the user's code calls the strategy's owner: `"trainer"` or `"fabric"`.
         """
         watch = self.watch = MpiWatch(parent) if self.backend == "mpi" else FaultWatch(parent)
         try:
@@ -89,7 +91,7 @@ class Connection:
                 pool = self._use(world)
             watch.attach(pool.world)
             default_group.watch()
-            with default_group.guarded(replica_size), users_loaders.sampler_explained():
+            with default_group.guarded(replica_size, owner), users_loaders.sampler_explained(owner):
                 yield
         except orderly_stop:
             raise

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -28,18 +28,29 @@ _METHODS = {
 # These give the same result however often a value is repeated.
 _UNCOUNTING_CALLS = ("broadcast", "barrier")
 _UNCOUNTING_REDUCTIONS = ("AVG", "MAX", "MIN", "BAND", "BOR")
-_replica_sizes: list[Callable[[], int]] = []  # of the current run
+_BY_REPLICA = {
+    "trainer": '`self.trainer.strategy.reduce(tensor, reduce_op="sum")` or `self.all_gather(tensor)`',
+    "fabric": '`fabric.all_reduce(tensor, reduce_op="sum")` or `fabric.all_gather(tensor)`',
+}
+
+
+class _Guard(NamedTuple):
+    replica_size: Callable[[], int]
+    owner: str
+
+
+_guards: list[_Guard] = []  # The last is the current run's.
 _watched_classes: set[type] = set()
 
 
 @contextmanager
-def guarded(replica_size: Callable[[], int]) -> Iterator[None]:
+def guarded(replica_size: Callable[[], int], owner: str = "trainer") -> Iterator[None]:
     """Refuse what would count a replica once for each of its ranks."""
-    _replica_sizes.append(replica_size)
+    _guards.append(_Guard(replica_size, owner))
     try:
         yield
     finally:
-        _replica_sizes.pop()
+        _guards.pop()
 
 
 def watch() -> None:
@@ -89,15 +100,16 @@ def _finished(start: Callable[[], Any], stream: Stream, what: str) -> Any:
 
 
 def _refuse_counting(what: str, options: Any) -> None:
-    if not _replica_sizes or what in _UNCOUNTING_CALLS or (size := _replica_sizes[-1]()) == 1:
+    if not _guards or what in _UNCOUNTING_CALLS or (size := _guards[-1].replica_size()) == 1:
         return
     if hasattr(options, "reduceOp") and options.reduceOp.op.name in _UNCOUNTING_REDUCTIONS:
         return
     if what == "all-reduce" and sums_in_source.is_a_mean(callsite()):
         return
+    owner = _guards[-1].owner
     raise RuntimeError(
         f"The {what} at {callsite()} runs over torch's default group. But {size} of its ranks share each batch here "
-        f"and hold the same values, so each value would count {size} times, while `trainer.world_size` counts it "
-        'once. Use `self.trainer.strategy.reduce(tensor, reduce_op="sum")` or `self.all_gather(tensor)`, which count '
+        f"and hold the same values, so each value would count {size} times, while `{owner}.world_size` counts it "
+        f"once. Use {_BY_REPLICA[owner]}, which count "
         "replicas. If you do mean every process, pass a group of your own from `torch.distributed.new_group()`."
     )

@@ -9,11 +9,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_scalegnn.embedding import optimizer
-from lightning_scalegnn.graph import node_sets
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.loaders.loader import Loader
-from lightning_scalegnn.sampling import WalkSampler
 from lightning_scalegnn.session import Driver, Position, Session
+from lightning_scalegnn.session.table_choice import node_counts_of
 from lightning_scalegnn.strategy import logs
 from lightning_scalegnn.strategy.signals import Signals
 from lightning_scalegnn.utils.patching import replaced
@@ -119,7 +118,5 @@ def _node_counts(trainer: Trainer) -> set[int]:
             graph, sampler = data._graph, data._walker
         else:
             continue
-        counts |= {graph.num_nodes, graph.num_nodes + 1, *(nodes.num_nodes for nodes in node_sets(graph).values())}
-        if isinstance(sampler, WalkSampler):
-            counts.add(sampler.num_ids)
-    return counts - {0}
+        counts |= node_counts_of(graph, sampler)
+    return counts

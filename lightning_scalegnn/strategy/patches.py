@@ -8,8 +8,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import lightning.fabric.connector
 import lightning.fabric.plugins.environments as fabric
 import lightning.pytorch.core.saving
+import lightning_fabric.connector
 import lightning_fabric.plugins.environments as standalone
 import pytorch_lightning.core.saving
 import torch_geometric.data.lightning
@@ -108,7 +110,10 @@ def patch_cluster_detection() -> None:
 
         mpi.detect = staticmethod(detect)  # type: ignore[method-assign]
 
-    for connector in (accelerator_connector._AcceleratorConnector, standalone_connector._AcceleratorConnector):
+    of_trainers = accelerator_connector._AcceleratorConnector, standalone_connector._AcceleratorConnector
+    of_fabrics = lightning.fabric.connector._Connector, lightning_fabric.connector._Connector
+    connector: Any
+    for connector in (*of_trainers, *of_fabrics):
 
         def choose(
             self: Any, lightnings: Callable[[Any], object] = connector._choose_and_init_cluster_environment
@@ -117,7 +122,7 @@ def patch_cluster_detection() -> None:
                 setattr(environment, CHOSEN_BY_USER, True)
             return environment
 
-        connector._choose_and_init_cluster_environment = choose  # type: ignore[assignment, method-assign]
+        connector._choose_and_init_cluster_environment = choose
 
     # Inside an allocation, Lightning would take the ranks of `mpiexec` for tasks of `srun`, and refuse `--ntasks`.
     if library.under_mpiexec():

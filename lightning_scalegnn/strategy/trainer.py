@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -20,7 +19,7 @@ from torch.optim import Optimizer
 
 from lightning_scalegnn import schema
 from lightning_scalegnn.batch.ordinary import Batch
-from lightning_scalegnn.comm import Group, World, collectives
+from lightning_scalegnn.comm import Group
 from lightning_scalegnn.comm.checkpoint import AtomicCheckpointIO, Checkpoint
 from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
@@ -29,12 +28,12 @@ from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.session import TRAINING, Options, Session, agreement, metrics, own_splits
 from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.session.embeddings import Tables, meta_hidden
-from lightning_scalegnn.session.grids import Budget, GridOptions, GridPool
+from lightning_scalegnn.session.grids import Budget, GridOptions
 from lightning_scalegnn.session.patches import patch_embedding_loading
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import loops, packages, patches, refusals, users_loaders
-from lightning_scalegnn.strategy.connection import Connection
-from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
+from lightning_scalegnn.strategy.base import GridStrategy
+from lightning_scalegnn.strategy.launch import fabric_launchers, launchers
 from lightning_scalegnn.strategy.launch.restarts import Restarts
 from lightning_scalegnn.strategy.predictions import needs_whole_predictions
 from lightning_scalegnn.strategy.signals import Signals
@@ -50,7 +49,7 @@ class _Run(NamedTuple):
     undo: ExitStack
 
 
-class ScaleGNNStrategy(packages.EitherLightning):
+class ScaleGNNStrategy(GridStrategy, packages.EitherLightning):
     """Shares each batch among the ranks of a 3D grid, times data parallelism.
 
     It serves the Trainers of both `lightning.pytorch` and `pytorch_lightning`.
@@ -95,11 +94,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         checkpoint_io: Any = None,
     ) -> None:
         super().__init__(None, parallel_devices, cluster_environment, checkpoint_io)
-        refusals.check_choice("process_group_backend", process_group_backend, rendezvous.BACKENDS)
-        refusals.check_choice("comm_dtype", comm_dtype, ("auto", "fp32", "bf16"))
-        refusals.check_choice("start_method", start_method, launchers.START_METHODS)
-        refusals.check_timeout(timeout)
-        self._options = Options(
+        options = Options(
             GridOptions.parse(grid, data_parallel),
             Budget.parse(memory_budget, offload_dir),
             comm_dtype=comm_dtype,
@@ -108,11 +103,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
             shard_tables=shard_tables,
             shard_tensors=shard_tensors,
         )
-        compared = self._options.compared() | {"sharded_checkpoints": sharded_checkpoints}
-        compared = {f"the strategy's `{name}`": value for name, value in compared.items()}
-        self._connection = Connection(self._options, compared, process_group_backend, timeout)
-        self._start_method = start_method
-        self._sharded_checkpoints = sharded_checkpoints
+        self._configure(options, sharded_checkpoints, process_group_backend, start_method, timeout)
         self._tables = Tables(shard_tables)
         self._restarts = Restarts()
         self.num_nodes = 1
@@ -124,55 +115,23 @@ class ScaleGNNStrategy(packages.EitherLightning):
     # Ranks and devices
 
     @property
-    def root_device(self) -> torch.device:
-        assert self.parallel_devices is not None
-        return environments.device_of(self.local_rank, self.parallel_devices)
-
-    @property
-    def num_processes(self) -> int:
-        return len(self.parallel_devices or ())
-
-    @property
-    def data_parallel(self) -> int:
-        """The number of replicas."""
-        return self._options.grids.replicas_among(self.world_size)
-
-    @property
     def replicas_in_stage(self) -> int:
         """What `trainer.world_size` gives. All ranks evaluate and predict as one replica."""
         return self.data_parallel if self._training else 1
 
     @property
-    def grid(self) -> tuple[int, int, int] | None:
-        """A replica's `(x, y, z)`. With `"auto"`, it is `None` until the run has seen its data."""
-        shapes = self._pool.shapes if self._pool else {}
-        return self._options.grids.axes or (shapes[max(shapes)].axes if shapes else None)
-
-    @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        place = self._pool.world.hosts.by_host.index(self.global_rank) if self._pool else self.global_rank
-        return {"num_replicas": self.replicas_in_stage, "rank": place * self.replicas_in_stage // self.world_size}
-
-    def set_world_ranks(self) -> None:
-        self.cluster_environment = environments.of_this_job(
-            self.cluster_environment, self.num_nodes * self.num_processes
-        )
-        assert self.cluster_environment is not None
-        self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
-        self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
-        rendezvous.announce_rank(self.global_rank)
+        return self._sampler_kwargs(self.replicas_in_stage)
 
     def _configure_launcher(self) -> None:
-        self._options.grids.replicas_among(self.world_size)  # A grid that does not fit fails before any rank starts.
-        refusals.check_device(self.parallel_devices[0] if self.parallel_devices else None, self._connection.backend)
-        if self._connection.backend == "mpi":
-            refusals.check_mpi(self.cluster_environment)
+        self._check_launch()
         self._launcher = launchers.choose(self, self._start_method)
 
     # A run
 
     def _connected(self, parent: int | None) -> AbstractContextManager[None]:
         """The launcher runs each of the Trainer's calls inside this, on every rank."""
+        fabric_launchers.end_earlier_run()
         super().setup_environment()
         self.set_world_ranks()
         assert self.cluster_environment is not None
@@ -186,6 +145,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         )
 
     def setup_environment(self) -> None:
+        fabric_launchers.end_earlier_run()
         super().setup_environment()
         self.set_world_ranks()
         self._resumed = None
@@ -362,37 +322,7 @@ class ScaleGNNStrategy(packages.EitherLightning):
         """Combines the replicas. The ranks of one replica already hold the same value."""
         return metrics.reduce(tensor, self._replicas, reduce_op) if isinstance(tensor, Tensor) else tensor
 
-    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
-        """One entry for each replica, along a new first dim unless there is only one device."""
-        replicas = self._replicas
-        if self.world_size == 1:
-            return tensor
-        with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-            own = made_whole(tensor) if replicas.size > 1 else tensor
-            return collectives.all_gather(own[None], replicas, [1] * replicas.size)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return bool(self._everyone.all_reduce_ints([bool(decision)], "min" if all else "max")[0])
-
-    def barrier(self, name: str | None = None) -> None:
-        self._everyone.barrier()
-
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._everyone.broadcast_object(made_whole(obj), src)
-
     # Checkpoints
-
-    @property
-    def checkpoint_io(self) -> CheckpointIO:
-        if self._checkpoint_io is None:
-            self._checkpoint_io = AtomicCheckpointIO()
-        elif getattr(self._checkpoint_io, "checkpoint_io", ...) is None:  # a wrapper, such as AsyncCheckpointIO
-            self._checkpoint_io.checkpoint_io = AtomicCheckpointIO()  # type: ignore[attr-defined]
-        return self._checkpoint_io
-
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        self._checkpoint_io = io
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
         def write(whole: Checkpoint) -> None:
@@ -440,15 +370,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
         return self._run.session
 
     @property
-    def _pool(self) -> GridPool | None:
-        return self._connection.pool
-
-    @property
-    def _world(self) -> World:
-        assert self._pool is not None
-        return self._pool.world
-
-    @property
     def _is_in_child(self) -> bool:
         """Whether the ranks are forked or spawned for each call of the Trainer."""
         return isinstance(self._launcher, launchers.ChildLauncher)
@@ -463,10 +384,6 @@ class ScaleGNNStrategy(packages.EitherLightning):
     @property
     def _training(self) -> bool:
         return self._stage == TRAINING
-
-    @property
-    def _everyone(self) -> Group:
-        return self._connection.everyone
 
     @property
     def _replicas(self) -> Group:

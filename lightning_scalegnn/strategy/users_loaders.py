@@ -3,7 +3,7 @@
 import copy
 import itertools
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,12 +17,12 @@ from scalegnn_kernels import mix
 
 _SAMPLER_ADVICE = (
     "Remove the sampler: the strategy adds one where it is needed. Or make it with "
-    "`**trainer.strategy.distributed_sampler_kwargs`."
+    "`**{owner}.strategy.distributed_sampler_kwargs`."
 )
 
 
 @contextmanager
-def sampler_explained() -> Iterator[None]:
+def sampler_explained(owner: str = "trainer") -> Iterator[None]:
     """torch refuses `DistributedSampler(num_replicas=trainer.world_size, rank=trainer.global_rank)` on a grid."""
     try:
         yield
@@ -35,27 +35,57 @@ def sampler_explained() -> Iterator[None]:
         ]
         raise ValueError(
             f"{''.join(lines[-1:])}a DistributedSampler is given a rank that it has no share for: {error}. "
-            f"`trainer.world_size` counts replicas, while `global_rank` names a process. {_SAMPLER_ADVICE}"
+            f"`{owner}.world_size` counts replicas, while `global_rank` names a process. "
+            f"{_SAMPLER_ADVICE.format(owner=owner)}"
         ) from error
 
 
 def for_replica(loader: Iterable[object], across_replicas: Group, world: World, trainer: Any) -> Iterable[object]:
-    """`loader` as this rank's replica iterates it."""
+    """`loader` as this rank's replica iterates it under a Trainer."""
+    if (
+        not needs_split(loader, across_replicas, "trainer")
+        or not trainer._accelerator_connector.use_distributed_sampler
+    ):
+        return loader
+
+    def sampler(loader: DataLoader, **share: int) -> Sampler[int]:
+        return _get_distributed_sampler(loader, True, trainer.overfit_batches, **share)
+
+    def epoch() -> int:
+        return 0 if trainer.overfit_batches else trainer.fit_loop.epoch_progress.current.processed
+
+    return split(loader, across_replicas, world, sampler, epoch)
+
+
+def needs_split(loader: Iterable[object], across_replicas: Group, owner: str) -> bool:
+    """Not if it has a `DistributedSampler`. One that splits the data in another way is refused."""
     replica, replicas = across_replicas.rank, across_replicas.size
     samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)]
     for sampler in samplers:
         if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) != (replicas, replica):
             raise ValueError(
                 f"The loader's DistributedSampler splits the data {sampler.num_replicas} ways, but here the ranks "
-                f"form {replicas} replica(s), whose ranks share each batch. {_SAMPLER_ADVICE}"
+                f"form {replicas} replica(s), whose ranks share each batch. {_SAMPLER_ADVICE.format(owner=owner)}"
             )
-    is_split = any(isinstance(sampler, DistributedSampler) for sampler in samplers)
-    if replicas == 1 or is_split or not trainer._accelerator_connector.use_distributed_sampler:
-        return loader
+    return replicas > 1 and not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def split(
+    loader: Iterable[object],
+    across_replicas: Group,
+    world: World,
+    sampler: Callable[..., Sampler[int]],
+    epoch: Callable[[], int],
+) -> Iterable[object]:
+    """This replica's share of `loader`.
+
+    Args:
+        sampler: From a loader, `num_replicas` and `rank` to its `DistributedSampler`.
+        epoch: Returns the number of the current pass.
+    """
     if isinstance(loader, DataLoader) and _is_plain(loader):
-        sampler = _get_distributed_sampler(loader, True, trainer.overfit_batches, num_replicas=replicas, rank=replica)
-        return _with_sampler(loader, sampler)
-    return (_SizedTurns if _has_length(loader) else _Turns)(loader, across_replicas, world, trainer)
+        return _with_sampler(loader, sampler(loader, num_replicas=across_replicas.size, rank=across_replicas.rank))
+    return (_SizedTurns if _has_length(loader) else _Turns)(loader, across_replicas, world, epoch)
 
 
 def _is_plain(loader: DataLoader) -> bool:
@@ -87,9 +117,13 @@ class _Turns:
     The last round is filled up from the first, since all ranks must take the same number of steps.
     """
 
-    def __init__(self, loader: Iterable[object], across_replicas: Group, world: World, trainer: Any) -> None:
+    def __init__(
+        self, loader: Iterable[object], across_replicas: Group, world: World, epoch: Callable[[], int]
+    ) -> None:
         self._loader, self._replica, self._replicas = loader, across_replicas.rank, across_replicas.size
-        self._trainer, self._world, self._generators = trainer, world, Generators(world.device)
+        self._epoch = epoch
+        self._world = world
+        self._generators = Generators(world.device)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
@@ -97,7 +131,7 @@ class _Turns:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[object]:
-        epoch = 0 if self._trainer.overfit_batches else self._trainer.fit_loop.epoch_progress.current.processed
+        epoch = self._epoch()
         batches = None
         first_round: list[object] = []
         for step in itertools.count():

@@ -10,7 +10,7 @@ _LIBRARIES = frozenset(
     {"lightning_scalegnn", "scalegnn_kernels", "torch", "torch_geometric", "torchmetrics", "lightning_utilities"}
     | sys.stdlib_module_names
 )
-_TRAINERS = frozenset({"lightning", "pytorch_lightning"})
+_TRAINERS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})
 _GENERATED = "<eval_with_key>"  # the file of code that `torch.fx` writes, as for `to_hetero`
 _OWNERS: dict[str, str] = {}  # by module, since every collective asks about each frame of its stack
 
@@ -48,6 +48,14 @@ def callsite() -> Callsite:
             return Callsite(inner.f_code.co_filename, inner.f_lineno)
         inner, frame = frame, frame.f_back
     return Callsite("a thread", 0)  # of this package, whose outermost line would differ between versions of Python
+
+
+def users_line() -> Callsite:
+    """The innermost line of the user's own code, even if Lightning's stands between."""
+    for _, frame in frames():
+        if is_users(frame.f_globals.get("__name__", "")):
+            return Callsite(frame.f_code.co_filename, frame.f_lineno)
+    return callsite()
 
 
 def is_users(module: str) -> bool:

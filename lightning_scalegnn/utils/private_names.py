@@ -21,6 +21,17 @@ _OF_LIGHTNING = {
     "_SignalConnector._slurm_sigusr_handler_fn",
     "trainer.trainer": "Trainer._results Trainer._run_stage Trainer._teardown",
 }
+_OF_FABRIC = {
+    "connector": "_IS_INTERACTIVE _Connector._choose_and_init_cluster_environment",
+    "fabric": "Fabric._get_distributed_sampler Fabric._move_model_to_device Fabric._validate_launched "
+    "Fabric._wrap_with_setup",
+    "plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
+    "strategies.launchers": "_MultiProcessingLauncher _SubprocessScriptLauncher._call_children_scripts",
+    "strategies.launchers.multiprocessing": "_disable_module_memory_sharing",
+    "strategies.strategy": "_BackwardSyncControl Strategy._convert_stateful_objects_in_state",
+    "utilities.data": "_auto_add_worker_init_fn _set_sampler_epoch",
+    "wrappers": "_FabricDataLoader.__iter__ _FabricModule",
+}
 NAMES = {
     "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "
     "Tensor._post_accumulate_grad_hooks Tensor._use_count Tensor._version UntypedStorage._cdata",
@@ -44,11 +55,9 @@ NAMES = {
     "torch_geometric.nn": "GroupAddRev._fn_apply HGTConv._cat HGTConv._construct_src_node_feat "
     "MessagePassing._check_input MessagePassing._collect",
     "torchmetrics.metric": "gather_all_tensors",
-    "lightning.fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
-    "lightning.fabric.strategies.launchers.multiprocessing": "_disable_module_memory_sharing",
-    "lightning.fabric.wrappers": "_FabricDataLoader.__iter__",
-    "lightning_fabric.plugins.environments": "MPIEnvironment.detect SLURMEnvironment.detect",
 }
+for _package in ("lightning.fabric", "lightning_fabric"):
+    NAMES |= {f"{_package}.{module}": names for module, names in _OF_FABRIC.items()}
 for _package in ("lightning.pytorch", "pytorch_lightning"):
     NAMES |= {f"{_package}.{module}": names for module, names in _OF_LIGHTNING.items()}
 

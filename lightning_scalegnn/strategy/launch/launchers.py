@@ -9,8 +9,8 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ from lightning_scalegnn.strategy.launch.environments import ranks_on_this_host
 from lightning_scalegnn.strategy.refusals import check_callbacks
 
 T = TypeVar("T")
+U = TypeVar("U")
 START_METHODS = ("popen", "spawn", "fork", "forkserver")
 
 _PARENT = "SCALEGNN_PARENT_PID"
@@ -47,15 +48,53 @@ def choose(strategy: Any, start_method: str | None) -> "ScriptLauncher | ChildLa
     """`None` for one device. A notebook cannot run itself again, so there the ranks are forked."""
     if strategy.world_size == 1:
         return None
+    is_notebook = strategy._lightning.trainer.connectors.accelerator_connector._IS_INTERACTIVE
+    return of_kind(strategy, start_method or ("fork" if is_notebook else "popen"), ScriptLauncher, ChildLauncher)
+
+
+def of_kind(strategy: Any, start_method: str, for_scripts: Callable[..., T], for_children: Callable[..., U]) -> T | U:
+    """A launcher of the one class or the other."""
     environment = strategy.cluster_environment
-    if start_method is None:
-        is_notebook = strategy._lightning.trainer.connectors.accelerator_connector._IS_INTERACTIVE
-        start_method = "fork" if is_notebook else "popen"
     if start_method == "popen" or environment.creates_processes_externally:
         is_torchruns = type(environment).__name__ == "TorchElasticEnvironment"  # It checks `devices` against its own.
         local_size = strategy.num_processes if is_torchruns else ranks_on_this_host(environment, strategy.num_processes)
-        return ScriptLauncher(environment, local_size, strategy.num_nodes)
-    return ChildLauncher(strategy, start_method)  # type: ignore[arg-type]
+        return for_scripts(environment, local_size, strategy.num_nodes)
+    return for_children(strategy, start_method)
+
+
+def starting_script() -> int | None:
+    """The id of the process that has run this script again to make it a rank, if one has."""
+    return _parents.get(os.getpid())
+
+
+@contextmanager
+def starting_scripts(processes: list[subprocess.Popen]) -> Iterator[None]:
+    """Around the call that starts the other ranks, and lists them in `processes`."""
+    os.environ[_PARENT] = str(os.getpid())
+    try:
+        yield
+    finally:
+        del os.environ[_PARENT]
+        _scripts.extend(processes)
+
+
+def child_preparation(start_method: str, args: object) -> Callable[[], None]:
+    """In the parent. The result is what each child calls first."""
+    if start_method == "fork":
+        return partial(_after_fork, _release_openmp_threads(), signal.getsignal(signal.SIGTERM))
+    return partial(_after_spawn, _GlobalStateSnapshot.capture(), args)
+
+
+@contextmanager
+def children_ended() -> Iterator[None]:
+    """No process that is started in the block outlives it."""
+    others = set(multiprocessing.active_children())
+    try:
+        yield
+    finally:
+        for process in set(multiprocessing.active_children()) - others:
+            process.kill()
+            process.join()
 
 
 @standalone._SubprocessScriptLauncher.register
@@ -64,27 +103,23 @@ class ScriptLauncher(launchers._SubprocessScriptLauncher):
 
     def launch(self, function: Callable[..., T], *args: object, trainer: Any = None, **kwargs: object) -> T:
         def as_rank() -> T:
-            with trainer.strategy._connected(_parents.get(os.getpid())):
+            with trainer.strategy._connected(starting_script()):
                 return function(*args, **kwargs)
 
         check_callbacks(trainer, trainer.strategy._lightning, in_children=False)
-        atexit.unregister(_end_scripts)
+        atexit.unregister(end_scripts)
         try:
             return super().launch(as_rank)
         except Exception:
-            atexit.register(_end_scripts)
+            atexit.register(end_scripts)
             raise
 
     def _call_children_scripts(self) -> None:
-        os.environ[_PARENT] = str(os.getpid())
-        try:
+        with starting_scripts(self.procs):
             super()._call_children_scripts()
-        finally:
-            del os.environ[_PARENT]
-            _scripts.extend(self.procs)
 
 
-def _end_scripts() -> None:
+def end_scripts() -> None:
     """Rank 0 exits after a failed run, and takes along any rank that caught the error and went on."""
     deadline = time.monotonic() + _EXIT_SECONDS
     for process in _scripts:
@@ -100,38 +135,30 @@ class ChildLauncher(launchers._MultiProcessingLauncher):
     def launch(self, function: Callable[..., T], *args: object, trainer: Any = None, **kwargs: object) -> T:
         check_callbacks(trainer, trainer.strategy._lightning, in_children=True)
         stopped = trainer.strategy._lightning.utilities.exceptions.SIGTERMException
-        if self._start_method == "fork":
-            prepare = partial(_after_fork, _release_openmp_threads(), signal.getsignal(signal.SIGTERM))
-        else:
-            prepare = partial(_after_spawn, _GlobalStateSnapshot.capture(), args)
+        prepare = child_preparation(self._start_method, args)
 
         def pass_on(number: int, _: object) -> None:
             if not self.procs:
                 raise stopped
             self.kill(number)
 
-        self.procs, others = [], set(multiprocessing.active_children())
-        try:
-            with ExitStack() as undo:
-                if threading.current_thread() is threading.main_thread():  # No other may set a handler.
-                    earlier = signal.signal(signal.SIGTERM, pass_on)
-                    undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
-                folder = undo.enter_context(errors.received())
-                if trainer.state.fn == "predict":
-                    function = partial(_predict, function, folder / _PREDICTIONS)
-                result = super().launch(
-                    partial(_as_child, prepare, folder, trainer, function), *args, trainer=trainer, **kwargs
-                )
-                if (folder / _PREDICTIONS).exists():
-                    result = torch.load(folder / _PREDICTIONS, "cpu", weights_only=False)  # Its own rank wrote it.
-                if (folder / _SCHEMA).exists():
-                    entries = torch.load(folder / _SCHEMA)
-                    schema.remember(trainer.lightning_module, schema.loaded(entries))
-                    following.restore(trainer.lightning_module, entries)
-        finally:
-            for process in set(multiprocessing.active_children()) - others:
-                process.kill()
-                process.join()
+        self.procs = []
+        with children_ended(), ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+                earlier = signal.signal(signal.SIGTERM, pass_on)
+                undo.callback(signal.signal, signal.SIGTERM, earlier or signal.SIG_DFL)
+            folder = undo.enter_context(errors.received())
+            if trainer.state.fn == "predict":
+                function = partial(_predict, function, folder / _PREDICTIONS)
+            result = super().launch(
+                partial(_as_child, prepare, folder, trainer, function), *args, trainer=trainer, **kwargs
+            )
+            if (folder / _PREDICTIONS).exists():
+                result = torch.load(folder / _PREDICTIONS, "cpu", weights_only=False)  # Its own rank wrote it.
+            if (folder / _SCHEMA).exists():
+                entries = torch.load(folder / _SCHEMA)
+                schema.remember(trainer.lightning_module, schema.loaded(entries))
+                following.restore(trainer.lightning_module, entries)
         if result == _STOPPED:
             raise stopped
         return result

@@ -1,0 +1,162 @@
+"""What a plain loop can get wrong gives the right result, or an error that names the line and the fix."""
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from lightning_scalegnn import ScaleGNNFabricStrategy
+from lightning_scalegnn.comm import CollectiveError
+from support import graphs, loops, ranks
+from support.loops import CLOSE, built, launched, loss_of, scores_of, step, weights_of, whole_graph
+
+HERE = loops.USERS_LINE
+
+
+def test_a_loop_that_leaves_early_with_a_bare_backward_and_a_bare_optimizer():
+    def run(strategy):
+        with launched(strategy) as fabric:
+            net, optimizer = built(table=True)
+            model = fabric.setup(net)
+            loader = loops.sampled(batch_size=8, num_neighbors=[3, 3])
+            loader = loader if strategy else fabric.setup_dataloaders(loader)
+            kept = iter(loader)
+            next(kept)
+            for _ in range(3):
+                for number, batch in enumerate(loader):
+                    if number == 0:
+                        continue
+                    optimizer.zero_grad()
+                    loss_of(model, batch).backward()
+                    optimizer.step()
+                    if number == 2:
+                        break
+        return weights_of(model)
+
+    assert_close(ranks.run(2, run, None), ranks.run(1, run, "auto") * 2, **CLOSE)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_ranks_that_leave_at_different_steps_all_raise(replicas):
+    def run():
+        with launched(data_parallel=replicas) as fabric:
+            model, optimizer = fabric.setup(*built())
+            loader = fabric.setup_dataloaders(loops.sampled(batch_size=12))
+            moves = "rank 0 starts to train on loader 1, but rank 1 asks for batch 1 of loader 1"
+            with pytest.raises(RuntimeError, match=f"{HERE}, {moves}.*reduce_boolean_decision"):
+                for _ in range(2):
+                    for batch in loader:
+                        step(fabric, model, optimizer, batch)
+                        if fabric.is_global_zero:
+                            break
+
+    ranks.run(2, run)
+
+
+@pytest.mark.long
+def test_a_rank_that_leaves_for_a_barrier_ends_the_wait():
+    def run():
+        with pytest.raises(CollectiveError, match="out of step") as caught, launched() as fabric:
+            model, optimizer = fabric.setup(*built())
+            for batch in fabric.setup_dataloaders(loops.sampled(batch_size=12)):
+                step(fabric, model, optimizer, batch)
+                if fabric.is_global_zero:
+                    break
+            fabric.barrier()
+        return str(caught.value)
+
+    try:
+        assert "reduce_boolean_decision" in ranks.run(2, run, seconds=90)[1]
+    finally:
+        ranks.stop(2)
+
+
+def test_a_model_that_was_not_set_up():
+    def run():
+        with launched() as fabric:
+            loader = fabric.setup_dataloaders(loops.sampled(batch_size=24))
+            with pytest.raises(RuntimeError, match=f"{HERE}, a `Linear` gets a sharded batch.*`fabric.setup`"):
+                scores_of(built(seed=loops.rank())[0], next(iter(loader)))
+            alike = built()[0]
+            graph = fabric.strategy.batch_to_device(whole_graph())
+            assert_close(torch.tensor(scores_of(alike, graph).tolist()), scores_of(alike, whole_graph()), **CLOSE)
+            with pytest.raises(RuntimeError, match=f"{HERE}, backward reaches a parameter.*`fabric.setup`"):
+                loss_of(alike, next(iter(loader))).backward()
+            model, _ = fabric.setup(*built())
+            head = nn.Linear(graphs.CLASSES, graphs.CLASSES)
+            with pytest.raises(RuntimeError, match=f"{HERE}, backward reaches a parameter of shape \\[5"):
+                fabric.backward(F.cross_entropy(head(scores_of(model, graph)), graph.y))
+
+    ranks.run(2, run)
+
+
+def test_random_numbers_after_one_rank_has_drawn_alone():
+    def run():
+        with launched() as fabric:
+            model, optimizer = fabric.setup(*built(dropout=0.5))
+            graph = fabric.strategy.batch_to_device(whole_graph())
+            for _ in range(2):  # It does no harm while the step draws only for its dropout.
+                step(fabric, model, optimizer, graph)
+                torch.rand(int(fabric.is_global_zero) * 9)
+            with pytest.raises(CollectiveError, match="drew different random numbers"):
+                fabric.backward(scores_of(model, graph).sum() * torch.rand(()))
+            fabric.strategy._stop(None)
+
+    ranks.run(2, run)
+
+
+def test_mistakes_with_replicas():
+    def run():
+        with launched(data_parallel=2) as fabric:
+            model, optimizer = fabric.setup(*built())
+            with torch.no_grad():
+                graph = fabric.strategy.batch_to_device(whole_graph())
+            with pytest.raises(RuntimeError, match=r"sharded for evaluation.*`model.train\(\)`"):
+                scores_of(model, graph)
+            uneven = torch.utils.data.DataLoader([torch.ones(1)] * (1 + loops.rank()))
+            with pytest.raises(RuntimeError, match="rank 0 finds no batch 1 in loader 1, but rank 1 asks for batch 1"):
+                list(fabric.setup_dataloaders(uneven, use_distributed_sampler=False))
+            with pytest.raises(ValueError, match=r"`model\.second\.lin_l\.bias` after epoch"):
+                for batch in fabric.setup_dataloaders(loops.sampled(batch_size=40)):
+                    step(fabric, model, optimizer, batch)
+                    model.second.lin_l.bias.data += loops.rank()
+
+    ranks.run(2, run)
+
+
+def test_what_counts_processes_on_a_grid():
+    def run():
+        with launched() as fabric:
+            assert (fabric.world_size, fabric.strategy.world_size, fabric.global_rank) == (1, 2, loops.rank())
+            assert fabric.all_reduce(torch.tensor(3.0), reduce_op="sum") == 3
+            with pytest.raises(RuntimeError, match=f"{HERE}.*`fabric.all_reduce"):
+                dist.all_reduce(torch.ones(1))
+            with pytest.raises(ValueError, match="is given a `group`"):
+                fabric.all_gather(torch.ones(1), group=dist.new_group())
+            by_process = torch.utils.data.DistributedSampler(range(4))
+            with pytest.raises(ValueError, match=r"fabric\.strategy\.distributed_sampler_kwargs"):
+                fabric.setup_dataloaders(torch.utils.data.DataLoader(range(4), sampler=by_process))
+
+    ranks.run(2, run)
+
+
+def test_bad_arguments_and_calls_in_the_wrong_order():
+    def run():
+        with pytest.raises(ValueError, match="`comm_dtype` is 'half'"):
+            ScaleGNNFabricStrategy(comm_dtype="half")
+        with pytest.raises(ValueError, match="does not match the job's 1 devices"):
+            lightning.Fabric(accelerator="cpu", devices=1, strategy=ScaleGNNFabricStrategy((2, 1, 1)))
+        with pytest.raises(RuntimeError, match=f"{HERE}, the strategy is not running.*`fabric.launch"):
+            lightning.Fabric(accelerator="cpu", strategy="scalegnn").strategy.batch_to_device(whole_graph())
+        with launched(memory_budget="1GiB") as fabric:
+            with pytest.raises(TypeError, match=r"given a list.*batch_to_device"):
+                fabric.setup_dataloaders([whole_graph()])
+            with pytest.raises(ValueError, match="set up already"):
+                fabric.setup_dataloaders(fabric.setup_dataloaders(loops.sampled()))
+            with pytest.raises(RuntimeError, match=r"call `fabric\.setup` first"):
+                fabric.strategy.batch_to_device(whole_graph())
+
+    ranks.run(1, run)
