@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 
+from lightning_scalegnn.strategy.launch.fabric_launchers import end_earlier_run
 from lightning_scalegnn.tensor.fallback import GatherWarning
 from support import ROOT, ranks
 
@@ -38,6 +39,20 @@ def test_a_link_predictor_in_time_beats_the_most_popular_items_on_two_replicas()
     assert first == second and first["test_auroc"] > max(0.8, first["most_popular"])
 
 
+@pytest.mark.parametrize(
+    ("script", "epochs", "least"), [("loop_nodes.py", 10, USES_THE_GRAPH), ("loop_links.py", 2, 0.75)]
+)
+def test_a_plain_loop_learns_from_the_graph_without_gathering(script, epochs, least):
+    def run():
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            score = runpy.run_path(str(EXAMPLES / script))["main"](["--epochs", str(epochs)])
+        end_earlier_run()  # as the end of the script would
+        return score
+
+    first, second = ranks.run(2, run)
+    assert first == second > least
+
+
 def test_a_mesh_model_learns_a_wave_without_gathering():
     def run():
         with warnings.catch_warnings(action="error", category=GatherWarning):
@@ -48,7 +63,7 @@ def test_a_mesh_model_learns_a_wave_without_gathering():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [*SCRIPTS, "loop_nodes.py"])
 def test_example_starts_its_own_ranks(script, tmp_path):
     done = subprocess.run(
         [sys.executable, EXAMPLES / script], cwd=tmp_path, capture_output=True, text=True, timeout=600

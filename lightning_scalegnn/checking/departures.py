@@ -4,6 +4,7 @@ These functions patch the process for good, so they are only for forked ranks.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from lightning_scalegnn.tensor.fallback import on_whole_tensors
 from lightning_scalegnn.tensor.rules import random
 from lightning_scalegnn.tensor.rules.registry import first_sharded
 from lightning_scalegnn.tensor.sharded import RULES
-from lightning_scalegnn.utils.randomness import RandomStream
+from lightning_scalegnn.utils.randomness import LastingStream, RandomStream
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -24,18 +25,23 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 def watch() -> set[str]:
     """A set that gets the name of each departure as the run makes it."""
     seen: set[str] = set()
-    next_seed, iterate = RandomStream.next_seed, Loader.__iter__
+    iterate = Loader.__iter__
 
-    def noted_seed(stream: RandomStream) -> int:
-        seen.add("random operations")
-        return next_seed(stream)
+    def noted(next_seed: Callable[[Any], int]) -> Callable[[Any], int]:
+        def noted_seed(stream: RandomStream) -> int:
+            seen.add("random operations")
+            return next_seed(stream)
+
+        return noted_seed
 
     def noted_iteration(loader: Loader) -> Iterator[object]:
         if isinstance(loader.source, UniformSampler) and loader.source.rescale:
             seen.add("rescale")
         return iterate(loader)
 
-    RandomStream.next_seed = noted_seed  # type: ignore[method-assign, assignment]
+    kind: Any
+    for kind in (RandomStream, LastingStream):
+        kind.next_seed = noted(kind.next_seed)
     Loader.__iter__ = noted_iteration  # type: ignore[method-assign]
     return seen
 

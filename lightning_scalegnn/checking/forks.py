@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
+import lightning.fabric.connector
 import lightning.pytorch
 import pytorch_lightning
 import torch
@@ -122,6 +123,7 @@ def _become_rank(rank: int, world_size: int, folder: str) -> None:
     for trainers in (lightning.pytorch.trainer, pytorch_lightning.trainer):
         # In a notebook, a Trainer would refuse ranks that it does not fork itself.
         trainers.connectors.accelerator_connector._IS_INTERACTIVE = False
+    lightning.fabric.connector._IS_INTERACTIVE = False
     dist.GroupMember.WORLD = None  # A group of the parent's is forgotten: destroying it would wait for its threads.
     if world_size > 1:
         dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=world_size)

@@ -12,11 +12,12 @@ import lightning.pytorch
 import numpy as np
 import pytorch_lightning
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.checking.report import QUANTITIES, Axes, GatherSite, Values
+from lightning_scalegnn.comm import World
 from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.packages import LightningModule, Trainer
@@ -30,6 +31,33 @@ class Recording:
     gathers: list[GatherSite] = field(default_factory=list)
     departures: list[str] = field(default_factory=list)  # what it used that plain PyG does not reproduce
 
+    def keep(self, quantity: str, name: str, tensor: Tensor) -> str:
+        """Returns the name that the value got."""
+        values = self.values[quantity]
+        while name in values:  # A step may have several losses or optimizers.
+            name += "'"
+        values[name] = made_whole(tensor).detach().clone()
+        return name
+
+    def note_gathers(self, world: World) -> None:
+        known = {(g.filename, g.lineno, g.operation) for g in self.gathers}
+        for (site, operation), shape in world.run.gathers.items():
+            if (*site, operation) not in known:
+                self.gathers.append(GatherSite(site.filename, site.lineno, operation, tuple(shape)))
+
+
+def prepare_fork(module: nn.Module) -> None:
+    """Keep the run quiet, and away from the weights of the process that forked it."""
+    warnings.simplefilter("ignore")
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_shared():
+            tensor.data = tensor.data.clone()  # A fork does not copy shared memory.
+
+
+def compare_calls(world: World) -> None:
+    """From now on the ranks compare each collective's line before they run it."""
+    world.ledger.check_call = world.everyone.check_call if world.size > 1 else None
+
 
 def record(
     module: LightningModule, datamodule: object, grid: Axes | None, steps: int, leader: Recording | None
@@ -42,10 +70,7 @@ def record(
             blow rounding noise up into different weights.
     """
     package = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
-    warnings.simplefilter("ignore")
-    for tensor in itertools.chain(module.parameters(), module.buffers()):
-        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.is_shared():
-            tensor.data = tensor.data.clone()  # A fork does not copy shared memory.
+    prepare_fork(module)
     package.seed_everything(0, workers=True, verbose=False)
     recorder = _Recorder(steps, leader)
     trainer = package.Trainer(
@@ -85,8 +110,7 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(trainer.strategy, ScaleGNNStrategy):
-            world = trainer.strategy._world
-            world.ledger.check_call = world.everyone.check_call if world.size > 1 else None
+            compare_calls(trainer.strategy._world)
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._step += 1
@@ -94,12 +118,12 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if not getattr(trainer.strategy, "_skipped", False):  # The strategy's stand-in for `None`.
-            self._keep("losses", f"step {self._step}", loss)
+            self.recording.keep("losses", f"step {self._step}", loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: object) -> None:
         for name, parameter in pl_module.named_parameters():
             if not is_lazy(parameter) and parameter.grad is not None:
-                key = self._keep("gradients", f"{name}, step {self._step}", parameter.grad)
+                key = self.recording.keep("gradients", f"{name}, step {self._step}", parameter.grad)
                 leaders = self._leader.values["gradients"].get(key) if self._leader else None
                 if leaders is not None and leaders.shape == parameter.grad.shape:
                     parameter.grad = leaders.clone()
@@ -109,23 +133,13 @@ class _Recorder(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         if stage == "fit":
             found.append(("weights", trainer.lightning_module.state_dict(), ""))
         for quantity, value, prefix in found:
-            for name, tensor in _tensors(value, prefix):
-                self._keep(quantity, name, tensor)
+            for name, tensor in tensors_in(value, prefix):
+                self.recording.keep(quantity, name, tensor)
         if isinstance(trainer.strategy, ScaleGNNStrategy):
-            known = {(g.filename, g.lineno, g.operation) for g in self.recording.gathers}
-            for (site, operation), shape in trainer.strategy._world.run.gathers.items():
-                if (*site, operation) not in known:
-                    self.recording.gathers.append(GatherSite(site.filename, site.lineno, operation, tuple(shape)))
-
-    def _keep(self, quantity: str, name: str, tensor: Tensor) -> str:
-        values = self.recording.values[quantity]
-        while name in values:  # A step may have several losses or optimizers.
-            name += "'"
-        values[name] = made_whole(tensor).detach().clone()
-        return name
+            self.recording.note_gathers(trainer.strategy._world)
 
 
-def _tensors(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+def tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
     """The numbers in a nested result, each with its path."""
     if isinstance(value, BaseData):
         value = value.to_dict()
@@ -135,4 +149,4 @@ def _tensors(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
         yield name, value
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{name}[{key!r}]" if name else str(key))
+            yield from tensors_in(item, f"{name}[{key!r}]" if name else str(key))

@@ -9,6 +9,7 @@ No boundary depends on an object's lifetime, so a loop that is left early just h
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -82,7 +83,10 @@ class Loop:
         self._has_replicas = session.pool.replicas > 1
         self._epochs = 0  # that have been spent on training, over any loader or none
         self._step = _Step()
+        self.pass_counts: Counter[int] = Counter()  # how many passes have begun, by the loader's number
+        self._loaders = 0
         self._has_graph = False
+        self._has_trained = False
         self._is_in_backward = False
         self._checks_leaves = False  # at the next backward
         self._lookout = ExitStack()  # for a model that was not set up
@@ -153,6 +157,17 @@ class Loop:
 
     # Batches
 
+    def number_loader(self) -> int:
+        """For one that is set up for the first time."""
+        self._loaders += 1
+        return self._loaders
+
+    def note_nodes(self, counts: set[int]) -> None:
+        """Tables with so many rows have one for each node. They are sharded, unless training has begun."""
+        self.session.node_counts |= counts
+        if not self._has_trained:
+            self.session.is_settled = False
+
     def start_pass(self, name: str, may_share: bool, epoch: int | None = None) -> Pass:
         """Before a loader's first batch.
 
@@ -202,8 +217,7 @@ class Loop:
         self._require_model_for_budget()
         if not self._has_graph:
             self._has_graph = True
-            session.node_counts |= _node_counts(batch)
-            session.is_settled = False
+            self.note_nodes(_node_counts(batch))
         self._settle()
         evaluates = self._members.are_evaluating()
         step = self._step
@@ -344,6 +358,7 @@ class Loop:
         self._check_leaves(outputs)
         self.session.before_backward()
         self._step.has_backward = True
+        self._has_trained = True
         if self._has_replicas:
             self._with_own_buffers.update(model for model in self._members.children() if model.training)
 
@@ -379,7 +394,7 @@ class Loop:
         step = self._step
         is_own_epoch = step.trains and not step.is_of_pass
         is_spent = is_own_epoch and (step.has_backward or self.session.random.tickets > 0)
-        return {"epochs": self._epochs + is_spent, "trains": is_own_epoch}
+        return {"epochs": self._epochs + is_spent, "trains": is_own_epoch, "passes": dict(self.pass_counts)}
 
     def resume(self, state: Mapping[str, Any], generators: dict[str, Any]) -> None:
         self._settle()
@@ -387,6 +402,7 @@ class Loop:
         Generators(self.session.world.device).restore(generators)
         self.session.random.forget()
         self._epochs = state["epochs"]
+        self.pass_counts = Counter(state["passes"])
         self._begin(state["trains"])
 
 

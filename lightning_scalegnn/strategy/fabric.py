@@ -19,21 +19,18 @@ from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.embedding.stepping import parameters_of
-from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.session import Options, agreement, metrics
 from lightning_scalegnn.session.grids import Budget, GridOptions
 from lightning_scalegnn.session.loop import Loop
 from lightning_scalegnn.session.loop_session import LoopSession
 from lightning_scalegnn.strategy import checkpoint as checkpoints
-from lightning_scalegnn.strategy import fabric_checkpoint, patches, wrappers
+from lightning_scalegnn.strategy import fabric_checkpoint, passes, patches, wrappers
 from lightning_scalegnn.strategy.base import GridStrategy
 from lightning_scalegnn.strategy.launch import fabric_launchers, launchers
-from lightning_scalegnn.strategy.passes import Passes, SampledPasses, UsersPasses
 from lightning_scalegnn.strategy.trainer import ScaleGNNStrategy
 from lightning_scalegnn.utils.callsite import users_line
 
@@ -80,7 +77,6 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         self._configure(options, sharded_checkpoints, process_group_backend, start_method, timeout)
         self._backward_sync_control = _SyncControl(self)
         self._num_nodes = 1  # Fabric sets it.
-        self._loaders = 0
         self._loop: Loop | None = None
         self._undo = ExitStack()
 
@@ -193,18 +189,8 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         """`batch` with its graphs sharded, such as the whole graph. It serves any number of steps. Collective."""
         return super().batch_to_device(self._running().shard(batch), device)
 
-    def _passes(self, loader: object, splits: bool, moves: bool) -> Passes:
-        self._loaders += 1
-        name = f"loader {self._loaders}"
-        device = self.root_device if moves else None
-        if isinstance(loader, Loader):
-            return SampledPasses(self._running, name, device, loader, splits, self._is_in_child)
-        if isinstance(loader, DataLoader):
-            return UsersPasses(self._running, name, device, loader, splits)
-        raise TypeError(
-            f"`setup_dataloaders` was given a {type(loader).__name__}, but takes a `DataLoader` or a loader of "
-            "ScaleGNNDataModule. For a single graph or batch, use `fabric.strategy.batch_to_device`."
-        )
+    def _passes(self, loader: object, splits: bool, moves: bool) -> passes.Passes:
+        return passes.set_up(loader, self._running, self.root_device if moves else None, splits, self._is_in_child)
 
     # Gradients
 
@@ -271,6 +257,7 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         storage_options: object = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
+        state = {name: passes.stand_in(value) for name, value in state.items()}
         checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
         checkpoint |= fabric_checkpoint.entries(self._running(), checkpoint, self.precision)
         write = partial(self.checkpoint_io.save_checkpoint, path=path, storage_options=storage_options)

@@ -12,6 +12,7 @@ from lightning_scalegnn.embedding import checkpoint as table_files
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.session.loop import Loop
 from lightning_scalegnn.strategy import checkpoint as checkpoints
+from lightning_scalegnn.strategy import passes
 
 KEY, VERSION = "scalegnn_loop", 1
 
@@ -43,13 +44,16 @@ def load(
     if strict and (missing := [name for name in state if name not in checkpoint]):
         raise KeyError(f"{path} has no {missing[0]!r}, but {list(checkpoint)}. Pass `strict=False` to load the rest.")
     names = [name for name in state if name in checkpoint]
-    resumes = any(isinstance(state[name], Optimizer) for name in names)
     for name in names:
-        if hasattr(state[name], "state_dict") and hasattr(state[name], "load_state_dict"):
-            _load_into(state[name], checkpoint.pop(name), strict, loop)
+        target = passes.stand_in(state[name])
+        saved = checkpoint.pop(name)
+        if passes.load_later(target, saved):
+            continue
+        if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
+            _load_into(target, saved, strict, loop)
         else:
-            state[name] = table_files.read_whole(checkpoint.pop(name))
-    if resumes and entry is not None and random is not None:
+            state[name] = table_files.read_whole(saved)
+    if entry is not None and random is not None and any(isinstance(state[name], Optimizer) for name in names):
         if entry["precision"]:
             precision.load_state_dict(entry["precision"])
         loop.resume(entry, random["generators"])

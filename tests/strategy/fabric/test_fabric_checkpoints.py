@@ -4,12 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from support import DATA, loops, ranks
+from lightning_scalegnn import NeighborLoader
+from support import DATA, graphs, loops, ranks
 from support.loops import CLOSE, built, launched, step, weights_of, whole_graph
 
 EPOCHS = 3
+STORED_LOSSES = [1.72004, 1.97714, 2.26936, 1.70201, 1.90134]
 LOADERS = {
     "neighbourhoods": lambda: loops.sampled(batch_size=12, num_neighbors=[3, 3]),
+    "drop-in": lambda: NeighborLoader(graphs.directed(), [3, 3], batch_size=24, shuffle=True),
     "own": lambda: loops.small_graphs(6, batch_size=1, shuffle=True),
 }
 
@@ -50,6 +53,8 @@ def run(source, path, saves_at=None, seed=0, **options):
         ("neighbourhoods", (1, 0), (2, {"sharded_checkpoints": True}), (1, {})),
         ("neighbourhoods", (1, 2), (1, {}), (2, {})),
         ("neighbourhoods", (0, None), (2, {"data_parallel": 2}), (2, {"data_parallel": 2})),
+        ("drop-in", (1, 1), (2, {}), (1, {})),
+        ("drop-in", (0, None), (1, {}), (2, {})),
         ("own", (1, 1), (1, {}), (2, {})),
         ("own", (1, 0), (2, {"data_parallel": 2}), (2, {"data_parallel": 2})),
         ("own", (0, None), (1, {}), (1, {})),
@@ -64,13 +69,37 @@ def test_a_resumed_loop_goes_on_as_the_unbroken_one(source, saves_at, first, the
     assert_close([got[0], got[-1]], [expected[0], expected[-1]], **CLOSE)
 
 
+@pytest.mark.parametrize("source", ["drop-in", "own"])
+@pytest.mark.parametrize("holds_loader", [True, False])
+def test_a_loader_that_is_set_up_in_each_epoch_shuffles_anew_and_resumes(source, holds_loader, tmp_path):
+    def orders(resumes):
+        with launched(data_parallel=2) as fabric:
+            model, optimizer = fabric.setup(*built(seed=int(resumes)))
+            loader = LOADERS[source]()
+            state = {"model": model, "optimizer": optimizer} | ({"loader": loader} if holds_loader else {})
+            if resumes:
+                fabric.load(tmp_path / "loop.ckpt", state)
+            seen = []
+            for epoch in range(resumes + (not holds_loader and resumes), 3):
+                for number, batch in enumerate(fabric.setup_dataloaders(loader)):
+                    seen.append(batch.n_id.tolist())
+                    if holds_loader and not resumes and (epoch, number) == (1, 0):
+                        fabric.save(tmp_path / "loop.ckpt", state)
+                if not holds_loader and not resumes and epoch == 1:
+                    fabric.save(tmp_path / "loop.ckpt", state)
+            return seen
+
+    unbroken = list(zip(*ranks.run(2, orders, False), strict=True))
+    resumed = list(zip(*ranks.run(2, orders, True), strict=True))
+    steps = len(unbroken) // 3
+    assert len({str(unbroken[start : start + steps]) for start in (0, steps, 2 * steps)}) == 3
+    assert resumed == unbroken[steps + 1 if holds_loader else 2 * steps :]
+
+
 def test_the_stored_checkpoint_of_version_1_resumes():
     """`run("neighbourhoods", path, (1, 0))` wrote it, and went on with these losses."""
     [(losses, _)] = ranks.run(1, run, "neighbourhoods", DATA / "loop_version_1.ckpt", seed=9)
     assert losses.tolist() == pytest.approx(STORED_LOSSES, rel=1e-4)
-
-
-STORED_LOSSES = []
 
 
 @pytest.mark.parametrize("source", LOADERS)

@@ -6,8 +6,9 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
+from torch_geometric.nn import SAGEConv
 
-from lightning_scalegnn import ScaleGNNDataModule
+from lightning_scalegnn import NeighborLoader, ScaleGNNDataModule
 from lightning_scalegnn.comm import Tier
 from lightning_scalegnn.tensor import ShardedTensor
 from support import graphs, loops, ranks
@@ -46,6 +47,38 @@ def test_whole_graphs_new_graphs_and_a_few_nodes(size, options):
     [expected] = ranks.run(1, scored, "auto")
     for got in ranks.run(size, scored, None, **options):
         assert_close(got, expected, **CLOSE)
+
+
+class Layerwise(loops.Net):
+    @torch.no_grad()
+    def inference(self, x, loader):
+        """A layer at a time, as scripts do for graphs that are too large for a call."""
+        for layer in (self.extra, self.second):
+            x = torch.cat([layer(x[batch.n_id], batch.edge_index)[: batch.batch_size] for batch in loader])
+        return x
+
+
+@pytest.mark.parametrize("size, replicas", [(1, 1), (2, 1), (2, 2)])
+def test_a_method_that_runs_a_loader_itself(size, replicas):
+    def build():
+        torch.manual_seed(0)
+        net = Layerwise()
+        net.extra = SAGEConv(graphs.FEATURES, 10)
+        return net
+
+    def run():
+        with launched(data_parallel=replicas) as fabric:
+            data = graphs.directed()
+            loader = fabric.setup_dataloaders(NeighborLoader(data, [-1], batch_size=20), use_distributed_sampler=False)
+            assert loader.data is data and len(loader.dataset) == data.num_nodes and len(loader) == 4
+            scores = fabric.setup(build()).inference(data.x, loader)
+            correct = (scores.argmax(-1) == data.y)[data.val_mask].sum()
+            return torch.tensor(scores.tolist()), int(correct)
+
+    net, data = build(), graphs.directed()
+    expected = net.second(net.extra(data.x, data.edge_index), data.edge_index).detach()
+    correct = int((expected.argmax(-1) == data.y)[data.val_mask].sum())
+    assert_close(ranks.run(size, run), [(expected, correct)] * size, **CLOSE)
 
 
 def test_the_datamodules_evaluation_covers_the_graph_on_every_replica():

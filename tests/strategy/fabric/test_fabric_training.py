@@ -1,6 +1,7 @@
 """A plain loop under the strategy has the numbers of plain Fabric, of Fabric's DDP, and of the Trainer's strategy."""
 
 import gc
+import sys
 import weakref
 
 import lightning
@@ -16,7 +17,9 @@ from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn.session import feed
 from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.utils.patching import replaced
 from support import graphs, loops, ranks
 from support.loops import CLOSE, built, launched, loss_of, scores_of, step, weights_of, whole_graph
 
@@ -179,6 +182,47 @@ def test_dropout_and_all_else_are_as_under_the_trainer(loading, replicas):
         return torch.tensor(losses), weights_of(model)
 
     assert_close(ranks.run(2, with_fabric), ranks.run(2, with_trainer), **CLOSE)
+
+
+def test_a_step_runs_no_more_python_than_under_the_trainer():
+    loading = {"batch_size": 2, "num_neighbors": [3, 3]}
+
+    def counted(train):
+        """The calls of steps 10 to 14. `train` calls its argument once in each step."""
+        calls, steps = 0, 0
+
+        def count(frame, event, _):
+            nonlocal calls
+            calls += event == "call"
+
+        def tick(*_):
+            nonlocal steps
+            steps += 1
+            sys.setprofile(count if 10 <= steps < 15 else None)
+
+        train(tick)
+        assert steps >= 15
+        return calls
+
+    def with_trainer(tick):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        callbacks = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=tick)
+        trainer = lightning.Trainer(accelerator="cpu", strategy="scalegnn", max_epochs=1, callbacks=callbacks, **quiet)
+        trainer.fit(Module(), datamodule=ScaleGNNDataModule(graphs.directed(), **loading))
+
+    def with_fabric(tick):
+        with launched() as fabric:
+            model, optimizer = fabric.setup(*built(dropout=0.5, table=True))
+            for batch in fabric.setup_dataloaders(loops.sampled(**loading)):
+                tick(step(fabric, model, optimizer, batch))
+
+    def run():
+        with replaced(feed, "_QUICK_SECONDS", float("inf")):  # So the sampler's calls count on both sides.
+            counted(with_trainer)  # It compiles and caches what both use.
+            return counted(with_fabric), counted(with_trainer)
+
+    [(ours, trainers)] = ranks.run(1, run)
+    assert 1000 < ours <= trainers
 
 
 def test_no_two_steps_share_a_mask_and_every_grid_has_the_same():
