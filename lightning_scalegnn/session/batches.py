@@ -330,7 +330,7 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
 
 def _leaders(batch: object, replica: Group, own_split: Callsite | None, keeps_views: bool) -> object:
     """The first rank's batch. Loaders with workers, or with generators of their own, give each rank another."""
-    if replica.size == 1 or replica.agree(_fingerprint(batch)):
+    if replica.size == 1 or is_same_on(replica, batch):
         return batch
     if own_split is not None:
         raise own_splits.refusal(own_split, replica.size)
@@ -340,6 +340,11 @@ def _leaders(batch: object, replica: Group, own_split: Callsite | None, keeps_vi
     if replica.rank == 0:
         torch.save(batch, saved)  # Unlike a pickle, it knows which tensors share memory.
     return torch.load(io.BytesIO(replica.broadcast_object(saved.getvalue())), weights_only=False)
+
+
+def is_same_on(ranks: Group, batch: object) -> bool:
+    """Collective. Whether each of them has loaded this batch."""
+    return ranks.agree(_fingerprint(batch))
 
 
 def _fingerprint(value: object, checksum: int = 0) -> int:

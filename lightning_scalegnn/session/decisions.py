@@ -29,7 +29,7 @@ def after_training_step(flags: AnyFlags, pool: GridPool, batches: Batches, draws
     has_drawn = replica.size > 1 and (draws.look() or draws.were_seen)
     upcoming = batches.upcoming()
     own_counts = upcoming.own_counts() if upcoming else []
-    parts = [flags, [has_drawn], world.ledger.marks, own_counts]
+    parts: list[Sequence[int]] = [flags, [has_drawn], world.ledger.marks, own_counts]
     all_flags, have_drawn, marks, counts = _gathered(parts, pool)
     require_in_step(marks[world.hosts.by_host], replica.size)
     if upcoming:

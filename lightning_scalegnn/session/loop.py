@@ -24,7 +24,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 
 from lightning_scalegnn.comm import CollectiveError
-from lightning_scalegnn.session.batches import _fingerprint
+from lightning_scalegnn.session.batches import is_same_on
 from lightning_scalegnn.session.generators import Generators
 from lightning_scalegnn.session.loop_session import EVALUATION, LoopSession
 from lightning_scalegnn.session.session import TRAINING
@@ -224,7 +224,7 @@ class Loop:
         is_fresh = step.trains and not (evaluates or step.has_run or step.has_backward)
         if not step.is_of_pass and not is_fresh:
             self._turn(f"shards a graph to {'evaluate' if evaluates else 'train'} on", trains=not evaluates)
-        is_shared = evaluates and (not self._has_replicas or self._everyone.agree(_fingerprint(batch)))
+        is_shared = evaluates and (not self._has_replicas or is_same_on(self._everyone, batch))
         if is_shared:
             session.pool.shapes.pop(False, None)  # It is planned anew, since it may be far larger than the last one.
         self._look_out()
@@ -325,7 +325,7 @@ class Loop:
         if not syncs:
             session.note_own_gradients()
 
-    def _any_backward(self, outputs: object, *args: Any, **kwargs: Any) -> None:
+    def _any_backward(self, outputs: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for torch's. A bare `loss.backward()` is the loop's if it reaches a model that was set up."""
         if self._is_in_backward:
             return self._torch_backward(outputs, *args, **kwargs)

@@ -177,7 +177,7 @@ class _SampledPasses(Passes):
         if loaded is not None and KEY in loaded:
             position = _without_entry(loaded)
             if not is_resumed and loaded[KEY]["passes"]:
-                position |= {"epoch": position["epoch"] + 1, "step": 0}
+                position |= {"epoch": max(position["epoch"] + 1, loaded[KEY]["passes"]), "step": 0}
             loader.load_state_dict(position)
             loader.set_epoch(position["epoch"])  # So a pass that was saved at its last batch is now empty.
         elif loaded is not None:

@@ -48,7 +48,7 @@ def for_replica(loader: Iterable[object], across_replicas: Group, world: World, 
     ):
         return loader
 
-    def sampler(loader: DataLoader, **share: int) -> Sampler[int]:
+    def sampler(loader: DataLoader, **share: Any) -> Sampler[int]:
         return _get_distributed_sampler(loader, True, trainer.overfit_batches, **share)
 
     def epoch() -> int:

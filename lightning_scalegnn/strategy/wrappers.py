@@ -65,7 +65,7 @@ class _Loader:
     """Fabric's own wrapper would restart the count of epochs after a resume, and hide the loader's properties."""
 
     def __init__(self, passes: Passes) -> None:
-        self._dataloader = passes
+        self._dataloader: Any = passes
         self._device = passes.device
 
     def __iter__(self) -> Iterator[Any]:
