@@ -52,12 +52,14 @@ def run(source, path, saves_at=None, seed=0, **options):
     [
         ("neighbourhoods", (1, 0), (2, {"sharded_checkpoints": True}), (1, {})),
         ("neighbourhoods", (1, 2), (1, {}), (2, {})),
-        ("neighbourhoods", (0, None), (2, {"data_parallel": 2}), (2, {"data_parallel": 2})),
+        pytest.param(
+            "neighbourhoods", (0, None), (2, {"data_parallel": 2}), (2, {"data_parallel": 2}), marks=pytest.mark.long
+        ),
         ("drop-in", (1, 1), (2, {}), (1, {})),
-        ("drop-in", (0, None), (1, {}), (2, {})),
+        pytest.param("drop-in", (0, None), (1, {}), (2, {}), marks=pytest.mark.long),
         ("own", (1, 1), (1, {}), (2, {})),
-        ("own", (1, 0), (2, {"data_parallel": 2}), (2, {"data_parallel": 2})),
-        ("own", (0, None), (1, {}), (1, {})),
+        pytest.param("own", (1, 0), (2, {"data_parallel": 2}), (2, {"data_parallel": 2}), marks=pytest.mark.long),
+        pytest.param("own", (0, None), (1, {}), (1, {}), marks=pytest.mark.long),
         ("held", (0, None), (2, {}), (1, {})),
     ],
 )
@@ -70,7 +72,7 @@ def test_a_resumed_loop_goes_on_as_the_unbroken_one(source, saves_at, first, the
 
 
 @pytest.mark.parametrize("source", ["drop-in", "own"])
-@pytest.mark.parametrize("holds_loader", [True, False])
+@pytest.mark.parametrize("holds_loader", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_loader_that_is_set_up_in_each_epoch_shuffles_anew_and_resumes(source, holds_loader, tmp_path):
     def orders(resumes):
         with launched(data_parallel=2) as fabric:

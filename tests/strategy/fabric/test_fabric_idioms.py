@@ -113,6 +113,7 @@ ON_A_GRID = [links_with_random_negatives, a_lazy_typed_model]  # Replicas would 
 ANYWHERE = [best_weights_and_an_average, several_runs, a_sparse_table_read_outside_forward]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "script, replicas", [*((script, 1) for script in ON_A_GRID + ANYWHERE), *((script, 2) for script in ANYWHERE)]
 )
@@ -139,6 +140,7 @@ def test_the_datamodules_whole_graph_is_refused_for_a_model_that_sums():
     ranks.run(2, run)
 
 
+@pytest.mark.long
 def test_a_held_graph_keeps_nothing_of_earlier_steps():
     def run():
         with launched() as fabric:

@@ -38,6 +38,7 @@ def test_children_hand_their_result_to_the_caller(job, expected, method):
     assert_done((job.start_warm if method == "fork" else job.start)(method, script=SCRIPT), expected)
 
 
+@pytest.mark.long
 def test_a_childs_exception_reaches_the_caller(job):
     assert job.start_warm("fork", "raise 1", script=SCRIPT).exit_code() == 1
     assert 'The caller caught "a rank\'s own fault"' in job.output()

@@ -131,7 +131,7 @@ def as_under_ddp(strategy, how, **options):
     "how, size",
     [
         ("synced", 2),
-        ("bare", 2),
+        pytest.param("bare", 2, marks=pytest.mark.long),
         ("accumulated", 2),
         *(pytest.param(how, 4, marks=pytest.mark.long) for how in ("bare", "accumulated")),
     ],
@@ -360,6 +360,7 @@ def test_a_scaler_skips_a_step_on_all_ranks_if_one_overflows():
     ranks.run(2, run)
 
 
+@pytest.mark.long
 def test_the_models_of_earlier_runs_are_let_go():
     def run():
         with launched() as fabric:
