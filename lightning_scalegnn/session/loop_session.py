@@ -21,7 +21,7 @@ from lightning_scalegnn.session.members import Members
 from lightning_scalegnn.session.options import Driver, Options
 from lightning_scalegnn.session.session import TRAINING, Session, eager
 from lightning_scalegnn.session.steps import Position
-from lightning_scalegnn.tensor import Layout
+from lightning_scalegnn.tensor import Layout, slices
 from lightning_scalegnn.utils.randomness import LastingStream
 
 EVALUATION = "evaluation"
@@ -183,6 +183,7 @@ class LoopSession(Session):
     def tidy(self, is_batch_held: bool) -> None:
         """Let go of what earlier steps have recorded or cached. A new batch would see to the caches itself."""
         lazy.finish_step(self.world)
+        slices.finish_step()
         self._report.layers(self._context.layer_tiers)
         if is_batch_held:
             self._context.layers_called.clear()
