@@ -66,7 +66,7 @@ class _Step:
     stepped: set[int] = field(default_factory=set)
 
 
-class Pass(NamedTuple):
+class LoaderPass(NamedTuple):
     """One pass over a loader. `epoch` is `None` if it evaluates."""
 
     epoch: int | None
@@ -168,7 +168,7 @@ class Loop:
         if not self._has_trained:
             self.session.is_settled = False
 
-    def start_pass(self, name: str, may_share: bool, epoch: int | None = None) -> Pass:
+    def start_pass(self, name: str, may_share: bool, epoch: int | None = None) -> LoaderPass:
         """Before a loader's first batch.
 
         Args:
@@ -186,15 +186,15 @@ class Loop:
         if evaluates:
             for model in self._members.children():
                 self._share_buffers(model)
-            return Pass(None, EVALUATION if may_share or not self._has_replicas else TRAINING)
+            return LoaderPass(None, EVALUATION if may_share or not self._has_replicas else TRAINING)
         epoch = self._epochs if epoch is None else epoch
         self._epochs = max(self._epochs, epoch + 1)
-        return Pass(epoch, TRAINING)
+        return LoaderPass(epoch, TRAINING)
 
     def between_batches(self, heading: str) -> None:
         self._end(heading)
 
-    def start_batch(self, current: Pass, step: int, batch: object) -> object:
+    def start_batch(self, current: LoaderPass, step: int, batch: object) -> object:
         """After `between_batches`. Returns the batch, sharded."""
         batch = self.session.shard(batch, current.stage)
         position = None if current.epoch is None else Position(current.epoch, step)
@@ -202,7 +202,7 @@ class Loop:
         self._step = _Step(position is not None, is_of_pass=True, has_run=True)
         return batch
 
-    def end_pass(self, current: Pass) -> None:
+    def end_pass(self, current: LoaderPass) -> None:
         """After `between_batches`, once the loader has no more."""
         self._lookout.close()
         if current.epoch is not None:

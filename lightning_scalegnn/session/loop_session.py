@@ -17,7 +17,7 @@ from lightning_scalegnn.embedding.stepping import parameters_of
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.session import decisions, drift, embeddings, weights
 from lightning_scalegnn.session.decisions import AnyFlags
-from lightning_scalegnn.session.members import Members
+from lightning_scalegnn.session.members import LoopMembers
 from lightning_scalegnn.session.options import Driver, Options
 from lightning_scalegnn.session.session import TRAINING, Session, eager
 from lightning_scalegnn.session.steps import Position
@@ -44,7 +44,7 @@ class LoopSession(Session):
     def __init__(
         self, options: Options, world: World, scaler: object, say: Callable[[str], None], strategy: str
     ) -> None:
-        self.members = members = Members()
+        self.members = members = LoopMembers()
         self.node_counts: set[int] = set()
         self.scaler = scaler
         driver = Driver(optimizers=lambda: members.optimizers, node_counts=self.node_counts, say=say, strategy=strategy)

@@ -19,7 +19,7 @@ from lightning_scalegnn.utils.callsite import users_line
 _SET_UP = "Pass it to `fabric.setup` first, as in `model, optimizer = fabric.setup(model, optimizer)`"
 
 
-class Members(nn.Module):
+class LoopMembers(nn.Module):
     """A session's module. Its children are the loop's models, named `model`, `model_2` and so on."""
 
     def __init__(self) -> None:

@@ -189,7 +189,7 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         """`batch` with its graphs sharded, such as the whole graph. It serves any number of steps. Collective."""
         return super().batch_to_device(self._running().shard(batch), device)
 
-    def _passes(self, loader: object, splits: bool, moves: bool) -> passes.Passes:
+    def _passes(self, loader: object, splits: bool, moves: bool) -> passes.LoaderPasses:
         return passes.set_up(loader, self._running, self.root_device if moves else None, splits, self._is_in_child)
 
     # Gradients

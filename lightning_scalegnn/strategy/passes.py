@@ -15,7 +15,7 @@ from lightning_scalegnn.batch.ordinary import Batch
 from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.session import TRAINING, Position, own_splits
 from lightning_scalegnn.session.generators import Generators
-from lightning_scalegnn.session.loop import Loop, Pass
+from lightning_scalegnn.session.loop import LoaderPass, Loop
 from lightning_scalegnn.session.table_choice import node_counts_of
 from lightning_scalegnn.strategy import checkpoint, users_loaders
 
@@ -24,7 +24,7 @@ _RECORD = "_scalegnn_record"  # an attribute of a loader
 _END = object()
 
 
-class Passes:
+class LoaderPasses:
     """Each pass over it is one over the loader, with sharded batches.
 
     Args:
@@ -62,7 +62,7 @@ class Passes:
         """How many passes have begun."""
         return self.loop().pass_counts[self.number]
 
-    def start(self) -> tuple[Pass, Iterator[object]]:
+    def start(self) -> tuple[LoaderPass, Iterator[object]]:
         """Collective. It sets `epoch` and `step`."""
         loop = self.loop()
         loaded = self.loaded
@@ -88,7 +88,7 @@ class Passes:
             checkpoint.require_version(state[KEY]["version"], VERSION, "The loader's state")
         self.loaded = state
 
-    def _batches(self, current: Pass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
+    def _batches(self, current: LoaderPass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
         """`is_resumed`: whether the state was saved before its pass had ended."""
         raise NotImplementedError
 
@@ -99,9 +99,9 @@ class Passes:
 class _PassIterator:
     """One pass, from its first `next`. It is no generator, which would keep the last batch alive."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: LoaderPasses) -> None:
         self._passes = passes
-        self._started: tuple[Pass, Iterator[object]] | None = None
+        self._started: tuple[LoaderPass, Iterator[object]] | None = None
         self._step = 0
         self._has_ended = False
 
@@ -135,7 +135,7 @@ class _PassIterator:
         return batch if passes.device is None else move_data_to_device(batch, passes.device)
 
 
-class _SampledPasses(Passes):
+class _SampledPasses(LoaderPasses):
     """Over one of this package's loaders, whose ranks each cut their own part of a batch.
 
     Args:
@@ -168,7 +168,7 @@ class _SampledPasses(Passes):
         if not counts <= loop().session.node_counts:
             loop().note_nodes(counts)
 
-    def _batches(self, current: Pass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
+    def _batches(self, current: LoaderPass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
         loader = self.loader
         self._stage = current.stage
         if current.stage not in self._admitted:
@@ -190,7 +190,7 @@ class _SampledPasses(Passes):
         return self.loop().session.batches_of(self._stage == TRAINING, loader, first)
 
 
-class _UsersPasses(Passes):
+class _UsersPasses(LoaderPasses):
     """Over any other `DataLoader`. Each rank loads all of its replica's batch, and keeps its part.
 
     Args:
@@ -222,7 +222,7 @@ class _UsersPasses(Passes):
     def _own_generator(self) -> torch.Tensor | None:
         return None if self.loader.generator is None else self.loader.generator.get_state()
 
-    def _batches(self, current: Pass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
+    def _batches(self, current: LoaderPass, loaded: dict[str, Any] | None, is_resumed: bool) -> Iterator[object]:
         self.loop().session.batches.note_split(current.stage == TRAINING, self._own_split)
         _set_sampler_epoch(self.loader, self.count() - 1)
         if loaded is None:
@@ -246,7 +246,7 @@ class _UsersPasses(Passes):
         self._generators.restore(now)
         return batches
 
-    def _from_start(self, current: Pass) -> Iterator[object]:
+    def _from_start(self, current: LoaderPass) -> Iterator[object]:
         self._at_start = {"generators": self._generators.state(), "generator": self._own_generator()}
         if current.epoch is not None:
             self.loop().session.before_workers(Position(current.epoch))
@@ -277,7 +277,7 @@ class _Record:
     """
 
     owner: int = 0
-    passes: Passes | None = None
+    passes: LoaderPasses | None = None
     loaded: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -293,7 +293,7 @@ class _Record:
 
 def set_up(
     loader: object, loop: Callable[[], Loop], device: torch.device | None, splits: bool, is_inherited: bool
-) -> Passes:
+) -> LoaderPasses:
     """The passes over `loader`. If this loop has set it up before, they go on from those."""
     if not isinstance(loader, Loader | DataLoader):
         raise TypeError(
@@ -303,7 +303,7 @@ def set_up(
     record = _Record.of(loader)
     earlier = record.passes if record.passes is not None and record.passes.loop == loop else None
     number = loop().number_loader() if earlier is None else earlier.number
-    passes: Passes
+    passes: LoaderPasses
     if isinstance(loader, Loader):
         passes = _SampledPasses(loop, number, device, loader, splits, is_inherited)
     else:

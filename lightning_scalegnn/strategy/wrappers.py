@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_scalegnn.session import metrics
 from lightning_scalegnn.strategy.launch import fabric_launchers
-from lightning_scalegnn.strategy.passes import Passes
+from lightning_scalegnn.strategy.passes import LoaderPasses
 
 
 class _Model:
@@ -64,7 +64,7 @@ def _call(wrapper: Any, method: Callable[..., Any], is_forward: bool, args: Any,
 class _Loader:
     """Fabric's own wrapper would restart the count of epochs after a resume, and hide the loader's properties."""
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: LoaderPasses) -> None:
         self._dataloader: Any = passes
         self._device = passes.device
 
