@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,7 +16,8 @@ from torch_geometric.data import Data, HeteroData
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.graph import AnyGraph, node_sets
-from lightning_scalegnn.loaders import order, renumbering
+from lightning_scalegnn.loaders import order
+from lightning_scalegnn.loaders.epochs import PassDraws, SamplerEpochs, Teller
 from lightning_scalegnn.loaders.index import GraphIndex
 from lightning_scalegnn.loaders.loader import Batcher, Loader, checked_transform
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, arguments
@@ -24,7 +25,7 @@ from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.neighbours import brought_to_host
 from lightning_scalegnn.sampling.seeds import Inputs, ListedSchedule
 from lightning_scalegnn.sampling.sizes import whole_number
-from lightning_scalegnn.utils.device import on_stream, pinned
+from lightning_scalegnn.utils.device import on_stream, pinned, side_stream
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels import mix
 
@@ -85,8 +86,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         if self.time_attr is None and self.temporal_strategy == "last":  # PyG ignores it.
             self.temporal_strategy = "uniform"
         self._seed = None if self.seed is None else whole_number("seed", self.seed)
-        self._initial_seed: int | None = None  # of torch's generator, at the latest pass
-        self._epochs_by_number: dict[int, int] = {}  # by what their passes drew from it
+        self._draws = PassDraws()
         self._identity = object()  # which its copies share
         self._is_taken_over = False
 
@@ -103,8 +103,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         Loader.__init__(self, NeighbourSampler(self._index.graph, schedule, inputs, shape), replica)
         self._batcher = _batches_alone  # type: ignore[assignment]
         self._set_seed(self._seed)
-        self._told_epoch = getattr(sampler, "epoch", None)  # as the latest pass left a sampler of the user's
-        self._epochs_before_fabric = 0
+        self._sampler_epochs = SamplerEpochs(told=getattr(sampler, "epoch", None))
         self._resumed: dict[str, int] | None = None  # the state that the latest pass took up in mid-epoch
         self._rebuilt: DropInLoader | None = None
         self._original = original if isinstance(original, DropInLoader) else None
@@ -175,6 +174,8 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
     def __copy__(self) -> Self:
         loader = object.__new__(type(self))
         vars(loader).update(vars(self))
+        loader._sampler_epochs = copy.copy(self._sampler_epochs)
+        loader._draws = copy.deepcopy(self._draws)
         return loader
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,8 +203,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         self._running = None
         if self.seed is None:
             self._set_seed(state.get("seed"))
-            self._initial_seed = None
-            self._epochs_by_number = {}
+            self._draws = PassDraws()
         if self._rebuilt is not None:
             self._rebuilt.load_state_dict(state)
 
@@ -212,11 +212,15 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         cut = super()._cut() | {"shuffles": int(schedule.shuffles)}
         if isinstance(schedule, ListedSchedule) and schedule.batches and not schedule.is_one_share:
             cut["order"] = _checksum(schedule.batches)
-        if isinstance(schedule, ListedSchedule) and isinstance(self._told_epoch, int):
-            cut["sampler_epoch"] = self._told_epoch
+        if isinstance(schedule, ListedSchedule) and isinstance(self._sampler_epochs.told, int):
+            cut["sampler_epoch"] = self._sampler_epochs.told
         return cut
 
     # A pass
+
+    def note_teller(self, teller: Teller) -> None:
+        """Lightning has just named an epoch to the sampler."""
+        self._sampler_epochs.teller = teller
 
     def _require_current_graph(self) -> None:
         self._follow_data()
@@ -226,8 +230,9 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
     def _start_pass(self) -> tuple[int, int]:
         state = self._resume_from
         is_named = self._named_epoch is not None
+        sampler = order.sampler_of(self)
         if not is_named:
-            self._named_epoch = self._epoch_of_sampler()
+            self._named_epoch = self._sampler_epochs.take_named(sampler)
         if self.seed is None and not self._is_taken_over:
             self._follow_generator()
         epoch, first = super()._start_pass()
@@ -237,9 +242,10 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
             self._original._resume_from = None
         self._resumed = state if first else None
         if isinstance(self.source.schedule, ListedSchedule):
-            self._tell_sampler(epoch if is_named else None, state, first)
-            if not self._is_taken_over:
-                self._list_batches(self._listed())
+            self._sampler_epochs.tell(sampler, epoch, is_named, state, first)
+        self._sampler_epochs.teller = None
+        if isinstance(self.source.schedule, ListedSchedule) and not self._is_taken_over:
+            self._list_batches(self._listed())
         return epoch, first
 
     def agree(self, everyone: Group, first: int, seed_for: Callable[[object], int]) -> None:
@@ -259,33 +265,6 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
             batches = self._listed()
             self._list_batches(batches if schedule.is_one_share else everyone.broadcast_object(batches))
 
-    def _epoch_of_sampler(self) -> int | None:
-        """The epoch that a Trainer or the user has named to the sampler since the latest pass."""
-        sampler = order.sampler_of(self)
-        epoch = getattr(sampler, "epoch", None)
-        if isinstance(sampler, order.OwnSampler):
-            sampler.epoch = None
-        elif epoch == self._told_epoch and renumbering.asking_trainer() is None:
-            return None
-        return epoch if isinstance(epoch, int) and not order.is_fabric_asking() else None
-
-    def _tell_sampler(self, named: int | None, state: dict[str, int] | None, first: int) -> None:
-        """A sampler keeps its own epoch, unless the loader was given one or a position."""
-        sampler = order.sampler_of(self)
-        if isinstance(sampler, order.OwnSampler) or not hasattr(sampler, "set_epoch"):
-            return
-        own = getattr(sampler, "epoch", None)
-        saved = None if state is None else state.get("sampler_epoch")
-        if isinstance(own, int) and order.is_fabric_asking():
-            if saved is not None and state is not None:
-                self._epochs_before_fabric = saved + self._epoch - state["epoch"] - own
-            sampler.set_epoch(own + self._epochs_before_fabric)
-        if saved is not None and first:
-            sampler.set_epoch(saved)
-        elif named is not None:
-            sampler.set_epoch(named)
-        self._told_epoch = getattr(sampler, "epoch", None)
-
     def _follow_generator(self) -> None:
         """One seed serves all epochs, so that a state can hold it. Each pass draws a number all the same.
 
@@ -293,14 +272,14 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         """
         number = self._drawn()
         initial_seed = (self.generator or torch.default_generator).initial_seed()
-        is_seeded_anew = self._initial_seed not in (None, initial_seed)
-        self._initial_seed = initial_seed
+        is_seeded_anew = self._draws.initial_seed not in (None, initial_seed)
         if self._seed is None or is_seeded_anew:
             self._set_seed(number)
             self._next_epoch = 0
-            self._epochs_by_number = {}
+            self._draws = PassDraws()
+        self._draws.initial_seed = initial_seed
         if self._resume_from is None:
-            self._next_epoch = self._epochs_by_number.setdefault(number, self._next_epoch)
+            self._next_epoch = self._draws.epochs.setdefault(number, self._next_epoch)
 
     def _drawn(self) -> int:
         generator = self.generator or torch.default_generator
@@ -356,7 +335,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         replica = self.replica % source.schedule.replicas
         if (residence := self._index.residence) is None:
             return source.local_batch(epoch, step, replica, GridRank())
-        with on_stream(_stream(residence.device)):
+        with on_stream(side_stream(residence.device)):
             rank = GridRank(device=residence.device, residence=residence)
             return brought_to_host(source.local_batch(epoch, step, replica, rank))
 
@@ -426,9 +405,3 @@ def _checksum(batches: Any) -> int:
 def _pinned(value: Any, device: torch.device) -> Any:
     may_be_pinned = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
     return pinned(value, device) if may_be_pinned else value
-
-
-@cache
-def _stream(device: torch.device) -> torch.Stream:
-    """The sampler's own, so that its waits are not for the step's kernels."""
-    return torch.Stream(device, priority=-1)

@@ -71,7 +71,7 @@ class Loader:
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
         self.source, self.replica = source, replica
         self._batcher: Batcher = _ordinary_batches
-        self._repeats = repeats
+        self.repeats = repeats
         self._epoch = 0  # of the latest pass
         self._next_epoch = 0  # by its own count
         self._named_epoch: int | None = None  # by `set_epoch`, for the next pass
@@ -91,6 +91,11 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         self._named_epoch = epoch
+
+    def advance_to(self, epoch: int) -> None:
+        """The next pass is this epoch or a later one, unless `set_epoch` or a loaded state has chosen another."""
+        if self._named_epoch is None and self._resume_from is None:
+            self.set_epoch(max(epoch, self._next_epoch))
 
     def __len__(self) -> int:
         return self.source.schedule.steps
@@ -123,7 +128,7 @@ class Loader:
         """
 
     def local_batches(self, first: int, rank: GridRank) -> Iterator[LocalBatch]:
-        epoch = 0 if self._repeats else self._epoch
+        epoch = 0 if self.repeats else self._epoch
         return (self.source.local_batch(epoch, step, self.replica, rank) for step in range(first, len(self)))
 
     def state_dict(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""In which order a `DataLoader`'s arguments put the seeds, and which epoch its sampler was told of."""
+"""In which order a `DataLoader`'s arguments put the seeds."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_scalegnn.sampling.seeds import ListedSchedule, SeedSchedule
-from lightning_scalegnn.utils.callsite import frames, is_users
 
 
 class OwnSampler:
@@ -92,13 +91,3 @@ def positions(source: str, given: Any, count: int) -> Tensor:
             f"must give positions among those, from 0 to {count - 1}, and not node ids."
         )
     return numbers.to(torch.long, copy=True)
-
-
-def is_fabric_asking() -> bool:
-    """Whether Fabric's wrapper wants a batch. It tells the sampler its own count of passes, which no checkpoint has."""
-    for package, frame in frames():
-        if frame.f_code.co_qualname == "_FabricDataLoader.__iter__":
-            return True
-        if package != "lightning_fabric" and is_users(package):
-            break
-    return False

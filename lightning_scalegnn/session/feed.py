@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.embedding.requests import Request
 from lightning_scalegnn.sampling import LocalBatch
-from lightning_scalegnn.utils.device import on_stream, using
+from lightning_scalegnn.utils.device import on_stream, side_stream, using
 from lightning_scalegnn.utils.prefetch import worker_named
 
 _QUICK_SECONDS = 0.002  # Making such a batch is mostly Python, so a thread would only fight the step for its lock.
@@ -62,7 +61,7 @@ class Feed:
             self.upcoming = future.result()
             if self._device.type != "cpu":
                 computing = torch.accelerator.current_stream(self._device)
-                computing.wait_stream(_side_stream(self._device))
+                computing.wait_stream(side_stream(self._device))
                 for tensor in self.upcoming.local.on_device:
                     tensor.record_stream(computing)  # Or the sampler could reuse its memory while the step reads it.
         return self.upcoming
@@ -70,11 +69,11 @@ class Feed:
     def _start(self) -> None:
         if self._device.type != "cpu":
             # The sampler then ends no sooner than the last step, which keeps the host from running far ahead.
-            _side_stream(self._device).wait_stream(torch.accelerator.current_stream(self._device))
+            side_stream(self._device).wait_stream(torch.accelerator.current_stream(self._device))
         self._future = worker_named("sampler").submit(self._make)
 
     def _make(self) -> Prepared:
-        with using(self._device) if self._device.type == "cpu" else on_stream(_side_stream(self._device)):
+        with using(self._device) if self._device.type == "cpu" else on_stream(side_stream(self._device)):
             return self._next()
 
     def _next(self) -> Prepared:
@@ -82,9 +81,3 @@ class Feed:
         prepared = next(self._batches)
         self._seconds = time.perf_counter() - start
         return prepared
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.Stream:
-    """Its priority is high, since the host waits for its short kernels."""
-    return torch.Stream(device, priority=-1)

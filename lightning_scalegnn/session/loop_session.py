@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_scalegnn import lazy
 from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.comm import Group, World
 from lightning_scalegnn.comm.averaging import average_gradients
@@ -21,7 +20,7 @@ from lightning_scalegnn.session.members import LoopMembers
 from lightning_scalegnn.session.options import Driver, Options
 from lightning_scalegnn.session.session import TRAINING, Session, eager
 from lightning_scalegnn.session.steps import Position
-from lightning_scalegnn.tensor import Layout, slices
+from lightning_scalegnn.tensor import Layout
 from lightning_scalegnn.utils.randomness import LastingStream
 
 EVALUATION = "evaluation"
@@ -182,8 +181,7 @@ class LoopSession(Session):
 
     def tidy(self, is_batch_held: bool) -> None:
         """Let go of what earlier steps have recorded or cached. A new batch would see to the caches itself."""
-        lazy.finish_step(self.world)
-        slices.finish_step()
+        self._finish_recording()
         self._report.layers(self._context.layer_tiers)
         if is_batch_held:
             self._context.layers_called.clear()

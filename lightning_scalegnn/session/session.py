@@ -333,6 +333,10 @@ class Session:
                 yield
         finally:
             self.world.ledger.is_in_step = False
+        self._finish_recording()
+
+    def _finish_recording(self) -> None:
+        """Let go of what earlier steps have recorded."""
         lazy.finish_step(self.world)
         slices.finish_step()
 

@@ -158,7 +158,7 @@ class _SampledPasses(LoaderPasses):
         super().__init__(loop, number, device)
         replicas = loop().session.replicas()
         # The DataModule's loaders for evaluation give everything to each replica, as they do under DDP.
-        self.is_same_for_replicas = not (splits or _has_own_split(loader)) or loader._repeats
+        self.is_same_for_replicas = not (splits or _has_own_split(loader)) or loader.repeats
         share = (0, 1) if self.is_same_for_replicas else (replicas.rank, replicas.size)
         self.loader = loader.taken_over(self._sharded_batches, *share)
         self._is_inherited = is_inherited
@@ -182,8 +182,8 @@ class _SampledPasses(LoaderPasses):
             loader.set_epoch(position["epoch"])  # So a pass that was saved at its last batch is now empty.
         elif loaded is not None:
             loader.load_state_dict(loaded)
-        elif loader._named_epoch is None and loader._resume_from is None:
-            loader.set_epoch(max(self.count() - 1, loader._next_epoch))
+        else:
+            loader.advance_to(self.count() - 1)
         return iter(loader)
 
     def _sharded_batches(self, loader: Loader, first: int) -> Iterator[Batch]:

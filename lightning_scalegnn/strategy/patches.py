@@ -5,14 +5,16 @@ None is ever undone. All behave as before under other strategies.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import lightning.fabric.connector
 import lightning.fabric.plugins.environments as fabric
+import lightning.fabric.wrappers
 import lightning.pytorch.core.saving
 import lightning_fabric.connector
 import lightning_fabric.plugins.environments as standalone
+import lightning_fabric.wrappers
 import pytorch_lightning.core.saving
 import torch_geometric.data.lightning
 from lightning.pytorch.trainer.connectors import accelerator_connector
@@ -22,6 +24,8 @@ from torch import nn
 from lightning_scalegnn import schema
 from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.loaders import following
+from lightning_scalegnn.loaders.drop_in import DropInLoader
+from lightning_scalegnn.loaders.epochs import Teller
 from lightning_scalegnn.session import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 
@@ -64,6 +68,22 @@ def patch_spawned_results() -> None:
 
         launcher.get_extra_results = get
         launcher.update_main_process_results = update
+
+
+def patch_sampler_epochs() -> None:
+    """From the import on. A sampler cannot tell who names its epoch, and for a drop-in loader that matters."""
+    tellers: dict[Any, Teller] = dict.fromkeys([lightning.fabric.wrappers, lightning_fabric.wrappers], Teller.FABRIC)
+    for package in (lightning.pytorch, pytorch_lightning):
+        modules = package.loops.fit_loop, package.loops.evaluation_loop, package.trainer.connectors.data_connector
+        tellers |= dict.fromkeys(modules, Teller.TRAINER)
+    for module, teller in tellers.items():
+        module._set_sampler_epoch = partial(_set_sampler_epoch, module._set_sampler_epoch, teller)
+
+
+def _set_sampler_epoch(lightnings: Callable[[object, int], None], teller: Teller, loader: object, epoch: int) -> None:
+    lightnings(loader, epoch)
+    if isinstance(loader, DropInLoader):
+        loader.note_teller(teller)
 
 
 def patch_trainer_sizes(strategy_class: type) -> None:

@@ -32,6 +32,12 @@ def on_stream(stream: torch.Stream) -> Iterator[None]:
             torch.accelerator.set_stream(earlier)
 
 
+@cache
+def side_stream(device: torch.device) -> torch.Stream:
+    """The one on which batches are made beside a step. Its priority is high, since the host waits for its kernels."""
+    return torch.Stream(device, priority=-1)
+
+
 def default_stream(device: torch.device) -> torch.Stream:
     return getattr(torch.get_device_module(device), "default_stream", torch.accelerator.current_stream)(device)
 

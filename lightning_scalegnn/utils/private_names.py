@@ -9,6 +9,8 @@ _OF_LIGHTNING = {
     "loops": "_Loop.restarting _FitLoop._should_accumulate _FitLoop.on_advance_end _TrainingEpochLoop.on_advance_end "
     "_TrainingEpochLoop._broadcast_sigterm_tensor _TrainingEpochLoop._get_monitor_value "
     "_TrainingEpochLoop._should_check_val_fx",
+    "loops.evaluation_loop": "_set_sampler_epoch",
+    "loops.fit_loop": "_set_sampler_epoch",
     "strategies.launchers": "_SubprocessScriptLauncher._call_children_scripts "
     "_MultiProcessingLauncher._recover_results_in_main_process _MultiProcessingLauncher.get_extra_results "
     "_MultiProcessingLauncher.update_main_process_results",
@@ -16,7 +18,7 @@ _OF_LIGHTNING = {
     "trainer.connectors.accelerator_connector": "_IS_INTERACTIVE "
     "_AcceleratorConnector._choose_and_init_cluster_environment",
     "trainer.connectors.checkpoint_connector": "_CheckpointConnector._restore_modules_and_callbacks",
-    "trainer.connectors.data_connector": "_get_distributed_sampler",
+    "trainer.connectors.data_connector": "_get_distributed_sampler _set_sampler_epoch",
     "trainer.connectors.signal_connector": "_SignalConnector._sigterm_notifier_fn "
     "_SignalConnector._slurm_sigusr_handler_fn",
     "trainer.trainer": "Trainer._results Trainer._run_stage Trainer._teardown",
@@ -30,7 +32,7 @@ _OF_FABRIC = {
     "strategies.launchers.multiprocessing": "_disable_module_memory_sharing",
     "strategies.strategy": "_BackwardSyncControl Strategy._convert_stateful_objects_in_state",
     "utilities.data": "_auto_add_worker_init_fn _set_sampler_epoch",
-    "wrappers": "_FabricDataLoader.__iter__ _FabricModule",
+    "wrappers": "_FabricDataLoader _FabricModule _set_sampler_epoch",
 }
 NAMES = {
     "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "

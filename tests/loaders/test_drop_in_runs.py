@@ -179,6 +179,18 @@ def test_a_trainer_without_a_seed_resumes_with_the_batches_of_an_unbroken_run(gr
     assert resumed == unbroken[step:]
 
 
+def test_a_trainers_first_epoch_is_epoch_0_of_a_sampler_even_after_a_look_at_the_loader():
+    def run(looks):
+        module = Records()
+        loader = NeighborLoader(graphs.directed(), [2], batch_size=10, sampler=DistributedSampler(ALL, 1, 0), seed=0)
+        if looks:
+            next(iter(loader))
+        trainer_on(None).fit(module, loader)
+        return module.seen
+
+    assert ranks.run(1, run, True) == ranks.run(1, run, False)
+
+
 def under_fabric(stop, is_launched_with_function):
     """Inside such a function Fabric records a loader's arguments, and all that is assigned to it."""
     size = int(os.environ.get("WORLD_SIZE", 1))
