@@ -30,6 +30,9 @@ class Classifier(L.LightningModule):
     def training_step(self, batch: Data, _: int) -> Tensor:
         return models.masked_loss(self.net(batch.x, batch.edge_index), batch)
 
+    def predict_step(self, batch: Data, _: int) -> Tensor:
+        return self.net(batch.x, batch.edge_index)
+
     def configure_optimizers(self) -> Any:
         return torch.optim.Adam(self.parameters(), self.lr, weight_decay=self.weight_decay)
 

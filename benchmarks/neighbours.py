@@ -1,7 +1,7 @@
 """Neighbours: a batch of 1,024 seeds with [15, 10, 5], features included; and a whole step of three `SAGEConv`s."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks import graphs, models, step
 from benchmarks.harness import Options, Side, compare
-from benchmarks.measure import Measurement, now
+from benchmarks.measure import Measurement, now, peak_memory, reset_peak_memory
 from benchmarks.products_like import CLASSES, FEATURES
 
 SEEDS, FAN_OUTS, BATCHES, STEPS = 1024, [15, 10, 5], 16, 8
@@ -75,13 +75,11 @@ def _with_dgl(graph: dict[str, Tensor], seeds: int, fan_outs: list[int]) -> Iter
 
 
 def train(path: str, tiny: str, library: str = "scalegnn", trims: bool = False) -> dict[str, Measurement]:
-    from torch_geometric.nn import GraphSAGE
-
     def trainer_on(path: str, seeds: int, fan_outs: list[int]) -> step.Train:
         batches = loader(graphs.load(path), library, seeds, fan_outs)
 
         def run(dropout: float, after_step: models.AfterStep) -> None:
-            net = models.with_fixed_weights(GraphSAGE(FEATURES, models.WIDTH, models.LAYERS, CLASSES, dropout))
+            net = sage(dropout)
             if library == "scalegnn":
                 from benchmarks.lightning_runs import SeedClassifier, fit
 
@@ -91,9 +89,25 @@ def train(path: str, tiny: str, library: str = "scalegnn", trims: bool = False) 
 
         return run
 
+    return measure_steps(trainer_on, path, tiny)
+
+
+def sage(dropout: float) -> torch.nn.Module:
+    from torch_geometric.nn import GraphSAGE
+
+    return models.with_fixed_weights(GraphSAGE(FEATURES, models.WIDTH, models.LAYERS, CLASSES, dropout))
+
+
+def measure_steps(
+    trainer_on: Callable[[str, int, list[int]], step.Train], path: str, tiny: str
+) -> dict[str, Measurement]:
+    """`trainer_on` takes a graph's path, the seeds of a batch and the fan-outs."""
     check = step.first_losses(trainer_on(tiny, 600, [-1] * models.LAYERS))
     step.per_step(trainer_on(tiny, 8, FAN_OUTS), 2)
-    return {"ms": Measurement(1000 * step.per_step(trainer_on(path, SEEDS, FAN_OUTS), STEPS), check)}
+    on_graph = trainer_on(path, SEEDS, FAN_OUTS)
+    loaded = reset_peak_memory()
+    seconds = step.per_step(on_graph, STEPS)
+    return {"ms": Measurement(1000 * seconds, check), step.TRAINING_MEMORY: Measurement(peak_memory() - loaded)}
 
 
 def train_on_seeds(
