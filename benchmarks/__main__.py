@@ -21,6 +21,7 @@ BENCHMARKS = [
     "small_graph",
     "host",
     "neighbours",
+    "loop",
     "startup",
     "accuracy",
     "time_to_accuracy",
@@ -78,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS[:3], help="(default: the first three)")
     add("--cap", type=float, default=600, metavar="SECONDS", help="of training in one run (default: %(default)s)")
     add("--curves", type=Path, metavar="PATH", help="a JSON file for the curves; those of other graphs in it are kept")
+    add(
+        "--keep-search", action="store_true", help="take each target and best setting from --curves, and only time them"
+    )
     add("--plot", type=Path, metavar="PATH", help="a PNG or SVG file for their plot; needs the extra `bench`")
     parser.add_argument("--scaling-plot", type=Path, metavar="PATH", help="a PNG or SVG file for the simulation's plot")
     return parser

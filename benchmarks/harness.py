@@ -35,6 +35,7 @@ class Options:
     graphs: list[str]
     cap: float
     curves: Path | None
+    keep_search: bool
     plot: Path | None
     scaling_plot: Path | None
 

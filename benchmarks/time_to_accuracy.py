@@ -5,6 +5,7 @@ sizes at the best of them, then the learning rates. A run is abandoned once it i
 Only the winner runs the other seeds. Trimming changes no result, so the peer searches in that form, the faster one.
 """
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -146,7 +147,9 @@ def run(options: Options) -> None:
     results = json.loads(options.curves.read_text()) if options.curves and options.curves.exists() else {}
     for name in options.graphs:
         if path := _graph(name, options):
-            results[name] = _race(name, path, options)
+            if options.keep_search and name not in results:
+                raise SystemExit(f"--keep-search needs --curves, with a file that holds a search on {name}.")
+            results[name] = _race(name, path, options, results[name] if options.keep_search else None)
             if options.curves:
                 options.curves.write_text(json.dumps(results) + "\n")
     if options.plot and results:
@@ -177,28 +180,14 @@ def _graph(name: str, options: Options) -> str | None:
     return graphs.real(options.data, name).get(name)
 
 
-def _race(name: str, path: str, options: Options) -> dict[str, Any]:
+def _race(name: str, path: str, options: Options, searched: dict[str, Any] | None) -> dict[str, Any]:
+    """`searched` is an earlier result, whose target and settings are kept."""
     print(f"\n## Time to accuracy: {name}, at most {options.cap:g} s of training in a run\n", flush=True)
     graph = graphs.load(path)
     evaluator, metric = Evaluator(graph), "ROC AUC" if graph["y"].max() == 1 else "accuracy"
     with ExitStack() as stack:
         sides = {side: stack.enter_context(_started(side, path, evaluator, options)) for side in SIDES}
-        # Trimming changes no result, so the faster form of the peer sets the target.
-        first = _first(NEIGHBOURHOODS)
-        long_runs = [sides[TRIMMED].train(first._replace(fan_out=f), math.inf) for f in NEIGHBOURHOODS["fan_out"]]
-        for run in long_runs:
-            run.score_second_half()
-        target = max(run.best for run in long_runs) - 1
-        print(f"- The target is a validation {metric} of {target:.2f}.")
-        for run in long_runs:
-            seconds = run.time_to(target)
-            print(f"- {TRIMMED}, {run.setting}, seed 0: {f'{seconds:.2f} s' if seconds < math.inf else 'never there'}")
-
-        trimmed = sides[TRIMMED].search(target, first, long_runs)
-        runs = {OURS: [sides[OURS].search(target, trimmed.setting)]}
-        runs[UNCHANGED] = [sides[UNCHANGED].train(trimmed.setting, target, hint=trimmed.time_to(target))]
-        runs[UNIFORM] = [sides[UNIFORM].search(target, _first(SAMPLES), limit=trimmed.time_to(target))]
-        runs[TRIMMED] = [trimmed]
+        target, runs = _search(sides, metric) if searched is None else _repeat(sides, searched)
         for seed in range(1, options.rounds):
             for side, (winner, *_) in runs.items():
                 if (seconds := winner.time_to(target)) < math.inf:
@@ -209,6 +198,43 @@ def _race(name: str, path: str, options: Options) -> dict[str, Any]:
     summaries = {side: _summary(runs[side], target) for side in SIDES}
     _print_results(summaries)
     return {"metric": metric, "target": target, "cap": options.cap, "threads": options.threads, "sides": summaries}
+
+
+def _search(sides: Mapping[str, Contestant], metric: str) -> tuple[float, dict[str, list[Run]]]:
+    """The target, and each side's best run on the first seed."""
+    # Trimming changes no result, so the faster form of the peer sets the target.
+    first = _first(NEIGHBOURHOODS)
+    long_runs = [sides[TRIMMED].train(first._replace(fan_out=f), math.inf) for f in NEIGHBOURHOODS["fan_out"]]
+    for run in long_runs:
+        run.score_second_half()
+    target = max(run.best for run in long_runs) - 1
+    print(f"- The target is a validation {metric} of {target:.2f}.")
+    for run in long_runs:
+        seconds = run.time_to(target)
+        print(f"- {TRIMMED}, {run.setting}, seed 0: {f'{seconds:.2f} s' if seconds < math.inf else 'never there'}")
+
+    trimmed = sides[TRIMMED].search(target, first, long_runs)
+    runs = {OURS: [sides[OURS].search(target, trimmed.setting)]}
+    runs[UNCHANGED] = [sides[UNCHANGED].train(trimmed.setting, target, hint=trimmed.time_to(target))]
+    runs[UNIFORM] = [sides[UNIFORM].search(target, _first(SAMPLES), limit=trimmed.time_to(target))]
+    runs[TRIMMED] = [trimmed]
+    return target, runs
+
+
+def _repeat(sides: Mapping[str, Contestant], searched: dict[str, Any]) -> tuple[float, dict[str, list[Run]]]:
+    """The same from an earlier search. Its times only spare evaluations."""
+    settings = {str(setting): setting for choices in (NEIGHBOURHOODS, SAMPLES) for setting in _all(choices)}
+    target = searched["target"]
+    runs: dict[str, list[Run]] = {}
+    for side in (TRIMMED, OURS, UNCHANGED, UNIFORM):
+        earlier = searched["sides"][side]
+        limit = runs[TRIMMED][0].time_to(target) if side == UNIFORM else math.inf
+        runs[side] = [sides[side].train(settings[earlier["setting"]], target, limit=limit, hint=earlier["seconds"])]
+    return target, runs
+
+
+def _all(choices: Mapping[str, Sequence[Any]]) -> list[Setting]:
+    return [Setting(**dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())]
 
 
 def _first(choices: Mapping[str, Sequence[Any]]) -> Setting:
