@@ -154,6 +154,18 @@ def guarded(local: LocalBatch, name: str, value: Any, edge_counts: list[int], is
     return GraphIds.of(value, name, Renumbered(node_counts, edge_counts, is_sharded, local.is_whole))
 
 
+def may_hold_ids(name: str, value: Any) -> bool:
+    """Whether it is or has a tensor, an array or an index list, which are all that `guarded` might replace."""
+    if isinstance(value, Tensor | np.ndarray):
+        return True
+    if type(value) is dict:
+        items = ((key, item) for key, item in value.items() if not isinstance(item, int | float | str))
+        return any(may_hold_ids(f"{name}[{key!r}]", item) for key, item in items)
+    if type(value) in (list, tuple) and value and isinstance(value[0], Tensor | Mapping):
+        return any(may_hold_ids(name, item) for item in value)
+    return _NAMES_NODES.search(name) is not None and _is_plain_index_list(value)
+
+
 def _is_plain_index_list(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind == "i"

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
+from torch_geometric.data import Batch as JoinedGraphs
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch.ordinary import Batch, ordinary_batch, store_of
@@ -22,6 +24,7 @@ from lightning_scalegnn.loaders.index import GraphIndex
 from lightning_scalegnn.loaders.loader import Batcher, Loader, checked_transform
 from lightning_scalegnn.sampling import GridRank, LocalBatch, NeighbourSampler, arguments
 from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions
 from lightning_scalegnn.sampling.neighbours import brought_to_host
 from lightning_scalegnn.sampling.seeds import Inputs, ListedSchedule
 from lightning_scalegnn.sampling.sizes import whole_number
@@ -76,10 +79,16 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
     weight_attr: str | None
     shared_neighbors: bool
     directed: bool
+    filter_per_worker: bool | None
     seed: int | None
 
     def __init__(self, options: dict[str, Any], neighbor_sampler: object, transform_sampler_output: object) -> None:
         _refuse_hooks(neighbor_sampler, transform_sampler_output, options.pop("custom_cls", None))
+        if type(self).collate_fn is not DropInLoader.collate_fn:
+            raise TypeError(
+                f"`{type(self).__name__}` overrides `collate_fn`, which a pass over this loader never calls. Choose "
+                "the seeds with a `batch_sampler`, and change the batch in `filter_fn` or `transform`."
+            )
         checked_transform(self.transform)
         if not self.directed:
             self.subgraph_type = "induced"
@@ -90,8 +99,11 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         self._identity = object()  # which its copies share
         self._is_taken_over = False
 
-        self._index = GraphIndex.of(self.data)
-        shape = arguments.neighbourhood(self._index.graph, self)
+        # As in PyG, these are read once.
+        self._options = SimpleNamespace(**{name: getattr(self, name) for name in NeighbourOptions.__annotations__})
+        self._options.num_neighbors = copy.deepcopy(self.num_neighbors)
+
+        self._index, shape = self._indexed()
         inputs = self._inputs(self._index.graph, shape)
         options.pop("dataset", None)
         original = getattr(options.pop("collate_fn", None), "__self__", None)  # if Lightning is building one again
@@ -119,19 +131,26 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         """The seeds that the arguments name."""
         raise NotImplementedError
 
+    def _indexed(self) -> tuple[GraphIndex, Neighbourhood]:
+        """The index of `data` as it is now, and the neighbourhoods that the arguments ask of it."""
+        index = GraphIndex.of(self.data)
+        shape = arguments.neighbourhood(index.graph, self._options)
+        index.watch(shape)
+        return index, shape
+
     # PyG's interface
 
     def __call__(self, index: Tensor | list[int]) -> Any:
         """An ordinary batch of the seeds at these positions. Each call draws anew, from torch's generator."""
-        self._follow_data()
-        count = len(self.source.inputs)
-        batches = [order.positions("The call", index, count)]
-        seed = self._drawn()
-        schedule = ListedSchedule(count, len(batches[0]), seed, shuffles=False, num_batches=1, batches=batches)
-        return self._finished(self._ordinary(self._sampled(replace(self.source, schedule=schedule), 0, 0)))
+        return self.filter_fn(self._at_positions(index))
 
     def collate_fn(self, index: Tensor | list[int]) -> Any:
-        return self(index)
+        """That batch. As PyG's `ZipLoader` expects, it has been through `filter_fn` only with `filter_per_worker`."""
+        return self(index) if self.filter_per_worker else self._at_positions(index)
+
+    def filter_fn(self, out: Batch) -> Any:
+        """Applies `transform`. Every batch passes through this once, so a subclass may override it."""
+        return super()._finished(out)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -180,13 +199,18 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process indexes its own copy of the data, whose changes it can then follow."""
-        return vars(self) | {"_index": None, "source": self.source.schedule}
+        inputs = None  # A store's pairs may be too many to copy, and cannot have changed.
+        if isinstance(self.data, Data | HeteroData):
+            inputs = replace(self.source.inputs, graph=None)  # type: ignore[arg-type]
+        return vars(self) | {"_index": None, "source": (self.source.schedule, inputs)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        index = GraphIndex.of(state["data"])
-        vars(self).update(state, _index=index)
-        shape = arguments.neighbourhood(index.graph, self)
-        self.source = NeighbourSampler(index.graph, state["source"], self._inputs(index.graph, shape), shape)
+        vars(self).update(state)
+        self._index, shape = self._indexed()
+        graph = self._index.graph
+        schedule, inputs = state["source"]
+        inputs = self._inputs(graph, shape) if inputs is None else arguments.followed(inputs, graph, shape)
+        self.source = NeighbourSampler(graph, schedule, inputs, shape)
 
     # State
 
@@ -223,6 +247,8 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         self._sampler_epochs.teller = teller
 
     def _require_current_graph(self) -> None:
+        if not self._is_taken_over:
+            self._index.read_watched()
         self._follow_data()
         if self._is_taken_over:
             self._require_no_gradients()
@@ -308,17 +334,18 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
 
     def _follow_data(self) -> None:
         """As in PyG, a batch has the attributes that `data` has now."""
-        if self._index.data is self.data and self._index.is_current():
+        # A run looks for writes by itself, and compares the ranks'.
+        is_written = not self._is_taken_over and self._index.is_watched_written()
+        if self._index.data is self.data and self._index.is_current() and not is_written:
             return
-        index = GraphIndex.of(self.data)
+        index, shape = self._indexed()
         before, now = (_sizes(graph) for graph in (self.source.graph, index.graph))
         if before != now:
             raise ValueError(
                 f"The graph had {before} nodes when this loader was made, and now has {now}. Make a new loader. If you "
                 "have deleted `x`, set `num_nodes`."
             )
-        shape = arguments.neighbourhood(index.graph, self)
-        inputs = replace(self.source.inputs, graph=index.graph)
+        inputs = arguments.followed(self.source.inputs, index.graph, shape)
         self.source = replace(self.source, graph=index.graph, inputs=inputs, shape=shape)
         self._index = index
 
@@ -329,6 +356,14 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
                     f"The graph's `{name}` needs a gradient, which the sharded batches of this loader would not give "
                     f"it. Hold it in the model and index it with `batch.n_id`, or pass `{name}.detach()`."
                 )
+
+    def _at_positions(self, index: Tensor | list[int]) -> Batch:
+        self._follow_data()
+        count = len(self.source.inputs)
+        batches = [order.positions("The call", index, count)]
+        seed = self._drawn()
+        schedule = ListedSchedule(count, len(batches[0]), seed, shuffles=False, num_batches=1, batches=batches)
+        return self._in_pygs_form(self._ordinary(self._sampled(replace(self.source, schedule=schedule), 0, 0)))
 
     def _sampled(self, source: NeighbourSampler, epoch: int, step: int) -> LocalBatch:
         """On the host, wherever it was drawn. It may run in a thread."""
@@ -353,10 +388,20 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
             batch.apply(partial(_pinned, device=device))
         return batch
 
-    def _finished(self, batch: Batch) -> Batch:
+    def _in_pygs_form(self, batch: Batch) -> Batch:
+        """An ordinary or sharded batch, with the class of `data` and the objects that it shares with that."""
+        assert not isinstance(batch, tuple)
+        for key, own in self._index.objects.items():
+            store = batch.stores[0] if key is None else batch[key]
+            for name, value in own.items():
+                if name not in store:
+                    store[name] = value
         if isinstance(self.data, Data | HeteroData) and type(self.data) not in (Data, HeteroData):
-            object.__setattr__(batch, "__class__", type(self.data))
-        return super()._finished(batch)
+            object.__setattr__(batch, "__class__", _class_of_batches(self.data))
+        return batch
+
+    def _finished(self, batch: Batch) -> Batch:
+        return self.filter_fn(self._in_pygs_form(batch))
 
 
 def _batches_alone(loader: DropInLoader, first: int) -> Iterator[Batch]:
@@ -391,6 +436,12 @@ def _refuse_hooks(neighbor_sampler: object, transform_sampler_output: object, cu
             "`transform_sampler_output` cannot be served, since this loader makes no `SamplerOutput`. Change the "
             "batch in `transform`, or use PyG's loader."
         )
+
+
+def _class_of_batches(data: Data | HeteroData) -> type:
+    """Never PyG's `Batch`, whose `batch_size` would count the joined graphs in place of the seeds."""
+    classes = (each for each in type(data).__mro__ if issubclass(each, Data | HeteroData))
+    return next(each for each in classes if not issubclass(each, JoinedGraphs))
 
 
 def _sizes(graph: AnyGraph) -> object:

@@ -15,13 +15,19 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_scalegnn.batch.ordinary import Originals
-from lightning_scalegnn.graph import AnyGraph
+from lightning_scalegnn.batch.others import may_hold_ids
+from lightning_scalegnn.graph import AnyGraph, Kind, StoreKey, TypedGraph, stores
 from lightning_scalegnn.graph.changes import Changes
-from lightning_scalegnn.graph.checksums import watch_indexed
+from lightning_scalegnn.graph.checksums import Indexed, watch_indexed
+from lightning_scalegnn.graph.classification import EDGE_NAMES, NODE_NAMES
 from lightning_scalegnn.graph.typed import in_memory
+from lightning_scalegnn.graph.values import Sparse
 from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.sampling import Residence
+from lightning_scalegnn.sampling.expansion import Neighbourhood
+from lightning_scalegnn.sampling.relations import times_name
 
+_HOP_SIZES = ("num_sampled_nodes", "num_sampled_edges")
 _OPEN: "WeakValueDictionary[int, GraphIndex]" = WeakValueDictionary()  # by the id of the data, which each holds
 
 
@@ -34,12 +40,15 @@ class GraphIndex:
     Attributes:
         originals: The user's tensors that the graph's host copies cannot stand for, since they are on a device or
             need a gradient.
+        objects: The attributes that batches share with `data`, such as a dict of names. The graph lacks them.
     """
 
     def __init__(self, data: Any, earlier: AnyGraph | None = None) -> None:
         self.data = data
         self.originals: Originals = {}
+        self.objects: dict[StoreKey, dict[str, object]] = {}
         self._changes: Changes | None = None
+        self._watched: dict[tuple[StoreKey, str], Indexed] = {}
         if isinstance(data, str | os.PathLike):
             self.graph = open_graph(data)
             return
@@ -56,6 +65,10 @@ class GraphIndex:
             watch_indexed(data, self.graph)
         self._changes = Changes(data, self.graph)
         self.originals = _originals(data)
+        self.objects = _take_objects(self.graph)
+        for own in stores(self.graph).values():  # If `data` is itself a batch, these tell of other hops.
+            for name in _HOP_SIZES:
+                own.attributes.pop(name, None)
 
     @classmethod
     def of(cls, data: Any) -> "GraphIndex":
@@ -65,7 +78,9 @@ class GraphIndex:
             index = cls(data)
         else:
             index._changes.read_edges()  # torch counts no write through NumPy.
-            if changed := index._changes.names():
+            index.read_watched()
+            changed = index._changes.names()
+            if changed or index.is_watched_written():
                 has_new_edges = any(name.startswith(("`edge_index`", "`adj_t`")) for name in changed)
                 index = cls(data, None if has_new_edges else index.graph)
         if index._changes is not None:  # A store's files may be replaced.
@@ -75,6 +90,26 @@ class GraphIndex:
     def is_current(self) -> bool:
         """Whether no attribute was assigned or deleted, and torch has counted no write to the edges."""
         return self._changes is None or not self._changes.names()
+
+    def watch(self, shape: Neighbourhood) -> None:
+        """From now on, notice writes to the times and weights that `shape` names. The sampler reads copies of them."""
+        if self._changes is None:
+            return
+        for key, own in stores(self.graph).items():
+            times = [times_name(own, shape.time_attr, kind) for kind in (Kind.NODE, Kind.EDGE)]
+            for name in filter(None, [*times, shape.weight_attr]):
+                value = self.originals.get(key, {}).get(name, own.tensor(name))
+                if value is not None and value.nbytes and (key, name) not in self._watched:
+                    self._watched[key, name] = Indexed(key, name, value)
+
+    def is_watched_written(self) -> bool:
+        """Whether torch has counted a write to them, or `read_watched` has found one."""
+        return any(each.look(0) for each in self._watched.values())
+
+    def read_watched(self) -> None:
+        """Find the writes to them that torch does not count. It takes a pass over their values."""
+        for each in self._watched.values():
+            each.read()
 
     @cached_property
     def residence(self) -> Residence | None:
@@ -96,6 +131,28 @@ def _with_tensors(data: Data | HeteroData) -> Data | HeteroData:
                 with warnings.catch_warnings(action="ignore"), suppress(TypeError):
                     store[name] = torch.from_numpy(value if min(value.strides) >= 0 else value.copy())
     return data
+
+
+def _take_objects(graph: AnyGraph) -> dict[StoreKey, dict[str, object]]:
+    """Remove the attributes that every batch would otherwise copy for nothing. They may be large, or have no copy."""
+    taken: dict[StoreKey, dict[str, object]] = {}
+    for key, own in stores(graph).items():
+        names = [name for name, each in own.attributes.items() if each.kind is Kind.OTHER]
+        for name in names:
+            if _is_object(name, own.attributes[name].value):
+                taken.setdefault(key, {})[name] = own.attributes.pop(name).value
+    if isinstance(graph, TypedGraph):
+        for name, value in list(graph.others.items()):
+            if _is_object(name, value):
+                taken.setdefault(None, {})[name] = graph.others.pop(name)
+    return taken
+
+
+def _is_object(name: str, value: object) -> bool:
+    """Whether a batch has no reason to look at it."""
+    if name in NODE_NAMES | EDGE_NAMES or name in (*_HOP_SIZES, "num_nodes"):
+        return False
+    return not isinstance(value, int | float | str | Sparse) and not may_hold_ids(name, value)
 
 
 def _originals(data: Data | HeteroData) -> Originals:

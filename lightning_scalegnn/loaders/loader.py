@@ -129,7 +129,8 @@ class Loader:
 
     def local_batches(self, first: int, rank: GridRank) -> Iterator[LocalBatch]:
         epoch = 0 if self.repeats else self._epoch
-        return (self.source.local_batch(epoch, step, self.replica, rank) for step in range(first, len(self)))
+        source = self.source  # A pass that begins beside this one replaces it.
+        return (source.local_batch(epoch, step, self.replica, rank) for step in range(first, len(self)))
 
     def state_dict(self) -> dict[str, int]:
         return dict(self._resume_from or self._position | self._cut())

@@ -173,7 +173,7 @@ class LinkNeighborLoader(DropInLoader):
             excludes_own_edges=bool(self.exclude_seed_edges),
         )
 
-    def _finished(self, batch: Batch) -> Batch:
+    def _in_pygs_form(self, batch: Batch) -> Batch:
         """As in PyG, the edges' attributes of these names give way, since they would pass for the pairs'."""
         assert isinstance(self.source.inputs, PairInputs) and not isinstance(batch, tuple)
         pairs = store_of(batch, self.source.inputs.edge_type)
@@ -182,4 +182,4 @@ class LinkNeighborLoader(DropInLoader):
             del pairs["edge_label"]
         if self.edge_label_time is None or has_triplets:
             del pairs["edge_label_time"]
-        return super()._finished(batch)
+        return super()._in_pygs_form(batch)

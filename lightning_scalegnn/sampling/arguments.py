@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from lightning_scalegnn.sampling.expansion import Neighbourhood
 from lightning_scalegnn.sampling.links import PAIRS, Pairs
 from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions
 from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
-from lightning_scalegnn.sampling.seeds import Negatives, NodeInputs, PairInputs
+from lightning_scalegnn.sampling.seeds import Inputs, Negatives, NodeInputs, PairInputs
 from lightning_scalegnn.sampling.times import seed_times
 
 _TIMES = "edge_label_time"
@@ -109,6 +110,11 @@ def pair_inputs(
     count = listed.num_edges
     values = {}
     if labels is not None:
+        if isinstance(labels, Tensor) and labels.requires_grad:
+            raise ValueError(
+                "`edge_label` needs a gradient, which a batch would not give it. Pass `edge_label.detach()`, or index "
+                "the labels with `batch.input_id`."
+            )
         labels = _rows("edge_label", _by_name(listed, "edge_label", labels), count, "pair")
         values["edge_label"] = _beside_negatives(labels, sampling)
     if shape.time_attr is not None:
@@ -132,6 +138,18 @@ def pair_inputs(
         negatives=negatives,
         names=None if input_id is None else _rows("input_id", input_id, count, "pair"),
     )
+
+
+def followed(inputs: Inputs, graph: AnyGraph, shape: Neighbourhood) -> Inputs:
+    """The same seeds in `graph`, whose attributes and edges may differ from those of their own."""
+    inputs = replace(inputs, graph=graph)
+    if isinstance(inputs, NodeInputs):
+        return neighbour_options.with_times(inputs, "input_time", None, shape) if inputs.times is None else inputs
+    if inputs.own_edges is None:
+        return inputs
+    now = OwnEdgeTypes.of(graph, inputs.edge_type, shape.time_attr)
+    backward = tuple(dict.fromkeys(inputs.own_edges.backward + now.backward))
+    return replace(inputs, own_edges=now._replace(backward=backward))
 
 
 def _named_nodes(nodes: Graph, name: str) -> object:

@@ -237,7 +237,7 @@ def with_times(inputs: NodeInputs, option: str, times: Any, shape: Neighbourhood
     if times is None:
         if (name := times_name(inputs.nodes, shape.time_attr, Kind.NODE)) is None:
             raise ValueError(f"The seeds have no `{shape.time_attr}` of their own. Pass their times as `{option}`.")
-        check_own_times(graph, shape.time_attr, inputs.nodes, name)
+        check_own_times(graph, shape.time_attr, inputs.nodes, name, option)
         return inputs
     times = seed_times(graph, shape.time_attr, option, times)
     if times.shape != (len(inputs),):

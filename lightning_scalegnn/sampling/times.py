@@ -91,7 +91,8 @@ def seed_times(graph: AnyGraph, time_attr: str, option: str, given: Any) -> Tens
         raise TypeError(
             f"`{option}` is {given!r:.60}, but must list dates, or integers in the unit of `{time_attr}`."
         ) from error
-    require_whole(f"`{option}`", times)
+    if times.numel():  # torch makes floats of an empty list.
+        require_whole(f"`{option}`", times)
     times = times.to(torch.long, copy=True)
     _check_unit(f"`{option}`", times.reshape(-1), columns)
     return times
@@ -102,14 +103,14 @@ def check_pair_times(graph: AnyGraph, time_attr: str, pairs: Graph, name: str) -
     _check_unit(f"`{name}`", pairs.attributes[name].value.reshape(-1), _columns(graph, time_attr))
 
 
-def check_own_times(graph: AnyGraph, time_attr: str, nodes: Graph, name: str) -> None:
-    """For seeds that take their nodes' times, which decide which edges they see."""
+def check_own_times(graph: AnyGraph, time_attr: str, nodes: Graph, name: str, option: str) -> None:
+    """For seeds that take their nodes' times, which decide which edges they see. `option` could give others."""
     own = Span.of(nodes.attributes[name].value.reshape(-1))
     edges = _span([column for column in _columns(graph, time_attr) if column.kind is Kind.EDGE])
     if own and edges and not _means_never(own.last) and Span(own.last, own.last).is_far_beyond(edges):
         raise ValueError(
             f"The seeds' `{name}` holds {own}, which must be in another unit: the edges' times are {edges}. Give them "
-            "the same, or pass the seeds' times as `input_train_time` and so on."
+            f"the same, or pass the seeds' times as `{option}`."
         )
 
 

@@ -2,13 +2,15 @@
 
 import copy
 import pickle
+import threading
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.loader import ZipLoader
 from torch_geometric.sampler import NegativeSampling, NumNeighbors
 from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.transforms import ToSparseTensor
@@ -17,6 +19,7 @@ from torch_geometric.utils import is_undirected
 from lightning_scalegnn import LinkNeighborLoader, NeighborLoader, ScaleGNNDataModule
 from lightning_scalegnn.io.memory import source_of_data
 from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.utils.prefetch import worker_named
 from support import graphs
 from support.forms import assert_form
 from support.graphs import BUYS
@@ -61,6 +64,7 @@ def test_it_is_a_dataloader_that_can_be_called():
         assert seeds(loader) == [list(range(10, 26)), list(range(26, 42))]
     assert seeds([loader([3, 0]), loader.collate_fn(torch.tensor([39]))]) == [[13, 10], [49]]
     assert list(nodes(data, input_nodes=[], shuffle=True)) == []
+    assert list(nodes(timed(), input_nodes=[], input_time=[], time_attr="born")) == []
     assert next(iter(nodes(data, input_id=torch.arange(67) + 100))).input_id.tolist() == list(range(100, 116))
 
 
@@ -166,6 +170,113 @@ def test_loaders_of_one_graph_share_its_index_and_can_be_pickled():
     assert not next(iter(clone)).x.any()
 
 
+def test_a_copy_has_the_seeds_that_its_loader_was_made_with():
+    data = copy.copy(graphs.directed())
+    del data.edge_weight, data.edge_attr
+    mask = torch.arange(67) < 10
+    loaders = nodes(data, input_nodes=mask, seed=0), LinkNeighborLoader(data, [2], batch_size=99, seed=0)
+    mask.logical_not_()
+    data.edge_index = data.edge_index[:, :50]
+    for loader in loaders:
+        assert ids(copy.deepcopy(loader)) == ids(loader)
+
+
+def test_the_options_are_read_once():
+    fan_outs = [2, 2]
+    loader = nodes(copy.copy(graphs.directed()), num_neighbors=fan_outs, seed=0)
+    fan_outs[0] = 0
+    loader.disjoint = True
+    loader.data.seen = torch.zeros(67)
+    assert ids(loader) == ids(nodes(seed=0))
+
+
+def star(**attributes):
+    """Each of the nodes 1 to 99 leads to node 0."""
+    return Data(num_nodes=100, edge_index=torch.stack([torch.arange(1, 100), torch.zeros(99).long()]), **attributes)
+
+
+@pytest.mark.parametrize("name", ["time", "edge_time", "edge_weight"])
+def test_the_batch_that_was_drawn_ahead_obeys_a_write_to_the_times_or_weights(name):
+    values = torch.ones(100 if name == "time" else 99).long()
+    options = {"weight_attr": name} if name == "edge_weight" else {"time_attr": name, "input_time": [1] * 5}
+    batches = iter(NeighborLoader(star(**{name: values}), [99], [0] * 5, **options))
+    assert [next(batches).num_edges for _ in range(2)] == [99, 99]
+    worker_named("sampler").submit(int).result()  # The third batch has been drawn.
+    values[-9:] = 0 if name == "edge_weight" else 2
+    assert [batch.num_edges for batch in batches] == [90, 90, 90]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_the_next_pass_obeys_times_that_were_written_through_numpy(convert):
+    times = np.ones(100, dtype=np.int64)
+    loader = NeighborLoader(star(time=convert(times)), [-1], [0], time_attr="time")
+    assert next(iter(loader)).num_edges == 99
+    times[1] = 2
+    assert next(iter(loader)).num_edges == 98
+
+
+def test_seeds_that_lose_their_times_are_told_to_pass_some():
+    loader = NeighborLoader(star(time=torch.ones(100).long(), edge_time=torch.ones(99).long()), [1], time_attr="time")
+    del loader.data.time
+    with pytest.raises(ValueError, match="`input_time`"):
+        list(loader)
+    loader.data.time = torch.arange(100) * 777
+    loader.data.edge_time = torch.arange(99)
+    with pytest.raises(ValueError, match=r"another unit.*`input_time`"):
+        list(loader)
+
+
+def test_reverses_that_are_added_later_are_left_out_too():
+    pairs = torch.tensor([[0, 0, 1], [0, 1, 1]])
+    data = HeteroData({"user": {"num_nodes": 2}, "item": {"num_nodes": 2}, BUYS: {"edge_index": pairs}})
+    loader = LinkNeighborLoader(data, [-1], BUYS, exclude_seed_edges=True)
+    data["item", "rev_buys", "user"].edge_index = pairs.flip(0)
+    assert [batch["rev_buys"].e_id.tolist() for batch in loader] == [[1], [0], []]
+
+
+@pytest.mark.parametrize("graph", [graphs.directed, graphs.shop])
+def test_batches_share_the_graphs_python_objects(graph):
+    data = copy.copy(graph())
+    is_typed = isinstance(data, HeteroData)
+    for store in data.stores:
+        store.update({"names": {"ann": 0, "bob": [1]}, "lock": threading.Lock(), "split": {"train_idx": [0, 1]}})
+    batch = next(iter(nodes(data, input_nodes="user" if is_typed else None)))
+    for own, store in zip(batch.stores, data.stores, strict=True):
+        assert own.names is store.names and own.lock is store.lock
+        assert own.split == store.split and own.split is not store.split
+
+
+def test_joined_graphs_give_batches_that_count_their_seeds():
+    batch = next(iter(nodes(Batch.from_data_list([star(), star()]))))
+    assert type(batch) is Data and batch.batch_size == 16
+
+
+def test_a_batch_of_a_batch_tells_only_of_its_own_hops():
+    outer = next(iter(nodes()))
+    inner = next(iter(nodes(outer, num_neighbors=[1], batch_size=3, subgraph_type="induced")))
+    assert inner.batch_size == 3 and "num_sampled_nodes" not in inner and "num_sampled_edges" not in inner
+
+
+class Doubling(NeighborLoader):
+    def filter_fn(self, out):
+        batch = super().filter_fn(out)
+        batch.x = 2 * batch.x
+        return batch
+
+
+@pytest.mark.parametrize("filter_per_worker", [False, True])
+def test_filter_fn_and_transform_apply_once_alone_and_under_pygs_zip_loader(filter_per_worker):
+    data = graphs.directed()
+    loaders = [
+        Doubling(data, [2], range(first, first + 4), transform=lambda batch: batch.update({"x": batch.x + 1}))
+        for first in (0, 30)
+    ]
+    zipped = list(ZipLoader(loaders, filter_per_worker, batch_size=2))
+    assert [seeds(batches) for batches in zipped] == [[[0, 1], [30, 31]], [[2, 3], [32, 33]]]
+    for batch in (*zipped[0], loaders[0]([1]), *loaders[1]):
+        assert_close(batch.x, 2 * (data.x[batch.n_id] + 1))
+
+
 def test_attributes_keep_their_gradient_and_the_graph_its_class():
     class Scaled(Data):
         def doubled(self):
@@ -245,7 +356,14 @@ def test_a_store_gives_the_batches_of_its_graph(tmp_path):
     assert torch.equal(got.edge_label_time, data.edge_time[got.input_id])
 
 
+class Collating(NeighborLoader):
+    def collate_fn(self, index):
+        return super().collate_fn(index[:1])
+
+
 REFUSED = {
+    "overrides `collate_fn`": lambda data: Collating(data, [1]),
+    "gradient": lambda data: LinkNeighborLoader(data, [1], None, torch.ones(data.num_edges, requires_grad=True)),
     "neighbor_sampler": lambda data: nodes(data, neighbor_sampler=object()),
     "transform_sampler_output": lambda data: nodes(data, transform_sampler_output=print),
     "feature store": lambda data: nodes((data, data)),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 import torch_geometric.transforms as T
 from torch.testing import assert_close
-from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 from torch_geometric.utils import is_undirected
 
 from lightning_scalegnn import LinkNeighborLoader, NeighborLoader, ScaleGNNDataModule
@@ -227,6 +227,21 @@ def test_a_loop_under_fabrics_own_strategies_resumes(size, is_launched_with_func
 
 
 @pytest.mark.long
+def two_passes_at_once():
+    fabric = L.Fabric(strategy="scalegnn", accelerator="cpu", devices=1)
+    fabric.launch()
+    loader = fabric.setup_dataloaders(of_nodes(batch_size=9, sampler=RandomSampler(ALL)))
+    with torch.no_grad():
+        steps = [(one.input_id.tolist(), other.input_id.tolist()) for one, other in zip(loader, loader, strict=True)]
+    fabric.strategy.teardown()
+    return [[seed for batch in batches for seed in batch] for batches in zip(*steps, strict=True)]
+
+
+def test_two_sharded_passes_at_once_each_keep_their_samplers_order():
+    [(one, other)] = ranks.run(1, two_passes_at_once)
+    assert sorted(one) == sorted(other) == ALL and one != other
+
+
 def test_our_strategy_refuses_what_it_would_get_wrong():
     def refusals():
         learned = graphs.directed()
