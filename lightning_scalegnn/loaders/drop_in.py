@@ -202,14 +202,20 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         inputs = None  # A store's pairs may be too many to copy, and cannot have changed.
         if isinstance(self.data, Data | HeteroData):
             inputs = replace(self.source.inputs, graph=None)  # type: ignore[arg-type]
-        return vars(self) | {"_index": None, "source": (self.source.schedule, inputs)}
+        return vars(self) | {"_index": None, "source": (_sizes(self.source.graph), self.source.schedule, inputs)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._index, shape = self._indexed()
         graph = self._index.graph
-        schedule, inputs = state["source"]
+        sizes, schedule, inputs = state["source"]
+        _require_sizes(graph, sizes)
         inputs = self._inputs(graph, shape) if inputs is None else arguments.followed(inputs, graph, shape)
+        if len(inputs) != schedule.num_nodes:
+            raise ValueError(
+                f"{self.data} had {schedule.num_nodes} seeds when this loader was made, and now has {len(inputs)}. "
+                "Make a new loader."
+            )
         self.source = NeighbourSampler(graph, schedule, inputs, shape)
 
     # State
@@ -339,12 +345,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         if self._index.data is self.data and self._index.is_current() and not is_written:
             return
         index, shape = self._indexed()
-        before, now = (_sizes(graph) for graph in (self.source.graph, index.graph))
-        if before != now:
-            raise ValueError(
-                f"The graph had {before} nodes when this loader was made, and now has {now}. Make a new loader. If you "
-                "have deleted `x`, set `num_nodes`."
-            )
+        _require_sizes(index.graph, _sizes(self.source.graph))
         inputs = arguments.followed(self.source.inputs, index.graph, shape)
         self.source = replace(self.source, graph=index.graph, inputs=inputs, shape=shape)
         self._index = index
@@ -447,6 +448,14 @@ def _class_of_batches(data: Data | HeteroData) -> type:
 def _sizes(graph: AnyGraph) -> object:
     sizes = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
     return sizes.get(None, sizes)
+
+
+def _require_sizes(graph: AnyGraph, before: object) -> None:
+    if (now := _sizes(graph)) != before:
+        raise ValueError(
+            f"The graph had {before} nodes when this loader was made, and now has {now}. Make a new loader. If you "
+            "have deleted `x`, set `num_nodes`."
+        )
 
 
 def _checksum(batches: Any) -> int:

@@ -6,7 +6,7 @@ import os
 import warnings
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -31,6 +31,16 @@ _HOP_SIZES = ("num_sampled_nodes", "num_sampled_edges")
 _OPEN: "WeakValueDictionary[int, GraphIndex]" = WeakValueDictionary()  # by the id of the data, which each holds
 
 
+class _Form(NamedTuple):
+    """What may change while a tensor stays the same object, as through `squeeze_` or an assignment to `.data`."""
+
+    address: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    needs_gradient: bool
+
+
 class GraphIndex:
     """One `Data`, `HeteroData` or store, indexed for sampling.
 
@@ -48,6 +58,7 @@ class GraphIndex:
         self.originals: Originals = {}
         self.objects: dict[StoreKey, dict[str, object]] = {}
         self._changes: Changes | None = None
+        self._forms: dict[tuple[StoreKey, str], _Form] = {}
         self._watched: dict[tuple[StoreKey, str], Indexed] = {}
         if isinstance(data, str | os.PathLike):
             self.graph = open_graph(data)
@@ -64,6 +75,7 @@ class GraphIndex:
             self.graph = in_memory(_with_tensors(data), earlier=earlier)
             watch_indexed(data, self.graph)
         self._changes = Changes(data, self.graph)
+        self._forms = _forms(data)
         self.originals = _originals(data)
         self.objects = _take_objects(self.graph)
         for own in stores(self.graph).values():  # If `data` is itself a batch, these tell of other hops.
@@ -79,8 +91,9 @@ class GraphIndex:
         else:
             index._changes.read_edges()  # torch counts no write through NumPy.
             index.read_watched()
-            changed = index._changes.names()
-            if changed or index.is_watched_written():
+            if not index.is_current() or index.is_watched_written():
+                reformed = [f"`{name}`" for (_, name), _ in _forms(data).items() ^ index._forms.items()]
+                changed = index._changes.names() + reformed
                 has_new_edges = any(name.startswith(("`edge_index`", "`adj_t`")) for name in changed)
                 index = cls(data, None if has_new_edges else index.graph)
         if index._changes is not None:  # A store's files may be replaced.
@@ -88,8 +101,8 @@ class GraphIndex:
         return index
 
     def is_current(self) -> bool:
-        """Whether no attribute was assigned or deleted, and torch has counted no write to the edges."""
-        return self._changes is None or not self._changes.names()
+        """Whether no attribute was assigned, deleted or reshaped, and torch has counted no write to the edges."""
+        return self._changes is None or (not self._changes.names() and _forms(self.data) == self._forms)
 
     def watch(self, shape: Neighbourhood) -> None:
         """From now on, notice writes to the times and weights that `shape` names. The sampler reads copies of them."""
@@ -131,6 +144,16 @@ def _with_tensors(data: Data | HeteroData) -> Data | HeteroData:
                 with warnings.catch_warnings(action="ignore"), suppress(TypeError):
                     store[name] = torch.from_numpy(value if min(value.strides) >= 0 else value.copy())
     return data
+
+
+def _forms(data: Data | HeteroData) -> dict[tuple[StoreKey, str], _Form]:
+    """Of the dense tensors."""
+    return {
+        (store._key, name): _Form(value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad)
+        for store in data.stores
+        for name, value in store.items()
+        if type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    }
 
 
 def _take_objects(graph: AnyGraph) -> dict[StoreKey, dict[str, object]]:

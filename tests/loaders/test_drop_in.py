@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 import threading
 
 import numpy as np
@@ -179,6 +180,29 @@ def test_a_copy_has_the_seeds_that_its_loader_was_made_with():
     data.edge_index = data.edge_index[:, :50]
     for loader in loaders:
         assert ids(copy.deepcopy(loader)) == ids(loader)
+
+
+@pytest.mark.parametrize(("sizes", "named"), [((30, 450), "had 67 nodes"), ((67, 99), "seeds")])
+def test_a_copy_refuses_a_store_that_was_replaced_by_one_of_another_size(sizes, named, tmp_path):
+    write_store(source_of_data(graphs.directed()), tmp_path / "store")
+    saved = pickle.dumps(LinkNeighborLoader(tmp_path / "store", [2]))
+    shutil.rmtree(tmp_path / "store")
+    write_store(source_of_data(graphs.directed(*sizes)), tmp_path / "store")
+    with pytest.raises(ValueError, match=named):
+        pickle.loads(saved)
+
+
+def test_a_batch_follows_a_tensor_that_changes_its_memory_or_shape():
+    data = star(x=torch.zeros(100, 1), y=torch.zeros(100, 1))
+    batches = iter(NeighborLoader(data, [-1], [0] * 4))
+    data.x.data = torch.ones(100, 1)
+    assert next(batches).x.all()
+    data.y.squeeze_()
+    assert next(batches).y.shape == (100,)
+    data.x.requires_grad_()
+    assert next(batches).x.requires_grad
+    data.edge_index.data = data.edge_index[:, :3]
+    assert next(batches).n_id.sort().values.tolist() == [0, 1, 2, 3]
 
 
 def test_the_options_are_read_once():
