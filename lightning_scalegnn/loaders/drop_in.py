@@ -379,7 +379,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         """As in PyG, each attribute is on its own device, and what the sampler adds is on the host."""
         batch = ordinary_batch(local, self._index.originals)
         assert not isinstance(batch, tuple)
-        if not isinstance(self.data, HeteroData):
+        if not isinstance(batch, HeteroData):
             object.__setattr__(batch, "__class__", Data)
         for key, own in self._index.originals.items():
             store = store_of(batch, key)

@@ -18,7 +18,7 @@ from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import is_undirected
 
 from lightning_scalegnn import LinkNeighborLoader, NeighborLoader, ScaleGNNDataModule
-from lightning_scalegnn.io.memory import source_of_data
+from lightning_scalegnn.io.memory import source_of_data, source_of_hetero_data
 from lightning_scalegnn.io.writer import write_store
 from lightning_scalegnn.utils.prefetch import worker_named
 from support import graphs
@@ -378,6 +378,19 @@ def test_a_store_gives_the_batches_of_its_graph(tmp_path):
         got = next(iter(loader(tmp_path / "store", [-1], *named, **options)))
         assert_close(got.to_dict(), next(iter(loader(data, [-1], *given, **options))).to_dict())
     assert torch.equal(got.edge_label_time, data.edge_time[got.input_id])
+
+
+@pytest.mark.parametrize("name", ["shop.store", "shop.pt"])
+def test_the_path_of_a_typed_graph_gives_its_batches(name, tmp_path):
+    data = graphs.shop()
+    if name.endswith(".pt"):
+        torch.save(data, tmp_path / name)
+    else:
+        write_store(source_of_hetero_data(data), tmp_path / name)
+    for loader, inputs in [(NeighborLoader, ("user", "train_mask")), (LinkNeighborLoader, BUYS)]:
+        got, expected = (next(iter(loader(each, [-1, -1], inputs, batch_size=9))) for each in (tmp_path / name, data))
+        assert type(got) is HeteroData
+        assert_close(got.to_dict(), expected.to_dict())
 
 
 class Collating(NeighborLoader):
