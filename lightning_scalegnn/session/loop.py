@@ -26,13 +26,12 @@ from torch_geometric.data.data import BaseData
 from lightning_scalegnn.comm import CollectiveError
 from lightning_scalegnn.session.batches import is_same_on
 from lightning_scalegnn.session.generators import Generators
+from lightning_scalegnn.session.loop_gradients import LoopGradients
 from lightning_scalegnn.session.loop_session import EVALUATION, LoopSession
 from lightning_scalegnn.session.session import TRAINING
 from lightning_scalegnn.session.steps import Position
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
-from lightning_scalegnn.tensor.rules import autograd
 from lightning_scalegnn.utils.callsite import users_line
-from lightning_scalegnn.utils.patching import replaced
 
 LEAVING_ADVICE = (
     "Every rank must take the same batches, and leave a loop at the same step. Where a clock, a signal or a replica's "
@@ -87,17 +86,16 @@ class Loop:
         self._loaders = 0
         self._has_graph = False
         self._has_trained = False
-        self._is_in_backward = False
-        self._checks_leaves = False  # at the next backward
         self._lookout = ExitStack()  # for a model that was not set up
         self._strangers: WeakSet[nn.Module] = WeakSet()
         self._with_own_buffers: WeakSet[nn.Module] = WeakSet()  # models that have trained since they last evaluated
-        self._unsynced: list[nn.Module] = []
+        self.gradients = LoopGradients(
+            session, self._note_backward, lambda: self._step.is_of_pass and self._step.trains
+        )
         self._undo = ExitStack()
         self._undo.callback(session.close)
         self._undo.callback(self._lookout.close)
-        self._torch_backward = autograd._torch_backward
-        self._undo.enter_context(replaced(autograd, "_torch_backward", self._any_backward))
+        self._undo.enter_context(self.gradients.watching())
         self._begin(trains=False)
 
     def finish(self) -> None:
@@ -151,7 +149,7 @@ class Loop:
         if self.session.is_settled:
             return
         self.session.settle()
-        self._checks_leaves = True
+        self.gradients.checks_leaves = True
         if not self._step.is_of_pass:
             self._turn("first uses a model", trains=False)
 
@@ -181,7 +179,7 @@ class Loop:
         evaluates = self._members.are_evaluating()
         self._end(f"starts to {'evaluate' if evaluates else 'train'} on {name}")
         self.session.join_generators()
-        self._checks_leaves = True
+        self.gradients.checks_leaves = True
         self._look_out()
         if evaluates:
             for model in self._members.children():
@@ -299,80 +297,20 @@ class Loop:
 
     # Gradients
 
-    @contextmanager
-    def unsynced(self, model: nn.Module) -> Iterator[None]:
-        """Around backward passes after which this model's gradients need not be the mean over the replicas yet."""
-        self._unsynced.append(model)
-        try:
-            yield
-        finally:
-            self._unsynced.pop()
-
     def backward(self, loss: Tensor, run: Callable[[], object]) -> None:
         """`run` is the precision's backward pass."""
-        session = self.session
         self._settle()
-        self._note_backward(loss)
-        syncs = self._syncs()
-        self._is_in_backward = True
         try:
-            with session.backward() if syncs else session.own_backward():
-                run()
+            self.gradients.backward(loss, run)
         except CollectiveError as error:
             raise CollectiveError(f"{error} {LEAVING_ADVICE}") from error
-        finally:
-            self._is_in_backward = False
-        if not syncs:
-            session.note_own_gradients()
 
-    def _any_backward(self, outputs: Any, *args: Any, **kwargs: Any) -> None:
-        """Stands in for torch's. A bare `loss.backward()` is the loop's if it reaches a model that was set up."""
-        if self._is_in_backward:
-            return self._torch_backward(outputs, *args, **kwargs)
-        session = self.session
-        leaves = self._members.leaves()
-        before = _gradient_marks(leaves)
-        if self._step.is_of_pass and self._step.trains:
-            self._check_leaves(outputs)
-        self._is_in_backward = True
-        try:
-            with session.own_backward():
-                self._torch_backward(outputs, *args, **kwargs)
-        finally:
-            self._is_in_backward = False
-        if _gradient_marks(leaves) == before:
-            return None
-        if session.scaler is not None:
-            raise RuntimeError(
-                f"At {users_line()}, `backward` is called on a loss that was not scaled, which this precision needs. "
-                "Call `fabric.backward(loss)` instead."
-            )
-        self._note_backward(outputs)
-        session.note_own_gradients()
-        if self._syncs():
-            session.average()
-        return None
-
-    def _note_backward(self, outputs: object) -> None:
+    def _note_backward(self) -> None:
         self._lookout.close()
-        self._check_leaves(outputs)
-        self.session.before_backward()
         self._step.has_backward = True
         self._has_trained = True
         if self._has_replicas:
             self._with_own_buffers.update(model for model in self._members.children() if model.training)
-
-    def _check_leaves(self, outputs: object) -> None:
-        if self._checks_leaves and self._everyone.size > 1:
-            self._members.require_known_leaves(outputs)
-        self._checks_leaves = False
-
-    def _syncs(self) -> bool:
-        """Averaging early changes nothing, so it is put off only if no trained model asks for it."""
-        if not self._unsynced or not self._has_replicas:
-            return True
-        others = [model for model in self._members.children() if model not in self._unsynced]
-        return any(parameter.requires_grad for model in others for parameter in model.parameters())
 
     def finish_gradients(self, optimizer: Optimizer) -> None:
         self._settle()
@@ -404,11 +342,6 @@ class Loop:
         self._epochs = state["epochs"]
         self.pass_counts = Counter(state["passes"])
         self._begin(state["trains"])
-
-
-def _gradient_marks(leaves: Iterable[Tensor]) -> list[tuple[int, int] | None]:
-    """They change when a backward pass reaches any of the leaves."""
-    return [None if leaf.grad is None else (id(leaf.grad), leaf.grad._version) for leaf in leaves]
 
 
 def _rows_among(values: Iterable[object]) -> Layout | None:

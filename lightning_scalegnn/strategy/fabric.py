@@ -283,7 +283,7 @@ class _SyncControl(_BackwardSyncControl):
         self._strategy = strategy
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        return self._strategy._running().unsynced(module) if enabled else nullcontext()
+        return self._strategy._running().gradients.unsynced(module) if enabled else nullcontext()
 
 
 def _has_tables(optimizer: Optimizer) -> bool:
