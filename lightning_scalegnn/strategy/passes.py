@@ -37,6 +37,7 @@ class LoaderPasses:
         epoch: Of the latest pass, among all of the loop's training.
         step: That pass's next one, until it has ended.
         loaded: A state from which the next pass will start.
+        paused: The state of a training pass, while the loop evaluates on the same loader in the middle of it.
     """
 
     loader: Any
@@ -51,6 +52,7 @@ class LoaderPasses:
         self.epoch: int | None = None
         self.step: int | None = None
         self.loaded: dict[str, Any] | None = None
+        self.paused: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -70,15 +72,26 @@ class LoaderPasses:
         own = {} if loaded is None else loaded.get(KEY, {})
         is_resumed = own.get("step") is not None
         current = loop.start_pass(self.name, self.is_same_for_replicas, own["epoch"] if is_resumed else None)
+        if current.epoch is not None or loaded is not None:
+            self.paused = None
+        elif self.epoch is not None and self.step is not None:
+            self.paused = self.state_dict()
         self.epoch = current.epoch
         self.step = own["step"] if is_resumed else 0
         loop.pass_counts[self.number] = own.get("passes", self.count()) + (not is_resumed)
         return current, self._batches(current, loaded, is_resumed)
 
+    def go_on(self, paused: dict[str, Any]) -> None:
+        """The training pass that had this state asks for its next batch."""
+        self.epoch = paused[KEY]["epoch"]
+        self.paused = None
+
     def state_dict(self) -> dict[str, Any]:
         """The loader's own state, if it has one, and an entry for the pass."""
         if self.loaded is not None:
             return self.loaded
+        if self.paused is not None:
+            return self.paused | {KEY: self.paused[KEY] | {"passes": self.count()}}
         entry = {"version": VERSION, "passes": self.count(), "epoch": self.epoch, "step": self.step}
         own = self.loader.state_dict() if hasattr(self.loader, "state_dict") else {}
         return {**own, KEY: entry | self._more_state()}
@@ -117,6 +130,8 @@ class _PassIterator:
             self._started = passes.start()
             self._step = passes.step or 0
         current, batches = self._started
+        if current.epoch is not None and passes.paused is not None:
+            passes.go_on(passes.paused)
         heading = f"asks for batch {self._step} of {passes.name}"
         if passes.is_length_agreed:  # The batch's sizes travel with the end of the step before.
             loop.between_batches(heading)
@@ -213,6 +228,10 @@ class _UsersPasses(LoaderPasses):
         if splits and needs_split and not isinstance(loader.dataset, IterableDataset):
             loader = users_loaders.split(loader, replicas, session.world, Fabric._get_distributed_sampler, self.count)
         self.loader = loader
+
+    def go_on(self, paused: dict[str, Any]) -> None:
+        super().go_on(paused)
+        self._at_start = {name: paused[KEY][name] for name in self._at_start}
 
     def _more_state(self) -> dict[str, Any]:
         if self.step is None:

@@ -157,3 +157,28 @@ def test_weights_alone_leave_the_random_state_and_bad_files_are_named(tmp_path):
         assert_close(weights_of(model), plain)
 
     ranks.run(1, load)
+
+
+@pytest.mark.parametrize("source", LOADERS)
+@pytest.mark.parametrize("saves_at", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_a_loop_that_evaluates_on_its_training_loader_in_mid_epoch_resumes(source, saves_at, tmp_path):
+    def losses(resumes):
+        with launched() as fabric:
+            model, optimizer = fabric.setup(*built(int(resumes), dropout=0.5))
+            loader = fabric.setup_dataloaders(LOADERS[source]())
+            state = {"model": model, "optimizer": optimizer, "loader": loader}
+            if resumes:
+                fabric.load(tmp_path / "loop.ckpt", state)
+            found = []
+            for epoch in range(2):
+                for number, batch in enumerate(loader):
+                    found.append(step(fabric, model, optimizer, batch))
+                    if not resumes and (epoch, number) == (0, 0):
+                        with torch.no_grad():
+                            list(loader)
+                    if not resumes and (epoch, number) == (0, saves_at):
+                        fabric.save(tmp_path / "loop.ckpt", state)
+                        found.clear()
+            return torch.tensor(found)
+
+    assert_close(ranks.run(1, losses, False), ranks.run(1, losses, True), **CLOSE)
