@@ -1,5 +1,6 @@
 """The strategy for Lightning Fabric. Its hooks tell a `Loop` what the user's own loop does."""
 
+import copy
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -7,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import lightning.fabric.strategies
 import lightning_fabric.strategies
@@ -81,7 +82,17 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         self._undo = ExitStack()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_loop": None, "_undo": ExitStack()}
+        """A model's wrapper holds the strategy. Rank 0's launcher holds the other ranks' processes."""
+        launcher = self._launcher if self._is_in_child else None
+        return vars(self) | {"_loop": None, "_undo": ExitStack(), "_launcher": launcher}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy of a model, such as a moving average, belongs to the same run."""
+        if self._loop is not None:
+            return self
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__() | {"_launcher": None}, memo))
+        return twin
 
     # Ranks and devices
 
@@ -145,7 +156,9 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
             self._loop.finish()
             if keeps_tables:
                 self._loop.session.tables.restore(is_in_step=True, is_ending=False)
-                self.barrier()
+            if self._connection.watch is not None:
+                self._connection.watch.stop()  # It asks rank 0's store, which may end right after the barrier.
+            self.barrier()
         except BaseException as error:
             self._stop(error)
             raise

@@ -1,14 +1,18 @@
 """Fabric's launchers, made to leave no rank behind, and the end of a script that has no call around its loop."""
 
 import atexit
+import multiprocessing
 import os
+import signal
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 import lightning.fabric.connector
@@ -56,9 +60,33 @@ class FabricChildLauncher(_MultiProcessingLauncher):
 
     def launch(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         prepare = launchers.child_preparation(self._start_method, (args, kwargs))
-        with launchers.children_ended(), errors.received() as folder:
+        with launchers.children_ended(), _sigterm_passed_on(), errors.received() as folder:
             super().launch(partial(_as_child, prepare, folder, self._strategy, function), *args, **kwargs)
             return torch.load(folder / _RESULT, "cpu", weights_only=False)  # Its own rank wrote it.
+
+
+@contextmanager
+def _sigterm_passed_on() -> Iterator[None]:
+    """The ranks get the signal, and end or run their own handlers. This process goes on waiting for them."""
+    if threading.current_thread() is not threading.main_thread():  # No other may set a handler.
+        yield
+        return
+    others = set(multiprocessing.active_children())
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        ranks = set(multiprocessing.active_children()) - others
+        for rank in ranks:
+            rank.terminate()
+        if callable(earlier):
+            earlier(number, frame)
+        elif not ranks:
+            sys.exit(128 + number)
+
+    earlier = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
 
 
 def _as_child(

@@ -5,6 +5,7 @@ The news travels through the process group's key-value store, which works whatev
 
 import faulthandler
 import itertools
+import multiprocessing
 import os
 import sys
 import threading
@@ -157,7 +158,7 @@ class FaultWatch:
             self._cause = self._store.get("cause").decode()
 
     def _trouble(self) -> str | None:
-        if self._parent is not None and os.getppid() != self._parent:
+        if self._parent is not None and _is_orphan(self._parent):
             return self._cause or "The process that started this rank has ended."
         try:
             if self._neighbour is not None and _is_gone(self._neighbour[1]):
@@ -232,6 +233,12 @@ def _unless_stuck(call: Callable[[], T], seconds: float) -> T | None:
 def _own_connection(_: object) -> dist.Store:
     """A client serves one call at a time, and the main thread may be waiting on its own."""
     return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+
+
+def _is_orphan(parent: int) -> bool:
+    """A fork server is its ranks' parent, and outlives the process that has asked it for them."""
+    starter = multiprocessing.parent_process()
+    return os.getppid() != parent or (starter is not None and not starter.is_alive())
 
 
 def _is_gone(process: psutil.Process) -> bool:

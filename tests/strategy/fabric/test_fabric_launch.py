@@ -1,9 +1,14 @@
 """Each way of starting a plain loop's ranks gives one device's numbers, and a fault ends them all."""
 
+import os
+import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import loops, ranks
 from support.jobs import SCRIPTS
@@ -87,3 +92,36 @@ def test_a_fault_ends_every_rank(job, fault, message):
     assert job.exit_code() != 0
     job.assert_no_process_is_left(2)
     assert message in job.output() or (fault == "kill 1" and "terminated with code" in job.output())
+
+
+@pytest.mark.long
+def test_rank_zero_outlasts_a_rank_that_is_slow_to_finish(job):
+    assert job.start("popen", "linger 1", script=SCRIPT).exit_code() == 0
+    job.assert_no_process_is_left(2)
+    assert "TCPStore" not in job.output()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "method, number, targets",
+    [
+        ("popen", signal.SIGTERM, ["rank 0"]),
+        ("popen", signal.SIGTERM, ["rank 1"]),
+        ("fork", signal.SIGTERM, ["rank 1"]),
+        ("fork", signal.SIGTERM, ["script", "rank 0", "rank 1"]),
+        ("forkserver", signal.SIGTERM, ["script"]),
+        ("forkserver", signal.SIGKILL, ["script"]),
+    ],
+)
+def test_a_signal_ends_every_rank_and_leaves_the_checkpoint_whole(job, method, number, targets):
+    (job.start_warm if method == "fork" else job.start)(method, "save slowly", script=SCRIPT)
+    job.wait_for("writing")
+    start = time.monotonic()
+    for pid in list(map(job.result, targets)):
+        with suppress(ProcessLookupError):  # An earlier signal may have ended it.
+            os.kill(pid, number)
+    assert job.exit_code() != 0
+    job.assert_no_process_is_left(2)
+    assert time.monotonic() - start < (20 if number == signal.SIGTERM else 40)
+    saved = torch.load(job.folder / "loop.ckpt")
+    assert saved["steps"] == 1 and saved["model"].keys() == loops.built(table=True)[0].state_dict().keys()
