@@ -12,7 +12,8 @@ OUT_OF_STEP_ADVICE = (
     "Code that runs on some ranks only, such as under `if self.global_rank == 0`, must not reduce, mask or gather "
     "a batch's tensors, and neither must `logger.experiment`, which works on rank 0 alone: compute the value on "
     "every rank, with `.numpy()` for a whole tensor, then use it on one. Every rank must also call "
-    "`trainer.save_checkpoint`, read a sharded table, and make any write to such an array or to the graph's masks."
+    "`trainer.save_checkpoint` or `fabric.save`, read or `torch.save` a sharded table, and make any write to such an "
+    "array or to the graph's masks."
 )
 DIFFERENT_WRITES = (
     "The ranks have written different values to the graph's tensors during this run. Each rank has its own `Data`, so "

@@ -15,6 +15,7 @@ from lightning_scalegnn.sampling import LocalSubgraph
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, checked_positions, shard, share
 from lightning_scalegnn.tensor.copies import once_for
+from lightning_scalegnn.tensor.redistribute import mixed_batches_error
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr
 
@@ -149,6 +150,8 @@ class Edges(NamedTuple):
     def _exchange(self) -> _Pattern:
         """Edges that the sampler did not cut go to a rank of their block, which shares them along z."""
         grid, (x, y, z) = self.sources.grid, self.sources.grid.shape.axes
+        if self.edge_index.rows.group.size != grid.replica.size:
+            raise mixed_batches_error()
         source_positions, target_positions = self.edge_index.to_local()
         source_fibre, source = _locate(self.sources, source_positions)
         target_fibre, target = _locate(self.targets, target_positions)
@@ -201,6 +204,8 @@ def edges_of_call(
             ends.append(None if length is None else like.block_distributed(length))
     sources, targets = ends[0] or ends[1], ends[1] or ends[0]
     assert sources and targets
+    if sources.grid is not targets.grid:  # as of two graphs that a plain loop holds
+        return None
     if any(length not in (None, rows.length) for length, rows in zip(stated, (sources, targets), strict=True)):
         return None  # An `EdgeIndex` carries sizes of its own.
     watch_index(sources, edge_index)

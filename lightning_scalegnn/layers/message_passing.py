@@ -21,6 +21,7 @@ from lightning_scalegnn.layers.lowering import Lowering, LoweringChoice
 from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
+from lightning_scalegnn.tensor.narrowing import narrowed
 
 Method = Callable[..., object]
 _NOTHING = nullcontext()
@@ -53,6 +54,9 @@ def _forward(
 ) -> object:
     if (like := _layout_among(*args, *kwargs.values())) is None:
         return plain(*args, **kwargs)
+    if like.grid.world.ledger.replica is not None:  # There are several replicas.
+        args, kwargs = narrowed((args, kwargs))
+        like = _layout_among(*args, *kwargs.values()) or like
     if rescale.edge_factor(like) is not None and (hops := catalogue.hops(layer)) > 1:
         reason = f"it makes {hops} hops, and the estimate is unbiased for one hop only"
         raise rescale.refuse(type(layer).__name__, reason)
@@ -74,6 +78,9 @@ def propagate(
     if (like := _layout_among(edge_index, *kwargs.values())) is None:
         return plain(edge_index, *args, **kwargs)
     refuse_sparse_tensor("edge_index", edge_index)
+    if like.grid.world.ledger.replica is not None:
+        edge_index, kwargs = narrowed((edge_index, kwargs))
+        like = _layout_among(edge_index, *kwargs.values()) or like
     with _TierRecord(layer, like.grid.run):
         if is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "propagate"):
             return _propagate_sparse(layer, as_sharded_adjacency(edge_index, like), kwargs)

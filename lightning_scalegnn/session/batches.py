@@ -173,16 +173,16 @@ class Batches:
             feed.upcoming = prepared._replace(sharded=(batch := ShardedBatch(prepared.local, grid, self._dtype)))
         return batch
 
-    def of_users_loader(self, batch: object, training: bool) -> object:
+    def of_users_loader(self, batch: object, training: bool, is_held: bool) -> object:
         """Each graph in the batch is sharded. Unless plain tensors are too, they stay whole: exact, but not shared."""
         if self._tensors is not None:
             self._tensors.forget()
         if _contains_shards(batch):
             return batch
-        return self._sharded(batch, training)
+        return self._sharded(batch, training, is_held)
 
     @torch.inference_mode(False)
-    def _sharded(self, batch: object, training: bool) -> object:
+    def _sharded(self, batch: object, training: bool, is_held: bool) -> object:
         replica = self._pool.replica(training)
         batch = _leaders(batch, replica, self._own_splits.get(training), keeps_views=self._tensors is not None)
         grids: list[Grid] = []
@@ -200,7 +200,7 @@ class Batches:
             local = as_given(graph) if is_trimmed else Sample(graph).local_batch(GridRank.of(grid))
             batch = ShardedBatch(local, grid, self._dtype)
             self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
-            return _with_values(data, batch.values(), grid)
+            return _with_values(data, batch.values(), grid, is_held)
 
         batch = apply_to_collection(batch, (Data, HeteroData), sharded)
         is_split = bool(grids)
@@ -283,8 +283,11 @@ def _steering(source: Sampler) -> set[str]:
     return names
 
 
-def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | HeteroData:
-    """A copy. An attribute that needs a gradient is sharded from the user's own tensor, so that it gets one."""
+def _with_values(data: Data | HeteroData, values: Values, grid: Grid, is_held: bool) -> Data | HeteroData:
+    """A copy. An attribute that needs a gradient is sharded from the user's own tensor, so that it gets one.
+
+    A graph that serves many steps keeps such a leaf itself, since an optimizer would leave a shard of it behind.
+    """
     out = copy.copy(data)
     for key, attributes in values.items():
         store = store_of(out, key)
@@ -292,6 +295,8 @@ def _with_values(data: Data | HeteroData, values: Values, grid: Grid) -> Data | 
             given = store[name]
             if not (isinstance(given, Tensor) and given.requires_grad):
                 store[name] = value
+            elif is_held and given.is_leaf:
+                store[name] = given.to(grid.device)
             elif isinstance(value, ShardedTensor):
                 store[name] = shard(given.to(grid.device), value.rows, value.row_dim)
     return out

@@ -81,6 +81,7 @@ class Loop:
         self._everyone = session.world.everyone
         self._has_replicas = session.pool.replicas > 1
         self._epochs = 0  # that have been spent on training, over any loader or none
+        self._unchecked_epoch: int | None = None  # of a pass that has not reached its end, and its check for drift
         self._step = _Step()
         self.pass_counts: Counter[int] = Counter()  # how many passes have begun, by the loader's number
         self._loaders = 0
@@ -185,6 +186,8 @@ class Loop:
             for model in self._members.children():
                 self._share_buffers(model)
             return LoaderPass(None, EVALUATION if may_share or not self._has_replicas else TRAINING)
+        if self._unchecked_epoch is not None:  # The loop may leave every pass early.
+            self._check_drift(self._unchecked_epoch)
         epoch = self._epochs if epoch is None else epoch
         self._epochs = max(self._epochs, epoch + 1)
         return LoaderPass(epoch, TRAINING)
@@ -195,7 +198,12 @@ class Loop:
     def start_batch(self, current: LoaderPass, step: int, batch: object) -> object:
         """After `between_batches`. Returns the batch, sharded."""
         batch = self.session.shard(batch, current.stage)
-        position = None if current.epoch is None else Position(current.epoch, step)
+        if _rows_among([batch]) is None:
+            self.session.age_caches()
+        position = None
+        if current.epoch is not None:
+            position = Position(current.epoch, step)
+            self._unchecked_epoch = current.epoch
         self.session.begin_step(position, is_running=True)
         self._step = _Step(position is not None, is_of_pass=True, has_run=True)
         return batch
@@ -204,8 +212,12 @@ class Loop:
         """After `between_batches`, once the loader has no more."""
         self._lookout.close()
         if current.epoch is not None:
-            self.session.end_epoch(current.epoch)
+            self._check_drift(current.epoch)
         self._begin(trains=False)
+
+    def _check_drift(self, epoch: int) -> None:
+        self._unchecked_epoch = None
+        self.session.end_epoch(epoch)
 
     def shard(self, batch: object) -> object:
         """A batch that comes from no loader, and that the loop may hold for any number of steps."""
@@ -226,7 +238,10 @@ class Loop:
         if is_shared:
             session.pool.shapes.pop(False, None)  # It is planned anew, since it may be far larger than the last one.
         self._look_out()
-        return session.shard(batch, EVALUATION if is_shared else TRAINING)
+        batch = session.shard(batch, EVALUATION if is_shared else TRAINING, is_held=True)
+        if (rows := _rows_among([batch])) is not None:
+            session.note_held(rows)
+        return batch
 
     def _require_model_for_budget(self) -> None:
         if self.session.pool.offloader is not None and not list(self._members.children()):
@@ -307,6 +322,8 @@ class Loop:
 
     def _note_backward(self) -> None:
         self._lookout.close()
+        if self._step.has_backward:  # With a bare optimizer or model, nothing else may ever end the step.
+            self.session.tidy(is_batch_held=True)
         self._step.has_backward = True
         self._has_trained = True
         if self._has_replicas:

@@ -1,6 +1,6 @@
 """A session for a plain loop, which brings its models one by one and puts no brackets around a step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_scalegnn.batch.nodes import NodeLayout
-from lightning_scalegnn.comm import Group, World
+from lightning_scalegnn.comm import Grid, Group, World
 from lightning_scalegnn.comm.averaging import average_gradients
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.embedding.stepping import parameters_of
@@ -19,6 +19,7 @@ from lightning_scalegnn.session.decisions import AnyFlags
 from lightning_scalegnn.session.members import LoopMembers
 from lightning_scalegnn.session.options import Driver, Options
 from lightning_scalegnn.session.session import TRAINING, Session, eager
+from lightning_scalegnn.session.shared_batches import SharedBatchGuard
 from lightning_scalegnn.session.steps import Position
 from lightning_scalegnn.tensor import Layout
 from lightning_scalegnn.utils.randomness import LastingStream
@@ -50,9 +51,12 @@ class LoopSession(Session):
         super().__init__(members, options, world, driver)
         self._newcomers: list[Tensor] = []  # since `settle`
         self._unmoved: list[Tensor] = []  # large tables, which go to the device only if they stay whole
+        self._graph_grids: set[Grid] = set()  # those of the graphs that the loop may hold
         self.is_settled = True
         self.prepare()
         self.open(scaler)
+        if self.pool.replicas > 1:
+            self._undo.enter_context(SharedBatchGuard(world.everyone).watching())
 
     @property
     def random(self) -> LastingStream:
@@ -77,14 +81,17 @@ class LoopSession(Session):
         tensors = [*model.parameters(), *model.buffers()]
         large = set(map(id, embeddings.large_tables(model)))
         weights.broadcast([tensor for tensor in tensors if id(tensor) not in large], self.world.everyone)
-        self._newcomers += tensors
         self._attach_again()
-        self.is_settled = False
+        self.note_new_weights(tensors)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        known = set(map(id, self.members.all_parameters()))
-        self._newcomers += [parameter for parameter in parameters_of(optimizer) if id(parameter) not in known]
+        """It starts from rank 0's weights, since a script may have drawn them anew for it."""
         self.members.add_optimizer(optimizer)
+        self.note_new_weights(parameters_of(optimizer))
+
+    def note_new_weights(self, tensors: Iterable[Tensor]) -> None:
+        """They get rank 0's values before they are next used. Each replica may have drawn its own."""
+        self._newcomers += tensors
         self.is_settled = False
 
     def settle(self) -> None:
@@ -93,12 +100,8 @@ class LoopSession(Session):
         self.is_settled = True
         self.node_counts |= set(chain.from_iterable(everyone.all_gather_object(self.node_counts)))
         reported = list(self.tables)
-        self._shard_more_tables()
-        self.tables.shard_waiting(self.members.optimizers)
-        for weight in self._unmoved:
-            if not table_state.is_table(weight):
-                embeddings.move_table(weight, self.world.device)
-        weights.broadcast(self._newcomers, everyone)
+        self._place_tables()
+        weights.broadcast({id(tensor): tensor for tensor in self._newcomers}.values(), everyone)
         self._newcomers = []
         self._unmoved = []
         self._attach_again()
@@ -109,6 +112,14 @@ class LoopSession(Session):
     @property
     def has_unmoved_tables(self) -> bool:
         return any(weight.device != self.world.device for weight in self._unmoved)
+
+    @torch.inference_mode(False)  # A model's first use may be to evaluate, and its tables must still train.
+    def _place_tables(self) -> None:
+        self._shard_more_tables()
+        self.tables.shard_waiting(self.members.optimizers)
+        for weight in self._unmoved:
+            if not table_state.is_table(weight):
+                embeddings.move_table(weight, self.world.device)
 
     def _shard_more_tables(self) -> None:
         self.tables.shard_more(self._driver, self.world, self.pool.offloader, self._current_batch)
@@ -133,8 +144,14 @@ class LoopSession(Session):
     def is_shared_by_replicas(self, rows: Layout) -> bool:
         return rows.grid.shape.data < self.pool.replicas
 
+    def note_held(self, rows: Layout) -> None:
+        """The loop holds a graph with these rows. A loader of ids alone then leaves no rank with all of the work."""
+        self._graph_grids.add(rows.grid)
+        self._report.allow_whole_batches()
+
     def follow(self, rows: Layout) -> None:
         """Make the batch with these rows the current one, since a loop may hold several."""
+        self._graph_grids.add(rows.grid)
         if self.pool.replicas > 1:
             self._stage = EVALUATION if self.is_shared_by_replicas(rows) else TRAINING
         nodes = rows.nodes
@@ -186,6 +203,11 @@ class LoopSession(Session):
         if is_batch_held:
             self._context.layers_called.clear()
             self._current_batch().grid.memo.next_batch()
+
+    def age_caches(self) -> None:
+        """For a batch that brings no graph, such as ids into one that the loop holds."""
+        for grid in self._graph_grids:
+            grid.memo.next_batch()
 
     @contextmanager
     def calling(self) -> Iterator[None]:

@@ -146,6 +146,9 @@ class Report:
                 f"ranks. `{self._strategy}(data_parallel={world_size // best})` would be faster."
             )
 
+    def allow_whole_batches(self) -> None:
+        self._said.add("whole")
+
     def whole_batch(self, batch: object, shards_tensors: bool) -> None:
         if self._is_new("whole"):
             lacks = f", and no tensor or buffer has a dim of {MIN_LENGTH:,} or more" if shards_tensors else ""

@@ -293,11 +293,15 @@ class Session:
         """Call it before a pass over a `DataLoader` for training, which seeds its workers from the generators."""
         self._lockstep.split_generators(position, _BEFORE_WORKERS)
 
-    def shard(self, batch: object, stage: str) -> object:
-        """`batch` with its graphs sharded. Every batch passes through here, before the user's code sees it."""
+    def shard(self, batch: object, stage: str, is_held: bool = False) -> object:
+        """`batch` with its graphs sharded. Every batch passes through here, before the user's code sees it.
+
+        Args:
+            is_held: Whether it may serve more than one step.
+        """
         training = stage == TRAINING
         self._stage = stage
-        batch = self.batches.of_users_loader(batch, training)
+        batch = self.batches.of_users_loader(batch, training, is_held)
         self._provenance.before_hooks(stage, self.pool.current_batch(training).nodes)
         return batch
 

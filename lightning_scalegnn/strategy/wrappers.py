@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import lightning.fabric
@@ -40,10 +41,13 @@ class _Model:
             return value
 
         @wraps(value)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return _call(self, value, name in self._forward_methods, args, kwargs)
+        def method(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            result = _call(self, value, name in self._forward_methods, args, kwargs)
+            if name == "reset_parameters" and (loop := self._strategy._loop) is not None:
+                loop.session.note_new_weights([*self.parameters(), *self.buffers()])
+            return result
 
-        return method
+        return MethodType(method, value.__self__)  # `mark_forward_method` takes no plain function.
 
 
 @torch.compiler.disable  # A traced graph would miss the collectives.

@@ -64,11 +64,22 @@ def share(tensor: Any, rows: Layout, dim: int | None) -> Any:
 
 
 def require_no_replicas_between(source: Layout, target: Layout) -> None:
-    if source.group.size < target.group.size:
-        raise RuntimeError(
-            f"At {callsite()}, one replica's tensor is written to a table or its `.grad`, whose rows all replicas "
-            "share. Compute the new values from the table's `.data`, or pass `shard_tables=False`."
-        )
+    if source.group.size >= target.group.size:
+        return
+    if target.nodes.tensor_class is None:
+        raise mixed_batches_error()
+    raise RuntimeError(
+        f"At {callsite()}, one replica's tensor is written to a table or its `.grad`, whose rows all replicas "
+        "share. Compute the new values from the table's `.data`, or pass `shard_tables=False`."
+    )
+
+
+def mixed_batches_error() -> RuntimeError:
+    return RuntimeError(
+        f"At {callsite()}, a tensor of a batch for training, of which each replica has its own, meets one of a batch "
+        "that all replicas evaluate together. Take both from batches of one kind: under Fabric, call `batch_to_device` "
+        "for both graphs in the same mode."
+    )
 
 
 def shard(tensor: Tensor, rows: Layout, dim: int = 0) -> ShardedTensor:

@@ -128,3 +128,19 @@ def test_a_compiled_model_runs_as_written(is_compiled_first):
 
     expected = scores_of(built()[0], whole_graph()).detach()
     assert_close(ranks.run(2, run), [expected, expected], **CLOSE)
+
+
+def test_a_copy_and_a_bare_layer_score_a_shared_graph_with_rank_zeros_statistics():
+    def run():
+        with launched(data_parallel=2) as fabric:
+            net, optimizer = built(norm=True)
+            model, optimizer = fabric.setup(net, optimizer)
+            step(fabric, model, optimizer, fabric.strategy.batch_to_device(whole_graph(seed=loops.rank())))
+            forms = [copy.deepcopy(model).eval(), copy.deepcopy(net).eval(), net.eval()]
+            on_its_own = scores_of(net, whole_graph()).detach()
+            graph = fabric.strategy.batch_to_device(whole_graph())
+            return on_its_own, [torch.tensor(scores_of(form, graph).tolist()) for form in forms]
+
+    (expected, first), (other, second) = ranks.run(2, run)
+    assert not torch.allclose(expected, other, **CLOSE)
+    assert_close([*first, *second], [expected] * 6, **CLOSE)

@@ -160,3 +160,46 @@ def test_bad_arguments_and_calls_in_the_wrong_order():
                 fabric.strategy.batch_to_device(whole_graph())
 
     ranks.run(1, run)
+
+
+def test_a_replicas_own_values_on_a_graph_that_all_ranks_evaluate():
+    def run():
+        with launched(data_parallel=2) as fabric:
+            model = fabric.setup(built(table=True)[0])
+            own_graph = fabric.strategy.batch_to_device(whole_graph())
+            model.eval().requires_grad_(False)
+            graph = fabric.strategy.batch_to_device(whole_graph())
+            scores = scores_of(model, graph)
+            rank = loops.rank()
+            ids = torch.arange(rank, 60, 2)
+            for use in (
+                lambda: scores[ids],
+                lambda: scores[ids.numpy()],
+                lambda: scores[rank * 30 : rank * 30 + 30],
+                lambda: scores * (torch.arange(loops.NODES) % 2 == rank)[:, None],
+                lambda: scores @ torch.eye(graphs.CLASSES)[rank],
+                lambda: model.table(ids),
+            ):
+                with pytest.raises(RuntimeError, match=f"{HERE}, ids.*differ between.*use_distributed_sampler=False"):
+                    use()
+            with pytest.raises(RuntimeError, match=f"{HERE}, a tensor of a batch for training.*`batch_to_device`"):
+                scores += own_graph.x[:, :1]
+            written = torch.full(scores.shape, float(rank))
+            written[graph.n_id] = scores
+            return written, torch.from_numpy(scores.cpu().numpy())[ids]
+
+    expected = scores_of(built(table=True)[0], whole_graph()).detach()
+    assert_close(ranks.run(2, run), [(expected, expected[rank:60:2]) for rank in range(2)], **CLOSE)
+
+
+def test_drift_is_found_in_a_loop_that_leaves_every_pass_early():
+    def run():
+        with launched(data_parallel=2) as fabric:
+            model, optimizer = fabric.setup(*built())
+            loader = fabric.setup_dataloaders(loops.sampled(batch_size=12))
+            step(fabric, model, optimizer, next(iter(loader)))
+            model.second.lin_l.bias.data += loops.rank()
+            with pytest.raises(ValueError, match=r"`model\.second\.lin_l\.bias` after epoch 0"):
+                next(iter(loader))
+
+    ranks.run(2, run)
