@@ -1,5 +1,6 @@
 """One short run of a plain model and a step function, on a forked rank, and everything that it computed."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -72,7 +73,8 @@ def _set_up(fabric: Fabric, data: Any, is_plain: bool) -> Callable[[], Iterable[
         loader = data if is_plain else fabric.setup_dataloaders(data)  # type: ignore[arg-type]
         return lambda: loader
     batches = [data] if isinstance(data, Data | HeteroData) else data
-    return lambda: map(fabric.strategy.batch_to_device, batches)
+    # A step may assign to its batch. Only plain Fabric would hand the next step that same object.
+    return lambda: map(fabric.strategy.batch_to_device, map(copy.copy, batches))
 
 
 def _cycled(start_pass: Callable[[], Iterable[object]]) -> Iterator[object]:

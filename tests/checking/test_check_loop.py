@@ -53,3 +53,12 @@ def test_bad_arguments():
         check(model, step=loops.loss_of)
     with pytest.raises(TypeError, match="Check them before"):
         check(lightning.Fabric(accelerator="cpu").setup(model), loops.whole_graph(), step=loops.loss_of)
+
+
+@pytest.mark.long
+def test_a_step_may_assign_to_its_graph():
+    def step(model, batch):
+        batch.x = batch.x / 2
+        return loops.loss_of(model, batch)
+
+    assert check(loops.built()[0], loops.whole_graph(), GRID, step=step, steps=2)
