@@ -156,7 +156,7 @@ class Report:
             self._warn(
                 f"The batch, a {type(batch).__name__}, holds no PyG graph that can be sharded{lacks}, so every rank "
                 f"of a replica computes all of it. Yield a `Data` or `HeteroData`,{option} or set `data_parallel` to "
-                "the number of devices."
+                "the number of devices. A `Data` without `x` or `pos` needs `n_id=torch.arange(num_nodes)`."
             )
 
     def _is_new(self, topic: Hashable) -> bool:

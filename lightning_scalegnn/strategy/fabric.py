@@ -118,6 +118,7 @@ class ScaleGNNFabricStrategy(GridStrategy, ParallelStrategy):
         if self._loop is not None:
             return
         fabric_launchers.end_earlier_run()
+        fabric_launchers.keep_script_from_running_again()
         patches.patch_other_strategies(ScaleGNNStrategy)
         super().setup_environment()
         self.set_world_ranks()

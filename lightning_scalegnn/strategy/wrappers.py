@@ -80,6 +80,12 @@ class _Loader:
             raise AttributeError(name)
         return getattr(self._dataloader.loader, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._dataloader.loader, name, value)
+
     def state_dict(self) -> dict[str, Any]:
         return self._dataloader.state_dict()
 

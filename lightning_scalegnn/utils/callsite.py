@@ -53,7 +53,7 @@ def callsite() -> Callsite:
 def users_line() -> Callsite:
     """The innermost line of the user's own code, even if Lightning's stands between."""
     for _, frame in frames():
-        if is_users(frame.f_globals.get("__name__", "")):
+        if is_users(frame.f_globals.get("__name__", "")) and not frame.f_code.co_filename.startswith(_GENERATED):
             return Callsite(frame.f_code.co_filename, frame.f_lineno)
     return callsite()
 

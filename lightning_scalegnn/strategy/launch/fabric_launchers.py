@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
@@ -105,6 +106,16 @@ def _as_child(
         if isinstance(error, Exception):
             raise
         raise RuntimeError(f"Rank {strategy.global_rank} was ended by {error!r}.") from error
+
+
+def keep_script_from_running_again() -> None:
+    """PyG's `Sequential` imports the file that builds it. A script without a main guard would launch a second time."""
+    script = sys.modules["__main__"]
+    path = Path(getattr(script, "__file__", ""))
+    # The name must stand for the script, and not for an installed package.
+    found = PathFinder.find_spec(path.stem)
+    if found is not None and found.origin == os.path.realpath(path):
+        sys.modules.setdefault(path.stem, script)
 
 
 def end_earlier_run() -> None:

@@ -56,6 +56,12 @@ def test_the_script_starts_its_own_ranks(job, expected):
 
 
 @pytest.mark.long
+def test_a_script_that_builds_pygs_sequential_runs_once(job):
+    assert job.start(script=SCRIPTS / "unguarded.py").exit_code() == 0, job.output()
+    assert (job.folder / "runs.txt").read_text() == "2 3\n"
+
+
+@pytest.mark.long
 def test_under_slurm(job, expected):
     assert_done(job.start_as_slurm("popen", script=SCRIPT, is_warm=False), expected, processes=2)
 

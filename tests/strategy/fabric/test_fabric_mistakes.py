@@ -1,5 +1,7 @@
 """What a plain loop can get wrong gives the right result, or an error that names the line and the fix."""
 
+import re
+
 import lightning
 import pytest
 import torch
@@ -7,8 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch_geometric.nn import GraphSAGE, to_hetero
 
-from lightning_scalegnn import ScaleGNNFabricStrategy
+from lightning_scalegnn import NeighborLoader, ScaleGNNFabricStrategy
 from lightning_scalegnn.comm import CollectiveError
 from support import graphs, loops, ranks
 from support.loops import CLOSE, built, launched, loss_of, scores_of, step, weights_of, whole_graph
@@ -203,3 +206,31 @@ def test_drift_is_found_in_a_loop_that_leaves_every_pass_early():
                 next(iter(loader))
 
     ranks.run(2, run)
+
+
+def test_a_loader_that_was_set_up_takes_another_graph_and_transform():
+    def run():
+        with launched() as fabric:
+            loader = fabric.setup_dataloaders(NeighborLoader(graphs.directed(), [2], batch_size=67))
+            other = graphs.directed()
+            other.x = torch.ones_like(other.x)
+            loader.data = other
+            loader.transform = lambda batch: batch.update({"x": 2 * batch.x})
+            return [float(batch.x.mean()) for batch in loader]
+
+    assert ranks.run(2, run) == [[2.0], [2.0]]
+
+
+def test_an_error_inside_a_generated_forward_names_the_users_line():
+    def run():
+        data = graphs.directed().to_heterogeneous(node_type_names=["a"], edge_type_names=[("a", "to", "a")])
+        torch.manual_seed(loops.rank())
+        model = to_hetero(GraphSAGE(graphs.FEATURES, 2, num_layers=1), data.metadata())
+        with launched() as fabric:
+            graph = fabric.strategy.batch_to_device(data)
+            with pytest.raises(RuntimeError, match="was not set up") as raised:
+                model(graph.x_dict, graph.edge_index_dict)
+        return str(raised.value)
+
+    for message in ranks.run(2, run):
+        assert re.match(HERE, message) and "eval_with_key" not in message
