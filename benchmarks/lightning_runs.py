@@ -87,5 +87,5 @@ def fit(
     watch = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: on_start(), on_train_batch_end=end_step)
     run = trainer(strategy, device, callbacks=[watch])
     run.fit(module, batches)
-    if isinstance(strategy, dict) and run.world_size > 1:
+    if isinstance(strategy, dict) and run.strategy.world_size > 1:
         measure.NOTES["grid"] = run.strategy.grid
