@@ -51,7 +51,7 @@ class FabricScriptLauncher(_SubprocessScriptLauncher):
             raise
 
     def _call_children_scripts(self) -> None:
-        with launchers.starting_scripts(self.procs):
+        with launchers.starting_scripts(self):
             super()._call_children_scripts()
 
 

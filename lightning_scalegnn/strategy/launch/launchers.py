@@ -68,14 +68,14 @@ def starting_script() -> int | None:
 
 
 @contextmanager
-def starting_scripts(processes: list[subprocess.Popen]) -> Iterator[None]:
-    """Around the call that starts the other ranks, and lists them in `processes`."""
+def starting_scripts(launcher: Any) -> Iterator[None]:
+    """Around the call that starts the other ranks, and gives `launcher` a new list of them."""
     os.environ[_PARENT] = str(os.getpid())
     try:
         yield
     finally:
         del os.environ[_PARENT]
-        _scripts.extend(processes)
+        _scripts.extend(launcher.procs)
 
 
 def child_preparation(start_method: str, args: object) -> Callable[[], None]:
@@ -115,7 +115,7 @@ class ScriptLauncher(launchers._SubprocessScriptLauncher):
             raise
 
     def _call_children_scripts(self) -> None:
-        with starting_scripts(self.procs):
+        with starting_scripts(self):
             super()._call_children_scripts()
 
 
