@@ -253,6 +253,11 @@ def test_the_datamodules_whole_graph_is_refused_for_a_model_that_sums():
     ranks.run(2, run)
 
 
+def count_live_tensors():
+    gc.collect()
+    return sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects())
+
+
 @pytest.mark.long
 def test_a_held_graph_keeps_nothing_of_earlier_steps():
     def run():
@@ -265,8 +270,7 @@ def test_a_held_graph_keeps_nothing_of_earlier_steps():
                 with torch.no_grad():
                     scores_of(model, graph)[torch.arange(number + 1)].sum().item()
                 if number in (5, 11):
-                    gc.collect()
-                    counts.append(sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects()))
+                    counts.append(count_live_tensors())
             return counts
 
     for earlier, later in ranks.run(2, run):
@@ -292,8 +296,7 @@ def test_steps_on_ids_into_a_held_graph_keep_nothing_of_earlier_ones(is_bare):
                 fabric.backward((scores[ids] * scores[ids + 1]).mean())
                 optimizer.step()
                 if number in (5, 11):
-                    gc.collect()
-                    counts.append(sum(issubclass(type(value), torch.Tensor) for value in gc.get_objects()))
+                    counts.append(count_live_tensors())
             return counts
 
     for earlier, later in ranks.run(2, run):
