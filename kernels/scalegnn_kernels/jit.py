@@ -86,4 +86,11 @@ class _Cache(FunctionCache):
 @functools.cache
 def _source_digest(folder: Path) -> str:
     sources = sorted({*Path(__file__).parent.rglob("*.py"), *folder.glob("*.py")})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    callable_sources = [path for path in sources if not _is_python_side(path)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in callable_sources)).hexdigest()
+
+
+def _is_python_side(path: Path) -> bool:
+    """Whether it is one of the package's files that no Numba kernel draws on: a Triton form, or a choice of a form."""
+    package = Path(__file__).parent
+    return path.parent.parent == package and (path.name in ("gpu.py", "function.py") or path.parent.name == "gpu")

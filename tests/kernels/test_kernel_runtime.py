@@ -89,12 +89,15 @@ def _multiply_in_new_process(**environment):
     return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=120).strip()
 
 
-def test_cache_serves_a_second_process_until_any_source_changes(tmp_path):
+def test_cache_serves_a_second_process_until_source_that_it_may_call_changes(tmp_path):
     copy = tmp_path / "scalegnn_kernels"
     shutil.copytree(Path(scalegnn_kernels.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     environment = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
 
-    assert [_multiply_in_new_process(**environment) for _ in range(2)] == ["miss", "hit"]
+    assert _multiply_in_new_process(**environment) == "miss"
+    with (copy / "product" / "gpu.py").open("a") as file:
+        file.write("# changed\n")
+    assert _multiply_in_new_process(**environment) == "hit"
     with (copy / "vectors.py").open("a") as file:
         file.write("# changed\n")
     assert _multiply_in_new_process(**environment) == "miss"
