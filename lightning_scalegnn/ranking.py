@@ -10,11 +10,13 @@ from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.sampling import served
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, checked_positions, share
 from lightning_scalegnn.tensor.sharded import operands
+from lightning_scalegnn.utils.brackets import no_model
 
 _ITEMS, _SCORES, _GROUP = 1 << 16, 1 << 22, 32  # at once; and the scores that one maximum stands for
 
 
 @torch.no_grad()
+@no_model
 def top_k(queries: Tensor, items: Tensor, k: int, exclude: Tensor | None = None) -> Tensor:
     """The rows of `items` with the `k` highest dot products for each query, best first, as `[queries, k]`.
 
@@ -27,6 +29,7 @@ def top_k(queries: Tensor, items: Tensor, k: int, exclude: Tensor | None = None)
 
 
 @torch.no_grad()
+@no_model
 def rank_links(
     queries: Tensor, items: Tensor, positives: Tensor, k: int, exclude: Tensor | None = None
 ) -> dict[str, Tensor]:

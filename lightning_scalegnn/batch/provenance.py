@@ -25,6 +25,7 @@ from lightning_scalegnn.batch.nodes import NodeLayout
 from lightning_scalegnn.tensor import ShardedTensor, TorchFunction
 from lightning_scalegnn.tensor.rules.registry import functions
 from lightning_scalegnn.tensor.sharded import is_in_place
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import callsite
 
 FOLLOWED_STEPS = frozenset({0, *(8**power for power in range(10))})
@@ -126,6 +127,7 @@ def _original(kept: Kept) -> object:
     return kept.value.original if is_view else kept.value
 
 
+@no_model
 def _is_unmarked(value: object) -> bool:
     return not isinstance(value, ShardedTensor | torch.nn.Parameter) and MARKS.of(value) is None
 

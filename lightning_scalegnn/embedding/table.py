@@ -16,6 +16,7 @@ from lightning_scalegnn.embedding.spread import SpreadTensor
 from lightning_scalegnn.lazy import before_write
 from lightning_scalegnn.ops.executor import executor_of
 from lightning_scalegnn.tensor import Layout, Route, ShardedTensor, mirror
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.device import upload
 
@@ -54,6 +55,7 @@ class EmbeddingTable:
     def shape(self) -> torch.Size:
         return torch.Size((self.rows.length, *self.local.shape[1:]))
 
+    @no_model
     def on_replica(self) -> ShardedTensor:
         """All rows, sharded like the batch's nodes if there is one for each. Differentiable, and a view."""
         mirror.update(self.mirrors)

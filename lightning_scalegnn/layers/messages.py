@@ -17,6 +17,7 @@ from lightning_scalegnn.layers.edges import Size, edges_of_call
 from lightning_scalegnn.tensor import CacheKey, Layout, ShardedTensor, on_rows
 from lightning_scalegnn.tensor.redistribute import route_to
 from lightning_scalegnn.tensor.rules.registry import sharded
+from lightning_scalegnn.utils.brackets import no_model
 
 _MOVED = CacheKey[ShardedTensor]()
 
@@ -53,6 +54,7 @@ def propagate(call: LayerCall) -> object:
     return RETURNED_NONE if out is None else out
 
 
+@no_model
 def _with_targets(
     layer: MessagePassing, like: Layout, edge_index: Tensor, arguments: dict[str, Any], size: Size
 ) -> Tensor:

@@ -12,6 +12,7 @@ from torch_geometric.nn import FastRGCNConv, HeteroLinear
 from torch_geometric.utils import scatter
 
 from lightning_scalegnn.tensor import Layout, ShardedTensor, checked_positions, share
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.patching import replaced
 
@@ -34,6 +35,11 @@ def typed_linear(layer: HeteroLinear, plain: Callable[..., Tensor], x: Tensor, t
     lead = next((tensor for tensor in (x, type_vec) if isinstance(tensor, ShardedTensor)), None)
     if lead is None or lead.row_dim or x.ndim != 2 or type_vec.shape != x.shape[:1]:
         return plain(x, type_vec)
+    return _on_own_rows(layer, lead, x, type_vec)
+
+
+@no_model
+def _on_own_rows(layer: HeteroLinear, lead: ShardedTensor, x: Tensor, type_vec: Tensor) -> Tensor:
     rows, count = lead.rows, layer.num_types
     types = checked_positions(rows.block_distributed(count, like_nodes=False), share(type_vec, rows, 0))
     if layer.is_sorted:

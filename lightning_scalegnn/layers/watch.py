@@ -2,7 +2,6 @@
 
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,10 +27,14 @@ from lightning_scalegnn.layers.watching.outside import Outside
 from lightning_scalegnn.layers.watching.pooling import Pooling
 from lightning_scalegnn.layers.watching.scripts import Scripts
 from lightning_scalegnn.tensor import ShardedAdjacency
+from lightning_scalegnn.utils import metric_functions
+from lightning_scalegnn.utils.brackets import Bracket, no_model
 from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.patching import redirected
 
 _ADJACENCY = re.compile("edge_index|adj")
 _MAY_HOP = re.compile(rf"{MAY_SUM.pattern}|matmul|mm$|^forward$")
+_adding_pool = Bracket()  # PyG's `global_add_pool`
 
 current: "Watch | None" = None  # while a step is watched
 
@@ -134,6 +137,8 @@ class Watch(TorchFunctionMode):
                 undo.callback(layer.register_forward_pre_hook(_before_layer).remove)
                 undo.callback(layer.register_forward_hook(_after_layer, with_kwargs=True, always_call=True).remove)
             undo.enter_context(Scripts(self._findings, self._note, self._pause).installed())
+            undo.enter_context(redirected([global_add_pool], _adding_pool))
+            undo.enter_context(redirected(metric_functions.entry_points(), no_model))
             if "torch._dynamo" in sys.modules:  # Compiled code would hide its calls.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(self)
@@ -165,7 +170,7 @@ class Watch(TorchFunctionMode):
                 self._axes.add_edges(result)
         is_hop = has_edges and _MAY_HOP.search(call.name) is not None and any(each.ndim > 1 for each in call.results)
         self.depth.follow(call.values, call.results, int(is_hop))
-        if not has_edges and call.name in ("sum", "scatter_add") and _is_in_global_add_pool():
+        if not has_edges and call.name in ("sum", "scatter_add") and _adding_pool.is_open:
             self._blame_pooling(call.tensors)
 
     def _enter_layer(self, layer: nn.Module) -> None:
@@ -253,7 +258,3 @@ def _scaling(layer: nn.Module, arguments: Sequence[object]) -> list[object]:
 
 def _may_be_weights(tensor: Tensor) -> bool:
     return tensor.ndim == 1 or tensor.layout != torch.strided
-
-
-def _is_in_global_add_pool() -> bool:
-    return any(frame.f_code is global_add_pool.__code__ for frame, _ in traceback.walk_stack(None))

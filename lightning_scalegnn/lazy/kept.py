@@ -4,10 +4,12 @@ from lightning_scalegnn.comm import World
 from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.graph import Node, Selected, known, next_serial, waiting
 from lightning_scalegnn.lazy.run import all_rows
+from lightning_scalegnn.utils.brackets import no_model
 
 _step_began = 0  # the serial of the step's first node
 
 
+@no_model
 def finish_step(world: World) -> None:
     """Leave no node waiting that was recorded before this step. Each rank does this by itself.
 

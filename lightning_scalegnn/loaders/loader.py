@@ -55,6 +55,7 @@ class Loader:
         lookout: In that case, it refuses a model that the batches do not suit.
         transform: Applied to each batch, whether it is ordinary or sharded.
         is_drop_in: Whether the user made it, in place of one of PyG's loaders.
+        asking_trainer: Set while a Trainer with another strategy fetches a step's batch from it.
     """
 
     batch_sampler = None
@@ -66,6 +67,7 @@ class Loader:
     lookout: Lookout | None = None
     transform: Callable[[Any], Any] | None = None
     is_drop_in = False
+    asking_trainer: renumbering.Trainer | None = None
     _of_cut = _OF_CUT
 
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
@@ -235,7 +237,7 @@ def _of_neighbourhoods(sampler: NeighbourSampler, training: bool) -> Workload:
 
 
 def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
-    trainer = renumbering.asking_trainer()
+    trainer = loader.asking_trainer
 
     def ordinary(local: LocalBatch) -> Batch:
         if local.rescale:

@@ -17,7 +17,6 @@ from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.comm import Grid, GridShape, World
 from lightning_scalegnn.graph import Kind, NodeKey, ends, stores
 from lightning_scalegnn.sampling import LocalBatch
-from lightning_scalegnn.utils.callsite import frames, is_users
 
 Trainer = Any  # of either Lightning package
 
@@ -30,16 +29,6 @@ _CONTEXTS = {
     "predict": "predict_step_context",
 }
 _SCRATCH: WeakKeyDictionary[torch.nn.Module, set[str]] = WeakKeyDictionary()
-
-
-def asking_trainer() -> Trainer | None:
-    """The Trainer whose loop is asking for a batch. `None` if the user's code is."""
-    for package, frame in frames():
-        if is_users(package):
-            return None
-        if frame.f_code.co_name == "_run_stage":
-            return frame.f_locals["self"]
-    return None
 
 
 def follow_next_step(trainer: Trainer, batch: Batch, local: LocalBatch) -> None:

@@ -14,6 +14,7 @@ from lightning_scalegnn.graph import AnyGraph, node_sets
 from lightning_scalegnn.graph.splits import split_name, training_mask
 from lightning_scalegnn.models.encoder import Scaler
 from lightning_scalegnn.models.ready_made import ReadyMade
+from lightning_scalegnn.utils.brackets import no_model
 
 
 class NodeTask(ReadyMade):
@@ -95,6 +96,7 @@ class NodeTask(ReadyMade):
             total = F.cross_entropy(logits, y, reduction="sum")
         return total / max(y.numel(), 1)
 
+    @no_model  # Its softmax is over the classes, even if they are as many as some nodes.
     def _predictions(self, logits: Tensor) -> Tensor:
         if self._targets is not None:
             return self._targets.restored(logits)

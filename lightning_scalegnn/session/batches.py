@@ -50,6 +50,7 @@ from lightning_scalegnn.session.report import Report
 from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import Callsite
 from scalegnn_kernels import mix
 
@@ -371,14 +372,15 @@ def _fingerprint(value: object, checksum: int = 0) -> int:
 
 def made_whole(value: T) -> T:
     """A step's output, with every sharded tensor in it gathered."""
+    return apply_to_collection(value, (BaseData, Tensor), _gathered) if _contains_shards(value) else value
 
-    def convert(item: object) -> object:
-        if isinstance(item, BaseData):
-            return copy.copy(item).apply(convert)
-        if isinstance(item, TableWeight):
-            return whole(item.detach())  # type: ignore[arg-type]
-        if isinstance(item, ShardedAdjacency | ShardedSparse):
-            return item.whole()
-        return whole(item) if isinstance(item, ShardedTensor) else item
 
-    return apply_to_collection(value, (BaseData, Tensor), convert) if _contains_shards(value) else value
+@no_model
+def _gathered(item: object) -> object:
+    if isinstance(item, BaseData):
+        return copy.copy(item).apply(_gathered)
+    if isinstance(item, TableWeight):
+        return whole(item.detach())  # type: ignore[arg-type]
+    if isinstance(item, ShardedAdjacency | ShardedSparse):
+        return item.whole()
+    return whole(item) if isinstance(item, ShardedTensor) else item

@@ -15,6 +15,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_scalegnn.comm import Group
 from lightning_scalegnn.session.batches import made_whole
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.patching import replaced
 
 _gather_from_world = torchmetrics.metric.gather_all_tensors
@@ -31,6 +32,7 @@ class _Latest:
 _LATEST = _Latest()
 
 
+@no_model
 def gather_by_stage(state: Tensor, group: object = None, training: bool | None = None) -> list[Tensor]:
     if _LATEST.replicas is None or _LATEST.is_suspended:
         return _gather_from_world(state, group)
@@ -96,6 +98,7 @@ def stages_remembered(module: nn.Module, is_training: Callable[[], bool]) -> Ite
         yield
 
 
+@no_model
 def reduce(value: Tensor, replicas: Group, op: object) -> Tensor:
     """A mean is taken in floating point: Lightning's own truncates that of the batch sizes."""
     name = "sum" if op is None else str(getattr(op, "name", op)).lower()

@@ -6,20 +6,27 @@ under other strategies.
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import BuiltinMethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torchmetrics.metric
 from torch import Tensor, nn
+from torch._functorch import eager_transforms, vmap
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from lightning_scalegnn.session import metrics
 from lightning_scalegnn.session.embeddings import note_dropped_values
 from lightning_scalegnn.tensor import functions, scripted
 from lightning_scalegnn.tensor.interception import is_inside_patch
 from lightning_scalegnn.tensor.rules import autograd
+from lightning_scalegnn.tensor.sharded import wrap_for_transform
+from lightning_scalegnn.utils import metric_functions
+from lightning_scalegnn.utils.brackets import metric_result
+from lightning_scalegnn.utils.patching import redirect
 from lightning_scalegnn.utils.private_names import unsupported
 
 # Until 2.13, `Function.apply` is Python code that calls its base class. From 2.14 it is torch's C function itself.
@@ -49,6 +56,15 @@ def patch_autograd() -> None:
     # Only calls with a tensor subclass have this key.
     _OPERATORS.impl("_has_compatible_shallow_copy_type", autograd.may_take_memory, "PythonTLSSnapshot")
     _Probe.apply(torch.zeros(0, device="cpu"))
+    _wrap(torch.autograd.graph, "_get_grad_fn_or_grad_acc", autograd.node_for_engine)
+    _wrap(vmap, "_add_batch_dim", wrap_for_transform)
+    _wrap(eager_transforms, "_wrap_for_grad", wrap_for_transform)
+    _wrap(eager_transforms, "_wrap_functional_tensor", wrap_for_transform)
+
+
+def _wrap(module: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the module's own function, and then the arguments."""
+    setattr(module, name, partial(wrapper, getattr(module, name)))
 
 
 def _script_call(native: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,6 +94,35 @@ def patch_torchmetrics() -> None:
     if "gather_all_tensors" not in torchmetrics.metric.Metric.sync.__code__.co_names:
         unsupported("torchmetrics", "`Metric.sync` passes its patch by, so rows would be counted several times")
     torchmetrics.metric.gather_all_tensors = metrics.gather_by_stage  # type: ignore[assignment]
+
+
+@cache
+def patch_metric_results() -> None:
+    """From the first run on. A metric that ranks all scores gathers them under any strategy, so that is no fault."""
+    for function in metric_functions.result_functions():
+        redirect(function, metric_result)
+
+
+def patch_l1_loss() -> None:
+    """From the import on. torch leaves `weight` out of what it hands to a tensor subclass, or to a mode."""
+    redirect(F.l1_loss, _passing_weight_on)
+
+
+def _passing_weight_on(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def l1_loss(
+        input: Tensor,
+        target: Tensor,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+    ) -> Tensor:
+        options = {"size_average": size_average, "reduce": reduce, "reduction": reduction, "weight": weight}
+        if weight is not None and has_torch_function_variadic(input, target):
+            return handle_torch_function(F.l1_loss, (input, target, weight), input, target, **options)
+        return torchs(input, target, **options)
+
+    return l1_loss
 
 
 def patch_embedding_loading() -> None:

@@ -153,6 +153,7 @@ class Session:
 
         patches.patch_autograd()
         patches.patch_torchmetrics()
+        patches.patch_metric_results()
         self._report = Report(self._driver.say, everyone.rank == 0, module, self._driver.strategy)
         self._tensors = PlainTensors(module) if self.options.shard_tensors else None
         self.batches = Batches(self.pool, self.options.batch_dtype, self._report, self._tensors)

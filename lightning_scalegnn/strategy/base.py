@@ -14,6 +14,7 @@ from lightning_scalegnn.session.grids import GridPool
 from lightning_scalegnn.strategy import refusals
 from lightning_scalegnn.strategy.connection import Connection
 from lightning_scalegnn.strategy.launch import environments, launchers, rendezvous
+from lightning_scalegnn.utils.brackets import no_model
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class GridStrategy:
 
     # Collectives that Lightning and users call
 
+    @no_model
     def all_gather(self: Any, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         """One entry for each replica, along a new first dim unless there is only one device."""
         replicas = self._replicas

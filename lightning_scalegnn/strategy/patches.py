@@ -17,7 +17,9 @@ import lightning_fabric.plugins.environments as standalone
 import lightning_fabric.wrappers
 import pytorch_lightning.core.saving
 import torch_geometric.data.lightning
+from lightning.pytorch.loops import fetchers
 from lightning.pytorch.trainer.connectors import accelerator_connector
+from pytorch_lightning.loops import fetchers as standalone_fetchers
 from pytorch_lightning.trainer.connectors import accelerator_connector as standalone_connector
 from torch import nn
 
@@ -26,6 +28,7 @@ from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.loaders import following
 from lightning_scalegnn.loaders.drop_in import DropInLoader
 from lightning_scalegnn.loaders.epochs import Teller
+from lightning_scalegnn.loaders.loader import Loader
 from lightning_scalegnn.session import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 
@@ -84,6 +87,47 @@ def _set_sampler_epoch(lightnings: Callable[[object, int], None], teller: Teller
     lightnings(loader, epoch)
     if isinstance(loader, DropInLoader):
         loader.note_teller(teller)
+
+
+class _TellingLoaders:
+    """A loop's fetcher that tells this package's loaders whose step a batch is for. A hook may read them too."""
+
+    combined_loader: Any
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self._trainer = trainer
+
+    def __next__(self) -> Any:
+        loaders = [loader for loader in self.combined_loader.flattened if isinstance(loader, Loader)]
+        for loader in loaders:
+            loader.asking_trainer = self._trainer
+        try:
+            return super().__next__()  # type: ignore[misc]
+        finally:
+            for loader in loaders:
+                loader.asking_trainer = None
+
+
+class _Fetcher(_TellingLoaders, fetchers._PrefetchDataFetcher):
+    """For `lightning`."""
+
+
+class _StandaloneFetcher(_TellingLoaders, standalone_fetchers._PrefetchDataFetcher):
+    """For `pytorch_lightning`."""
+
+
+def patch_fetchers(strategy_class: type) -> None:
+    """From the import on. Under another strategy, only a loader can have a Trainer's steps checked."""
+    for package, ours in ((lightning.pytorch, _Fetcher), (pytorch_lightning, _StandaloneFetcher)):
+        for loop in (package.loops.fit_loop, package.loops.evaluation_loop, package.loops.prediction_loop):
+
+            def select(trainer: Any, stage: Any, lightnings: Any = loop._select_data_fetcher, ours: Any = ours) -> Any:
+                fetcher = lightnings(trainer, stage)
+                is_usual = type(fetcher) in ours.__bases__  # A step with `dataloader_iter` fetches for itself.
+                return ours(trainer) if is_usual and not isinstance(trainer.strategy, strategy_class) else fetcher
+
+            loop._select_data_fetcher = select
 
 
 def patch_trainer_sizes(strategy_class: type) -> None:

@@ -29,7 +29,7 @@ from lightning_scalegnn.session import TRAINING, Options, Session, agreement, me
 from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.session.embeddings import Tables, meta_hidden
 from lightning_scalegnn.session.grids import Budget, GridOptions
-from lightning_scalegnn.session.patches import patch_embedding_loading
+from lightning_scalegnn.session.patches import patch_embedding_loading, patch_l1_loss
 from lightning_scalegnn.strategy import checkpoint as checkpoints
 from lightning_scalegnn.strategy import loops, packages, patches, refusals, users_loaders
 from lightning_scalegnn.strategy.base import GridStrategy
@@ -396,5 +396,7 @@ patches.patch_loading()
 patches.patch_spawned_results()
 patches.patch_sampler_epochs()
 patch_embedding_loading()
+patch_l1_loss()
+patches.patch_fetchers(ScaleGNNStrategy)
 patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")

@@ -15,7 +15,8 @@ from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import gather_rows, share
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of, writes_in_place
-from lightning_scalegnn.utils.callsite import callsite, frames
+from lightning_scalegnn.utils.brackets import metric_result
+from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.memory import memory_of
 
 
@@ -30,7 +31,7 @@ class GatherError(RuntimeError):
 def report_gather(operation: str, tensor: ShardedTensor) -> None:
     """Warn, once for each line and on one rank; or raise under `strict=True`."""
     # A metric that ranks or sorts all scores needs them in one place, on any strategy.
-    if any(package == "torchmetrics" and "compute" in frame.f_code.co_name for package, frame in frames()):
+    if metric_result.is_open:
         return
     site, run = callsite(), tensor.rows.grid.run
     message = (

@@ -16,6 +16,9 @@ from lightning_scalegnn.tensor.interception import intercepted
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.autograd import local_like, local_of
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils.brackets import no_model
+
+_local_of = no_model(local_of)  # It may compute the rows, here outside any rule.
 
 
 def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +67,7 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.layout = tensor.rows, tensor.row_dim
-        return tensor.to_local().detach()
+        return _local_of(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -103,10 +106,10 @@ def _on_shards(function: Any) -> Any:
             function.setup_context(ctx, args, out)
         for marked in ("dirty_tensors", "non_differentiable"):
             if getattr(ctx, marked):
-                setattr(ctx, marked, tuple(map(local_of, getattr(ctx, marked))))
+                setattr(ctx, marked, tuple(map(_local_of, getattr(ctx, marked))))
         ctx.input_layouts = [layout_of(arg) for arg in args]
         ctx.output_layouts = call["layouts"] = [layout_of(item) for item in (out if isinstance(out, tuple) else (out,))]
-        return tuple(map(local_of, out)) if isinstance(out, tuple) else local_of(out)
+        return tuple(map(_local_of, out)) if isinstance(out, tuple) else _local_of(out)
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         out = function.backward(ctx, *map(wrapped, grads, ctx.output_layouts))
@@ -117,7 +120,7 @@ def _on_shards(function: Any) -> Any:
     local_function: Any = type(function.__name__, (torch.autograd.Function,), methods)
 
     def apply_to_shards(*args: Any) -> Any:
-        local_args, call = [*map(local_of, args)], {"args": args}
+        local_args, call = [*map(_local_of, args)], {"args": args}
         calls.append(call)
         out = local_function.apply(*local_args)
         return tuple(map(wrapped, out, call["layouts"])) if isinstance(out, tuple) else wrapped(out, call["layouts"][0])

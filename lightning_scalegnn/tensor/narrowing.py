@@ -9,6 +9,7 @@ from lightning_scalegnn.comm import collectives
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import shard
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from lightning_scalegnn.utils.brackets import no_model
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ def _batch_tensors(value: object) -> Iterator[ShardedTensor]:
             yield from _batch_tensors(item)
 
 
+@no_model
 def _moved(value: Any, like: Layout) -> Any:
     if all(tensor.rows.group.size == like.group.size for tensor in _batch_tensors(value)):
         return value

@@ -18,7 +18,7 @@ from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.cache import CacheKey, TensorCache
 from lightning_scalegnn.tensor.interception import require_intercepted
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.utils.callsite import callsite, frames
+from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.memory import shares_memory
 
 T = TypeVar("T")
@@ -323,10 +323,14 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: TorchFunction, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # A transform has set its level aside by the time that it gets here.
-        if any(frame.f_globals.get("__name__", "").startswith("torch._functorch") for _, frame in frames()):
-            raise RuntimeError(_NO_TRANSFORMS)
         return FALLBACKS["bypassed"](func, *args, **(kwargs or {}))
+
+
+def wrap_for_transform(wrap: Callable[..., Tensor], tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
+    """In place of `wrap`, by which a `torch.func` transform takes an argument. Later, nothing shows the transform."""
+    if isinstance(tensor, ShardedTensor):
+        raise RuntimeError(_NO_TRANSFORMS)
+    return wrap(tensor, *args, **kwargs)
 
 
 @contextmanager

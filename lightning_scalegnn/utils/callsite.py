@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -28,14 +27,6 @@ class Callsite(NamedTuple):
         return f"{os.path.basename(self.filename)}:{self.lineno}"
 
 
-def frames() -> Iterator[tuple[str, FrameType]]:
-    """The stack from the inside out, each frame with its top-level package."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame.f_globals.get("__name__", "").partition(".")[0], frame
-        frame = frame.f_back
-
-
 def callsite() -> Callsite:
     """The innermost line outside the libraries or, for a ready-made module, the hook that the Trainer called."""
     frame: FrameType | None
@@ -52,9 +43,11 @@ def callsite() -> Callsite:
 
 def users_line() -> Callsite:
     """The innermost line of the user's own code, even if Lightning's stands between."""
-    for _, frame in frames():
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
         if is_users(frame.f_globals.get("__name__", "")) and not frame.f_code.co_filename.startswith(_GENERATED):
             return Callsite(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
     return callsite()
 
 

@@ -9,8 +9,10 @@ _OF_LIGHTNING = {
     "loops": "_Loop.restarting _FitLoop._should_accumulate _FitLoop.on_advance_end _TrainingEpochLoop.on_advance_end "
     "_TrainingEpochLoop._broadcast_sigterm_tensor _TrainingEpochLoop._get_monitor_value "
     "_TrainingEpochLoop._should_check_val_fx",
-    "loops.evaluation_loop": "_set_sampler_epoch",
-    "loops.fit_loop": "_set_sampler_epoch",
+    "loops.evaluation_loop": "_select_data_fetcher _set_sampler_epoch",
+    "loops.fetchers": "_PrefetchDataFetcher",
+    "loops.fit_loop": "_select_data_fetcher _set_sampler_epoch",
+    "loops.prediction_loop": "_select_data_fetcher",
     "strategies.launchers": "_SubprocessScriptLauncher._call_children_scripts "
     "_MultiProcessingLauncher._recover_results_in_main_process _MultiProcessingLauncher.get_extra_results "
     "_MultiProcessingLauncher.update_main_process_results",
@@ -46,6 +48,9 @@ NAMES = {
     "torch.amp": "GradScaler._unscale_grads_",
     "torch._ops": "OpOverload",
     "torch.autograd": "_enable_record_function _profiler_enabled",
+    "torch._functorch.eager_transforms": "_wrap_for_grad _wrap_functional_tensor",
+    "torch._functorch.vmap": "_add_batch_dim",
+    "torch.autograd.graph": "_get_grad_fn_or_grad_acc",
     "torch.autograd.function": "_SingleLevelFunction.apply",
     "torch.nn._reduction": "legacy_get_string",
     "torch.nn.modules.module": "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import lightning as L
 import numpy as np
 import pytest
+import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
@@ -315,6 +316,24 @@ def test_other_strategies_refuse_and_accept_the_same():
     expected = {name: (0, step.__code__.co_firstlineno) if name in FIXED else None for name, (_, step) in cases.items()}
     found = {name: refusal_under_plain_lightning(*case) for name, case in cases.items()}
     assert {name: found[name] for name in found if found[name] != expected[name]} == {}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lightning", [L, pytorch_lightning])
+def test_other_strategies_follow_the_steps_batch_and_not_one_that_a_hook_reads(lightning):
+    loader = ScaleGNNDataModule(GRAPH, **SAMPLES).train_dataloader()
+
+    class Peeking(lightning.LightningModule):
+        def on_predict_start(self):
+            for _ in range(2):  # These would use up the steps that are followed.
+                next(iter(loader))
+
+        def predict_step(self, batch, _):
+            return batch.x[IDS]
+
+    with pytest.raises(FixedIndexError, match="`IDS`"):
+        lightning.Trainer(**QUIET, limit_predict_batches=1).predict(Peeking(), loader)
+    assert loader.asking_trainer is None
 
 
 def test_an_index_that_is_kept_out_of_sight_is_refused_when_it_comes_again():

@@ -140,6 +140,10 @@ def test_function_transforms_are_refused_by_name():
         torch.func.vmap(torch.dot)(batch.x, batch.x)
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.func.grad(lambda scale: (batch.x * scale).relu().sum())(torch.ones(()))
+    for transform in (torch.func.grad, torch.func.jacrev, torch.func.jacfwd, torch.func.functionalize):
+        with pytest.raises(RuntimeError, match=r"torch\.func"):
+            transform(torch.sum)(batch.x)
+    assert torch.func.vmap(torch.func.grad(torch.sum))(torch.zeros(2, 3)).eq(1).all()
 
 
 @pytest.mark.parametrize("index", [67, -68])

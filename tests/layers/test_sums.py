@@ -1,5 +1,7 @@
 """Which models sum over neighbours: by their layers, and by a watched step on ordinary and on sharded tensors."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,10 @@ import torch.nn.functional as F
 import torch_geometric.nn as gnn
 import torchmetrics
 from torch import nn
+from torch.nn.functional import l1_loss
+from torch.testing import assert_close
 from torch_geometric import EdgeIndex
+from torch_geometric.nn import global_add_pool
 from torch_geometric.nn.attention import SGFormerAttention
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import (
@@ -23,11 +28,15 @@ from torch_geometric.utils import (
     to_scipy_sparse_matrix,
     to_torch_csr_tensor,
 )
+from torchmetrics.functional import accuracy, auroc, pearson_corrcoef, r2_score
 
+from lightning_scalegnn import rank_links
 from lightning_scalegnn.layers import sums
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.sums import Verdict
 from lightning_scalegnn.layers.watch import Watch
+from lightning_scalegnn.models import NodeClassifier
+from lightning_scalegnn.session.batches import made_whole
 from support import graphs
 from support.cases.layer_sweep import LAYERS, RELATION
 from support.graphs import CLASSES, FEATURES
@@ -357,6 +366,102 @@ def test_a_step_shows_what_the_users_own_code_does(axes):
         assert of_rank == {name: name in SUMS for name in cases}
 
 
+class Pooled(Messages):
+    def update(self, inputs):
+        return inputs + inputs.sum(0)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, rows: rows.relu() * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+class Running(torchmetrics.MeanMetric):
+    """A user's metric that runs the model."""
+
+    def update(self, model, x):
+        super().update(model(x + x.sum(0)))
+
+
+def scores(b):
+    return b.x[:, :CLASSES].softmax(1)
+
+
+def collection():
+    kinds = torchmetrics.AUROC, torchmetrics.AveragePrecision, torchmetrics.F1Score
+    return torchmetrics.MetricCollection([kind("multiclass", num_classes=CLASSES) for kind in kinds])
+
+
+def updated(metric, *values):
+    metric.update(*values)
+    return metric.compute()
+
+
+def after_a_refused_metric(b):
+    with pytest.raises(RuntimeError, match="same shape"):
+        r2_score(b.x[:, 0], b.x[:, :2])
+    return b.x + b.x.sum(0)
+
+
+def beside(score, b):
+    """A step that logs a score, and then uses a tensor that torch did not see being made."""
+    return score, (b.x * torch.from_numpy(np.ones(FEATURES, "float32"))).mean()
+
+
+PAIRS = torch.arange(40).view(2, 20)
+CORRELATION = torchmetrics.PearsonCorrCoef()  # No module holds it.
+BY_THE_MODEL = {
+    "into a metric": (none, lambda m, b: r2_score((b.x + b.x.sum(0))[:, 0], b.x[:, 1])),
+    "after a metric": (none, lambda m, b: [r2_score(b.x[:, 0], b.x[:, 1]), (b.x + b.x.sum(0)).mean()]),
+    "after a metric that raised": (none, lambda m, b: after_a_refused_metric(b)),
+    "run by the user's metric": (lambda: nn.Linear(FEATURES, 1), lambda m, b: Running().update(m, b.x)),
+    "in a layer's update": (lambda: Pooled("mean"), lambda m, b: called(m, b).mean()),
+    "pooled by name, into a loss": (none, lambda m, b: (global_add_pool(b.x, None) - 1).square().mean()),
+    "classes pooled by name, into a loss": (none, lambda m, b: global_add_pool(b.x, b.y).square().mean()),
+}
+BY_OTHERS = {
+    "accuracy": (none, lambda m, b: accuracy(scores(b), b.y, "multiclass", num_classes=CLASSES, average=None)),
+    "auroc": (none, lambda m, b: auroc(scores(b), b.y, "multiclass", num_classes=CLASSES)),
+    "a correlation": (none, lambda m, b: pearson_corrcoef(b.x[:, 0], b.x[:, 1])),
+    "r2_score": (none, lambda m, b: r2_score(b.x[:, :2], b.x[:, 2:4], multioutput="raw_values")),
+    "a collection": (collection, lambda m, b: m(scores(b), b.y)),
+    "a metric outside the module": (none, lambda m, b: updated(CORRELATION, b.x[:, 0], b.x[:, 1])),
+    "rank_links": (none, lambda m, b: beside(rank_links(b.x, b.x, PAIRS, 3, exclude=b.edge_index), b)),
+    "as many classes as nodes": (lambda: NodeClassifier(FEATURES, 67), lambda m, b: m.predict_step(b, 0)),
+    "a gathered result": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(made_whole(called(m, b)), b)),
+    "a custom function": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(Doubled.apply(called(m, b)), b)),
+    "routed messages": (lambda: Messages("mean"), lambda m, b: beside(called(m, b), b)),
+    "a weight for each class": (lambda: gnn.HeteroLinear(FEATURES, 4, CLASSES), lambda m, b: beside(m(b.x, b.y), b)),
+    "the same sum by hand, into a loss": (none, lambda m, b: (b.x.sum(dim=-2, keepdim=True) - 1).square().mean()),
+}
+
+
+@pytest.mark.parametrize("axes", [None, (1, 1, 1), (2, 1, 1)], ids=str)
+def test_only_the_models_sums_count(axes):
+    cases = BY_THE_MODEL | BY_OTHERS
+    CORRELATION.reset()
+    found = [verdicts(None, cases)] if axes is None else on_ranks(axes, verdicts, cases)
+    for of_rank in found:
+        assert of_rank == {name: name in BY_THE_MODEL for name in cases}
+
+
+@pytest.mark.parametrize("package", ["graph_blocks", "torchmetrics"])
+def test_a_sum_in_an_installed_helper_is_the_models_whatever_its_name(package, tmp_path):
+    path = tmp_path / "site-packages" / package / "context.py"
+    path.parent.mkdir(parents=True)
+    path.write_text("def with_context(x):\n    return x + x.sum(0)\n")
+    with_context = runpy.run_path(str(path), run_name=f"{package}.context")["with_context"]
+    assert watched(lambda m, b: with_context(b.x).mean(), none()).cause.grows_with_batch
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_watched_loss_keeps_its_weight(is_sharded):
+    def step(_, b):
+        assert_close(l1_loss(b.x, -b.x, weight=b.x.relu()), 2 * b.x.relu().square().sum() / b.x.relu().sum())
+
+    watched(step, none(), make_grid((1, 1, 1)) if is_sharded else None)
+
+
 DEPTHS = [
     (none, lambda m, b: added(b, added(b).relu()), 2),
     (none, lambda m, b: added(b) + added(b), 1),
@@ -387,10 +492,12 @@ def test_unseen_layers_of_the_users_own_are_judged_by_their_code():
 
 def test_a_step_that_raises_leaves_nothing_behind():
     layer, call = gnn.SAGEConv(3, 3), torch._C.ScriptFunction.__call__
+    code = global_add_pool.__code__, auroc.__code__
     with pytest.raises(RuntimeError, match="shapes"):
         culprit(called, layer)
     assert not (layer._forward_hooks or layer._forward_pre_hooks or torch.overrides.has_torch_function([torch.ones(1)]))
     assert torch._C.ScriptFunction.__call__ is call
+    assert (global_add_pool.__code__, auroc.__code__) == code
 
 
 def test_an_error_in_a_script_keeps_its_text():

@@ -22,7 +22,7 @@ from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
 from lightning_scalegnn.sampling.sample import Sample
 from lightning_scalegnn.session.batches import made_whole
-from lightning_scalegnn.session.patches import patch_autograd
+from lightning_scalegnn.session.patches import patch_autograd, patch_metric_results
 from support import graphs, ranks
 
 
@@ -35,6 +35,7 @@ class CopyingOffloader(FileOffloader):
 
 def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **options):
     patch_autograd()
+    patch_metric_results()
     world = World(torch.device(device), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.functional import l1_loss
 from torch.utils.checkpoint import checkpoint
 
 from lightning_scalegnn.session import patches
@@ -138,3 +140,16 @@ def test_a_hook_after_accumulation_sees_the_whole_gradient():
         return module
 
     assert_same(on_grid((2, 1, 1), build, graphs.directed()), on_plain_lightning(build, graphs.directed()))
+
+
+def test_torchs_own_code_gets_the_real_node():
+    h = nn.Linear(FEATURES, 3)(sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x)
+    assert get_gradient_edge(h).node is h.to_local().grad_fn
+    assert h.grad_fn is not h.to_local().grad_fn
+
+
+def test_a_loss_that_was_imported_by_name_keeps_its_weight():
+    def loss(_, batch):
+        return l1_loss(batch.x, batch.x.flip(1), None, None, "mean", batch.x.detach().relu())
+
+    assert compare(make_grid((1, 1, 1)), graphs.sample_of(graphs.directed()), loss) == {}

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.utils.brackets import no_model
 
 
 class _OneGraph:
@@ -18,6 +19,7 @@ class _OneGraph:
     def __init__(self, x: ShardedTensor) -> None:
         self._x = x
 
+    @no_model
     def sort(self, **_: object) -> tuple[None, Tensor]:
         return None, self._x.like(self._x.rows.positions().clone())
 

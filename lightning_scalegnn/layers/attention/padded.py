@@ -8,6 +8,7 @@ from torch_geometric.nn.conv import gps_conv
 from torch_geometric.utils import to_dense_batch
 
 from lightning_scalegnn.tensor import ShardedTensor, shard, share
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.patching import replaced
 
 
@@ -16,6 +17,7 @@ def forward(_: nn.Module, plain: Callable[..., object], *args: object, **kwargs:
         return plain(*args, **kwargs)
 
 
+@no_model
 def _padded(x: Tensor, batch: Tensor | None) -> tuple[Tensor, Tensor]:
     """`[graphs, longest, features]`, and the mask of its real rows."""
     if not isinstance(x, ShardedTensor) or x.row_dim or batch is None or batch.shape != x.shape[:1]:

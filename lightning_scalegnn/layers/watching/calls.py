@@ -7,9 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
-from lightning_scalegnn.utils.callsite import frames
-
-_NO_MODELS = ("lightning_scalegnn", "scalegnn_kernels", "torchmetrics")
+from lightning_scalegnn.utils.brackets import no_model
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Call:
         name: The function's, without underscores at its ends.
         values: All arguments, with the items of lists one by one.
         results: The tensors that it returned or wrote to.
-        is_scripted: Whether TorchScript made it.
+        is_models: Whether a model made it, and neither a metric nor this package, which works on a rank's own rows.
     """
 
     func: Any
@@ -29,33 +27,19 @@ class Call:
     options: Mapping[str, object]
     values: list[object]
     results: list[Tensor]
-    is_scripted: bool
+    is_models: bool
 
     @classmethod
-    def of(
-        cls, func: Any, args: Sequence[object], options: Mapping[str, object], out: object, is_scripted: bool = False
-    ) -> Self:
+    def of(cls, func: Any, args: Sequence[object], options: Mapping[str, object], out: object) -> Self:
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         values = flattened([*args, *(value for key, value in options.items() if key != "out")])
         values = [value.as_tensor() if isinstance(value, EdgeIndex) else value for value in values]
         results = tensors_among([args[0] if name == "setitem" else out])
-        return cls(func, name, args, options, values, results, is_scripted)
+        return cls(func, name, args, options, values, results, is_models=not no_model.is_open)
 
     @property
     def tensors(self) -> list[Tensor]:
         return tensors_among(self.values)
-
-    def is_models(self) -> bool:
-        """Whether a model made it, and neither a metric nor this package, which works on a rank's own rows."""
-        if self.is_scripted:
-            return True
-        caller = None
-        for package, frame in frames():
-            if frame.f_code.co_name == "__torch_function__":
-                caller = None
-            elif caller is None and package != "torch":
-                caller = package
-        return caller not in _NO_MODELS
 
 
 def flattened(values: Iterable[object]) -> list[object]:

@@ -49,7 +49,7 @@ class Outside:
                 self._degrees.mark_edges(tensor)
 
     def follow(self, call: Call) -> None:
-        if call.name in _EXITS and call.is_models():
+        if call.name in _EXITS and call.is_models:
             self._leave(call.tensors[0])
         is_from_tensors = len(call.tensors) > (call.name == "new_tensor")
         if call.name in _ENTRANCES and not is_from_tensors:

@@ -69,7 +69,7 @@ class Pooling:
             if (is_over_edges or has_graph) and self._axes.is_node_by_node(result):
                 self._adjacencies[result] = True
         gain = 0.0 if is_over_edges else self._axes.gain(call)
-        if gain and not call.is_models():
+        if gain and not call.is_models:
             gain = 0.0
         operands = self._operands(call)
         marks = [self._marks[each.value] for each in operands if each.power and each.value in self._marks]
@@ -102,7 +102,7 @@ class Pooling:
             return False
         [tensor] = call.tensors
         is_pooled = not self._axes.has_rows(tensor) and not self._findings.is_weights(tensor)
-        return is_pooled and any(self._power_of_number(value) > 0 for value in call.values) and call.is_models()
+        return is_pooled and any(self._power_of_number(value) > 0 for value in call.values) and call.is_models
 
     def _power_of_number(self, value: object) -> float:
         if not isinstance(value, int | float) or value <= 0:

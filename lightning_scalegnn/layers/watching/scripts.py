@@ -59,7 +59,7 @@ class Scripts:
                 if run.results is not None and len(run.results) == len(results):
                     self._findings.copy(run.results, results)
                 else:
-                    self._note(Call.of(script, args, kwargs, out, is_scripted=True))
+                    self._note(Call.of(script, args, kwargs, out))
                 return out
 
         return watched
@@ -96,5 +96,5 @@ class _Operators(TorchDispatchMode):
         except Exception as error:
             self.error = error
             raise
-        self._note(Call.of(func, args, kwargs, out, is_scripted=True))
+        self._note(Call.of(func, args, kwargs, out))
         return out

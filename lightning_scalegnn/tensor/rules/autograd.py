@@ -16,7 +16,7 @@ from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.redistribute import gather_rows, share, whole
 from lightning_scalegnn.tensor.rules.registry import rule, sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, in_order_of
-from lightning_scalegnn.utils.callsite import callsite, frames
+from lightning_scalegnn.utils.callsite import callsite
 
 
 @rule("is_leaf output_nr requires_grad retains_grad")
@@ -55,9 +55,13 @@ class _Node:
 @rule("grad_fn")
 def node_of(func: Any, input: ShardedTensor) -> Any:
     node = func(input.to_local())
-    callers = (frame.f_globals.get("__name__", "") for package, frame in frames() if package != "lightning_scalegnn")
-    # torch's own code hands it to the engine.
-    return node if node is None or next(callers, "").startswith("torch.autograd") else _Node(node)
+    return None if node is None else _Node(node)
+
+
+def node_for_engine(find: Callable[[Any], Any], tensor: Any) -> Any:
+    """In place of `find`, by which torch's own code gets a tensor's node. The engine takes only the real one."""
+    node = find(tensor)
+    return node._node if type(node) is _Node else node
 
 
 @rule("requires_grad_")

@@ -12,7 +12,6 @@ from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
 from lightning_scalegnn.tensor.sharded import ShardedTensor
-from lightning_scalegnn.utils.callsite import frames
 
 
 def _pop_reduction(options: dict[str, Any]) -> str:
@@ -46,9 +45,7 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 """)
 def of_elements(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
     reduction, name = _pop_reduction(options), func.__name__
-    if name == "l1_loss" and "weight" not in options:
-        options["weight"] = _weight_of_l1_loss(func)
-    if name == "l1_loss" and options["weight"] is not None:
+    if name == "l1_loss" and options.get("weight") is not None:
         return _weighted_l1_loss(tensors[0], tensors[1], options["weight"], reduction)
     # Local shapes can match where the global ones do not, so let torch see those that it would refuse.
     require(not name.startswith("binary") or tensors[0].shape == tensors[1].shape)
@@ -56,12 +53,6 @@ def of_elements(func: Any, *tensors: Tensor, **options: Any) -> Tensor:
     if reduction == "mean" and name == "mse_loss" and options.get("weight") is not None:
         return losses.sum() / options["weight"].sum()
     return _reduced(losses, reduction)
-
-
-def _weight_of_l1_loss(func: Any) -> Tensor | None:
-    """torch leaves it out of the arguments that it hands to a tensor subclass, so it is read from the call itself."""
-    weights = (frame.f_locals["weight"] for _, frame in frames() if frame.f_code is func.__code__)
-    return next((weight for weight in weights if weight is not None), None)
 
 
 def _weighted_l1_loss(input: Tensor, target: Tensor, weight: Tensor, reduction: str) -> Tensor:
