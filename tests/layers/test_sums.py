@@ -1,5 +1,6 @@
 """Which models sum over neighbours: by their layers, and by a watched step on ordinary and on sharded tensors."""
 
+import random
 import runpy
 
 import numpy as np
@@ -49,6 +50,8 @@ SUMMING = "CGConv GINConv GINEConv GatedGraphConv GraphConv LEConv MFConv NNConv
 
 def watched(function, module, grid=None):
     """A step on ordinary tensors, or else on this grid."""
+    random.seed(0)  # A session would keep the ranks' generators equal.
+    torch.manual_seed(0)
     data = graphs.directed()
     data.edge_type = torch.arange(data.num_edges) % 3
     data.adj_t = to_torch_csr_tensor(data.edge_index.flip(0), size=data.num_nodes)
@@ -355,6 +358,7 @@ STEADY = {
 
 
 def verdicts(grid, cases):
+    torch.manual_seed(0)
     return {name: culprit(step, build(), grid) is not None for name, (build, step) in cases.items()}
 
 
