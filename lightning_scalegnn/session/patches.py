@@ -117,7 +117,7 @@ def _passing_weight_on(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         reduction: str = "mean",
         weight: Tensor | None = None,
     ) -> Tensor:
-        options = {"size_average": size_average, "reduce": reduce, "reduction": reduction, "weight": weight}
+        options: Any = {"size_average": size_average, "reduce": reduce, "reduction": reduction, "weight": weight}
         if weight is not None and has_torch_function_variadic(input, target):
             return handle_torch_function(F.l1_loss, (input, target, weight), input, target, **options)
         return torchs(input, target, **options)
