@@ -36,17 +36,38 @@ def transpose(indptr: Tensor, indices: Tensor, num_cols: int) -> tuple[Tensor, T
     return outputs[0], outputs[1], outputs[2]
 
 
+def transpose_without_order(indptr: Tensor, indices: Tensor, num_cols: int) -> tuple[Tensor, Tensor]:
+    """The first two results of `transpose`, on the host. That halves the scattered writes."""
+    keys = as_array(indices)
+    cursors, bounds = _cursors(keys, num_cols)
+    rows = per_entry(len(keys), index_dtype(len(indptr) - 1), "cpu")
+    launch(_place_transposed, len(cursors), keys, as_array(indptr), cursors, as_array(rows), None)
+    return bounds, rows
+
+
 def _prepare(keys: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, Tensor, Tensor, Tensor]:
-    """Each part's first position in each bucket, the finished `indptr`, and empty `indices` and `order`."""
+    """`_cursors`, and empty `indices` and `order`."""
     nnz = len(keys)
-    # The counters take no more memory than the result.
-    parts = max(1, min(count_parts(2 * nnz, per_thread=1), nnz // (shape[0] + 1)))
-    cursors = np.zeros((parts, shape[0]), np.int64)
-    indptr = torch.empty(shape[0] + 1, dtype=torch.int64, device="cpu")
-    launch(_count, parts, keys, cursors)
-    _accumulate(cursors, as_array(indptr))
+    cursors, indptr = _cursors(keys, shape[0])
     indices, order = (per_entry(nnz, index_dtype(size), "cpu") for size in (shape[1], nnz))
     return cursors, indptr, indices, order
+
+
+def _cursors(keys: np.ndarray, buckets: int) -> tuple[np.ndarray, Tensor]:
+    """Each part's first position in each bucket, and the finished `indptr`."""
+    nnz = len(keys)
+    # The counters take no more memory than the result.
+    parts = max(1, min(count_parts(2 * nnz, per_thread=1), nnz // (buckets + 1)))
+    cursors = np.zeros((parts, buckets), np.int64)
+    indptr = torch.empty(buckets + 1, dtype=torch.int64, device="cpu")
+    launch(_count, parts, keys, cursors)
+    # With many parts there are as many counters as entries, so runs of buckets are summed side by side too.
+    runs = 1 if parts == 1 else count_parts(cursors.size, per_thread=1)
+    starts = np.zeros(runs, np.int64)
+    if runs > 1:
+        starts[1:] = np.cumsum(launch(_total, runs, cursors)[:-1])
+    launch(_accumulate, runs, cursors, starts, as_array(indptr))
+    return cursors, indptr
 
 
 @kernel
@@ -57,9 +78,22 @@ def _count(keys: np.ndarray, counts: np.ndarray, part: int, parts: int) -> None:
 
 
 @kernel
-def _accumulate(counts: np.ndarray, indptr: np.ndarray) -> None:
-    total = indptr[0] = 0
-    for key in range(counts.shape[1]):
+def _total(counts: np.ndarray, run: int, runs: int) -> int:
+    start, stop = even_range(counts.shape[1], run, runs)
+    total = 0
+    for part in range(counts.shape[0]):
+        for key in range(start, stop):
+            total += counts[part, np.uint64(key)]
+    return total
+
+
+@kernel
+def _accumulate(counts: np.ndarray, starts: np.ndarray, indptr: np.ndarray, run: int, runs: int) -> None:
+    start, stop = even_range(counts.shape[1], run, runs)
+    total = starts[run]
+    if run == 0:
+        indptr[0] = 0
+    for key in range(start, stop):
         for part in range(counts.shape[0]):
             counts[part, key], total = total, total + counts[part, key]
         indptr[key + 1] = total
@@ -79,7 +113,13 @@ def _place_coordinates(
 
 @kernel
 def _place_transposed(
-    keys: np.ndarray, indptr: np.ndarray, cursors: np.ndarray, out: np.ndarray, order: np.ndarray, part: int, parts: int
+    keys: np.ndarray,
+    indptr: np.ndarray,
+    cursors: np.ndarray,
+    out: np.ndarray,
+    order: np.ndarray | None,
+    part: int,
+    parts: int,
 ) -> None:
     start, stop = even_range(len(keys), part, parts)
     for row in range(len(indptr) - 1):
@@ -87,4 +127,6 @@ def _place_transposed(
             key = np.uint64(keys[np.uint64(entry)])
             position = np.uint64(cursors[part, key])
             cursors[part, key] += 1
-            out[position], order[position] = row, entry
+            out[position] = row
+            if order is not None:
+                order[position] = entry

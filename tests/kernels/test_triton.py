@@ -53,6 +53,7 @@ def test_kernels_compile_for_nvidia_and_amd(extent, targets, tmp_path):
     kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
     kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander", "_choose"]
     kernels += ["_maxima", "_matched"]
+    kernels += ["_gather"]
     expected = itertools.product(targets, kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from attention_cases import assert_attention_matches
+from gather_cases import check_gather
 from neighbour_cases import FORMS, chosen_lists, random_choice
 from pass_cases import EVERY_STAGE, OPERANDS, assert_pass_matches, random_operands
 from sparse_cases import to_dense
@@ -19,6 +20,7 @@ from scalegnn_kernels import (
     cut_block,
     dropout,
     fused,
+    gather,
     jit,
     maxima,
     moments,
@@ -56,6 +58,7 @@ GUARDS = [
     neighbours.function._choose_in_triton,
     maxima.function._maxima_in_triton,
     maxima.function._matched_in_triton,
+    gather.function._gather_in_triton,
 ]
 
 
@@ -241,6 +244,7 @@ def sweep(device):
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
 CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_neighbours, check_attention]
 CHECKS += [check_maxima]
+CHECKS += [check_gather]
 
 if __name__ == "__main__":
     jit.NUMBA_DEVICES.clear()

@@ -16,6 +16,7 @@ from scalegnn_kernels.gpu import (
     attention,
     cut,
     fused,
+    gather,
     guard,
     maxima,
     moments,
@@ -82,6 +83,11 @@ def launch_sparse(dtype, width, index_dtype, optional):
     walking.wander(rows, rows, 2**63)
 
 
+def launch_gather(dtype, width, has_cache):
+    table, ids = torch.zeros(2, width, dtype=dtype), torch.tensor([0])
+    gather.gather(ids, 0, ids.int() if has_cache else None, table if has_cache else None, table)
+
+
 def launch_pass(dtype, width, norm, activation, optional):
     x, vectors = torch.zeros(2, width, dtype=dtype), [torch.zeros(width) if optional else None] * 3
     stages = Stages(norm, activation=activation, p=0.5, seed=2**63, keys=torch.arange(2) if optional else None)
@@ -105,7 +111,10 @@ if __name__ == "__main__":
     launch_sparse(torch.bfloat16, 100, torch.int32, True)
     launch_pass(torch.float32, 256, "layer", "relu", True)
     launch_attention(torch.bfloat16, 8, 16, False, True, entries=2)
+    launch_gather(torch.int32, 100, True)
     if "sweep" in sys.argv:
+        launch_gather(torch.bfloat16, 128, True)
+        launch_gather(torch.uint8, 1, False)
         launch_attention(torch.float32, 1, 47, True, True, entries=600)
         launch_attention(torch.float16, 8, 1, True, False, entries=600)
         for dtype, width in zip(guard.DTYPES, (1, 16, 256), strict=True):

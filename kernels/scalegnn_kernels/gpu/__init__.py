@@ -10,6 +10,7 @@ OPERATIONS = (
     "attention",
     "cut",
     "fused",
+    "gather",
     "maxima",
     "moments",
     "neighbours",
