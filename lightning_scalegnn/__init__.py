@@ -10,6 +10,7 @@ from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.loaders.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from lightning_scalegnn.models.class_paths import register_released_paths
 from lightning_scalegnn.ranking import rank_links, top_k
+from lightning_scalegnn.sampling.holdings import release_graphs
 from lightning_scalegnn.strategy import ScaleGNNFabricStrategy, ScaleGNNStrategy
 from lightning_scalegnn.strategy.predictions import ShardedPredictionWriter
 
@@ -31,5 +32,6 @@ __all__ = [
     "check",
     "export_checkpoint",
     "rank_links",
+    "release_graphs",
     "top_k",
 ]

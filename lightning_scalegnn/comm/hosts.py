@@ -70,6 +70,13 @@ class Hosts:
         return self.ranks_per_host * _PROBE_BYTES / seconds
 
 
+def spare_memory(ranks: int, pinned: float) -> float:
+    """The host's unused memory, for each of its `ranks`. What each has `pinned` already counts as unused."""
+    own = psutil.Process().memory_info()
+    private = own.rss - getattr(own, "shared", 0)
+    return max(0, min(psutil.virtual_memory().available / ranks + pinned, _host_memory() / ranks - private))
+
+
 def _host_memory() -> float:
     """The host's memory, or the tightest limit that a container or a scheduler puts on this process."""
     return min([psutil.virtual_memory().total, *_limits().values()])

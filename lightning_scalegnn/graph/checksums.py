@@ -31,7 +31,9 @@ class Pieces:
         return any(self._checksum(rows, piece) != self.checksums[piece] for piece in numbers)
 
     def _checksum(self, rows: Tensor, piece: int) -> int:
-        return checksum(rows[piece * self._length : (piece + 1) * self._length])
+        values = rows[piece * self._length : (piece + 1) * self._length]
+        # Each run reads all of `edge_index`. In the order of its memory, that takes no transposing copy.
+        return checksum(values.t() if values.ndim == 2 and values.stride(0) == 1 else values)
 
 
 class Indexed:

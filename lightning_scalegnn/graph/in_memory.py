@@ -1,7 +1,9 @@
 """A PyG `Data`, checked and indexed."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +24,14 @@ from scalegnn_kernels import Csr
 
 _ADJACENCY_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _PROBED_ROWS = 16
+
+
+@dataclass
+class LastSeen:
+    """What runs have read of an attribute. Copies of it outlive a run, so the next one must know if it has changed."""
+
+    checksums: list[int] | None = None
+    changes: int = 0  # that a run found when it began
 
 
 class MemoryGraph(Graph):
@@ -48,6 +58,7 @@ class MemoryGraph(Graph):
         earlier: Graph | None = None,
     ) -> None:
         self.is_shared = False  # with the host's other ranks
+        self.last_seen: defaultdict[str, LastSeen] = defaultdict(LastSeen)
         values = {name: _on_host(name, value) for name, value in data.to_dict().items()}
         has_edge_index = "edge_index" in values and not isinstance(values["edge_index"], Sparse)
         adj_t: Any = None if has_edge_index else values.get("adj_t")
@@ -92,7 +103,8 @@ class MemoryGraph(Graph):
         """No counter sees a write through `.data` or NumPy, so a few rows are read too."""
         _, value, dim = self.attributes[name]
         probed = value.movedim(dim, 0)[:: max(1, value.size(dim) // _PROBED_ROWS)]
-        return zlib.crc32(as_bytes(probed).data, 0 if value.is_inference() else value._version)
+        counted = 0 if value.is_inference() else value._version
+        return zlib.crc32(as_bytes(probed).data, counted + self.last_seen[name].changes)
 
     def slots_where(self, mask: Tensor) -> Tensor:
         return slots_of(mask.nonzero()[:, 0], self.num_nodes).sort().values

@@ -20,7 +20,8 @@ from tqdm.auto import tqdm
 
 import scalegnn_kernels as kernels
 from lightning_scalegnn.paging import scratch
-from lightning_scalegnn.utils.device import can_pin, default_stream, on_stream, pinned
+from lightning_scalegnn.paging.pinned import PinnedBuffers
+from lightning_scalegnn.utils.device import can_pin, default_stream, on_stream
 from lightning_scalegnn.utils.heap import Heap
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels.buffers import entries_from, idle_bytes
@@ -327,6 +328,7 @@ class HostOffloader(Offloader):
         super().__init__(budget, device)
         self._incoming, self._outgoing = torch.Stream(device), torch.Stream(device)
         self._default = default_stream(device)
+        self._buffers = PinnedBuffers(device)
 
     def is_slow(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
@@ -365,7 +367,8 @@ class HostOffloader(Offloader):
             self._outgoing.synchronize()
 
     def _staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._slow_empty(shape, dtype)
+        """From torch, which reuses a block without waiting for the device."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=can_pin(self.device))
 
     def release(self, *tensors: Tensor | None) -> None:
         """A copy on the device ends with its last reference."""
@@ -375,15 +378,16 @@ class HostOffloader(Offloader):
 
     def close(self) -> None:
         self.flush()
+        self._buffers.close()
 
     def stow(self, tensor: Tensor) -> Tensor:
-        return pinned(tensor, self.device)
+        return self._buffers.pinned(tensor)
 
     def host_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._slow_empty(shape, dtype)
 
     def _slow_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=can_pin(self.device))
+        return self._buffers.empty(shape, dtype)
 
     def _aside(self, load: Callable[[S], T]) -> Callable[[S], T]:
         computing = torch.accelerator.current_stream(self.device)

@@ -87,7 +87,7 @@ class DeviceSubgraph(LocalSubgraph):
     def block_values(self, name: str) -> Tensor:
         if (values := self._resident.edge_values(name)) is None:
             return self.on_host.block_values(name)
-        return self.graph.widened(values.index_select(self.graph.attributes[name].dim, self._entries))
+        return values.take(self._entries)
 
     def block_edge_ids(self) -> Tensor:
         ids = self._resident.edge_ids()

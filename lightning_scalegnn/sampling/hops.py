@@ -184,7 +184,7 @@ class HopSubgraph(LocalSubgraph):
             return super().block_values(name)
         if (values := self._residence.edge_values(self.graph, name)) is None:
             return self.on_host.block_values(name)
-        return self.graph.widened(values.index_select(self.graph.attributes[name].dim, self._entries))
+        return values.take(self._entries)
 
     def block_edge_ids(self) -> Tensor:
         if not self._is_alone:

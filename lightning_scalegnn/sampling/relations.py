@@ -125,11 +125,6 @@ class Relation(NamedTuple):
     def in_residence(self, residence: Residence, is_shared: bool) -> "Relation | None":
         """`None` if the device has no room for it. Only shared choices need the repeats."""
 
-        def kept(name: str, tensor: Tensor) -> Tensor | None:
-            # The entry holds the host's tensor too, so that no other gets its id.
-            found = residence.whole(id(tensor), name, tensor.nbytes, lambda: (tensor, tensor.to(residence.device)))
-            return None if found is None else found[1]
-
         def all_repeats() -> Tensor | None:
             return self.repeats(torch.arange(self.graph.num_nodes, device="cpu"))
 
@@ -144,7 +139,7 @@ class Relation(NamedTuple):
         }
         moved = []
         for name, tensor in wanted.items():
-            moved.append(None if tensor is None else kept(name, tensor))
+            moved.append(None if tensor is None else residence.copy_of(tensor, name))
             if tensor is not None and moved[-1] is None:
                 return None
         indptr, indices, times, starts, offsets, weights, repeats = moved

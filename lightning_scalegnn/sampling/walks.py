@@ -95,7 +95,7 @@ class WalkSampler:
             return [moved[matrix] for matrix in self.path], self.offsets.to(residence.device)
 
         nbytes = sum(matrix.indptr.nbytes + matrix.indices.nbytes for matrix in distinct)
-        return residence.whole(tuple(self.path), "the adjacency", nbytes, move_in)
+        return residence.whole("walks", "the adjacency", nbytes, move_in, owner=self.offsets)
 
 
 def _metapath(graph: AnyGraph, walks: Walks) -> list[EdgeKey]:

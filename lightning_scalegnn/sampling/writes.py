@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, stores
 from lightning_scalegnn.graph.checksums import Indexed, Pieces, indexed
-from lightning_scalegnn.graph.in_memory import MemoryGraph
+from lightning_scalegnn.graph.in_memory import LastSeen, MemoryGraph
 from lightning_scalegnn.utils.memory import checksum
 
 PIECES_BEFORE_A_PASS = 64  # Hooks mostly write between two passes over a loader.
@@ -84,13 +84,17 @@ class _Watched:
 
     _version: int
 
-    def __init__(self, name: str, value: Tensor, dim: int) -> None:
+    def __init__(self, name: str, value: Tensor, dim: int, last_seen: LastSeen) -> None:
         self.name = name
         self.changes = 0
         self._was_skipped = False  # whether a step since the last look has read none of its rows
         self._rows = value.movedim(dim, 0)
         self._has_version = not value.is_inference()
+        self._last_seen = last_seen
+        before = last_seen.checksums
         self._read_all()
+        if before is not None and before != last_seen.checksums:
+            last_seen.changes += 1  # It is part of the version, so the copies of earlier runs are made again.
 
     def is_counted(self, copied: Container[str] | None) -> bool:
         """Whether torch has counted a write. It reads no values."""
@@ -129,6 +133,7 @@ class _Watched:
 
     def _read_all(self) -> None:
         self.pieces = Pieces(self._rows)
+        self._last_seen.checksums = self.pieces.checksums
         self._may_be_late = False  # whether a step may have used a copy that misses a write
         self._note_mark()
 
@@ -163,4 +168,4 @@ def _watched(graph: Graph) -> Iterator[_Watched]:
         if kind in (Kind.PAIRS, Kind.MATRIX):
             yield from _watched(value)
         elif isinstance(graph, MemoryGraph) and kind is not Kind.OTHER and isinstance(value, Tensor) and value.nbytes:
-            yield _Watched(name, value, dim)
+            yield _Watched(name, value, dim, graph.last_seen[name])

@@ -109,7 +109,7 @@ class Batches:
         else:
             grid = pool.flat_grid(training)
         if pool.residence is not None:
-            pool.residence.admit(source.graph)
+            pool.residence.admit(source.graph, training)
         owners = pool.world.size if table_sizes and grid.data.size > 1 else 0
         rank = replace(GridRank.of(grid, pool.residence), trains=training, table_owners=owners)
         # The sampler's thread also tells the other ranks of the walks' table which rows the batch will need.
@@ -184,6 +184,8 @@ class Batches:
 
     @torch.inference_mode(False)
     def _sharded(self, batch: object, training: bool, is_held: bool) -> object:
+        if training and self._pool.residence is not None:
+            self._pool.residence.drop_leftovers()  # Nothing tells how large this loader's batches will be.
         replica = self._pool.replica(training)
         batch = _leaders(batch, replica, self._own_splits.get(training), keeps_views=self._tensors is not None)
         grids: list[Grid] = []

@@ -12,7 +12,7 @@ from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.embedding.requests import Request
 from lightning_scalegnn.sampling import LocalBatch
 from lightning_scalegnn.utils.device import on_stream, side_stream, using
-from lightning_scalegnn.utils.prefetch import worker_named
+from lightning_scalegnn.utils.prefetch import in_new_thread, worker_named
 
 _QUICK_SECONDS = 0.002  # Making such a batch is mostly Python, so a thread would only fight the step for its lock.
 
@@ -46,7 +46,8 @@ class Feed:
 
     def take(self) -> Prepared:
         if self._is_ahead and self._future is None and self.upcoming is None and self._device.type != "cpu":
-            self._start()  # On a CPU the training thread is quicker with the first batch, as it has all the cores.
+            # The graph moves in with the first batch, and no step runs. On a CPU the training thread makes that one.
+            self._start(on_all_cores=True)
         prepared = self.peek() or self._next()
         self.upcoming = None
         self._left -= 1
@@ -66,11 +67,12 @@ class Feed:
                     tensor.record_stream(computing)  # Or the sampler could reuse its memory while the step reads it.
         return self.upcoming
 
-    def _start(self) -> None:
+    def _start(self, on_all_cores: bool = False) -> None:
         if self._device.type != "cpu":
             # The sampler then ends no sooner than the last step, which keeps the host from running far ahead.
             side_stream(self._device).wait_stream(torch.accelerator.current_stream(self._device))
-        self._future = worker_named("sampler").submit(self._make)
+        worker = worker_named("sampler")  # It makes one batch at a time, for all loaders.
+        self._future = worker.submit(in_new_thread, self._make) if on_all_cores else worker.submit(self._make)
 
     def _make(self) -> Prepared:
         with using(self._device) if self._device.type == "cpu" else on_stream(side_stream(self._device)):

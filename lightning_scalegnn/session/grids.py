@@ -12,16 +12,24 @@ from typing import Any
 
 import numpy as np
 import psutil
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from lightning_scalegnn import planner
 from lightning_scalegnn.comm import Grid, GridShape, Group, World
 from lightning_scalegnn.comm.grid import factorisations
+from lightning_scalegnn.comm.hosts import spare_memory
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.paging import Offloader, scratch
 from lightning_scalegnn.sampling import Residence
+from lightning_scalegnn.sampling.holdings import Holdings
+from lightning_scalegnn.sampling.resident_rows import Pinning
 from lightning_scalegnn.utils.units import parse_bytes
 
 _RESIDENT = "SCALEGNN_RESIDENT"
+_PINNED = "SCALEGNN_PINNED"
+_PINNED_SHARE = 0.5  # of the host's unused memory. The system cannot take pinned pages back.
+_COPIES_OF_A_WEIGHT = 4  # with its gradient and two moments
 
 
 @dataclass(frozen=True)
@@ -217,7 +225,25 @@ class GridPool:
         if self.world.device.type != "cpu":
             stated = os.environ.get(_RESIDENT)
             room = planner.most_room(self._cluster) if stated is None else parse_bytes(_RESIDENT, stated, True)
-            self.residence = Residence(self.world.device, room)
+            self.residence = Residence.of_run(self.world.device, room, self._pinning())
+
+    def _pinning(self) -> Pinning:
+        ranks = len(self.world.hosts.neighbours)
+        if (stated := os.environ.get(_PINNED)) is not None:
+            return Pinning(parse_bytes(_PINNED, stated, True), ranks)
+        pinned = Holdings.of_process(self.world.device).pinned_bytes
+        return Pinning(max(pinned, _PINNED_SHARE * spare_memory(ranks, pinned)), ranks)
+
+    def make_way_for(self, module: nn.Module) -> None:
+        """Before it moves to the device, where an earlier run with a smaller model may have left a graph."""
+        if self.residence is None or not self.residence.used or _RESIDENT in os.environ:
+            return
+        nbytes = 0.0
+        for weight in module.parameters():
+            if not is_lazy(weight):
+                owners = self.world.size if weight.is_meta else 1
+                nbytes += math.prod(weight.shape) * weight.dtype.itemsize / owners
+        self.residence.make_way(_COPIES_OF_A_WEIGHT * nbytes)
 
     def plan_for(self, model: planner.Model) -> None:
         self._model = model

@@ -14,7 +14,7 @@ from lightning_scalegnn.comm.averaging import average_gradients
 from lightning_scalegnn.embedding import optimizer as table_state
 from lightning_scalegnn.embedding.stepping import parameters_of
 from lightning_scalegnn.embedding.table import CurrentBatch
-from lightning_scalegnn.session import decisions, drift, embeddings, weights
+from lightning_scalegnn.session import decisions, drift, embeddings, metrics, weights
 from lightning_scalegnn.session.decisions import AnyFlags
 from lightning_scalegnn.session.members import LoopMembers
 from lightning_scalegnn.session.options import Driver, Options
@@ -67,6 +67,7 @@ class LoopSession(Session):
 
     def place(self, model: nn.Module) -> None:
         """Move a model that is about to be added to the device."""
+        self.pool.make_way_for(model)
         embeddings.move_without_tables(model, self.world.device)
         self._unmoved += embeddings.large_tables(model)
 
@@ -136,6 +137,10 @@ class LoopSession(Session):
     def replicas(self, training: bool | None = None) -> Group:
         """A plain loop has the same replicas in evaluation as in training."""
         return self.pool.across_replicas(training=True)
+
+    def _replicas_afterwards(self) -> metrics.Replicas:
+        pool = self.pool
+        return lambda _: pool.across_replicas(training=True)
 
     def _is_training(self) -> bool:
         """A batch that all replicas share stays the current one only while the models evaluate."""

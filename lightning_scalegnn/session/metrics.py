@@ -18,6 +18,8 @@ from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.patching import replaced
 
+Replicas = Callable[[bool | None], Group]  # given whether in training; `None` for the current stage
+
 _gather_from_world = torchmetrics.metric.gather_all_tensors
 
 
@@ -25,7 +27,7 @@ _gather_from_world = torchmetrics.metric.gather_all_tensors
 class _Latest:
     """torchmetrics looks its gather up globally, also for metrics that no module owns and after the run."""
 
-    replicas: Callable[[bool | None], Group] | None = None  # given whether in training; `None` for the current stage
+    replicas: Replicas | None = None
     is_suspended: bool = False  # while another strategy runs
 
 
@@ -56,11 +58,19 @@ def _gather_evaluation(state: Tensor, group: object = None) -> list[Tensor]:
 
 
 @contextmanager
-def synced_over(replicas: Callable[[bool | None], Group]) -> Iterator[None]:
-    """From now on torchmetrics combine only these ranks, except `under_another_strategy`."""
+def synced_over(replicas: Replicas, afterwards: Callable[[], Replicas]) -> Iterator[None]:
+    """From now on torchmetrics combine only these ranks, except `under_another_strategy`.
+
+    Args:
+        afterwards: Returns the same for the time after the run. That is kept, so it must not keep the run alive.
+    """
     _LATEST.replicas = replicas
-    with replaced(_LATEST, "is_suspended", False):
-        yield
+    try:
+        with replaced(_LATEST, "is_suspended", False):
+            yield
+    finally:
+        if _LATEST.replicas is replicas:
+            _LATEST.replicas = afterwards()
 
 
 def forget_replicas() -> None:

@@ -75,6 +75,7 @@ class Driver:
         optimizers: Returns those of the run.
         schedulers: Returns their schedulers.
         is_training: Tells the stage, for a loop that changes it without a word. By default it is the latest call's.
+            It outlives the run, so it must not keep the loop alive.
         node_counts: The numbers of rows that mark an embedding table as having one for each node.
         averages_weights: Whether the loop keeps an average of the weights, for which tables stay whole.
         owners: What a step can reach apart from the module, by the name that messages give it.

@@ -69,7 +69,10 @@ class Report:
         for name, share in list(residence.streamed.items()):
             if self._is_new(("streamed", name)):
                 where = f"the most used {share:.0%} of {name}, and streams the rest from" if share else f"{name} in"
-                self._say(f"ScaleGNN: a device has too little room. It keeps {where} the host's memory.")
+                memory = (
+                    "pinned host memory, which it reads itself" if name in residence.pinned else "the host's memory"
+                )
+                self._say(f"ScaleGNN: a device has too little room. It keeps {where} {memory}.")
 
     def tables(self, tables: Iterable[EmbeddingTable]) -> None:
         for table in tables:

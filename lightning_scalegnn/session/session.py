@@ -127,6 +127,7 @@ class Session:
             hands_over: Whether the ranks end with the run, and give the trained tables to their parent.
         """
         self.pool.start_run()
+        self.pool.make_way_for(self.module)
         self.tables.shard(self.module, self._driver, self.world, self.pool.offloader, self._current_batch)
         if hands_over:
             self.tables.require_room_for_handover(self.world.hosts.memory)
@@ -163,7 +164,7 @@ class Session:
             undo.callback(self.batches.forget_graphs)
             undo.callback(self._provenance.close)
             undo.callback(self.pool.end_run)
-            undo.enter_context(metrics.synced_over(self.replicas))
+            undo.enter_context(metrics.synced_over(self.replicas, self._replicas_afterwards))
             undo.callback(self._attached.close)
             self._attach(scaler)
             self._report.tables(self.tables)
@@ -221,6 +222,13 @@ class Session:
     def replicas(self, training: bool | None = None) -> Group:
         """One rank for each batch of a step, in training or not. By default, in the current stage."""
         return self.pool.across_replicas(self._is_training() if training is None else training)
+
+    def _replicas_afterwards(self) -> metrics.Replicas:
+        """`replicas` without the session, through which the graph and its copies on a device would stay alive."""
+        pool = self.pool
+        was_training = self._stage == TRAINING
+        is_training = self._driver.is_training or (lambda: was_training)
+        return lambda training: pool.across_replicas(is_training() if training is None else training)
 
     def start_training(self, position: Position = _START, hyperparameters: Mapping[str, Any] | None = None) -> None:
         """Refuse ranks whose settings differ. Call it once a checkpoint has set the optimizers."""

@@ -1,6 +1,7 @@
 """The strategy for Lightning's Trainer. Its hooks say when things happen, and a `Session` does them."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -163,7 +164,7 @@ class ScaleGNNStrategy(GridStrategy, packages.EitherLightning):
             trainer.lightning_module,
             replace(self._options, precision=trainer.precision, sync_batchnorm=vars(self)["_layer_sync"] is not None),
             self._world,
-            loops.driver_of(trainer, self._lightning, lambda: self._training),
+            loops.driver_of(trainer, self._lightning, partial(_is_training, weakref.ref(self))),
             tables=self._tables,
             resumed=self._resumed if trainer.training else None,
         )
@@ -400,3 +401,9 @@ patch_l1_loss()
 patches.patch_fetchers(ScaleGNNStrategy)
 patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")
+
+
+def _is_training(reference: "weakref.ref[Any]") -> bool:
+    """A strategy that is gone is in no stage, which counts as training."""
+    strategy = reference()
+    return strategy is None or strategy._training

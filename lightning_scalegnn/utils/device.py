@@ -1,12 +1,15 @@
 """Memory, streams, pinning and generators of any accelerator. A device may lack any of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import islice
 
 import torch
 from torch import Tensor
+
+# torch rounds a pinned block up to a power of two, and keeps it. So larger tensors pass through blocks of this size.
+_UPLOADED_AT_ONCE = 32 << 20  # bytes
 
 
 def is_in_use() -> bool:
@@ -56,9 +59,35 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if can_pin(device) else tensor
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, for which the host does not wait."""
-    return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+def upload(tensor: Tensor, device: torch.device, may_wait: bool = False) -> Tensor:
+    """`tensor.to(device)`, for which the host does not wait. For `may_wait`, see `fill_in_pieces`."""
+    if not tensor.is_cpu:
+        return tensor.to(device)
+    if device.type == "cpu" or not _is_large(tensor):
+        return pinned(tensor, device).to(device, non_blocking=True)
+    out = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    fill_in_pieces(out.view(-1), 0, tensor.view(-1).__getitem__, may_wait)
+    return out
+
+
+def _is_large(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+    return is_plain and tensor.nbytes > _UPLOADED_AT_ONCE and tensor.is_contiguous()
+
+
+def fill_in_pieces(out: Tensor, dim: int, piece_at: Callable[[slice], Tensor], may_wait: bool = False) -> None:
+    """Fill `out` with the host's tensors for runs along `dim`. One piece travels while the host makes the next.
+
+    Args:
+        may_wait: Whether to wait for each piece before the next leaves. Only two are then pinned at any time.
+    """
+    length = out.size(dim)
+    step = max(1, _UPLOADED_AT_ONCE * length // max(1, out.nbytes))
+    for start in range(0, length, step):
+        piece = pinned(piece_at(slice(start, start + step)), out.device)
+        if may_wait:
+            finish_stream(out.device)
+        out.narrow(dim, start, piece.size(dim)).copy_(piece, non_blocking=True)
 
 
 def read_together(vectors: Sequence[Tensor]) -> list[list[int]]:
@@ -75,6 +104,13 @@ def finish_stream(device: torch.device) -> None:
 
 def finish_all_streams(device: torch.device) -> None:
     getattr(torch.get_device_module(device), "synchronize", finish_stream)(device)
+
+
+def release_idle_memory(device: torch.device) -> None:
+    """Give back to the driver what torch keeps for later tensors."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "empty_cache"):
+        module.empty_cache()
 
 
 def own_memory(device: torch.device) -> int | None:

@@ -1,7 +1,7 @@
 """Prepares the next item of an iterator while the caller works on this one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
@@ -19,6 +19,17 @@ def one_ahead(items: Iterator[T], thread: str) -> Iterator[T]:
         upcoming = worker.submit(next, items, None)
         yield item
         item = upcoming.result()
+
+
+def in_new_thread(work: Callable[[], T]) -> T:
+    """`work()`, in a thread that ends with it. Unlike a named worker, it has all of the process's cores."""
+    with ThreadPoolExecutor(1, "scalegnn-once") as thread:
+        return thread.submit(work).result()
+
+
+def wait_for_worker(name: str) -> None:
+    """Until it has done all that it was given."""
+    worker_named(name).submit(lambda: None).result()
 
 
 def worker_named(name: str) -> ThreadPoolExecutor:

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -11,6 +12,9 @@ import torch_geometric.nn as gnn
 from torch import nn
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn.io.memory import source_of_data
+from lightning_scalegnn.io.writer import write_store
+from lightning_scalegnn.sampling.holdings import Holdings
 from support import graphs, ranks
 from support.jobs import SCRIPTS
 from support.training import QUIET, Classifier, Residual, assert_same, seed_each_rank_differently
@@ -49,6 +53,26 @@ def fit(grid, build, batch_size=25, backend="gloo", **options):
 def test_one_gpu_equals_plain_pyg(name, batch_size):
     [expected] = ranks.run(1, fit, None, MODULES[name], batch_size)
     assert_same(ranks.run(1, fit, (1, 1, 1), MODULES[name], batch_size), expected)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("room", ["0", "7000"])
+def test_features_in_pinned_memory_give_the_same_losses(room, is_stored, tmp_path):
+    def losses(**variables):
+        warnings.filterwarnings("error", "The Triton kernel")
+        torch.manual_seed(0)
+        module = Classifier()
+        trainer = L.Trainer(**QUIET | {"accelerator": "cuda"}, strategy="scalegnn", devices=1, max_epochs=2)
+        with mock.patch.dict(os.environ, variables):
+            trainer.fit(module, datamodule=ScaleGNNDataModule(source, 25))
+        return module.losses, Holdings.of_process(torch.device("cuda", 0)).pinned_bytes
+
+    source = graphs.directed()
+    if is_stored:
+        source = write_store(source_of_data(source), tmp_path / "store", progress=False).path
+    [(expected, _)] = ranks.run(1, losses)
+    [(got, pinned_bytes)] = ranks.run(1, lambda: losses(SCALEGNN_RESIDENT=room))
+    assert pinned_bytes > 0 and got == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("grid", "backend"), [((2, 2, 1), "nccl"), ((1, 2, 2), "nccl"), ((2, 1, 2), "gloo")])

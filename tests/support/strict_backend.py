@@ -174,6 +174,11 @@ def _count(what, amount=1, _plain=simulated_device._count):
     _plain(what, amount)
 
 
+def _synchronize(device=None):
+    _count("waits")
+    simulated_device.RUNTIME.synchronize()
+
+
 _ON_DEVICE = {"allreduce": _allreduce, "broadcast": _broadcast}
 _ON_DEVICE |= dict.fromkeys(("all_gather_single", "_allgather_base"), _all_gather)
 _ON_DEVICE |= dict.fromkeys(("reduce_scatter_single", "_reduce_scatter_base"), _reduce_scatter)
@@ -181,4 +186,4 @@ for _name in GLOO:
     _replace(_name, _ON_DEVICE.get(_name))
 ProcessGroup.abort, dist.batch_isend_irecv, simulated_device._count = _abort, _batch_isend_irecv, _count
 dist.destroy_process_group = _draining(dist.destroy_process_group)
-torch.sim.synchronize = lambda device=None: _count("waits")
+torch.sim.synchronize = _synchronize
