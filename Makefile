@@ -49,7 +49,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu:
-	$(INSTALLED) -m benchmarks --device cuda $(or $(ARGS),on_gpu tiles)
+	$(INSTALLED) -m benchmarks --device cuda $(ARGS)
 
 # torch's default Linux build brings gigabytes of CUDA libraries. Without a GPU, take a CPU build that pip can see,
 # or else let uv fetch one from PyTorch.

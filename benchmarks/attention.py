@@ -51,7 +51,12 @@ def measure(library: str, layer: str, path: str, tiny: str, device: str) -> dict
 
 
 def _prepare(library: str, name: str, path: str, device: str) -> Pass:
-    (edge_index, size), rng = graphs.load_edges(path), np.random.default_rng(0)
+    return passes(library, name, *graphs.load_edges(path), device)
+
+
+def passes(library: str, name: str, edge_index: Tensor, size: int, device: str) -> Pass:
+    """Of the layer `name`, on a graph of so many nodes whose edges are on the host."""
+    rng = np.random.default_rng(0)
     x, grad = (torch.from_numpy(rng.standard_normal((size, WIDTH), np.float32)) for _ in range(2))
     work = {"scalegnn": _scalegnn, "pyg": _pyg, "dgl": _dgl}[library](name, x, grad, edge_index, device)
 

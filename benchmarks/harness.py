@@ -15,10 +15,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import ranks
 from benchmarks.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
+REHEARSED_NODES = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,26 @@ class Options:
     keep_search: bool
     plot: Path | None
     scaling_plot: Path | None
+    other_tree: Path | None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether a GPU's table runs on the simulated device, where it should be as small as it can."""
+        return self.device == "sim"
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu") if self.device == "cpu" else torch.device(self.device, 0)
+
+    @property
+    def gpu_nodes(self) -> int:
+        """Of a GPU's graph. By default they are as many as ogbn-products has."""
+        return REHEARSED_NODES if self.is_rehearsal else 10 * self.nodes
+
+    @property
+    def timing(self) -> dict[str, Any]:
+        """Keywords for `measure.time_calls`."""
+        return {"seconds": 0, "calls": 1} if self.is_rehearsal else {}
 
 
 @dataclass(frozen=True)

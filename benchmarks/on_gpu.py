@@ -9,8 +9,9 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import lightning as L
 import torch
@@ -18,27 +19,46 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 
-from benchmarks import lightning_runs, models, step
+from benchmarks import lightning_runs, models, rehearsal, step
 from benchmarks.harness import Options, print_rows
 from benchmarks.products_like import CLASSES, FEATURES
-from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, release_graphs
 
 SHARES, PRECISIONS = (1 / 64, 1 / 20, 1 / 4, 1), ("32-true", "bf16-mixed")
 WARM, STEPS = 4, 12
-SECONDS = 240  # for the table. With the start and `tiles`, `make bench-gpu` then fits nine minutes.
+SECONDS = 240  # for the table
+CHECKED_NODES = 2000
+TARGETS = {"Lightning and PyG": 4, "cuSPARSE by hand": 1.5}  # for their time over ours
 # Trains at this share and precision, with this dropout, until the callback says to stop.
 Train = Callable[[float, str, float, models.AfterStep], None]
 
 
+class Timing(NamedTuple):
+    """Of a step. Both are NaN if the device ran out of memory."""
+
+    seconds: float
+    busy: float  # the share of them in which a kernel runs
+
+    def cell(self, scale: float, digits: int) -> str:
+        return "out of memory" if math.isnan(self.seconds) else f"{scale * self.seconds:.{digits}f} ({self.busy:.0%})"
+
+
 def run(options: Options) -> None:
+    device = options.torch_device
     print("\nChecking that all sides compute the same, which compiles their kernels.", flush=True)
-    small = generated(2000, torch.device("cuda"))
-    ours, *peers = map(first_losses, [*sides(small, "cuda").values(), by_hand(small)])
-    if any(math.dist(ours, peer) > step.TOLERANCE * math.hypot(*ours) for peer in peers):
+    small = generated(min(CHECKED_NODES, options.gpu_nodes), device)
+    require_same(list(map(first_losses, sides(small, options).values())))
+    data = generated(options.gpu_nodes, device)
+    print(f"\n## Step: a synthetic graph of {data.num_nodes:,} nodes and {data.num_edges:,} edges")
+    report(sides(data, options), options)
+    release_graphs()
+
+
+def require_same(results: list[list[float]], tolerance: float = step.TOLERANCE) -> None:
+    """Ours come first."""
+    ours, *peers = results
+    if not all(math.dist(ours, peer) <= tolerance * math.hypot(*ours) for peer in peers):
         raise SystemExit(f"The sides compute different things: {ours}, but {peers}.")
-    data = generated(10 * options.nodes, torch.device("cuda"))
-    print(f"\n## On a GPU: a synthetic graph of {data.num_nodes:,} nodes and {data.num_edges:,} edges")
-    report(sides(data, "cuda") | {"cuSPARSE by hand": by_hand(data)}, data.x.device)
 
 
 def generated(num_nodes: int, device: torch.device, degree: int = 50) -> Data:
@@ -64,28 +84,47 @@ def generated(num_nodes: int, device: torch.device, degree: int = 50) -> Data:
     return Data(x=x, edge_index=torch.stack([keys // num_nodes, keys % num_nodes]), y=y, train_mask=mask)
 
 
-def sides(data: Data, accelerator: Any) -> dict[str, Train]:
-    device, on_host, datamodules = data.x.device, data.clone().cpu(), {}
+def fit(
+    module: L.LightningModule,
+    batches: Any,
+    strategy: Any,
+    options: Options,
+    after_step: models.AfterStep,
+    precision: Any = "32-true",
+) -> None:
+    """Train on the device until `after_step` says to stop."""
 
-    def fit(strategy: Any, batches: Any, precision: str, dropout: float, after_step: models.AfterStep) -> None:
-        def end_step(trainer: L.Trainer, _: Any, outputs: dict[str, Tensor], *__: Any) -> None:
-            trainer.should_stop = after_step(outputs["loss"])
+    def end_step(trainer: L.Trainer, _: Any, outputs: dict[str, Tensor], *__: Any) -> None:
+        trainer.should_stop = after_step(outputs["loss"])
 
-        watch = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=end_step)
-        options = {"max_epochs": -1, "barebones": True, "precision": precision, "callbacks": watch}
-        trainer = L.Trainer(strategy=strategy, accelerator=accelerator, devices=1, **options)
-        trainer.fit(lightning_runs.Classifier(step.net(dropout)), batches)
+    watch = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=end_step)
+    where = (
+        rehearsal.trainer_options(precision)
+        if options.is_rehearsal
+        else {"accelerator": "cuda", "precision": precision}
+    )
+    trainer = L.Trainer(strategy=strategy, devices=1, max_epochs=-1, barebones=True, callbacks=watch, **where)
+    trainer.fit(module, batches)
 
-    def scalegnn(share: float, *settings: Any) -> None:
+
+def sides(data: Data, options: Options) -> dict[str, Train]:
+    on_host = data.clone().cpu()
+    datamodules = {}
+
+    def scalegnn(share: float, precision: str, dropout: float, after_step: models.AfterStep) -> None:
         if share not in datamodules:
             datamodules[share] = ScaleGNNDataModule(on_host, math.ceil(share * data.num_nodes) if share < 1 else None)
-        fit(ScaleGNNStrategy(), datamodules[share], *settings)
+        module = lightning_runs.Classifier(step.net(dropout))
+        fit(module, datamodules[share], ScaleGNNStrategy(), options, after_step, precision)
 
-    def pyg(share: float, *settings: Any) -> None:
+    def pyg(share: float, precision: str, dropout: float, after_step: models.AfterStep) -> None:
         batches = itertools.repeat(data) if share == 1 else map(data.subgraph, _samples(data, share))
-        fit(L.pytorch.strategies.SingleDeviceStrategy(device), batches, *settings)
+        strategy = L.pytorch.strategies.SingleDeviceStrategy(options.torch_device)
+        fit(lightning_runs.Classifier(step.net(dropout)), batches, strategy, options, after_step, precision)
 
-    return {"scalegnn": scalegnn, "Lightning and PyG": pyg}
+    # The simulated device has no sparse tensors.
+    loop = by_hand(on_host, compiles=False) if options.is_rehearsal else by_hand(data)
+    return {"scalegnn": scalegnn, "Lightning and PyG": pyg, "cuSPARSE by hand": loop}
 
 
 def by_hand(data: Data, compiles: bool = True) -> Train:
@@ -149,14 +188,19 @@ def _samples(data: Data, share: float) -> Iterator[Tensor]:
         yield from (ids.sort().values for ids in parts)
 
 
-def report(sides: dict[str, Train], device: torch.device) -> None:
+def report(sides: dict[str, Train], options: Options) -> None:
+    warm = 1 if options.is_rehearsal else WARM
+    steps = 1 if options.is_rehearsal else STEPS
+
     def row(share: float, precision: str) -> list[str]:
-        figures = [_timed(train, share, precision, device) for train in sides.values()]
-        cells = [f"{time:.1f} ({busy:.0%})" if time < math.inf else "out of memory" for time, busy in figures]
-        ratios = [f"{time / figures[0][0]:.2f}" for time, _ in figures[1:]]
+        trains = [partial(train, share, precision, models.DROPOUT) for train in sides.values()]
+        ours, *peers = [timed(train, warm, steps, options) for train in trains]
+        cells = [timing.cell(1000, 1) for timing in (ours, *peers)]
+        ratios = [f"{peer.seconds / ours.seconds:.2f}" for peer in peers]
         return [f"1/{1 / share:.0f}, {precision}", *cells, *ratios]
 
-    heading = ["ms a step (the GPU works)", *sides, *(f"{name} / first" for name in list(sides)[1:])]
+    ratios = [f"{name} / first (target: {TARGETS[name]} or more)" for name in list(sides)[1:]]
+    heading = ["ms a step (the GPU works)", *sides, *ratios]
     print_rows(heading, itertools.starmap(row, itertools.product(SHARES, PRECISIONS)), SECONDS)
 
 
@@ -165,35 +209,43 @@ def first_losses(train: Train) -> list[float]:
     return step.first_losses(lambda dropout, after_step: train(1, "32-true", dropout, after_step))
 
 
-def _timed(train: Train, share: float, precision: str, device: torch.device) -> tuple[float, float]:
-    """A step's milliseconds; and, from as many steps again under the profiler, the share in which a kernel runs."""
-    steps, times = itertools.count(1), []
-    profiler = (
-        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if device.type == "cuda" else None
-    )
+def timed(train: Callable[[models.AfterStep], None], warm: int, steps: int, options: Options) -> Timing:
+    """The mean of so many `steps` after the `warm` ones. More then run under the profiler, which is slow."""
+    activity = torch.profiler.ProfilerActivity.CPU if options.is_rehearsal else torch.profiler.ProfilerActivity.CUDA
+    profiler = torch.profiler.profile(activities=[activity])
+    profiled = min(steps, STEPS)
+    counter = itertools.count(1 - warm)
+    times = []
+    stop_profiler = ExitStack()
 
     def after_step(loss: Tensor) -> bool:
-        if (done := next(steps) - WARM) >= 0 and done % STEPS == 0:
-            float(loss)  # The host waits for the device only here.
+        done = next(counter)
+        if done in (0, steps, steps + profiled):
+            float(loss.detach())  # The host waits for the device only here.
             times.append(time.perf_counter())
-        if profiler is not None and done in (STEPS, 2 * STEPS):
-            profiler.start() if done == STEPS else profiler.stop()
-        return done >= (STEPS if profiler is None else 2 * STEPS)
+        if done == steps:
+            stop_profiler.enter_context(profiler)
+        if done == steps + profiled:
+            stop_profiler.close()
+        return done >= steps + profiled
 
     try:
-        train(share, precision, models.DROPOUT, after_step)
+        with stop_profiler:
+            train(after_step)
     except torch.OutOfMemoryError:
-        return math.inf, math.nan
+        return Timing(math.nan, math.nan)
     finally:
         gc.collect()
-    seconds = times[1] - times[0]
-    return 1000 * seconds / STEPS, math.nan if profiler is None else _busy_seconds(profiler) / seconds
+    seconds = (times[1] - times[0]) / steps
+    kind = torch.autograd.DeviceType.CPU if options.is_rehearsal else torch.autograd.DeviceType.CUDA
+    return Timing(seconds, _busy_seconds(profiler, kind) / profiled / seconds)
 
 
-def _busy_seconds(profiler: Any) -> float:
+def _busy_seconds(profiler: Any, kind: Any) -> float:
     """Kernels of two streams may overlap."""
-    events = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    events = (event for event in profiler.events() if event.device_type == kind)
     total = reached = 0.0
     for start, end in sorted((event.time_range.start, event.time_range.end) for event in events):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
     return total / 1e6

@@ -30,7 +30,9 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
 
 def run(options: Options) -> None:
     print("\n## Tiles: forward and backward, on a quarter of the synthetic graph")
-    sweep(calls(10 * options.nodes, torch.device("cuda")))
+    num_nodes = 8 if options.is_rehearsal else options.gpu_nodes  # The interpreter runs programs one by one.
+    width = 8 if options.is_rehearsal else models.WIDTH
+    sweep(calls(num_nodes, options.torch_device, width), **options.timing)
 
 
 def calls(num_nodes: int, device: torch.device, width: int = models.WIDTH) -> dict[str, Callable[[], Any]]:

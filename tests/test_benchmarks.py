@@ -4,24 +4,23 @@ import json
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-import torch
 
-from benchmarks import harness
-from support import ROOT, simulated_ranks
+from benchmarks import __main__ as command_line
+from benchmarks import harness, rehearsal
+from support import ROOT
 from support.marks import needs_triton
 
 
 @pytest.mark.long
 def test_benchmarks_run_without_peers_and_say_what_they_left_out():
-    names = ["step", "two_ranks", "small_graph", "loop", "time_to_accuracy"]
+    names = ["step", "two_ranks", "small_graph", "loop", "moving_in", "time_to_accuracy"]
     command = [sys.executable, "-m", "benchmarks", *names, "--nodes", "2000", "--rounds", "1"]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
 
     assert process.returncode == 0, process.stderr
-    for text in ("| Lightning and PyG ", "| ddp ", "| the Trainer ", "| Trainer.predict "):
+    for text in ("| Lightning and PyG ", "| ddp ", "| the Trainer ", "| Trainer.predict ", "| one thread "):
         assert text in process.stdout
     for text in ("Left out: DGL", "Left out: Cora", "Left out: Time to accuracy"):
         assert text in process.stdout
@@ -44,27 +43,41 @@ def test_a_simulated_rank_of_a_large_world_holds_its_share_and_sends_what_the_pl
 
 @pytest.mark.long
 @needs_triton
-def test_the_gpus_benchmarks_run_on_the_simulated_device():
-    """The loop by hand needs sparse tensors, and so runs on the CPU."""
+def test_the_gpus_tables_run_on_the_simulated_device():
+    """Each table also stops if its sides disagree."""
+    command = [sys.executable, "-m", "benchmarks", "--device", "sim", "--threads", "1"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1500)
 
-    def steps():
-        from benchmarks import on_gpu
-        from support.simulated_device import DEVICE, SimulatedAccelerator
+    assert process.returncode == 0, process.stderr
+    assert process.stdout.count("\n## ") >= len(command_line.GPU_TABLES)
+    for text in ("(target: under 1.2)", "| little room, pinned ", "| 1/1, bf16-mixed ", "| TransformerConv "):
+        assert text in process.stdout
 
-        data = on_gpu.generated(128, DEVICE, degree=6)
-        sides = on_gpu.sides(data, SimulatedAccelerator()) | {"by hand": on_gpu.by_hand(data.clone().cpu(), False)}
-        with mock.patch.multiple(on_gpu, SHARES=(1 / 4, 1), WARM=1, STEPS=1):
-            on_gpu.report(sides, DEVICE)
-        return list(map(on_gpu.first_losses, sides.values()))
 
-    def sweep():
-        from benchmarks import tiles
+def test_a_failed_rehearsal_keeps_the_tables_off_the_gpu(monkeypatch):
+    failed = SimpleNamespace(returncode=1, stdout="NameError: a typo")
+    monkeypatch.setattr(rehearsal.subprocess, "run", lambda *_, **__: failed)
+    monkeypatch.setattr(command_line.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--device", "cuda"])
+    with pytest.raises(SystemExit, match=r"(?s)a typo.*--no-rehearsal"):
+        command_line.main()
 
-        tiles.sweep(tiles.calls(8, torch.device("sim:0"), width=8), seconds=0, calls=1)
 
-    [(ours, *peers)] = simulated_ranks.run(1, steps, triton=False)
-    assert peers == [pytest.approx(ours, rel=1e-3)] * 2
-    simulated_ranks.run(1, sweep)
+def test_a_table_that_might_not_fit_into_the_call_is_left_to_the_next(capsys, monkeypatch):
+    clock, ran = [0], []
+
+    def table(name):
+        def run(_):
+            ran.append(name.partition(".")[2])
+            clock[0] += 200
+
+        return SimpleNamespace(SECONDS=30 if "attention" in name else 200, run=run)
+
+    monkeypatch.setattr(command_line, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(command_line, "importlib", SimpleNamespace(import_module=table))
+    command_line._run_in_turn(command_line.GPU_TABLES, SimpleNamespace(device="cuda", is_rehearsal=False), 540)
+    assert ran == ["neighbours_on_gpu", "on_gpu", "attention_on_gpu"]
+    assert 'ARGS="tiles --no-rehearsal"' in capsys.readouterr().out
 
 
 def test_a_gpus_table_is_printed_row_by_row_until_its_time_is_over(capsys, monkeypatch):
