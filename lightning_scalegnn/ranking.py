@@ -49,7 +49,7 @@ def rank_links(
     found = (torch.isin(asking[:, None] * len(items) + best, keys) & (best >= 0)).float()
     places = torch.arange(1, k + 1, device=found.device)
     gains, hits = 1 / (places + 1).log2(), found.sum(1)
-    ideal = gains.cumsum(0)[wanted.clamp(max=k) - 1]
+    ideal = (gains * (places <= wanted[:, None])).sum(1)  # CUDA refuses a float `cumsum` in a deterministic run.
     scores = hits / wanted, (found * gains).sum(1) / ideal, (found / places).amax(1), hits > 0, torch.ones_like(hits)
     sums = torch.stack([score.sum(dtype=torch.float64) for score in scores])
     sums = sums if ranking.rows is None else ranking.rows.group.all_reduce(sums)

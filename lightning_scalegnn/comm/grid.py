@@ -102,7 +102,9 @@ class World:
         self.is_hierarchical = is_allowed and self.size > 1 and not self.has_native_collectives
         # Only the training thread may launch a device's collectives.
         self.gradients = gradients = self.group("gradients", by_host, is_threaded=device.type == "cpu")
-        if isinstance(gradients, TwoLevelGroup) and self.everyone.broadcast_object(stated != "1"):
+        # The two ways round differently, so a run that must repeat bit for bit does not let a clock choose.
+        is_timed = stated != "1" and not torch.are_deterministic_algorithms_enabled()
+        if isinstance(gradients, TwoLevelGroup) and self.everyone.broadcast_object(is_timed):
             self.is_hierarchical = hierarchy.is_faster(gradients, device)
             self.gradients = gradients if self.is_hierarchical else self.group("gradients", by_host)
         self.is_hierarchical = isinstance(self.gradients, TwoLevelGroup)

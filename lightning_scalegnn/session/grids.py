@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -214,7 +215,9 @@ class GridPool:
         cluster = planner.Cluster.of(world.device.type, world.size, hosts.ranks_per_host, hosts.memory, hosts.cores)
         stated = world.everyone.broadcast_object(os.environ.get("SCALEGNN_CLUSTER"))
         rates: dict[str, Any] = planner.read_rates(stated) if stated else {}
-        if self._options.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates:
+        needs_bandwidth = self._options.axes is None and world.size > hosts.ranks_per_host and "bandwidth" not in rates
+        # Grids round differently, so a run that must repeat bit for bit does not let a clock choose.
+        if needs_bandwidth and not world.everyone.broadcast_object(torch.are_deterministic_algorithms_enabled()):
             rates["bandwidth"] = hosts.measure_bandwidth(world.everyone, world.device)
         rates |= {"is_hierarchical": world.is_hierarchical, "has_communicators": world.has_native_collectives}
         return replace(cluster, budget=self.budget.nbytes, **rates)
