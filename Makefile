@@ -29,7 +29,7 @@ test-long: .venv/installed
 # The lowest and the highest version of each dependency, each set in an environment of its own.
 VERSIONED := tests/released tests/tensor/test_rules.py tests/tensor/test_autograd.py tests/layers/test_layers.py \
 	tests/embedding tests/comm/test_mpi.py tests/strategy/test_trainer.py tests/strategy/test_checkpoints.py \
-	tests/strategy/test_logging.py tests/io tests/cli/test_cli.py
+	tests/strategy/test_logging.py tests/io tests/cli/test_cli.py tests/kernels/test_shapes.py
 
 test-versions: .venv-lowest/installed .venv-highest/installed
 	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(VERSIONED)

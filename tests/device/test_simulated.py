@@ -15,6 +15,7 @@ from torch import nn
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, Walks
 from support import graphs, simulated_ranks
 from support.graphs import BUYS, CLASSES, FEATURES
+from support.interpreter import programs_backwards
 from support.marks import needs_triton, sweep
 from support.training import QUIET, Classifier, Embedded, assert_same
 
@@ -183,7 +184,7 @@ KINDS = [
 QUICK = {(1, 1, 1): KINDS, (2, 1, 1): ["product", "table"], (1, 2, 2): []}
 
 
-def fit(name, grid, is_simulated):
+def fit(name, grid, is_simulated, deterministic=False):
     from support import simulated_device  # Only the ranks may import it.
 
     build, loading, graph, budget = CASES[name]
@@ -191,7 +192,11 @@ def fit(name, grid, is_simulated):
     module, strategy = build(), ScaleGNNStrategy(grid, strict=True, memory_budget=budget)
     options = {"accelerator": simulated_device.SimulatedAccelerator() if is_simulated else "cpu", "max_steps": 3}
     trainer = L.Trainer(
-        **QUIET | options, strategy=strategy, devices=int(os.environ.get("WORLD_SIZE", 1)), check_val_every_n_epoch=3
+        **QUIET | options,
+        strategy=strategy,
+        devices=int(os.environ.get("WORLD_SIZE", 1)),
+        check_val_every_n_epoch=3,
+        deterministic=deterministic,
     )
     simulated_device.COUNTS.clear()
     with nullcontext() if (name, grid) == ("product", (1, 1, 1)) else simulated_ranks.quick_permutations():
@@ -207,3 +212,19 @@ def fit(name, grid, is_simulated):
 def test_training_equals_the_cpus(grid, name):
     [expected] = simulated_ranks.run(1, fit, name, (1, 1, 1), False)
     assert_same(simulated_ranks.run(math.prod(grid), fit, name, grid, True), expected)
+
+
+def fit_in_two_orders(name, grid):
+    try:
+        first = fit(name, grid, True, deterministic=True)
+        with programs_backwards():
+            return first, fit(name, grid, True, deterministic=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@sweep(CASES, {(1, 1, 1): ["attention with edges", "neighbourhoods"]})
+def test_a_deterministic_run_gives_the_same_bits_in_any_order_of_programs(grid, name):
+    """New memory is then filled with NaN, so this also shows that no kernel reads what was never written."""
+    [(first, second)] = simulated_ranks.run(1, fit_in_two_orders, name, grid)
+    torch.testing.assert_close(second, first, rtol=0, atol=0)

@@ -10,7 +10,7 @@ from pass_cases import EVERY_STAGE, assert_pass_matches, random_operands
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
-from scalegnn_kernels import Csr, jit, row_pass
+from scalegnn_kernels import Csr, jit, randomness, row_pass
 from scalegnn_kernels.attention import Operands, attend
 from scalegnn_kernels.gpu import guard
 
@@ -36,7 +36,12 @@ BY_MODULE = {
 }
 CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass}
 CHECKS |= {guarded: BY_MODULE[guarded.name.partition(".")[0]] for guarded in OTHERS}
+CHECKS[randomness.function._drop_in_triton] = triton_cases.check_dropout
 each_kernel = pytest.mark.parametrize("guarded", CHECKS, ids=lambda guarded: guarded.name)
+
+
+def stand_in(guarded):
+    return lambda *args, **_: guarded.reference(*args)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +49,7 @@ def _guard_the_cpu(monkeypatch):
     monkeypatch.setattr(jit, "NUMBA_DEVICES", set())
     monkeypatch.setattr(guard, "TRITON_DEVICES", {"cpu"})
     for guarded in CHECKS:
-        for name, value in (("kernel", guarded.reference), ("checked", set()), ("failed", False)):
+        for name, value in (("kernel", stand_in(guarded)), ("checked", set()), ("failed", False)):
             monkeypatch.setattr(guarded, name, value)
 
 
@@ -58,7 +63,7 @@ def assert_falls_back_with_one_warning(guarded, reason):
 
 @each_kernel
 def test_wrong_kernel_is_never_used(guarded):
-    def wrong(*args):
+    def wrong(*args, **_):
         result = guarded.reference(*args)
         (result if isinstance(result, torch.Tensor) else result[1]).view(-1)[-1] += 1
         return result
@@ -72,7 +77,7 @@ def test_wrong_kernel_is_never_used(guarded):
 def test_kernel_that_fails_during_or_after_its_check_is_replaced(guarded, good_calls):
     outcomes = [guarded.reference] * good_calls
 
-    def failing(*args):
+    def failing(*args, **_):
         if not outcomes:
             raise RuntimeError("cannot compile")
         return outcomes.pop()(*args)
@@ -89,7 +94,7 @@ def test_missing_triton_is_replaced(monkeypatch):
 
 
 def test_lack_of_memory_is_not_the_kernels_fault():
-    def exhausted(*args):
+    def exhausted(*args, **_):
         raise torch.OutOfMemoryError
 
     FORWARD.kernel = exhausted
@@ -122,7 +127,7 @@ class Tf32(TorchDispatchMode):
 def test_sound_kernel_passes_its_check_where_tf32_is_allowed():
     (guarded,) = [each for each in OTHERS if each.name == "attention.backward"]
 
-    def exact(*args):
+    def exact(*args, **_):
         with _disable_current_modes():
             return guarded.reference(*args)
 

@@ -2,25 +2,17 @@
 
 import importlib.util
 import itertools
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import triton_cases
 from pass_cases import EVERY_STAGE, random_operands
+from triton_cases import run_script
 
 from scalegnn_kernels import row_pass, spmm
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-
-
-def run_script(name, *arguments, **environment):
-    command = [sys.executable, Path(__file__).with_name(name), *arguments]
-    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=1500)
 
 
 def test_interpreted_kernels_match_their_references():
@@ -50,10 +42,9 @@ def test_interpreted_sweep():
 )
 def test_kernels_compile_for_nvidia_and_amd(extent, targets, tmp_path):
     compiled = run_script("triton_targets.py", extent, *targets, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    kernels = ["_sum_chunks", "_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
+    kernels = ["_sum_rows", "_count", "_write", "_forward", "_backward", "_attend", "_pull_back"]
     kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander", "_choose"]
-    kernels += ["_maxima", "_matched"]
-    kernels += ["_gather"]
+    kernels += ["_maxima", "_matched", "_drop", "_pull_back_shifts", "_gather"]
     expected = itertools.product(targets, kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 

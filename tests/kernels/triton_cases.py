@@ -1,9 +1,12 @@
 """Checks of the Triton kernels through the public functions. As a script, it runs some under the interpreter."""
 
 import itertools
+import os
+import subprocess
 import sys
 import warnings
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -51,6 +54,7 @@ GUARDS = [
     normalising.function._degrees_in_triton,
     normalising.function._normalise_in_triton,
     randomness.function._uniform_in_triton,
+    randomness.function._drop_in_triton,
     walking.function._step_in_triton,
     walking.function._wander_in_triton,
     function._triton_forward,
@@ -62,20 +66,31 @@ GUARDS = [
 ]
 
 
+def run_script(name, *arguments, **environment):
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=1500)
+
+
 def by_numba(function, *args):
     with mock.patch.object(jit, "NUMBA_DEVICES", {"cpu"}):
         return function(*args)
 
 
-def graph_with_hubs(device):
-    """Rows that are exactly a chunk, span a border without filling one, and fill several with entries left over."""
-    lengths = torch.tensor([0, 512, 5, 600, 0, 0, 2100, 1, 0])
+def graph_with_hubs(device, lengths=(0, 512, 5, 600, 0, 0, 2100, 1, 0)):
+    """Rows that are whole chunks, shorter than one, and several with entries left over."""
+    lengths = torch.tensor(lengths)
     indptr = torch.cat([lengths[:1], lengths.cumsum(0)])
     return Csr(indptr, torch.randint(12, (int(indptr[-1]),), dtype=torch.int32), 12).to(device)
 
 
+def smallest_split_graph(device):
+    """The interpreter takes a millisecond or more for each entry of a sparse kernel."""
+    return graph_with_hubs(device, (0, 64, 5, 110, 0, 0, 340, 1, 0))
+
+
 def check_maxima(device):
-    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 3, 7], device=device))
+    matrix = smallest_split_graph(device)
     for dtype, width in (torch.bfloat16, 5), (torch.float32, 3):
         dense, values = torch.randn(12, width, device=device).round().to(dtype), torch.randn(12, width, device=device)
         dense[:, 0], dense[matrix.indices[0], 1] = -torch.inf, torch.nan
@@ -92,7 +107,7 @@ def check_maxima(device):
 
 def check_product(device, cases=((torch.float32, 130, True), (torch.bfloat16, 5, False), (torch.float16, 1, True))):
     for dtype, width, weighted in cases:
-        matrix = graph_with_hubs(device)
+        matrix = smallest_split_graph(device)
         matrix = matrix.with_values(torch.randn(matrix.nnz, device=device) if weighted else None)
         dense = torch.randn(width, 12, device=device).to(dtype).t().requires_grad_()
         out = spmm(matrix, dense)
@@ -121,6 +136,15 @@ def check_dropout_bits(device):
         )
 
 
+def check_dropout(device):
+    for dtype, width in (torch.float32, 300), (torch.float16, 8), (torch.bfloat16, 3):
+        x, keys = torch.randn(width, 70).to(dtype).t(), torch.randint(-(2**63), 2**63 - 1, (70,))
+        on_device = x.to(device).requires_grad_()
+        out = dropout(on_device, 0.5, 3, keys.to(device))
+        assert torch.equal(out.cpu(), by_numba(dropout, x, 0.5, 3, keys))
+        assert torch.equal(torch.autograd.grad(out, on_device, on_device)[0], out)
+
+
 def check_cut(device):
     graph = graph_with_hubs(device)
     for rows, cols in (([1, 2, 4, 6, 8], [0, 3, 4, 11]), ([0, 4], [1]), ([], [1]), ([3], [])):
@@ -133,8 +157,8 @@ def check_cut(device):
 
 
 def check_some_rows(device):
-    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 3, 7], device=device))
-    rows, dense = torch.tensor([2, 0, 1, 2], device=device), torch.randn(12, 5, device=device, requires_grad=True)
+    matrix = smallest_split_graph(device)
+    rows, dense = torch.tensor([3, 0, 2, 3], device=device), torch.randn(12, 5, device=device, requires_grad=True)
     got, expected = spmm(matrix, dense, rows), (to_dense(matrix).float() @ dense)[rows]
     grad = torch.randn_like(got)
     got, expected = ([out, *torch.autograd.grad(out, dense, grad)] for out in (got, expected))
@@ -204,13 +228,13 @@ def check_neighbours(device):
 
 
 def check_attention(device):
-    matrix = graph_with_hubs(device).take_rows(torch.tensor([0, 2, 6, 7], device=device))
+    matrix = smallest_split_graph(device)
     assert_attention_matches(matrix, "dot", 3, 5, depth=2, p=0.3, with_scores=True)
     assert_attention_matches(matrix, "gatv2", 2, 4, dtype=torch.bfloat16)
 
 
 def sweep_attention(form, heads, channels, depth, device):
-    matrix = graph_with_hubs(device).take_rows(torch.tensor([1, 2, 4], device=device))
+    matrix = smallest_split_graph(device)
     assert_attention_matches(matrix, form, heads, channels, depth=depth, p=0.1 * depth)
 
 
@@ -225,15 +249,21 @@ def sweep_pass(norm, activation, device):
 
 def sweep_many_tiles(device):
     """More than backward has programs."""
-    assert_pass_matches(random_operands((1100, 600), device=device), norm="rms", activation="tanh")
+    with mock.patch("scalegnn_kernels.fused.gpu._MOST_WARPS", 6):
+        assert_pass_matches(random_operands((110, 600), device=device), norm="rms", activation="tanh")
+
+
+def sweep_many_shifts(device):
+    """More than are made at once."""
+    with mock.patch("scalegnn_kernels.attention.gpu._SHIFTS_AT_ONCE", 1000):
+        sweep_attention("dot", 2, 4, 3, device)
 
 
 # In small parts, so that a GPU's tests compile them side by side.
-# The interpreter takes minutes over a hub with wide heads. The last case of attention has two groups of heads.
 SWEEP = [partial(sweep_attention, *case) for case in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0))]
 SWEEP += [partial(sweep_product, *case) for case in itertools.product(guard.DTYPES, (1, 16, 47, 256))]
 SWEEP += [partial(sweep_pass, *case) for case in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS])]
-SWEEP += [partial(sweep_many_tiles)]
+SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts)]
 
 
 def sweep(device):
@@ -243,14 +273,18 @@ def sweep(device):
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
 CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_neighbours, check_attention]
-CHECKS += [check_maxima]
-CHECKS += [check_gather]
+CHECKS += [check_maxima, check_dropout, check_gather]
 
-if __name__ == "__main__":
+
+def interpret_on_the_cpu():
     jit.NUMBA_DEVICES.clear()
     guard.TRITON_DEVICES.add("cpu")
     warnings.filterwarnings("error", "The Triton kernel")
     torch.manual_seed(0)
+
+
+if __name__ == "__main__":
+    interpret_on_the_cpu()
     for name in sys.argv[1:]:
         globals()[name]("cpu")
     print(*(kernel.name for kernel in GUARDS if kernel.checked))

@@ -40,14 +40,18 @@ TARGETS = {
 }
 
 
-def compile_instead(kernel, *args, grid, warmup, **keywords):
+def compiled(kernel, target, args, keywords):
     """Specialise the arguments as a launch does: by dtype, alignment, and constants for `None` and 1."""
+    backend = make_backend(target)
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **keywords)
+    options, *specialisation = kernel._pack_args(backend, keywords, *bound)
+    return triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__)
+
+
+def compile_instead(kernel, *args, grid, warmup, **keywords):
     for name in sys.argv[2:]:
-        backend = make_backend(target := TARGETS[name])
-        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **keywords)
-        options, *specialisation = kernel._pack_args(backend, keywords, *bound)
-        compiled = triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__)
-        assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
+        target = TARGETS[name]
+        assert compiled(kernel, target, args, keywords).asm["cubin" if target.backend == "cuda" else "hsaco"]
         print(name, kernel.__name__)
 
 
@@ -60,6 +64,7 @@ def launch_sparse(dtype, width, index_dtype, optional):
     values, loops = floats if optional else None, Loops(0, 0, 1, 1.0, optional)
     normalising.normalise(indptr, indices, values, loops, floats, *normalising.degrees(indptr, indices, values, loops))
     moments.moments(dense)
+    randomness.drop(dense, 0.5, 2**63, indptr)
     maxima.matched_sums(
         maxima.row_maxima(dense, indptr, indices), dense, dense.float() if optional else None, indptr, indices
     )

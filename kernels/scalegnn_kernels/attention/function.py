@@ -19,6 +19,7 @@ from scalegnn_kernels.attention.reference import (
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu.picks import Work
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.sorting import transpose
 from scalegnn_kernels.vectors import sum_dtype
@@ -173,13 +174,13 @@ def _check(matrix: Csr, operands: Operands, settings: Settings) -> None:
 
 
 def _forward_example(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings) -> tuple[Any, ...]:
-    rng, entries = np.random.default_rng(0), sum(examples.ROW_LENGTHS)
-    indptr, indices = examples.pattern(rng, indices)
+    rng, entries = np.random.default_rng(0), sum(examples.SHORT_LENGTHS)
+    indptr, indices = examples.short_pattern(rng, indices)
     indices[::3] = 0  # a hub among the columns too
     lengths = (
-        len(examples.ROW_LENGTHS),
-        examples.COLUMNS,
-        examples.COLUMNS,
+        len(examples.SHORT_LENGTHS),
+        examples.SHORT_COLUMNS,
+        examples.SHORT_COLUMNS,
         operands.key.size(1),
         entries,
         operands.key.size(1),
@@ -202,10 +203,19 @@ def _backward_example(
     lse = forward_in_torch(indptr, indices, operands, settings).lse
     grad, delta = (examples.normal(rng, model, len(lse)) for model in (upstream.grad, upstream.delta))
     grad_scores = None if upstream.grad_scores is None else examples.normal(rng, upstream.grad_scores, len(indices))
-    *arrays, order = transpose(indptr, indices, examples.COLUMNS)
+    *arrays, order = transpose(indptr, indices, examples.SHORT_COLUMNS)
     transposed = *arrays, None if given[2] is None else order.to(given[2].dtype)
     return indptr, indices, transposed, operands, settings, Upstream(grad, lse, delta, grad_scores)
 
 
-_triton_forward = guard.Guard("attention.forward", forward_in_torch, _forward_example)
-_triton_backward = guard.Guard("attention.backward", backward_in_torch, _backward_example)
+def _forward_work(indptr: Tensor, indices: Tensor, operands: Operands, *_: Any) -> Work:
+    messages = operands.messages
+    return Work(messages.dtype, messages.shape[1:].numel(), len(indptr) - 1, len(indices))
+
+
+def _backward_work(indptr: Tensor, indices: Tensor, _: Any, operands: Operands, *__: Any) -> Work:
+    return _forward_work(indptr, indices, operands)
+
+
+_triton_forward = guard.Guard("attention.forward", forward_in_torch, _forward_example, _forward_work)
+_triton_backward = guard.Guard("attention.backward", backward_in_torch, _backward_example, _backward_work)

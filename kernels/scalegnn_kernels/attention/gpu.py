@@ -1,11 +1,12 @@
-"""Sparse attention in Triton: a program for each row, or in backward's second pass each column, and group of heads.
+"""Sparse attention in Triton. Hubs are split as in the product.
 
-As in the product, the entries are also cut into chunks of equal size. A first launch serves each chunk that lies
-inside one row, and that row's program merges those results in place of their entries. Only the gradients of edge
-features and of their projection are added by atomics.
+A *unit* is one head of one row, or in backward's second pass of one column. A table `[nodes, heads, channels]` is read
+as `[units, channels]`, and a warp serves one unit or several. So no number of heads is padded.
+
+Nothing is added by atomics, so each run gives the same bits.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,353 +15,526 @@ from torch import Tensor
 
 from scalegnn_kernels.attention import reference
 from scalegnn_kernels.attention.reference import Attended, Operands, Settings, Transposed, Upstream
+from scalegnn_kernels.gpu import tiles
 from scalegnn_kernels.gpu.elements import levels
+from scalegnn_kernels.gpu.spans import Spans, own_slots, read_indices, spans_of, write_rows
+from scalegnn_kernels.gpu.tiles import TILES, Tile, count_blocks
 from scalegnn_kernels.hashing import mix, signed
-from scalegnn_kernels.product.gpu import row_of
 from scalegnn_kernels.randomness import keep_rule
+from scalegnn_kernels.rows import row_indices
 
-_CHUNK = 512
-_TILE, _MAX_COLUMNS = 1024, 128
-_COPIES = tl.constexpr(64)  # of the projection's gradient, so that few programs add to one address at once
+_SHIFTS_AT_ONCE = 2**24  # elements of the shifts' gradient, which is made for a run of entries at a time
 _LOWEST = tl.constexpr(reference.LOWEST)
-_CHANGING = ["num_rows", "seed", "threshold", "first_head"]
+_jit = triton.jit(
+    do_not_specialize=["num_rows", "chunk_bits", "first", "count", "seed", "threshold", "first_head"],
+    do_not_specialize_on_alignment=[
+        "indptr",
+        "indices",
+        "rows",
+        "order",
+        "edge",
+        "keys",
+        "lse",
+        "delta",
+        "grad_scores",
+    ],
+)
 
 
-def forward(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings) -> Attended:
-    like, rows = operands.messages, len(indptr) - 1
-    out, lse = like.new_empty(rows, *like.shape[1:]), _floats(like, rows, like.size(1))
+class Sizes(NamedTuple):
+    """What is compiled into a kernel."""
+
+    heads: int
+    width: int  # of a query or a key
+    channels: int  # of a message
+    depth: int  # of an edge's features
+    units: int  # of a program
+    entries: int  # of each unit, in a turn
+
+
+class Inputs(NamedTuple):
+    """A kernel's operands and settings. A table that is absent is `None`."""
+
+    query: tl.tensor
+    key: tl.tensor
+    message: tl.tensor
+    att: tl.tensor  # the rows for the program's units, already read
+    edge: tl.tensor
+    projection: tl.tensor  # `[depth, heads, width]`
+    keys: tl.tensor
+    slope: tl.tensor
+    scale: tl.tensor
+    seed: tl.tensor
+    threshold: tl.tensor
+    boost: tl.tensor
+    first_head: tl.tensor
+
+
+class Source(NamedTuple):
+    """What an entry takes from its column."""
+
+    key: tl.tensor
+    message: tl.tensor
+
+
+class Target(NamedTuple):
+    """What an entry takes from its row, in backward."""
+
+    query: tl.tensor
+    grad: tl.tensor
+    lse: tl.tensor
+    delta: tl.tensor
+
+
+class Softmax(NamedTuple):
+    """A weighted sum so far. Its weights are `exp(score - peak)`, and add up to `total`."""
+
+    peak: tl.tensor
+    total: tl.tensor
+    sums: tl.tensor
+
+
+class Pulled(NamedTuple):
+    """An entry's terms of the gradients."""
+
+    query: tl.tensor
+    key: tl.tensor
+    message: tl.tensor
+    att: tl.tensor
+
+
+def forward(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings, tile: Tile = TILES[0]) -> Attended:
+    like = operands.messages
+    num_rows = len(indptr) - 1
+    out = like.new_empty(num_rows, *like.shape[1:])
+    lse = _floats(like, num_rows, like.size(1))
     scores = _floats(like, len(indices), like.size(1)) if settings.with_scores else None
-    _launch(_attend, indptr, indices, operands, settings, (out, lse), scores)
+    _Launcher(operands, settings, tile, tables=1).by_units(_attend, (out, lse), indptr, indices, scores)
     return Attended(out, lse, scores)
 
 
 def backward(
-    indptr: Tensor, indices: Tensor, transposed: Transposed, operands: Operands, settings: Settings, upstream: Upstream
+    indptr: Tensor,
+    indices: Tensor,
+    transposed: Transposed,
+    operands: Operands,
+    settings: Settings,
+    upstream: Upstream,
+    tile: Tile = TILES[0],
 ) -> Operands:
     query, key, value, att, edge, projection = operands
-    given = [None if tensor is None else tensor.contiguous() for tensor in upstream]
-    grad_query, att_rows = query.new_empty(query.shape), None if att is None else _floats(query, *query.shape)
-    _launch(_pull_back, indptr, indices, operands, settings, (grad_query, att_rows), False, None, *given, None, None)
-    grad_key, grad_value = key.new_empty(key.shape), operands.messages.new_empty(operands.messages.shape)
-    grad_edge = None if edge is None else _floats(edge, *edge.shape).zero_()
-    copies = None if projection is None else _floats(projection, _COPIES.value, *projection.shape).zero_()
-    outputs = grad_key, grad_value
-    _launch(_pull_back, *transposed[:2], operands, settings, outputs, True, transposed[2], *given, grad_edge, copies)
-    keys = (grad_key.add_(grad_value), None) if value is None else outputs
-    grad_att, grad_projection = (None if parts is None else parts.sum(0) for parts in (att_rows, copies))
-    found: list[Any] = [grad_query, *keys, grad_att, grad_edge, grad_projection]
-    return Operands._make(t if t is None else grad.to(t.dtype) for grad, t in zip(found, operands, strict=True))
+    launcher = _Launcher(operands, settings, tile, tables=2)
+    given = [_contiguous(tensor) for tensor in upstream]
+
+    grad_query = query.new_empty(query.shape)
+    att_by_row = None if att is None else _floats(query, *query.shape)
+    launcher.by_units(_pull_back, (grad_query, att_by_row), indptr, indices, False, None, *given)
+    grad_att = None if att is None or att_by_row is None else att_by_row.sum(0).to(att.dtype)
+
+    grad_key = key.new_empty(key.shape)
+    grad_value = None if value is None else value.new_empty(value.shape)
+    launcher.by_units(_pull_back, (grad_key, grad_value), *transposed[:2], True, transposed[2], *given)
+
+    if edge is None or projection is None:
+        return Operands(grad_query, grad_key, grad_value, grad_att)
+    of_shifts = _edge_gradients(launcher, indptr, indices, edge, projection, given)
+    return Operands(grad_query, grad_key, grad_value, grad_att, *of_shifts)
+
+
+def _edge_gradients(
+    launcher: "_Launcher", indptr: Tensor, indices: Tensor, edge: Tensor, projection: Tensor, given: list[Any]
+) -> tuple[Tensor, Tensor]:
+    """Those of `edge` and of `projection`, by dense products with the gradient of the shifts."""
+    weights = projection.flatten(0, 1).float()
+    grad_edge = edge.new_empty(edge.shape)
+    grad_weights = torch.zeros_like(weights)
+    rows = row_indices(indptr, len(indices))
+    step = max(1, _SHIFTS_AT_ONCE // len(weights))
+    for first in range(0, len(indices), step):
+        features = edge[first : first + step].float()
+        grad_shifts = _floats(edge, len(features), len(weights))
+        launcher.launch(_pull_back_shifts, len(features), grad_shifts, rows, indices, first, len(features), *given)
+        grad_edge[first : first + step] = grad_shifts @ weights
+        grad_weights += grad_shifts.t() @ features
+    return grad_edge, grad_weights.reshape(projection.shape).to(projection.dtype)
+
+
+class _Launcher:
+    """The arguments that all kernels end with.
+
+    Args:
+        tables: How many wide tables an entry's turn holds in registers, against the one that `tile` is meant for.
+    """
+
+    def __init__(self, operands: Operands, settings: Settings, tile: Tile, tables: int) -> None:
+        query, key, value, att, edge, projection = operands
+        _, heads, width = query.shape
+        channels = operands.messages.size(2)
+        widest = max(width, channels)
+        extent = tiles.of_whole_rows(tile, widest, operands.messages.itemsize)
+        # A load of 16-bit numbers takes twice the registers once they are widened.
+        entries = max(1, extent.entries * operands.messages.itemsize // 4 // (tables if width > 1 else 1))
+        depth = 0 if edge is None else edge.size(1)
+        self._sizes = Sizes(heads, width, channels, depth, extent.rows, entries)
+        self._tile = tile
+        self._warps = extent.warps
+        if projection is not None:
+            projection = projection.permute(2, 0, 1)
+        tensors = map(_contiguous, (query, key, value, att, edge, projection, settings.keys))
+        noise = signed(mix(settings.seed)), *keep_rule(settings.p), settings.first_head
+        self._arguments = *tensors, settings.slope, width**-0.5, *noise
+
+    def launch(self, kernel: Any, count: int, *first_arguments: Any) -> None:
+        """For all heads of so many rows, chunks or entries."""
+        programs = count_blocks(count * self._sizes.heads, self._sizes.units)
+        kernel[(programs,)](*first_arguments, *self._arguments, SIZES=self._sizes, num_warps=self._warps)
+
+    def by_units(self, kernel: Any, outputs: tuple[Any, Any], indptr: Tensor, indices: Tensor, *others: Any) -> None:
+        """First for the chunks, and then for the rows."""
+        num_rows = len(indptr) - 1
+        chunk = tiles.chunk_for(self._tile, self._sizes.heads * self._sizes.channels, len(indices))
+        chunks = count_blocks(len(indices), chunk)
+        pattern = indptr, indices, num_rows, chunk.bit_length() - 1
+        of_chunks = [None if out is None else _floats(out, chunks, *out.shape[1:]) for out in outputs]
+        if len(indices) >= chunk:
+            self.launch(kernel, chunks, *of_chunks, None, None, *pattern, *others)
+        self.launch(kernel, num_rows, *outputs, *of_chunks, *pattern, *others)
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def _launch(
-    kernel: Any, indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings, outputs: Any, *others: Any
-) -> None:
-    """First for the chunks, and then for the rows. Each kernel has two `outputs`, with a row for each program."""
-    (_, heads, width), channels, edge = operands.query.shape, operands.messages.size(2), operands.edge
-    tensors = (*operands._replace(value=operands.messages), settings.keys)
-    arguments = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-    sizes = len(indptr) - 1, heads, width, channels, 0 if edge is None else edge.size(1)
-    noise = signed(mix(settings.seed)), *keep_rule(settings.p), settings.first_head
-    rest = *others, indptr, indices, *arguments, *sizes, settings.slope, width**-0.5, *noise
-    padded = {"WIDTH": triton.next_power_of_2(width), "CHANNELS": triton.next_power_of_2(channels)}
-    group = min(triton.next_power_of_2(heads), max(1, _MAX_COLUMNS // max(padded.values())))
-    tile = {"ENTRIES": min(32, max(1, _TILE // (group * max(padded.values())))), "HEADS": group, "CHUNK": _CHUNK}
-    chunks, groups = len(indices) // _CHUNK, triton.cdiv(heads, group)
-    partials = [None if out is None else _floats(out, max(1, chunks), *out.shape[1:]) for out in outputs]
-    if chunks:
-        kernel[chunks, groups](*partials, None, None, *rest, **padded, **tile)
-    kernel[len(indptr) - 1, groups](*outputs, *partials, *rest, **padded, **tile)
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
-@triton.jit(do_not_specialize=_CHANGING)
+@_jit
 def _attend(
     out: tl.tensor,
-    lse: tl.tensor,
+    out_lse: tl.tensor,
     chunk_out: tl.tensor,
     chunk_lse: tl.tensor,
-    all_scores: tl.tensor,
     indptr: tl.tensor,
     indices: tl.tensor,
+    num_rows: tl.int64,
+    chunk_bits: tl.int32,
+    all_scores: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
-    value: tl.tensor,
+    message: tl.tensor,
     att: tl.tensor,
     edge: tl.tensor,
     projection: tl.tensor,
     keys: tl.tensor,
-    num_rows: tl.int64,
-    num_heads: tl.tensor,
-    width: tl.tensor,
-    channels: tl.tensor,
-    depth: tl.tensor,
     slope: tl.float32,
     scale: tl.float32,
     seed: tl.int64,
     threshold: tl.int32,
     boost: tl.float32,
     first_head: tl.int32,
-    WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    HEADS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
-    slot, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    row, start, stop, first, last = _work(indptr, num_rows, chunk_out is None, CHUNK)
-    narrow, wide = _table(heads, num_heads, width, WIDTH), _table(heads, num_heads, channels, CHANNELS)
-    peak, total = tl.full((HEADS,), _LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
-    sums = tl.zeros((HEADS, CHANNELS), tl.float32)
-    while start < stop:
-        entries, inside = _entries(start, stop, first, last, ENTRIES, CHUNK)
-        rows, columns = row + tl.zeros_like(entries), tl.load(indices + entries, inside, 0).to(tl.int64)
-        operands = _operands(
-            query, key, value, att, edge, projection, depth, rows, columns, entries, inside, narrow, wide
-        )
-        scores = _scores(operands[0], operands[1], att, narrow, slope, scale)
-        if all_scores is not None:
-            mask = inside[:, None] & (heads < num_heads)[None, :]
-            tl.store(all_scores + entries[:, None] * num_heads + heads[None, :], scores, mask)
-        highest = tl.maximum(peak, tl.max(tl.where(inside[:, None], scores, _LOWEST), 0))
-        weights = tl.where(inside[:, None], tl.exp(tl.where(inside[:, None], scores - highest[None, :], 0.0)), 0.0)
-        kept = _dropped(weights, keys, entries, inside, heads + first_head, seed, threshold, boost)
-        shrink = tl.exp(peak - highest)
-        peak, total = highest, total * shrink + tl.sum(weights, 0)
-        sums = sums * shrink[:, None] + tl.sum(kept[:, :, None] * operands[2], 0)
-        start += ENTRIES
+    slots = own_slots(SIZES.units)
+    heads = (slots % SIZES.heads).to(tl.int32)
+    if att is not None:
+        att = _read(att, heads * 0, heads, heads >= 0, SIZES.heads, SIZES.width)
+    inputs = Inputs(query, key, message, att, edge, projection, keys, slope, scale, seed, threshold, boost, first_head)
+    spans = spans_of(indptr, num_rows, slots // SIZES.heads, None, chunk_out is None, chunk_bits)
+    own_query = _read(query, spans.rows, heads, spans.count > 0, SIZES.heads, SIZES.width)
+    zeros = _zeros(SIZES.units, 1)
+    softmax = Softmax(zeros + _LOWEST, zeros, _zeros(SIZES.units, SIZES.channels))
+    most = tl.max(spans.count)
+    done = 0
+    while done < most:
+        columns = read_indices(indices, spans, done, SIZES.entries)
+        sources = ()
+        for turn in tl.static_range(len(columns)):
+            sources += (_read_source(inputs, columns[turn], heads, columns[turn] >= 0, SIZES),)
+        for turn in tl.static_range(len(columns)):
+            exists = columns[turn] >= 0
+            entries = spans.start + done + turn
+            source = _shifted(inputs, sources[turn], entries, heads, exists, SIZES)
+            score = _score(inputs, own_query, source.key, SIZES)
+            if all_scores is not None:
+                tl.store(all_scores + entries * SIZES.heads + heads, score, exists)
+            softmax = _absorbed(softmax, score, source.message, _kept(inputs, entries, heads, exists), exists)
+        done += SIZES.entries
     if chunk_out is not None:
-        while first < last:
-            score = tl.load(chunk_lse + first * num_heads + heads, heads < num_heads, 0.0)
-            highest = tl.maximum(peak, score)
-            shrink, weight = tl.exp(peak - highest), tl.exp(score - highest)
-            peak, total = highest, total * shrink + weight
-            sums = sums * shrink[:, None] + weight[:, None] * _load(chunk_out, first, wide)
-            first += 1
-    total = tl.where(total == 0, 1.0, total)
-    tl.store(lse + slot * num_heads + heads, peak + tl.log(total), heads < num_heads)
-    _finish(out, None, sums / total[:, None], slot, first, last, wide)
+        most = tl.max(spans.chunks)
+        done = 0
+        while done < most:
+            exists = done < spans.chunks
+            score = _read(chunk_lse, spans.first_chunk + done, heads, exists, SIZES.heads, 1)
+            result = _read(chunk_out, spans.first_chunk + done, heads, exists, SIZES.heads, SIZES.channels)
+            softmax = _absorbed(softmax, score, result, None, exists)
+            done += 1
+    total = tl.where(softmax.total == 0, 1.0, softmax.total)
+    tl.store(out_lse + slots, softmax.peak + tl.log(total), spans.has_result)
+    write_rows(out, slots, spans.has_result, _columns(SIZES.channels), SIZES.channels, softmax.sums / total)
 
 
-@triton.jit(do_not_specialize=_CHANGING)
+@_jit
 def _pull_back(
-    grad_own: tl.tensor,
-    grad_second: tl.tensor,
-    chunk_own: tl.tensor,
+    first_grad: tl.tensor,
+    second_grad: tl.tensor,
+    chunk_first: tl.tensor,
     chunk_second: tl.tensor,
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    num_rows: tl.int64,
+    chunk_bits: tl.int32,
     BY_COLUMNS: tl.constexpr,
     order: tl.tensor,
     grad: tl.tensor,
     lse: tl.tensor,
     delta: tl.tensor,
     grad_scores: tl.tensor,
-    grad_edge: tl.tensor,
-    grad_projection: tl.tensor,
-    indptr: tl.tensor,
-    indices: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
-    value: tl.tensor,
+    message: tl.tensor,
     att: tl.tensor,
     edge: tl.tensor,
     projection: tl.tensor,
     keys: tl.tensor,
-    num_rows: tl.int64,
-    num_heads: tl.tensor,
-    width: tl.tensor,
-    channels: tl.tensor,
-    depth: tl.tensor,
     slope: tl.float32,
     scale: tl.float32,
     seed: tl.int64,
     threshold: tl.int32,
     boost: tl.float32,
     first_head: tl.int32,
-    WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    HEADS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
     """By rows, the gradients of the query and of `att`. By columns, those of the key and the value."""
-    slot, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    own, start, stop, first, last = _work(indptr, num_rows, chunk_own is None, CHUNK)
-    narrow, wide = _table(heads, num_heads, width, WIDTH), _table(heads, num_heads, channels, CHANNELS)
-    sums, att_sums = tl.zeros((HEADS, WIDTH), tl.float32), tl.zeros((HEADS, WIDTH), tl.float32)
-    value_sums = tl.zeros((HEADS, CHANNELS), tl.float32)
-    while start < stop:
-        entries, inside = _entries(start, stop, first, last, ENTRIES, CHUNK)
-        rows, columns = own + tl.zeros_like(entries), tl.load(indices + entries, inside, 0).to(tl.int64)
-        if BY_COLUMNS:
-            rows, columns = columns, rows
-        if order is not None:
-            entries = tl.load(order + entries, inside, 0).to(tl.int64)
-        q, k, v = _operands(
-            query, key, value, att, edge, projection, depth, rows, columns, entries, inside, narrow, wide
-        )
-        at, mask = rows[:, None] * num_heads + heads[None, :], inside[:, None] & (heads < num_heads)[None, :]
-        gaps = _scores(q, k, att, narrow, slope, scale) - tl.load(lse + at, mask, 0.0)
-        weights = tl.where(mask, tl.exp(tl.where(gaps > 0, 0.0, gaps)), 0.0)
-        kept = _dropped(weights, keys, entries, inside, heads + first_head, seed, threshold, boost)
-        pulls = _gather(grad, rows, inside, wide)
-        slopes = kept * tl.sum(pulls * v, 2) - weights * tl.load(delta + at, mask, 0.0)
-        if grad_scores is not None:
-            slopes += tl.load(grad_scores + entries[:, None] * num_heads + heads[None, :], mask, 0.0)
-        if att is None:
-            terms = slopes[:, :, None] * scale * (q if BY_COLUMNS else k)
-        else:
-            terms = slopes[:, :, None] * tl.where(q + k > 0, 1.0, slope)
-            att_sums += tl.sum(terms * (q + k), 0)
-            terms *= _load(att, 0, narrow)[None, :, :]
-        sums += tl.sum(terms, 0)
-        value_sums += tl.sum(kept[:, :, None] * pulls, 0)
-        if grad_edge is not None:
-            if att is None:
-                terms += kept[:, :, None] * pulls
-            _pull_back_shift(terms, edge, projection, grad_edge, grad_projection, depth, entries, inside, narrow)
-        start += ENTRIES
-    _finish(grad_own, chunk_own, sums, slot, first, last, narrow)
+    SECOND_WIDTH: tl.constexpr = SIZES.channels if BY_COLUMNS else SIZES.width
+    slots = own_slots(SIZES.units)
+    heads = (slots % SIZES.heads).to(tl.int32)
+    if att is not None:
+        att = _read(att, heads * 0, heads, heads >= 0, SIZES.heads, SIZES.width)
+    inputs = Inputs(query, key, message, att, edge, projection, keys, slope, scale, seed, threshold, boost, first_head)
+    spans = spans_of(indptr, num_rows, slots // SIZES.heads, None, chunk_first is None, chunk_bits)
     if BY_COLUMNS:
-        _finish(grad_second, chunk_second, value_sums, slot, first, last, wide)
-    elif att is not None:
-        _finish(grad_second, chunk_second, att_sums, slot, first, last, narrow)
-
-
-@triton.jit
-def _work(indptr: tl.tensor, num_rows: tl.tensor, IS_CHUNK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
-    """This program's row, the range of its entries less those of the chunks, and the range of those chunks."""
-    slot = tl.program_id(0).to(tl.int64)
-    if IS_CHUNK:
-        start, first, last = slot * CHUNK, slot * 0, slot * 0
-        row = row_of(indptr, num_rows, start)
-        stop = tl.where(tl.load(indptr + row + 1) >= start + CHUNK, start + CHUNK, start)
+        own = _read_source(inputs, spans.rows, heads, spans.count > 0, SIZES)
     else:
-        row, start, stop = slot, tl.load(indptr + slot), tl.load(indptr + slot + 1)
-        first = (start + CHUNK - 1) // CHUNK
-        last = tl.maximum(first, stop // CHUNK)
-    return row, start, stop - (last - first) * CHUNK, first, last
+        own = _read_target(query, grad, lse, delta, spans.rows, heads, spans.count > 0, SIZES)
+    first_sums = _zeros(SIZES.units, SIZES.width)
+    second_sums = _zeros(SIZES.units, SECOND_WIDTH)
+    most = tl.max(spans.count)
+    done = 0
+    while done < most:
+        nodes = read_indices(indices, spans, done, SIZES.entries)
+        others = ()
+        for turn in tl.static_range(len(nodes)):
+            if BY_COLUMNS:
+                others += (_read_target(query, grad, lse, delta, nodes[turn], heads, nodes[turn] >= 0, SIZES),)
+            else:
+                others += (_read_source(inputs, nodes[turn], heads, nodes[turn] >= 0, SIZES),)
+        for turn in tl.static_range(len(nodes)):
+            exists = nodes[turn] >= 0
+            entries = spans.start + done + turn
+            if order is not None:
+                entries = tl.load(order + entries, exists, 0).to(tl.int64)
+            if BY_COLUMNS:
+                pulled = _pulled(inputs, others[turn], own, grad_scores, entries, heads, exists, SIZES)
+                first_sums += pulled.key
+                second_sums += pulled.message
+            else:
+                pulled = _pulled(inputs, own, others[turn], grad_scores, entries, heads, exists, SIZES)
+                first_sums += pulled.query
+                second_sums += pulled.att
+        done += SIZES.entries
+    if BY_COLUMNS and message is None:
+        first_sums += second_sums
+    _finish(first_grad, chunk_first, first_sums, spans, slots, heads, SIZES.heads, SIZES.width)
+    if second_grad is not None:
+        _finish(second_grad, chunk_second, second_sums, spans, slots, heads, SIZES.heads, SECOND_WIDTH)
+
+
+@_jit
+def _pull_back_shifts(
+    out: tl.tensor,
+    rows: tl.tensor,
+    indices: tl.tensor,
+    first: tl.int64,
+    count: tl.int64,
+    grad: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    grad_scores: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    message: tl.tensor,
+    att: tl.tensor,
+    edge: tl.tensor,
+    projection: tl.tensor,
+    keys: tl.tensor,
+    slope: tl.float32,
+    scale: tl.float32,
+    seed: tl.int64,
+    threshold: tl.int32,
+    boost: tl.float32,
+    first_head: tl.int32,
+    SIZES: tl.constexpr,
+) -> None:
+    """The gradient of the shifts of `count` entries, from `first` on. A unit is here one head of one entry."""
+    slots = own_slots(SIZES.units)
+    heads = (slots % SIZES.heads).to(tl.int32)
+    if att is not None:
+        att = _read(att, heads * 0, heads, heads >= 0, SIZES.heads, SIZES.width)
+    inputs = Inputs(query, key, message, att, edge, projection, keys, slope, scale, seed, threshold, boost, first_head)
+    exists = slots // SIZES.heads < count
+    entries = first + slots // SIZES.heads
+    target = _read_target(query, grad, lse, delta, tl.load(rows + entries, exists, 0), heads, exists, SIZES)
+    source = _read_source(inputs, tl.load(indices + entries, exists, 0), heads, exists, SIZES)
+    pulled = _pulled(inputs, target, source, grad_scores, entries, heads, exists, SIZES)
+    grad_shift = pulled.key + pulled.message if att is None else pulled.key
+    write_rows(out, slots, exists, _columns(SIZES.width), SIZES.width, grad_shift)
 
 
 @triton.jit
-def _entries(
-    start: tl.tensor, stop: tl.tensor, first: tl.tensor, last: tl.tensor, ENTRIES: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    places = start + tl.arange(0, ENTRIES)
-    return places + tl.where(places >= first * CHUNK, (last - first) * CHUNK, 0), places < stop
+def _zeros(UNITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.zeros((UNITS, triton.next_power_of_2(WIDTH)), tl.float32)
 
 
 @triton.jit
-def _table(heads: tl.tensor, num_heads: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Of a row of `[num_heads, width]`: this program's offsets, which of them exist, and the row's length."""
-    columns = tl.arange(0, WIDTH)[None, :]
-    return heads[:, None] * width + columns, (heads < num_heads)[:, None] & (columns < width), num_heads * width
+def _columns(WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
 
 
 @triton.jit
-def _load(table: tl.tensor, row: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    return tl.load(table + row * shape[2] + shape[0], shape[1], 0.0).to(tl.float32)
+def _read(
+    table: tl.tensor, nodes: tl.tensor, heads: tl.tensor, exists: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """One head of each of these nodes."""
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    pointers = table + (heads * WIDTH + columns) + nodes.to(tl.int64) * (HEADS * WIDTH)
+    return tl.load(pointers, exists & (columns < WIDTH), 0.0).to(tl.float32)
 
 
 @triton.jit
-def _gather(table: tl.tensor, rows: tl.tensor, inside: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    offsets = rows[:, None, None] * shape[2] + shape[0][None, :, :]
-    return tl.load(table + offsets, inside[:, None, None] & shape[1][None, :, :], 0.0).to(tl.float32)
+def _read_source(inputs: Inputs, nodes: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr) -> Source:
+    key = _read(inputs.key, nodes, heads, exists, SIZES.heads, SIZES.width)
+    message = (
+        key if inputs.message is None else _read(inputs.message, nodes, heads, exists, SIZES.heads, SIZES.channels)
+    )
+    return Source(key, message)
+
+
+@triton.jit
+def _read_target(
+    query: tl.tensor,
+    grad: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    nodes: tl.tensor,
+    heads: tl.tensor,
+    exists: tl.tensor,
+    SIZES: tl.constexpr,
+) -> Target:
+    return Target(
+        _read(query, nodes, heads, exists, SIZES.heads, SIZES.width),
+        _read(grad, nodes, heads, exists, SIZES.heads, SIZES.channels),
+        _read(lse, nodes, heads, exists, SIZES.heads, 1),
+        _read(delta, nodes, heads, exists, SIZES.heads, 1),
+    )
+
+
+@triton.jit
+def _shifted(
+    inputs: Inputs, source: Source, entries: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr
+) -> Source:
+    """With the projection of the entry's features added."""
+    if inputs.edge is not None:
+        shift = tl.zeros_like(source.key)
+        for feature in range(SIZES.depth):
+            value = tl.load(inputs.edge + entries * SIZES.depth + feature, exists, 0.0).to(tl.float32)
+            shift += value * _read(inputs.projection, heads * 0 + feature, heads, exists, SIZES.heads, SIZES.width)
+        source = Source(source.key + shift, source.message + shift if inputs.att is None else source.message)
+    return source
+
+
+@triton.jit
+def _score(inputs: Inputs, query: tl.tensor, key: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    if inputs.att is None:
+        terms = query * key * inputs.scale
+    else:
+        both = query + key
+        terms = tl.where(both > 0, both, both * inputs.slope) * inputs.att
+    return terms if SIZES.width == 1 else tl.sum(terms, 1, keep_dims=True)
+
+
+@triton.jit
+def _kept(inputs: Inputs, entries: tl.tensor, heads: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """Dropout's factor for each weight."""
+    factor = 1.0
+    if inputs.keys is not None:
+        drawn = levels(inputs.seed, tl.load(inputs.keys + entries, exists, 0), heads + inputs.first_head)
+        factor = tl.where(drawn >= inputs.threshold, inputs.boost, 0.0)
+    return factor
+
+
+@triton.jit
+def _absorbed(softmax: Softmax, score: tl.tensor, message: tl.tensor, kept: tl.tensor, exists: tl.tensor) -> Softmax:
+    """With one more message."""
+    score = tl.where(exists, score, float("-inf"))
+    peak = tl.maximum(softmax.peak, score)
+    shrink = tl.exp(softmax.peak - peak)
+    weight = tl.exp(score - peak)
+    total = softmax.total * shrink + weight
+    if kept is not None:
+        weight *= kept
+    return Softmax(peak, total, softmax.sums * shrink + weight * message)
+
+
+@triton.jit
+def _pulled(
+    inputs: Inputs,
+    target: Target,
+    source: Source,
+    grad_scores: tl.tensor,
+    entries: tl.tensor,
+    heads: tl.tensor,
+    exists: tl.tensor,
+    SIZES: tl.constexpr,
+) -> Pulled:
+    """The compiler drops the terms that a kernel does not use."""
+    source = _shifted(inputs, source, entries, heads, exists, SIZES)
+    gap = _score(inputs, target.query, source.key, SIZES) - target.lse
+    weight = tl.where(exists, tl.exp(tl.where(gap > 0, 0.0, gap)), 0.0)
+    kept = weight * _kept(inputs, entries, heads, exists)
+    grad_score = kept * tl.sum(target.grad * source.message, 1, keep_dims=True) - weight * target.delta
+    if grad_scores is not None:
+        grad_score += _read(grad_scores, entries, heads, exists, SIZES.heads, 1)
+    grad_score = tl.where(exists, grad_score, 0.0)
+    if inputs.att is None:
+        grad_query = grad_score * inputs.scale * source.key
+        grad_key = grad_score * inputs.scale * target.query
+        grad_att = tl.zeros_like(grad_key)
+    else:
+        both = target.query + source.key
+        grad_activated = grad_score * tl.where(both > 0, 1.0, inputs.slope)
+        grad_att = grad_activated * both
+        grad_query = grad_activated * inputs.att
+        grad_key = grad_query
+    return Pulled(grad_query, grad_key, kept * target.grad, grad_att)
 
 
 @triton.jit
 def _finish(
-    table: tl.tensor,
-    chunks: tl.tensor,
+    out: tl.tensor,
+    of_chunks: tl.tensor,
     sums: tl.tensor,
-    row: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    shape: tl.tuple,
-) -> None:
-    if chunks is not None:
-        while first < last:
-            sums += _load(chunks, first, shape)
-            first += 1
-    tl.store(table + row * shape[2] + shape[0], sums, shape[1])
-
-
-@triton.jit
-def _operands(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    att: tl.tensor,
-    edge: tl.tensor,
-    projection: tl.tensor,
-    depth: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    entries: tl.tensor,
-    inside: tl.tensor,
-    narrow: tl.tuple,
-    wide: tl.tuple,
-) -> tl.tuple:
-    """Each entry's query, shifted key and message."""
-    k, v = _gather(key, columns, inside, narrow), _gather(value, columns, inside, wide)
-    if edge is not None:
-        shifts, feature = tl.zeros_like(k), tl.zeros((), tl.int32)
-        while feature < depth:
-            values = tl.load(edge + entries * depth + feature, inside, 0.0).to(tl.float32)
-            weights = tl.load(projection + narrow[0] * depth + feature, narrow[1], 0.0).to(tl.float32)
-            shifts += values[:, None, None] * weights[None, :, :]
-            feature += 1
-        k += shifts
-        if att is None:
-            v += shifts
-    return _gather(query, rows, inside, narrow), k, v
-
-
-@triton.jit
-def _pull_back_shift(
-    grad: tl.tensor,
-    edge: tl.tensor,
-    projection: tl.tensor,
-    grad_edge: tl.tensor,
-    grad_projection: tl.tensor,
-    depth: tl.tensor,
-    entries: tl.tensor,
-    inside: tl.tensor,
-    narrow: tl.tuple,
-) -> None:
-    copy, feature = grad_projection + tl.program_id(0) % _COPIES * narrow[2] * depth, tl.zeros((), tl.int32)
-    while feature < depth:
-        values = tl.load(edge + entries * depth + feature, inside, 0.0).to(tl.float32)
-        weights = tl.load(projection + narrow[0] * depth + feature, narrow[1], 0.0).to(tl.float32)
-        tl.atomic_add(grad_edge + entries * depth + feature, tl.sum(tl.sum(grad * weights[None, :, :], 2), 1), inside)
-        tl.atomic_add(copy + narrow[0] * depth + feature, tl.sum(grad * values[:, None, None], 0), narrow[1])
-        feature += 1
-
-
-@triton.jit
-def _scores(
-    q: tl.tensor, k: tl.tensor, att: tl.tensor, narrow: tl.tuple, slope: tl.tensor, scale: tl.tensor
-) -> tl.tensor:
-    if att is None:
-        terms = q * k * scale
-    else:
-        terms = tl.where(q + k > 0, q + k, (q + k) * slope) * _load(att, 0, narrow)[None, :, :]
-    return tl.sum(terms, 2)
-
-
-@triton.jit
-def _dropped(
-    weights: tl.tensor,
-    keys: tl.tensor,
-    entries: tl.tensor,
-    inside: tl.tensor,
+    spans: Spans,
+    slots: tl.tensor,
     heads: tl.tensor,
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    boost: tl.tensor,
-) -> tl.tensor:
-    if keys is not None:
-        drawn = levels(seed, tl.load(keys + entries, inside, 0)[:, None], heads[None, :])
-        weights = tl.where(drawn >= threshold, weights * boost, 0.0)
-    return weights
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Write each unit's sums, with those of its chunks."""
+    if of_chunks is not None:
+        most = tl.max(spans.chunks)
+        done = 0
+        while done < most:
+            sums += _read(of_chunks, spans.first_chunk + done, heads, done < spans.chunks, HEADS, WIDTH)
+            done += 1
+    write_rows(out, slots, spans.has_result, _columns(WIDTH), WIDTH, sums)

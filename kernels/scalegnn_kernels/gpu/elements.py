@@ -28,6 +28,21 @@ def levels(seed: tl.tensor, keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropped(
+    values: tl.tensor,
+    keys: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    columns: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tensor:
+    """`values`, `[rows, columns]`, after dropout."""
+    return tl.where(levels(seed, tl.load(keys + rows, exists, 0), columns) >= threshold, values * scale, 0.0)
+
+
+@triton.jit
 def draw(state: tl.tensor, counters: tl.tensor) -> tl.tensor:
     x = state.to(tl.uint32) + counters.to(tl.uint32) * _STEP_32
     x = (x ^ (x >> 16)) * _FIRST_32 + (state >> 32).to(tl.uint32)

@@ -1,5 +1,6 @@
-"""Running a Triton kernel only while it has been seen to work."""
+"""Running a Triton kernel only while it has been seen to work, in the shape that the card has picked."""
 
+import functools
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,10 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from scalegnn_kernels import gpu
+from scalegnn_kernels.gpu import picks, tiles
 
 # AMD's GPUs are "cuda" devices too.
 TRITON_DEVICES = {"cuda"}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+TORCH = "torch"  # the name of the reference among the forms that a card picks from
+_SHAPES = {str(tile): tile for tile in tiles.TILES}
+_FIRST_SHAPE = str(tiles.TILES[0])
 # Relative to a result's largest element. It allows for sums in another order.
 _TOLERANCE = 1e-4
 # Below this a value stands for minus infinity, and says nothing of a result's size.
@@ -27,12 +32,24 @@ class Guard:
         name: `"operation.function"`, which names a function in that operation's `gpu.py`.
         reference: Takes the same arguments, of which the first is a tensor.
         example: Turns arguments into small ones that select the same compiled code, and reach all its branches.
+        work: Turns arguments into their sizes. If it is given, the function also takes a `tile`, and the card picks
+            one of the tiles or the reference. None of them may write to its arguments.
     """
 
-    def __init__(self, name: str, reference: Callable[..., Any], example: Callable[..., tuple[Any, ...]]) -> None:
-        self.name, self.reference, self.example = name, reference, example
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        example: Callable[..., tuple[Any, ...]],
+        work: Callable[..., picks.Work] | None = None,
+    ) -> None:
+        self.name = name
+        self.reference = reference
+        self.example = example
+        self.work = work
         self.kernel: Callable[..., Any] | None = None
         self.checked: set[Hashable] = set()
+        self.picked: dict[Hashable, str] = {}
         self.failed = False
 
     def __call__(self, *args: Any) -> Any:
@@ -41,32 +58,53 @@ class Guard:
         try:
             # Triton launches on the current device, wherever the tensors are.
             with torch.cuda.device_of(args[0]):
-                return self._checked_kernel(args)(*args)
+                variant = _variant(args)
+                form = self._form_for(variant, args)
+                if form != TORCH:
+                    return self._run(form, variant, args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self.failed, reason = True, f"{type(error).__name__}: {error}"
-        message = f"The Triton kernel '{self.name}' cannot be used, so slower torch operations replace it. {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self.failed = True
+            message = f"The Triton kernel '{self.name}' cannot be used, so slower torch operations replace it."
+            warnings.warn(f"{message} {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
         return self.reference(*args)
 
-    def _checked_kernel(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def _form_for(self, variant: Hashable, args: tuple[Any, ...]) -> str:
+        device = args[0].device
+        if self.work is None or not picks.is_timed(device, work := self.work(*args)):
+            return _FIRST_SHAPE
+        key = (device, variant, work.kind())
+        if key not in self.picked:
+            forms = {shape: functools.partial(self._run, shape, variant, args) for shape in _SHAPES}
+            forms[TORCH] = functools.partial(self.reference, *args)
+            self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms)
+        return self.picked[key]
+
+    def _run(self, shape: str, variant: Hashable, args: tuple[Any, ...]) -> Any:
         if self.kernel is None:
             operation, function = self.name.split(".")
             self.kernel = getattr(getattr(gpu, operation), function)
-        if (variant := (args[0].device, _variant(args))) not in self.checked:
-            with torch.inference_mode(False), torch.no_grad():
-                example = self.example(*args)
-                got = self.kernel(*example)
-                with _ExactProducts(), torch.autocast(args[0].device.type, enabled=False):
-                    expected = self.reference(*example)
-                _compare(got, expected)
-            self.checked.add(variant)
-        return self.kernel
+        key = (args[0].device, variant, shape)
+        if key not in self.checked:
+            # The example is small, and must reach the code for hubs all the same.
+            self._check(_SHAPES[shape]._replace(split_from=0), args)
+            self.checked.add(key)
+        return self._launch(_SHAPES[shape], args)
+
+    def _launch(self, tile: tiles.Tile, args: tuple[Any, ...]) -> Any:
+        assert self.kernel is not None
+        return self.kernel(*args) if self.work is None else self.kernel(*args, tile=tile)
+
+    def _check(self, tile: tiles.Tile, args: tuple[Any, ...]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            example = self.example(*args)
+            with _ExactProducts(), torch.autocast(args[0].device.type, enabled=False):
+                _compare(self._launch(tile, example), self.reference(*example))
 
 
 class _ExactProducts(TorchFunctionMode):
-    """Multiplies in float64. With TF32 allowed, a reference would be too coarse to confirm a sound kernel.
+    """Multiplies in float64. With TF32 allowed, dense products would be too coarse to confirm a sound kernel.
 
     Switching TF32 off instead would change the products of other threads.
     """

@@ -9,6 +9,7 @@ from torch import Tensor
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu.picks import Work
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.maxima import cpu
 from scalegnn_kernels.maxima.reference import matched_in_torch, maxima_in_torch
@@ -67,17 +68,22 @@ def _levels(rng: np.random.Generator, model: Tensor, length: int) -> Tensor:
 
 def _example_of_maxima(dense: Tensor, _: Tensor, indices: Tensor) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    return _levels(rng, dense, examples.COLUMNS), *examples.pattern(rng, indices)
+    return _levels(rng, dense, examples.SHORT_COLUMNS), *examples.short_pattern(rng, indices)
 
 
 def _example_of_matches(
     of_rows: Tensor, of_columns: Tensor, values: Tensor | None, _: Tensor, indices: Tensor
 ) -> tuple[Any, ...]:
-    rng, columns = np.random.default_rng(0), examples.COLUMNS
-    indptr, indices = examples.pattern(rng, indices)
+    rng, columns = np.random.default_rng(0), examples.SHORT_COLUMNS
+    indptr, indices = examples.short_pattern(rng, indices)
     keys = _levels(rng, of_rows, len(indptr) - 1), _levels(rng, of_columns, columns)
     return *keys, None if values is None else _levels(rng, values, columns), indptr, indices
 
 
-_maxima_in_triton = guard.Guard("maxima.row_maxima", maxima_in_torch, _example_of_maxima)
-_matched_in_triton = guard.Guard("maxima.matched_sums", matched_in_torch, _example_of_matches)
+def _work(dense: Tensor, *others: Any) -> Work:
+    indptr, indices = others[-2:]
+    return Work(dense.dtype, dense.size(1), len(indptr) - 1, len(indices))
+
+
+_maxima_in_triton = guard.Guard("maxima.row_maxima", maxima_in_torch, _example_of_maxima, _work)
+_matched_in_triton = guard.Guard("maxima.matched_sums", matched_in_torch, _example_of_matches, _work)

@@ -1,90 +1,119 @@
-"""Maxima over neighbours in Triton: a program for each row and slice of the columns, so a hub is not shared."""
-
-from typing import Any
+"""Maxima over neighbours in Triton: a warp for one row or several, and a slice of the columns. Hubs are split."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAX_COLUMNS = 128
-_TILE = 1024
+from scalegnn_kernels.gpu.spans import (
+    add_chunks,
+    launch_by_slices,
+    own_columns,
+    own_slots,
+    read_indices,
+    read_listed,
+    read_rows,
+    spans_of,
+    write_rows,
+)
+from scalegnn_kernels.gpu.tiles import TILES, Tile
 
 
-def row_maxima(dense: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
+def row_maxima(dense: Tensor, indptr: Tensor, indices: Tensor, tile: Tile = TILES[0]) -> Tensor:
     out = dense.new_empty(len(indptr) - 1, dense.size(1))
-    grid, options = _tiling(out)
-    _maxima[grid](indptr, indices, dense.contiguous(), out, out.size(1), **options)
+    launch_by_slices(_maxima, out, indptr, indices, None, (dense.contiguous(),), tile)
     return out
 
 
-def matched_sums(of_rows: Tensor, of_columns: Tensor, values: Tensor | None, indptr: Tensor, indices: Tensor) -> Tensor:
+def matched_sums(
+    of_rows: Tensor, of_columns: Tensor, values: Tensor | None, indptr: Tensor, indices: Tensor, tile: Tile = TILES[0]
+) -> Tensor:
     out = of_rows.new_empty(of_rows.shape, dtype=torch.float32)
-    grid, options = _tiling(out)
-    operands = (None if dense is None else dense.contiguous() for dense in (of_rows, of_columns, values))
-    _matched[grid](indptr, indices, *operands, out, out.size(1), **options)
+    if values is not None:
+        values = values.contiguous()
+    launch_by_slices(
+        _matched, out, indptr, indices, None, (of_columns.contiguous(), of_rows.contiguous(), values), tile
+    )
     return out
 
 
-def _tiling(out: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
-    columns = min(_MAX_COLUMNS, triton.next_power_of_2(out.size(1)))
-    options = {"ENTRIES": min(64, _TILE // columns), "COLUMNS": columns, "num_warps": 2}
-    return (len(out), triton.cdiv(out.size(1), columns)), options
-
-
-@triton.jit
-def _tile(
-    indices: tl.tensor, start: tl.tensor, stop: tl.tensor, columns: tl.tensor, width: tl.tensor, ENTRIES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of the next entries' rows, and which of those exist."""
-    entries = start + tl.arange(0, ENTRIES)
-    sources = tl.load(indices + entries, entries < stop, 0).to(tl.int64)
-    return sources[:, None] * width + columns[None, :], (entries < stop)[:, None] & (columns < width)[None, :]
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows", "chunk_bits"], do_not_specialize_on_alignment=["indptr", "indices"])
 def _maxima(
+    out: tl.tensor,
+    of_chunks: tl.tensor,
     indptr: tl.tensor,
     indices: tl.tensor,
+    listed: tl.tensor,
+    num_rows: tl.int64,
     dense: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
+    chunk_bits: tl.int32,
+    WIDTH: tl.constexpr,
     ENTRIES: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, stop = tl.load(indptr + row), tl.load(indptr + row + 1)
-    best = tl.full((ENTRIES, COLUMNS), float("-inf"), tl.float32)
-    while start < stop:
-        offsets, mask = _tile(indices, start, stop, columns, width, ENTRIES)
-        rows = tl.load(dense + offsets, mask, 0.0).to(tl.float32)
-        best = tl.where(mask & ((rows > best) | (rows != rows)), rows, best)
-        start += ENTRIES
-    nans = tl.sum(tl.where(best != best, best, 0.0), 0)  # `tl.max` skips them.
-    tl.store(out + row * width + columns, tl.max(best, 0) + nans, columns < width)
+    slots = own_slots(ROWS)
+    columns = own_columns(COLUMNS)
+    spans = spans_of(indptr, num_rows, slots, listed, of_chunks is None, chunk_bits)
+    best = tl.full((ROWS, COLUMNS), float("-inf"), tl.float32)
+    most = tl.max(spans.count)
+    done = 0
+    while done < most:
+        sources = read_indices(indices, spans, done, ENTRIES)
+        rows = read_listed(dense, sources, columns, WIDTH)
+        for entry in tl.static_range(ENTRIES):
+            best = _larger(best, rows[entry], sources[entry] >= 0)
+        done += ENTRIES
+    if of_chunks is not None:
+        most = tl.max(spans.chunks)
+        done = 0
+        while done < most:
+            for chunk in tl.static_range(ENTRIES):
+                exists = done + chunk < spans.chunks
+                row = read_rows(of_chunks, spans.first_chunk + done + chunk, exists, columns, WIDTH)
+                best = _larger(best, row, exists)
+            done += ENTRIES
+    write_rows(out, slots, spans.has_result, columns, WIDTH, best)
 
 
 @triton.jit
+def _larger(best: tl.tensor, rows: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """A NaN wins, as in torch."""
+    return tl.where(exists & ((rows > best) | (rows != rows)), rows, best)
+
+
+@triton.jit(do_not_specialize=["num_rows", "chunk_bits"], do_not_specialize_on_alignment=["indptr", "indices"])
 def _matched(
+    out: tl.tensor,
+    of_chunks: tl.tensor,
     indptr: tl.tensor,
     indices: tl.tensor,
-    of_rows: tl.tensor,
+    listed: tl.tensor,
+    num_rows: tl.int64,
     of_columns: tl.tensor,
+    of_rows: tl.tensor,
     values: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
+    chunk_bits: tl.int32,
+    WIDTH: tl.constexpr,
     ENTRIES: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, stop = tl.load(indptr + row), tl.load(indptr + row + 1)
-    key = tl.load(of_rows + row * width + columns, columns < width, 0.0).to(tl.float32)
-    total = tl.zeros((ENTRIES, COLUMNS), tl.float32)
-    while start < stop:
-        offsets, mask = _tile(indices, start, stop, columns, width, ENTRIES)
-        matches = tl.where(mask & (tl.load(of_columns + offsets, mask, 0.0).to(tl.float32) == key[None, :]), 1.0, 0.0)
+    slots = own_slots(ROWS)
+    columns = own_columns(COLUMNS)
+    spans = spans_of(indptr, num_rows, slots, listed, of_chunks is None, chunk_bits)
+    key = read_rows(of_rows, spans.rows, spans.has_result, columns, WIDTH)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    most = tl.max(spans.count)
+    done = 0
+    while done < most:
+        sources = read_indices(indices, spans, done, ENTRIES)
+        rows = read_listed(of_columns, sources, columns, WIDTH)
         if values is not None:
-            matches *= tl.load(values + offsets, mask, 0.0)
-        total += matches
-        start += ENTRIES
-    tl.store(out + row * width + columns, tl.sum(total, 0), columns < width)
+            weights = read_listed(values, sources, columns, WIDTH)
+        for entry in tl.static_range(ENTRIES):
+            matches = tl.where((sources[entry] >= 0) & (rows[entry] == key), 1.0, 0.0)
+            total += matches if values is None else matches * weights[entry]
+        done += ENTRIES
+    total = add_chunks(total, of_chunks, spans, columns, WIDTH, ENTRIES)
+    write_rows(out, slots, spans.has_result, columns, WIDTH, total)

@@ -11,6 +11,7 @@ from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu.picks import Work
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.product import cpu
 from scalegnn_kernels.product.reference import dots_in_torch, multiply_in_torch
@@ -166,12 +167,10 @@ def _product_example(
     dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor | None, rows: Tensor | None, live: Tensor | None
 ) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    indptr, indices = examples.pattern(rng, indices)
-    # Small values keep the hub's sum, and so the tolerance, near the size of the others.
-    lengths = np.repeat(examples.ROW_LENGTHS, examples.ROW_LENGTHS)
-    factors = rng.choice([-1, 0.5, 1], len(lengths)) / np.where(lengths > 100, 32, 1)
-    dense = examples.normal(rng, dense, examples.COLUMNS)
-    live = None if live is None else examples.like(rng.random(examples.COLUMNS) < 0.5, live)
+    indptr, indices = examples.short_pattern(rng, indices)
+    factors = rng.choice([-1, 0.5, 1], len(indices))
+    dense = examples.normal(rng, dense, examples.SHORT_COLUMNS)
+    live = None if live is None else examples.like(rng.random(examples.SHORT_COLUMNS) < 0.5, live)
     dense = dense if live is None else dense * live[:, None]
     rows = None if rows is None else examples.like([5, 3, 0, 5], rows)
     return dense, indptr, indices, None if values is None else examples.like(factors, values), rows, live
@@ -183,5 +182,13 @@ def _dots_example(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) ->
     return examples.normal(rng, left, examples.DENSE_ROWS), examples.normal(rng, right, examples.DENSE_ROWS), *ends
 
 
-_multiply_in_triton = guard.Guard("product.multiply", multiply_in_torch, _product_example)
-_dots_in_triton = guard.Guard("product.entry_dots", dots_in_torch, _dots_example)
+def _product_work(dense: Tensor, indptr: Tensor, indices: Tensor, *_: Any) -> Work:
+    return Work(dense.dtype, dense.shape[1], len(indptr) - 1, len(indices))
+
+
+def _dots_work(left: Tensor, _: Tensor, rows: Tensor, __: Tensor) -> Work:
+    return Work(left.dtype, left.shape[1], len(rows))
+
+
+_multiply_in_triton = guard.Guard("product.multiply", multiply_in_torch, _product_example, _product_work)
+_dots_in_triton = guard.Guard("product.entry_dots", dots_in_torch, _dots_example, _dots_work)

@@ -10,7 +10,7 @@ from scalegnn_kernels.vectors import (
     sum_dtype,
 )
 
-# The most elements that the plain-torch gradient of the values gathers at once.
+# The most elements that a plain-torch form gathers at once.
 _GATHER_LIMIT = 2**24
 
 
@@ -19,17 +19,28 @@ def multiply_in_torch(
 ) -> Tensor:
     if rows is not None:
         return multiply_in_torch(dense, indptr, indices, values, None, live).index_select(0, rows)
-    shape, nnz, wide = (len(indptr) - 1, len(dense)), len(indices), dense.to(sum_dtype(dense.dtype))
+    shape = (len(indptr) - 1, len(dense))
+    nnz = len(indices)
+    wide = dense.to(sum_dtype(dense.dtype))
     values = wide.new_ones(nnz) if values is None else values
+    # cuSPARSE refuses more entries than places, and torch does not promise that it adds in a fixed order.
+    if nnz > shape[0] * shape[1] or torch.are_deterministic_algorithms_enabled():
+        return _add_by_index(wide, indptr, indices, values).to(dense.dtype)
     with torch.autocast(dense.device.type, enabled=False), warnings.catch_warnings():
-        if nnz > shape[0] * shape[1]:  # duplicates; cuSPARSE refuses so many
-            coordinates = (row_indices(indptr, nnz), indices.long())
-            return (wide.new_zeros(shape).index_put_(coordinates, values, accumulate=True) @ wide).to(dense.dtype)
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         dtype = torch.int64 if nnz >= 2**31 else indices.dtype
         indptr, indices = indptr.to(dtype), indices.to(dtype)
         sparse = torch.sparse_csr_tensor(indptr, indices, values.contiguous(), shape, check_invariants=False)
         return (sparse @ wide.contiguous()).to(dense.dtype)
+
+
+def _add_by_index(dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    out = dense.new_zeros(len(indptr) - 1, dense.shape[1])
+    step = max(1, _GATHER_LIMIT // dense.shape[1])
+    pieces = (vector.split(step) for vector in (row_indices(indptr, len(indices)), indices, values))
+    for rows, columns, factors in zip(*pieces, strict=True):
+        out.index_add_(0, rows, dense.index_select(0, columns) * factors[:, None])
+    return out
 
 
 def dots_in_torch(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
-from scalegnn_kernels.gpu import guard
+from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu.picks import Work
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.randomness import cpu
-from scalegnn_kernels.randomness.reference import keep_rule, levels_in_torch, uniform_in_torch
+from scalegnn_kernels.randomness.reference import drop_in_torch, keep_rule, uniform_in_torch
 from scalegnn_kernels.threads import count_parts, launch
-from scalegnn_kernels.vectors import sum_dtype
 
 
 def uniform(seed: int, keys: Tensor, width: int) -> Tensor:
@@ -75,17 +75,29 @@ class _Dropout(Function):
 
 
 def _drop(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
-    threshold, scale = keep_rule(p)
     if not runs_numba(x):
-        keep = levels_in_torch(seed, keys, x.shape[1]) >= threshold
-        return torch.where(keep, x.to(sum_dtype(x.dtype)) * scale, 0).to(x.dtype)
+        return (_drop_in_triton if x.dtype in guard.DTYPES and x.numel() else drop_in_torch)(x, p, seed, keys)
     if x.dtype == torch.float16:
         return _drop(x.float(), p, seed, keys).half()
+    threshold, scale = keep_rule(p)
     out = empty(x.shape, x.dtype, x.device)
     factor = np.float64(scale) if x.dtype == torch.float64 else np.float32(scale)
     arguments = (np.uint64(seed), as_array(keys), threshold, factor, as_array(x), as_array(out))
     launch(cpu.dropout, count_parts(x.numel() // 4 + len(keys)), *arguments)
     return out
+
+
+def _drop_example(x: Tensor, p: float, seed: int, keys: Tensor) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    keys = examples.like(rng.integers(-(2**63), 2**63, examples.DENSE_ROWS), keys)
+    return examples.normal(rng, x, examples.DENSE_ROWS), 0.3, seed, keys
+
+
+def _drop_work(x: Tensor, *_: Any) -> Work:
+    return Work(x.dtype, x.shape[1], len(x))
+
+
+_drop_in_triton = guard.Guard("randomness.drop", drop_in_torch, _drop_example, _drop_work)
 
 
 def _check_keys(keys: Tensor) -> None:

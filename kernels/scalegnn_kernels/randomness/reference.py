@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegnn_kernels.hashing import draw_in_torch, stream_in_torch
+from scalegnn_kernels.vectors import sum_dtype
 
 # A uniform number is the top 24 of 32 random bits, as fp32 holds those exactly.
 SPARE_BITS = 8
@@ -16,6 +17,12 @@ LEVELS = 2**24
 
 def uniform_in_torch(keys: Tensor, seed: int, width: int) -> Tensor:
     return levels_in_torch(seed, keys, width).float() / LEVELS
+
+
+def drop_in_torch(x: Tensor, p: float, seed: int, keys: Tensor) -> Tensor:
+    threshold, scale = keep_rule(p)
+    keep = levels_in_torch(seed, keys, x.shape[1]) >= threshold
+    return torch.where(keep, x.to(sum_dtype(x.dtype)) * scale, 0).to(x.dtype)
 
 
 @functools.lru_cache(maxsize=32)
