@@ -1,4 +1,4 @@
-"""Tiles: each Triton kernel's time on the sample, with its tile as it is and with others."""
+"""Tiles: the time of each Triton kernel that has one shape, with its tile as it is and with others."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,15 +11,11 @@ from benchmarks import models, on_gpu
 from benchmarks.harness import Options, print_rows
 from benchmarks.measure import time_calls
 from scalegnn_kernels import normalising
-from scalegnn_kernels.attention import Operands
 from scalegnn_kernels.cut.cutter import Cutter
 
 SECONDS = 150  # for the table
 # By operation: the settings to try in place of those in its `gpu.py`.
 SWEEPS: dict[str, list[dict[str, Any]]] = {
-    "product": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}, {"_MAX_COLUMNS": 256}, {"_CHUNK": 2048}],
-    "fused": [{"_TILE": 512}, {"_TILE": 2048}, {"_TILE": 4096}, {"_MAX_PROGRAMS": 4096}],
-    "attention": [{"_TILE": 512}, {"_TILE": 2048}, {"_MAX_COLUMNS": 64}],
     "cut": [{"_OPTIONS": {"ENTRIES": entries, "num_warps": 1}} for entries in (32, 64, 256)],
     "normalising": [{"_OPTIONS": {"ROWS": rows, "ENTRIES": 256 // rows, "num_warps": 2}} for rows in (4, 16, 32)],
     "moments": [{"_OPTIONS": {"ROWS": rows, "COLUMNS": 2048 // rows}} for rows in (16, 64)],
@@ -29,7 +25,7 @@ SWEEPS: dict[str, list[dict[str, Any]]] = {
 
 
 def run(options: Options) -> None:
-    print("\n## Tiles: forward and backward, on a quarter of the synthetic graph")
+    print("\n## Tiles: on a quarter of the synthetic graph")
     num_nodes = 8 if options.is_rehearsal else options.gpu_nodes  # The interpreter runs programs one by one.
     width = 8 if options.is_rehearsal else models.WIDTH
     sweep(calls(num_nodes, options.torch_device, width), **options.timing)
@@ -45,20 +41,13 @@ def calls(num_nodes: int, device: torch.device, width: int = models.WIDTH) -> di
         return started.finish(int(started.indptr[-1]))[0].matrix(None)
 
     block, loops = cut(), normalising.Loops(0, 0, len(ids), 1.0, False)
-    h, ones = torch.randn(len(ids), width, device=device, requires_grad=True), torch.ones(width, device=device)
+    h = torch.randn(len(ids), width, device=device)
 
     def normalise() -> kernels.Csr:
         degrees, weights = normalising.degrees(block, loops)
         return normalising.normalised(block, loops, weights, degrees, degrees)
 
-    def both_ways(forward: Callable[[], torch.Tensor]) -> Callable[[], Any]:
-        return lambda: torch.autograd.grad(out := forward(), h, out.detach())
-
-    heads, stages = h.view(len(h), models.HEADS, -1), {"norm": "layer", "activation": "relu", "p": 0.3, "keys": ids}
     return {
-        "product": both_ways(lambda: kernels.spmm(block, h)),
-        "fused": both_ways(lambda: kernels.row_pass(h, weight=ones, residual=h, **stages)),
-        "attention": both_ways(lambda: kernels.attention.attend(block, Operands(heads, heads, heads)).out),
         "cut": cut,
         "normalising": normalise,
         "moments": lambda: kernels.column_moments(h),
