@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch
+import torch
 
 from lightning_scalegnn.checking.cluster import TOLERANCE, Examination
 from lightning_scalegnn.comm.mpi import process_group
 from lightning_scalegnn.strategy import ScaleGNNStrategy
 from lightning_scalegnn.strategy.launch.rendezvous import BACKENDS
 from lightning_scalegnn.utils.units import format_seconds
+from scalegnn_kernels.gpu import guard, picks
 
 
 def main(args: list[str]) -> None:
@@ -42,6 +44,7 @@ def main(args: list[str]) -> None:
     trainer.fit(Examination(findings.update))
     if trainer.is_global_zero:
         _print(findings)
+        _print_picks(strategy.root_device)
         if options.output:
             Path(options.output).write_text(json.dumps(findings["rates"], indent=1) + "\n")
             print(f"\nWrote {options.output}, for `scalegnn plan --cluster` and SCALEGNN_CLUSTER.")
@@ -89,3 +92,17 @@ def _print(findings: dict[str, Any]) -> None:
     print(f"\nCollectives: {verdict}.")
     verdict = "equal" if findings["difference"] <= TOLERANCE else "DIFFER FROM"
     print(f"Two training steps {verdict} plain PyG's: the relative difference is {findings['difference']:.1e}.")
+
+
+def _print_picks(device: torch.device) -> None:
+    """The forms of the kernels that earlier runs found fastest on this kind of card."""
+    if device.type not in picks.CARDS:
+        return
+    found = picks.stored(device)
+    print(f"\nKernels that this card has picked, in {picks.folder(device)}:{'' if found else ' none yet.'}")
+    for pick in found:
+        best = pick.seconds[pick.best]
+        line = f"  {pick.operation}, {pick.kind}: {pick.best}, {format_seconds(best)}"
+        if pick.best != guard.TORCH and guard.TORCH in pick.seconds:
+            line += f", {pick.seconds[guard.TORCH] / best:.2f} times as fast as torch"
+        print(line)

@@ -1,10 +1,13 @@
 """Several hosts: placement, two levels, agreement at start-up, staging and the doctor."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -21,6 +24,8 @@ from lightning_scalegnn.comm import hierarchy
 from lightning_scalegnn.comm import hosts as surveys
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.session import agreement
+from lightning_scalegnn.utils.units import format_seconds
+from scalegnn_kernels.gpu import picks
 from support import DATA, graphs, ranks
 from support.jobs import Job
 from support.trainers import trainer_on
@@ -78,6 +83,22 @@ def test_a_replica_stays_on_a_host_and_a_sum_leaves_it_once():
         return replica, sent["gradients, across hosts"], values.unique().tolist()
 
     assert ranks.run(4, as_two_hosts, look) == [([0, 2], 2000, [4]), ([1, 3], 2000, [4])] * 2
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_no_clock_decides_how_a_deterministic_run_adds(deterministic):
+    def timings():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SCALEGNN_HIERARCHY", "auto")
+            patch.setattr(Group, "least_seconds", timer := mock.Mock(return_value=1e-3))
+            trainer = trainer_on("auto", max_steps=1, deterministic=deterministic)
+            try:
+                trainer.fit(Classifier(), ScaleGNNDataModule(graphs.directed(), 25))
+            finally:
+                torch.use_deterministic_algorithms(False)
+        return timer.call_count
+
+    assert ranks.run(4, as_two_hosts, timings) == [0 if deterministic else 3] * 4
 
 
 @pytest.mark.parametrize("of_rank", [[0, 0, 0, 3], [0, 0, 0, 0], [0, 1, 2, 3]])
@@ -144,6 +165,22 @@ def test_the_doctor_measures_for_the_planner(tmp_path):
     ranks.run(4, as_two_hosts, examine)
     ranks.stop(4)  # The command has muted its warnings.
     assert planner.read_rates(tmp_path / "rates.json").keys() == {"latency", "bandwidth", "local_bandwidth"}
+
+
+def test_the_doctor_shows_what_the_card_has_picked(tmp_path):
+    def examine():
+        card = picks.Card(lambda _: "Planted 80GB", clock=lambda call: call())
+        with mock.patch.dict(picks.CARDS, cpu=card), mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
+            forms = {"first": lambda: 0.004, "second": lambda: 0.002, "torch": lambda: 0.003}
+            picks.pick("product.multiply", "float32, width 16", "", torch.device("cpu"), forms)
+            with redirect_stdout(io.StringIO()) as printed:
+                main(["doctor"])
+        return printed.getvalue()
+
+    first, second = ranks.run(2, examine)
+    ranks.stop(2)
+    assert f"product.multiply, float32, width 16: second, {format_seconds(0.002)}, 1.50 times as fast as torch" in first
+    assert str(tmp_path) in first and not second
 
 
 def test_the_doctor_finds_a_wrong_collective():
