@@ -248,9 +248,7 @@ def _attend(
     done = 0
     while done < most:
         columns = read_indices(indices, spans, done, SIZES.entries)
-        sources = ()
-        for turn in tl.static_range(len(columns)):
-            sources += (_read_source(inputs, columns[turn], heads, columns[turn] >= 0, SIZES),)
+        sources = [_read_source(inputs, column, heads, column >= 0, SIZES) for column in columns]
         for turn in tl.static_range(len(columns)):
             exists = columns[turn] >= 0
             entries = spans.start + done + turn
@@ -323,12 +321,10 @@ def _pull_back(
     done = 0
     while done < most:
         nodes = read_indices(indices, spans, done, SIZES.entries)
-        others = ()
-        for turn in tl.static_range(len(nodes)):
-            if BY_COLUMNS:
-                others += (_read_target(query, grad, lse, delta, nodes[turn], heads, nodes[turn] >= 0, SIZES),)
-            else:
-                others += (_read_source(inputs, nodes[turn], heads, nodes[turn] >= 0, SIZES),)
+        if BY_COLUMNS:
+            others = [_read_target(query, grad, lse, delta, node, heads, node >= 0, SIZES) for node in nodes]
+        else:
+            others = [_read_source(inputs, node, heads, node >= 0, SIZES) for node in nodes]
         for turn in tl.static_range(len(nodes)):
             exists = nodes[turn] >= 0
             entries = spans.start + done + turn

@@ -131,10 +131,7 @@ def read_rows(
 @triton.jit
 def read_listed(table: tl.tensor, listed: tl.tuple, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """`read_rows` for each of what `read_indices` gave. All loads start before the first is needed."""
-    found = ()
-    for entry in tl.static_range(len(listed)):
-        found += (read_rows(table, listed[entry], listed[entry] >= 0, columns, WIDTH),)
-    return found
+    return [read_rows(table, rows, rows >= 0, columns, WIDTH) for rows in listed]
 
 
 @triton.jit

@@ -77,7 +77,7 @@ def _sum_rows(
     while done < most:
         sources = read_indices(indices, spans, done, ENTRIES)
         if live is not None:
-            sources = _only_live(sources, live)
+            sources = [tl.where(tl.load(live + source, source >= 0, 0) != 0, source, -1) for source in sources]
         rows = read_listed(dense, sources, columns, WIDTH)
         for entry in tl.static_range(ENTRIES):
             if values is None:
@@ -87,15 +87,6 @@ def _sum_rows(
         done += ENTRIES
     total = add_chunks(total, of_chunks, spans, columns, WIDTH, ENTRIES)
     write_rows(out, slots, spans.has_result, columns, WIDTH, total)
-
-
-@triton.jit
-def _only_live(sources: tl.tuple, live: tl.tensor) -> tl.tuple:
-    kept = ()
-    for entry in tl.static_range(len(sources)):
-        is_live = tl.load(live + sources[entry], sources[entry] >= 0, 0) != 0
-        kept += (tl.where(is_live, sources[entry], -1),)
-    return kept
 
 
 @triton.jit(do_not_specialize=["nnz"], do_not_specialize_on_alignment=["rows", "indices"])
