@@ -45,7 +45,7 @@ BENCHMARKS = [
     "cluster",
 ]
 # They run in this process, print each row as it is measured, and can be rehearsed. The first matters most.
-GPU_TABLES = ["neighbours_on_gpu", "on_gpu", "attention_on_gpu", "tiles"]
+GPU_TABLES = ["neighbours_on_gpu", "on_gpu", "attention_on_gpu", "shapes", "tiles"]
 ON_GPU = [*GPU_TABLES, "product", "fused_pass", "attention", "step", "offload", "moving_in"]
 CHOICES = {"cpu": BENCHMARKS, "cuda": ON_GPU, "sim": GPU_TABLES}
 CALL_SECONDS = 540  # A borrowed GPU may be lent for ten minutes at a time.

@@ -12,7 +12,10 @@ from unittest import mock
 
 from benchmarks.harness import ROOT
 
-_TIME_KERNELS = {"tiles"}  # The other tables run the kernels' torch forms, since Triton's interpreter is slow.
+_TIME_KERNELS = {
+    "shapes",
+    "tiles",
+}  # The other tables run the kernels' torch forms, since Triton's interpreter is slow.
 
 
 def run_apart(names: list[str]) -> None:

@@ -34,18 +34,17 @@ class Job(NamedTuple):
 
 def run(options: Options) -> None:
     print("\n## Shapes: fp32, on synthetic matrices whose rows have Poisson lengths and uniform columns")
-    sweep(10 * options.nodes, torch.device(options.device))
+    if options.is_rehearsal:
+        # With more entries than columns, torch's form needs no sparse tensor, which the simulated device lacks.
+        sweep(12, options.torch_device, DEGREES[:1], (16,), **options.timing)
+    else:
+        sweep(options.gpu_nodes, options.torch_device, DEGREES, WIDTHS, seconds=0.02)
 
 
 def sweep(
-    num_nodes: int,
-    device: torch.device,
-    degrees: tuple[int, ...] = DEGREES,
-    widths: tuple[int, ...] = WIDTHS,
-    **timing: Any,
+    num_nodes: int, device: torch.device, degrees: tuple[int, ...], widths: tuple[int, ...], **timing: Any
 ) -> None:
     """A quarter of the nodes are rows, and all are columns, so that few gathered rows are found in a cache."""
-    timing = {"seconds": 0.02} | timing
     source = torch.zeros(num_nodes, max(widths), device=device)
     bandwidth = 2 * source.nbytes / time_calls(source.clone, **timing)[0]
     print(f"\nA copy moves {bandwidth / 1e6:,.0f} GB/s. At degree {DEGREES[0]} the target is {TARGET:.0%} of that.")
@@ -84,7 +83,7 @@ def _sparse_jobs(matrix: Csr, dense: Tensor) -> Iterator[tuple[str, Job]]:
 
     values = dense.view(num_cols, HEADS[dense.size(1)], -1)
     keys = values[:, :, :1].contiguous()
-    operands = Operands(keys[:num_rows], keys, values, torch.ones_like(keys[0]))
+    operands = Operands(torch.randn_like(keys[:num_rows]), keys, values, torch.ones_like(keys[0]))
     arguments = (*pattern, operands, Settings())
     yield "GAT", Job(gpu.attention.forward, attention.reference.forward_in_torch, arguments, nbytes)
 
@@ -99,7 +98,7 @@ def _sparse_jobs(matrix: Csr, dense: Tensor) -> Iterator[tuple[str, Job]]:
 def _dense_jobs(x: Tensor) -> Iterator[tuple[str, Job]]:
     other = torch.randn_like(x)
     keys = torch.arange(len(x), device=x.device)
-    vectors = [x[0], x[1], x[2]]
+    vectors = [torch.randn_like(x[0]) for _ in range(3)]
     stages = Stages("layer", activation="relu", p=0.3, keys=keys)
     arguments: tuple[Any, ...] = (x, vectors, other, stages)
     yield "fused pass", Job(gpu.fused.forward, fused.reference.forward_in_torch, arguments, 3 * x.nbytes)

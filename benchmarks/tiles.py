@@ -13,7 +13,7 @@ from benchmarks.measure import time_calls
 from scalegnn_kernels import normalising
 from scalegnn_kernels.cut.cutter import Cutter
 
-SECONDS = 150  # for the table
+SECONDS = 60  # for the table
 # By operation: the settings to try in place of those in its `gpu.py`.
 SWEEPS: dict[str, list[dict[str, Any]]] = {
     "cut": [{"_OPTIONS": {"ENTRIES": entries, "num_warps": 1}} for entries in (32, 64, 256)],

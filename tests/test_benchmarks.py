@@ -50,7 +50,13 @@ def test_the_gpus_tables_run_on_the_simulated_device():
 
     assert process.returncode == 0, process.stderr
     assert process.stdout.count("\n## ") >= len(command_line.GPU_TABLES)
-    for text in ("(target: under 1.2)", "| little room, pinned ", "| 1/1, bf16-mixed ", "| TransformerConv "):
+    for text in (
+        "(target: under 1.2)",
+        "| little room, pinned ",
+        "| 1/1, bf16-mixed ",
+        "| TransformerConv ",
+        "| GAT, backward ",
+    ):
         assert text in process.stdout
 
 
@@ -77,7 +83,7 @@ def test_a_table_that_might_not_fit_into_the_call_is_left_to_the_next(capsys, mo
     monkeypatch.setattr(command_line, "importlib", SimpleNamespace(import_module=table))
     command_line._run_in_turn(command_line.GPU_TABLES, SimpleNamespace(device="cuda", is_rehearsal=False), 540)
     assert ran == ["neighbours_on_gpu", "on_gpu", "attention_on_gpu"]
-    assert 'ARGS="tiles --no-rehearsal"' in capsys.readouterr().out
+    assert 'ARGS="shapes tiles --no-rehearsal"' in capsys.readouterr().out
 
 
 def test_a_gpus_table_is_printed_row_by_row_until_its_time_is_over(capsys, monkeypatch):
