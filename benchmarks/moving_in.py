@@ -3,6 +3,7 @@
 Without a GPU it runs on the simulated device. The host's work is then the real one, and an upload is a copy in memory.
 """
 
+import importlib.util
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from benchmarks import graphs, rehearsal
 from benchmarks.harness import ROOT, Options, Side, compare
-from benchmarks.measure import Measurement, now
+from benchmarks.measure import NOTES, Measurement, now
 from benchmarks.products_like import FEATURES
 
 LOADINGS: dict[str, dict[str, Any]] = {
@@ -24,6 +25,9 @@ LOADINGS: dict[str, dict[str, Any]] = {
 
 
 def run(options: Options) -> None:
+    if importlib.util.find_spec("triton") is None:
+        print("\nLeft out: Moving in, which needs Triton.")
+        return
     sides = [Side("all cores", measure), Side("one thread", measure, threads=1)]
     if options.other_tree is not None:
         sides.append(Side(f"{options.other_tree}, all cores", measure, {"tree": str(options.other_tree.resolve())}))
@@ -42,6 +46,7 @@ def measure(path: str, tiny: str, loading: str, device: str, tree: str = str(ROO
         rehearsal.install_device(Path(tree))
     with rehearsal.without_triton() if device == "cpu" else nullcontext():
         _to_first_batch(_datamodule(tiny, loading), device)  # It loads the kernels.
+        NOTES["package"] = Path(sys.modules["lightning_scalegnn"].__file__).parent
         batches = _datamodule(path, loading)
         return {f"{turn} fit": _to_first_batch(batches, device) for turn in ("first", "second")}
 
@@ -60,15 +65,20 @@ def _datamodule(path: str, loading: str) -> Any:
 def _to_first_batch(batches: Any, device: str) -> Measurement:
     import lightning as L
 
-    from benchmarks import lightning_runs
+    class Reader(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = torch.nn.Linear(FEATURES, 1)
 
-    class Reader(lightning_runs.Classifier):
+        def configure_optimizers(self) -> Any:
+            return torch.optim.SGD(self.parameters(), 0.1)
+
         def training_step(self, batch: Any, _: int) -> Tensor:
             self.check = [float(batch.x.square().sum()), float(batch.y.sum())]
             self.arrival = now()
             return self.net(batch.x).sum()
 
-    module = Reader(torch.nn.Linear(FEATURES, 1))
+    module = Reader()
     where = rehearsal.trainer_options() if device == "cpu" else {"accelerator": device}
     trainer = L.Trainer(strategy="scalegnn", devices=1, max_steps=1, barebones=True, **where)
     start = now()
