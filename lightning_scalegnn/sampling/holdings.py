@@ -53,6 +53,7 @@ class Holdings:
         lock: Held while something moves in. The sampler's thread and the training thread both ask.
         graphs: Those that runs have drawn from since the device was last cleared.
         most_room: That any of these runs had.
+        most_pinned_room: The same for the host's pinned memory.
         fitted_room: The room into which the present things were last fitted.
     """
 
@@ -61,6 +62,7 @@ class Holdings:
         self.lock = threading.RLock()
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self.most_room = 0.0
+        self.most_pinned_room = 0.0
         self.fitted_room = 0.0
         self.process = os.getpid()
         self._entries: dict[HeldKey, _Entry] = {}
@@ -104,6 +106,7 @@ class Holdings:
             self.drop(self._entries.copy())
             self.graphs.clear()
             self.most_room = 0.0
+            self.most_pinned_room = 0.0
 
 
 _ALL: weakref.WeakSet[Holdings] = weakref.WeakSet()

@@ -29,6 +29,14 @@ _GROWTH = 1.25  # Less of a gain in room is not worth moving in again.
 _NO_PINNING = Pinning()
 
 
+class _Earlier(NamedTuple):
+    """What earlier runs have left, and the most room that any of them had."""
+
+    contents: dict[HeldKey, Held]
+    room: float
+    pinned_room: float
+
+
 class Residence:
     """One run's use of a device. Each thing moves in when it is first needed, if it fits into the room that is left.
 
@@ -54,6 +62,7 @@ class Residence:
         self.drawn_ahead: dict[bool, dict[Hashable, tuple[Tensor, list[int]]]] = {}
         self._pinning = pinning
         self._lasting = lasting or Holdings(device)
+        self._earlier = _Earlier(self._lasting.contents(), self._lasting.most_room, self._lasting.most_pinned_room)
         self._own = Holdings(device)
         self._asked: set[HeldKey] = set()
         self._new_graphs = 0
@@ -89,10 +98,21 @@ class Residence:
                 if self._new_graphs >= _GRAPHS or self.used > self.room / 2:
                     self._clear()  # The graphs that are still in use will move in again.
                 self._new_graphs += 1
-            if training and self.room > _GROWTH * lasting.most_room:
-                lasting.drop(address for address, held in self._leftovers().items() if held.share < 1)
+            if training:
+                self._drop_outgrown()
             lasting.graphs.update(parts)
             lasting.most_room = max(lasting.most_room, self.room)
+            lasting.most_pinned_room = max(lasting.most_pinned_room, self._pinning.room)
+
+    def _drop_outgrown(self) -> None:
+        """Once: what earlier runs could not fit whole, if this one has room for a quicker form of it."""
+        earlier = self._earlier
+        has_more_room = self.room > _GROWTH * earlier.room
+        may_pin_more = self._pinning.room > _GROWTH * earlier.pinned_room
+        while earlier.contents:
+            address, held = earlier.contents.popitem()
+            if held.share < 1 and (has_more_room or (may_pin_more and not held.pinned_bytes)):
+                self._lasting.drop([address])
 
     def shrink_to(self, room: float) -> None:
         """Make way for a larger step."""

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_scalegnn import ScaleGNNDataModule, release_graphs
+from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy, release_graphs
 from lightning_scalegnn.graph import Attribute, Graph, Kind
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.io.memory import source_of_data
@@ -136,6 +136,21 @@ def test_the_host_gathers_what_cannot_be_pinned():
     on_device(run)
 
 
+def test_a_later_run_that_may_pin_no_longer_gathers_and_one_that_may_not_unpins():
+    def run():
+        graph = MemoryGraph(graphs.directed())
+        forms = []
+        for pinning in (Pinning(0), ANY, Pinning(0)):
+            residence = Residence.of_run(torch.device(DEVICE), 900, pinning)
+            residence.admit(graph, training=False)  # as for a sanity check
+            residence.rows(graph, "x", SLOTS)
+            residence.admit(graph, training=True)
+            forms.append(type(residence.rows(graph, "x", SLOTS)))
+        assert forms == [GatheredRows, PinnedRows, GatheredRows]
+
+    on_device(run)
+
+
 @contextmanager
 def features_read_by_the_host():
     names, take = [], Graph.take_as_held
@@ -148,7 +163,7 @@ def features_read_by_the_host():
         yield names
 
 
-def train(loading, variables):
+def train(loading, variables, **strategy):
     """The losses, what the run says, and the attributes that the host gathers in the second epoch."""
     from support.simulated_device import SimulatedAccelerator
 
@@ -161,7 +176,8 @@ def train(loading, variables):
     ):
         forget = L.pytorch.callbacks.LambdaCallback(on_train_epoch_start=lambda *_: names.clear())
         options = {"accelerator": SimulatedAccelerator(), "max_epochs": 2, "limit_val_batches": 0, "callbacks": forget}
-        trainer = L.Trainer(**QUIET | options, strategy="scalegnn", devices=int(os.environ.get("WORLD_SIZE", 1)))
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        trainer = L.Trainer(**QUIET | options, strategy=ScaleGNNStrategy((size, 1, 1), **strategy), devices=size)
         trainer.fit(module, datamodule=ScaleGNNDataModule(graphs.directed(), **loading))
     return module.losses, " ".join(said), set(names) & {"x", "y", "edge_weight"}
 
@@ -178,7 +194,7 @@ def saying(said):
     [
         ({"batch_size": 34}, "7000", 1),
         ({"batch_size": 20, "num_neighbors": [2, 2]}, "4500", 1),
-        pytest.param({"batch_size": 34}, "6000", 2, marks=pytest.mark.long),
+        pytest.param({"batch_size": 34}, "4000", 2, marks=pytest.mark.long),
     ],
 )
 def test_training_gathers_nothing_on_the_host_and_gives_the_same_losses(loading, room, size):
@@ -218,6 +234,21 @@ def test_offloaded_tensors_get_buffers_of_about_their_size():
             gc.collect()
 
     on_device(run)
+
+
+@pytest.mark.long
+def test_training_under_a_budget_gives_the_same_losses_in_those_buffers():
+    def run():
+        expected, _, _ = train({}, {}, memory_budget=8000)
+        with (
+            mock.patch.object(pinned, "_LEAST_BYTES", 64),
+            mock.patch.object(page_locks, "lock", wraps=page_locks.lock) as lock,
+        ):
+            assert train({}, {}, memory_budget=8000)[0] == expected and lock.called
+        del lock
+        gc.collect()
+
+    on_device(run, triton=False)
 
 
 def test_the_simulated_device_holds_a_caller_to_cudas_rules():
