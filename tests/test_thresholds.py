@@ -50,6 +50,10 @@ NO_THRESHOLDS = {
         neighbours.gpu:_OPTIONS normalising.gpu:_OPTIONS permutation.gpu:_TILE randomness.gpu:_TILE
         walking.gpu:_TILE
     """,
+    "the tiles of the kernels that a device samples with": """
+        cut.gpu:_TILE growing.gpu:_TILE masks.gpu:_TILE neighbours.gpu:_TILE,_LEAST_PICKS normalising.gpu:_TILE
+        transposing.gpu:_TILE
+    """,
     "dates and their units": """
         graph.times:_FACTOR,_LARGE,_SLACK io.tabular.time_units io.tabular.times io.writer.held_out:_EARLIEST
         sampling.times

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from scalegnn_kernels import rows as passes
 from scalegnn_kernels import selecting, sorting
 from scalegnn_kernels.jit import as_array, index_dtype, runs_numba
+
+if TYPE_CHECKING:
+    from scalegnn_kernels.transposing import Corners
 
 T = TypeVar("T")
 
@@ -48,12 +51,14 @@ class Pattern:
     Attributes:
         known: Its transpose, if whoever made the pattern can make that too. Derived patterns then derive theirs.
         is_symmetric: Whether it is known to be its own transpose.
+        corners: What gives the transposes of its first rows, once something has cut those off.
     """
 
     def __init__(self, indptr: Tensor, indices: Tensor, num_cols: int, known: Transpose | None = None) -> None:
         self.indptr, self.indices, self.known = indptr, indices, known
         self.shape = (indptr.shape[0] - 1, num_cols)
         self.is_symmetric = False
+        self.corners: Corners | None = None
         self._sorted: tuple[Pattern, Tensor] | None = None
         self._with_diagonal: dict[tuple[int, int, int], Pattern] = {}
 

@@ -11,6 +11,7 @@ from torch import Tensor
 import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.comm.collectives import linear_map
+from lightning_scalegnn.lazy import forks
 from lightning_scalegnn.ops import extremes as extreme_ops
 from lightning_scalegnn.ops.attention import joined_heads
 from lightning_scalegnn.ops.block import Block, Side
@@ -168,6 +169,10 @@ def select(executor: Executor, row_dim: int, rows: Tensor, indices: Tensor) -> T
         return out.zero_().index_add_(0, indices, grad)
 
     return linear_map(rows, lambda rows: rows.index_select(0, indices), spread)
+
+
+def fork(executor: Executor, _: None, rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    return forks.fork(rows, indices)
 
 
 def product(executor: Executor, dtype: torch.dtype, sources: Tensor, block: Block) -> Tensor:

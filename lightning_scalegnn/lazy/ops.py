@@ -36,6 +36,7 @@ ASSEMBLED = Op("assembled selections", kernels.assembled, Needs.ALL)
 
 # Only passes make these.
 SELECT = Op("select", kernels.select, Needs.ALL)
+FORK = Op("all rows and the selected ones", kernels.fork, Needs.ALL)
 MERGED_PRODUCT = Op("product between merged weights", kernels.merged_product, Needs.SOURCES)
 WEIGHT_COLUMNS = Op("columns of a weight", kernels.weight_columns, Needs.ALL)
 PROGRAM = Op("in chunks of edges", chunked.run_program, Needs.ALL)

@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lightning_scalegnn.lazy.graph import Needs
-from lightning_scalegnn.lazy.passes.demand import Want, restrict
+from lightning_scalegnn.lazy.passes.demand import Want, fork_selections, restrict
 from lightning_scalegnn.lazy.passes.edges import make_programs
-from lightning_scalegnn.lazy.passes.fuse import fuse_rows, merge_weights
+from lightning_scalegnn.lazy.passes.fuse import fuse_rows, merge_weights, move_biases_from_sums
 from lightning_scalegnn.lazy.terms import Term, TermGraph, graph_of
 
 _CACHED_PLANS = 1024
@@ -42,15 +42,20 @@ def plan_for(
     num_values: int,
     want: Want,
     recomputes: bool,
+    saves_launches: bool,
     refused_merges: tuple[int, ...] = (),
 ) -> Plan:
-    """The plan for a `Capture`. `recomputes` is its executor's."""
+    """The plan for a `Capture`. `recomputes` and `saves_launches` are its executor's."""
     graph = graph_of(structure, root)
+    if saves_launches:
+        graph = move_biases_from_sums(graph)
     graph = fuse_rows(graph)
     graph = make_programs(graph)
     graph = restrict(graph, want)
     if want is Want.FIRST:
         graph = merge_weights(graph, refused_merges)
+    if want is Want.LISTED and saves_launches:
+        graph = fork_selections(graph)
     return _scheduled(graph, want, num_values, recomputes)
 
 

@@ -42,7 +42,7 @@ def first_rows(node: Node, count: int) -> Tensor:
     rows = node.known_first(count)
     if rows is None:
         captured = capture(node)
-        trimming = Trimming(captured)
+        trimming = Trimming(captured, node.executor.saves_launches)
         refused: tuple[int, ...] = ()
         plan = _plan(node, captured, Want.FIRST)
         while (merge := trimming.count_rows(plan, count)) is not None:
@@ -53,7 +53,8 @@ def first_rows(node: Node, count: int) -> Tensor:
 
 
 def _plan(node: Node, captured: Capture, want: Want, refused: tuple[int, ...] = ()) -> Plan:
-    return plan_for(captured.structure, captured.root, len(captured.values), want, node.executor.recomputes, refused)
+    modes = node.executor.recomputes, node.executor.saves_launches
+    return plan_for(captured.structure, captured.root, len(captured.values), want, *modes, refused)
 
 
 def _run(plan: Plan, executor: Executor, captured: Capture, trimming: Trimming | None = None) -> Tensor:

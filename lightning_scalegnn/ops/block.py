@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import Finish, Grid, Group, collectives, sum_dtype
-from lightning_scalegnn.sampling.subgraph import Reach
+from lightning_scalegnn.sampling.subgraph import Reach, give_corners
 from lightning_scalegnn.sampling.usage import Usage, usage_of, usage_sizes
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, normalising
@@ -120,12 +120,15 @@ class Block:
         matrix, reach = self.matrix, next((reach for reach in self.reaches if reach.rows >= count), None)
         if count == matrix.shape[0] or (reach is not None and reach.rows == matrix.shape[0] and count):
             return self
+        known = None
         if reach is not None and count:
             count, nnz, columns, _ = reach
+            corners = matrix.pattern.corners or give_corners(matrix.pattern, self.reaches)
+            known = corners.transpose(count, nnz, columns)
         else:
             nnz = int(matrix.indptr[count]) if count else 0
             columns = int(matrix.indices[:nnz].max()) + 1 if nnz else 0
-        pattern = Pattern(matrix.indptr[: count + 1], matrix.indices[:nnz], columns)
+        pattern = Pattern(matrix.indptr[: count + 1], matrix.indices[:nnz], columns, known)
         return replace(self, matrix=pattern.matrix(None if matrix.values is None else matrix.values[:nnz]), reaches=())
 
     def compacted(self, usage: Sequence[Usage | None] = (), sizes: np.ndarray | None = None) -> "Block":
@@ -155,6 +158,8 @@ class Block:
 
     def averaging(self) -> "Block":
         """Each row divided by its number of edges."""
+        if self.matrix.values is None and self.targets.axis.size == 1 and not self.matrix.indptr.is_cpu:
+            return replace(self, matrix=normalising.averaging(self.matrix.pattern))
         edges = self.targets.gather(self.targets.reduce(self.matrix.indptr.diff()))
         dtype = torch.float32 if self.matrix.values is None else self.matrix.values.dtype
         return replace(self, matrix=self.matrix.scaled(rows=edges.clamp(min=1).to(dtype).reciprocal()))
@@ -189,11 +194,14 @@ class Block:
             block = self if loop_weight is None else self.with_loops(loop_weight, keep_existing)
             return block.normalised(block.degrees())
         loops = normalising.Loops(*self._diagonal[:2], count, loop_weight or 0.0, keep_existing and self.num_loops != 0)
-        sums, weights = normalising.degrees(matrix, loops)
-        degrees = self.targets.reduce(sums)
-        matrix = normalising.normalised(
-            matrix, loops, weights, self.targets.gather(degrees), self.sources.gather(degrees)
-        )
+        if self.targets.axis.size == self.sources.axis.size == 1 and matrix.shape[0] == matrix.shape[1]:
+            matrix = normalising.normalised_alone(matrix, loops)
+        else:
+            sums, weights = normalising.degrees(matrix, loops)
+            degrees = self.targets.reduce(sums)
+            matrix = normalising.normalised(
+                matrix, loops, weights, self.targets.gather(degrees), self.sources.gather(degrees)
+            )
         return self._with_more_loops(matrix) if count else replace(self, matrix=matrix)
 
     def _with_more_loops(self, matrix: Csr) -> "Block":

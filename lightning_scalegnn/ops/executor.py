@@ -28,9 +28,11 @@ class Executor:
     """In memory. It may still meet offloaded tensors, such as a table's rows, so its static methods serve both."""
 
     recomputes = False  # whether `map_rows` may keep only its inputs for backward, so that calls are best joined
+    saves_launches = False  # whether a step's cost lies in its number of launches, as on a device
 
     def __init__(self, grid: Grid) -> None:
         self.grid, self.block_device = grid, grid.device
+        self.saves_launches = grid.device.type != "cpu"
 
     def spmm(self, block: Block, h: Tensor, widths: list[int]) -> Tensor:
         """A·H for this rank's rows, in the chunks of columns that `chunk_widths` gave. Collective."""

@@ -12,7 +12,7 @@ from lightning_scalegnn.sampling.partition import NodePartition
 from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.subset import Complement, Draw, Listed, Members, Population, Subset
 from lightning_scalegnn.utils.device import upload
-from scalegnn_kernels import permute
+from scalegnn_kernels.permutation import permute_run
 
 
 def drawn_slots(subset: Subset | None, num_nodes: int, residence: Residence) -> Tensor:
@@ -26,8 +26,7 @@ def drawn_slots(subset: Subset | None, num_nodes: int, residence: Residence) -> 
 
 
 def _numbers(draw: Draw, device: torch.device) -> Tensor:
-    size, turns = draw.population.size, torch.arange(draw.start, draw.start + draw.count, device=device)
-    return permute(turns % size if draw.start + draw.count > size else turns, size, draw.key)
+    return permute_run(draw.start, draw.count, draw.population.size, draw.key, device)
 
 
 def _slots(population: Population, numbers: Tensor, residence: Residence) -> Tensor:

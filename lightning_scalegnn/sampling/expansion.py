@@ -1,4 +1,4 @@
-"""From seeds to their neighbourhoods, hop by hop, on the host or on a device. The host waits once for each hop."""
+"""From seeds to their neighbourhoods, hop by hop, on the host."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,16 +11,14 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import EdgeKey, Graph, NodeKey, ends
 from lightning_scalegnn.sampling.relations import Relation, repeats_of
-from lightning_scalegnn.sampling.replacement import choose_with_replacement
 from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
-from lightning_scalegnn.utils.device import read_together, upload
 from scalegnn_kernels import Csr, mix
 from scalegnn_kernels.csr import Pattern
 from scalegnn_kernels.jit import index_dtype, runs_numba
-from scalegnn_kernels.neighbours import Choice, Chosen, choose, room_for, small
-from scalegnn_kernels.neighbours.barring import Barred
-from scalegnn_kernels.numbering import Numbered, number
+from scalegnn_kernels.neighbours import Choice, Chosen, choose, choose_with_replacement, small
+from scalegnn_kernels.neighbours.barring import Barred, lists_by_row
+from scalegnn_kernels.numbering import number
 from scalegnn_kernels.rows import row_indices
 
 _FEW_EDGES = 8192  # in a batch
@@ -47,6 +45,8 @@ class Neighbourhood:
 class SampledNodes:
     """Those of one type. A node's *name* is its slot, plus its tree times the type's size if the batch is disjoint."""
 
+    positions: Tensor | None = None  # 0, 1, 2 and so on for each of them, if a device has listed those already
+
     def __init__(self, count: int, names: Tensor, is_disjoint: bool) -> None:
         self.count, self.names, self.hop_sizes, self._is_disjoint = count, names, [len(names)], is_disjoint
 
@@ -69,14 +69,45 @@ class _HopEdges(NamedTuple):
     indptr: Tensor  # over the frontier
     sources: Tensor  # positions
     entries: Tensor
-    loops: int
 
 
 class SampledEdges(NamedTuple):
     matrix: Csr  # from position to position
     entries: Tensor
     hop_sizes: list[int]
-    reaches: list[Reach]  # Their loops are counted only on a device.
+    reaches: list[Reach]  # only on a device
+
+
+def seed_names(sizes: Mapping[NodeKey, int], seeds: Seeds, is_disjoint: bool) -> dict[NodeKey, Tensor]:
+    """For every type, given the nodes that the graph has of each."""
+    names = {}
+    num_trees = 0
+    for node_type, count in (dict.fromkeys(seeds.slots, 0) | dict(sizes)).items():
+        own = seeds.slots.get(node_type, torch.empty(0, dtype=torch.long, device="cpu"))
+        if is_disjoint:
+            own = own + count * torch.arange(num_trees, num_trees + len(own), device="cpu")
+            num_trees += len(own)
+        names[node_type] = own
+    return names
+
+
+def choice_in(shape: Neighbourhood, edge_type: EdgeKey, relation: Relation, key: int, hop: int, rows: Tensor) -> Choice:
+    """How these rows choose in a hop, apart from what differs between trees."""
+    fan_out = shape.fan_outs[edge_type][hop]
+    is_shared = shape.is_shared and fan_out > 0
+    # A shared number is a source's own, whatever the edge type. The trees of a batch do not share.
+    stream = repr(ends(edge_type)[0]) if is_shared else repr(edge_type)
+    return Choice(
+        fan_out,
+        mix(key, hop, *stream.encode()),
+        by_column=is_shared,
+        repeats=relation.repeats(rows) if is_shared else None,
+        times=relation.times,
+        times_of_columns=relation.times_of_sources,
+        latest=shape.takes_latest and relation.times is not None,
+        weights=relation.weights if fan_out > 0 else None,
+        timeline=relation.timeline,
+    )
 
 
 class Expansion:
@@ -84,7 +115,6 @@ class Expansion:
 
     Args:
         sizes: The nodes that the graph has of each type.
-        relations: On the device that is to do the work.
         barred: For some edge types, a list for each input of the entries that its trees may not choose. If the batch
             is not disjoint, a list for each row that has some, ascending.
         key: Fixes the choices.
@@ -98,25 +128,16 @@ class Expansion:
         seeds: Seeds,
         barred: Mapping[EdgeKey, Barred],
         key: int,
-        device: torch.device,
     ) -> None:
-        self._relations, self._shape, self._key, self._is_on_device = relations, shape, key, device.type != "cpu"
-        self._num_trees, self.nodes = 0, {}
-        for node_type, count in (dict.fromkeys(seeds.slots, 0) | dict(sizes)).items():
-            names = seeds.slots.get(node_type, torch.empty(0, dtype=torch.long, device="cpu"))
-            if shape.is_disjoint:
-                names = names + count * torch.arange(self._num_trees, self._num_trees + len(names), device="cpu")
-                self._num_trees += len(names)
-            self.nodes[node_type] = SampledNodes(count, upload(names, device), shape.is_disjoint)
-        self._times = None if seeds.times is None else upload(seeds.times, device)
+        self._relations = relations
+        self._shape = shape
         self._seeds = seeds
-        self._barred = {key: Barred(*(upload(tensor, device) for tensor in own)) for key, own in barred.items()}
+        self._barred = barred
+        self._key = key
+        names = seed_names(sizes, seeds, shape.is_disjoint)
+        self._num_trees = sum(map(len, names.values())) if shape.is_disjoint else 1
+        self.nodes = {key: SampledNodes(sizes[key], own, shape.is_disjoint) for key, own in names.items()}
         self._edges: dict[EdgeKey, list[_HopEdges]] = {edge_type: [] for edge_type in relations}
-        self._rooms: dict[EdgeKey, int] = {}  # on a device, the most edges that the next hop can have
-        for edge_type, relation in relations.items() if self._is_on_device else ():
-            if (slots := seeds.slots.get(ends(edge_type)[1])) is not None:
-                room = self._room_for(relation.graph.adjacency.indptr, slots, shape.fan_outs[edge_type][0])
-                self._rooms[edge_type] = int(room.sum())
         for hop in range(shape.num_hops):
             self._add_hop(hop)
 
@@ -131,92 +152,50 @@ class Expansion:
         rows = [hop.indptr[:-1] + start for hop, start in zip(hops, starts, strict=False)]
         indptr = torch.cat([*rows, rows[0].new_full((targets.hop_sizes[-1] + 1,), starts[-1])])
         indices = torch.cat([hop.sources for hop in hops]).to(index_dtype(len(sources.names)))
-        ends_of_hops = accumulate(targets.hop_sizes), [*starts[1:], starts[-1]]
-        columns = [*accumulate(sources.hop_sizes), len(sources.names)][1:]
-        loops = accumulate([*(hop.loops for hop in hops), 0])
-        reaches = [Reach(*each) for each in zip(*ends_of_hops, columns, loops, strict=True)]
         matrix = Pattern(indptr, indices, len(sources.names)).matrix(None)
-        return SampledEdges(matrix, torch.cat([hop.entries for hop in hops]), sizes, reaches)
+        return SampledEdges(matrix, torch.cat([hop.entries for hop in hops]), sizes, [])
 
     def _add_hop(self, hop: int) -> None:
-        """On a device, the vectors have room to spare until their sizes are read."""
         chosen = {edge_type: self._choose(edge_type, hop) for edge_type in self._relations}
         names = {edge_type: self._names(edge_type, each) for edge_type, each in chosen.items()}
-        numbered: dict[NodeKey, Numbered] = {}
-        positions: dict[EdgeKey, Tensor] = {}
+        positions = dict(names)  # Those without an edge stay empty.
         for node_type, nodes in self.nodes.items():
             inbound = {edge_type: each for edge_type, each in names.items() if ends(edge_type)[0] == node_type}
-            if any(map(len, inbound.values())):
-                joined = torch.cat(list(inbound.values())) if len(inbound) > 1 else next(iter(inbound.values()))
-                numbered[node_type] = found = number(nodes.names, joined, nodes.count * max(self._num_trees, 1))
-                positions |= zip(inbound, found.numbers.split([len(each) for each in inbound.values()]), strict=True)
-        asked: dict[tuple[str, object], Tensor] = {("nodes", key): each.num_new for key, each in numbered.items()}
+            if not any(map(len, inbound.values())):
+                nodes.add_hop(nodes.names[:0])
+                continue
+            joined = torch.cat(list(inbound.values())) if len(inbound) > 1 else next(iter(inbound.values()))
+            found = number(nodes.names, joined, nodes.count * self._num_trees)
+            positions |= zip(inbound, found.numbers.split([len(each) for each in inbound.values()]), strict=True)
+            nodes.add_hop(found.new[: int(found.num_new)])
         for edge_type, each in chosen.items():
-            target = ends(edge_type)[1]
-            if len(each.entries):
-                asked["edges", edge_type] = each.indptr[-1:]
-                if self._is_on_device and ends(edge_type)[0] == target and self._relations[edge_type].graph.has_loops:
-                    asked["loops", edge_type] = (names[edge_type] == self.nodes[target].frontier[_rows(each)]).sum()[
-                        None
-                    ]
-            if self._is_on_device and target in numbered and hop + 1 < self._shape.num_hops:
-                asked["room", edge_type] = self._room(edge_type, numbered[target].new, hop + 1)
-
-        sizes = {name: size for name, (size,) in zip(asked, read_together(list(asked.values())), strict=True)}
-
-        for edge_type, (indptr, entries, _) in chosen.items():
-            count, loops = sizes.get(("edges", edge_type), 0), sizes.get(("loops", edge_type), 0)
-            sources = positions.get(edge_type, entries)
-            self._edges[edge_type].append(_HopEdges(indptr, sources[:count], entries[:count], loops))
-            self._rooms[edge_type] = sizes.get(("room", edge_type), 0)
-        for node_type, nodes in self.nodes.items():
-            new = numbered[node_type].new if node_type in numbered else nodes.names
-            nodes.add_hop(new[: sizes.get(("nodes", node_type), 0)])
+            self._edges[edge_type].append(_HopEdges(each.indptr, positions[edge_type], each.entries))
 
     def _choose(self, edge_type: EdgeKey, hop: int) -> Chosen:
-        shape, relation, (source, target) = self._shape, self._relations[edge_type], ends(edge_type)
-        targets, fan_out = self.nodes[target], shape.fan_outs[edge_type][hop]
-        rows, trees = targets.slots(frontier := targets.frontier), targets.trees(frontier)
-        if fan_out == 0 or len(rows) == 0:
+        shape = self._shape
+        relation = self._relations[edge_type]
+        targets = self.nodes[ends(edge_type)[1]]
+        frontier = targets.frontier
+        rows = targets.slots(frontier)
+        trees = targets.trees(frontier)
+        if shape.fan_outs[edge_type][hop] == 0 or len(rows) == 0:
             return Chosen(rows.new_zeros(len(rows) + 1), rows[:0], rows[:0])
-        is_shared, is_timed = shape.is_shared and fan_out > 0, relation.times is not None
-        # A shared number is a source's own, whatever the edge type. The trees of a batch do not share.
-        seed = mix(self._key, hop, *(repr(source) if is_shared else repr(edge_type)).encode())
-        choice = Choice(
-            fan_out,
-            seed,
-            streams=trees if is_shared else frontier,
-            by_column=is_shared,
-            repeats=relation.repeats(rows) if is_shared else None,
-            times=relation.times,
-            times_of_columns=relation.times_of_sources,
-            limits=self._times[trees] if is_timed and self._times is not None else None,
-            latest=shape.takes_latest and is_timed,
-            weights=relation.weights if fan_out > 0 else None,
-            timeline=relation.timeline,
-        )
+        choice = choice_in(shape, edge_type, relation, self._key, hop, rows)
+        choice = choice._replace(streams=trees if choice.by_column else frontier)
+        if relation.times is not None and self._seeds.times is not None:
+            choice = choice._replace(limits=self._seeds.times[trees])
         if (barred := self._barred.get(edge_type)) is not None:
-            lists = _lists_by_row(barred, relation.adjacency, rows) if trees is None else self._seeds.inputs_of(trees)
+            lists = lists_by_row(barred, relation.adjacency, rows) if trees is None else self._seeds.inputs_of(trees)
             choice = choice._replace(barred=barred, lists=lists)
-        if shape.replaces and fan_out > 0:
-            return choose_with_replacement(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
-        return choose(relation.adjacency, rows, choice, self._rooms.get(edge_type, 0))
+        if shape.replaces and choice.fan_out > 0:
+            return choose_with_replacement(relation.adjacency, rows, choice)
+        return choose(relation.adjacency, rows, choice)
 
     def _names(self, edge_type: EdgeKey, chosen: Chosen) -> Tensor:
         sources, targets = (self.nodes[node_type] for node_type in ends(edge_type))
         if len(chosen.columns) == 0 or (trees := targets.trees(targets.frontier)) is None:
             return chosen.columns
-        return (chosen.columns + (trees * sources.count)[_rows(chosen)]).where(chosen.columns >= 0, -1)
-
-    def _room(self, edge_type: EdgeKey, new: Tensor, hop: int) -> Tensor:
-        slots = self.nodes[ends(edge_type)[1]].slots(new.clamp(min=0))
-        room = self._room_for(self._relations[edge_type].adjacency.indptr, slots, self._shape.fan_outs[edge_type][hop])
-        return (room * (new >= 0)).sum()[None]
-
-    def _room_for(self, indptr: Tensor, rows: Tensor, fan_out: int) -> Tensor:
-        if self._shape.replaces and fan_out > 0:
-            return room_for(indptr, rows, 1) * fan_out
-        return room_for(indptr, rows, fan_out)
+        return chosen.columns + (trees * sources.count)[row_indices(chosen.indptr, len(chosen.columns))]
 
 
 class SmallExpansion:
@@ -249,17 +228,3 @@ class SmallExpansion:
 
 
 _hops = cache(small.Hops.of)
-
-
-def _lists_by_row(barred: Barred, adjacency: Csr, rows: Tensor) -> Tensor:
-    """Each row's own list. A row that has none gets another's, which bars nothing of it."""
-    firsts = barred.entries[barred.indptr[:-1]]
-    return torch.searchsorted(firsts, adjacency.indptr[rows]).clamp_(max=len(firsts) - 1)
-
-
-def _rows(chosen: Chosen) -> Tensor:
-    """Of each entry. The spare room counts as the last row's."""
-    if chosen.indptr.is_cpu:
-        return row_indices(chosen.indptr, len(chosen.entries))
-    places = torch.arange(len(chosen.entries), device=chosen.indptr.device)
-    return torch.searchsorted(chosen.indptr[1:-1], places, right=True)

@@ -32,18 +32,27 @@ class HopPartition(NodePartition):
     Args:
         slots: By position. A node may come several times.
         hop_sizes: The nodes of each hop, the seeds first.
+        positions: Of all nodes, in order, if they are at hand.
     """
 
     is_in_hop_order = True
 
-    def __init__(self, graph_nodes: int, slots: Tensor, hop_sizes: Sequence[int], axes: Axes, at: Axes) -> None:
+    def __init__(
+        self,
+        graph_nodes: int,
+        slots: Tensor,
+        hop_sizes: Sequence[int],
+        axes: Axes,
+        at: Axes,
+        positions: Tensor | None = None,
+    ) -> None:
         super().__init__(graph_nodes, None, axes, at)
         self.slots, self.num_nodes, self.hop_bounds = slots, slots.shape[0], list(accumulate(hop_sizes))
         self.num_seeds, self.is_whole, self.is_in_id_order = hop_sizes[0], False, False
         self._on_host: HopPartition | None = None
         if self._is_alone:
             self.own_slots = self.all_slots = slots
-            self.own_positions = torch.arange(self.num_nodes, device=slots.device)
+            self.own_positions = torch.arange(self.num_nodes, device=slots.device) if positions is None else positions
             return
         self._owners = np.searchsorted(even_bounds(graph_nodes, math.prod(axes)), slots.numpy(), "right") - 1
         self._positions = torch.from_numpy(self._owners.astype(np.uint16).argsort(kind="stable"))

@@ -1,15 +1,17 @@
 """Batches of seeds with their sampled neighbourhoods, in the form of PyG's `NeighborLoader`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, NodeKey, StoreKey, edge_sets, ends, node_sets, stores
 from lightning_scalegnn.sampling.ahead import read_ahead
+from lightning_scalegnn.sampling.device_expansion import DeviceExpansion
 from lightning_scalegnn.sampling.expansion import Expansion, Neighbourhood, SmallExpansion
 from lightning_scalegnn.sampling.hops import HopPartition, HopSubgraph
 from lightning_scalegnn.sampling.links import stage_pairs
@@ -18,10 +20,14 @@ from lightning_scalegnn.sampling.relations import Relation
 from lightning_scalegnn.sampling.reshaping import MixedEdges, Repeated, Reshaping, with_mixed_edges
 from lightning_scalegnn.sampling.sample import has_edges
 from lightning_scalegnn.sampling.seeds import Inputs, NodeInputs, PairInputs, Seeds, SeedSchedule
+from lightning_scalegnn.sampling.subgraph import give_corners
 from scalegnn_kernels import mix
 from scalegnn_kernels.neighbours.barring import Barred
+from scalegnn_kernels.transposing import CornersAsked
 
 _HOST = torch.device("cpu")
+
+AnyExpansion: TypeAlias = Expansion | SmallExpansion | DeviceExpansion
 
 
 @dataclass(frozen=True)
@@ -53,13 +59,16 @@ class NeighbourSampler:
         for node_type, graph in node_sets(self.graph).items():
             sampled = expansion.nodes[node_type]
             slots = sampled.slots(sampled.names)
-            partition = HopPartition(graph.num_nodes, slots, sampled.hop_sizes, rank.axes, rank.coordinates)
+            partition = HopPartition(
+                graph.num_nodes, slots, sampled.hop_sizes, rank.axes, rank.coordinates, sampled.positions
+            )
             partitions[node_type] = partition
             own = extras.setdefault(node_type, {})
             if follows_hops:
                 own["num_sampled_nodes"] = Extra(sampled.hop_sizes)
             if (trees := sampled.trees(sampled.names)) is not None:
-                own["batch"] = Extra(seeds.inputs_of(trees[partition.own_positions]), "nodes")
+                own_trees = trees if rank.axes == (1, 1, 1) else trees[partition.own_positions]
+                own["batch"] = Extra(seeds.inputs_of(own_trees), "nodes")
                 made.append(own["batch"].value)
             if rank.residence is not None and device == _HOST:
                 partition = partition.uploaded(rank.device)
@@ -83,10 +92,17 @@ class NeighbourSampler:
                 subgraph.reaches = reaches
                 subgraph.num_loops = reaches[-1].loops
                 made += [matrix.indptr, matrix.indices, entries]
+                corners = give_corners(matrix.pattern, reaches, self._corners_asked[edge_type])
+                made += corners.make_ahead() if rank.trains else []
 
         on_device = [] if rank.residence is None else [tensor for tensor in made if not tensor.is_cpu]
         local = LocalBatch(self._shown, nodes, edges, extras=extras, on_device=on_device)
         return read_ahead(local, rank) if rank.reads_ahead else local
+
+    @cached_property
+    def _corners_asked(self) -> dict[EdgeKey, CornersAsked]:
+        """The hops whose transposes some step has needed. They come with later batches, which changes no result."""
+        return defaultdict(CornersAsked)
 
     @cached_property
     def _shown(self) -> AnyGraph:
@@ -95,7 +111,7 @@ class NeighbourSampler:
 
     def _expanded(
         self, numbers: Tensor, seeds: Seeds, key: int, rank: GridRank
-    ) -> tuple[Expansion | SmallExpansion | Reshaping, dict[EdgeKey, Graph], torch.device]:
+    ) -> tuple[AnyExpansion | Reshaping, dict[EdgeKey, Graph], torch.device]:
         """The seeds' neighbourhoods, with the graph of each edge type that they have, and the device that drew them."""
         inputs = self.inputs
         may_merge_seeds = not self.shape.is_disjoint
@@ -122,7 +138,7 @@ class NeighbourSampler:
 
     def _drawn(
         self, seeds: Seeds, barred: Mapping[EdgeKey, Barred], key: int, rank: GridRank
-    ) -> tuple[Expansion | SmallExpansion, dict[EdgeKey, Graph], torch.device]:
+    ) -> tuple[AnyExpansion, dict[EdgeKey, Graph], torch.device]:
         """The same for distinct seeds, with just the edges that were drawn."""
         graph = self.graph
         may_be_small = rank.residence is None and not barred
@@ -130,7 +146,8 @@ class NeighbourSampler:
             return SmallExpansion(graph, self.shape, seeds, key), {None: graph}, _HOST
         relations, device = self._placed(self._relations(), rank)
         sizes = {node_type: nodes.num_nodes for node_type, nodes in node_sets(graph).items()}
-        expansion = Expansion(sizes, relations, self.shape, seeds, barred, key, device)
+        arguments = sizes, relations, self.shape, seeds, barred, key
+        expansion = Expansion(*arguments) if device == _HOST else DeviceExpansion(*arguments, device)
         return expansion, {edge_type: relation.graph for edge_type, relation in relations.items()}, device
 
     def _relations(self) -> dict[EdgeKey, Relation]:

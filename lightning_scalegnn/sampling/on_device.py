@@ -23,6 +23,7 @@ from lightning_scalegnn.sampling.resident import Residence
 from lightning_scalegnn.sampling.subgraph import LocalSubgraph
 from lightning_scalegnn.sampling.subset import Listed, Population, Subset
 from lightning_scalegnn.utils.device import read_together
+from scalegnn_kernels.masks import TakenMasks, packed, take_masks
 
 
 class DeviceShare(NamedTuple):
@@ -69,10 +70,11 @@ def cut(
     nodes = {key: LocalNodes(graph, placed[key], residence=residence) for key, (graph, _) in partitions.items()}
     cuts = [subgraph for subgraph in edges.values() if isinstance(subgraph, DeviceSubgraph)]
     sizings = [subgraph.cut(rank.trains) for subgraph in cuts]
-    masks = {key: {name: each.values(name) for name in each.split_masks} for key, each in nodes.items()}
+    taken = {key: _split_masks(each, residence) for key, each in nodes.items()}
+    masks = {key: dict(zip(each.split_masks, taken[key].masks, strict=True)) for key, each in nodes.items()}
     mask_counts: dict[NodeKey, dict[str, int]] = {key: {} for key in nodes}
     for key, each in nodes.items():
-        sizings.append(_count(each.graph, placed[key], masks[key], mask_counts[key], rank.table_owners, residence))
+        sizings.append(_count(each, placed[key], taken[key].counts, mask_counts[key], rank.table_owners, residence))
     for node_type, subset in following.items() if size > 1 else ():
         if subset is not None and not isinstance(subset, Listed):
             sizings.append(_draw_ahead(partitions[node_type][0], subset, size, rank.trains, residence))
@@ -95,20 +97,40 @@ def _draw_ahead(graph: Graph, subset: Subset, size: int, trains: bool, residence
     residence.drawn_ahead.setdefault(trains, {})[_name(graph, subset)] = slots, np.diff(bounds).tolist()
 
 
+def _split_masks(nodes: LocalNodes, residence: Residence) -> TakenMasks:
+    graph = nodes.graph
+    names = nodes.split_masks
+    slots = nodes.partition.own_slots
+    if not names:
+        return TakenMasks([], slots[:0])
+    whole = nodes.partition.own_range
+
+    def move_in() -> Tensor:
+        rows = graph.node_rows(torch.arange(whole.start, whole.stop, device="cpu"))
+        return residence.uploaded(packed([graph.take(name, rows) for name in names]))
+
+    version = hash(tuple(map(graph.version_of, names)))
+    bits = residence.whole(("masks", whole), "the masks", len(whole), move_in, version, owner=graph)
+    if bits is not None:
+        return take_masks(bits, slots, whole.start, len(names))
+    masks = [nodes.values(name) for name in names]
+    return TakenMasks(masks, torch.stack(masks, 1).sum(0, keepdim=True))
+
+
 def _count(
-    graph: Graph,
+    nodes: LocalNodes,
     partition: DevicePartition,
-    masks: Mapping[str, Tensor],
+    selected: Tensor,
     mask_counts: dict[str, int],
     table_owners: int,
     residence: Residence,
 ) -> Sizing:
-    """Count the nodes that each mask selects into `mask_counts`, and those whose rows each owner of a table has."""
+    """Add up what each mask has `selected` in `mask_counts`, and count the nodes of each owner of a table's rows."""
     own = partition.own_slots
-    selected = torch.stack(list(masks.values())).sum(1) if masks else own[:0]
-    owned = _bounds(own, graph, table_owners, residence) if table_owners else own[:0]
-    counts, bounds = yield [selected, owned]
-    mask_counts.update(zip(masks, counts, strict=True))
+    owned = _bounds(own, nodes.graph, table_owners, residence) if table_owners else own[:0]
+    counts, bounds = yield [selected.view(-1), owned]
+    names = nodes.split_masks
+    mask_counts.update({name: sum(counts[number :: len(names)]) for number, name in enumerate(names)})
     partition.owned_among[table_owners] = np.diff(bounds).tolist()
 
 

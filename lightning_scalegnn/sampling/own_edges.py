@@ -8,7 +8,6 @@ import torch
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Kind, edge_sets
 from lightning_scalegnn.sampling.relations import Relation, times_name
 from lightning_scalegnn.sampling.reverses import is_reverse, leading_back
-from scalegnn_kernels import Csr
 from scalegnn_kernels.neighbours import barring
 
 
@@ -59,12 +58,3 @@ class OwnEdgeTypes(NamedTuple):
             if len(barred.entries):
                 found[edge_type] = barred
         return found
-
-
-def by_row(barred: barring.Barred, adjacency: Csr) -> barring.Barred:
-    """The entries of all lists, in a list for each row that has some. It is for a graph without times."""
-    entries = barred.entries.unique()
-    rows = torch.searchsorted(adjacency.indptr, entries, right=True) - 1
-    counts = rows.unique_consecutive(return_counts=True)[1]
-    indptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    return barring.Barred(indptr, entries, entries - adjacency.indptr[rows])

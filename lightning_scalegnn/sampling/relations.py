@@ -11,7 +11,8 @@ from torch import Tensor
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, ends, node_sets
 from lightning_scalegnn.sampling.resident import Residence
 from scalegnn_kernels import Csr
-from scalegnn_kernels.neighbours.hubs import Timeline, timeline
+from scalegnn_kernels.neighbours import Extent
+from scalegnn_kernels.neighbours.hubs import SPLIT, Timeline, timeline
 from scalegnn_kernels.numbering import Repeats
 
 T = TypeVar("T")
@@ -60,6 +61,20 @@ def times_name(graph: Graph, time_attr: str | None, kind: Kind) -> str | None:
 
 def repeats_of(graph: Graph) -> Repeats:
     return derived(graph, "repeats", None, lambda: Repeats(graph.adjacency))
+
+
+def extent_of(graph: Graph) -> Extent:
+    def measure() -> Extent:
+        indptr = graph.adjacency.indptr
+        longest = 0
+        split_entries = 0
+        for start in range(0, len(indptr) - 1, _RUN):
+            lengths = indptr[start : start + _RUN + 1].diff()
+            longest = max(longest, int(lengths.max()))
+            split_entries += int(lengths[lengths > SPLIT].sum())
+        return Extent(longest, split_entries)
+
+    return derived(graph, "extent", None, measure)
 
 
 def _later_of(adjacency: Csr, edge_times: Tensor, source_times: Tensor) -> Tensor:

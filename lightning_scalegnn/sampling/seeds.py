@@ -16,11 +16,11 @@ from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.fingerprint import fingerprint
 from lightning_scalegnn.sampling.links import PAIRS, Pairs, repeated
 from lightning_scalegnn.sampling.local_batch import Extra, Extras
-from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes, by_row
+from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
 from lightning_scalegnn.sampling.relations import Relation, derived, times_name, times_of
 from lightning_scalegnn.sampling.schedule import Schedule
 from lightning_scalegnn.utils.device import upload
-from scalegnn_kernels.neighbours.barring import Barred
+from scalegnn_kernels.neighbours.barring import Barred, by_row
 from scalegnn_kernels.permutation import permute_array
 
 

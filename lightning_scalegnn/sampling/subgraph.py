@@ -18,6 +18,8 @@ from lightning_scalegnn.sampling.usage import Usage, usage_of
 from lightning_scalegnn.utils.caching import cached_method
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels import Csr, cut_block
+from scalegnn_kernels.csr import Pattern
+from scalegnn_kernels.transposing import Corners, CornersAsked
 
 _ENTRY_BYTES = 32  # what cutting holds of an edge
 
@@ -29,6 +31,15 @@ class Reach(NamedTuple):
     entries: int
     columns: int  # They name only so many of the first.
     loops: int
+
+
+def give_corners(pattern: Pattern, reaches: Sequence[Reach], asked: CornersAsked | None = None) -> Corners:
+    """Let a pattern in hop order, and its first rows, get their transposes without a sort."""
+    corners = Corners(pattern, [(reach.entries, reach.columns) for reach in reaches[:-1]], asked)
+    pattern.corners = corners
+    if pattern.known is None:
+        pattern.known = corners.transpose(pattern.shape[0], len(pattern.indices), pattern.shape[1])
+    return corners
 
 
 class OwnEdges(NamedTuple):

@@ -134,9 +134,9 @@ class Layout:
 
         def build() -> Selection:
             count = counts[self.group.rank]
-            layout, indices, _ = self._selection(
-                torch.arange(count, device=self.keys.device), length, length, self.keys[:count]
-            )
+            keys = self.keys[:count]
+            indices = keys if self.is_trimmed else torch.arange(count, device=keys.device)  # Those keys count from 0.
+            layout, indices, _ = self._selection(indices, length, length, keys)
             layout.known_counts, layout.is_trimmed = counts, self.is_trimmed
             return Selection(layout, indices, are_first=True)
 

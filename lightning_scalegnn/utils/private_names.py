@@ -52,7 +52,7 @@ NAMES = {
     "torch._functorch.vmap": "_add_batch_dim",
     "torch.autograd.graph": "_get_grad_fn_or_grad_acc",
     "torch.autograd.function": "_SingleLevelFunction.apply",
-    "torch.nn._reduction": "legacy_get_string",
+    "torch.nn._reduction": "get_enum legacy_get_string",
     "torch.nn.modules.module": "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
     "_global_forward_pre_hooks",
     "torch.nn.modules._functions": "BackwardHookFunction",

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lightning_scalegnn import ScaleGNNDataModule
-from lightning_scalegnn.sampling import GridRank, Residence
+from lightning_scalegnn.sampling import GridRank, Residence, device_expansion
 from lightning_scalegnn.sampling.local_batch import NodeValues
 from support import graphs, simulated_ranks
 from support.marks import needs_triton
@@ -179,23 +179,60 @@ NEIGHBOURHOODS = {
 }
 
 
+NEIGHBOURHOODS |= {
+    "all of the seeds' neighbours": (timed_shop, {"num_neighbors": [-1, 2, 0]}),
+    "own edges of pairs": (events_at_hubs, {"neg_sampling": "binary", "num_neighbors": [3, 2]}),
+}
+
+
+def described_hops(local):
+    out = [nodes.values("x") for nodes in local.nodes.values()]
+    out += [nodes.partition.own_ids for nodes in local.nodes.values()]
+    sizes = [nodes.partition.hop_bounds for nodes in local.nodes.values()]
+    for key, edges in local.edges.items():
+        out += [edges.own_edges.edge_index, edges.own_edge_ids()]
+        out += [edges.own_values(name) for name in edges.graph.attributes if name == "edge_weight"]
+        pattern = edges.block().pattern
+        out += [pattern.t().indptr, pattern.t().indices, pattern.order()]
+        sizes += [edges.reaches or edges._reaches(), local.extras[key].get("num_sampled_edges", [0])[0]]
+    return [tensor.cpu() for tensor in out], sizes
+
+
+def compare_hops(name, room, most_room=None):
+    """Returns how often the host has waited for the device's batch."""
+    from support.simulated_device import COUNTS, DEVICE
+
+    graph, options = NEIGHBOURHOODS[name]
+    sampler = ScaleGNNDataModule(graph(), 5, **{"num_neighbors": [3, -1, 1]} | options).train_dataloader().source
+    rank = GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, room))
+    with mock.patch.object(device_expansion, "_MOST_ROOM", most_room or device_expansion._MOST_ROOM):
+        for step in (2, 1):  # The first moves the graph in.
+            COUNTS.clear()
+            local = sampler.local_batch(1, step, 0, rank)
+            waits = COUNTS["waits"]
+            expected = sampler.local_batch(1, step, 0, GridRank())
+            assert_close(described_hops(local), described_hops(expected), rtol=0, atol=0)
+    return waits
+
+
 @pytest.mark.parametrize("room", [math.inf, 3500, 0])
 @pytest.mark.parametrize("name", NEIGHBOURHOODS)
 def test_a_devices_neighbourhood_is_the_hosts(name, room):
-    def described(local):
-        out = [nodes.values("x") for nodes in local.nodes.values()]
-        out += [nodes.partition.own_ids for nodes in local.nodes.values()]
-        for edges in local.edges.values():
-            out += [edges.own_edges.edge_index, edges.own_edge_ids()]
-            out += [edges.own_values(name) for name in edges.graph.attributes if name == "edge_weight"]
-        return [tensor.cpu() for tensor in out]
+    simulated_ranks.run(1, compare_hops, name, room, triton=False)
 
+
+@pytest.mark.parametrize("name", ["shared", "typed", "replaced", "latest", "all of the seeds' neighbours"])
+def test_a_hop_with_a_loose_bound_waits_for_its_room_unless_it_is_the_first(name):
+    [waits] = simulated_ranks.run(1, compare_hops, name, math.inf, 1, triton=False)
+    assert 1 < waits <= 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("most_room", [None, 40])
+@pytest.mark.parametrize("name", [name for name in NEIGHBOURHOODS if name != "hubs"])  # That takes all their entries.
+def test_the_kernels_draw_the_hosts_neighbourhood(name, most_room):
     def run():
-        from support.simulated_device import DEVICE
+        with simulated_ranks.quick_permutations():
+            compare_hops(name, math.inf, most_room)
 
-        graph, options = NEIGHBOURHOODS[name]
-        sampler = ScaleGNNDataModule(graph(), 5, **{"num_neighbors": [3, -1, 1]} | options).train_dataloader().source
-        ranks = GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, room)), GridRank()
-        assert_close(*(described(sampler.local_batch(1, 2, 0, rank)) for rank in ranks), rtol=0, atol=0)
-
-    simulated_ranks.run(1, run, triton=False)
+    simulated_ranks.run(1, run)

@@ -1,8 +1,10 @@
 """What a training step costs the host, counted on the simulated device. No count depends on timing."""
 
+import functools
 import gc
 import math
 import os
+from collections import defaultdict
 from unittest import mock
 
 import lightning as L
@@ -70,17 +72,18 @@ class Linked(Plain):
         return F.binary_cross_entropy_with_logits((ends[0] * ends[1]).sum(-1), batch.edge_label)
 
 
-def three_layers(conv):
-    net = Residual(conv, dropout=0.3)
+def three_layers(conv, module=Plain):
+    net = Residual(conv, nn.RMSNorm, dropout=0.3)
     net.convs.append(conv(HIDDEN, HIDDEN))
-    net.norms.append(nn.LayerNorm(HIDDEN))
-    return Plain(net)
+    net.norms.append(nn.RMSNorm(HIDDEN))
+    return module(net)
 
 
 def symmetric():
     data = graphs.directed()
     edges = data.edge_index[:, data.edge_index[0] != data.edge_index[1]]
-    return type(data)(x=data.x, y=data.y, train_mask=data.train_mask, edge_index=torch.cat([edges, edges.flip(0)], 1))
+    masks = {name: data[name] for name in ("train_mask", "val_mask", "test_mask")}
+    return type(data)(x=data.x, y=data.y, edge_index=torch.cat([edges, edges.flip(0)], 1), **masks)
 
 
 WEIGHTED = "x", "edge_index", "edge_weight"
@@ -110,6 +113,20 @@ NEIGHBOURHOODS = {
     "hops of pairs": (Linked, timed, PAIRS),
     "typed hops": (Typed, graphs.shop, HOPS),
 }
+BOUNDED = {"batch_size": 4, "num_neighbors": [3, 2, 2]}
+BOUNDED_PAIRS = BOUNDED | {"edge_batch_size": 4, "neg_sampling": "binary"}
+BOUNDED_HOPS = {
+    "three hops of sage": (lambda: three_layers(gnn.SAGEConv, Seeds), symmetric, BOUNDED),
+    "three hops in time": (lambda: three_layers(gnn.SAGEConv, Seeds), timed, BOUNDED | {"time_attr": "time"}),
+    "three hops of pairs": (lambda: three_layers(gnn.SAGEConv, Linked), timed, BOUNDED_PAIRS),
+    "three hops of pairs in time": (
+        lambda: three_layers(gnn.SAGEConv, Linked),
+        timed,
+        BOUNDED_PAIRS | {"time_attr": "time"},
+    ),
+    "three typed hops": (Typed, graphs.shop, BOUNDED),
+    "three hops with replacement": (lambda: three_layers(gnn.SAGEConv, Seeds), symmetric, BOUNDED | {"replace": True}),
+}
 ON_ONE_RANK_ONLY = "general tier", "pairs"
 
 
@@ -117,7 +134,7 @@ def count(name, grid):
     """Each count for a step, and the sorts in the training thread."""
     from support.simulated_device import COUNTS, SimulatedAccelerator
 
-    (build, graph, loading), counts = (CASES | NEIGHBOURHOODS)[name], {}
+    (build, graph, loading), counts = (CASES | NEIGHBOURHOODS | BOUNDED_HOPS)[name], {}
 
     def note(trainer, *_):
         if trainer.global_step == STEPS:
@@ -142,7 +159,72 @@ def counted(name, grid=(1, 1, 1), replicas=1, triton=False):
 @pytest.mark.long
 def test_a_gcn_step_has_few_launches_and_sorts_only_the_sample():
     of, _ = counted("gcn", triton=True)
-    assert 0 < of("launches") <= 120 and of("sorts") == 1
+    assert 0 < of("launches") <= 90 and of("sorts") == 1
+
+
+@pytest.mark.long
+def test_a_step_on_neighbourhoods_has_few_launches_one_wait_and_no_sort():
+    of, waits = counted("three hops of sage", triton=True)
+    assert 0 < of("launches") <= 130 and of("sorts") == 0
+    assert of("waits") <= 1, waits
+
+
+SAMPLERS_LAUNCHES = {
+    "three hops in time": 31,
+    "three hops of pairs": 27,
+    "three hops of pairs in time": 31,
+    "three typed hops": 80,
+    "three hops with replacement": 27,
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", SAMPLERS_LAUNCHES)
+def test_pairs_types_and_times_take_as_few_launches_of_the_sampler(name):
+    """Five for each hop of an edge type, seven for that type's transposes, and a few for each type of nodes."""
+    of, waits = counted(name, triton=True)
+    assert 0 < of("launches of the sampler") <= SAMPLERS_LAUNCHES[name] and of("sorts") == 0
+    assert of("waits") <= 1, waits
+
+
+def specialisations(name):
+    """For each kernel, with its constants and dtypes, the forms in which a GPU would have compiled it."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    interpret = InterpretedFunction.run
+    found = defaultdict(set)
+
+    @functools.cache
+    def compiled(interpreted):
+        kernel = JITFunction(interpreted.fn, **interpreted.kwargs)
+        return kernel, create_function_from_signature(kernel.signature, kernel.params, backend)
+
+    def run(interpreted, *args, grid, warmup, **keywords):
+        kernel, bind = compiled(interpreted)
+        values, specialisation, _ = bind(*args, **keywords)
+        pairs = zip(kernel.params, values.values(), strict=True)
+        fixed = [value if each.is_constexpr else getattr(value, "dtype", type(value)) for each, value in pairs]
+        found[f"{kernel.fn.__module__}.{kernel.fn.__name__}{fixed}"].add(repr(specialisation))
+        return interpret(interpreted, *args, grid=grid, warmup=warmup, **keywords)
+
+    with mock.patch.object(InterpretedFunction, "run", run):
+        count(name, (int(os.environ.get("WORLD_SIZE", 1)), 1, 1))
+    return dict(found)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("gcn", 1), ("gcn", 2), ("hops of gat in time", 1), ("three hops of pairs", 1), ("typed hops", 1)],
+)
+def test_no_kernel_compiles_again_for_another_batchs_sizes_or_slices(name, size):
+    for found in simulated_ranks.run(size, specialisations, name):
+        assert len(found) > 5
+        assert {kernel: forms for kernel, forms in found.items() if len(forms) > 1} == {}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -163,10 +245,10 @@ def test_a_grid_waits_once_and_has_two_host_collectives(grid, name):
 
 
 @pytest.mark.parametrize("name", NEIGHBOURHOODS)
-def test_a_neighbourhood_waits_once_for_each_hop_and_uploads_only_its_seeds(name):
+def test_a_neighbourhood_waits_once_sorts_nothing_and_uploads_only_its_seeds(name):
     of, waits = counted(name)
-    assert of("waits") <= 3 and of("waits in the training thread") == 0, waits
-    assert of("bytes to the device") <= 1024
+    assert of("waits") <= 1 and of("waits in the training thread") == 0, waits
+    assert of("bytes to the device") <= 1024 and of("sorts") == 0
 
 
 def test_a_table_that_replicas_share_makes_no_step_wait():
@@ -174,7 +256,9 @@ def test_a_table_that_replicas_share_makes_no_step_wait():
     assert of("waits in the training thread") <= 2 / STEPS, waits  # An epoch's end compares the ranks' weights.
 
 
-@pytest.mark.parametrize("name", ["gcn with loops and weights", "seeds", "hops of gat in time", "typed hops"])
+@pytest.mark.parametrize(
+    "name", ["gcn with loops and weights", "seeds", "hops of gat in time", "typed hops", "hops of sage"]
+)
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_step_is_given_every_tensor_that_the_sampler_made(name, size):
     """On a GPU, any other could be overwritten by the next sample while the step still reads it."""

@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import pytest
+import sampler_cases
 import torch
 import triton_cases
 from pass_cases import EVERY_STAGE, assert_pass_matches, random_operands
@@ -30,7 +31,10 @@ BY_MODULE = {
     "normalising": triton_cases.check_normalising,
     "randomness": triton_cases.check_draws,
     "walking": triton_cases.check_draws,
-    "neighbours": triton_cases.check_neighbours,
+    "neighbours": sampler_cases.check_neighbours,
+    "growing": sampler_cases.check_growing,
+    "transposing": sampler_cases.check_transposing,
+    "masks": sampler_cases.check_masks,
     "maxima": triton_cases.check_maxima,
     "attention": triton_cases.check_attention,
 }

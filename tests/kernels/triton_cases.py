@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import sampler_cases
 import torch
 from attention_cases import assert_attention_matches
 from gather_cases import check_gather
-from neighbour_cases import FORMS, chosen_lists, random_choice
 from pass_cases import EVERY_STAGE, OPERANDS, assert_pass_matches, random_operands
 from sparse_cases import to_dense
 
@@ -27,7 +27,6 @@ from scalegnn_kernels import (
     jit,
     maxima,
     moments,
-    neighbours,
     normalising,
     permutation,
     permute,
@@ -46,6 +45,7 @@ GUARDS = [
     product.function._multiply_in_triton,
     fused.function._triton_forward,
     fused.function._triton_backward,
+    cutter._split_in_triton,
     cutter._count_in_triton,
     cutter._write_in_triton,
     product.function._dots_in_triton,
@@ -53,13 +53,14 @@ GUARDS = [
     moments.function._moments_in_triton,
     normalising.function._degrees_in_triton,
     normalising.function._normalise_in_triton,
+    normalising.function._shares_in_triton,
     randomness.function._uniform_in_triton,
     randomness.function._drop_in_triton,
     walking.function._step_in_triton,
     walking.function._wander_in_triton,
     function._triton_forward,
     function._triton_backward,
-    neighbours.function._choose_in_triton,
+    *sampler_cases.GUARDS,
     maxima.function._maxima_in_triton,
     maxima.function._matched_in_triton,
     gather.function._gather_in_triton,
@@ -153,7 +154,9 @@ def check_cut(device):
         chosen = torch.isin(graph.row_indices().cpu(), rows) & torch.isin(graph.indices.cpu(), cols)
         assert torch.equal(entries.cpu(), chosen.nonzero()[:, 0])
         assert torch.equal(to_dense(block).cpu(), to_dense(graph).cpu()[rows][:, cols])
-        assert torch.equal(cut_block(graph, rows, cols)[0].indices, block.indices)
+        with mock.patch.object(cutter, "_PIECE", 512):
+            in_pieces, _ = cut_block(graph, rows, cols)
+        torch.testing.assert_close((in_pieces.indptr, in_pieces.indices), (block.indptr, block.indices))
 
 
 def check_some_rows(device):
@@ -178,6 +181,8 @@ def check_permutation(device):
         got = permute(values.to(device), size, key, inverse)
         assert torch.equal(got.cpu(), by_numba(permute, values, size, key, inverse))
     assert permute(torch.tensor([-1, 700], device=device), 700, 0).tolist() == [2**62] * 2
+    run = permutation.permute_run(690, 20, 700, 5, torch.device(device))
+    assert torch.equal(run.cpu(), by_numba(permute, torch.arange(690, 710) % 700, 700, 5))
 
 
 def check_moments(device):
@@ -204,6 +209,15 @@ def check_normalising(device):
         torch.testing.assert_close(
             (to_dense(out).cpu(), to_dense(out.t()).cpu()), (expected, expected.t()), atol=1e-6, rtol=1e-5
         )
+    matrix = Csr(indptr, indices.int(), 5).to(device)
+    counts = to_dense(matrix).cpu()
+    with_loops = counts + 2 * torch.eye(5)
+    scales = with_loops.sum(1).rsqrt()
+    alone = normalising.normalised_alone(matrix, normalising.Loops(0, 0, 5, 2.0, False))
+    means = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    for out, expected in (alone, scales[:, None] * with_loops * scales), (normalising.averaging(matrix.pattern), means):
+        got = to_dense(out).cpu(), to_dense(out.t()).cpu()
+        torch.testing.assert_close(got, (expected, expected.t()), atol=1e-6, rtol=1e-5)
 
 
 def check_draws(device):
@@ -217,14 +231,6 @@ def check_draws(device):
     offsets = torch.arange(5) * 100
     got = walking.windows(expected.to(device), offsets.to(device), 77, 3)
     assert torch.equal(got.cpu(), by_numba(walking.windows, expected, offsets, 77, 3))
-
-
-def check_neighbours(device):
-    for seed, (form, fan_out) in enumerate(zip(FORMS, (2, 70, 3, 5, -1, 4, 1, 7, 3, 2, 9, 30), strict=True)):
-        on_host, on_device = (
-            random_choice([0, 600, 150, 3, 513], form, fan_out, seed, where) for where in ("cpu", device)
-        )
-        assert chosen_lists(neighbours.choose(*on_device)) == chosen_lists(by_numba(neighbours.choose, *on_host)), form
 
 
 def check_attention(device):
@@ -263,7 +269,7 @@ def sweep_many_shifts(device):
 SWEEP = [partial(sweep_attention, *case) for case in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0))]
 SWEEP += [partial(sweep_product, *case) for case in itertools.product(guard.DTYPES, (1, 16, 47, 256))]
 SWEEP += [partial(sweep_pass, *case) for case in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS])]
-SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts)]
+SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts), partial(sampler_cases.sweep_neighbours)]
 
 
 def sweep(device):
@@ -272,7 +278,7 @@ def sweep(device):
 
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
-CHECKS += [check_permutation, check_moments, check_normalising, check_draws, check_neighbours, check_attention]
+CHECKS += [check_permutation, check_moments, check_normalising, check_draws, *sampler_cases.CHECKS, check_attention]
 CHECKS += [check_maxima, check_dropout, check_gather]
 
 
@@ -286,5 +292,5 @@ def interpret_on_the_cpu():
 if __name__ == "__main__":
     interpret_on_the_cpu()
     for name in sys.argv[1:]:
-        globals()[name]("cpu")
+        (vars(sampler_cases) | globals())[name]("cpu")
     print(*(kernel.name for kernel in GUARDS if kernel.checked))

@@ -5,6 +5,7 @@ import sys
 
 import torch
 import triton
+from sampler_targets import launch_sampler
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -14,22 +15,17 @@ from scalegnn_kernels.attention import Operands, Settings, Upstream
 from scalegnn_kernels.fused.reference import Stages
 from scalegnn_kernels.gpu import (
     attention,
-    cut,
     fused,
     gather,
     guard,
     maxima,
     moments,
-    neighbours,
     normalising,
     permutation,
     product,
     randomness,
     walking,
 )
-from scalegnn_kernels.neighbours import Choice
-from scalegnn_kernels.neighbours.barring import Barred
-from scalegnn_kernels.neighbours.hubs import Timeline
 from scalegnn_kernels.normalising import Loops
 
 TARGETS = {
@@ -60,7 +56,7 @@ def launch_sparse(dtype, width, index_dtype, optional):
     dense, rows, floats = torch.zeros(2, width, dtype=dtype), torch.tensor([0]), torch.ones(600)
     product.multiply(dense, indptr, indices, *((floats, rows, floats > 0) if optional else [None] * 3))
     product.entry_dots(dense, dense, indices.long(), indices)
-    cut.write(indptr, indices, rows, indices, 0, cut.count(indptr, indices, rows, indices, 0), 1)
+    launch_sampler(index_dtype, optional)
     values, loops = floats if optional else None, Loops(0, 0, 1, 1.0, optional)
     normalising.normalise(indptr, indices, values, loops, floats, *normalising.degrees(indptr, indices, values, loops))
     moments.moments(dense)
@@ -68,20 +64,6 @@ def launch_sparse(dtype, width, index_dtype, optional):
     maxima.matched_sums(
         maxima.row_maxima(dense, indptr, indices), dense, dense.float() if optional else None, indptr, indices
     )
-    shared = Choice(3, 2**63, rows, True, floats > 0, indptr, False, rows, False, floats)
-    neighbours.choose(
-        rows,
-        indptr,
-        indices,
-        shared if optional else Choice(3, 1, None, times=indptr, limits=rows, latest=True),
-        None,
-        3,
-    )
-    hubs = {"times": indptr, "limits": rows, "timeline": Timeline(indptr, rows), "times_of_columns": optional}
-    barred = {"barred": Barred(indptr, rows, rows), "lists": rows}
-    timed = Choice(100, 1, rows, latest=not optional, **hubs)
-    for choice in (Choice(1, 1), timed, timed._replace(**barred) if optional else Choice(1, 1, **barred)):
-        neighbours.choose(rows, indptr, indices, choice, 512, 3)
     permutation.walk(rows, 5, 2**63, optional)
     randomness.uniform(rows, 2**63, 2)
     walking.step(rows, rows, indptr, indices, 2**63, 0)

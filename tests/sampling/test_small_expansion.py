@@ -36,6 +36,6 @@ def test_it_has_the_same_nodes_and_edges_in_the_same_order(num_nodes, num_edges,
         slots = torch.randperm(num_nodes, generator=generator)[:count]
         seeds = Seeds({None: slots}, None, {}, len(slots))
         tensors, sizes = described(SmallExpansion(small, shape, seeds, key))
-        expected = described(Expansion({None: num_nodes}, relations, shape, seeds, {}, key, torch.device("cpu")))
+        expected = described(Expansion({None: num_nodes}, relations, shape, seeds, {}, key))
         torch.testing.assert_close(tensors, expected[0])
         assert sizes == expected[1]

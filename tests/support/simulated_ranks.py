@@ -86,13 +86,15 @@ def quick_permutations():
     return mock.patch.dict(vars(permutation.function._walk_in_triton), reference=_walk_in_numba, failed=True)
 
 
-def _walk_in_numba(values, size, seed, inverse):
+def _walk_in_numba(values, size, seed, inverse, start=None):
     """A small permutation walks hundreds of times, which is slow in torch and slower in the interpreter."""
     import numpy as np
     import torch
 
     from scalegnn_kernels import permutation
 
+    if start is not None:
+        values = torch.arange(start, start + len(values)) % size
     out, bits = torch.empty(len(values), dtype=torch.long), permutation.reference.count_bits(size)
     assert permutation.cpu.walk(values.contiguous().numpy(), out.numpy(), size, bits, np.uint64(seed), inverse, 0, 1)
     return out

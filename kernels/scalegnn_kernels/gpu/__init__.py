@@ -11,6 +11,8 @@ OPERATIONS = (
     "cut",
     "fused",
     "gather",
+    "growing",
+    "masks",
     "maxima",
     "moments",
     "neighbours",
@@ -18,6 +20,7 @@ OPERATIONS = (
     "permutation",
     "product",
     "randomness",
+    "transposing",
     "walking",
 )
 

@@ -125,3 +125,18 @@ def in_rows(barred: Barred, lists: Tensor, indptr: Tensor, rows: Tensor) -> tupl
     entries = barred.entries[listed]
     is_inside = (entries >= indptr[rows][at]) & (entries < indptr[rows + 1][at])
     return at[is_inside], entries[is_inside], barred.places[listed][is_inside]
+
+
+def by_row(barred: Barred, graph: Csr) -> Barred:
+    """The entries of all lists, in a list for each row that has some. It is for a graph without times."""
+    entries = barred.entries.unique()
+    rows = torch.searchsorted(graph.indptr, entries, right=True) - 1
+    counts = rows.unique_consecutive(return_counts=True)[1]
+    indptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    return Barred(indptr, entries, entries - graph.indptr[rows])
+
+
+def lists_by_row(barred: Barred, graph: Csr, rows: Tensor) -> Tensor:
+    """Each row's own among the lists of `by_row`. A row that has none gets another's, which bars nothing of it."""
+    firsts = barred.entries[barred.indptr[:-1]]
+    return torch.searchsorted(firsts, graph.indptr[rows]).clamp_(max=len(firsts) - 1)

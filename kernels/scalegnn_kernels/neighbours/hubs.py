@@ -17,6 +17,8 @@ from scalegnn_kernels.jit import as_array, helper
 # Samples depend on these. A longer row is a hub. Rows that choose alike are worth reading for longer, since every
 # neighbour that two of them share saves the step far more than a read.
 HUB, SHARING_HUB = 512, 8192
+# On a device, several programs share a longer row that has to be read. No sample depends on it.
+SPLIT = 1024
 
 
 class Timeline(NamedTuple):

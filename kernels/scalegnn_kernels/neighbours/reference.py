@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.hashing import draw_in_torch, stream_in_torch
 from scalegnn_kernels.neighbours import barring, hubs
 from scalegnn_kernels.rows import row_indices
@@ -65,7 +66,7 @@ class Choice(NamedTuple):
 
 
 class Chosen(NamedTuple):
-    """On a device, -1 fills the room after the last entry."""
+    """The entries that some rows have chosen."""
 
     indptr: Tensor
     entries: Tensor  # positions in the graph
@@ -79,9 +80,9 @@ def exponentials(device: torch.device) -> Tensor:
     return torch.from_numpy(np.rint(np.append(values, values[-1] + 2) * 2**32).astype(np.int64)).to(device)
 
 
-def choose_in_torch(
-    rows: Tensor, indptr: Tensor, indices: Tensor, choice: Choice, longest_read: int | None, room: int
-) -> tuple[Tensor, ...]:
+def choose_in_torch(graph: Csr, rows: Tensor, choice: Choice, longest_read: int | None) -> Chosen:
+    indptr = graph.indptr
+    indices = graph.indices
     scanned, entries = row_entries(indptr, rows)
     row, columns = row_indices(scanned, len(entries)), indices[entries].long()
     offsets = entries - indptr[rows][row]
@@ -99,8 +100,7 @@ def choose_in_torch(
         at = (scanned.diff() > longest_read).nonzero()[:, 0]
         hub, turn, picked = _pick_in_torch(rows[at], at, allowed[at], choice, barred_at, barred_places)
         entries[bounds[at][hub] + turn] = indptr[rows[at]][hub] + picked
-    padding = rows.new_full((room - len(kept),), -1)
-    return bounds, torch.cat([entries, padding]), torch.cat([indices[entries].long(), padding])
+    return Chosen(bounds, entries, indices[entries].long())
 
 
 def _pick_in_torch(

@@ -10,7 +10,7 @@ from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.gpu import examples, guard
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.normalising import cpu
-from scalegnn_kernels.normalising.reference import Loops, degrees_in_torch, normalise_in_torch
+from scalegnn_kernels.normalising.reference import Loops, degrees_in_torch, normalise_in_torch, shares_in_torch
 from scalegnn_kernels.threads import count_parts, launch
 
 
@@ -42,6 +42,42 @@ def normalised(matrix: Csr, loops: Loops, weights: Tensor, row_degrees: Tensor, 
     return out
 
 
+def normalised_alone(matrix: Csr, loops: Loops) -> Csr:
+    """`normalised` by the `degrees` of a square matrix itself, whose loops lie on its diagonal."""
+    if runs_numba(matrix.indptr) or matrix.values is not None or loops.replace or matrix.nnz == 0:
+        sums, weights = degrees(matrix, loops)
+        return normalised(matrix, loops, weights, sums, sums)
+    # The rows' lengths tell the degrees, so one pass does it.
+    indptr, indices, values = _normalise_in_triton(matrix.indptr, matrix.indices, None, loops, None, None, None)
+    out = Pattern(indptr, indices, matrix.num_cols).matrix(values)
+    twin = out.with_values(values)
+
+    def transposed() -> Csr:
+        if matrix.pattern.is_symmetric:
+            return twin
+        sums, weights = degrees(matrix, loops)
+        return normalised(matrix.t(), loops, weights, sums, sums)
+
+    out.derive_transpose(transposed)
+    return out
+
+
+def averaging(pattern: Pattern) -> Csr:
+    """The matrix in fp32 whose product gives the mean over each row's entries."""
+    nnz = len(pattern.indices)
+    shares = _shares_in_triton if nnz else shares_in_torch
+    out = pattern.matrix(shares(pattern.indptr, None, nnz))
+    out.derive_transpose(lambda: pattern.t().matrix(shares(pattern.indptr, pattern.t().indices, nnz)))
+    return out
+
+
+def _shares_example(indptr: Tensor, rows: Tensor | None, _: int) -> tuple[Any, ...]:
+    indptr, indices = examples.pattern(np.random.default_rng(0), indptr)
+    if rows is None:
+        return indptr, None, len(indices)
+    return indptr, examples.like([5, 1, 3, 1], rows), 4
+
+
 def _degrees_example(_: Tensor, indices: Tensor, values: Tensor | None, loops: Loops) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     indptr, indices = examples.pattern(rng, indices)
@@ -50,11 +86,15 @@ def _degrees_example(_: Tensor, indices: Tensor, values: Tensor | None, loops: L
     return indptr, indices, values, Loops(1, 2, 4, 2.0, loops.replace)
 
 
-def _normalise_example(indptr: Tensor, indices: Tensor, values: Tensor | None, loops: Loops, *_: Tensor) -> Any:
+def _normalise_example(indptr: Tensor, indices: Tensor, values: Tensor | None, loops: Loops, *given: Any) -> Any:
     arguments = _degrees_example(indptr, indices, values, loops)
+    if given[0] is None:
+        size = len(examples.ROW_LENGTHS)
+        return arguments[0], arguments[1] % size, None, Loops(0, 0, size, 2.0, False), *given
     rows, weights = degrees_in_torch(*arguments)
     return *arguments, weights, rows, examples.like(np.arange(examples.COLUMNS) % 5, rows)
 
 
 _degrees_in_triton = guard.Guard("normalising.degrees", degrees_in_torch, _degrees_example)
 _normalise_in_triton = guard.Guard("normalising.normalise", normalise_in_torch, _normalise_example)
+_shares_in_triton = guard.Guard("normalising.shares", shares_in_torch, _shares_example)

@@ -45,10 +45,26 @@ def degrees_in_torch(indptr: Tensor, indices: Tensor, values: Tensor | None, loo
 
 
 def normalise_in_torch(
-    indptr: Tensor, indices: Tensor, values: Tensor | None, loops: Loops, weights: Tensor, rows: Tensor, cols: Tensor
+    indptr: Tensor,
+    indices: Tensor,
+    values: Tensor | None,
+    loops: Loops,
+    weights: Tensor | None,
+    rows: Tensor | None,
+    cols: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Without the last three, the degrees are the matrix's own."""
+    if weights is None or rows is None or cols is None:
+        rows, weights = degrees_in_torch(indptr, indices, values, loops)
+        cols = rows
     values, _ = _old_values(indptr, indices, values, loops)
     grown = Pattern(indptr, indices, len(cols)).with_diagonal(loops.first_row, loops.first_col, loops.count)
     values = passes.append(grown.indptr, values, len(indices), loops.first_row, weights)
     rows, cols = (side.rsqrt().masked_fill(side == 0, 0) for side in (rows, cols))
     return grown.indptr, grown.indices, passes.scale(grown.indptr, grown.indices, values, rows, cols, torch.float32)
+
+
+def shares_in_torch(indptr: Tensor, rows: Tensor | None, nnz: int) -> Tensor:
+    """One over the length of each entry's row. The entries are the matrix's own, unless their `rows` are given."""
+    rows = passes.row_indices(indptr, nnz) if rows is None else rows
+    return indptr.diff().float().reciprocal().index_select(0, rows)

@@ -4,6 +4,6 @@ A Feistel network permutes the numbers of just enough bits, and is applied again
 (cycle walking). Stored graphs depend on the exact outputs.
 """
 
-from scalegnn_kernels.permutation.function import permute, permute_array
+from scalegnn_kernels.permutation.function import permute, permute_array, permute_run
 
-__all__ = ["permute", "permute_array"]
+__all__ = ["permute", "permute_array", "permute_run"]

@@ -40,6 +40,16 @@ def permute(values: Tensor, size: int, key: int, inverse: bool = False) -> Tenso
     return torch.from_numpy(permute_array(source.reshape(-1), size, key, inverse).reshape(source.shape))
 
 
+def permute_run(start: int, count: int, size: int, key: int, device: torch.device) -> Tensor:
+    """`permute` for `count` numbers from `start`, which wrap around at `size`. A device needs no list of them."""
+    unset = torch.empty(count, dtype=torch.long, device=device)
+    if count == 0:
+        return unset
+    if runs_numba(unset):
+        return permute(torch.arange(start, start + count, device=device) % size, size, key)
+    return _walk_in_triton(unset, int(size), mix(key, size), False, int(start))
+
+
 def permute_array(values: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
     """`permute` for a contiguous int64 vector of NumPy's, and a `size` that is known to be valid."""
     out = np.empty(len(values), np.int64)
@@ -56,9 +66,10 @@ def _network(key: int, size: int) -> tuple[int, np.uint64]:
     return count_bits(size), np.uint64(mix(key, size))
 
 
-def _example(values: Tensor, size: int, seed: int, inverse: bool) -> tuple[Any, ...]:
+def _example(values: Tensor, size: int, seed: int, inverse: bool, start: int | None = None) -> tuple[Any, ...]:
     size = 3 << 41
-    return examples.like([-1, size, *np.random.default_rng(0).integers(0, size, 9)], values), size, seed, inverse
+    values = examples.like([-1, size, *np.random.default_rng(0).integers(0, size, 9)], values)
+    return (values, size, seed, inverse) if start is None else (values, size, seed, inverse, size - 4)
 
 
 _walk_in_triton = guard.Guard("permutation.walk", walk_in_torch, _example)

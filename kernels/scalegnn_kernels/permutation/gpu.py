@@ -6,6 +6,7 @@ from torch import Tensor
 
 from scalegnn_kernels import hashing
 from scalegnn_kernels.gpu.elements import stream
+from scalegnn_kernels.gpu.indexing import for_any_sizes
 from scalegnn_kernels.hashing import signed
 from scalegnn_kernels.permutation import reference
 
@@ -14,17 +15,19 @@ _ROUNDS, _OUTSIDE = tl.constexpr(reference.ROUNDS), tl.constexpr(reference.OUTSI
 _STEP, _FIRST, _SECOND = map(tl.constexpr, (hashing.STEP_32, hashing.FIRST_32, hashing.SECOND_32))
 
 
-def walk(values: Tensor, size: int, seed: int, inverse: bool) -> Tensor:
+def walk(values: Tensor, size: int, seed: int, inverse: bool, start: int | None = None) -> Tensor:
     out, bits = values.new_empty(values.shape), reference.count_bits(size)
-    arguments = values.contiguous(), out, len(values), size, signed(seed), bits - bits // 2, bits // 2
+    given = values.contiguous() if start is None else None
+    arguments = given, out, start or 0, len(values), size, signed(seed), bits - bits // 2, bits // 2
     _walk[(triton.cdiv(len(values), _TILE),)](*arguments, INVERSE=inverse, TILE=_TILE)
     return out
 
 
-@triton.jit(do_not_specialize=["count", "size", "seed", "high_bits", "low_bits"])
+@for_any_sizes
 def _walk(
     values: tl.tensor,
     out: tl.tensor,
+    start: tl.int64,
     count: tl.int64,
     size: tl.int64,
     seed: tl.int64,
@@ -34,7 +37,7 @@ def _walk(
     TILE: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    value = tl.load(values + at, at < count, -1)
+    value = tl.where(at < count, (start + at) % size, -1) if values is None else tl.load(values + at, at < count, -1)
     is_valid = (value >= 0) & (value < size)  # Any other value might walk for ever.
     states = ()  # type: tuple
     for turn in tl.static_range(_ROUNDS):

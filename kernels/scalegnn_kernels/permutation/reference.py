@@ -15,7 +15,10 @@ def count_bits(size: int) -> int:
     return max(_MIN_BITS, int(size - 1).bit_length())
 
 
-def walk_in_torch(values: Tensor, size: int, seed: int, inverse: bool) -> Tensor:
+def walk_in_torch(values: Tensor, size: int, seed: int, inverse: bool, start: int | None = None) -> Tensor:
+    """With `start`, as many numbers from there on take the place of `values`."""
+    if start is not None:
+        values = torch.arange(start, start + len(values), device=values.device) % size
     bits, states = count_bits(size), stream_in_torch(seed, torch.arange(ROUNDS, device=values.device))
     widths = bits - bits // 2, bits // 2
     out = torch.full_like(values, OUTSIDE)

@@ -97,11 +97,16 @@ class _SomeRows(Function):
         if grad is None:
             return None, None, None
         matrix, rows = ctx.matrix.t(), ctx.rows
-        grad = grad.new_zeros(matrix.num_cols, grad.size(1)).index_add_(0, rows, grad)
+        count = matrix.num_cols
+        width = grad.size(1)
         if torch.is_grad_enabled():
-            return None, spmm(matrix, grad), None
-        live = rows.new_zeros(len(grad), dtype=torch.bool).index_fill_(0, rows, True)
-        return None, _multiply(matrix, grad, live=live), None
+            return None, spmm(matrix, grad.new_zeros(count, width).index_add_(0, rows, grad)), None
+        # One launch zeroes both. The marks start at a multiple of 16 bytes, or the kernel would compile again.
+        first_mark = -(-count * width // 16) * 16
+        zeros = grad.new_zeros(first_mark + -(-count // grad.itemsize))
+        spread = zeros[: count * width].view(count, width).index_add_(0, rows, grad)
+        live = zeros[first_mark:].view(torch.bool)[:count].index_fill_(0, rows, True)
+        return None, _multiply(matrix, spread, live=live), None
 
 
 class _EntryDots(Function):

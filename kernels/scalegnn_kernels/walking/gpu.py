@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from scalegnn_kernels.gpu.elements import stream
+from scalegnn_kernels.gpu.indexing import for_any_sizes
 from scalegnn_kernels.hashing import signed
 
 _TILE = 256
@@ -24,7 +25,7 @@ def wander(numbers: Tensor, sizes: Tensor, seed: int) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["count", "seed", "turn"])
+@for_any_sizes
 def _step(
     nodes: tl.tensor,
     numbers: tl.tensor,
@@ -44,7 +45,7 @@ def _step(
     tl.store(out + at, tl.load(indices + entry, degree > 0, -1), at < count)
 
 
-@triton.jit(do_not_specialize=["count", "length", "seed"])
+@for_any_sizes
 def _wander(
     numbers: tl.tensor,
     sizes: tl.tensor,

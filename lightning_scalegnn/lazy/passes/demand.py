@@ -4,13 +4,14 @@ A mask or an index asks for listed rows. A slice of a neighbourhood's seeds asks
 first k rows of a layer need only the first k' of its input. The runner works out those counts for each batch.
 """
 
+from collections import Counter
 from dataclasses import replace
 from enum import Enum, auto
 
 from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.capture import INDICES
 from lightning_scalegnn.lazy.graph import Needs
-from lightning_scalegnn.lazy.terms import Term, TermGraph, given
+from lightning_scalegnn.lazy.terms import Term, TermGraph, given, rewritten
 
 
 class Want(Enum):
@@ -30,6 +31,28 @@ def restrict(graph: TermGraph, want: Want) -> TermGraph:
     if want is Want.FIRST:
         return TermGraph(_Restricted(partial).first(graph.root), graph.others)
     return TermGraph(_Restricted(partial).listed(graph.root, graph.root.records_grad), graph.others)
+
+
+def fork_selections(graph: TermGraph) -> TermGraph:
+    """Let one step give a tensor to the one product that reads it, and its listed rows to the others."""
+    readers = [term for term in graph.in_order() if term.op in (ops.SELECT, ops.PRODUCT_AT) and term.records_grad]
+    counts = Counter((term.op, term.rows[0].slot) for term in readers)
+    slots = {
+        slot for _, slot in counts if slot is not None and counts[ops.SELECT, slot] == counts[ops.PRODUCT_AT, slot] == 1
+    }
+    forks: dict[int | None, Term] = {}
+
+    def forked(term: Term) -> Term:
+        if term.op not in (ops.SELECT, ops.PRODUCT_AT) or not term.records_grad or term.rows[0].slot not in slots:
+            return term
+        (source,) = term.rows
+        if source.slot not in forks:
+            forks[source.slot] = Term(ops.FORK, rows=(source,), operands=(given(INDICES),), records_grad=True)
+        is_selection = term.op is ops.SELECT
+        result = Term(ops.RESULT, int(is_selection), operands=(forks[source.slot],), records_grad=True)
+        return result if is_selection else replace(term, rows=(result,))
+
+    return rewritten(graph, forked)
 
 
 def _partial_terms(graph: TermGraph, want: Want) -> set[Term]:

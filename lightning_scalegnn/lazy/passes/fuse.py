@@ -16,6 +16,17 @@ def fuse_rows(graph: TermGraph) -> TermGraph:
     return rewritten(graph, _bias_into_linear)
 
 
+def move_biases_from_sums(graph: TermGraph) -> TermGraph:
+    """Give a linear layer the bias that only a sum follows. That pass then has no launch in backward."""
+
+    def moved(term: Term) -> Term:
+        if not has_stages(term, "residual"):
+            return term
+        return replace(term, rows=tuple(_bias_into_linear(row) if row.is_private else row for row in term.rows))
+
+    return rewritten(graph, moved)
+
+
 def has_stages(term: Term, *names: str) -> bool:
     """Whether it is a row pass of just these."""
     return term.op is ops.ROW_PASS and term.attrs.names == names

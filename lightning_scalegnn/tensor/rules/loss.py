@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
+from torch.nn._reduction import get_enum, legacy_get_string
 
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
-from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 
@@ -103,6 +104,8 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
     if reduction != "mean" or target.is_floating_point():
         lead, losses = _on_rows(func, (input, target), options | {"reduction": "none"})
         return _reduced(lead.like(losses), reduction)
+    if _suits_torchs_mean(input, target, options):
+        return _torchs_mean(func, sharded(input), target, options.get("ignore_index", -100))
     lead, loss, dtype = _local_sum(func, input, target, options)
     # The mean is over the class weights of the targets that are not ignored.
     labels, weight = share(target, lead.rows, 0), share(options.get("weight"), lead.rows, None)
@@ -114,6 +117,29 @@ def of_classes(func: Any, input: Tensor, target: Tensor, **options: Any) -> Tens
     if _is_zero_if_empty(lead):
         count = count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1)
     return (lead.executor.plain(loss) / lead.executor.plain(count)).to(dtype)
+
+
+def _suits_torchs_mean(input: Tensor, target: Tensor, options: dict[str, Any]) -> bool:
+    """Whether a lone rank's device has a plain loss. Counting its labels apart would cost four more launches."""
+    if not isinstance(input, ShardedTensor) or input.device.type == "cpu":
+        return False
+    if input.rows.group.size > 1 or input.executor.recomputes or options.get("weight") is not None:
+        return False
+    if input.dtype.itemsize < 4 or torch.is_autocast_enabled(input.device.type) or options.get("label_smoothing"):
+        return False
+    return input.ndim == 2 and input.row_dim == 0 and target.shape == input.shape[:1] and target.dtype == torch.long
+
+
+def _torchs_mean(func: Any, input: ShardedTensor, target: Tensor, ignore_index: int) -> Tensor:
+    scores = input.executor.plain(share(input, input.rows, 0))
+    if func is F.cross_entropy:
+        scores = scores.log_softmax(1)
+    labels = share(target, input.rows, 0)
+    loss, count = torch.ops.aten.nll_loss_forward(scores, labels, None, get_enum("mean"), ignore_index)
+    if _is_zero_if_empty(input):
+        # In place, zero where the count is. The gradient is zero already.
+        torch.ops.aten.threshold_backward(loss.detach(), count, 0, grad_input=loss.detach())
+    return loss
 
 
 def _local_sum(func: Any, input: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor, torch.dtype]:
