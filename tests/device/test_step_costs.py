@@ -113,8 +113,8 @@ NEIGHBOURHOODS = {
     "hops of pairs": (Linked, timed, PAIRS),
     "typed hops": (Typed, graphs.shop, HOPS),
 }
-BOUNDED = {"batch_size": 4, "num_neighbors": [3, 2, 2]}
-BOUNDED_PAIRS = BOUNDED | {"edge_batch_size": 4, "neg_sampling": "binary"}
+BOUNDED = {"batch_size": 4, "num_neighbors": [3, 2, 2], "input_train_nodes": torch.arange(4 * STEPS)}
+BOUNDED_PAIRS = {"batch_size": 4, "num_neighbors": [2, 1, 2], "edge_batch_size": 8, "neg_sampling": "binary"}
 BOUNDED_HOPS = {
     "three hops of sage": (lambda: three_layers(gnn.SAGEConv, Seeds), symmetric, BOUNDED),
     "three hops in time": (lambda: three_layers(gnn.SAGEConv, Seeds), timed, BOUNDED | {"time_attr": "time"}),
@@ -124,7 +124,7 @@ BOUNDED_HOPS = {
         timed,
         BOUNDED_PAIRS | {"time_attr": "time"},
     ),
-    "three typed hops": (Typed, graphs.shop, BOUNDED),
+    "three typed hops": (Typed, graphs.shop, BOUNDED | {"input_train_nodes": ("user", torch.arange(4 * STEPS))}),
     "three hops with replacement": (lambda: three_layers(gnn.SAGEConv, Seeds), symmetric, BOUNDED | {"replace": True}),
 }
 ON_ONE_RANK_ONLY = "general tier", "pairs"
@@ -170,10 +170,10 @@ def test_a_step_on_neighbourhoods_has_few_launches_one_wait_and_no_sort():
 
 
 SAMPLERS_LAUNCHES = {
-    "three hops in time": 31,
+    "three hops in time": 30,
     "three hops of pairs": 27,
-    "three hops of pairs in time": 31,
-    "three typed hops": 80,
+    "three hops of pairs in time": 30,
+    "three typed hops": 82,
     "three hops with replacement": 27,
 }
 
@@ -184,7 +184,8 @@ def test_pairs_types_and_times_take_as_few_launches_of_the_sampler(name):
     """Five for each hop of an edge type, seven for that type's transposes, and a few for each type of nodes."""
     of, waits = counted(name, triton=True)
     assert 0 < of("launches of the sampler") <= SAMPLERS_LAUNCHES[name] and of("sorts") == 0
-    assert of("waits") <= 1, waits
+    # Pairs vary in size, so a later step may merge two weights, and check the product at that width for the first time.
+    assert of("waits") - of("waits in the training thread") <= 1, waits
 
 
 def specialisations(name):
@@ -244,7 +245,7 @@ def test_a_grid_waits_once_and_has_two_host_collectives(grid, name):
     assert of("waits") <= 1 + epochs and of("waits in the training thread") <= epochs, waits
 
 
-@pytest.mark.parametrize("name", NEIGHBOURHOODS)
+@pytest.mark.parametrize("name", [*NEIGHBOURHOODS, "three hops of pairs"])
 def test_a_neighbourhood_waits_once_sorts_nothing_and_uploads_only_its_seeds(name):
     of, waits = counted(name)
     assert of("waits") <= 1 and of("waits in the training thread") == 0, waits

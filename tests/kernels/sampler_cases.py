@@ -10,6 +10,7 @@ from neighbour_cases import FORMS, random_choice
 
 from scalegnn_kernels import Csr, growing, jit, masks, mix, neighbours, sorting, transposing
 from scalegnn_kernels.neighbours import Choice, Drawn, Extent, Frontier, Room, barring, hubs
+from support.interpreter import programs_backwards
 
 GUARDS = [
     neighbours.function._choose_in_triton,
@@ -25,14 +26,8 @@ def on_host():
     return mock.patch.object(jit, "NUMBA_DEVICES", {"cpu"})
 
 
-def programs_backwards():
-    """The interpreter runs them in order, and a GPU in any."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        return nullcontext()
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    in_order = builder.set_grid_idx
-    return mock.patch.object(builder, "set_grid_idx", lambda x, y, z: in_order(builder.grid_dim[0] - 1 - x, y, z))
+def backwards_if_interpreted():
+    return programs_backwards() if os.environ.get("TRITON_INTERPRET") == "1" else nullcontext()
 
 
 def moved(value, device):
@@ -100,7 +95,7 @@ def sweep_neighbours(device):
 def check_growing(device):
     """The names of the second hop are so few that nearly all of them meet in the table."""
     rng = np.random.default_rng(0)
-    for order in (nullcontext, programs_backwards):
+    for order in (nullcontext, backwards_if_interpreted):
         listed = [2**50, 7]
         expected = []
         nodes = growing.NodesSoFar(torch.tensor(listed, device=device), torch.tensor([2], device=device))
@@ -131,7 +126,7 @@ def check_transposing(device):
     indices[::3] = 1
     indices[150:190] = 0
     reaches = [(1, 0, 2), (3, 5, 3), (4, 200, 40), (5, 700, 600)]
-    for order in (nullcontext, programs_backwards):
+    for order in (nullcontext, backwards_if_interpreted):
         corners = transposing.Corners(Csr(indptr, indices, 600).to(device).pattern, [reach[1:] for reach in reaches])
         for rows, nnz, columns in reaches:
             with order():
