@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import EdgeKey, NodeKey, ends
 from lightning_scalegnn.sampling.expansion import Neighbourhood, SampledEdges, SampledNodes, choice_in, seed_names
-from lightning_scalegnn.sampling.relations import Relation, extent_of
+from lightning_scalegnn.sampling.relations import Relation, row_lengths_of
 from lightning_scalegnn.sampling.seeds import Seeds
 from lightning_scalegnn.sampling.subgraph import Reach
 from lightning_scalegnn.utils.device import read_together, upload
@@ -151,8 +151,8 @@ class DeviceExpansion:
             source, target = ends(edge_type)
             relation = self._relations[edge_type]
             choice = choices[edge_type]
-            extent = extent_of(relation.graph)
-            drawn = choose_for(relation.adjacency, extent, frontiers[target], choice, room, self._replaces(choice))
+            lengths = row_lengths_of(relation.graph)
+            drawn = choose_for(relation.adjacency, lengths, frontiers[target], choice, room, self._replaces(choice))
             nodes = self._nodes[source]
             edges = self._edges[edge_type]
             grown = grow(nodes.so_far, edges.so_far, drawn, nodes.span)
@@ -200,7 +200,7 @@ class DeviceExpansion:
     def _bound(self, edge_type: EdgeKey, choice: Choice) -> Room:
         """The room that gives each row as many places as any could fill."""
         graph = self._relations[edge_type].graph
-        longest = extent_of(graph).longest
+        longest = row_lengths_of(graph).longest
         width = choice.fan_out if self._replaces(choice) and longest else min(choice.most, longest)
         size = self._nodes[ends(edge_type)[1]].most_new * width
         if choice.fan_out < 0 and not self._shape.is_disjoint:

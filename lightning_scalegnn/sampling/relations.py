@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_scalegnn.graph import AnyGraph, EdgeKey, Graph, Kind, edge_sets, ends, node_sets
 from lightning_scalegnn.sampling.resident import Residence
 from scalegnn_kernels import Csr
-from scalegnn_kernels.neighbours import Extent
+from scalegnn_kernels.neighbours import RowLengths
 from scalegnn_kernels.neighbours.hubs import SPLIT, Timeline, timeline
 from scalegnn_kernels.numbering import Repeats
 
@@ -63,8 +63,8 @@ def repeats_of(graph: Graph) -> Repeats:
     return derived(graph, "repeats", None, lambda: Repeats(graph.adjacency))
 
 
-def extent_of(graph: Graph) -> Extent:
-    def measure() -> Extent:
+def row_lengths_of(graph: Graph) -> RowLengths:
+    def measure() -> RowLengths:
         indptr = graph.adjacency.indptr
         longest = 0
         split_entries = 0
@@ -72,9 +72,9 @@ def extent_of(graph: Graph) -> Extent:
             lengths = indptr[start : start + _RUN + 1].diff()
             longest = max(longest, int(lengths.max()))
             split_entries += int(lengths[lengths > SPLIT].sum())
-        return Extent(longest, split_entries)
+        return RowLengths(longest, split_entries)
 
-    return derived(graph, "extent", None, measure)
+    return derived(graph, "row lengths", None, measure)
 
 
 def _later_of(adjacency: Csr, edge_times: Tensor, source_times: Tensor) -> Tensor:

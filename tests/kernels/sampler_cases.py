@@ -9,7 +9,7 @@ import torch
 from neighbour_cases import FORMS, random_choice
 
 from scalegnn_kernels import Csr, growing, jit, masks, mix, neighbours, sorting, transposing
-from scalegnn_kernels.neighbours import Choice, Drawn, Extent, Frontier, Room, barring, hubs
+from scalegnn_kernels.neighbours import Choice, Drawn, Frontier, Room, RowLengths, barring, hubs
 from support.interpreter import programs_backwards
 
 GUARDS = [
@@ -47,8 +47,8 @@ def assert_chooses_as_the_host(graph, rows, choice, device, is_disjoint=True, re
         expected = (neighbours.choose_with_replacement if replaces else neighbours.choose)(graph, rows, own)
     at = torch.repeat_interleave(expected.indptr.diff())
 
-    lengths = graph.indptr.diff()
-    extent = Extent(int(lengths.max()), int(lengths[lengths > hubs.SPLIT].sum()))
+    degrees = graph.indptr.diff()
+    lengths = RowLengths(int(degrees.max()), int(degrees[degrees > hubs.SPLIT].sum()))
     listed = torch.cat([torch.tensor([1, 0]), names, torch.tensor([-1])])
     frontier = Frontier(listed, torch.tensor([2]), torch.tensor([2 + len(rows)]), len(rows) + 1, is_disjoint)
     graph, frontier, choice = graph.to(device), moved(frontier, device), moved(choice, device)
@@ -58,7 +58,7 @@ def assert_chooses_as_the_host(graph, rows, choice, device, is_disjoint=True, re
         room = Room(max(1, int(starts[-1])), starts=starts)
         if choice.fan_out > 0 and int(starts[-1]) == 0:
             return
-    drawn = moved(neighbours.choose_for(graph, extent, frontier, choice, room, replaces), "cpu")
+    drawn = moved(neighbours.choose_for(graph, lengths, frontier, choice, room, replaces), "cpu")
     is_kept = drawn.entries >= 0
     assert drawn.entries[is_kept].tolist() == expected.entries.tolist()
     assert drawn.sources[is_kept].tolist() == (expected.columns + trees[at] * graph.num_cols).tolist()

@@ -36,6 +36,7 @@ BY_MODULE = {
     "transposing": sampler_cases.check_transposing,
     "masks": sampler_cases.check_masks,
     "maxima": triton_cases.check_maxima,
+    "gather": triton_cases.check_gather,
     "attention": triton_cases.check_attention,
 }
 CHECKS = {PRODUCT: triton_cases.check_product, FORWARD: check_pass, BACKWARD: check_pass}

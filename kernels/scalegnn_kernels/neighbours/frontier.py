@@ -45,7 +45,7 @@ class Drawn(NamedTuple):
     targets: Tensor  # positions among the frontier's `names`
 
 
-class Extent(NamedTuple):
+class RowLengths(NamedTuple):
     """What the host knows of the lengths of a graph's rows."""
 
     longest: int

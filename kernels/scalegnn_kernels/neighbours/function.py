@@ -12,10 +12,10 @@ from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.neighbours import barring, cpu, hubs
 from scalegnn_kernels.neighbours.frontier import (
     Drawn,
-    Extent,
     Frontier,
     Reading,
     Room,
+    RowLengths,
     choose_for_in_torch,
     starts_in_torch,
 )
@@ -45,7 +45,9 @@ def starts_for(graph: Csr, frontier: Frontier, choice: Choice) -> Tensor:
     return _starts_in_triton(graph.indptr, frontier, choice.most)
 
 
-def choose_for(graph: Csr, extent: Extent, frontier: Frontier, choice: Choice, room: Room, replaces: bool) -> Drawn:
+def choose_for(
+    graph: Csr, lengths: RowLengths, frontier: Frontier, choice: Choice, room: Room, replaces: bool
+) -> Drawn:
     """What `choose` or `choose_with_replacement` gives, with gaps. The host does not wait.
 
     Args:
@@ -54,27 +56,27 @@ def choose_for(graph: Csr, extent: Extent, frontier: Frontier, choice: Choice, r
             of each tree. Without `lists`, the `barred` entries are as `barring.by_row` gives them.
         room: It is not empty. A fan-out of -1 needs its `starts`, and replacement a `width` of the fan-out.
     """
-    reading = _reading(extent, frontier, choice, replaces)
+    reading = _reading(lengths, frontier, choice, replaces)
     return Drawn(*_choose_in_triton(graph.indptr, graph.indices, graph.num_cols, frontier, choice, room, reading))
 
 
-def _reading(extent: Extent, frontier: Frontier, choice: Choice, replaces: bool) -> Reading:
+def _reading(lengths: RowLengths, frontier: Frontier, choice: Choice, replaces: bool) -> Reading:
     if choice.fan_out < 0 or (replaces and not choice.excludes):
         return Reading(choice.fan_out < 0, replaces, None, hubs.SPLIT, None)
     draws = choice.fan_out if replaces and not choice.latest else 1
     has_one_stream = choice.by_column and not frontier.is_disjoint
     each = choice._replace(fan_out=choice.fan_out // draws, streams=None if has_one_stream else frontier.names)
     longest_read = each.longest_read
-    if longest_read is not None and longest_read >= extent.longest:
+    if longest_read is not None and longest_read >= lengths.longest:
         longest_read = None
 
     chunk = max(hubs.SPLIT, _LEAST_SIFTING * each.most)
-    longest = longest_read or extent.longest
+    longest = longest_read or lengths.longest
     if longest <= chunk:
         return Reading(False, replaces, longest_read, hubs.SPLIT, None)
     bounds = [frontier.most * -(-longest // chunk), _MOST_CHUNKS, _MOST_SHORTLISTED // choice.fan_out]
     if not frontier.is_disjoint:
-        bounds.append(2 * extent.split_entries // chunk)  # No row comes twice.
+        bounds.append(2 * lengths.split_entries // chunk)  # No row comes twice.
     return Reading(False, replaces, longest_read, chunk, max(1, min(bounds)))
 
 
