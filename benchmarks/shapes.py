@@ -13,14 +13,14 @@ from benchmarks.measure import time_calls
 from scalegnn_kernels import Csr, attention, fused, gpu, maxima, product, randomness
 from scalegnn_kernels.attention import Operands, Settings, Upstream
 from scalegnn_kernels.fused.reference import Stages
-from scalegnn_kernels.gpu.tiles import TILES, Tile
+from scalegnn_kernels.gpu.tiles import TILES, WarpTile
 
 SECONDS = 150  # for the table
 TARGET = 0.6  # of the bandwidth, at the first degree
 DEGREES = (15, 5, 50)
 WIDTHS = (256, 16, 100, 47)
 HEADS = {256: 4, 16: 2, 100: 4, 47: 1}
-SHAPES = (*TILES, Tile(warps=2), Tile(warps=8))
+SHAPES = (*TILES, WarpTile(warps=2), WarpTile(warps=8))
 
 
 class Job(NamedTuple):

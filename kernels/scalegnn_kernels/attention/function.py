@@ -19,7 +19,7 @@ from scalegnn_kernels.attention.reference import (
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.gpu.picks import Work
+from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.sorting import transpose
 from scalegnn_kernels.vectors import sum_dtype
@@ -208,12 +208,12 @@ def _backward_example(
     return indptr, indices, transposed, operands, settings, Upstream(grad, lse, delta, grad_scores)
 
 
-def _forward_work(indptr: Tensor, indices: Tensor, operands: Operands, *_: Any) -> Work:
+def _forward_work(indptr: Tensor, indices: Tensor, operands: Operands, *_: Any) -> CallSizes:
     messages = operands.messages
-    return Work(messages.dtype, messages.shape[1:].numel(), len(indptr) - 1, len(indices))
+    return CallSizes(messages.dtype, messages.shape[1:].numel(), len(indptr) - 1, len(indices))
 
 
-def _backward_work(indptr: Tensor, indices: Tensor, _: Any, operands: Operands, *__: Any) -> Work:
+def _backward_work(indptr: Tensor, indices: Tensor, _: Any, operands: Operands, *__: Any) -> CallSizes:
     return _forward_work(indptr, indices, operands)
 
 

@@ -18,7 +18,7 @@ from scalegnn_kernels.attention.reference import Attended, Operands, Settings, T
 from scalegnn_kernels.gpu import tiles
 from scalegnn_kernels.gpu.elements import levels
 from scalegnn_kernels.gpu.spans import Spans, own_slots, read_indices, spans_of, write_rows
-from scalegnn_kernels.gpu.tiles import TILES, Tile, count_blocks
+from scalegnn_kernels.gpu.tiles import TILES, WarpTile, count_blocks
 from scalegnn_kernels.hashing import mix, signed
 from scalegnn_kernels.randomness import keep_rule
 from scalegnn_kernels.rows import row_indices
@@ -70,14 +70,14 @@ class Inputs(NamedTuple):
     first_head: tl.tensor
 
 
-class Source(NamedTuple):
+class OfColumn(NamedTuple):
     """What an entry takes from its column."""
 
     key: tl.tensor
     message: tl.tensor
 
 
-class Target(NamedTuple):
+class OfRow(NamedTuple):
     """What an entry takes from its row, in backward."""
 
     query: tl.tensor
@@ -103,7 +103,9 @@ class Pulled(NamedTuple):
     att: tl.tensor
 
 
-def forward(indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings, tile: Tile = TILES[0]) -> Attended:
+def forward(
+    indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings, tile: WarpTile = TILES[0]
+) -> Attended:
     like = operands.messages
     num_rows = len(indptr) - 1
     out = like.new_empty(num_rows, *like.shape[1:])
@@ -120,7 +122,7 @@ def backward(
     operands: Operands,
     settings: Settings,
     upstream: Upstream,
-    tile: Tile = TILES[0],
+    tile: WarpTile = TILES[0],
 ) -> Operands:
     query, key, value, att, edge, projection = operands
     launcher = _Launcher(operands, settings, tile, tables=2)
@@ -153,7 +155,8 @@ def _edge_gradients(
     for first in range(0, len(indices), step):
         features = edge[first : first + step].float()
         grad_shifts = _floats(edge, len(features), len(weights))
-        launcher.launch(_pull_back_shifts, len(features), grad_shifts, rows, indices, first, len(features), *given)
+        count = len(features)
+        launcher.launch(_pull_back_shifts, launcher.tile, count, grad_shifts, rows, indices, first, count, *given)
         grad_edge[first : first + step] = grad_shifts @ weights
         grad_weights += grad_shifts.t() @ features
     return grad_edge, grad_weights.reshape(projection.shape).to(projection.dtype)
@@ -166,39 +169,40 @@ class _Launcher:
         tables: How many wide tables an entry's turn holds in registers, against the one that `tile` is meant for.
     """
 
-    def __init__(self, operands: Operands, settings: Settings, tile: Tile, tables: int) -> None:
+    def __init__(self, operands: Operands, settings: Settings, tile: WarpTile, tables: int) -> None:
         query, key, value, att, edge, projection = operands
-        _, heads, width = query.shape
-        channels = operands.messages.size(2)
-        widest = max(width, channels)
-        extent = tiles.of_whole_rows(tile, widest, operands.messages.itemsize)
-        # A load of 16-bit numbers takes twice the registers once they are widened.
-        entries = max(1, extent.entries * operands.messages.itemsize // 4 // (tables if width > 1 else 1))
-        depth = 0 if edge is None else edge.size(1)
-        self._sizes = Sizes(heads, width, channels, depth, extent.rows, entries)
-        self._tile = tile
-        self._warps = extent.warps
+        self._operands = operands
+        self._tables = tables
+        # Lanes pass each entry's weight on, which would take a barrier in a program of several warps.
+        self.tile = tile._replace(warps=1)
         if projection is not None:
             projection = projection.permute(2, 0, 1)
         tensors = map(_contiguous, (query, key, value, att, edge, projection, settings.keys))
         noise = signed(mix(settings.seed)), *keep_rule(settings.p), settings.first_head
-        self._arguments = *tensors, settings.slope, width**-0.5, *noise
+        self._arguments = *tensors, settings.slope, query.size(2) ** -0.5, *noise
 
-    def launch(self, kernel: Any, count: int, *first_arguments: Any) -> None:
+    def launch(self, kernel: Any, tile: WarpTile, count: int, *first_arguments: Any) -> None:
         """For all heads of so many rows, chunks or entries."""
-        programs = count_blocks(count * self._sizes.heads, self._sizes.units)
-        kernel[(programs,)](*first_arguments, *self._arguments, SIZES=self._sizes, num_warps=self._warps)
+        _, heads, width = self._operands.query.shape
+        messages = self._operands.messages
+        extent = tiles.of_whole_rows(tile, max(width, messages.size(2)), messages.itemsize)
+        # A load of 16-bit numbers takes twice the registers once they are widened.
+        entries = max(1, extent.entries * messages.itemsize // 4 // (self._tables if width > 1 else 1))
+        depth = 0 if self._operands.edge is None else self._operands.edge.size(1)
+        sizes = Sizes(heads, width, messages.size(2), depth, extent.rows, entries)
+        programs = count_blocks(count * heads, extent.rows)
+        kernel[(programs,)](*first_arguments, *self._arguments, SIZES=sizes, num_warps=extent.warps)
 
     def by_units(self, kernel: Any, outputs: tuple[Any, Any], indptr: Tensor, indices: Tensor, *others: Any) -> None:
         """First for the chunks, and then for the rows."""
         num_rows = len(indptr) - 1
-        chunk = tiles.chunk_for(self._tile, self._sizes.heads * self._sizes.channels, len(indices))
+        chunk = tiles.chunk_for(self.tile, self._operands.messages.shape[1:].numel(), len(indices))
         chunks = count_blocks(len(indices), chunk)
         pattern = indptr, indices, num_rows, chunk.bit_length() - 1
         of_chunks = [None if out is None else _floats(out, chunks, *out.shape[1:]) for out in outputs]
         if len(indices) >= chunk:
-            self.launch(kernel, chunks, *of_chunks, None, None, *pattern, *others)
-        self.launch(kernel, num_rows, *outputs, *of_chunks, *pattern, *others)
+            self.launch(kernel, tiles.for_chunks(self.tile), chunks, *of_chunks, None, None, *pattern, *others)
+        self.launch(kernel, self.tile, num_rows, *outputs, *of_chunks, *pattern, *others)
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
@@ -408,12 +412,14 @@ def _read(
 
 
 @triton.jit
-def _read_source(inputs: Inputs, nodes: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr) -> Source:
+def _read_source(
+    inputs: Inputs, nodes: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr
+) -> OfColumn:
     key = _read(inputs.key, nodes, heads, exists, SIZES.heads, SIZES.width)
     message = (
         key if inputs.message is None else _read(inputs.message, nodes, heads, exists, SIZES.heads, SIZES.channels)
     )
-    return Source(key, message)
+    return OfColumn(key, message)
 
 
 @triton.jit
@@ -426,8 +432,8 @@ def _read_target(
     heads: tl.tensor,
     exists: tl.tensor,
     SIZES: tl.constexpr,
-) -> Target:
-    return Target(
+) -> OfRow:
+    return OfRow(
         _read(query, nodes, heads, exists, SIZES.heads, SIZES.width),
         _read(grad, nodes, heads, exists, SIZES.heads, SIZES.channels),
         _read(lse, nodes, heads, exists, SIZES.heads, 1),
@@ -437,15 +443,15 @@ def _read_target(
 
 @triton.jit
 def _shifted(
-    inputs: Inputs, source: Source, entries: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr
-) -> Source:
+    inputs: Inputs, source: OfColumn, entries: tl.tensor, heads: tl.tensor, exists: tl.tensor, SIZES: tl.constexpr
+) -> OfColumn:
     """With the projection of the entry's features added."""
     if inputs.edge is not None:
         shift = tl.zeros_like(source.key)
         for feature in range(SIZES.depth):
             value = tl.load(inputs.edge + entries * SIZES.depth + feature, exists, 0.0).to(tl.float32)
             shift += value * _read(inputs.projection, heads * 0 + feature, heads, exists, SIZES.heads, SIZES.width)
-        source = Source(source.key + shift, source.message + shift if inputs.att is None else source.message)
+        source = OfColumn(source.key + shift, source.message + shift if inputs.att is None else source.message)
     return source
 
 
@@ -485,8 +491,8 @@ def _absorbed(softmax: Softmax, score: tl.tensor, message: tl.tensor, kept: tl.t
 @triton.jit
 def _pulled(
     inputs: Inputs,
-    target: Target,
-    source: Source,
+    target: OfRow,
+    source: OfColumn,
     grad_scores: tl.tensor,
     entries: tl.tensor,
     heads: tl.tensor,

@@ -19,7 +19,7 @@ from scalegnn_kernels.fused.reference import (
     forward_in_torch,
 )
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.gpu.picks import Work
+from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.randomness import check_dropout
@@ -170,8 +170,8 @@ def _backward_example(
     return grad * (before.abs() > 1e-3), x, vectors, stages, needed
 
 
-def _work(x: Tensor, *_: Any) -> Work:
-    return Work(x.dtype, x.shape[1], len(x))
+def _work(x: Tensor, *_: Any) -> CallSizes:
+    return CallSizes(x.dtype, x.shape[1], len(x))
 
 
 _triton_forward = guard.Guard("fused.forward", forward_in_torch, _forward_example, _work)

@@ -12,7 +12,7 @@ from scalegnn_kernels.fused.reference import Gradients, Stages, Vectors
 from scalegnn_kernels.gpu import tiles
 from scalegnn_kernels.gpu.elements import activate, dropped
 from scalegnn_kernels.gpu.spans import own_columns, own_slots, read_rows, write_rows
-from scalegnn_kernels.gpu.tiles import TILES, Extent, Tile, count_blocks
+from scalegnn_kernels.gpu.tiles import TILES, Extent, WarpTile, count_blocks
 from scalegnn_kernels.hashing import signed
 from scalegnn_kernels.randomness import keep_rule
 
@@ -22,7 +22,7 @@ _LEAST_TURNS = 4  # so that those sums are small beside the rows
 _jit = triton.jit(do_not_specialize=["num_rows", "seed", "threshold"], do_not_specialize_on_alignment=["keys"])
 
 
-def forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages, tile: Tile = TILES[0]) -> Tensor:
+def forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages, tile: WarpTile = TILES[0]) -> Tensor:
     out = x.new_empty(x.shape, dtype=(x if residual is None else residual).dtype)
     extent = _extent(x, stages, tile, tables=1)
     grid = count_blocks(len(x), extent.rows), count_blocks(x.shape[1], extent.columns)
@@ -31,7 +31,7 @@ def forward(x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages
 
 
 def backward(
-    grad: Tensor, x: Tensor, vectors: Vectors, stages: Stages, needed: Sequence[bool], tile: Tile = TILES[0]
+    grad: Tensor, x: Tensor, vectors: Vectors, stages: Stages, needed: Sequence[bool], tile: WarpTile = TILES[0]
 ) -> Gradients:
     extent = _extent(x, stages, tile, tables=2)
     slices = count_blocks(x.shape[1], extent.columns)
@@ -50,7 +50,7 @@ def _where_needed(stack: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
     return [stack[sum(needed[:place])] if need else None for place, need in enumerate(needed)]
 
 
-def _extent(x: Tensor, stages: Stages, tile: Tile, tables: int) -> Extent:
+def _extent(x: Tensor, stages: Stages, tile: WarpTile, tables: int) -> Extent:
     """A program has fewer rows where it holds several tables in registers, or widens 16 bits to 32."""
     fit = tiles.of_slices if stages.norm is None else tiles.of_whole_rows
     extent = fit(tile, x.shape[1], x.itemsize)

@@ -41,7 +41,7 @@ class Guard:
         name: str,
         reference: Callable[..., Any],
         example: Callable[..., tuple[Any, ...]],
-        work: Callable[..., picks.Work] | None = None,
+        work: Callable[..., picks.CallSizes] | None = None,
     ) -> None:
         self.name = name
         self.reference = reference
@@ -92,11 +92,11 @@ class Guard:
             self.checked.add(key)
         return self._launch(_SHAPES[shape], args)
 
-    def _launch(self, tile: tiles.Tile, args: tuple[Any, ...]) -> Any:
+    def _launch(self, tile: tiles.WarpTile, args: tuple[Any, ...]) -> Any:
         assert self.kernel is not None
         return self.kernel(*args) if self.work is None else self.kernel(*args, tile=tile)
 
-    def _check(self, tile: tiles.Tile, args: tuple[Any, ...]) -> None:
+    def _check(self, tile: tiles.WarpTile, args: tuple[Any, ...]) -> None:
         with torch.inference_mode(False), torch.no_grad():
             example = self.example(*args)
             with _ExactProducts(), torch.autocast(args[0].device.type, enabled=False):

@@ -33,7 +33,7 @@ class Card(NamedTuple):
     clock: Callable[[Callable[[], Any]], float]  # the seconds that a call takes, on the current device
 
 
-class Work(NamedTuple):
+class CallSizes(NamedTuple):
     """The sizes of one call."""
 
     dtype: torch.dtype
@@ -76,7 +76,7 @@ def _seconds_on_cuda(call: Callable[[], Any]) -> float:
 CARDS = {"cuda": Card(torch.cuda.get_device_name, _seconds_on_cuda)}
 
 
-def is_timed(device: torch.device, work: Work) -> bool:
+def is_timed(device: torch.device, work: CallSizes) -> bool:
     """Whether the card picks. Otherwise the first shape runs, which gives the same bits in every run."""
     return device.type in CARDS and work.elements >= LEAST_ELEMENTS and not torch.are_deterministic_algorithms_enabled()
 

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from scalegnn_kernels.gpu import tiles
-from scalegnn_kernels.gpu.tiles import Tile, count_blocks
+from scalegnn_kernels.gpu.tiles import WarpTile, count_blocks
 
 
 class Spans(NamedTuple):
@@ -37,22 +37,22 @@ def launch_by_slices(
     indices: Tensor,
     listed: Tensor | None,
     operands: tuple[Any, ...],
-    tile: Tile,
+    tile: WarpTile,
 ) -> None:
     """Both launches of a kernel that treats each column by itself. The first operand is the one that it gathers."""
     width = out.shape[1]
-    extent = tiles.of_slices(tile, width, operands[0].itemsize)
     chunk = tiles.chunk_for(tile, width, len(indices))
-    chunks = count_blocks(len(indices), chunk)
-    slices = count_blocks(width, extent.columns)
-    options = {"WIDTH": width, "ENTRIES": extent.entries, "ROWS": extent.rows, "COLUMNS": extent.columns}
-    options |= {"chunk_bits": chunk.bit_length() - 1, "num_warps": extent.warps}
-    of_chunks = out.new_empty((chunks, width), dtype=torch.float32)
+    of_chunks = out.new_empty((count_blocks(len(indices), chunk), width), dtype=torch.float32)
+
+    def launch(tile: WarpTile, results: Tensor, *arguments: Any) -> None:
+        extent = tiles.of_slices(tile, width, operands[0].itemsize)
+        grid = count_blocks(len(results), extent.rows), count_blocks(width, extent.columns)
+        sizes = {"WIDTH": width, "ENTRIES": extent.entries, "ROWS": extent.rows, "COLUMNS": extent.columns}
+        kernel[grid](results, *arguments, *operands, chunk.bit_length() - 1, **sizes, num_warps=extent.warps)
+
     if len(indices) >= chunk:
-        launch = kernel[count_blocks(chunks, extent.rows), slices]
-        launch(of_chunks, None, indptr, indices, None, len(indptr) - 1, *operands, **options)
-    launch = kernel[count_blocks(len(out), extent.rows), slices]
-    launch(out, of_chunks, indptr, indices, listed, len(out), *operands, **options)
+        launch(tiles.for_chunks(tile), of_chunks, None, indptr, indices, None, len(indptr) - 1)
+    launch(tile, out, of_chunks, indptr, indices, listed, len(out))
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def read_indices(indices: tl.tensor, spans: Spans, done: tl.tensor, ENTRIES: tl.
     """Those of each row's next entries, and -1 past its last."""
     pointers = indices + spans.start + done
     left = spans.count - done
-    found = ()
+    found = ()  # type: tuple[tl.tensor, ...]
     for entry in tl.static_range(ENTRIES):
         found += (tl.load(pointers + entry, left > entry, -1),)
     return found

@@ -14,7 +14,7 @@ _CHUNK = 128
 _LARGEST_CHUNK = 512
 
 
-class Tile(NamedTuple):
+class WarpTile(NamedTuple):
     """A kernel's shape, for rows of any width."""
 
     warps: int = 1  # in a program
@@ -36,11 +36,11 @@ class Extent(NamedTuple):
 
 
 # The first serves wherever nothing is timed.
-TILES = (Tile(), Tile(entries=8), Tile(loads=2, entries=2), Tile(warps=4))
+TILES = (WarpTile(), WarpTile(entries=8), WarpTile(loads=2, entries=2), WarpTile(warps=4))
 
 
 @functools.cache
-def of_slices(tile: Tile, width: int, itemsize: int) -> Extent:
+def of_slices(tile: WarpTile, width: int, itemsize: int) -> Extent:
     """For a kernel that treats each column by itself, so that programs may share a wide row."""
     elements = _elements_of_a_warp(tile, itemsize)
     columns = min(padded(width), elements)
@@ -49,7 +49,7 @@ def of_slices(tile: Tile, width: int, itemsize: int) -> Extent:
 
 
 @functools.cache
-def of_whole_rows(tile: Tile, width: int, itemsize: int) -> Extent:
+def of_whole_rows(tile: WarpTile, width: int, itemsize: int) -> Extent:
     """For a kernel that sums along a row. No sum crosses warps, unless a row is too wide for one."""
     elements = _elements_of_a_warp(tile, itemsize)
     columns = padded(width)
@@ -69,7 +69,12 @@ def stacked(extent: Extent, times: int) -> Extent:
     return extent._replace(rows=max(extent.rows, rows))
 
 
-def chunk_for(tile: Tile, width: int, entries: int) -> int:
+def for_chunks(tile: WarpTile) -> WarpTile:
+    """For the launch that serves a hub's chunks. Its lanes pass numbers on, which takes a barrier in a larger tile."""
+    return WarpTile(entries=tile.entries * tile.loads)
+
+
+def chunk_for(tile: WarpTile, width: int, entries: int) -> int:
     """How many of a hub's entries one warp takes, in a matrix with so many. It is a power of two.
 
     The root makes the longest wait the shortest. Beyond `_CHUNK` it grows only with the width, since each chunk's
@@ -94,5 +99,5 @@ def _most_rows(width: int, itemsize: int) -> int:
     return LANES if lane_has_row else LANES // 2
 
 
-def _elements_of_a_warp(tile: Tile, itemsize: int) -> int:
+def _elements_of_a_warp(tile: WarpTile, itemsize: int) -> int:
     return LANES * tile.loads * _LOAD_BYTES // itemsize

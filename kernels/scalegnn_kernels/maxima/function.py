@@ -9,7 +9,7 @@ from torch import Tensor
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.gpu.picks import Work
+from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.maxima import cpu
 from scalegnn_kernels.maxima.reference import matched_in_torch, maxima_in_torch
@@ -80,9 +80,9 @@ def _example_of_matches(
     return *keys, None if values is None else _levels(rng, values, columns), indptr, indices
 
 
-def _work(dense: Tensor, *others: Any) -> Work:
+def _work(dense: Tensor, *others: Any) -> CallSizes:
     indptr, indices = others[-2:]
-    return Work(dense.dtype, dense.size(1), len(indptr) - 1, len(indices))
+    return CallSizes(dense.dtype, dense.size(1), len(indptr) - 1, len(indices))
 
 
 _maxima_in_triton = guard.Guard("maxima.row_maxima", maxima_in_torch, _example_of_maxima, _work)

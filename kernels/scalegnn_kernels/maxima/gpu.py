@@ -16,17 +16,22 @@ from scalegnn_kernels.gpu.spans import (
     spans_of,
     write_rows,
 )
-from scalegnn_kernels.gpu.tiles import TILES, Tile
+from scalegnn_kernels.gpu.tiles import TILES, WarpTile
 
 
-def row_maxima(dense: Tensor, indptr: Tensor, indices: Tensor, tile: Tile = TILES[0]) -> Tensor:
+def row_maxima(dense: Tensor, indptr: Tensor, indices: Tensor, tile: WarpTile = TILES[0]) -> Tensor:
     out = dense.new_empty(len(indptr) - 1, dense.size(1))
     launch_by_slices(_maxima, out, indptr, indices, None, (dense.contiguous(),), tile)
     return out
 
 
 def matched_sums(
-    of_rows: Tensor, of_columns: Tensor, values: Tensor | None, indptr: Tensor, indices: Tensor, tile: Tile = TILES[0]
+    of_rows: Tensor,
+    of_columns: Tensor,
+    values: Tensor | None,
+    indptr: Tensor,
+    indices: Tensor,
+    tile: WarpTile = TILES[0],
 ) -> Tensor:
     out = of_rows.new_empty(of_rows.shape, dtype=torch.float32)
     if values is not None:

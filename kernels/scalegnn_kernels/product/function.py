@@ -11,7 +11,7 @@ from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.gpu.picks import Work
+from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.product import cpu
 from scalegnn_kernels.product.reference import dots_in_torch, multiply_in_torch
@@ -187,12 +187,12 @@ def _dots_example(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) ->
     return examples.normal(rng, left, examples.DENSE_ROWS), examples.normal(rng, right, examples.DENSE_ROWS), *ends
 
 
-def _product_work(dense: Tensor, indptr: Tensor, indices: Tensor, *_: Any) -> Work:
-    return Work(dense.dtype, dense.shape[1], len(indptr) - 1, len(indices))
+def _product_work(dense: Tensor, indptr: Tensor, indices: Tensor, *_: Any) -> CallSizes:
+    return CallSizes(dense.dtype, dense.shape[1], len(indptr) - 1, len(indices))
 
 
-def _dots_work(left: Tensor, _: Tensor, rows: Tensor, __: Tensor) -> Work:
-    return Work(left.dtype, left.shape[1], len(rows))
+def _dots_work(left: Tensor, _: Tensor, rows: Tensor, __: Tensor) -> CallSizes:
+    return CallSizes(left.dtype, left.shape[1], len(rows))
 
 
 _multiply_in_triton = guard.Guard("product.multiply", multiply_in_torch, _product_example, _product_work)

@@ -17,7 +17,7 @@ from scalegnn_kernels.gpu.spans import (
     spans_of,
     write_rows,
 )
-from scalegnn_kernels.gpu.tiles import Tile, count_blocks
+from scalegnn_kernels.gpu.tiles import WarpTile, count_blocks
 
 
 def multiply(
@@ -27,7 +27,7 @@ def multiply(
     values: Tensor | None,
     rows: Tensor | None,
     live: Tensor | None,
-    tile: Tile = tiles.TILES[0],
+    tile: WarpTile = tiles.TILES[0],
 ) -> Tensor:
     if values is not None:
         values = values.contiguous()
@@ -38,7 +38,7 @@ def multiply(
     return out
 
 
-def entry_dots(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor, tile: Tile = tiles.TILES[0]) -> Tensor:
+def entry_dots(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor, tile: WarpTile = tiles.TILES[0]) -> Tensor:
     out = left.new_empty(len(rows), dtype=torch.float32)
     width = left.shape[1]
     extent = tiles.stacked(tiles.of_slices(tile, width, left.itemsize), tile.entries // 2)

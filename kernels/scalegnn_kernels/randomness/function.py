@@ -9,7 +9,7 @@ from torch import Tensor
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.gpu import examples, guard
-from scalegnn_kernels.gpu.picks import Work
+from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.randomness import cpu
@@ -93,8 +93,8 @@ def _drop_example(x: Tensor, p: float, seed: int, keys: Tensor) -> tuple[Any, ..
     return examples.normal(rng, x, examples.DENSE_ROWS), 0.3, seed, keys
 
 
-def _drop_work(x: Tensor, *_: Any) -> Work:
-    return Work(x.dtype, x.shape[1], len(x))
+def _drop_work(x: Tensor, *_: Any) -> CallSizes:
+    return CallSizes(x.dtype, x.shape[1], len(x))
 
 
 _drop_in_triton = guard.Guard("randomness.drop", drop_in_torch, _drop_example, _drop_work)

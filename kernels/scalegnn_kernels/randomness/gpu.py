@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scalegnn_kernels.gpu.elements import dropped, levels
 from scalegnn_kernels.gpu.spans import own_columns, own_slots, read_rows, write_rows
-from scalegnn_kernels.gpu.tiles import TILES, Tile, count_blocks, of_slices, stacked
+from scalegnn_kernels.gpu.tiles import TILES, WarpTile, count_blocks, of_slices, stacked
 from scalegnn_kernels.hashing import signed
 from scalegnn_kernels.randomness.reference import keep_rule
 
@@ -20,7 +20,7 @@ def uniform(keys: Tensor, seed: int, width: int) -> Tensor:
     return out
 
 
-def drop(x: Tensor, p: float, seed: int, keys: Tensor, tile: Tile = TILES[0]) -> Tensor:
+def drop(x: Tensor, p: float, seed: int, keys: Tensor, tile: WarpTile = TILES[0]) -> Tensor:
     out = x.new_empty(x.shape)
     num_rows, width = x.shape
     extent = stacked(of_slices(tile, width, x.itemsize), tile.entries)
