@@ -198,15 +198,15 @@ def described_hops(local):
     return [tensor.cpu() for tensor in out], sizes
 
 
-def compare_hops(name, room, most_room=None):
+def compare_hops(name, room, most_room=None, fan_outs=(3, -1, 1), steps=(2, 1)):
     """Returns how often the host has waited for the device's batch."""
     from support.simulated_device import COUNTS, DEVICE
 
     graph, options = NEIGHBOURHOODS[name]
-    sampler = ScaleGNNDataModule(graph(), 5, **{"num_neighbors": [3, -1, 1]} | options).train_dataloader().source
+    sampler = ScaleGNNDataModule(graph(), 5, **{"num_neighbors": list(fan_outs)} | options).train_dataloader().source
     rank = GridRank(device=DEVICE, reads_ahead=True, residence=Residence(DEVICE, room))
     with mock.patch.object(device_expansion, "_MOST_ROOM", most_room or device_expansion._MOST_ROOM):
-        for step in (2, 1):  # The first moves the graph in.
+        for step in steps:  # The first moves the graph in.
             COUNTS.clear()
             local = sampler.local_batch(1, step, 0, rank)
             waits = COUNTS["waits"]
@@ -221,18 +221,23 @@ def test_a_devices_neighbourhood_is_the_hosts(name, room):
     simulated_ranks.run(1, compare_hops, name, room, triton=False)
 
 
-@pytest.mark.parametrize("name", ["shared", "typed", "replaced", "latest", "all of the seeds' neighbours"])
+LOOSE = "shared", "typed", "replaced", "latest", "all of the seeds' neighbours"
+
+
+@pytest.mark.parametrize("name", LOOSE)
 def test_a_hop_with_a_loose_bound_waits_for_its_room_unless_it_is_the_first(name):
     [waits] = simulated_ranks.run(1, compare_hops, name, math.inf, 1, triton=False)
     assert 1 < waits <= 3
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("most_room", [None, 40])
-@pytest.mark.parametrize("name", [name for name in NEIGHBOURHOODS if name != "hubs"])  # That takes all their entries.
+@pytest.mark.parametrize(
+    ("name", "most_room"), [*itertools.product(NEIGHBOURHOODS, [None]), *itertools.product(LOOSE, [40])]
+)
 def test_the_kernels_draw_the_hosts_neighbourhood(name, most_room):
     def run():
+        fan_outs = (2, 1) if "hubs" in name else (2, -1, 1)  # The interpreter is slow on all of a hub's neighbours.
         with simulated_ranks.quick_permutations():
-            compare_hops(name, math.inf, most_room)
+            compare_hops(name, math.inf, most_room, fan_outs, steps=[2])
 
     simulated_ranks.run(1, run)

@@ -119,6 +119,12 @@ def check_growing(device):
             assert got == expected + [(-1, -1, -1)] * (len(got) - len(expected))
 
 
+def sweep_growing(device):
+    """A program's span has several tiles."""
+    with mock.patch("scalegnn_kernels.growing.gpu._MAX_PROGRAMS", 2):
+        check_growing(device)
+
+
 def check_transposing(device):
     """Column 0 has a run of entries, which share a few buckets, and column 1 every third entry."""
     indptr = torch.tensor([0, 0, 5, 5, 200, 700, 700])

@@ -269,7 +269,8 @@ def sweep_many_shifts(device):
 SWEEP = [partial(sweep_attention, *case) for case in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0))]
 SWEEP += [partial(sweep_product, *case) for case in itertools.product(guard.DTYPES, (1, 16, 47, 256))]
 SWEEP += [partial(sweep_pass, *case) for case in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS])]
-SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts), partial(sampler_cases.sweep_neighbours)]
+SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts)]
+SWEEP += [partial(sampler_cases.sweep_neighbours), partial(sampler_cases.sweep_growing)]
 
 
 def sweep(device):
