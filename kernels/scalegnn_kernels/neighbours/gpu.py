@@ -463,7 +463,8 @@ def _priorities(
     is_allowed = places < finish
     entries = places
     if shortlists is not None:
-        entries = tl.where(is_listed, tl.load(shortlists + places, is_allowed & is_listed, -1), places)
+        shortlisted = tl.load(shortlists + places, places < tl.where(is_listed, finish, 0), -1)
+        entries = tl.where(is_listed, shortlisted, places)
         is_allowed &= entries >= 0
     columns = tl.load(indices + entries, is_allowed, 0).to(tl.int64)
     out = draw(state, columns if BY_COLUMN else entries - first).to(tl.int64)
