@@ -1,5 +1,6 @@
 """The sparse product in plain torch, which the kernels must agree with."""
 
+import functools
 import warnings
 
 import torch
@@ -26,12 +27,21 @@ def multiply_in_torch(
     # cuSPARSE refuses more entries than places, and torch does not promise that it adds in a fixed order.
     if nnz > shape[0] * shape[1] or torch.are_deterministic_algorithms_enabled():
         return _add_by_index(wide, indptr, indices, values).to(dense.dtype)
-    with torch.autocast(dense.device.type, enabled=False), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+    _use_up_sparse_warnings()
+    with torch.autocast(dense.device.type, enabled=False):
         dtype = torch.int64 if nnz >= 2**31 else indices.dtype
         indptr, indices = indptr.to(dtype), indices.to(dtype)
         sparse = torch.sparse_csr_tensor(indptr, indices, values.contiguous(), shape, check_invariants=False)
         return (sparse @ wide.contiguous()).to(dense.dtype)
+
+
+@functools.cache
+def _use_up_sparse_warnings() -> None:
+    """torch gives each once. A filter around each product would make Python repeat other warnings in every step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
+        indptr = torch.zeros(1, dtype=torch.long, device="cpu")
+        torch.sparse_csr_tensor(indptr, indptr[:0], indptr[:0], (0, 0), device="cpu", check_invariants=False)
 
 
 def _add_by_index(dense: Tensor, indptr: Tensor, indices: Tensor, values: Tensor) -> Tensor:
