@@ -9,7 +9,7 @@ import triton_cases
 from pass_cases import assert_pass_matches, random_operands
 from sparse_cases import to_dense
 
-from scalegnn_kernels import Csr, jit, product, spmm
+from scalegnn_kernels import Csr, attention, jit, maxima, product, row_pass, spmm
 from scalegnn_kernels.gpu import guard, picks
 from scalegnn_kernels.gpu.tiles import TILES
 
@@ -189,23 +189,99 @@ CHECKS = [check_pass, triton_cases.check_product, triton_cases.check_dropout, tr
 CHECKS += [triton_cases.check_maxima, triton_cases.check_attention]
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_each_operation_lets_torch_win(card, monkeypatch, check):
-    """The stand-ins for its kernels are right but slow."""
-    slow = []
+def race_stand_ins(monkeypatch, seconds_of_torch):
+    """The stand-ins for the kernels are right, and take a second. Returns the list of torch's timed calls."""
+    kernel_calls = []
+    timed = []
 
     def clock(call):
-        slow.clear()
-        call()
-        return 1.0 if slow else 0.5
+        kernel_calls.clear()
+        result = call()
+        if kernel_calls:
+            return 1.0
+        timed.append(result)
+        return seconds_of_torch
 
     def stand_in(guarded):
-        return lambda *args, tile=None: slow.append(tile) or guarded.reference(*args)
+        return lambda *args, tile=None: kernel_calls.append(tile) or guarded.reference(*args)
 
     for guarded in triton_cases.GUARDS:
         for name, value in (("kernel", stand_in(guarded)), ("picked", {}), ("checked", set())):
             monkeypatch.setattr(guarded, name, value)
     monkeypatch.setattr(picks, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(picks, "_FIRST_HEAT", 32)
     picks.CARDS["cpu"] = picks.Card(lambda _: "card", clock)
+    return timed
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_each_operation_lets_torch_win(card, monkeypatch, check):
+    """So the parts that it gets in its heats are valid arguments."""
+    race_stand_ins(monkeypatch, 0.5)
     check("cpu")
     assert {pick.best for pick in picks.stored(CPU)} == {"torch"}
+
+
+@pytest.mark.parametrize("check", [check for check in CHECKS if check is not triton_cases.check_product])
+def test_a_slow_torch_form_never_gets_a_large_call_whole(card, monkeypatch, check):
+    """On a whole graph, attention's would take minutes, and dropout's several times the memory of the step."""
+    timed = race_stand_ins(monkeypatch, 1.1)
+    check("cpu")
+    assert all(pick.seconds.keys() == {*SHAPES} for pick in picks.stored(CPU))
+    assert len(timed) == 2 * len(picks.stored(CPU)) > 0
+
+
+def test_heats_grow_from_a_bounded_part():
+    assert picks.CallSizes(torch.float32, 4, picks._FIRST_HEAT // 4).heats() == []
+    assert picks.CallSizes(torch.float32, 17, 3, picks._FIRST_HEAT).heats() == [1 / 64, 1 / 16, 1 / 4]
+
+
+def test_torchs_results_are_contiguous_as_a_kernels_are(card, monkeypatch):
+    """Ranks may pick differently, and then add up each other's results."""
+    race_stand_ins(monkeypatch, 0.5)
+    matrix = Csr(torch.arange(7), torch.arange(6), 6)
+    x = torch.randn(5, 6).t()
+    assert row_pass(x, activation="relu").is_contiguous()
+    assert maxima.matched_sums(matrix, x, x, None).is_contiguous()
+
+
+def test_a_kernel_takes_over_when_torchs_form_runs_out_of_memory(card):
+    card.seconds["torch"] = 0.5
+    assert card.multiply() == "torch"
+    card.faults["torch"] = raising(torch.OutOfMemoryError)
+    assert card.multiply() == FIRST
+    card.ran.clear()
+    card.multiply()
+    assert card.ran == [FIRST] and not PRODUCT.failed
+
+
+def test_torchs_product_does_not_make_python_repeat_other_warnings(card):
+    card.seconds["torch"] = 0.5
+    card.multiply()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            card.multiply()
+    assert len(caught) == 1
+
+
+def test_edges_without_features_fail_no_check(card, monkeypatch):
+    race_stand_ins(monkeypatch, 1.1)
+    matrix = Csr(torch.arange(7), torch.arange(6), 6)
+    table = torch.randn(6, 2, 3, requires_grad=True)
+    operands = attention.Operands(table, table, edge=torch.ones(6, 0), projection=torch.ones(2, 3, 0))
+    attention.attend(matrix, operands).out.sum().backward()
+    torch.testing.assert_close(table.grad, torch.ones_like(table))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", CHECKS)
+def test_each_operation_races_on_a_gpu(check, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(picks, "LEAST_ELEMENTS", 1)
+    for guarded in triton_cases.GUARDS:
+        monkeypatch.setattr(guarded, "picked", {})
+    check("cuda")
+    found = picks.stored(torch.device("cuda", 0))
+    assert found and all(pick.seconds.keys() == {*SHAPES, "torch"} for pick in found)

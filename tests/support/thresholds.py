@@ -109,7 +109,7 @@ COMPILED = _by_module(
         "dense.cpu": {"_BLOCK_DEPTH": 8},
         "attention.gpu": {"_SHIFTS_AT_ONCE": 256},
         "fused.gpu": {"_MOST_WARPS": 2},
-        "gpu.picks": {"LEAST_ELEMENTS": 256},
+        "gpu.picks": {"LEAST_ELEMENTS": 256, "_FIRST_HEAT": 1024},
         "moments.gpu": {"_MAX_BLOCKS": 4, "_MIN_ROWS": 16},
         "gather.gpu": {"_TILE": 16, "_MAX_PROGRAMS": 2},
         "growing.gpu": {"_MAX_PROGRAMS": 2},

@@ -18,7 +18,7 @@ from scalegnn_kernels.attention.reference import (
 )
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.csr import Csr
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu import examples, guard, parts
 from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import runs_numba
 from scalegnn_kernels.sorting import transpose
@@ -217,5 +217,29 @@ def _backward_work(indptr: Tensor, indices: Tensor, _: Any, operands: Operands, 
     return _forward_work(indptr, indices, operands)
 
 
-_triton_forward = guard.Guard("attention.forward", forward_in_torch, _forward_example, _forward_work)
-_triton_backward = guard.Guard("attention.backward", backward_in_torch, _backward_example, _backward_work)
+def _forward_part(
+    share: float, indptr: Tensor, indices: Tensor, operands: Operands, settings: Settings
+) -> tuple[Tensor, Tensor, Operands, Settings]:
+    indptr, indices = parts.of_pattern(indptr, indices, len(operands.key), share)
+    operands = operands._replace(
+        query=parts.of_rows(operands.query, share),
+        key=parts.of_rows(operands.key, share),
+        value=parts.of_optional(operands.value, share),
+        edge=parts.of_optional(operands.edge, share),
+    )
+    return indptr, indices, operands, settings._replace(keys=parts.of_optional(settings.keys, share))
+
+
+def _backward_part(
+    share: float, indptr: Tensor, indices: Tensor, _: Any, operands: Operands, settings: Settings, upstream: Upstream
+) -> tuple[Any, ...]:
+    """torch's form needs no transpose."""
+    indptr, indices, operands, settings = _forward_part(share, indptr, indices, operands, settings)
+    upstream = Upstream._make(parts.of_optional(table, share) for table in upstream)
+    return indptr, indices, None, operands, settings, upstream
+
+
+_triton_forward = guard.Guard("attention.forward", forward_in_torch, _forward_example, _forward_work, _forward_part)
+_triton_backward = guard.Guard(
+    "attention.backward", backward_in_torch, _backward_example, _backward_work, _backward_part
+)

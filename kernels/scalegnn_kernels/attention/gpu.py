@@ -23,7 +23,7 @@ from scalegnn_kernels.hashing import mix, signed
 from scalegnn_kernels.randomness import keep_rule
 from scalegnn_kernels.rows import row_indices
 
-_SHIFTS_AT_ONCE = 2**24  # elements of the shifts' gradient, which is made for a run of entries at a time
+_SHIFTS_AT_ONCE = 2**24  # elements of the shifts' gradient, or of the features', for a run of entries at a time
 _LOWEST = tl.constexpr(reference.LOWEST)
 _jit = triton.jit(
     do_not_specialize=["num_rows", "chunk_bits", "first", "count", "seed", "threshold", "first_head"],
@@ -151,7 +151,7 @@ def _edge_gradients(
     grad_edge = edge.new_empty(edge.shape)
     grad_weights = torch.zeros_like(weights)
     rows = row_indices(indptr, len(indices))
-    step = max(1, _SHIFTS_AT_ONCE // len(weights))
+    step = max(1, _SHIFTS_AT_ONCE // max(weights.shape))
     for first in range(0, len(indices), step):
         features = edge[first : first + step].float()
         grad_shifts = _floats(edge, len(features), len(weights))

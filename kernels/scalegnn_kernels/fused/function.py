@@ -18,7 +18,7 @@ from scalegnn_kernels.fused.reference import (
     backward_in_torch,
     forward_in_torch,
 )
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu import examples, guard, parts
 from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import runs_numba
@@ -174,5 +174,19 @@ def _work(x: Tensor, *_: Any) -> CallSizes:
     return CallSizes(x.dtype, x.shape[1], len(x))
 
 
-_triton_forward = guard.Guard("fused.forward", forward_in_torch, _forward_example, _work)
-_triton_backward = guard.Guard("fused.backward", backward_in_torch, _backward_example, _work)
+def _forward_part(
+    share: float, x: Tensor, vectors: Vectors, residual: Tensor | None, stages: Stages
+) -> tuple[Any, ...]:
+    stages = stages._replace(keys=parts.of_optional(stages.keys, share))
+    return parts.of_rows(x, share), vectors, parts.of_optional(residual, share), stages
+
+
+def _backward_part(
+    share: float, grad: Tensor, x: Tensor, vectors: Vectors, stages: Stages, needed: Sequence[bool]
+) -> tuple[Any, ...]:
+    x, vectors, grad, stages = _forward_part(share, x, vectors, grad, stages)
+    return grad, x, vectors, stages, needed
+
+
+_triton_forward = guard.Guard("fused.forward", forward_in_torch, _forward_example, _work, _forward_part)
+_triton_backward = guard.Guard("fused.backward", backward_in_torch, _backward_example, _work, _backward_part)

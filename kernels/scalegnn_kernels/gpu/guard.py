@@ -1,8 +1,9 @@
 """Running a Triton kernel only while it has been seen to work, in the shape that the card has picked."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class Guard:
         example: Turns arguments into small ones that select the same compiled code, and reach all its branches.
         work: Turns arguments into their sizes. If it is given, the function also takes a `tile`, and the card picks
             one of the tiles or the reference. None of them may write to its arguments.
+        part: Turns a share and arguments into that share of them, for a reference that is costly on a large call.
     """
 
     def __init__(
@@ -42,11 +44,13 @@ class Guard:
         reference: Callable[..., Any],
         example: Callable[..., tuple[Any, ...]],
         work: Callable[..., picks.CallSizes] | None = None,
+        part: Callable[..., tuple[Any, ...]] | None = None,
     ) -> None:
         self.name = name
         self.reference = reference
         self.example = example
         self.work = work
+        self.part = part
         self.kernel: Callable[..., Any] | None = None
         self.checked: set[Hashable] = set()
         self.picked: dict[Hashable, str] = {}
@@ -60,8 +64,12 @@ class Guard:
             with torch.cuda.device_of(args[0]):
                 variant = _variant(args)
                 form = self._form_for(variant, args)
-                if form != TORCH:
-                    return self._run(form, variant, args)
+                if form == TORCH:
+                    # It needs more memory than the kernel, and may have won on a smaller call or an emptier card.
+                    with contextlib.suppress(torch.OutOfMemoryError):
+                        return self._run_torch(args)
+                    form = self.picked[self._key(variant, args)] = _FIRST_SHAPE
+                return self._run(form, variant, args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -74,12 +82,27 @@ class Guard:
         device = args[0].device
         if self.work is None or not picks.is_timed(device, work := self.work(*args)):
             return _FIRST_SHAPE
-        key = (device, variant, work.kind())
+        key = self._key(variant, args)
         if key not in self.picked:
             forms = {shape: functools.partial(self._run, shape, variant, args) for shape in _SHAPES}
-            forms[TORCH] = functools.partial(self.reference, *args)
-            self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms)
+            forms[TORCH] = functools.partial(self._run_torch, args)
+            heats = {TORCH: self._heats(work, args)}
+            self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms, heats)
         return self.picked[key]
+
+    def _key(self, variant: Hashable, args: tuple[Any, ...]) -> Hashable:
+        """Of `picked`."""
+        assert self.work is not None
+        return args[0].device, variant, self.work(*args).kind()
+
+    def _heats(self, work: picks.CallSizes, args: tuple[Any, ...]) -> Iterator[Callable[[], Any]]:
+        if self.part is not None:
+            for share in work.heats():
+                yield functools.partial(self._run_torch, self.part(share, *args))
+
+    def _run_torch(self, args: tuple[Any, ...]) -> Any:
+        """Its results would have the strides of its arguments, where a kernel's are contiguous."""
+        return _contiguous(self.reference(*args))
 
     def _run(self, shape: str, variant: Hashable, args: tuple[Any, ...]) -> Any:
         if self.kernel is None:
@@ -126,11 +149,20 @@ def _variant(value: Any) -> Hashable:
     return value if isinstance(value, str | bool | None) else ()
 
 
+def _contiguous(result: Any) -> Any:
+    """Of a tensor, `None`, or a list or a named tuple of them."""
+    if isinstance(result, list):
+        return list(map(_contiguous, result))
+    if isinstance(result, tuple):
+        return type(result)(*map(_contiguous, result))
+    return None if result is None else result.contiguous()
+
+
 def _compare(got: Any, expected: Any) -> None:
     if isinstance(expected, tuple | list):
         for pair in zip(got, expected, strict=True):
             _compare(*pair)
-    elif expected is not None and expected.is_floating_point():
+    elif expected is not None and expected.is_floating_point() and expected.numel():
         rounding = 2 * torch.finfo(expected.dtype).eps
         noise = _TOLERANCE * max(1.0, float(expected.masked_fill(expected.double() < _ABSENT, 0).abs().max()))
         torch.testing.assert_close(got.to(expected.dtype), expected, rtol=rounding, atol=noise)

@@ -12,7 +12,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,17 +20,22 @@ import torch
 
 # Less work than this takes a card a few microseconds in any shape, and is not worth compiling others for.
 LEAST_ELEMENTS = 2**20
+# On more work than this, torch's form may take minutes, or many times the kernel's memory. So it first runs heats.
+_FIRST_HEAT = 2**22
+_GROWTH = 4  # from one heat to the next
 _LEAST_ROUNDS = 2
 _MOST_ROUNDS = 6
 _SECONDS_FOR_A_FORM = 0.1  # after which it gets no further round
 _NOISE = 0.03  # A form must gain this share to replace the first.
+
+Clock = Callable[[Callable[[], Any]], float]  # the seconds that a call takes, on the current device
 
 
 class Card(NamedTuple):
     """What is needed of a type of device to time work on it."""
 
     name: Callable[[torch.device], str]
-    clock: Callable[[Callable[[], Any]], float]  # the seconds that a call takes, on the current device
+    clock: Clock
 
 
 class CallSizes(NamedTuple):
@@ -51,6 +56,13 @@ class CallSizes(NamedTuple):
         if self.entries is not None:
             kind += f", mean degree under {2 ** _next_exponent(self.entries // self.rows, 2)}"
         return f"{kind}, under 2^{_next_exponent(self.elements, 4)} elements"
+
+    def heats(self) -> list[float]:
+        """The shares of this call for the heats of `pick`, ascending."""
+        shares = [1.0]
+        while shares[0] * self.elements > _FIRST_HEAT:
+            shares.insert(0, shares[0] / _GROWTH)
+        return shares[:-1]
 
 
 class Pick(NamedTuple):
@@ -81,18 +93,30 @@ def is_timed(device: torch.device, work: CallSizes) -> bool:
     return device.type in CARDS and work.elements >= LEAST_ELEMENTS and not torch.are_deterministic_algorithms_enabled()
 
 
-def pick(operation: str, kind: str, variant: str, device: torch.device, forms: Mapping[str, Callable[[], Any]]) -> str:
+def pick(
+    operation: str,
+    kind: str,
+    variant: str,
+    device: torch.device,
+    forms: Mapping[str, Callable[[], Any]],
+    heats: Mapping[str, Iterable[Callable[[], Any]]],
+) -> str:
     """The name of the fastest form, from the disk or else from a race.
 
     Args:
         variant: What else selects the compiled code.
         forms: Each does the work once. The first must not fail; any other that does is left out.
+        heats: For some forms, ever larger parts of that work. If the first form does all of it in less time than one
+            of them takes, that form is left out too.
     """
     digest = hashlib.sha256(f"{kind} {variant}".encode()).hexdigest()[:16]
     path = folder(device) / f"{operation}-{digest}.json"
     found = _read(path)
     if found is None or found.best not in forms:
-        seconds = _race(forms, CARDS[device.type].clock)
+        clock = CARDS[device.type].clock
+        first = next(iter(forms.values()))
+        starters = {name: form for name, form in forms.items() if _passes(heats.get(name, ()), first, clock)}
+        seconds = _race(starters, clock)
         found = Pick(operation, kind, _fastest(seconds), seconds)
         _write(path, found)
     return found.best
@@ -111,7 +135,21 @@ def folder(device: torch.device) -> Path:
     return Path(cache, "scalegnn", "picks", f"{card}-torch-{torch.__version__}-{_source_digest()}")
 
 
-def _race(forms: Mapping[str, Callable[[], Any]], clock: Callable[[Callable[[], Any]], float]) -> dict[str, float]:
+def _passes(heats: Iterable[Callable[[], Any]], first: Callable[[], Any], clock: Clock) -> bool:
+    """Each is timed again if it is too slow, since a first call may have had to load its code."""
+    limit = None
+    for heat in heats:
+        if limit is None:
+            limit = min(clock(first) for _ in range(_LEAST_ROUNDS))
+        try:
+            if all(clock(heat) > limit for _ in range(_LEAST_ROUNDS)):
+                return False
+        except Exception:  # as in the race
+            return False
+    return True
+
+
+def _race(forms: Mapping[str, Callable[[], Any]], clock: Clock) -> dict[str, float]:
     """Each form's best time. They take turns, since a card speeds up as it works and other streams come and go."""
     first = next(iter(forms))
     times: dict[str, list[float]] = {name: [] for name in forms}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu import examples, guard, parts
 from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.maxima import cpu
@@ -85,5 +85,16 @@ def _work(dense: Tensor, *others: Any) -> CallSizes:
     return CallSizes(dense.dtype, dense.size(1), len(indptr) - 1, len(indices))
 
 
-_maxima_in_triton = guard.Guard("maxima.row_maxima", maxima_in_torch, _example_of_maxima, _work)
-_matched_in_triton = guard.Guard("maxima.matched_sums", matched_in_torch, _example_of_matches, _work)
+def _part_of_maxima(share: float, dense: Tensor, indptr: Tensor, indices: Tensor) -> tuple[Any, ...]:
+    return parts.of_rows(dense, share), *parts.of_pattern(indptr, indices, len(dense), share)
+
+
+def _part_of_matches(
+    share: float, of_rows: Tensor, of_columns: Tensor, values: Tensor | None, indptr: Tensor, indices: Tensor
+) -> tuple[Any, ...]:
+    tables = (parts.of_optional(table, share) for table in (of_rows, of_columns, values))
+    return *tables, *parts.of_pattern(indptr, indices, len(of_columns), share)
+
+
+_maxima_in_triton = guard.Guard("maxima.row_maxima", maxima_in_torch, _example_of_maxima, _work, _part_of_maxima)
+_matched_in_triton = guard.Guard("maxima.matched_sums", matched_in_torch, _example_of_matches, _work, _part_of_matches)

@@ -10,7 +10,7 @@ from scalegnn_kernels import vectors
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.csr import Csr, Pattern
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu import examples, guard, parts
 from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.jit import as_array, runs_numba
 from scalegnn_kernels.product import cpu
@@ -163,8 +163,8 @@ def entry_dots(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     if left.dtype == torch.float16:
         left, right = left.float(), right.float()
     arrays = map(as_array, (pattern.indptr, pattern.indices, left, right, out))
-    parts = count_parts(nnz * (2 + width // 16))
-    launch(cpu.dot_rows, parts, *arrays, vectors.count_lanes(dtype), cpu.lookahead_for(width, left.dtype))
+    count = count_parts(nnz * (2 + width // 16))
+    launch(cpu.dot_rows, count, *arrays, vectors.count_lanes(dtype), cpu.lookahead_for(width, left.dtype))
     return out
 
 
@@ -195,5 +195,9 @@ def _dots_work(left: Tensor, _: Tensor, rows: Tensor, __: Tensor) -> CallSizes:
     return CallSizes(left.dtype, left.shape[1], len(rows))
 
 
+def _dots_part(share: float, left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> tuple[Any, ...]:
+    return left, right, parts.of_rows(rows, share), parts.of_rows(columns, share)
+
+
 _multiply_in_triton = guard.Guard("product.multiply", multiply_in_torch, _product_example, _product_work)
-_dots_in_triton = guard.Guard("product.entry_dots", dots_in_torch, _dots_example, _dots_work)
+_dots_in_triton = guard.Guard("product.entry_dots", dots_in_torch, _dots_example, _dots_work, _dots_part)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalegnn_kernels.autograd import Function
 from scalegnn_kernels.buffers import empty
-from scalegnn_kernels.gpu import examples, guard
+from scalegnn_kernels.gpu import examples, guard, parts
 from scalegnn_kernels.gpu.picks import CallSizes
 from scalegnn_kernels.hashing import mix
 from scalegnn_kernels.jit import as_array, runs_numba
@@ -97,7 +97,11 @@ def _drop_work(x: Tensor, *_: Any) -> CallSizes:
     return CallSizes(x.dtype, x.shape[1], len(x))
 
 
-_drop_in_triton = guard.Guard("randomness.drop", drop_in_torch, _drop_example, _drop_work)
+def _drop_part(share: float, x: Tensor, p: float, seed: int, keys: Tensor) -> tuple[Any, ...]:
+    return parts.of_rows(x, share), p, seed, parts.of_rows(keys, share)
+
+
+_drop_in_triton = guard.Guard("randomness.drop", drop_in_torch, _drop_example, _drop_work, _drop_part)
 
 
 def _check_keys(keys: Tensor) -> None:
