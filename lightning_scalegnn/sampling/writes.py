@@ -148,6 +148,7 @@ class _Watched:
         return rows._version if self._has_version else 0, probed
 
     def _too_late(self) -> RuntimeError:
+        self._last_seen.changes += 1  # A copy may have the written values, even once the user has undone the write.
         return RuntimeError(
             f"The graph's `{self.name}` was written to through NumPy or `.data` during this run. torch does not count "
             "such writes, so steps may have used a copy of the earlier values. Write to the tensor itself, as in "

@@ -13,10 +13,12 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from lightning_scalegnn import ScaleGNNDataModule, Walks, release_graphs
+from lightning_scalegnn.graph import checksums
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.sampling import Residence, resident
 from lightning_scalegnn.sampling.holdings import Holdings
 from lightning_scalegnn.sampling.resident_rows import Pinning
+from lightning_scalegnn.sampling.writes import Writes
 from scalegnn_kernels import sorting
 from support import graphs, simulated_ranks
 from support.marks import long, needs_triton
@@ -126,6 +128,32 @@ def test_a_write_between_two_runs_that_torch_does_not_count_is_seen(loading, nam
             data[name].numpy()[ROW : ROW + (1 if name == "x" else 20)] += 30
             after = fit(datamodule)
             assert after != before and after == fit(ScaleGNNDataModule(data, **LOADINGS[loading]))
+
+    on_device(run)
+
+
+def test_a_copy_does_not_keep_a_write_that_was_refused_and_undone():
+    def run():
+        data = graphs.directed()
+        graph = MemoryGraph(data)
+        slots = range(data.num_nodes)
+
+        def resident_features():
+            rows = Residence.of_run(torch.device(DEVICE), math.inf, Pinning()).rows(graph, "x", slots)
+            return rows.take(torch.tensor(slots, device=DEVICE)).cpu()
+
+        with mock.patch.object(checksums, "PIECE_BYTES", 256):
+            writes = Writes()
+            writes.look(graph)
+            writes.look(graph)
+            before = data.x[ROW].clone()
+            data.x.numpy()[ROW] += 30
+            resident_features()
+            with pytest.raises(RuntimeError, match="through NumPy"):
+                writes.finish()
+            data.x.numpy()[ROW] = before.numpy()
+            Writes().look(graph)
+        assert_close(resident_features(), data.x[graph.node_rows(torch.tensor(slots))])
 
     on_device(run)
 

@@ -204,7 +204,7 @@ def test_training_gathers_nothing_on_the_host_and_gives_the_same_losses(loading,
         losses, said, gathered = train(loading, {"SCALEGNN_RESIDENT": room})
         assert losses == expected and not gathered
         losses, said_without, gathered = train(loading, {"SCALEGNN_RESIDENT": room, "SCALEGNN_PINNED": "0"})
-        assert losses == pytest.approx(expected, abs=1e-5) and "x" in gathered
+        assert losses == expected and "x" in gathered
         return said, said_without
 
     said, said_without = on_device(run, size=size, triton=False)
