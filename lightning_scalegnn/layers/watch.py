@@ -28,7 +28,7 @@ from lightning_scalegnn.layers.watching.pooling import Pooling
 from lightning_scalegnn.layers.watching.scripts import Scripts
 from lightning_scalegnn.tensor import ShardedAdjacency
 from lightning_scalegnn.utils import metric_functions
-from lightning_scalegnn.utils.brackets import Bracket, no_model
+from lightning_scalegnn.utils.brackets import Bracket
 from lightning_scalegnn.utils.callsite import callsite
 from lightning_scalegnn.utils.patching import redirected
 
@@ -138,7 +138,7 @@ class Watch(TorchFunctionMode):
                 undo.callback(layer.register_forward_hook(_after_layer, with_kwargs=True, always_call=True).remove)
             undo.enter_context(Scripts(self._findings, self._note, self._pause).installed())
             undo.enter_context(redirected([global_add_pool], _adding_pool))
-            undo.enter_context(redirected(metric_functions.entry_points(), no_model))
+            undo.enter_context(redirected(metric_functions.entry_points(), metric_functions.as_no_model))
             if "torch._dynamo" in sys.modules:  # Compiled code would hide its calls.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(self)

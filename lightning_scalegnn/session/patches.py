@@ -26,7 +26,7 @@ from lightning_scalegnn.tensor.rules import autograd
 from lightning_scalegnn.tensor.sharded import wrap_for_transform
 from lightning_scalegnn.utils import metric_functions
 from lightning_scalegnn.utils.brackets import metric_result
-from lightning_scalegnn.utils.patching import redirect
+from lightning_scalegnn.utils.patching import is_redirected, redirect
 from lightning_scalegnn.utils.private_names import unsupported
 
 # Until 2.13, `Function.apply` is Python code that calls its base class. From 2.14 it is torch's C function itself.
@@ -96,11 +96,11 @@ def patch_torchmetrics() -> None:
     torchmetrics.metric.gather_all_tensors = metrics.gather_by_stage  # type: ignore[assignment]
 
 
-@cache
 def patch_metric_results() -> None:
-    """From the first run on. A metric that ranks all scores gathers them under any strategy, so that is no fault."""
+    """At each run, for good. A metric that ranks all scores gathers them under any strategy, so that is no fault."""
     for function in metric_functions.result_functions():
-        redirect(function, metric_result)
+        if not is_redirected(function, metric_result):
+            redirect(function, metric_result)
 
 
 def patch_l1_loss() -> None:

@@ -16,7 +16,8 @@ class Bracket(threading.local):
         is_open: Whether this thread is inside such a function.
     """
 
-    is_open = False
+    def __init__(self) -> None:
+        self.is_open = False  # Each thread runs this. A class attribute would make torch.compile fail its own guards.
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)

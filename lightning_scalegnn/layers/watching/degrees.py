@@ -116,8 +116,9 @@ class Degrees:
             return
         self.mark_used(call.values)
         operands = self._operands(call)
+        may_count = call.is_models or any(mark.power for mark in marks)  # A metric's own counts are no degrees.
         try:
-            power = self._power(call, operands)
+            power = self._power(call, operands) if may_count else 0.0
         except powers.Unresolved:
             self._give_up(call, origin or self._here())
             return
@@ -129,7 +130,8 @@ class Degrees:
         for tensor in call.results:
             edges = self._edges_in(tensor, power, call, operands)
             self._set(tensor, replace(mark, power=power, edges=edges) if edges else mark)
-        if self.has_edges(call.values) and call.name.startswith("unique") and call.options.get("return_counts"):
+        counts_values = call.name.startswith("unique") and call.options.get("return_counts")
+        if counts_values and call.is_models and self.has_edges(call.values):
             self._set(call.results[-1], _Mark(1.0, EdgePart.NOTHING, self._here(), is_used=True))
 
     def _give_up(self, call: Call, origin: str) -> None:
