@@ -28,6 +28,7 @@ from lightning_scalegnn.sampling.neighbour_options import NeighbourOptions
 from lightning_scalegnn.sampling.neighbours import brought_to_host
 from lightning_scalegnn.sampling.seeds import Inputs, ListedSchedule
 from lightning_scalegnn.sampling.sizes import whole_number
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.device import on_stream, pinned, side_stream
 from lightning_scalegnn.utils.prefetch import one_ahead
 from scalegnn_kernels import mix
@@ -358,6 +359,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
                     f"it. Hold it in the model and index it with `batch.n_id`, or pass `{name}.detach()`."
                 )
 
+    @no_model
     def _at_positions(self, index: Tensor | list[int]) -> Batch:
         self._follow_data()
         count = len(self.source.inputs)

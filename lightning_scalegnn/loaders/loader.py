@@ -24,6 +24,7 @@ from lightning_scalegnn.sampling.like_training import SeedNodes
 from lightning_scalegnn.sampling.schedule import FractionSchedule
 from lightning_scalegnn.sampling.subset import Subset
 from lightning_scalegnn.sampling.training import Training
+from lightning_scalegnn.utils.brackets import no_model
 
 # From a loader and the first step to the batches of the rest of the epoch.
 Batcher = Callable[["Loader", int], Iterator[Batch]]
@@ -55,7 +56,6 @@ class Loader:
         lookout: In that case, it refuses a model that the batches do not suit.
         transform: Applied to each batch, whether it is ordinary or sharded.
         is_drop_in: Whether the user made it, in place of one of PyG's loaders.
-        asking_trainer: Set while a Trainer with another strategy fetches a step's batch from it.
     """
 
     batch_sampler = None
@@ -67,7 +67,6 @@ class Loader:
     lookout: Lookout | None = None
     transform: Callable[[Any], Any] | None = None
     is_drop_in = False
-    asking_trainer: renumbering.Trainer | None = None
     _of_cut = _OF_CUT
 
     def __init__(self, source: Sampler, replica: int = 0, repeats: bool = False) -> None:
@@ -119,8 +118,9 @@ class Loader:
                 self.lookout.follow(batch)
             return batch
 
+        batches = iter(no_model(self._batcher(self, first).__next__), None)  # A watched step may draw one itself.
         # A loop's variable would keep the last batch alive, and the next one could not take over its memory.
-        yield from map(noted, self._batcher(self, first), itertools.count(first))
+        yield from map(noted, batches, itertools.count(first))
 
     def agree(self, everyone: Group, first: int, seed_for: Callable[[object], int]) -> None:
         """Called on every rank as a pass of sharded batches begins. The DataModule's options leave nothing open.
@@ -237,8 +237,6 @@ def _of_neighbourhoods(sampler: NeighbourSampler, training: bool) -> Workload:
 
 
 def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
-    trainer = loader.asking_trainer
-
     def ordinary(local: LocalBatch) -> Batch:
         if local.rescale:
             raise ValueError(
@@ -246,11 +244,10 @@ def _ordinary_batches(loader: Loader, first: int) -> Iterator[Batch]:
                 "or pass `rescale=False`."
             )
         batch = _with_masks_of_seeds(ordinary_batch(local), local)
-        if trainer is not None:
-            stage = trainer.state.stage.value, id(trainer.lightning_module)
-            if loader._served[stage] in FOLLOWED_STEPS:
-                renumbering.follow_next_step(trainer, batch, local)
-            loader._served[stage] += 1
+        if (follower := renumbering.FETCHING.follower) is not None:
+            if loader._served[follower.stage] in FOLLOWED_STEPS:
+                follower.expect(batch, local, loader)
+            loader._served[follower.stage] += 1
         return batch
 
     return map(ordinary, loader.local_batches(first, GridRank()))

@@ -28,7 +28,7 @@ from lightning_scalegnn.comm.mpi import library
 from lightning_scalegnn.loaders import following
 from lightning_scalegnn.loaders.drop_in import DropInLoader
 from lightning_scalegnn.loaders.epochs import Teller
-from lightning_scalegnn.loaders.loader import Loader
+from lightning_scalegnn.loaders.renumbering import Follower
 from lightning_scalegnn.session import metrics
 from lightning_scalegnn.strategy.launch.environments import CHOSEN_BY_USER
 
@@ -90,23 +90,25 @@ def _set_sampler_epoch(lightnings: Callable[[object, int], None], teller: Teller
 
 
 class _TellingLoaders:
-    """A loop's fetcher that tells this package's loaders whose step a batch is for. A hook may read them too."""
+    """A loop's fetcher that tells this package's loaders whose step a batch is for."""
 
     combined_loader: Any
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, follower: Follower) -> None:
         super().__init__()
-        self._trainer = trainer
+        self._follower = follower
+
+    def __iter__(self) -> Any:
+        return self._follower.fetch(super().__iter__)  # type: ignore[misc]  # It reads ahead where there is no length.
 
     def __next__(self) -> Any:
-        loaders = [loader for loader in self.combined_loader.flattened if isinstance(loader, Loader)]
-        for loader in loaders:
-            loader.asking_trainer = self._trainer
-        try:
-            return super().__next__()  # type: ignore[misc]
-        finally:
-            for loader in loaders:
-                loader.asking_trainer = None
+        fetched = self._follower.fetch(super().__next__)  # type: ignore[misc]
+        self._follower.before_step(fetched, self.combined_loader.flattened)
+        return fetched
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[misc]
+        self._follower.forget()
 
 
 class _Fetcher(_TellingLoaders, fetchers._PrefetchDataFetcher):
@@ -125,7 +127,9 @@ def patch_fetchers(strategy_class: type) -> None:
             def select(trainer: Any, stage: Any, lightnings: Any = loop._select_data_fetcher, ours: Any = ours) -> Any:
                 fetcher = lightnings(trainer, stage)
                 is_usual = type(fetcher) in ours.__bases__  # A step with `dataloader_iter` fetches for itself.
-                return ours(trainer) if is_usual and not isinstance(trainer.strategy, strategy_class) else fetcher
+                if is_usual and not isinstance(trainer.strategy, strategy_class):
+                    return ours(Follower(trainer, stage.value))
+                return fetcher
 
             loop._select_data_fetcher = select
 

@@ -1,6 +1,7 @@
 """What follows the graph's numbering names other nodes in a renumbered batch, and is refused at the first step."""
 
 import inspect
+import itertools
 import pickle
 import re
 import weakref
@@ -14,8 +15,11 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
+from lightning.pytorch.utilities import CombinedLoader
 from torch.testing import assert_close
 from torch_geometric.data import InMemoryDataset
+from torch_geometric.loader import CachedLoader, PrefetchLoader
+from torch_geometric.transforms import Constant
 from torch_geometric.utils import dropout_edge, index_to_mask, scatter, subgraph, to_torch_csr_tensor
 
 from lightning_scalegnn import ScaleGNNDataModule, check
@@ -23,6 +27,7 @@ from lightning_scalegnn.batch.fixed_indices import FixedIndexError
 from lightning_scalegnn.batch.provenance import Provenance
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.loaders.renumbering import FETCHING
 from lightning_scalegnn.sampling import GridRank
 from support import graphs, ranks
 from support.shards import on_ranks
@@ -333,7 +338,37 @@ def test_other_strategies_follow_the_steps_batch_and_not_one_that_a_hook_reads(l
 
     with pytest.raises(FixedIndexError, match="`IDS`"):
         lightning.Trainer(**QUIET, limit_predict_batches=1).predict(Peeking(), loader)
-    assert loader.asking_trainer is None
+    assert FETCHING.follower is None
+
+
+def without_length(loader):
+    yield from loader
+
+
+WRAPPERS = {
+    "cached": CachedLoader,
+    "cached and copied": partial(CachedLoader, transform=Constant()),
+    "read ahead": PrefetchLoader,
+    "without a length": without_length,
+    "every other one": lambda loader: itertools.islice(loader, 1, None, 2),
+    "combined": lambda loader: CombinedLoader([PrefetchLoader(loader)], "sequential"),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_other_strategies_follow_the_steps_of_a_wrapped_loader(name):
+    def predict(step):
+        class Predicting(L.LightningModule):
+            def predict_step(self, batch, _):
+                step(batch)
+
+        loader = WRAPPERS[name](ScaleGNNDataModule(GRAPH, **SAMPLES).train_dataloader())
+        trainer_on(None, limit_predict_batches=1).predict(Predicting(), loader)
+
+    predict(lambda b: b.x * WEIGHTS[b.n_id])
+    with pytest.raises(FixedIndexError, match="`IDS`"):
+        predict(lambda b: b.x[IDS])
 
 
 def test_an_index_that_is_kept_out_of_sight_is_refused_when_it_comes_again():

@@ -30,8 +30,9 @@ from torch_geometric.utils import (
     to_torch_csr_tensor,
 )
 from torchmetrics.functional import accuracy, auroc, pearson_corrcoef, r2_score
+from torchmetrics.retrieval import RetrievalMRR
 
-from lightning_scalegnn import rank_links
+from lightning_scalegnn import NeighborLoader, rank_links
 from lightning_scalegnn.layers import sums
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.sums import Verdict
@@ -412,6 +413,20 @@ def beside(score, b):
     return score, (b.x * torch.from_numpy(np.ones(FEATURES, "float32"))).mean()
 
 
+def one_score():
+    return nn.Linear(FEATURES, 1)
+
+
+def transforming(transform, kind=torchmetrics.MeanMetric):
+    return torchmetrics.wrappers.LambdaInputTransformer(kind(), transform)
+
+
+def all_nodes(**options):
+    """A loader that the step reads beside its own batch."""
+    return NeighborLoader(OTHER_GRAPH, [-1], batch_size=OTHER_GRAPH.num_nodes, **options)
+
+
+OTHER_GRAPH = graphs.directed()
 PAIRS = torch.arange(40).view(2, 20)
 CORRELATION = torchmetrics.PearsonCorrCoef()  # No module holds it.
 BY_THE_MODEL = {
@@ -419,6 +434,12 @@ BY_THE_MODEL = {
     "after a metric": (none, lambda m, b: [r2_score(b.x[:, 0], b.x[:, 1]), (b.x + b.x.sum(0)).mean()]),
     "after a metric that raised": (none, lambda m, b: after_a_refused_metric(b)),
     "run by the user's metric": (lambda: nn.Linear(FEATURES, 1), lambda m, b: Running().update(m, b.x)),
+    "by the same in a collection": (one_score, lambda m, b: torchmetrics.MetricCollection(Running()).update(m, b.x)),
+    "by the same in a formula": (one_score, lambda m, b: (Running() + 1).update(m, b.x)),
+    "by a metric's transform": (one_score, lambda m, b: transforming(lambda x: m(x + x.sum(0))).update(b.x)),
+    "a degree into a metric": (none, lambda m, b: r2_score(added(b)[:, 0], b.x[:, 1])),
+    "a sum into rank_links": (none, lambda m, b: rank_links(added(b), b.x, PAIRS, 3)),
+    "in a loader's transform": (none, lambda m, b: next(iter(all_nodes(transform=lambda _: b.x + b.x.sum(0))))),
     "in a layer's update": (lambda: Pooled("mean"), lambda m, b: called(m, b).mean()),
     "pooled by name, into a loss": (none, lambda m, b: (global_add_pool(b.x, None) - 1).square().mean()),
     "classes pooled by name, into a loss": (none, lambda m, b: global_add_pool(b.x, b.y).square().mean()),
@@ -431,6 +452,11 @@ BY_OTHERS = {
     "a collection": (collection, lambda m, b: m(scores(b), b.y)),
     "a metric outside the module": (none, lambda m, b: updated(CORRELATION, b.x[:, 0], b.x[:, 1])),
     "rank_links": (none, lambda m, b: beside(rank_links(b.x, b.x, PAIRS, 3, exclude=b.edge_index), b)),
+    "rank_links of the edges": (none, lambda m, b: beside(rank_links(b.x, b.x, b.edge_index, 3), b)),
+    "retrieval by edges": (RetrievalMRR, lambda m, b: m(b.edge_weight, b.edge_weight > 0.5, b.edge_index[0])),
+    "a wrapped metric": (lambda: transforming(torch.tanh, torchmetrics.R2Score), lambda m, b: m(*b.x.t()[:2])),
+    "a batch that the step draws": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: called(m, next(iter(all_nodes())))),
+    "a batch of chosen seeds": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: called(m, all_nodes()([*range(67)]))),
     "as many classes as nodes": (lambda: NodeClassifier(FEATURES, 67), lambda m, b: m.predict_step(b, 0)),
     "a gathered result": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(made_whole(called(m, b)), b)),
     "a custom function": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(Doubled.apply(called(m, b)), b)),
