@@ -57,7 +57,7 @@ NAMES = {
     "_global_forward_pre_hooks",
     "torch.nn.modules._functions": "BackwardHookFunction",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.utils._python_dispatch": "TorchDispatchMode return_and_correct_aliasing",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes return_and_correct_aliasing",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
     "torch_geometric.nn": "GroupAddRev._fn_apply HGTConv._cat HGTConv._construct_src_node_feat "
     "MessagePassing._check_input MessagePassing._collect",

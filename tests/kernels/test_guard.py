@@ -8,7 +8,7 @@ import sampler_cases
 import torch
 import triton_cases
 from pass_cases import EVERY_STAGE, assert_pass_matches, random_operands
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from scalegnn_kernels import Csr, jit, randomness, row_pass
@@ -129,16 +129,17 @@ class Tf32(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_sound_kernel_passes_its_check_where_tf32_is_allowed():
+def test_sound_kernel_passes_its_check_where_tf32_is_allowed(monkeypatch):
     (guarded,) = [each for each in OTHERS if each.name == "attention.backward"]
+    exact = guarded.reference
 
-    def exact(*args, **_):
-        with _disable_current_modes():
-            return guarded.reference(*args)
+    def coarse(*args):
+        with Tf32():
+            return exact(*args)
 
-    guarded.kernel = exact
+    guarded.kernel = lambda *args, **_: exact(*args)
+    monkeypatch.setattr(guarded, "reference", coarse)
     query, edge, projection = torch.randn(9, 2, 4), torch.randn(600, 3), torch.randn(2, 4, 3)
     matrix = Csr(torch.tensor([0] * 9 + [600]), torch.randint(9, (600,)), 9)
-    with Tf32():
-        attend(matrix, Operands(query.requires_grad_(), query, query, None, edge, projection)).out.sum().backward()
+    attend(matrix, Operands(query.requires_grad_(), query, query, None, edge, projection)).out.sum().backward()
     assert guarded.checked and not guarded.failed

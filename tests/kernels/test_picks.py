@@ -1,13 +1,16 @@
 """The card picks, with a planted clock and stand-ins for the Triton kernels."""
 
+import shutil
 import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 import triton_cases
 from pass_cases import assert_pass_matches, random_operands
 from sparse_cases import to_dense
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from scalegnn_kernels import Csr, attention, jit, maxima, product, row_pass, spmm
 from scalegnn_kernels.gpu import guard, picks
@@ -264,6 +267,25 @@ def test_torchs_product_does_not_make_python_repeat_other_warnings(card):
             warnings.warn("once", stacklevel=1)
             card.multiply()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_selective_checkpoint_saves_no_product_of_a_check_or_a_race(card, is_checked):
+    """It hands the saved products back in order, and the second pass has neither check nor race."""
+    matrix = Csr(torch.arange(31) * 5, torch.randint(30, (150,)), 30)
+    x = torch.randn(30, 8, requires_grad=True)
+    weight = torch.randn(8, 8)
+    if is_checked:
+        spmm(matrix, x)
+        PRODUCT.picked.clear()
+        shutil.rmtree(picks.folder(CPU))
+
+    def block(x):
+        return (spmm(matrix, x) @ weight).sin()
+
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    out = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x), torch.autograd.grad(block(x).sum(), x))
 
 
 def test_edges_without_features_fail_no_check(card, monkeypatch):

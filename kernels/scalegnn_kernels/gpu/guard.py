@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from scalegnn_kernels import gpu
 from scalegnn_kernels.gpu import picks, tiles
@@ -87,7 +88,8 @@ class Guard:
             forms = {shape: functools.partial(self._run, shape, variant, args) for shape in _SHAPES}
             forms[TORCH] = functools.partial(self._run_torch, args)
             heats = {TORCH: self._heats(work, args)}
-            self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms, heats)
+            with _unobserved():
+                self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms, heats)
         return self.picked[key]
 
     def _key(self, variant: Hashable, args: tuple[Any, ...]) -> Hashable:
@@ -120,10 +122,15 @@ class Guard:
         return self.kernel(*args) if self.work is None else self.kernel(*args, tile=tile)
 
     def _check(self, tile: tiles.WarpTile, args: tuple[Any, ...]) -> None:
-        with torch.inference_mode(False), torch.no_grad():
+        with _unobserved(), torch.inference_mode(False), torch.no_grad():
             example = self.example(*args)
             with _ExactProducts(), torch.autocast(args[0].device.type, enabled=False):
                 _compare(self._launch(tile, example), self.reference(*example))
+
+
+def _unobserved() -> contextlib.AbstractContextManager[Any]:
+    """For work that only a first call does. A selective checkpoint would replay its products in place of others."""
+    return _disable_current_modes()
 
 
 class _ExactProducts(TorchFunctionMode):
