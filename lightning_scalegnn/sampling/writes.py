@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_scalegnn.graph import AnyGraph, Graph, Kind, stores
 from lightning_scalegnn.graph.checksums import Indexed, Pieces, indexed
+from lightning_scalegnn.graph.edgeless import Edgeless
 from lightning_scalegnn.graph.in_memory import LastSeen, MemoryGraph
 from lightning_scalegnn.utils.memory import checksum
 
@@ -165,6 +166,8 @@ def _indexed_before(name: str) -> RuntimeError:
 
 def _watched(graph: Graph) -> Iterator[_Watched]:
     """The dense tensors that it shares with the user. A store has none."""
+    if isinstance(graph, Edgeless):
+        graph = graph.whole
     for name, (kind, value, dim) in graph.attributes.items():
         if kind in (Kind.PAIRS, Kind.MATRIX):
             yield from _watched(value)

@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.comm import CollectiveError
 from lightning_scalegnn.graph import checksums
+from lightning_scalegnn.graph.edgeless import Edgeless
 from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.io.opening import open_graph
 from lightning_scalegnn.sampling import writes
@@ -213,3 +214,13 @@ def test_the_degrees_for_rescale_follow_a_write_to_the_weights():
     before = graph.degrees(slots, "edge_weight", outgoing=False)
     data.edge_weight.mul_(2)
     assert_close(graph.degrees(slots, "edge_weight", outgoing=False), 2 * before)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_write_is_seen_in_a_graph_that_is_evaluated_without_its_edges(way):
+    data = graphs.directed()
+    graph, seen = Edgeless(open_graph(data)), writes.Writes()
+    assert seen.look(graph) == []
+    version = graph.version_of("x")
+    WAYS[way](data.x)[ROW] += 30
+    assert seen.look(graph) == ["x"] and graph.version_of("x") != version
