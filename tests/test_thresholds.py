@@ -46,7 +46,7 @@ NO_THRESHOLDS = {
         buffers:_HUGE_PAGE comm.mailbox:_ALIGNMENT paging.scratch:_ALIGNMENT lanes vectors
         fused.cpu:_PREFETCH_ELEMENTS product.cpu:_PREFETCH_BYTES randomness.cpu:_PREFETCH_ELEMENTS
         product.panels:WIDTH,_ROWS_AHEAD,_ENTRIES_AHEAD
-        gpu.tiles cut.gpu:_OPTIONS moments.gpu:_OPTIONS
+        gpu.tiles gpu.guard:MOST_WIDTHS cut.gpu:_OPTIONS moments.gpu:_OPTIONS
         neighbours.gpu:_OPTIONS normalising.gpu:_OPTIONS permutation.gpu:_TILE randomness.gpu:_TILE
         walking.gpu:_TILE
     """,

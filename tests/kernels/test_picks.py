@@ -118,6 +118,16 @@ def test_a_slow_form_is_timed_twice_and_the_others_more(card):
     assert card.timed["torch"] == 2 < card.timed[FIRST] < 10
 
 
+def test_widths_that_keep_changing_are_left_to_torch(card, monkeypatch):
+    monkeypatch.setattr(guard, "MOST_WIDTHS", 3)
+    monkeypatch.setattr(PRODUCT, "widths", set())
+    assert [card.multiply(width) for width in (8, 9, 10)] == [FIRST] * 3
+    card.ran.clear()
+    for width in (11, 12, 9):
+        card.multiply(width)
+    assert card.ran == ["torch", "torch", FIRST]
+
+
 def test_little_work_is_not_timed(card):
     card.seconds["torch"] = 0.5
     assert card.multiply(width=1) == FIRST and not card.timed

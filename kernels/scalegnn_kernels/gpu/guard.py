@@ -18,6 +18,7 @@ from scalegnn_kernels.gpu import picks, tiles
 TRITON_DEVICES = {"cuda"}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TORCH = "torch"  # the name of the reference among the forms that a card picks from
+MOST_WIDTHS = 32  # that one kernel is compiled for in a process
 _SHAPES = {str(tile): tile for tile in tiles.TILES}
 _FIRST_SHAPE = str(tiles.TILES[0])
 # Relative to a result's largest element. It allows for sums in another order.
@@ -55,11 +56,14 @@ class Guard:
         self.kernel: Callable[..., Any] | None = None
         self.checked: set[Hashable] = set()
         self.picked: dict[Hashable, str] = {}
+        self.widths: set[int] = set()
         self.failed = False
 
     def __call__(self, *args: Any) -> Any:
         if self.failed or args[0].device.type not in TRITON_DEVICES:
             return self.reference(*args)
+        if not self._compiles_for(args):
+            return self._run_torch(args)
         try:
             # Triton launches on the current device, wherever the tensors are.
             with torch.cuda.device_of(args[0]):
@@ -79,9 +83,21 @@ class Guard:
             warnings.warn(f"{message} {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
         return self.reference(*args)
 
+    def _compiles_for(self, args: tuple[Any, ...]) -> bool:
+        """A kernel with shapes is compiled for each width, and one that comes from the batch is new in every step."""
+        if self.work is None:
+            return True
+        width = self.work(*args).width
+        if len(self.widths) < MOST_WIDTHS:
+            self.widths.add(width)
+        return width in self.widths
+
     def _form_for(self, variant: Hashable, args: tuple[Any, ...]) -> str:
+        if self.work is None:
+            return _FIRST_SHAPE
         device = args[0].device
-        if self.work is None or not picks.is_timed(device, work := self.work(*args)):
+        work = self.work(*args)
+        if not picks.is_timed(device, work):
             return _FIRST_SHAPE
         key = self._key(variant, args)
         if key not in self.picked:
