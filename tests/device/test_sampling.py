@@ -193,7 +193,7 @@ def described_hops(local):
         out += [edges.own_edges.edge_index, edges.own_edge_ids()]
         out += [edges.own_values(name) for name in edges.graph.attributes if name == "edge_weight"]
         pattern = edges.block().pattern
-        out += [pattern.t().indptr, pattern.t().indices, pattern.order()]
+        out += [pattern.t().indptr, pattern.t().indices.long(), pattern.order().long()]
         sizes += [edges.reaches or edges._reaches(), local.extras[key].get("num_sampled_edges", [0])[0]]
     return [tensor.cpu() for tensor in out], sizes
 
