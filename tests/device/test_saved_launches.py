@@ -58,7 +58,25 @@ def penalised(module, scores, labels):
     return loss + gradient.square().sum()
 
 
+def scaled_and_penalised(module, scores, labels):
+    """The loss's own gradient then has a gradient."""
+    loss = F.cross_entropy(scores, labels) * module.net.last.bias.exp().sum()
+    (gradient,) = torch.autograd.grad(loss, module.net.first.weight, create_graph=True)
+    return loss + gradient.square().sum() / 100
+
+
+def all_ignored_and_penalised(module, scores, labels):
+    return scaled_and_penalised(module, scores, labels * 0 - 100)
+
+
+def no_rows_and_penalised(module, scores, labels):
+    return scaled_and_penalised(module, scores[:0], labels[:0])
+
+
 CASES = {
+    "scaled and penalised": (gnn.SAGEConv, scaled_and_penalised, HOPS),
+    "all ignored and penalised": (gnn.SAGEConv, all_ignored_and_penalised, HOPS),
+    "no rows and penalised": (gnn.GCNConv, no_rows_and_penalised, SAMPLED),
     "hops of sage": (gnn.SAGEConv, plain, HOPS),
     "hops of gcn, penalised": (gnn.GCNConv, penalised, HOPS),
     "masked sage, penalised": (gnn.SAGEConv, penalised, SAMPLED),

@@ -13,6 +13,7 @@ from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.pointwise import pointwise
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
 from lightning_scalegnn.tensor.sharded import ShardedTensor
+from scalegnn_kernels.autograd import Function
 
 
 def _pop_reduction(options: dict[str, Any]) -> str:
@@ -135,11 +136,30 @@ def _torchs_mean(func: Any, input: ShardedTensor, target: Tensor, ignore_index: 
     if func is F.cross_entropy:
         scores = scores.log_softmax(1)
     labels = share(target, input.rows, 0)
-    loss, count = torch.ops.aten.nll_loss_forward(scores, labels, None, get_enum("mean"), ignore_index)
     if _is_zero_if_empty(input):
-        # In place, zero where the count is. The gradient is zero already.
-        torch.ops.aten.threshold_backward(loss.detach(), count, 0, grad_input=loss.detach())
-    return loss
+        return _MeanOrZero.apply(scores, labels, ignore_index)
+    return F.nll_loss(scores, labels, ignore_index=ignore_index)
+
+
+class _MeanOrZero(Function):
+    """`F.nll_loss`, which is zero if no label counts. So are all its derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+        loss, count = torch.ops.aten.nll_loss_forward(scores, labels, None, get_enum("mean"), ignore_index)
+        ctx.save_for_backward(scores, labels, count)
+        ctx.ignore_index = ignore_index
+        return torch.ops.aten.threshold_backward(loss, count, 0)  # zero where the count is
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        scores, labels, count = ctx.saved_tensors
+        reduction = "mean"
+        if torch.is_grad_enabled():  # torch's second derivative is another mean, and so NaN over no labels.
+            grad = grad / count.clamp(min=1)
+            reduction = "sum"
+        options = None, get_enum(reduction), ctx.ignore_index
+        return torch.ops.aten.nll_loss_backward(grad, scores, labels, *options, count), None, None
 
 
 def _local_sum(func: Any, input: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[Any, Tensor, torch.dtype]:
