@@ -25,6 +25,9 @@ from scalegnn_kernels.neighbours.barring import Barred
 
 # The places that a hop gets on the strength of its bound. Beyond that, the unused ones could cost more than a wait.
 _MOST_ROOM = 1 << 22
+# The unused room that a batch keeps behind a vector: so many times that vector's size, or else so many bytes.
+_SPARE_TIMES = 3
+_SPARE_BYTES = 1 << 16
 
 
 class _Nodes:
@@ -116,7 +119,7 @@ class DeviceExpansion:
         self._row_bounds: dict[NodeKey, Tensor] = {}  # from 0 to the number of nodes
         for node_type, nodes in self._nodes.items():
             self._row_bounds[node_type] = torch.arange(nodes.ends[-1] + 1, device=device)
-            sampled = SampledNodes(sizes[node_type], nodes.so_far.names, shape.is_disjoint)
+            sampled = SampledNodes(sizes[node_type], _for_keeping(nodes.so_far.names), shape.is_disjoint)
             sampled.hop_sizes = nodes.hop_sizes()
             sampled.positions = self._row_bounds[node_type][:-1]
             self.nodes[node_type] = sampled
@@ -130,13 +133,14 @@ class DeviceExpansion:
             indptr = torch.searchsorted(rows, self._row_bounds[ends(edge_type)[1]])
         else:
             indptr = rows.new_zeros(targets.ends[-1] + 1)
-        matrix = Pattern(indptr, columns.to(index_dtype(num_cols)), num_cols).matrix(None)
+        indices = _for_keeping(columns.to(index_dtype(num_cols)))
+        matrix = Pattern(indptr, indices, num_cols).matrix(None)
         # The last hop's nodes have no edges.
         nnz = [*edges.ends[1:], edges.ends[-1]]
         named = [*sources.ends[1:], num_cols]
         loops = accumulate([*edges.loops, 0])
         reaches = [Reach(*sizes) for sizes in zip(targets.ends, nnz, named, loops, strict=True)]
-        return SampledEdges(matrix, entries, _differences(edges.ends), reaches)
+        return SampledEdges(matrix, _for_keeping(entries), _differences(edges.ends), reaches)
 
     def _add_hop(self, hop: int) -> None:
         choices = {edge_type: self._choice(edge_type, hop) for edge_type in self._relations}
@@ -188,7 +192,7 @@ class DeviceExpansion:
                 frontier = self._nodes[ends(edge_type)[1]].frontier(self._shape.is_disjoint)
                 starts[edge_type] = starts_for(self._relations[edge_type].adjacency, frontier, choice)
 
-        if is_loose and hop == 0:
+        if hop == 0:
             sizes |= {edge_type: self._room_of_seeds(edge_type, choices[edge_type]) for edge_type in starts}
         elif is_loose:
             needed = self._read([each[-1:] for each in starts.values()])
@@ -256,6 +260,12 @@ def _uploaded(
         lists=None if lists is None else next(pieces),
         barred={edge_type: Barred(*(next(pieces) for _ in each)) for edge_type, each in barred.items()},
     )
+
+
+def _for_keeping(vector: Tensor) -> Tensor:
+    """A copy, if it fills little of its room. A view would hold all of that for as long as the user keeps the batch."""
+    spare = vector.untyped_storage().nbytes() - vector.nbytes
+    return vector.clone() if spare > max(_SPARE_BYTES, _SPARE_TIMES * vector.nbytes) else vector
 
 
 def _differences(bounds: Sequence[int]) -> list[int]:

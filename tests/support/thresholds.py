@@ -60,7 +60,7 @@ LOWERED = _by_module(
         "paging.scratch": {"_SHARED_FILE": 4096},
         "planner.inputs": {"_PROBED_NODES": 16},
         "ranking": {"_ITEMS": 16, "_SCORES": 128, "_GROUP": 2},
-        "sampling.device_expansion": {"_MOST_ROOM": 64},
+        "sampling.device_expansion": {"_MOST_ROOM": 64, "_SPARE_BYTES": 64},
         "sampling.expansion": {"_FEW_EDGES": 32},
         "sampling.neighbour_options": {"_RUN": 64},
         "sampling.relations": {"_RUN": 64},
