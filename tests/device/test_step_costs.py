@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import nn
+from torch_geometric.data import Data
+from torch_geometric.utils import remove_self_loops
 
 from lightning_scalegnn import ScaleGNNDataModule, ScaleGNNStrategy
 from lightning_scalegnn.session.feed import Feed
@@ -127,6 +129,32 @@ BOUNDED_HOPS = {
     "three typed hops": (Typed, graphs.shop, BOUNDED | {"input_train_nodes": ("user", torch.arange(4 * STEPS))}),
     "three hops with replacement": (lambda: three_layers(gnn.SAGEConv, Seeds), symmetric, BOUNDED | {"replace": True}),
 }
+
+
+def large(hub):
+    """Its samples have thousands of edges. Node 0 has `hub` more neighbours."""
+    generator = torch.Generator().manual_seed(0)
+    count = 12_000
+    spokes = torch.stack([torch.arange(hub), torch.zeros(hub, dtype=torch.long)])
+    edges = remove_self_loops(torch.cat([torch.randint(count, (2, 60_000), generator=generator), spokes], 1))[0]
+    split = torch.rand(count, generator=generator)
+    return Data(
+        x=torch.randn(count, FEATURES, generator=generator),
+        y=torch.randint(CLASSES, (count,), generator=generator),
+        edge_index=torch.cat([edges, edges.flip(0)], 1),
+        train_mask=split < 0.1,
+        val_mask=split > 0.9,
+    )
+
+
+LARGE_SAMPLES = {"batch_size": 3000}
+LARGE_HOPS = {"batch_size": 128, "num_neighbors": [15, 10, 5], "input_train_nodes": torch.arange(128 * STEPS)}
+LARGE = {
+    "large gcn": (lambda: three_layers(gnn.GCNConv), lambda: large(0), LARGE_SAMPLES),
+    "large gcn with a hub": (lambda: three_layers(gnn.GCNConv), lambda: large(9000), LARGE_SAMPLES),
+    "large hops": (lambda: three_layers(gnn.SAGEConv, Seeds), lambda: large(0), LARGE_HOPS),
+    "large hops with a hub": (lambda: three_layers(gnn.SAGEConv, Seeds), lambda: large(9000), LARGE_HOPS),
+}
 ON_ONE_RANK_ONLY = "general tier", "pairs"
 
 
@@ -134,7 +162,7 @@ def count(name, grid):
     """Each count for a step, and the sorts in the training thread."""
     from support.simulated_device import COUNTS, SimulatedAccelerator
 
-    (build, graph, loading), counts = (CASES | NEIGHBOURHOODS | BOUNDED_HOPS)[name], {}
+    (build, graph, loading), counts = (CASES | NEIGHBOURHOODS | BOUNDED_HOPS | LARGE)[name], {}
 
     def note(trainer, *_):
         if trainer.global_step == STEPS:
@@ -167,6 +195,37 @@ def test_a_step_on_neighbourhoods_has_few_launches_one_wait_and_no_sort():
     of, waits = counted("three hops of sage", triton=True)
     assert 0 < of("launches") <= 130 and of("sorts") == 0
     assert of("waits") <= 1, waits
+
+
+def count_without_interpreting(name):
+    """Each launch is counted and skipped, and the torch form gives the result. The interpreter is too slow."""
+    from triton.runtime.interpreter import GridExecutor
+
+    from scalegnn_kernels import gpu
+    from scalegnn_kernels.gpu.guard import Guard
+    from support.simulated_device import _count
+
+    def launch_and_replace(guard, *args):
+        if not args[0].is_cpu:
+            operation, function = guard.name.split(".")
+            getattr(getattr(gpu, operation), function)(*args)
+        return guard.reference(*args)
+
+    with (
+        mock.patch.object(GridExecutor, "__call__", lambda *_, **__: _count("launches")),
+        mock.patch.object(Guard, "__call__", launch_and_replace),
+    ):
+        return count(name, (1, 1, 1))
+
+
+LARGE_LAUNCHES = {"large gcn": 95, "large gcn with a hub": 99, "large hops": 134, "large hops with a hub": 143}
+
+
+@pytest.mark.parametrize("name", LARGE_LAUNCHES)
+def test_a_large_graph_takes_the_launches_that_the_docs_say(name):
+    [counts] = simulated_ranks.run(1, count_without_interpreting, name)
+    assert counts["launches"] == LARGE_LAUNCHES[name]
+    assert counts["waits"] == 1
 
 
 SAMPLERS_LAUNCHES = {
