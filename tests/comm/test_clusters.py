@@ -172,7 +172,7 @@ def test_the_doctor_shows_what_the_card_has_picked(tmp_path):
         card = picks.Card(lambda _: "Planted 80GB", clock=lambda call: call())
         with mock.patch.dict(picks.CARDS, cpu=card), mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
             forms = {"first": lambda: 0.004, "second": lambda: 0.002, "torch": lambda: 0.003}
-            picks.pick("product.multiply", "float32, width 16", "", torch.device("cpu"), forms)
+            picks.pick("product.multiply", "float32, width 16", "", torch.device("cpu"), forms, heats={})
             with redirect_stdout(io.StringIO()) as printed:
                 main(["doctor"])
         return printed.getvalue()
