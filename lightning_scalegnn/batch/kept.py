@@ -123,7 +123,8 @@ def _variables(function: FunctionType) -> Iterator[Kept]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield Kept(name, cell.cell_contents, cell)
-    names = dict.fromkeys(names_in(function.__code__))
+    # pytest adds globals such as `@pytest_ar` to a function that asserts, and they lead to its whole session.
+    names = dict.fromkeys(filter(str.isidentifier, names_in(function.__code__)))
     for name in names:
         value = function.__globals__.get(name)
         yield Kept(name, value, function.__globals__, name)
