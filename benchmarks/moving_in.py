@@ -3,6 +3,7 @@
 Without a GPU it runs on the simulated device. The host's work is then the real one, and an upload is a copy in memory.
 """
 
+import gc
 import importlib.util
 import sys
 from contextlib import nullcontext
@@ -81,6 +82,7 @@ def _to_first_batch(batches: Any, device: str) -> Measurement:
     module = Reader()
     where = rehearsal.trainer_options() if device == "cpu" else {"accelerator": device}
     trainer = L.Trainer(strategy="scalegnn", devices=1, max_steps=1, barebones=True, **where)
+    gc.collect()  # A full collection takes as long as moving a small graph in, and would fall to any side.
     start = now()
     trainer.fit(module, batches)
     return Measurement(1000 * (module.arrival - start), module.check)

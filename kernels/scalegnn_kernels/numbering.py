@@ -9,6 +9,7 @@ from torch import Tensor
 from scalegnn_kernels.csr import Csr
 from scalegnn_kernels.hashing import STEP_32
 from scalegnn_kernels.jit import as_array, kernel, runs_numba
+from scalegnn_kernels.threads import count_parts, launch
 
 
 class Numbered(NamedTuple):
@@ -50,7 +51,15 @@ class Repeats:
     def among(self, rows: Tensor) -> Tensor | None:
         """A mark for each of the graph's entries, which is right for these rows. `None` if none is set."""
         graph = as_array(self._graph.indptr), as_array(self._graph.indices)
-        self.are_any |= mark_repeats(*graph, as_array(rows), self.is_searched, self.marks)
+        listed = as_array(rows)
+
+        def search(part: int, parts: int) -> bool:
+            # Threads that meet in one row write the same marks.
+            own = listed[len(listed) * part // parts : len(listed) * (part + 1) // parts]
+            return mark_repeats(*graph, own, self.is_searched, self.marks)
+
+        if any(launch(search, count_parts(len(listed)))):
+            self.are_any = True
         return torch.from_numpy(self.marks) if self.are_any else None
 
 
