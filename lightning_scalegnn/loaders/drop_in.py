@@ -132,6 +132,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
         """The seeds that the arguments name."""
         raise NotImplementedError
 
+    @no_model
     def _indexed(self) -> tuple[GraphIndex, Neighbourhood]:
         """The index of `data` as it is now, and the neighbourhoods that the arguments ask of it."""
         index = GraphIndex.of(self.data)
@@ -339,6 +340,7 @@ class DropInLoader(_Unrecorded, Loader, DataLoader):  # type: ignore[misc]
 
     # Batches
 
+    @no_model
     def _follow_data(self) -> None:
         """As in PyG, a batch has the attributes that `data` has now."""
         # A run looks for writes by itself, and compares the ranks'.

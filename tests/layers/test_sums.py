@@ -427,6 +427,7 @@ def all_nodes(**options):
 
 
 OTHER_GRAPH = graphs.directed()
+SCALES = torch.ones(FEATURES).numpy()
 PAIRS = torch.arange(40).view(2, 20)
 CORRELATION = torchmetrics.PearsonCorrCoef()  # No module holds it.
 BY_THE_MODEL = {
@@ -457,6 +458,7 @@ BY_OTHERS = {
     "a wrapped metric": (lambda: transforming(torch.tanh, torchmetrics.R2Score), lambda m, b: m(*b.x.t()[:2])),
     "a batch that the step draws": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: called(m, next(iter(all_nodes())))),
     "a batch of chosen seeds": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: called(m, all_nodes()([*range(67)]))),
+    "an array after a loader": (none, lambda m, b: [next(iter(all_nodes())), b.x * torch.from_numpy(SCALES)]),
     "as many classes as nodes": (lambda: NodeClassifier(FEATURES, 67), lambda m, b: m.predict_step(b, 0)),
     "a gathered result": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(made_whole(called(m, b)), b)),
     "a custom function": (lambda: gnn.SAGEConv(FEATURES, 4), lambda m, b: beside(Doubled.apply(called(m, b)), b)),
