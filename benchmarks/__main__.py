@@ -48,7 +48,7 @@ BENCHMARKS = [
 GPU_TABLES = ["neighbours_on_gpu", "on_gpu", "attention_on_gpu", "shapes", "tiles"]
 ON_GPU = [*GPU_TABLES, "product", "fused_pass", "attention", "step", "offload", "moving_in"]
 CHOICES = {"cpu": BENCHMARKS, "cuda": ON_GPU, "sim": GPU_TABLES}
-CALL_SECONDS = 540  # A borrowed GPU may be lent for ten minutes at a time.
+CALL_SECONDS = 540  # so that a call fits into a job of ten minutes
 AROUND_A_TABLE = 100  # seconds, for its start and its last row
 GRAPHS = ["synthetic", "wordnet", "few_labels", "amazon_computers", "tolokers"]
 
