@@ -62,18 +62,19 @@ class Guard:
     def __call__(self, *args: Any) -> Any:
         if self.failed or args[0].device.type not in TRITON_DEVICES:
             return self.reference(*args)
-        if not self._compiles_for(args):
+        work = None if self.work is None else self.work(*args)
+        if work is not None and not self._compiles_for(work.width):
             return self._run_torch(args)
         try:
             # Triton launches on the current device, wherever the tensors are.
             with torch.cuda.device_of(args[0]):
                 variant = _variant(args)
-                form = self._form_for(variant, args)
-                if form == TORCH:
+                form = self._form_for(variant, work, args)
+                if work is not None and form == TORCH:
                     # It needs more memory than the kernel, and may have won on a smaller call or an emptier card.
                     with contextlib.suppress(torch.OutOfMemoryError):
                         return self._run_torch(args)
-                    form = self.picked[self._key(variant, args)] = _FIRST_SHAPE
+                    form = self.picked[args[0].device, variant, work.kind()] = _FIRST_SHAPE
                 return self._run(form, variant, args)
         except torch.OutOfMemoryError:
             raise
@@ -83,23 +84,17 @@ class Guard:
             warnings.warn(f"{message} {type(error).__name__}: {error}", RuntimeWarning, stacklevel=2)
         return self.reference(*args)
 
-    def _compiles_for(self, args: tuple[Any, ...]) -> bool:
+    def _compiles_for(self, width: int) -> bool:
         """A kernel with shapes is compiled for each width, and one that comes from the batch is new in every step."""
-        if self.work is None:
-            return True
-        width = self.work(*args).width
         if len(self.widths) < MOST_WIDTHS:
             self.widths.add(width)
         return width in self.widths
 
-    def _form_for(self, variant: Hashable, args: tuple[Any, ...]) -> str:
-        if self.work is None:
-            return _FIRST_SHAPE
+    def _form_for(self, variant: Hashable, work: picks.CallSizes | None, args: tuple[Any, ...]) -> str:
         device = args[0].device
-        work = self.work(*args)
-        if not picks.is_timed(device, work):
+        if work is None or not picks.is_timed(device, work):
             return _FIRST_SHAPE
-        key = self._key(variant, args)
+        key = (device, variant, work.kind())
         if key not in self.picked:
             forms = {shape: functools.partial(self._run, shape, variant, args) for shape in _SHAPES}
             forms[TORCH] = functools.partial(self._run_torch, args)
@@ -107,11 +102,6 @@ class Guard:
             with _unobserved():
                 self.picked[key] = picks.pick(self.name, work.kind(), repr(variant), device, forms, heats)
         return self.picked[key]
-
-    def _key(self, variant: Hashable, args: tuple[Any, ...]) -> Hashable:
-        """Of `picked`."""
-        assert self.work is not None
-        return args[0].device, variant, self.work(*args).kind()
 
     def _heats(self, work: picks.CallSizes, args: tuple[Any, ...]) -> Iterator[Callable[[], Any]]:
         if self.part is not None:
