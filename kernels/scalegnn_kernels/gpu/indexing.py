@@ -7,6 +7,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from scalegnn_kernels.gpu.tiles import count_blocks
+
 
 def for_any_sizes(kernel: Callable[..., None]) -> Any:
     """`triton.jit`, without compiling again for a pointer's alignment, or for an integer of 1 or a multiple of 16."""
@@ -17,7 +19,7 @@ def for_any_sizes(kernel: Callable[..., None]) -> Any:
 
 def programs_for(count: int, tile: int) -> tuple[int]:
     """The grid in which each program has a tile of so many values."""
-    return (-(-count // tile),)
+    return (count_blocks(count, tile),)
 
 
 @triton.jit
