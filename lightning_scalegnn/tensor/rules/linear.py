@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor.redistribute import share
 from lightning_scalegnn.tensor.rules.autocast import without_autocast
-from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 Labels = Sequence[Hashable]
@@ -78,6 +78,27 @@ def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
         output = "..." + "".join(sorted(once))
     own = [labels(term, spare) for term, spare in zip(terms, spares, strict=True)]
     return contract(lambda *local: func(equation, *local), operands, own, labels(output, max(spares)))
+
+
+@rule("tensordot")
+def tensordot(func: Any, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    left, right, output = tensordot_labels(a.ndim, b.ndim, dims)
+    return contract(lambda *local: func(*local, dims), (a, b), (left, right), output)
+
+
+def tensordot_labels(left_ndim: int, right_ndim: int, dims: Any) -> tuple[Labels, Labels, Labels]:
+    """Those of the two operands and of the result."""
+    if isinstance(dims, Tensor):
+        dims = dims.tolist() if dims.numel() > 1 else int(dims)
+    if isinstance(dims, int):
+        require(0 <= dims <= min(left_ndim, right_ndim))
+        dims = range(-dims, 0), range(dims)
+    require(len(dims) == 2 and all(isinstance(side, Sequence) for side in dims) and len(dims[0]) == len(dims[1]))
+    left = list(range(left_ndim))
+    right = list(range(left_ndim, left_ndim + right_ndim))
+    for left_dim, right_dim in zip(*dims, strict=True):
+        right[wrap_dim(right_dim, right_ndim)] = wrap_dim(left_dim, left_ndim)
+    return left, right, [label for label in left + right if (label in left) != (label in right)]
 
 
 @rule("F.linear")
