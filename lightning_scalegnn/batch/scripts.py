@@ -57,6 +57,8 @@ def shown_to_modes() -> Iterator[None]:
 
 def _shown(own_call: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+        if (in_python := scripted.translated(script, args, kwargs)) is not None:
+            return in_python()  # The modes see each of its calls.
         if torch._C._is_torch_function_mode_enabled():
             return handle_torch_function(script, (), *args, **kwargs)
         return scripted.call(own_call, script, *args, **kwargs)

@@ -1,7 +1,9 @@
 """The gather tier: an operation without a rule runs on whole tensors, so it is exact but not shared."""
 
+import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,24 @@ class GatherError(RuntimeError):
     """The same, under `strict=True`."""
 
 
+class _State(threading.local):
+    remark = ""
+
+
+_STATE = _State()
+
+
+@contextmanager
+def explained(remark: str) -> Iterator[None]:
+    """Add a sentence to the message of a gather, where the user's line does not show its cause."""
+    outer = _STATE.remark
+    _STATE.remark = remark
+    try:
+        yield
+    finally:
+        _STATE.remark = outer
+
+
 def report_gather(operation: str, tensor: ShardedTensor) -> None:
     """Warn, once for each line and on one rank; or raise under `strict=True`."""
     # A metric that ranks or sorts all scores needs them in one place, on any strategy.
@@ -36,8 +56,8 @@ def report_gather(operation: str, tensor: ShardedTensor) -> None:
     site, run = callsite(), tensor.rows.grid.run
     message = (
         f"`{operation}` at {site} has no sharded form for these arguments, so every rank gathers the whole "
-        f"tensor of shape {list(tensor.shape)}."
-    )
+        f"tensor of shape {list(tensor.shape)}. {_STATE.remark}"
+    ).rstrip()
     if run.strict:
         raise GatherError(f"{message} Rewrite that line row by row, or pass `strict=False` to allow it.")
     is_new = all(site != earlier for earlier, _ in run.gathers)

@@ -101,7 +101,7 @@ def test_a_sparse_adjacency_reaches_a_script():
     data.adj_t = torch.sparse_coo_tensor(data.pop("edge_index"), data.pop("edge_weight"), (67, 67)).coalesce()
     del data.edge_attr
     step = thrice(lambda: torch.jit.script(with_adjacency), lambda f, m, b: f(b.adj_t, b.x))
-    assert "with_adjacency" in compare(make_grid((1, 1, 1)), graphs.sample_of(data), step)
+    assert compare(make_grid((1, 1, 1)), graphs.sample_of(data), step) == {}
 
 
 @pytest.mark.parametrize("grid", [(1, 1, 1), (2, 1, 1)])

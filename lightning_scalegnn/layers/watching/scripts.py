@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_scalegnn.layers.watching.calls import Call, tensors_among
 from lightning_scalegnn.layers.watching.findings import Findings
+from lightning_scalegnn.tensor import scripted
 
 
 @dataclass
@@ -47,6 +48,8 @@ class Scripts:
 
     def _watching(self, native: Callable[..., Any]) -> Callable[..., Any]:
         def watched(script: Any, /, *args: object, **kwargs: object) -> Any:
+            if (in_python := scripted.translated(script, args, kwargs)) is not None:
+                return in_python()  # The watch sees each of its calls.
             with self._pause() as is_hidden:
                 if is_hidden:
                     return self._follow(native, script, args, kwargs)
