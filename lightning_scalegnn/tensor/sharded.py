@@ -375,7 +375,7 @@ def writes_in_place(func: TorchFunction, kwargs: dict[str, Any]) -> bool:
 
 
 def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if kwargs and not (args and _REWRITTEN_NAMES.isdisjoint(kwargs)):
+    if kwargs and not (args and _REWRITTEN_NAMES.isdisjoint(kwargs)) and not _is_extension(func):
         kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not args and (first := kwargs.keys() & {"input", "condition", "tensor"}):
             args = (kwargs.pop(min(first)),)
@@ -399,6 +399,12 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
     if args and isinstance(args[0], ShardedTensor) and args[0].mirrors:
         mirror.update(args[0].mirrors)
     return _as_torch_would(result, func, args) if isinstance(result, Tensor) else result
+
+
+def _is_extension(func: TorchFunction) -> bool:
+    """Whether it is another package's operator, whose `out` may be an input too, as for a scatter."""
+    module = getattr(func, "__module__", None) or ""
+    return module.startswith("torch._ops.") and module != "torch._ops.aten"
 
 
 def _by_rule(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
