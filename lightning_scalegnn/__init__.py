@@ -6,6 +6,7 @@ import lightning_scalegnn.utils.private_names  # noqa: F401  First, so that a mi
 from lightning_scalegnn.checking import check
 from lightning_scalegnn.embedding.checkpoint import export_checkpoint
 from lightning_scalegnn.graph.walks import Walks
+from lightning_scalegnn.layers.radius import radius_graph
 from lightning_scalegnn.loaders.datamodule import ScaleGNNDataModule
 from lightning_scalegnn.loaders.neighbor_loaders import LinkNeighborLoader, NeighborLoader
 from lightning_scalegnn.models.class_paths import register_released_paths
@@ -31,6 +32,7 @@ __all__ = [
     "Walks",
     "check",
     "export_checkpoint",
+    "radius_graph",
     "rank_links",
     "release_graphs",
     "top_k",

@@ -11,6 +11,7 @@ import pytest
 from lightning_scalegnn.strategy.launch.fabric_launchers import end_earlier_run
 from lightning_scalegnn.tensor.fallback import GatherWarning
 from support import ROOT, ranks
+from support.marks import long
 
 EXAMPLES = ROOT / "examples"
 SCRIPTS = ["masks.py", "index_lists.py", "neighbor_loader.py"]
@@ -60,6 +61,28 @@ def test_a_mesh_model_learns_a_wave_without_gathering():
 
     first, second = ranks.run(2, run)
     assert first == second and first["test_error"] < first["no_change"] / 10
+
+
+def crystal_errors(*arguments):
+    def run():
+        with warnings.catch_warnings(action="error", category=GatherWarning):
+            return runpy.run_path(str(EXAMPLES / "crystal.py"))["main"](["--sides", "14", "13", "12", *arguments])
+
+    return run
+
+
+@pytest.mark.parametrize("run", [(2, []), *long((4, []), (1, ["--memory-budget", "4MB"]))])
+def test_a_crystal_gets_the_energies_and_forces_of_plain_lightning(run):
+    devices, options = run
+    [expected] = ranks.run(1, crystal_errors("--steps", "3", "--plain"))
+    for errors in ranks.run(devices, crystal_errors("--steps", "3", "--devices", str(devices), *options)):
+        assert errors == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.long
+def test_a_potential_learns_the_forces_of_a_crystal():
+    errors, _ = ranks.run(2, crystal_errors("--devices", "2"))
+    assert errors["force_error"] < errors["no_forces"] / 10
 
 
 @pytest.mark.long

@@ -51,6 +51,7 @@ LOWERED = _by_module(
         "io.tabular.ids": {"RUN": 16},
         "io.tabular.parquet": {"BATCH_BYTES": 512, "BATCH_ROWS": 16},
         "io.writer.sorter": {"FAN_OUT": 3},
+        "layers.cell_list": {"_CANDIDATES": 64, "_CENTRES": 8},
         "ops.chunked.memory": {"CHUNK_BYTES": {"cpu": 1024, "device": 1024}},
         "ops.chunked.products": {"_LEAST_INPUTS": 4},
         "ops.spmm": {"MIN_CHUNK_BYTES": 16, "MIN_CHUNK_WIDTH": 1},
