@@ -7,7 +7,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfil
 # The GPU targets download nothing: they run the checkout on the machine's own Python.
 INSTALLED := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels PYTHONUNBUFFERED=1 $(PYTHON)
 
-.PHONY: demo lint test test-quick test-long test-versions test-gpu bench bench-gpu
+.PHONY: demo lint test test-quick test-long test-versions test-addons test-gpu bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/scalegnn demo $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))
@@ -34,6 +34,21 @@ VERSIONED := tests/released tests/tensor/test_rules.py tests/tensor/test_autogra
 test-versions: .venv-lowest/installed .venv-highest/installed
 	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(VERSIONED)
 	$(subst $(BIN),.venv-highest/bin,$(PYTEST)) $(VERSIONED)
+
+# PyG takes other paths once its add-ons are installed, so the layers' tests run again. PyPI has only their sources.
+ADDONS := torch-scatter==2.1.2 torch-sparse==0.6.18 torch-cluster==1.6.3
+WITH_ADDONS := tests/addons $(addprefix tests/layers/test_,attention.py layers.py messages.py radius.py typed_layers.py)
+
+test-addons: .venv-addons/built
+	.venv-addons/bin/python -c "import torch_cluster, torch_scatter, torch_sparse"
+	$(subst $(BIN),.venv-addons/bin,$(PYTEST)) $(WITH_ADDONS)
+
+.venv-addons/built: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(subst $(BIN),$(@D)/bin,$(PIP)) "$(TORCH)+cpu" 2>/dev/null || echo "No CPU build of torch was found."
+	$(subst $(BIN),$(@D)/bin,$(PIP)) --editable ".[dev]" setuptools wheel
+	FORCE_ONLY_CPU=1 $(subst $(BIN),$(@D)/bin,$(PIP)) --no-build-isolation --no-cache-dir $(ADDONS)
+	touch $@
 
 # Only the files with such tests are collected, as others import what the machine may lack. Most of the time goes to
 # compiling kernels, so those tests get a worker for each core. Each worker of the training tests keeps seven ranks.

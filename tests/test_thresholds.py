@@ -18,6 +18,8 @@ NO_THRESHOLDS = {
         cli.task:MAX_CLASSES io.limits:MAX_LENGTH,MAX_IMPLIED_NODES io.memory:_MAX_CONSTANT
         io.tabular.categories:MAX_CATEGORIES io.tabular.files:MAX_LINE io.tabular.labels:MAX_CLASSES
         io.tabular.text:MAX_FIELD,MAX_COLUMNS planner.choice:_MOST_RANKS sampling.neighbour_options:_MOST
+        layers.cell_list:_MOST_IMAGES,_KEY_BITS layers.radius:_PYGS_LIMIT
+        tensor.sorting:LARGEST_SPAN
     """,
     "what is stored or shown, and how much of a file tells its format": """
         cli.info graph.store.summary:_MAX_CLASSES,_MAX_FEATURES graph.store.format:_INTEGERS io.formats:HEAD_BYTES

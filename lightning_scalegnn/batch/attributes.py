@@ -9,11 +9,12 @@ from functools import cache, partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.batch.local_attribute import Dtype, LocalAttribute, Placement
 from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
-from lightning_scalegnn.graph.values import Sparse, is_frame
+from lightning_scalegnn.graph.values import AddOnLayout, Sparse, is_frame
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
 from lightning_scalegnn.sampling.ahead import FEATURES, counted_masks
 from lightning_scalegnn.sampling.local_batch import NodeValues
@@ -22,6 +23,8 @@ from lightning_scalegnn.tensor import CacheKey, Layout, Route, ShardedAdjacency,
 from lightning_scalegnn.tensor.redistribute import BELOW, COUNTS
 from lightning_scalegnn.tensor.rules.bags import BAGS, Bags
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
+from lightning_scalegnn.tensor.sparse_tensor import sorted_entries, sparse_tensor
+from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.device import upload
 from scalegnn_kernels.rows import row_indices
 
@@ -236,6 +239,8 @@ class EdgeAttributes(Attributes):
             return self.edge_index()
         if kind is Kind.ADJACENCY:
             shape = self.targets.length, self._sources.length
+            if isinstance(graph.sparse_layout, AddOnLayout):
+                return self._sparse_tensor(name, shape)
             return ShardedAdjacency(self.edge_index(), self.tensor(name), shape, graph.sparse_layout)
         if isinstance(value, Tensor):
             return self.tensor(name)
@@ -245,6 +250,14 @@ class EdgeAttributes(Attributes):
             return self.copy_of(value)
         ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
         return graph.take(name, subgraph.rows_in_order(ids))
+
+    @no_model
+    def _sparse_tensor(self, name: str, shape: tuple[int, int]) -> SparseTensor:
+        value = self.tensor(name) if self._graph.sparse_layout is AddOnLayout.WITH_VALUES else None
+        if self._subgraph.keeps_order:
+            return sparse_tensor(self.edge_index(), value, shape)
+        edge_index, order = sorted_entries(self.edge_index(), shape[1])
+        return sparse_tensor(edge_index, None if value is None else value[order], shape)
 
     def _with_origin(self, name: str, tensor: ShardedTensor) -> ShardedTensor:
         tensor.cache.put(ORIGIN, Origin(self._subgraph, name, self._sources, self.targets, self._usage_sizes))

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.utils.callsite import is_users
 from lightning_scalegnn.utils.source import names_in
@@ -75,6 +76,8 @@ def _parts(name: str, value: object) -> Iterator[Kept]:
             yield from (Kept(f"{name}.{key}", member) for key, member in members.items())
     if isinstance(value, BaseData):
         yield Kept(name, value.to_dict())
+    elif isinstance(value, SparseTensor):
+        yield from (Kept(name, part) for part in vars(value.storage).values())
     elif isinstance(value, dict):
         yield from (Kept(f"{name}[{key!r}]", item, value, key) for key, item in islice(value.items(), _MOST_ITEMS))
     elif isinstance(value, list | tuple):

@@ -8,10 +8,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.batch.others import Others, guarded
 from lightning_scalegnn.graph import Kind, NodeKey, StoreKey, TypedGraph, ends, offsets_name, stores
 from lightning_scalegnn.graph.sample import SampleData
+from lightning_scalegnn.graph.values import AddOnLayout
 from lightning_scalegnn.sampling import LocalBatch, LocalSubgraph, Pairs, served
 from lightning_scalegnn.tensor import ShardedTensor
 from lightning_scalegnn.tensor.sparse import sparse_adjacency
@@ -89,9 +91,16 @@ def _copy_of(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _adjacency(subgraph: LocalSubgraph) -> Tensor:
+def _adjacency(subgraph: LocalSubgraph) -> Tensor | SparseTensor:
     graph, (rows, _, edge_index) = subgraph.graph, subgraph.in_order()
     shape = subgraph.targets.num_nodes, subgraph.sources.num_nodes
+    if isinstance(graph.sparse_layout, AddOnLayout):
+        if not subgraph.keeps_order:  # Its own sort would put repeated entries in any order.
+            order = (edge_index[1] * shape[1] + edge_index[0]).argsort(stable=True)
+            edge_index = edge_index[:, order]
+            rows = rows[order]
+        value = graph.take("adj_t", rows) if graph.sparse_layout is AddOnLayout.WITH_VALUES else None
+        return SparseTensor(row=edge_index[1], col=edge_index[0], value=value, sparse_sizes=shape, is_sorted=True)
     return sparse_adjacency(edge_index, graph.take("adj_t", rows), shape, graph.sparse_layout)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_scalegnn.batch.guards import GraphIdArray, GraphIdList, GraphIds, GraphRows, Renumbered, Unusable
 from lightning_scalegnn.graph import Graph, Kind, StoreKey, ends, ids_of, labels_name
 from lightning_scalegnn.graph.oddities import wrong_length
-from lightning_scalegnn.graph.values import Sparse, is_ids, length_of, rows_of
+from lightning_scalegnn.graph.values import AddOnLayout, Sparse, is_ids, length_of, rows_of
 from lightning_scalegnn.sampling import LocalBatch
 from lightning_scalegnn.sampling.like_training import SeedNodes
 
@@ -58,6 +58,11 @@ class Others:
                 f"training's, and this one is the neighbourhood of some nodes of `{scored}`. Score each split in its "
                 "own step. If the mask is only an input, pass training's fan-outs as `eval_num_neighbors`."
             )
+        elif kind is Kind.EDGE and self._sorts_entries():
+            message = (
+                f"`{name}` is in the order of the entries of `adj_t`, a `torch_sparse.SparseTensor`, which is sorted "
+                "anew when the seeds come first. Make it that matrix's values, or give the graph an `edge_index`."
+            )
         elif self._is_renumbered and is_edge_list:
             message = (
                 f"`{name}` holds node ids, which a sample or `seeds_first` would renumber, and only `edge_index`, "
@@ -81,6 +86,9 @@ class Others:
         value = self._copied(value.tensor if isinstance(value, Sparse) else value)
         are_edges = self._is_sampled and self._num_edges is not None and "edge" in name
         return guarded(self._local, name, value, [self._num_edges or 0] if are_edges else [], is_sharded)
+
+    def _sorts_entries(self) -> bool:
+        return isinstance(self._graph.sparse_layout, AddOnLayout) and not self._local.edges[self._key].keeps_order
 
     def _other_scored_split(self, name: str) -> str | None:
         """The mask of the split whose neighbourhoods evaluation took unasked, if `name` is of another held-out one."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.graph.checksums import indexed
 from lightning_scalegnn.graph.typed import AnyGraph, StoreKey
@@ -79,4 +80,8 @@ class Changes:
     def _values(self) -> dict[_Key, Any]:
         if self._fields is None:
             return {}
-        return {(store._key, name): value for store in self._shell().stores for name, value in store._mapping.items()}
+        values = {(store._key, name): value for store in self._shell().stores for name, value in store._mapping.items()}
+        for (key, name), value in list(values.items()):
+            if isinstance(value, SparseTensor):  # `set_value_` gives the same matrix other values.
+                values[key, f"{name}.storage.value()"] = value.storage.value()
+        return values

@@ -5,6 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.in_memory import plain_on_host
@@ -78,6 +79,10 @@ def watch_indexed(data: Data | HeteroData, graph: AnyGraph) -> None:
     for key, own in stores(graph).items():
         store = data if key is None else data[key]
         _INDEXED[own] = [Indexed(key, name, value) for name, value in store.items() if _is_indexed(name, value)]
+        for name, value in store.items():
+            if isinstance(value, SparseTensor) and value.nnz():
+                parts = [part for part in value.coo() if part is not None and part.ndim <= 2]
+                _INDEXED[own] += [Indexed(key, name, part) for part in parts]
 
 
 def indexed(graph: AnyGraph) -> list[Indexed]:

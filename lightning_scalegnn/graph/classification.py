@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.utils import is_torch_sparse_tensor, to_edge_index
+from torch_geometric.utils import is_sparse, to_edge_index
 
 from lightning_scalegnn.graph.attributes import Attribute, Kind, is_pairs_name, labels_name, offsets_name
 from lightning_scalegnn.graph.validation import check_length, length_message
@@ -114,10 +114,10 @@ def edges_of_adj_t(values: Mapping[str, Any], sizes: tuple[int, int] | None) -> 
     adj_t = values["adj_t"]
     if "edge_index" in values:
         raise ValueError("The graph has both `edge_index` and `adj_t`. Delete the one that the module does not use.")
-    if not is_torch_sparse_tensor(adj_t) or adj_t.shape[:2] != (sizes[::-1] if sizes else (adj_t.size(0),) * 2):
+    if not is_sparse(adj_t) or (adj_t.size(0), adj_t.size(1)) != (sizes[::-1] if sizes else (adj_t.size(0),) * 2):
         raise TypeError(
             "`adj_t` must be a sparse tensor with a row for each target and a column for each source. Build it with "
             "`ToSparseTensor(layout=torch.sparse_csr)`."
         )
-    positions, entries = to_edge_index(adj_t.coalesce() if adj_t.is_sparse else adj_t)
+    positions, entries = to_edge_index(adj_t.coalesce() if isinstance(adj_t, Tensor) and adj_t.is_sparse else adj_t)
     return positions.flip(0), entries

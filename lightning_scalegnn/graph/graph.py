@@ -14,7 +14,7 @@ from lightning_scalegnn.graph.columns import Columns
 from lightning_scalegnn.graph.conversion import Conversion
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.statistics import Statistics, statistics_of
-from lightning_scalegnn.graph.values import rows_of
+from lightning_scalegnn.graph.values import AddOnLayout, rows_of
 from scalegnn_kernels import Csr, empty
 from scalegnn_kernels.selecting import row_entries
 
@@ -39,7 +39,7 @@ class Graph(ABC):
     attributes: dict[str, Attribute]
     has_loops: bool
     has_rows_by_id = False  # in its node attributes, or else by slot
-    sparse_layout = torch.strided
+    sparse_layout: torch.layout | AddOnLayout = torch.strided
     class_names: list[str] | None = None
     columns: Columns | None = None
     has_gaps = False

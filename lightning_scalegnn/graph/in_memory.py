@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.data.storage import BaseStorage
+from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import is_sparse
 
 from lightning_scalegnn.graph import validation
@@ -18,7 +19,7 @@ from lightning_scalegnn.graph.classification import classify, count_nodes, edges
 from lightning_scalegnn.graph.graph import Graph
 from lightning_scalegnn.graph.ownership import slots_of
 from lightning_scalegnn.graph.pairs import nest_pair_attributes
-from lightning_scalegnn.graph.values import Sparse, is_ids, length_of
+from lightning_scalegnn.graph.values import AddOnSparse, Sparse, is_ids, length_of
 from lightning_scalegnn.utils.memory import as_bytes
 from scalegnn_kernels import Csr
 
@@ -59,13 +60,13 @@ class MemoryGraph(Graph):
     ) -> None:
         self.is_shared = False  # with the host's other ranks
         self.last_seen: defaultdict[str, LastSeen] = defaultdict(LastSeen)
-        values = {name: _on_host(name, value) for name, value in data.to_dict().items()}
+        values = {name: _on_host(value) for name, value in data.to_dict().items()}
         has_edge_index = "edge_index" in values and not isinstance(values["edge_index"], Sparse)
         adj_t: Any = None if has_edge_index else values.get("adj_t")
         is_adjacency = _fits(adj_t, sizes)
         if is_adjacency:
-            edge_index, values["adj_t"] = edges_of_adj_t({"adj_t": adj_t.tensor}, sizes)
-            self.sparse_layout = adj_t.tensor.layout
+            edge_index, values["adj_t"] = _edges_of(adj_t, sizes)
+            self.sparse_layout = adj_t.layout
         else:
             edge_index = values["edge_index"] if has_edge_index else torch.empty(2, 0, dtype=torch.long)
             validation.check_edge_index(edge_index)
@@ -84,8 +85,11 @@ class MemoryGraph(Graph):
             if name == "adj_t" and is_adjacency:
                 self.attributes[name] = Attribute(Kind.ADJACENCY, value)
             elif only is not Kind.NODE and is_matrix(name, value) and _fits(value, sizes):
-                matrix = MemoryGraph(Data(adj_t=value.tensor), sizes=sizes, only=Kind.EDGE)
+                given = data[name] if isinstance(value, AddOnSparse) else value.tensor
+                matrix = MemoryGraph(Data(adj_t=given), sizes=sizes, only=Kind.EDGE)
                 self.attributes[name] = Attribute(Kind.MATRIX, matrix)
+            elif isinstance(value, AddOnSparse):
+                raise _unfit_sparse_tensor(name, value)
         if earlier is not None and earlier.adjacency.shape == sizes[::-1]:
             super().__init__(earlier.adjacency, earlier.edge_ids)
             self.has_loops = earlier.has_loops
@@ -129,16 +133,23 @@ def _lists(name: str, ids: Tensor, offsets: Tensor) -> Lists:
     return Lists(ids.long(), bounds, int(bounds.diff().max()) if len(offsets) else 0)
 
 
-def refuse_sparse_tensor(name: str, value: object) -> None:
-    if is_sparse(value) and not isinstance(value, Tensor):
-        raise TypeError(
-            f"`{name}` is a `torch_sparse.SparseTensor`, which cannot be sharded. Use torch's own sparse layout: "
-            "`ToSparseTensor(layout=torch.sparse_csr)`, or `adj_t.to_torch_sparse_csr_tensor()`."
-        )
+def _unfit_sparse_tensor(name: str, value: Sparse) -> TypeError:
+    return TypeError(
+        f"`{name}` is a `torch_sparse.SparseTensor` of shape {list(value.shape)}. Only an adjacency can be one: it has "
+        f"`adj` in its name, a row for each target and a column for each source. "
+        f"Pass `{name}.to_torch_sparse_csr_tensor()`."
+    )
 
 
-def _on_host(name: str, value: object) -> Any:
-    refuse_sparse_tensor(name, value)
+def _edges_of(adj_t: Sparse, sizes: tuple[int, int] | None) -> tuple[Tensor, Tensor]:
+    if isinstance(adj_t, AddOnSparse):
+        return adj_t.edge_index, adj_t.entries
+    return edges_of_adj_t({"adj_t": adj_t.tensor}, sizes)
+
+
+def _on_host(value: object) -> Any:
+    if isinstance(value, SparseTensor):
+        return AddOnSparse(value)
     if not isinstance(value, Tensor):
         return value
     return Sparse(plain_on_host(value)) if value.layout != torch.strided else plain_on_host(value)
@@ -160,7 +171,7 @@ def plain_on_host(tensor: Tensor) -> Tensor:
 def _count_nodes(given: Mapping[str, Any], values: Mapping[str, object], edge_index: Tensor) -> int:
     def least() -> int:
         matrices = [value for name, value in given.items() if name in ("adj", "adj_t", "edge_index")]
-        sizes = [len(matrix) for matrix in matrices if is_sparse(matrix)]
+        sizes = [matrix.size(0) for matrix in matrices if is_sparse(matrix)]
         ids = [ids for ids in (edge_index, values.get("face")) if isinstance(ids, Tensor) and is_ids(ids)]
         return max([*sizes, *(int(each.max()) + 1 for each in ids if each.numel())], default=0)
 

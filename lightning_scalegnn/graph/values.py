@@ -1,11 +1,13 @@
 """Attributes that are not dense tensors: sparse tensors, frames, arrays and lists."""
 
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.typing import SparseTensor
 
 from scalegnn_kernels.rows import row_indices
 from scalegnn_kernels.selecting import row_entries
@@ -16,6 +18,7 @@ class Sparse:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape, self.ndim = tensor, tensor.shape, tensor.ndim
+        self.layout: torch.layout | AddOnLayout = tensor.layout
 
     @property
     def has_rows(self) -> bool:
@@ -39,6 +42,26 @@ class Sparse:
         shape = len(rows), *self.shape[1:]
         taken = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=True)
         return taken if self.tensor.is_sparse else taken.to_sparse(layout=self.tensor.layout)
+
+
+class AddOnLayout(Enum):
+    """In place of one of torch's layouts, for a `torch_sparse.SparseTensor`."""
+
+    WITH_VALUES = auto()
+    WITHOUT_VALUES = auto()
+
+
+class AddOnSparse(Sparse):
+    """A `torch_sparse.SparseTensor` at rest. Its `tensor` has the entries in their order, repeated ones too."""
+
+    def __init__(self, matrix: SparseTensor) -> None:
+        row, col, value = matrix.coo()
+        entries = torch.ones(len(col), device="cpu") if value is None else value.detach().cpu()
+        indices = torch.stack([row.cpu(), col.cpu()])
+        super().__init__(torch.sparse_coo_tensor(indices, entries, matrix.sizes(), check_invariants=False))
+        self.edge_index = indices.flip(0)
+        self.entries = entries
+        self.layout = AddOnLayout.WITHOUT_VALUES if value is None else AddOnLayout.WITH_VALUES
 
 
 def is_frame(value: object) -> bool:

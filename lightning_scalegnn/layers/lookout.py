@@ -11,7 +11,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 
 from lightning_scalegnn.layers import sums, watch
-from lightning_scalegnn.layers.watch import Watch, edges_of
+from lightning_scalegnn.layers.watch import Watch, edges_of, tensors_of_edges
 from lightning_scalegnn.layers.watching.calls import flattened
 from lightning_scalegnn.layers.watching.findings import Cause
 
@@ -67,7 +67,7 @@ class Lookout:
 
     def _batch_among(self, args: Sequence[object]) -> BaseData | None:
         """The one that is an argument, or whose edges are."""
-        given = set(map(id, flattened(args)))
+        given = set(map(id, [*flattened(args), *tensors_of_edges(flattened(args))]))
         return next(
             (batch for batch in self._batches.values() if given & set(map(id, [batch, *edges_of(batch)]))), None
         )

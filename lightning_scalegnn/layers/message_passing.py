@@ -11,17 +11,19 @@ from functools import cache, partial
 from typing import Any
 
 from torch_geometric.nn import MessagePassing, RGCNConv
+from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import is_torch_sparse_tensor
 
 from lightning_scalegnn.comm import RunContext, Tier
-from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.layers import catalogue, fused, relations, rescale, watch
+from lightning_scalegnn.layers.addons.convs import forward_on_edges, propagate_on_edges, with_sharded_entries
 from lightning_scalegnn.layers.call import RETURNED_NONE, LayerCall
 from lightning_scalegnn.layers.lowering import Lowering, LoweringChoice
 from lightning_scalegnn.layers.messages import start_general
 from lightning_scalegnn.layers.sparse import as_sharded_adjacency
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor
 from lightning_scalegnn.tensor.narrowing import narrowed
+from lightning_scalegnn.tensor.sparse_tensor import layout_of_entries
 
 Method = Callable[..., object]
 _NOTHING = nullcontext()
@@ -63,7 +65,7 @@ def _forward(
     with _TierRecord(layer, like.grid.run):
         for lowering in choice.lowerings(layer):
             names = _argument_names(catalogue.method(layer, "forward"), len(args), *kwargs)
-            arguments = dict(zip(names, args, strict=False)) | kwargs
+            arguments = forward_on_edges(layer, dict(zip(names, args, strict=False)) | kwargs, like)
             if (out := _lowered(lowering, LayerCall(layer, plain, arguments, like))) is not None:
                 return out
         with relations.without_segment_matmul() if isinstance(layer, RGCNConv) else _NOTHING:
@@ -77,24 +79,31 @@ def propagate(
         return edge_index(kwargs["x"], layer.node_dim % kwargs["x"].ndim)
     if (like := _layout_among(edge_index, *kwargs.values())) is None:
         return plain(edge_index, *args, **kwargs)
-    refuse_sparse_tensor("edge_index", edge_index)
     if like.grid.world.ledger.replica is not None:
         edge_index, kwargs = narrowed((edge_index, kwargs))
         like = _layout_among(edge_index, *kwargs.values()) or like
     with _TierRecord(layer, like.grid.run):
         if is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "propagate"):
             return _propagate_sparse(layer, as_sharded_adjacency(edge_index, like), kwargs)
-        if not args:
-            call = LayerCall(layer, plain, kwargs | {"edge_index": edge_index}, like)
+        arguments: dict[str, Any] | None = kwargs | {"edge_index": edge_index}
+        is_matrix = isinstance(edge_index, SparseTensor)
+        if is_matrix:
+            edge_index = with_sharded_entries(edge_index, like)
+            arguments = propagate_on_edges(layer, edge_index, kwargs, like)
+        if not args and arguments is not None:
+            call = LayerCall(layer, plain, arguments, like)
             for lowering in choice.lowerings(layer):
                 if (out := _lowered(lowering, call)) is not None:
                     return None if out is RETURNED_NONE else out
-        start_general(layer, like)
+        if not (is_matrix and layer.fuse):  # Its product notes its own tier.
+            start_general(layer, like)
         return plain(edge_index, *args, **kwargs)
 
 
 def edge_updater(layer: MessagePassing, plain: Method, edge_index: Any, *args: object, **kwargs: object) -> object:
     like = _layout_among(edge_index, *kwargs.values())
+    if like is not None and isinstance(edge_index, SparseTensor):
+        edge_index = with_sharded_entries(edge_index, like)
     if like is None or not (is_torch_sparse_tensor(edge_index) and catalogue.has_stock(layer, "edge_updater")):
         return plain(edge_index, *args, **kwargs)
     adj_t = as_sharded_adjacency(edge_index, like)
@@ -113,6 +122,8 @@ def _layout_among(*values: object) -> Layout | None:
             return value.edge_index.rows
         if isinstance(value, ShardedTensor):
             return value.rows
+        if isinstance(value, SparseTensor) and (rows := layout_of_entries(value)) is not None:
+            return rows
         items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
         if items and (rows := _layout_among(*items)) is not None:
             return rows

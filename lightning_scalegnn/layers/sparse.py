@@ -9,7 +9,7 @@ from torch_geometric.utils import is_torch_sparse_tensor, scatter
 from lightning_scalegnn.batch.fixed_indices import watch_features, watch_rows
 from lightning_scalegnn.layers import fused, watch
 from lightning_scalegnn.layers.edges import Edges
-from lightning_scalegnn.tensor import Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
+from lightning_scalegnn.tensor import CacheKey, Layout, NoRule, ShardedAdjacency, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.copies import once_for
 from lightning_scalegnn.tensor.rules.registry import functions, require
 from lightning_scalegnn.tensor.sharded import RULES, Rule
@@ -20,6 +20,20 @@ _ARRAYS = {
     torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
     torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
 }
+_ALL_ONES = CacheKey[bool]()
+
+
+def unweighted(edge_index: ShardedTensor, dtype: torch.dtype) -> ShardedTensor:
+    """Entries of 1, which a product need not read."""
+    rows = edge_index.rows
+    device = edge_index.device
+
+    def fill() -> Tensor:
+        return rows.executor.place(torch.ones(rows.size, dtype=dtype, device=device))
+
+    ones = ShardedTensor.deferred(fill, rows, 0, [rows.length], dtype, device)
+    ones.cache.put(_ALL_ONES, True)
+    return ones
 
 
 def as_sharded_adjacency(adj_t: Tensor, like: Layout) -> ShardedAdjacency:
@@ -53,7 +67,7 @@ def edges_of(adj_t: ShardedAdjacency, x: Tensor, node_dim: int = 0) -> Edges:
     sources = own or like.block_distributed(x.size(node_dim))
     is_square = adj_t.size(0) == sources.length and not like.nodes.siblings[1:]
     targets = sources if is_square else like.block_distributed(adj_t.size(0))
-    return Edges(adj_t.edge_index, adj_t.entries, sources, targets)
+    return Edges(adj_t.edge_index, None if adj_t.entries.recall(_ALL_ONES) else adj_t.entries, sources, targets)
 
 
 def _product(func: TorchFunction, adj_t: Any = None, x: Any = None, reduce: str = "sum", **others: object) -> Tensor:

@@ -14,6 +14,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing, global_add_pool
 from torch_geometric.nn.aggr import Aggregation, SumAggregation
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.layers import catalogue, sums
 from lightning_scalegnn.layers.call import LayerCall
@@ -229,8 +230,13 @@ class Watch(TorchFunctionMode):
 
 def edges_of(batch: BaseData) -> list[Tensor]:
     """Its lists of edges and its sparse matrices."""
-    values = [store[name] for store in batch.stores for name in filter(_ADJACENCY.search, store.keys())]
-    return [value for value in values if isinstance(value, Tensor)]
+    return tensors_of_edges([store[name] for store in batch.stores for name in filter(_ADJACENCY.search, store.keys())])
+
+
+def tensors_of_edges(values: Sequence[object]) -> list[Tensor]:
+    """The tensors among them, and the rows and columns of each `SparseTensor`."""
+    ends = [end for value in values if isinstance(value, SparseTensor) for end in value.coo()[:2]]
+    return [value for value in (*values, *ends) if isinstance(value, Tensor)]
 
 
 def _before_layer(layer: nn.Module, args: Sequence[object]) -> None:

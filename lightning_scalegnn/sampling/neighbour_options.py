@@ -26,6 +26,7 @@ from lightning_scalegnn.graph import (
 from lightning_scalegnn.graph.attributes import pair_suffix
 from lightning_scalegnn.graph.ownership import ids_of
 from lightning_scalegnn.graph.validation import as_mask, host_tensor
+from lightning_scalegnn.graph.values import AddOnLayout
 from lightning_scalegnn.sampling.expansion import Neighbourhood, SubgraphType
 from lightning_scalegnn.sampling.links import Pairs
 from lightning_scalegnn.sampling.own_edges import OwnEdgeTypes
@@ -88,6 +89,11 @@ def shaped(graph: AnyGraph, fan_outs: Mapping[EdgeKey, tuple[int, ...]], options
         raise ValueError(
             f"`subgraph_type='induced'` takes every edge between a batch's nodes, and `{cause}` gives each seed a "
             "subgraph of its own. Drop one."
+        )
+    if any(isinstance(edges.sparse_layout, AddOnLayout) for edges in edge_sets(graph).values()):
+        raise TypeError(
+            "`adj_t` is a `torch_sparse.SparseTensor`, whose order of entries a neighbourhood does not keep. Use "
+            "`ToSparseTensor(layout=torch.sparse_csr)`, or give the graph an `edge_index`."
         )
     if shape.replaces and any("adj_t" in edges.attributes for edges in edge_sets(graph).values()):
         raise ValueError(

@@ -104,6 +104,11 @@ class LocalSubgraph:
         """Whether the batch's `edge_index` is the graph's own."""
         return self.drawn is None and self.targets.is_in_id_order and self.sources.is_in_id_order
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether edges that are sorted by their ends in the graph are so in the batch, as no seeds come first."""
+        return all(nodes.is_in_id_order or len(nodes.hop_bounds) == 1 for nodes in (self.sources, self.targets))
+
     def block(self) -> Csr:
         """Targets in parts (i, *, *) by sources in parts (*, j, *), without values."""
         return self._uploaded or self._block_and_entries()[0]

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
+from torch_geometric.typing import SparseTensor
 
 from lightning_scalegnn.batch.local_attribute import Dtype
 from lightning_scalegnn.batch.ordinary import Batch, Values, store_of
@@ -27,7 +28,6 @@ from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.embedding.weight import TableWeight
 from lightning_scalegnn.graph import AnyGraph, Kind, stores
 from lightning_scalegnn.graph.attributes import SPLIT_MASKS
-from lightning_scalegnn.graph.in_memory import refuse_sparse_tensor
 from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.planner import Workload
@@ -50,6 +50,7 @@ from lightning_scalegnn.session.report import Report
 from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
+from lightning_scalegnn.tensor.sparse_tensor import layout_of_entries, whole_sparse_tensor
 from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import Callsite
 from scalegnn_kernels import mix
@@ -296,7 +297,9 @@ def _with_values(data: Data | HeteroData, values: Values, grid: Grid, is_held: b
         store = store_of(out, key)
         for name, value in attributes.items():
             given = store[name]
-            if not (isinstance(given, Tensor) and given.requires_grad):
+            if isinstance(given, SparseTensor) and given.requires_grad():
+                store[name] = given.to(grid.device)
+            elif not (isinstance(given, Tensor) and given.requires_grad):
                 store[name] = value
             elif is_held and given.is_leaf:
                 store[name] = given.to(grid.device)
@@ -309,8 +312,10 @@ def _contains_shards(batch: object) -> bool:
     if isinstance(batch, Data) and isinstance(batch._store._mapping.get("n_id"), ShardedTensor):
         return True
     found: list[BaseData | Tensor] = []
-    apply_to_collection(batch, (BaseData, Tensor), found.append, allow_frozen=True)
-    values = tree_leaves([item if isinstance(item, Tensor) else item.to_dict() for item in found])
+    apply_to_collection(batch, (BaseData, Tensor, SparseTensor), found.append, allow_frozen=True)
+    values = tree_leaves([item.to_dict() if isinstance(item, BaseData) else item for item in found])
+    if any(layout_of_entries(value) is not None for value in values):
+        return True
     return any(isinstance(value, ShardedSparse | ShardedTensor | ShardedAdjacency) for value in values)
 
 
@@ -325,14 +330,14 @@ def _is_one_graph(data: Data | HeteroData) -> bool:
         sizes = {kind: store.num_nodes for kind, store in data.node_items()}
         are_known = None not in sizes.values() and all({kind[0], kind[2]} <= sizes.keys() for kind in data.edge_types)
         return are_known and any(sizes.values())
-    for name, value in data:
-        refuse_sparse_tensor(name, value)
+    if any(isinstance(value, SparseTensor) for name, value in data if name != "adj_t"):
+        return False
     if not isinstance(data.get("x", data.get("pos", data.get("n_id"))), Tensor) or data.num_nodes == 0:
         return False
     if any(getattr(value, "layout", torch.strided) != torch.strided for name, value in data if name != "adj_t"):
         return False
     if "adj_t" in data:
-        return "edge_index" not in data and data.adj_t.shape[:2] == (data.num_nodes,) * 2
+        return "edge_index" not in data and (data.adj_t.size(0), data.adj_t.size(1)) == (data.num_nodes,) * 2
     return "edge_index" not in data or data.edge_index.numel() == 0 or int(data.edge_index.max()) < data.num_nodes
 
 
@@ -358,6 +363,8 @@ def is_same_on(ranks: Group, batch: object) -> bool:
 def _fingerprint(value: object, checksum: int = 0) -> int:
     if isinstance(value, BaseData):
         value = value.to_dict()
+    if isinstance(value, SparseTensor):
+        value = [*value.coo(), value.sparse_sizes()]
     if isinstance(value, Tensor):
         if value.layout != torch.strided:
             sparse = value.to_sparse_coo().coalesce()
@@ -374,13 +381,15 @@ def _fingerprint(value: object, checksum: int = 0) -> int:
 
 def made_whole(value: T) -> T:
     """A step's output, with every sharded tensor in it gathered."""
-    return apply_to_collection(value, (BaseData, Tensor), _gathered) if _contains_shards(value) else value
+    return apply_to_collection(value, (BaseData, Tensor, SparseTensor), _gathered) if _contains_shards(value) else value
 
 
 @no_model
 def _gathered(item: object) -> object:
     if isinstance(item, BaseData):
         return copy.copy(item).apply(_gathered)
+    if isinstance(item, SparseTensor):
+        return whole_sparse_tensor(item)
     if isinstance(item, TableWeight):
         return whole(item.detach())  # type: ignore[arg-type]
     if isinstance(item, ShardedAdjacency | ShardedSparse):

@@ -23,6 +23,7 @@ from lightning_scalegnn.embedding import stepping
 from lightning_scalegnn.embedding.table import CurrentBatch
 from lightning_scalegnn.graph import stores
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.layers.addons import lower_addons
 from lightning_scalegnn.loaders.loader import Loader, workload_of
 from lightning_scalegnn.sampling import NeighbourSampler, UniformSampler
 from lightning_scalegnn.sampling.seeds import PairInputs
@@ -155,6 +156,7 @@ class Session:
         patches.patch_autograd()
         patches.patch_torchmetrics()
         patches.patch_metric_results()
+        lower_addons()
         self._report = Report(self._driver.say, everyone.rank == 0, module, self._driver.strategy)
         self._tensors = PlainTensors(module) if self.options.shard_tensors else None
         self.batches = Batches(self.pool, self.options.batch_dtype, self._report, self._tensors)

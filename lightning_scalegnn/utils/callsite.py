@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _LIBRARIES = frozenset(
     {"lightning_scalegnn", "scalegnn_kernels", "torch", "torch_geometric", "torchmetrics", "lightning_utilities"}
+    | {"pyg_lib", "torch_cluster", "torch_scatter", "torch_sparse"}
     | sys.stdlib_module_names
 )
 _TRAINERS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})

@@ -9,13 +9,11 @@ import torch
 import torch_geometric.nn as gnn
 from torch import nn
 from torch.testing import assert_close
-from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import dropout_edge
 
 from lightning_scalegnn import ScaleGNNDataModule
 from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.context import Tier
-from lightning_scalegnn.graph.in_memory import MemoryGraph
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.lowering import expected_op
 from lightning_scalegnn.sampling.local_batch import GridRank
@@ -171,13 +169,6 @@ def test_writes_to_a_batch_reach_neither_the_graph_nor_the_next_batch():
                 layer(*map(whole, (batch.x + 1, batch.edge_index, batch.edge_weight))),
             )
     assert_close(data.to_dict(), graphs.directed().to_dict())
-
-
-def test_torch_sparse_is_refused_by_name():
-    data = graphs.directed()
-    data.adj_t = object.__new__(SparseTensor)
-    with pytest.raises(TypeError, match=r"torch_sparse.SparseTensor.*ToSparseTensor\(layout"):
-        MemoryGraph(data)
 
 
 def test_a_second_edge_index_is_not_taken_for_the_first():

@@ -17,6 +17,7 @@ from lightning_scalegnn.batch.sharded_batch import ShardedBatch
 from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
+from lightning_scalegnn.layers.addons import lower_addons
 from lightning_scalegnn.ops.chunked.memory import CHUNK_BYTES
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
@@ -36,6 +37,7 @@ class CopyingOffloader(FileOffloader):
 def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **options):
     patch_autograd()
     patch_metric_results()
+    lower_addons()
     world = World(torch.device(device), timedelta(seconds=60), distributed=math.prod(axes) > 1)
     world.start_run(RunContext(**options))
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))

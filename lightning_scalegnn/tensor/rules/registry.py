@@ -32,20 +32,26 @@ def with_in_place(names: str) -> str:
     return " ".join(f"{name} {name}_" for name in names.split())
 
 
+def guarded(implementation: Rule) -> Rule:
+    """The rule, which passes on an overload that its signature does not cover."""
+
+    def call(func: TorchFunction, *args: object, **kwargs: object) -> object:
+        try:
+            return implementation(func, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:
+                raise NoRule from None
+            raise
+
+    call.__module__ = implementation.__module__  # `check` finds the random rules by it.
+    return call
+
+
 def rule(names: str) -> Callable[[Rule], Rule]:
     """Make the decorated `rule(func, *args, **kwargs)` the rule for these names."""
 
     def register(implementation: Rule) -> Rule:
-        def guarded(func: TorchFunction, *args: object, **kwargs: object) -> object:
-            try:
-                return implementation(func, *args, **kwargs)
-            except TypeError as error:
-                if error.__traceback__ and error.__traceback__.tb_next is None:
-                    raise NoRule from None  # An overload that the rule's signature does not cover.
-                raise
-
-        guarded.__module__ = implementation.__module__  # `check` finds the random rules by it.
-        RULES.update(dict.fromkeys(functions(names), guarded))
+        RULES.update(dict.fromkeys(functions(names), guarded(implementation)))
         return implementation
 
     return register
