@@ -33,6 +33,7 @@ class NodeLayout(Layout):
         self.num_seeds = self.length if self.partition.num_seeds is None else self.partition.num_seeds
         self.seeds, self.steps = seeds, 0
         self.is_sample = not self.partition.is_whole
+        self.is_whole_in_other_order = self.length == self.graph.num_nodes and not self.partition.is_in_id_order
         self.is_trimmed = self.partition.is_in_hop_order and grid.replica.size == 1 and grid.offloader is None
         self.least_trimmed = 0 if self.partition.is_whole else self.num_seeds
         self.seed_counts: list[int] | None = None  # of each rank

@@ -41,6 +41,7 @@ class Layout:
     is_sample = False  # of a batch's nodes: whether the DataModule drew them
     is_of_table = False  # whether the rows are a table's, in its own order whatever the batch's is
     is_of_sampled_edges = False
+    is_whole_in_other_order = False  # whether these are all of a graph's nodes, and not in the order of their ids
 
     def __init__(
         self, grid: Grid, length: int, span: int, keys: Tensor | Callable[[], Tensor], nodes: "Layout | None"
@@ -55,6 +56,7 @@ class Layout:
         self.least_trimmed = 0  # the seeds, if they are known
         self.has_gathers = False  # whether these are edges, for which some gather has been deferred
         self.merged_from: tuple[Layout, int] | None = None
+        self.stacked_from: tuple[Layout, int] | None = None
         self.taken_from: Selection | None = None  # another layout, and which of its local rows these are
 
     @property
@@ -120,6 +122,15 @@ class Layout:
                 return rows
         grid = self.grid
         return grid.memo.get(("even", nodes, length), lambda: Runs(grid, even_counts(length, self.group.size), nodes))
+
+    def known_rows(self, length: int) -> "Layout | None":
+        """Those with this length: these rows, a set of the batch's nodes, or as many copies of one as these have."""
+        node_sets = self.nodes, *self.nodes.siblings
+        for rows in (self, *node_sets):
+            if rows.length == length:
+                return rows
+        copies = 1 if self.stacked_from is None else self.stacked_from[1]
+        return next((rows.stacked(copies) for rows in node_sets if rows.length * copies == length), None)
 
     def where(self, local_mask: Tensor, counts: Sequence[int] | None = None) -> Selection:
         """The rows where the mask is set. Given their number on each rank, it neither communicates nor waits."""
@@ -209,6 +220,24 @@ class Layout:
             return self.merged_from[0].merged(self.merged_from[1] * factor)
         return self if factor == 1 else self.grid.memo.get(("merged", self, factor), build)
 
+    def stacked(self, copies: int) -> "Layout":
+        """All rows, `copies` times over, as after folding a batch dim into them."""
+
+        def build() -> Layout:
+            keys = (torch.arange(copies, device=self.keys.device)[:, None] * self.span + self.keys).view(-1)
+            layout = Layout(self.grid, self.length * copies, self.span * copies, keys, self.nodes)
+            layout.stacked_from = self, copies
+            layout.is_of_table = self.is_of_table
+            return layout
+
+        if copies == 1:
+            return self
+        if self.merged_from is not None:
+            return self.merged_from[0].stacked(copies).merged(self.merged_from[1])
+        if self.stacked_from is not None:
+            return self.stacked_from[0].stacked(self.stacked_from[1] * copies)
+        return self.grid.memo.get(("stacked", self, copies), build)
+
 
 class Runs(Layout):
     """Consecutive positions, with `counts` of them on each rank, so a row's place is its position."""
@@ -233,4 +262,6 @@ def joined(parts: Sequence[Layout]) -> Layout:
         layout.is_of_table = all(part.is_of_table for part in parts)
         return layout
 
-    return parts[0] if len(parts) == 1 else parts[0].grid.memo.get(("joined", *parts), build)
+    if all(part is parts[0] for part in parts):
+        return parts[0].stacked(len(parts))
+    return parts[0].grid.memo.get(("joined", *parts), build)

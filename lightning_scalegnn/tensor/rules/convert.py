@@ -80,11 +80,10 @@ def new(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         size, args = args, ()
     size = [int(length) for length in size]
     for dim in (input.row_dim, 0) if len(size) == input.ndim else (0,):
-        for rows in (input.rows, input.rows.nodes, *input.rows.nodes.siblings):
-            if size and size[dim] == rows.length:
-                size[dim] = rows.size
-                like = input.executor.place(_stand_in(input))
-                return ShardedTensor(func(like, size, *args, **kwargs), rows, dim)
+        if size and (rows := input.rows.known_rows(size[dim])) is not None:
+            size[dim] = rows.size
+            like = input.executor.place(_stand_in(input))
+            return ShardedTensor(func(like, size, *args, **kwargs), rows, dim)
     return func(_stand_in(input), size, *args, **kwargs)
 
 

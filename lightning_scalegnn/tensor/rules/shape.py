@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.tensor import mirror
 from lightning_scalegnn.tensor.fallback import gather_tier
 from lightning_scalegnn.tensor.layout import Layout
-from lightning_scalegnn.tensor.redistribute import is_vector
+from lightning_scalegnn.tensor.redistribute import is_vector, share
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
-from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, in_order_of
 from lightning_scalegnn.utils.memory import shares_memory
 
 
@@ -27,7 +28,7 @@ def _sharing_cache(source: ShardedTensor, view: ShardedTensor) -> ShardedTensor:
 
 
 def _reshaped_rows(input: ShardedTensor, shape: torch.Size) -> tuple[Layout, int]:
-    """The layout and the sharded dim after a reshape, which may merge rows with later dims or undo that."""
+    """The layout and the sharded dim after a reshape, which may merge rows with other dims or undo that."""
     rows, before = input.rows, math.prod(input.shape[: input.row_dim])
     after = math.prod(input.shape[input.row_dim + 1 :])
     base, factor = rows.merged_from or (rows, 1)
@@ -39,7 +40,49 @@ def _reshaped_rows(input: ShardedTensor, shape: torch.Size) -> tuple[Layout, int
         rest = math.prod(shape[dim + 1 :])
         if rest and after and factor * after % rest == 0 and shape[dim] == base.length * (factor * after // rest):
             return base.merged(factor * after // rest), dim
+    require(shape.numel())
+    base, copies = base.stacked_from or (base, 1)
+    outer = before * copies
+    inner = factor * after
+    for dim in range(len(shape)):
+        leading = math.prod(shape[:dim])
+        rest = math.prod(shape[dim + 1 :])
+        if outer % leading == 0 and inner % rest == 0:
+            return base.stacked(outer // leading).merged(inner // rest), dim
     raise NoRule
+
+
+def _unfolded_rows(input: ShardedTensor, shape: torch.Size) -> Layout | None:
+    """The layout that the rows need for a reshape that cuts them into several dims, one of which runs over nodes."""
+    nodes = input.rows.nodes
+    if nodes.tensor_class is not None or shape.numel() == 0:
+        return None
+    before = math.prod(input.shape[: input.row_dim])
+    after = math.prod(input.shape[input.row_dim + 1 :])
+    for dim, length in enumerate(shape):
+        leading = math.prod(shape[:dim])
+        rest = math.prod(shape[dim + 1 :])
+        for rows in (nodes, *nodes.siblings):
+            if rows.length == length > 1 and leading % before == 0 and rest % after == 0:
+                return rows.stacked(leading // before).merged(rest // after)
+    return None
+
+
+def _moved_view(input: ShardedTensor, rows: Layout) -> ShardedTensor:
+    """A copy in another layout, which stands for a view of all of `input`."""
+    own, dim = input.rows, input.row_dim
+
+    def read(local: Tensor) -> Tensor:
+        return share(ShardedTensor(local, own, dim), rows, dim)
+
+    def write(local: Tensor, copy: Tensor) -> None:
+        local.copy_(share(ShardedTensor(copy, rows, dim), own, dim))
+
+    twin = input.twin()
+    copy = share(input, rows, dim)
+    copy = in_order_of(twin, copy) if input.is_permuted else copy
+    mirror.add(input.mirrors, mirror.Mirror(input.to_local(), copy, read, write, own.group))
+    return input.viewed(copy[...], dim, twin, rows)
 
 
 @rule("flatten ravel reshape squeeze unflatten unsqueeze view")
@@ -53,6 +96,8 @@ def reshape(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     try:
         rows, dim = _reshaped_rows(input, twin.shape)
     except NoRule:
+        if (unfolded := _unfolded_rows(input, twin.shape)) is not None:
+            return func(_moved_view(input, unfolded), *args, **kwargs)
         require(not shares_memory(twin, source))
         return gather_tier(func, input, *args, **kwargs).clone()  # The whole copy has views that this tensor lacks.
     shape = _local_shape(twin.shape, dim, rows.size)
