@@ -51,5 +51,6 @@ class RunContext:
     tiers_taken: set[Tier] = field(default_factory=set)  # since the current layer was called
     layer_tiers: WeakKeyDictionary[nn.Module, Tier] = field(default_factory=WeakKeyDictionary)  # each one's costliest
     layers_called: list[nn.Module] = field(default_factory=list)  # in this step
+    adopted: list[Any] | None = None  # the step's blanks that have become sharded tensors; `None` while none may
     deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward
     last_averaged: dict[int, Tensor] = field(default_factory=dict)  # by id: those that the last backward reached

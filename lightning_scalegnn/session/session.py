@@ -38,7 +38,7 @@ from lightning_scalegnn.session.report import Report
 from lightning_scalegnn.session.sharing import share_on_host
 from lightning_scalegnn.session.steps import Lockstep, Position
 from lightning_scalegnn.session.tensors import PlainTensors
-from lightning_scalegnn.tensor import slices
+from lightning_scalegnn.tensor import blanks, slices
 from lightning_scalegnn.utils.profiling import Phases, add_traffic_to_summary
 from lightning_scalegnn.utils.randomness import RandomStream
 from scalegnn_kernels import release_buffers
@@ -332,6 +332,7 @@ class Session:
         self._lockstep.start_evaluation_step()
         with self._step(stage):
             yield
+        blanks.stop_adopting(self._context)
         self._lockstep.finish_evaluation_step()
         self._report.layers(self._context.layer_tiers)
         self._report.hops(self._context.layers_called)
@@ -342,6 +343,7 @@ class Session:
         self._context.layers_called.clear()
         nodes = self.pool.current_batch(stage == TRAINING).nodes
         buffers = _NOTHING if self._tensors is None else self._tensors.step()
+        blanks.start_adopting(self._context)
         self.world.ledger.is_in_step = True
         try:
             with eager(), buffers, self._provenance.step(stage, nodes):
@@ -362,6 +364,7 @@ class Session:
         buffers = _NOTHING if self._tensors is None else self._tensors.in_place_of_buffers()
         with mean, buffers:
             yield
+        blanks.stop_adopting(self._context)
         self._has_averaged = True
         self._lockstep.after_backward()
 
@@ -385,6 +388,7 @@ class Session:
         """The highest of each flag over all ranks. It raises if they ran different collectives in the step."""
         if self._is_alone:
             return flags
+        blanks.stop_adopting(self._context)  # The step may have had no backward.
         return decisions.after_training_step(flags, self.pool, self.batches, self._lockstep.draws)
 
     def end_evaluation_step(self, flags: Flags = _NO_FLAGS) -> Flags:

@@ -5,6 +5,7 @@ from lightning_scalegnn.tensor.rules import (
     bags,
     convert,
     edgewise,
+    filling,
     fusion,
     index,
     join,

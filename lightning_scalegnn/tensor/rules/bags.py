@@ -39,7 +39,8 @@ class LocalBags(NamedTuple):
         return ShardedTensor(out[: len(self.starts)], self.rows)
 
 
-def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBags:
+def local_bags(input: Tensor, like: Layout, options: dict[str, Any], is_of_rows: bool = False) -> LocalBags:
+    """`is_of_rows`: whether ordinary offsets have a list for each row of `like`."""
     offsets, weights = options["offsets"], options["per_sample_weights"]
     require(weights is None or weights.shape == input.shape)
     if input.ndim == 2 and offsets is None:
@@ -57,7 +58,7 @@ def local_bags(input: Tensor, like: Layout, options: dict[str, Any]) -> LocalBag
     require(not isinstance(input, ShardedTensor) and not isinstance(weights, ShardedTensor))
     bounds = offsets.long() if options["include_last_offset"] else F.pad(offsets.long(), (0, 1), value=len(input))
     require(len(bounds) and bounds[0] == 0 and bounds[-1] <= len(input) and (bounds.diff() >= 0).all())
-    rows = like.block_distributed(len(bounds) - 1)
+    rows = like if is_of_rows else like.block_distributed(len(bounds) - 1)
     starts, entries = row_entries(bounds, rows.positions().to(bounds.device))
     return LocalBags(rows, input[entries], starts[:-1], None if weights is None else enter(weights, rows.grid)[entries])
 
@@ -68,3 +69,16 @@ def embedding_bag(func: Any, input: Tensor, weight: Tensor, **options: Any) -> T
     bags = local_bags(input, first_sharded(input, options["offsets"]).rows, options)
     kept = {name: options[name] for name in ("mode", "sparse", "padding_idx")}
     return bags.pooled(bags.ids, share(weight, bags.rows, None), **kept)
+
+
+def pooled_by_rows(rows: Layout, input: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor | None:
+    """`embedding_bag` of ordinary lists, one for each of `rows`, as a sharded tensor. `None` for any other call."""
+    if options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]:
+        return None
+    if input.ndim != 1 or len(options["offsets"]) - options["include_last_offset"] != rows.length:
+        return None
+    try:
+        bags = local_bags(input, rows, options, is_of_rows=True)
+    except NoRule:
+        return None
+    return bags.pooled(bags.ids, share(weight, rows, None), mode=options["mode"], padding_idx=options["padding_idx"])

@@ -17,12 +17,11 @@ from lightning_scalegnn.tensor.redistribute import (
     COUNTS,
     SELECTION,
     bounded_as,
-    is_vector,
     shard,
     share,
     take,
-    vector_of,
 )
+from lightning_scalegnn.tensor.repeated import positions_along
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals
 from lightning_scalegnn.tensor.rules.registry import require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.rules.scatter import assign_rows
@@ -298,8 +297,8 @@ def gather(func: Any, input: Tensor, dim: int, index: Tensor, **options: Any) ->
     if dim != lead.row_dim:
         local_input, local_index = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index))
         return lead.like(func(local_input, dim, local_index, **options))
-    require(is_vector(index, dim) and all(d == dim or index.size(d) == input.size(d) for d in range(input.ndim)))
-    return input.index_select(dim, vector_of(index, dim))
+    require(all(d == dim or index.size(d) == input.size(d) for d in range(input.ndim)))
+    return input.index_select(dim, positions_along(index, dim))
 
 
 @rule("index_fill index_fill_")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_scalegnn.tensor.layout import joined
 from lightning_scalegnn.tensor.redistribute import share
+from lightning_scalegnn.tensor.repeated import is_column_of_ids, repeated
 from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
@@ -56,10 +57,13 @@ def column_stack(func: Any, tensors: Sequence[Tensor]) -> Tensor:
 @rule("repeat tile")
 def repeat(func: Any, input: ShardedTensor, *repeats: Any) -> Tensor:
     times = list(repeats[0] if isinstance(repeats[0], Sequence) else repeats)
-    ndim = func(input.twin(), times).ndim
+    shape = func(input.twin(), times).shape
+    ndim = len(shape)
     times, dim = [1] * (ndim - len(times)) + times, input.row_dim + ndim - input.ndim
     copies, times[dim] = times[dim], 1
     require(0 < copies <= 64 and (input.rows.length > 1 or copies == 1))
+    if copies == 1 and is_column_of_ids(input) and shape.numel() > input.shape.numel():
+        return repeated(input, times, shape, dim)
     out = input.like(input.to_local().repeat(times), dim)
     return out if copies == 1 else torch.cat([out] * copies, dim)
 

@@ -1,5 +1,6 @@
 """Scattering rows by an index: they travel to the ranks that own their destinations."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.collectives import replicated_sum
+from lightning_scalegnn.tensor import blanks
 from lightning_scalegnn.tensor.fallback import writable
 from lightning_scalegnn.tensor.redistribute import (
     is_vector,
@@ -18,8 +20,9 @@ from lightning_scalegnn.tensor.redistribute import (
     vector_of,
     whole,
 )
+from lightning_scalegnn.tensor.repeated import positions_along
 from lightning_scalegnn.tensor.route import checked_positions, summed_at
-from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, wrap_dim
+from lightning_scalegnn.tensor.rules.registry import first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import ShardedTensor, is_in_place
 
 
@@ -44,24 +47,18 @@ def assign_rows(out: ShardedTensor, index: ShardedTensor, source: Tensor, wrap: 
 
 
 def _scatter_rows(
-    out: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None, include_self: bool = True
+    out: Tensor, dim: int, index: ShardedTensor, source: Tensor, reduce: str | None, include_self: bool = True
 ) -> Tensor:
     """Combine the rows of `source` into those of `out`, in place. `index` names one destination for each."""
-    require(all(d == dim or source.size(d) == out.size(d) for d in range(out.ndim)))
-    require(source.dtype == out.dtype)
-    lead = first_sharded(index, source, out)
-    if not isinstance(index, ShardedTensor):
-        rows = source.rows if isinstance(source, ShardedTensor) else lead.rows.block_distributed(source.size(dim))
-        index = shard(index if index.ndim == 1 else vector_of(index, dim), rows)
     is_sum = reduce == "sum" and include_self
     if not isinstance(out, ShardedTensor):
         if is_sum:
-            out_rows = lead.rows.block_distributed(out.size(dim))
+            out_rows = index.rows.block_distributed(out.size(dim))
             positions = checked_positions(out_rows, vector_of(index.to_local(), index.row_dim)).to(out.device)
             part = summed_at(share(source, index.rows, dim), dim, positions.clone(), out.size(dim))
             update, result = Tensor.add_, replicated_sum(part, index.rows.group)
         else:
-            distributed = shard(out, lead.rows.block_distributed(out.size(dim)), dim)
+            distributed = shard(out, index.rows.block_distributed(out.size(dim)), dim)
             _scatter_rows(distributed, dim, index, source, reduce, include_self)
             update, result = Tensor.copy_, whole(distributed)  # type: ignore[assignment]
         with writable(out):
@@ -101,6 +98,50 @@ def _target(func: Any, input: Tensor) -> Tensor:
     return input if is_in_place(func) else input.clone()
 
 
+def _scatter(
+    func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None, include_self: bool = True
+) -> Tensor:
+    """`index` is flat, or broadcast along the other dims."""
+    require(all(d == dim or source.size(d) == input.size(d) for d in range(input.ndim)))
+    require(source.dtype == input.dtype)
+    if not isinstance(index, ShardedTensor):
+        lead = first_sharded(source, input)
+        rows = lead.rows if lead is source else lead.rows.block_distributed(source.size(dim))
+        index = shard(positions_along(index, dim), rows)
+    if isinstance(input, ShardedTensor):
+        return _scatter_rows(_target(func, input), dim, index, source, reduce, include_self)
+    # One number for each node is as small as an index, and is often sorted or summed up next.
+    is_wide = input.numel() > input.size(dim) and input.device == source.device
+    own = blanks.rows_for(input, dim, index) if is_wide else None
+    is_split = own is not None and (not is_in_place(func) or blanks.may_adopt(input, own))
+    value = blanks.value_of(input, index.rows.group) if is_split or not include_self else None
+    if own is None or not is_split or value is None:
+        out = _target(func, input)
+    else:
+        source = shard(source, index.rows, dim)
+        out = source.new_zeros(input.shape) if value == 0 else blanks.filled(input, value, own, dim)
+        out = blanks.adopt(input, sharded(out)) if is_in_place(func) else out
+    is_mean = reduce == "mean" and not include_self and input.is_floating_point()
+    if value == 0 and (reduce == "sum" or is_mean):
+        return _summed_into_zeros(out, dim, sharded(positions_along(index, dim)), source, is_mean)
+    return _scatter_rows(out, dim, index, source, reduce, include_self)
+
+
+def _summed_into_zeros(out: Tensor, dim: int, index: ShardedTensor, source: Tensor, is_mean: bool) -> Tensor:
+    """As a plain sum, which can be recorded, and whose terms for one row travel as one."""
+    if isinstance(out, ShardedTensor):
+        out.index_add_(dim, index, source)
+    else:
+        _scatter_rows(out, dim, index, source, "sum")
+    if not is_mean:
+        return out
+    counts = torch.zeros(out.size(dim), dtype=index.dtype, device=out.device)
+    counts = blanks.filled(counts, 0, out.rows, 0) if isinstance(out, ShardedTensor) else counts
+    counts = _scatter_rows(counts, 0, index, torch.ones_like(index, device=out.device), "sum").clamp(min=1)
+    with nullcontext() if isinstance(out, ShardedTensor) else writable(out):
+        return out.div_(counts.view([-1 if d == dim else 1 for d in range(out.ndim)]))
+
+
 @rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
 def scatter(
     func: Any, input: Tensor, dim: int, index: Tensor, src: Any = None, reduce: str | None = None, **options: Any
@@ -113,10 +154,12 @@ def scatter(
         local, local_index, local_src = (share(tensor, lead.rows, lead.row_dim) for tensor in (input, index, src))
         return lead.like(func(local, dim, local_index, local_src, **options, **({"reduce": reduce} if reduce else {})))
     src = src if isinstance(src, Tensor) else input.new_full((), src).expand(index.shape)
-    require(src.shape == index.shape and is_vector(index, dim))
+    require(src.shape == index.shape)
     require(all(t.row_dim == dim for t in (index, src) if isinstance(t, ShardedTensor)))
+    if not is_vector(index, dim):
+        index = positions_along(index, dim)
     reduce = "sum" if "add" in func.__name__ else {"add": "sum", "multiply": "prod"}.get(reduce or "", reduce)
-    return _scatter_rows(_target(func, input), dim, index, src, reduce, **options)
+    return _scatter(func, input, dim, index, src, reduce, **options)
 
 
 @rule("index_add index_add_ index_copy index_copy_ index_reduce index_reduce_")
@@ -132,7 +175,7 @@ def index_scatter(
     if (alpha := options.pop("alpha", 1)) != 1:
         source = source * alpha
     reduce = "sum" if "add" in func.__name__ else reduce
-    return _scatter_rows(_target(func, input), dim, index, source, reduce, **options)
+    return _scatter(func, input, dim, index, source, reduce, **options)
 
 
 @rule("bincount")
