@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
+from lightning_scalegnn.batch.frames import has_sharded_form, sharded_frame
 from lightning_scalegnn.batch.local_attribute import Dtype, LocalAttribute, Placement
 from lightning_scalegnn.batch.nodes import ENDS, NodeLayout
+from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.graph import Graph, Kind, offsets_name
 from lightning_scalegnn.graph.values import AddOnLayout, Sparse, is_frame
 from lightning_scalegnn.sampling import LocalNodes, LocalSubgraph
@@ -95,6 +98,18 @@ class Attributes(ABC):
             self._sparse_locals[name] = cache(partial(_read_sparse, self._graph, name, rows, self._placement))
         return ShardedSparse(self._sparse_locals[name], self.rows, self.cast(self._graph.take(name, _NO_IDS)))
 
+    def _frame(self, name: str, own_rows: Tensor, all_rows: Callable[[], Tensor]) -> object:
+        """Given where the graph holds this rank's rows, and those of the whole batch."""
+
+        def split(values: Tensor) -> Tensor:
+            own = enter(values, self._grid).index_select(0, own_rows.to(values.device, torch.long))
+            return ShardedTensor(self.cast(own), self.rows)
+
+        def select(part: Any) -> object:
+            return part[all_rows().to(part.device, torch.long)].to(self._grid.device)
+
+        return sharded_frame(self._graph.attributes[name].value, self.rows, split, select)
+
     def _attribute(self, name: str, read: Callable[[str], Tensor]) -> ShardedTensor:
         dim = self._graph.attributes[name].dim
         return self._tensor(name, self._graph.example(name), self.rows, dim, partial(read, name))
@@ -175,11 +190,14 @@ class NodeAttributes(Attributes):
         partition = self._nodes.partition.on_host
         if isinstance(value, Sparse):
             return self._sparse(name, lambda: graph.node_rows(partition.own_slots))
-        # Lists, arrays and frames have no sharded form, and are held in id order.
-        if partition.is_in_id_order:
-            return self.copy_of(value)
-        slots = partition.all_slots[partition.places(torch.arange(partition.num_nodes))]
-        return graph.take(name, graph.node_rows(slots))
+
+        def all_rows() -> Tensor:
+            return graph.node_rows(partition.all_slots[partition.places(torch.arange(partition.num_nodes))])
+
+        if has_sharded_form(value):
+            return self._frame(name, graph.node_rows(partition.own_slots), all_rows)
+        # Lists and arrays have no sharded form, and are held in id order.
+        return self.copy_of(value) if partition.is_in_id_order else graph.take(name, all_rows())
 
     def lists(self, name: str) -> tuple[ShardedTensor, ShardedTensor]:
         """The ids and their offsets, as `EmbeddingBag` takes them."""
@@ -246,10 +264,15 @@ class EdgeAttributes(Attributes):
             return self.tensor(name)
         if isinstance(value, Sparse):
             return self._sparse(name, lambda: graph.edge_rows(subgraph.on_host.own_edges.entries))
-        if subgraph.is_as_given:
-            return self.copy_of(value)
-        ids = self.rows.group.all_gather(self.rows.keys, self.rows.counts())
-        return graph.take(name, subgraph.rows_in_order(ids))
+
+        def all_rows() -> Tensor:
+            if subgraph.is_as_given:
+                return torch.arange(self.rows.length, device="cpu")
+            return subgraph.rows_in_order(self.rows.group.all_gather(self.rows.keys, self.rows.counts()))
+
+        if has_sharded_form(value):
+            return self._frame(name, graph.edge_rows(subgraph.on_host.own_edges.entries), all_rows)
+        return self.copy_of(value) if subgraph.is_as_given else graph.take(name, all_rows())
 
     @no_model
     def _sparse_tensor(self, name: str, shape: tuple[int, int]) -> SparseTensor:

@@ -1,11 +1,13 @@
 """Lays out plain tensors, for `shard_tensors=True`. A poor guess at what a dim means costs only time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from lightning_scalegnn.batch.frames import sharded_frame
 from lightning_scalegnn.comm import Grid, even_bounds, even_counts
 from lightning_scalegnn.io.limits import MAX_LENGTH
 from lightning_scalegnn.tensor import Layout, Runs, ShardedTensor, shard
@@ -17,17 +19,24 @@ _SLACK = 1.25  # The last nodes of a set may have no edges.
 _TARGETS = re.compile("receiver|target|dst|dest|tgt|col", re.IGNORECASE)
 
 
+def is_long(length: int) -> bool:
+    return length >= MIN_LENGTH
+
+
 def long_dim(tensor: Tensor) -> int | None:
     """The dim to split, if any."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.numel() == 0:
         return None
     longest = max(tensor.shape, default=0)
-    return tensor.shape.index(longest) if longest >= MIN_LENGTH else None
+    return tensor.shape.index(longest) if is_long(longest) else None
 
 
-def layouts_of(tensors: Mapping[str, Tensor], grid: Grid) -> dict[int, Layout]:
-    """By length, for tensors that have a `long_dim`. Nodes are in runs, and edges are with their targets."""
-    lengths = {max(tensor.shape) for tensor in tensors.values()}
+def layouts_of(tensors: Mapping[str, Tensor], grid: Grid, frames: Iterable[int] = ()) -> dict[int, Layout]:
+    """By length, for tensors that have a `long_dim` and frames of these lengths.
+
+    Nodes are in runs, and edges are with their targets.
+    """
+    lengths = {max(tensor.shape) for tensor in tensors.values()} | set(frames)
     targets = {length: found for length in lengths if (found := _targets(tensors, length)) is not None}
     ends = {length: _end(index, grid) for length, index in targets.items()}
     # Numbers beyond any graph's size are hashes or times.
@@ -41,7 +50,14 @@ def layouts_of(tensors: Mapping[str, Tensor], grid: Grid) -> dict[int, Layout]:
 def split(tensor: Tensor, layouts: Mapping[int, Layout]) -> ShardedTensor:
     """A copy of this rank's rows, on the grid's device."""
     dim = tensor.shape.index(length := max(tensor.shape))
-    rows = layouts[length]
+    return _split(tensor, layouts[length], dim)
+
+
+def split_frame(frame: object, rows: Layout) -> object:
+    return sharded_frame(frame, rows, partial(_split, rows=rows, dim=0), lambda part: part.clone().to(rows.grid.device))
+
+
+def _split(tensor: Tensor, rows: Layout, dim: int) -> ShardedTensor:
     if tensor.requires_grad or not isinstance(rows, Runs):
         return shard(upload(tensor, rows.grid.device), rows, dim)
     own = tensor.narrow(dim, sum(rows.counts()[: rows.group.rank]), rows.size)

@@ -6,14 +6,12 @@ import pickle
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
@@ -51,6 +49,7 @@ from lightning_scalegnn.session.tensors import PlainTensors
 from lightning_scalegnn.tensor import ShardedAdjacency, ShardedTensor, shard, whole
 from lightning_scalegnn.tensor.sparse_rows import ShardedSparse
 from lightning_scalegnn.tensor.sparse_tensor import layout_of_entries, whole_sparse_tensor
+from lightning_scalegnn.utils import nested
 from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.callsite import Callsite
 from scalegnn_kernels import mix
@@ -206,7 +205,7 @@ class Batches:
             self._pool.current[training] = CurrentBatch(grid, batch.node_layouts)
             return _with_values(data, batch.values(), grid, is_held)
 
-        batch = apply_to_collection(batch, (Data, HeteroData), sharded)
+        batch = nested.mapped(batch, _is_graph, sharded)
         is_split = bool(grids)
         if not is_split and self._tensors is not None:
             grid = self._pool.grid(self._pool.flat_grid(training).shape, self._pool.offloader)
@@ -311,12 +310,20 @@ def _with_values(data: Data | HeteroData, values: Values, grid: Grid, is_held: b
 def _contains_shards(batch: object) -> bool:
     if isinstance(batch, Data) and isinstance(batch._store._mapping.get("n_id"), ShardedTensor):
         return True
-    found: list[BaseData | Tensor] = []
-    apply_to_collection(batch, (BaseData, Tensor, SparseTensor), found.append, allow_frozen=True)
-    values = tree_leaves([item.to_dict() if isinstance(item, BaseData) else item for item in found])
-    if any(layout_of_entries(value) is not None for value in values):
-        return True
-    return any(isinstance(value, ShardedSparse | ShardedTensor | ShardedAdjacency) for value in values)
+    for _, leaf in nested.leaves(batch, _is_graph_or_tensor):
+        if isinstance(leaf, ShardedSparse | ShardedTensor | ShardedAdjacency) or layout_of_entries(leaf) is not None:
+            return True
+        if isinstance(leaf, BaseData) and _contains_shards(leaf.to_dict()):
+            return True
+    return False
+
+
+def _is_graph_or_tensor(value: object) -> bool:
+    return isinstance(value, BaseData | Tensor | SparseTensor)
+
+
+def _is_graph(value: object) -> bool:
+    return isinstance(value, Data | HeteroData)
 
 
 def _has_seeds_first(data: Data | HeteroData) -> bool:
@@ -360,7 +367,8 @@ def is_same_on(ranks: Group, batch: object) -> bool:
     return ranks.agree(_fingerprint(batch))
 
 
-def _fingerprint(value: object, checksum: int = 0) -> int:
+def _fingerprint(value: object, checksum: int = 0, around: tuple[int, ...] = ()) -> int:
+    """`around` has the ids of the objects that hold `value`, which may refer back to them."""
     if isinstance(value, BaseData):
         value = value.to_dict()
     if isinstance(value, SparseTensor):
@@ -374,20 +382,31 @@ def _fingerprint(value: object, checksum: int = 0) -> int:
         return zlib.crc32(data.data, zlib.crc32(repr(value.shape).encode(), checksum))
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            checksum = _fingerprint(item, checksum)
+            checksum = _fingerprint(item, checksum, around)
         return checksum
+    if id(value) in around:
+        return checksum
+    # A tensor's pickle holds its address, which differs between ranks.
+    if _is_pickled_by_parts(type(value)) and (parts := nested.parts_of(value)) is not None:
+        return _fingerprint(parts, zlib.crc32(type(value).__qualname__.encode(), checksum), (*around, id(value)))
     return zlib.crc32(pickle.dumps(value), checksum)
+
+
+def _is_pickled_by_parts(kind: type) -> bool:
+    """A class that pickles itself may leave out parts that cannot be pickled."""
+    has_own_state = kind.__getstate__ is not object.__getstate__ and not is_dataclass(kind)
+    return not has_own_state and kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
 
 
 def made_whole(value: T) -> T:
     """A step's output, with every sharded tensor in it gathered."""
-    return apply_to_collection(value, (BaseData, Tensor, SparseTensor), _gathered) if _contains_shards(value) else value
+    return nested.mapped(value, _is_graph_or_tensor, _gathered) if _contains_shards(value) else value
 
 
 @no_model
 def _gathered(item: object) -> object:
     if isinstance(item, BaseData):
-        return copy.copy(item).apply(_gathered)
+        return copy.copy(item).apply(made_whole)
     if isinstance(item, SparseTensor):
         return whole_sparse_tensor(item)
     if isinstance(item, TableWeight):

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_scalegnn.batch.aliases import Memories, Original
-from lightning_scalegnn.batch.tensors import layouts_of, long_dim, split
+from lightning_scalegnn.batch.frames import has_sharded_form
+from lightning_scalegnn.batch.tensors import is_long, layouts_of, long_dim, split, split_frame
 from lightning_scalegnn.comm import Grid
 from lightning_scalegnn.tensor import Layout, ShardedTensor, whole
+from lightning_scalegnn.utils import nested
 from lightning_scalegnn.utils.heap import Heap
 
 _HOLES = 128 << 20
@@ -44,16 +45,17 @@ class PlainTensors:
 
     def sharded(self, batch: object, grid: Grid) -> tuple[object, bool]:
         """With whether anything is split."""
-        leaves: list[Tensor] = []
-        apply_to_collection(batch, Tensor, leaves.append, allow_frozen=True)
-        names = {id(value): name for name, value in batch.items()} if isinstance(batch, dict) else {}
+        found = list(nested.leaves(batch, _is_leaf))
+        leaves = [leaf for _, leaf in found if isinstance(leaf, Tensor)]
+        names = {id(leaf): name for name, leaf in found if name}
         own = {f"{id(t)}.{names.get(id(t), '')}": t for t in leaves if long_dim(t) is not None}
+        frames = [len(leaf) for _, leaf in found if not isinstance(leaf, Tensor) and is_long(len(leaf))]
         buffers = self._long_buffers(grid.device)
-        if not own and not buffers:
+        if not own and not buffers and not frames:
             return batch, False
         if grid.device.type == "cpu":  # Split, a step's tensors are small enough for the heap.
             self._heap.trim_if_grown(_HOLES)
-        layouts = self._layouts = layouts_of(own | {key: buffer.whole for key, buffer in buffers.items()}, grid)
+        layouts = self._layouts = layouts_of(own | {key: buffer.whole for key, buffer in buffers.items()}, grid, frames)
         shards = {id(tensor): split(tensor, layouts) for tensor in own.values() if tensor.device == grid.device}
         self._link(
             {
@@ -64,13 +66,15 @@ class PlainTensors:
             shards,
         )
 
-        def placed(tensor: Tensor) -> Tensor:
+        def placed(tensor: Any) -> object:
             """Lightning would copy a tensor to the device once for each place that it has in the batch."""
+            if not isinstance(tensor, Tensor):
+                return split_frame(tensor, layouts[len(tensor)]) if is_long(len(tensor)) else tensor
             if id(tensor) in shards:
                 return shards[id(tensor)]
             return tensor if long_dim(tensor) is None else split(tensor, layouts)
 
-        return apply_to_collection(batch, Tensor, placed, allow_frozen=True), True
+        return nested.mapped(batch, _is_leaf, placed), True
 
     def _link(self, tensors: dict[str, Tensor], shards: dict[int, ShardedTensor]) -> None:
         """Only a tensor that shares memory with another needs its writes gathered."""
@@ -162,6 +166,10 @@ class PlainTensors:
             if tensor is not None and long_dim(tensor) is not None and not tensor.requires_grad
             if tensor.device == device and not tensor.is_inference()
         }
+
+
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, Tensor) or has_sharded_form(value)
 
 
 def _mirrored(key: str, buffer: Tensor, layouts: dict[int, Layout], grid: Grid) -> tuple[ShardedTensor, Original]:
