@@ -10,13 +10,15 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
+from torch.testing import assert_close
 
+from lightning_scalegnn.session.batches import made_whole
 from lightning_scalegnn.tensor.fallback import GatherError
 from lightning_scalegnn.tensor.scripted.translation import translate
 from lightning_scalegnn.tensor.scripted.values import DTYPES
-from support import graphs
+from support import graphs, simulated_ranks
 from support.graphs import FEATURES
-from support.shards import Cases, compare, make_grid, sharded_batch
+from support.shards import Cases, compare, make_grid, on_ranks, sharded_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -108,6 +110,7 @@ def functions(h, edges):
     outs += [F.normalize(h, dim=-1), h.norm(p=1, dim=1, keepdim=True), F.pad(h, [1, 0], value=2.0), h.softmax(-1)]
     outs += [h.to(torch.float64), h.double().to(h), h.max(1)[0], h.var(0), h.mean([0, 1]), torch.where(h > 0, h, 0.1)]
     outs += [torch.einsum("ni,nj->nij", h, h), F.mse_loss(h, h * h), F.cross_entropy(h, h.argmax(1)), h.T, 2**h]
+    outs.append(torch.cdist(h, torch.ones(2, h.size(1))))
     return outs
 
 
@@ -118,6 +121,10 @@ def forces(h, edges):
     with torch.no_grad():
         scale = h.abs().max()
     return force / scale
+
+
+def with_matrix(h, adj_t):
+    return (adj_t @ h) / adj_t.size(0) if adj_t.layout != torch.strided else h
 
 
 @torch.jit.ignore
@@ -152,6 +159,20 @@ class Collecting(nn.Module):
     def forward(self, h, edges):
         self.seen.append(1)
         return h * len(self.seen)
+
+
+class Keeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(1)
+
+    def forward(self, h):
+        self.hidden = h.tanh()
+
+    @torch.jit.export
+    def penalty(self):
+        none: list[int] = []
+        return self.hidden.square().mean(), torch.tensor(none)
 
 
 class Attending(nn.Module):
@@ -201,6 +222,7 @@ SHARDED = {
     **{function.__name__: of_function(function) for function in FUNCTIONS},
     "keywords": (lambda m, b: torch.jit.script(branches)(b.x, scale=4, edges=b.edge_index), None),
     "attributes": of_module(Counting),
+    "a kept tensor": (lambda m, b: [m(b.x), m.penalty()], lambda: torch.jit.script(Keeping())),
     "loaded": (twice, lambda: loaded(torch.jit.script(Counting()))),
     "traced": (twice, traced),
     "traced and loaded": (twice, lambda: loaded(traced())),
@@ -220,6 +242,35 @@ def test_a_script_stays_sharded(name, axes):
 
 def test_what_has_no_translation_gathers():
     assert list(CASES.result("a list of the module's", (2, 1, 1))) == ["forward"]
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_script_takes_a_sparse_matrix(layout):
+    data = graphs.directed()
+    adj_t = torch.sparse_coo_tensor(data.pop("edge_index"), data.pop("edge_weight"), (67, 67)).coalesce()
+    data.adj_t = adj_t.to_sparse(layout=layout)
+    del data.edge_attr
+    script = torch.jit.script(with_matrix)
+    assert compare(make_grid((1, 1, 1)), graphs.sample_of(data), lambda m, b: script(b.x, b.adj_t)) == {}
+
+
+def test_dropout_draws_what_it_draws_in_python():
+    def run(grid, wrap):
+        return made_whole(wrap(nn.Dropout())(sharded_batch(graphs.directed(), grid).x))
+
+    assert_close(on_ranks((2, 1, 1), run, torch.jit.script), on_ranks((1, 1, 1), run, lambda layer: layer) * 2)
+
+
+@pytest.mark.long
+def test_scripts_run_on_the_simulated_device():
+    def run():
+        from support.simulated_device import DEVICE
+
+        grid = make_grid((2, 1, 1), device=DEVICE)
+        sample = graphs.sample_of(graphs.directed())
+        return [compare(grid, sample, *SHARDED[name]) for name in ("branches", "forces", "attributes", "GCNConv")]
+
+    assert simulated_ranks.run(2, run, triton=False) == [[{}] * 4] * 2
 
 
 def strict_batch():

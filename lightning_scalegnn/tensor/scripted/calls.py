@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.tensor.fallback import explained
+from lightning_scalegnn.tensor.scripted.primitives import STORED
 from lightning_scalegnn.tensor.scripted.signature import Signature
 from lightning_scalegnn.tensor.scripted.translation import translate
 from lightning_scalegnn.tensor.scripted.values import Untranslatable
@@ -56,7 +57,7 @@ def kept(refusal: RuntimeError) -> RuntimeError:
 
 def translated(script: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Callable[[], Any] | None:
     """What makes this call in Python; `None` if it is left to TorchScript."""
-    if not _ours_among(args, kwargs):
+    if not (_ours_among(args, kwargs) or _may_read_stored(script)):
         return None
     try:
         return _translation_of(script).bound(script, args, kwargs)
@@ -68,7 +69,8 @@ def call(native: Callable[..., Any], script: Callable[..., Any], /, *args: objec
     """In place of `native`, the `__call__` of a scripted or traced function or method."""
     ours = _ours_among(args, kwargs)
     if not ours:
-        return _interpreted(native, script, args, kwargs)
+        in_python = translated(script, args, kwargs) if _may_read_stored(script) else None
+        return _interpreted(native, script, args, kwargs) if in_python is None else in_python()
     try:
         run = _translation_of(script).bound(script, args, kwargs)
     except Untranslatable as cause:
@@ -111,6 +113,11 @@ def _name_of(script: Any) -> str:
     if not hasattr(script, "owner"):
         return script.name
     return f"{script.schema.arguments[0].type.name()}.{script.name}"
+
+
+def _may_read_stored(script: Any) -> bool:
+    """Whether it may be a method of a module in which a script has left a sharded tensor."""
+    return len(STORED) > 0 and hasattr(script, "owner")
 
 
 def _ours_among(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:

@@ -16,6 +16,7 @@ _NO_SCHEMA = "(no schema)"
 _VARIES = object()  # in place of a value that is no constant
 _ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 _INDEXING = ("aten::index", "aten::select", "aten::slice", "aten::unsqueeze")
+_UNKNOWN_TYPES = re.compile(r"\bt\w?\b|tVal|Future|Await")  # in a schema, where `t` stands for any type
 _CONTAINERS = ("ListType", "DictType")
 
 
@@ -78,6 +79,9 @@ class Expressions:
                 return self._new_object(node.output().type())
             case "prim::PythonOp":
                 return self._python_call(node, inputs)
+            case "aten::tensor" | "aten::as_tensor" if node.inputsAt(0).type().kind() == "ListType":
+                item = node.inputsAt(0).type().str().rstrip("[]")
+                return self._call(primitives.from_list, [repr(item), *inputs])
             case "aten::slice" if _is_idle_slice(node):
                 return inputs[0]
         if (primitive := _primitive_for(node)) is not None:
@@ -186,7 +190,7 @@ class Expressions:
         """Through `torch.ops`, which copies lists and dicts, and must know their types."""
         namespace, _, name = schema.name.partition("::")
         kinds = " ".join(str(parameter.type) for parameter in schema.arguments)
-        if changes_container(node) or re.search(r"\bt\w?\b|tVal|Future|Await", kinds):
+        if changes_container(node) or _UNKNOWN_TYPES.search(kinds):
             raise Untranslatable(f"it uses `{node.kind()}`")
         try:
             overload = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")

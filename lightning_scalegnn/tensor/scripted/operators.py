@@ -15,6 +15,7 @@ from lightning_scalegnn.tensor.scripted.values import DTYPES, LAYOUTS, MEMORY_FO
 ALL = slice(None)
 OPEN_END = torch.iinfo(torch.int64).max  # where a traced slice without an end stops
 _REDUCTIONS = ("none", "mean", "sum")
+_DISTANCE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 _PREFIXES = ("linalg", "special", "fft")
 
 # For the arguments with these names, from a script's numbers to what Python takes.
@@ -146,6 +147,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "binary_cross_entropy": _loss("binary_cross_entropy", "weight", "reduction"),
     "binary_cross_entropy_with_logits": _loss("binary_cross_entropy_with_logits", "weight", "pos_weight", "reduction"),
     "broadcast_tensors": lambda tensors: torch.broadcast_tensors(*tensors),
+    "cdist": lambda left, right, p, mode: torch.cdist(left, right, p, _DISTANCE_MODES[mode or 0]),
     "constant_pad_nd": lambda input, pad, value: F.pad(input, pad, "constant", value),
     "cross_entropy_loss": _loss("cross_entropy", "weight", "reduction", "ignore_index", "label_smoothing"),
     "dropout": lambda *args: F.dropout(*args),

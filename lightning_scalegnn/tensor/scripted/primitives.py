@@ -4,11 +4,17 @@ import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.tensor.scripted.values import DTYPES, NUMBERS
+from lightning_scalegnn.tensor.sharded import ShardedTensor
+
+# The sharded tensors that scripts have stored in their modules, by id.
+STORED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -18,6 +24,7 @@ def attribute(owner: Any, name: str) -> Any:
 def set_attribute(owner: Any, name: str, value: object) -> None:
     if isinstance(owner, torch._C.ScriptObject):
         owner.setattr(name, value)  # type: ignore[attr-defined]
+        STORED.update({id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, ShardedTensor)})
     else:
         setattr(owner, name, value)
 
@@ -59,8 +66,9 @@ def _as_tensor(data: Tensor, dtype: int | None, device: torch.device | None) -> 
     return data.to(device or data.device, data.dtype if dtype is None else DTYPES[dtype])
 
 
-def _tensor(data: list[Any], dtype: int | None, device: torch.device | None, requires_grad: bool = False) -> Tensor:
-    kind = None if dtype is None else DTYPES[dtype]
+def from_list(item: str, data: list[Any], dtype: int | None, device: Any, requires_grad: bool = False) -> Tensor:
+    """`item` is the type of the numbers, which an empty list does not show."""
+    kind = {"int": torch.long, "bool": torch.bool}.get(item) if dtype is None else DTYPES[dtype]
     return torch.tensor(data, dtype=kind, device=device, requires_grad=requires_grad)
 
 
@@ -120,7 +128,6 @@ BY_FIRST_INPUT: dict[str, dict[str, Callable[..., Any]]] = {
         "aten::add": operator.add,
         "aten::add_": operator.iadd,
         "aten::append": _append,
-        "aten::as_tensor": _tensor,
         "aten::extend": list.extend,
         "aten::insert": list.insert,
         "aten::list": list,
@@ -129,7 +136,6 @@ BY_FIRST_INPUT: dict[str, dict[str, Callable[..., Any]]] = {
         "aten::reverse": list.reverse,
         "aten::slice": lambda items, start, end, step: items[start:end:step],
         "aten::sort": lambda items, reverse: items.sort(reverse=reverse),
-        "aten::tensor": _tensor,
     },
     "DictType": {
         **_OF_CONTAINERS,
