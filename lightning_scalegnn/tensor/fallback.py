@@ -18,7 +18,7 @@ from lightning_scalegnn.tensor.mirrored import mark_views
 from lightning_scalegnn.tensor.redistribute import gather_rows, share
 from lightning_scalegnn.tensor.sharded import FALLBACKS, ShardedTensor, TorchFunction, in_order_of, writes_in_place
 from lightning_scalegnn.utils.brackets import metric_result
-from lightning_scalegnn.utils.callsite import callsite
+from lightning_scalegnn.utils.callsite import callsite, line_behind_package
 from lightning_scalegnn.utils.memory import memory_of
 
 
@@ -58,6 +58,8 @@ def report_gather(operation: str, tensor: ShardedTensor) -> None:
         f"`{operation}` at {site} has no sharded form for these arguments, so every rank gathers the whole "
         f"tensor of shape {list(tensor.shape)}. {_STATE.remark}"
     ).rstrip()
+    if (caller := line_behind_package()) is not None:
+        message += f" Your code reaches that line from {caller}."
     if run.strict:
         raise GatherError(f"{message} Rewrite that line row by row, or pass `strict=False` to allow it.")
     is_new = all(site != earlier for earlier, _ in run.gathers)

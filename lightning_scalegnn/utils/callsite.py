@@ -11,7 +11,9 @@ _LIBRARIES = frozenset(
     | sys.stdlib_module_names
 )
 _TRAINERS = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})
-_GENERATED = "<eval_with_key>"  # the file of code that `torch.fx` writes, as for `to_hetero`
+# How the files of code that `torch.fx` writes begin, as for `to_hetero` and e3nn, and those of SymPy's.
+_GENERATED = ("<eval_with_key>", "fx_generated_", "<lambdifygenerated")
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _OWNERS: dict[str, str] = {}  # by module, since every collective asks about each frame of its stack
 
 
@@ -52,6 +54,20 @@ def users_line() -> Callsite:
     return callsite()
 
 
+def line_behind_package() -> Callsite | None:
+    """Where `callsite` is in an installed package, such as e3nn, the line of the step that has called that."""
+    frame: FrameType | None = sys._getframe(1)
+    is_in_package = False
+    while frame is not None and (owner := _owner(frame.f_globals.get("__name__", ""))) != "trainer":
+        filename = frame.f_code.co_filename
+        if owner == "user" and not filename.startswith(_GENERATED):
+            if _INSTALLED.isdisjoint(filename.split(os.sep)):
+                return Callsite(filename, frame.f_lineno) if is_in_package else None
+            is_in_package = True
+        frame = frame.f_back
+    return None
+
+
 def is_users(module: str) -> bool:
     return _owner(module) == "user"
 
@@ -60,5 +76,11 @@ def _owner(module: str) -> str:
     package = module.partition(".")[0]
     if package in _TRAINERS:
         return "trainer"
-    # PyG generates a layer's `propagate` into a module named after the layer's own.
-    return "library" if package in _LIBRARIES or module.endswith(("_propagate", "_updater")) else "user"
+    return "library" if package in _LIBRARIES or _is_from_template(module) else "user"
+
+
+def _is_from_template(module: str) -> bool:
+    """Whether PyG has generated it, as for a layer's `propagate`. Its file is the module's name and a random end."""
+    if module not in sys.modules:
+        return module.endswith(("_propagate", "_updater"))  # Its functions have come by value from another process.
+    return os.path.basename(getattr(sys.modules[module], "__file__", None) or "").startswith(f"{module}_")
