@@ -18,7 +18,7 @@ from lightning_scalegnn.session import decisions, drift, embeddings, metrics, we
 from lightning_scalegnn.session.decisions import AnyFlags
 from lightning_scalegnn.session.members import LoopMembers
 from lightning_scalegnn.session.options import Driver, Options
-from lightning_scalegnn.session.session import TRAINING, Session, eager
+from lightning_scalegnn.session.session import TRAINING, Session
 from lightning_scalegnn.session.shared_batches import SharedBatchGuard
 from lightning_scalegnn.session.steps import Position
 from lightning_scalegnn.tensor import Layout
@@ -222,7 +222,7 @@ class LoopSession(Session):
         buffers = nullcontext() if self._tensors is None else self._tensors.step()
         ledger.is_in_step = True
         try:
-            with eager(), buffers, self._provenance.step(self._stage, self._current_batch().nodes):
+            with self._compiled.step(), buffers, self._provenance.step(self._stage, self._current_batch().nodes):
                 yield
         finally:
             ledger.is_in_step = stays_in_step

@@ -61,6 +61,15 @@ class Report:
         for text, alike in itertools.groupby(news, key=lambda pair: pair[1]):
             self._say(f"ScaleGNN layers {', '.join(name for name, _ in alike)}: {text} tier.")
 
+    def compiled_part(self, name: str, cause: str | None) -> None:
+        """`cause` is why it runs as written, if it does."""
+        if not self._is_new(("compiled", name, cause)):
+            return
+        if cause is None:
+            self._say(f"ScaleGNN runs `{name}` compiled, on each rank's rows.")
+        else:
+            self._say(f"ScaleGNN runs `{name}` as written, without `torch.compile`: {cause}.")
+
     def residence(self, residence: Residence | None) -> None:
         if residence is None or not (residence.used or residence.streamed):
             return

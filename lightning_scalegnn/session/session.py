@@ -1,8 +1,7 @@
 """One run of a module on a world of ranks."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -29,6 +28,7 @@ from lightning_scalegnn.sampling import NeighbourSampler, UniformSampler
 from lightning_scalegnn.sampling.seeds import PairInputs
 from lightning_scalegnn.session import agreement, decisions, drift, metrics, patches, weights
 from lightning_scalegnn.session.batches import Batches
+from lightning_scalegnn.session.compiled import CompiledParts
 from lightning_scalegnn.session.decisions import Flags
 from lightning_scalegnn.session.embeddings import Tables
 from lightning_scalegnn.session.generators import Generators
@@ -161,7 +161,9 @@ class Session:
         self._tensors = PlainTensors(module) if self.options.shard_tensors else None
         self.batches = Batches(self.pool, self.options.batch_dtype, self._report, self._tensors)
         self._provenance = Provenance({"self": module, **self._driver.owners})
+        self._compiled = CompiledParts(module, self._report.compiled_part)
         with ExitStack() as undo:
+            undo.enter_context(self._compiled.installed())
             self._context = undo.enter_context(self._run_context(random))
             undo.callback(self.batches.forget_graphs)
             undo.callback(self._provenance.close)
@@ -346,7 +348,7 @@ class Session:
         blanks.start_adopting(self._context)
         self.world.ledger.is_in_step = True
         try:
-            with eager(), buffers, self._provenance.step(stage, nodes):
+            with self._compiled.step(), buffers, self._provenance.step(stage, nodes):
                 yield
         finally:
             self.world.ledger.is_in_step = False
@@ -413,8 +415,3 @@ def _option_of_size(sampler: UniformSampler | NeighbourSampler, stage: str) -> s
     if stage == _PREDICTING and isinstance(sampler, UniformSampler):
         return None
     return "eval_batch_size"
-
-
-def eager() -> AbstractContextManager[object]:
-    """A part of the module under `torch.compile` runs as written: a traced graph would miss the collectives."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else _NOTHING

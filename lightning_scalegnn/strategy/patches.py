@@ -151,6 +151,18 @@ def patch_trainer_sizes(strategy_class: type) -> None:
             setattr(package.Trainer, name, property(get))
 
 
+def patch_compile_check(strategy_class: type) -> None:
+    """From the import on. Lightning refuses a compiled module under any strategy but a few of its own."""
+    for package in (lightning.pytorch, pytorch_lightning):
+        trainers = package.trainer.trainer
+
+        def verify(model: Any, strategy: Any, lightnings: Any = trainers._verify_strategy_supports_compile) -> None:
+            if not isinstance(strategy, strategy_class):
+                lightnings(model, strategy)
+
+        trainers._verify_strategy_supports_compile = verify
+
+
 @cache
 def patch_other_strategies(strategy_class: type) -> None:
     """From the first run on. Under any other strategy, metrics go back to gathering from all processes."""

@@ -399,6 +399,7 @@ patches.patch_sampler_epochs()
 patch_embedding_loading()
 patch_l1_loss()
 patches.patch_fetchers(ScaleGNNStrategy)
+patches.patch_compile_check(ScaleGNNStrategy)
 patches.patch_trainer_sizes(ScaleGNNStrategy)
 packages.register("scalegnn", ScaleGNNStrategy, "A PyG module, unchanged, on a 4D grid of ranks")
 

@@ -32,6 +32,8 @@ RULES: dict[TorchFunction, Rule] = {}
 RECORDERS: dict[TorchFunction, list[Rule]] = {}
 # What runs where there is no rule, and where torch bypassed `__torch_function__`.
 FALLBACKS: dict[str, Rule] = {}
+# During a part under `torch.compile`, what is asked before those. It returns `NotImplemented` to pass a call on.
+TAPES: list[Rule] = []
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _REWRITTEN_NAMES = frozenset({*_NUMPY_NAMES, "out"})
@@ -386,6 +388,8 @@ def _dispatch(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, Any]) 
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if out is not None:
             return FALLBACKS["gather"](func, *args, **kwargs, out=out)
+    if TAPES and (result := TAPES[-1](func, args, kwargs)) is not NotImplemented:
+        return result
     if func in RECORDERS and may_defer():
         for recorder in RECORDERS[func]:
             if (result := recorder(func, *args, **kwargs)) is not None:

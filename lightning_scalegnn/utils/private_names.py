@@ -23,7 +23,7 @@ _OF_LIGHTNING = {
     "trainer.connectors.data_connector": "_get_distributed_sampler _set_sampler_epoch",
     "trainer.connectors.signal_connector": "_SignalConnector._sigterm_notifier_fn "
     "_SignalConnector._slurm_sigusr_handler_fn",
-    "trainer.trainer": "Trainer._results Trainer._run_stage Trainer._teardown",
+    "trainer.trainer": "Trainer._results Trainer._run_stage Trainer._teardown _verify_strategy_supports_compile",
 }
 _OF_FABRIC = {
     "connector": "_IS_INTERACTIVE _Connector._choose_and_init_cluster_environment",
@@ -45,7 +45,11 @@ NAMES = {
     "_FunctionBase.apply _is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod "
     "_is_torch_function_mode_enabled _len_torch_function_stack _dispatch_has_kernel parse_schema ScriptObject",
     "torch.jit._state": "_get_python_class",
-    "torch.overrides": "_pop_mode_temporarily",
+    "torch._dynamo": "config.recompile_limit maybe_mark_dynamic",
+    "torch._dynamo.eval_frame": "OptimizeContext _TorchDynamoContext _stance always_optimize_code_objects.values "
+    "innermost_backend skip_code",
+    "torch.utils._device": "DeviceContext",
+    "torch.overrides": "_get_current_function_mode_stack _pop_mode_temporarily",
     "torch.amp": "GradScaler._unscale_grads_",
     "torch._ops": "OpOverload",
     "torch.autograd": "_enable_record_function _profiler_enabled",

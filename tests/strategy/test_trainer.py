@@ -257,7 +257,6 @@ def test_lr_find_sees_the_losses_of_one_device(tmp_path):
 REFUSED = {
     "scale_batch_size": lambda: Tuner(trainer_on(GRID)).scale_batch_size(Classifier(), datamodule=samples()),
     "dataloader_iter": lambda: trainer_on(GRID, limit_val_batches=0).fit(Iterating(), DataLoader([graphs.directed()])),
-    "compiled model": lambda: trainer_on(GRID).fit(torch.compile(Classifier()), datamodule=samples()),
 }
 
 
