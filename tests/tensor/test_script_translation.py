@@ -111,7 +111,8 @@ def functions(h, edges):
     outs += [h.to(torch.float64), h.double().to(h), h.max(1)[0], h.var(0), h.mean([0, 1]), torch.where(h > 0, h, 0.1)]
     outs += [torch.einsum("ni,nj->nij", h, h), F.mse_loss(h, h * h), F.cross_entropy(h, h.argmax(1)), h.T, 2**h]
     outs.append(torch.cdist(h, torch.ones(2, h.size(1))))
-    return outs
+    values, counts = torch.unique(edges[0], return_counts=True)
+    return outs, values, counts
 
 
 def forces(h, edges):

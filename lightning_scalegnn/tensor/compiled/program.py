@@ -115,7 +115,7 @@ class _Compiled(torch.autograd.Function):
             gradients = torch.autograd.grad(
                 [outputs[number] for number in given],
                 [inputs[number] for number in wanted],
-                [grads[number] for number in given],  # type: ignore[misc]
+                [grads[number] for number in given],
                 create_graph=is_differentiated,
                 materialize_grads=True,
             )

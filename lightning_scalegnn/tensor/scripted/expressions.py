@@ -80,7 +80,7 @@ class Expressions:
             case "prim::PythonOp":
                 return self._python_call(node, inputs)
             case "aten::tensor" | "aten::as_tensor" if node.inputsAt(0).type().kind() == "ListType":
-                item = node.inputsAt(0).type().str().rstrip("[]")
+                item = str(node.inputsAt(0).type()).rpartition("[")[2].rstrip("]")
                 return self._call(primitives.from_list, [repr(item), *inputs])
             case "aten::slice" if _is_idle_slice(node):
                 return inputs[0]
@@ -147,7 +147,7 @@ class Expressions:
             return None  # TorchScript's own, which may share its name with a function that does something else.
         arguments = self._arguments(parameters, values)
         if schema.name in _ARITHMETIC and _is_saved_number(values[1]):
-            arguments[1] = self._literal(values[1].toIValue().item())
+            arguments[1] = self._literal(constant_of(values[1]).item())
         has_self = bool(parameters) and parameters[0].name == "self" and parameters[0].type.kind() == "TensorType"
         # A trace holds a Python number as a tensor.
         if has_self and operators.is_method(name) and not isinstance(constant_of(values[0]), int | float | complex):
@@ -168,7 +168,8 @@ class Expressions:
     def _argument(self, parameter: Any, value: torch.Value) -> str:
         text = self.of_value(value)
         if parameter.name in operators.BY_NUMBER:
-            return f"{self.name({None: None, **operators.BY_NUMBER[parameter.name]})}[{text}]"
+            table = operators.BY_NUMBER[parameter.name]
+            return self._call(lambda number: None if number is None else table[number], [text])
         if parameter.name == "dim" and parameter.N == 1:
             return self._call(operators.one_or_all, [text])
         return text

@@ -134,6 +134,15 @@ def _sparse_coo_tensor(*args: Any) -> Tensor:
     return torch.sparse_coo_tensor(*parts, dtype=dtype, device=device, **options)
 
 
+def _unique(input: Tensor, is_sorted: bool, with_inverse: bool, with_counts: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator always has three results."""
+    found = torch.unique(input, sorted=is_sorted, return_inverse=with_inverse, return_counts=with_counts)
+    if not (with_inverse or with_counts):
+        found = (found,)
+    empty = torch.empty(0, dtype=torch.long, device=input.device)
+    return found[0], found[1] if with_inverse else empty, found[-1] if with_counts else empty
+
+
 _ACTIVATIONS = ("hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "silu")
 
 # The operators whose Python function has another name or other parameters. Each takes all of the operator's, in order.
@@ -142,6 +151,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     **{f"{name}_": partial(getattr(F, name), inplace=True) for name in _ACTIVATIONS},
     "_convolution": _convolution,
     "_sparse_mm": lambda *args: torch.sparse.mm(*args),
+    "_unique2": _unique,
     "alpha_dropout": F.alpha_dropout,
     "batch_norm": _with_statistics(F.batch_norm),
     "binary_cross_entropy": _loss("binary_cross_entropy", "weight", "reduction"),
@@ -151,7 +161,7 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda input, pad, value: F.pad(input, pad, "constant", value),
     "cross_entropy_loss": _loss("cross_entropy", "weight", "reduction", "ignore_index", "label_smoothing"),
     "dropout": lambda *args: F.dropout(*args),
-    "dropout_": lambda *args: F.dropout(*args, inplace=True),
+    "dropout_": lambda input, p, training: F.dropout(input, p, training, inplace=True),
     "einsum": lambda equation, tensors, path: torch.einsum(equation, *tensors),
     "elu": _elu,
     "elu_": partial(_elu, inplace=True),

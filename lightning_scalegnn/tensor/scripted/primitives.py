@@ -18,12 +18,14 @@ STORED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def attribute(owner: Any, name: str) -> Any:
-    return owner.getattr(name) if isinstance(owner, torch._C.ScriptObject) else getattr(owner, name)
+    if isinstance(owner, torch._C.ScriptObject):
+        return owner.getattr(name)  # type: ignore[attr-defined]
+    return getattr(owner, name)
 
 
 def set_attribute(owner: Any, name: str, value: object) -> None:
     if isinstance(owner, torch._C.ScriptObject):
-        owner.setattr(name, value)  # type: ignore[attr-defined]
+        owner.setattr(name, value)
         STORED.update({id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, ShardedTensor)})
     else:
         setattr(owner, name, value)
