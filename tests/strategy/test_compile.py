@@ -64,7 +64,9 @@ def fit(package, devices, loading, **options):
     return (module.losses, scores, weights), lines, counter.rows
 
 
-@pytest.mark.parametrize(("package", "loading"), [("L", {"batch_size": 34}), ("pl", {})])
+@pytest.mark.parametrize(
+    ("package", "loading"), [("L", {"batch_size": 34}), pytest.param("pl", {}, marks=pytest.mark.long)]
+)
 def test_a_compiled_module_with_compiled_parts_trains_as_under_plain_lightning(package, loading):
     [(expected, _, _)] = ranks.run(1, fit, package, None, loading)
     for got, lines, rows in ranks.run(2, fit, package, 2, loading):

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 from lightning_scalegnn.session.batches import made_whole
+from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor.blanks import start_adopting
 from lightning_scalegnn.tensor.fallback import GatherError
 from lightning_scalegnn.tensor.scripted.translation import translate
 from lightning_scalegnn.tensor.scripted.values import DTYPES
@@ -235,7 +237,7 @@ GATHERED = {"a list of the module's": of_module(Collecting)}
 CASES = Cases(SHARDED | GATHERED, lambda grid, case: compare(grid, graphs.sample_of(graphs.directed()), *case))
 
 
-@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 1, 1)])
+@pytest.mark.parametrize("axes", [pytest.param((1, 1, 1), marks=pytest.mark.long), (2, 1, 1)])
 @pytest.mark.parametrize("name", SHARDED)
 def test_a_script_stays_sharded(name, axes):
     assert CASES.result(name, axes) == {}
@@ -272,6 +274,24 @@ def test_scripts_run_on_the_simulated_device():
         return [compare(grid, sample, *SHARDED[name]) for name in ("branches", "forces", "attributes", "GCNConv")]
 
     assert simulated_ranks.run(2, run, triton=False) == [[{}] * 4] * 2
+
+
+def total_in_place(h, edges):
+    out = torch.zeros(h.shape)
+    out.index_add_(0, edges[1], h[edges[0]].tanh())
+    return out
+
+
+@pytest.mark.parametrize("function", [total, total_in_place])
+def test_a_sum_into_zeros_is_sharded(function):
+    def run(grid):
+        batch = sharded_batch(graphs.directed(), grid)
+        start_adopting(grid.run)  # as a Trainer's step does
+        out = torch.jit.script(function)(batch.x, batch.edge_index)
+        assert isinstance(out, ShardedTensor)
+        assert_close(made_whole(out), function(*made_whole([batch.x, batch.edge_index])))
+
+    on_ranks((2, 1, 1), run, strict=True)
 
 
 def strict_batch():
