@@ -28,6 +28,7 @@ from lightning_scalegnn.utils.private_names import unsupported
 
 _PACKAGE = __name__.partition(".")[0]
 _NUMBERS = itertools.count()  # torch tells functions apart by their names, when it looks for sizes that vary.
+_INSTALLED: list["CompiledParts"] = []  # The last is in charge.
 
 
 @dataclass
@@ -67,25 +68,37 @@ class CompiledParts:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Take over each compiled function there is, and those that are made from now on."""
-        own_call = eval_frame._TorchDynamoContext.__call__
+        if _INSTALLED:  # A run under Fabric stays open while later ones come and go.
+            _INSTALLED[-1]._give_back()
+        _INSTALLED.append(self)
+        self._take_all()
+        try:
+            yield
+        finally:
+            was_in_charge = _INSTALLED[-1] is self
+            _INSTALLED.remove(self)
+            if was_in_charge:
+                self._give_back()
+                if _INSTALLED:
+                    _INSTALLED[-1]._take_all()
 
+    def _take_all(self) -> None:
         def compile_and_take(context: Any, function: Any) -> Any:
-            compiled = own_call(context, function)
+            compiled = eval_frame._TorchDynamoContext.__call__(context, function)
             self._take(compiled)
             return compiled
 
         eval_frame.OptimizeContext.__call__ = compile_and_take  # type: ignore[method-assign, assignment]
-        try:
-            if eval_frame.always_optimize_code_objects.values:  # Something has been compiled.
-                for function in gc.get_referrers(_wrapper_code()):
-                    self._take(function)
-            yield
-        finally:
-            if vars(eval_frame.OptimizeContext).get("__call__") is compile_and_take:
-                del eval_frame.OptimizeContext.__call__
-            for function in self._taken:
-                function.__code__ = _wrapper_code()
-                function.__kwdefaults__ = None
+        if eval_frame.always_optimize_code_objects.values:  # Something has been compiled.
+            for function in gc.get_referrers(_wrapper_code()):
+                self._take(function)
+
+    def _give_back(self) -> None:
+        del eval_frame.OptimizeContext.__call__
+        for function in self._taken:
+            function.__code__ = _wrapper_code()
+            function.__kwdefaults__ = None
+        self._taken.clear()
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -199,7 +212,7 @@ def outer({closure}):
 
 
 def _is_copy(function: FunctionType) -> bool:
-    """Whether it is the `compiled` of another run's part."""
+    """Whether it is the `compiled` of an earlier part."""
     return not hasattr(function, "__wrapped__")
 
 

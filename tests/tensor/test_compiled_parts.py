@@ -230,3 +230,14 @@ def test_an_error_is_torchs_own_and_afterwards_the_function_is_as_it_was():
     assert product.__code__ is code
     product(torch.ones(3, 2), torch.ones(2, 2))
     assert counter.rows == [3]
+
+
+def test_the_latest_of_two_open_runs_is_in_charge():
+    x = sharded_batch(graphs.directed(), make_grid((1, 1, 1))).x
+    part = torch.compile(lambda x: x.relu(), backend=Counter())
+    with in_a_step() as outer:
+        with in_a_step() as inner:
+            part(x)
+        assert (outer, inner) == ([], [None])
+        part(x)
+        assert (outer, inner) == ([None], [None])

@@ -259,6 +259,7 @@ def test_a_script_takes_a_sparse_matrix(layout):
 
 def test_dropout_draws_what_it_draws_in_python():
     def run(grid, wrap):
+        torch.manual_seed(0)
         return made_whole(wrap(nn.Dropout())(sharded_batch(graphs.directed(), grid).x))
 
     assert_close(on_ranks((2, 1, 1), run, torch.jit.script), on_ranks((1, 1, 1), run, lambda layer: layer) * 2)
