@@ -27,6 +27,7 @@ from lightning_scalegnn.tensor.compiled import RowProgram, Runner, Tape
 from lightning_scalegnn.utils.private_names import unsupported
 
 _PACKAGE = __name__.partition(".")[0]
+_TORCHS_COMPILE = eval_frame._TorchDynamoContext.__call__
 _NUMBERS = itertools.count()  # torch tells functions apart by their names, when it looks for sizes that vary.
 _INSTALLED: list["CompiledParts"] = []  # The last is in charge.
 
@@ -84,17 +85,17 @@ class CompiledParts:
 
     def _take_all(self) -> None:
         def compile_and_take(context: Any, function: Any) -> Any:
-            compiled = eval_frame._TorchDynamoContext.__call__(context, function)
+            compiled = _TORCHS_COMPILE(context, function)
             self._take(compiled)
             return compiled
 
-        eval_frame.OptimizeContext.__call__ = compile_and_take  # type: ignore[method-assign, assignment]
+        eval_frame._TorchDynamoContext.__call__ = compile_and_take  # type: ignore[method-assign, assignment]
         if eval_frame.always_optimize_code_objects.values:  # Something has been compiled.
             for function in gc.get_referrers(_wrapper_code()):
                 self._take(function)
 
     def _give_back(self) -> None:
-        del eval_frame.OptimizeContext.__call__
+        eval_frame._TorchDynamoContext.__call__ = _TORCHS_COMPILE  # type: ignore[method-assign]
         for function in self._taken:
             function.__code__ = _wrapper_code()
             function.__kwdefaults__ = None
@@ -187,7 +188,7 @@ class CompiledParts:
 @cache
 def _wrapper_code() -> CodeType:
     """The code of every function that `torch.compile` returns."""
-    for code in eval_frame._TorchDynamoContext.__call__.__code__.co_consts:
+    for code in _TORCHS_COMPILE.__code__.co_consts:
         if getattr(code, "co_name", None) == "compile_wrapper" and {"fn", "self"} <= set(code.co_freevars):
             return code
     unsupported("torch", "the functions that `torch.compile` returns cannot be told")

@@ -241,3 +241,11 @@ def test_the_latest_of_two_open_runs_is_in_charge():
         assert (outer, inner) == ([], [None])
         part(x)
         assert (outer, inner) == ([None], [None])
+
+
+def test_a_run_leaves_torchs_classes_as_they_were():
+    classes = torch._dynamo.eval_frame.OptimizeContext.__mro__
+    before = [vars(kind).get("__call__") for kind in classes]
+    with in_a_step():
+        pass
+    assert [vars(kind).get("__call__") for kind in classes] == before
