@@ -6,7 +6,7 @@ import re
 import warnings
 from collections import Counter
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from lightning_scalegnn.graph.typed import in_memory
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.sampling import GridRank, Sample
 from lightning_scalegnn.sampling.subset import Draw, Members, Subset
-from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor import ShardedTensor, blanks
 from support import ranks, simulated_ranks
 from support.fuzz.programs import ODD_FLAGS, execute, generate
 from support.fuzz.scope import graph, new_net, scope, variables
@@ -129,8 +129,12 @@ def _sharded(setting, program, backward, noise=0.0, is_eager=False):
             tensor.detach().isfinite().to_local()
         return tensor
 
-    names = scope(net, next_batch)
-    names |= {"look_at": look_at, "finish_step": partial(lazy.finish_step, grid.world)}
+    def finish_step():
+        lazy.finish_step(grid.world)
+        blanks.start_adopting(grid.run)
+
+    grid.run.adopted = []
+    names = scope(net, next_batch) | {"look_at": look_at, "finish_step": finish_step}
     with adapted(net), small_chunks(128), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "The Triton kernel")

@@ -161,7 +161,8 @@ def scope(net, next_batch):
     n, f = net.q.shape
     names = {"torch": torch, "F": F, "nn": nn, "gnn": gnn, "utils": utils, "checkpoint": checkpoint, "n": n, "f": f}
     names |= {"net": net, "Reverse": Reverse, "Scale": Scale, "halve": halve, "inferred": inferred}
-    names |= {name: partial(getattr(torch, name), device=net.q.device) for name in ("arange", "ones", "tensor")}
+    for name in ("arange", "ones", "tensor", "zeros"):
+        names[name] = partial(getattr(torch, name), device=net.q.device)
     names |= dict(net.named_children()) | dict(net.named_parameters(recurse=False))
     names |= compiled(f, net.q.device)
     names["keep"] = lambda tensor: names.update(v19=tensor) or tensor

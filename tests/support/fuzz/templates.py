@@ -46,6 +46,9 @@ top({H}, {E}) | {H}[{E}[1]] | wide(torch.cat([{H}[{E}[0]], {T}, {H2}[{E}[1]]], 1
 utils.scatter({T} * {H}[{E}[0]], {E}[1], 0, n, 'max') | utils.softmax({T} + {H}[{E}[0]], {E}[1], num_nodes=n)
 swish({A}) | blend({A}) | affine({H}, p, b) | summed([{H}, {H2}], {E}) | first({A}) | scripted({H}) | traced({H})
 gated({H}, {H2}) | lin({H})[:{k}] | sage(lin({H}), {E}).relu()[:{k}] | gcn({H}, {E}).tanh()[:{k2}]
+torch.stack([{A}, {B}]).flatten(0, 1) | {A}.view(2, -1, f) | {A}.view(-1, n, f) | torch.cat([{H}, {H2}])[arange(2 * n)]
+zeros(n, f) | zeros(n, f).index_add_(0, {E}[1], {T}) | {J}.view(-1, 1).repeat(1, f) | {H}.gather(0, {J})
+zeros(n, f).scatter_reduce(0, {E}[1, :, None].repeat(1, f), {T}, 'mean', include_self=False)
 """)
 EXPRESSIONS += ["{M}({H}, {E}, {T}, lambda i, j, t, index: {m})"] * 12
 
@@ -80,6 +83,7 @@ with torch.no_grad(): gcn.lin.weight.mul_(0.5); gcn.bias.add_(1); ln.weight.add_
 {A}.data = {B}.detach() | {A}.data = ones({A}.shape, dtype={A}.dtype)
 doubled({A}) | del {v} | del {v} | del {v} | globals().update(fresh())
 look_at({A}) | look_at({A}) | look_at({T}) | finish_step() | finish_step(); finish_step() | del {v}; finish_step()
+{H}.scatter_add_(0, {J}, {T}) | {H}.index_put_(({E}[0],), {T}, accumulate=True)
 """)
 
 # With a second node type: `u` has its features, and `g` the edges from it to the first.
