@@ -330,6 +330,18 @@ def test_hops_outside_a_layer_count_towards_the_depth(grid):
     assert len(module.seen["test"]) == 3
 
 
+def test_a_sum_in_the_sanity_check_does_not_stop_a_fit():
+    class SumsAtOnce(Counter):
+        def validation_step(self, batch, *args, **kwargs):
+            if self.trainer.sanity_checking:
+                return self.training_step(batch, 0)
+            return super().validation_step(batch, *args, **kwargs)
+
+    module = SumsAtOnce(Scatter)
+    trainer_on(None, max_epochs=1, num_sanity_val_steps=1).fit(module, ScaleGNNDataModule(regular(), **HOPS))
+    assert_like_training(module.sums("val"), HOPS)
+
+
 @pytest.mark.parametrize("grid", [(2, 1, 1), (1, 1, 1)], ids=["one replica", "two replicas"])
 def test_all_ranks_follow_a_sum_that_any_of_them_saw(grid):
     class OnOneReplica(Counter):

@@ -115,7 +115,7 @@ def start_evaluation(trainer: Trainer, evaluation: Evaluation, is_whole: bool) -
 
 def _watch_next_step(trainer: Trainer, evaluation: Evaluation) -> None:
     """Not in a sanity check, whose numbers are dropped, nor for a hook that reads the loader in training."""
-    if trainer.evaluating or trainer.predicting:
+    if (trainer.evaluating and not trainer.sanity_checking) or trainer.predicting:
         _NextStep(trainer, _STEPS[evaluation.split], partial(_watch_evaluation, trainer, evaluation))
 
 
