@@ -16,8 +16,17 @@ from lightning_scalegnn.layers.watching.powers import Operand
 from lightning_scalegnn.tensor import ShardedAdjacency
 
 MAY_SUM = re.compile(r"scatter|index_add|index_put|index_reduce|segment|spmm|sparse_mm|bincount")
-_MAKES_POINTERS = ("crow_indices", "ccol_indices", "convert_indices_from_coo_to_csr", "searchsorted")
-_MAKES_ENDS = ("indices", "col_indices", "row_indices", "convert_indices_from_csr_to_coo", "repeat_interleave")
+_MAKES_POINTERS = ("crow_indices", "ccol_indices", "convert_indices_from_coo_to_csr", "searchsorted", "ind2ptr")
+_MAKES_ENDS = (
+    "indices",
+    "col_indices",
+    "row_indices",
+    "convert_indices_from_csr_to_coo",
+    "repeat_interleave",
+    "ptr2ind",
+)
+# Operators of PyG's add-ons that sum nothing. Their results scale as their floating operands do.
+_NEVER_SUMS = re.compile(r"(scatter|segment|spmm)_(mean|max|min)\w*|gather_c(oo|sr)|ind2ptr|ptr2ind|non_diag_mask")
 _DIFFERENCES = ("diff", "sub", "isub", "subtract")
 
 
@@ -74,6 +83,9 @@ class Degrees:
     def mark_edges(self, tensor: Tensor) -> None:
         """For the batch's edges, or a form of them that was made without torch's functions."""
         mark = self._marks.get(tensor) or _Mark()
+        if isinstance(tensor, ShardedAdjacency) and not mark.edges:  # It was just put together.
+            mark = self._marks.get(tensor.entries) or mark
+            mark.is_used = True
         self._set(tensor, _Mark(mark.power, EdgePart.ENDS, mark.origin, is_used=True))
 
     def mark_used(self, values: Iterable[object]) -> None:
@@ -107,7 +119,7 @@ class Degrees:
                 self._set(tensor, _Mark(None))
             return
         marks = self._marks_of(call.values)
-        if not marks:
+        if not marks or (call.name == "contiguous" and call.results[0] is call.values[0]):  # That changes nothing.
             return
         origin = next((mark.origin for mark in marks if mark.power), "")
         if not call.results:
@@ -160,6 +172,11 @@ class Degrees:
     def _power(self, call: Call, operands: Sequence[Operand]) -> float:
         name = call.name
         if (code := _foreign_code(call.func)) is not None:
+            if _NEVER_SUMS.fullmatch(name):
+                floats = [
+                    each for each in operands if isinstance(each.value, Tensor) and each.value.is_floating_point()
+                ]
+                return sum(each.power or 0.0 for each in floats)
             if any(each.is_edges for each in operands) and MAY_SUM.search(code):  # In doubt, it sums.
                 return sum(each.power or 0.0 for each in operands) + 1
             name = "unknown"
