@@ -5,12 +5,15 @@ import runpy
 import subprocess
 import sys
 import warnings
+from functools import partial
+from unittest import mock
 
+import lightning
 import pytest
 
 from lightning_scalegnn.strategy.launch.fabric_launchers import end_earlier_run
 from lightning_scalegnn.tensor.fallback import GatherWarning
-from support import ROOT, ranks
+from support import ROOT, ranks, simulated_ranks
 from support.marks import long
 
 EXAMPLES = ROOT / "examples"
@@ -77,6 +80,20 @@ def test_a_crystal_gets_the_energies_and_forces_of_plain_lightning(run):
     [expected] = ranks.run(1, crystal_errors("--steps", "3", "--plain"))
     for errors in ranks.run(devices, crystal_errors("--steps", "3", "--devices", str(devices), *options)):
         assert errors == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.long
+def test_a_crystal_trains_on_the_simulated_device():
+    arguments = "--steps", "2"
+
+    def on_device():
+        from support.simulated_device import SimulatedAccelerator
+
+        with mock.patch("lightning.Trainer", partial(lightning.Trainer, accelerator=SimulatedAccelerator())):
+            return crystal_errors(*arguments, "--devices", "2")()
+
+    [expected] = ranks.run(1, crystal_errors(*arguments, "--plain"))
+    assert simulated_ranks.run(2, on_device, triton=False)[0] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.long

@@ -182,9 +182,9 @@ def _images(points: Points, radius: float, lattices: Lattices | None) -> _Images
     if lattices is None:
         return _Images(of_point, of_point.new_zeros(len(of_point), 0))
     fractions = _fractions(points, lattices)
-    reach = (lattices.duals.norm(dim=2) * radius)[points.graphs]
-    repeats = reach > 0
-    reach = reach * _SLACK + (_SLACK - 1)
+    cells_per_length = lattices.duals.norm(dim=2)[points.graphs]
+    repeats = cells_per_length > 0
+    reach = (cells_per_length * radius * _SLACK + (_SLACK - 1)).where(repeats, 0)
     lowest = (-reach - fractions).ceil() * repeats
     counts = (1 + reach - fractions).floor() * repeats - lowest + 1
     if not (total := float(counts.prod(1).sum())) <= _MOST_IMAGES:

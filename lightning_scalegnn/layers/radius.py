@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_scalegnn.layers import watch
-from lightning_scalegnn.layers.cell_list import NearPairs, Lattices, Points, places_in_runs, search
+from lightning_scalegnn.layers.cell_list import Lattices, NearPairs, Points, places_in_runs, search
 from lightning_scalegnn.tensor import Layout, ShardedTensor, TorchFunction, whole
 from lightning_scalegnn.tensor.redistribute import BELOW
 from lightning_scalegnn.tensor.rules.registry import first_sharded

@@ -36,6 +36,14 @@ def sorting_order(values: ShardedTensor) -> ShardedTensor:
 
 
 @no_model
+def is_in_order(order: ShardedTensor) -> bool:
+    """Whether this result of `sorting_order` leaves every row where it was. Collective."""
+    rows = order.rows
+    has_moved = not torch.equal(rows.executor.plain(order.to_local()), rows.positions().to(order.device))
+    return not rows.group.all_reduce_ints([has_moved])[0]
+
+
+@no_model
 @outside_inference_mode()
 def running_count(mask: ShardedTensor) -> ShardedTensor:
     """As the `cumsum` of a flat mask. Collective."""

@@ -178,7 +178,7 @@ def test_pygs_radius_finds_the_points_around_other_centres():
 def test_only_a_cell_lifts_the_default_limit():
     pos = molecules().pos
     assert radius_graph(pos, 9.0).shape == (2, 41 * 32)
-    assert radius_graph(pos, 9.0, cell=torch.eye(3), pbc=False)[0].shape == (2, 41 * 40)
+    assert radius_graph(pos, torch.inf, cell=torch.eye(3), pbc=False)[0].shape == (2, 41 * 40)
     assert radius_graph(pos, 9.0, max_num_neighbors=32, cell=torch.eye(3), pbc=False)[0].shape == (2, 41 * 32)
 
 

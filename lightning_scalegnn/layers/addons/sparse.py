@@ -21,7 +21,7 @@ from lightning_scalegnn.layers.sparse import unweighted
 from lightning_scalegnn.tensor import Layout, ShardedAdjacency, ShardedTensor, TorchFunction, shard
 from lightning_scalegnn.tensor.rules.registry import sharded
 from lightning_scalegnn.tensor.sharded import operands
-from lightning_scalegnn.tensor.sorting import running_count
+from lightning_scalegnn.tensor.sorting import is_in_order, running_count
 from lightning_scalegnn.tensor.sparse_tensor import (
     derived,
     edge_index_of,
@@ -69,6 +69,8 @@ def _in_place_of_storage(plain: Function) -> Function:
             return
         sizes = storage.sparse_sizes()
         edge_index, order = sorted_entries(edge_index_of(storage.row(), storage.col(), lead.rows), sizes[1])
+        if is_in_order(order):
+            return  # As `torch_sparse` does, the matrix then shares the tensors that it was given.
         row, col = rows_and_columns(edge_index)
         value = None if value is None else value[order]
         plain(storage, row, None, col, value, sizes, *[None] * len(caches), True, True)

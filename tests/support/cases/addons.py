@@ -36,6 +36,8 @@ ts.scatter_max(h[w < 0], i[w < 0], 0, dim_size=n), ts.scatter_sum(h[w < 0], i[w 
 ts.scatter_mul(h.clamp(-1, 1), i, 0, dim_size=n), ts.scatter(w, i, reduce="mul")
 ts.scatter_sum(h, i, 0, x * 2), ts.scatter_mean(h, i, 0, x.detach() * 2), ts.scatter_sum(h, i, 0, torch.ones(n, 11))
 ts.scatter_max(h, i, 0, torch.ones_like(x)), ts.scatter_min(h, few, 0, torch.full((4, 11), -2.0))
+ts.scatter_max(h.bfloat16(), i, 0), ts.scatter_max(x, torch.zeros_like(b.y), 0, None, n)
+ts.scatter_max(x[e[0]], i, 0)[0].relu_(), ts.scatter_max(h, i, 0, dim_size=len(h)), ts.scatter_min(h.double(), i, -2)
 ts.scatter_mul(w, i, 0, torch.full_like(x[:, 0], 2))
 ts.scatter_softmax(h, i, 0), ts.scatter_softmax(w, few), ts.scatter_softmax(x[e[0]], i, 0, n)
 ts.scatter_log_softmax(h, i, 0), ts.scatter_log_softmax(w, few)
@@ -72,12 +74,15 @@ S.from_edge_index(e[:, e[0] < 9], w[e[0] < 9]).sizes(), S.from_edge_index(e[:, e
 S.from_edge_index(e[:, :0], w[:0], (n, n)).set_diag() @ x, S.from_edge_index(e[:, :0], None, (n, n)) @ x
 k @ x, k.matmul(x, "max"), (k * x[:, :1]) @ x, S(row=fixed[1], col=fixed[0], value=w, sparse_sizes=(n, n)) @ x
 sp.spmm(e, w, n, n, x), d
+(lambda v: (S(row=u.coo()[0], col=u.coo()[1], value=v, sparse_sizes=(n, n)), v.mul_(2))[0] @ x)(w.detach() + 1)
+[each.dtype == torch.bfloat16 for g in (a, u) for each in (g @ x.bfloat16(), utils.spmm(g, x.bfloat16(), "mean"))]
+(u @ x[:, :1]).relu_(), (u * x[:, :1]).t().set_diag().t() @ x, u.set_value(h, "coo").fill_diag(2.0).coo()
 u @ x.detach(), u.set_diag().coo()[1].zero_(), u.set_diag() @ x.detach(), u.coo()[1].fill_(3), u @ x.detach()
 d @ x, d.set_value_(d.coo()[2] * 2, "coo").mul_(x[:, :1].detach()) @ x, u @ x, u.fill_value_(3.0) @ x
 """
 SPARSE_GATHERING = """
 d.to_dense(), (d @ d).coo(), d.to_torch_sparse_coo_tensor().to_dense(), d.is_coalesced(), u.is_symmetric()
-d[3:9].coo(), d[:, b.train_mask].coo(), d[torch.tensor([4, 2])].coo()
+S(row=e[1] // 2, col=e[0] // 2) @ x.detach(), d[3:9].coo(), d[:, b.train_mask].coo(), d[torch.tensor([4, 2])].coo()
 """
 CLUSTER = """
 by_ends(tc.radius_graph(x[:, :3], 1.5, part, max_num_neighbors=99)), by_ends(tc.radius_graph(x, 4.0, None, True, 99))
