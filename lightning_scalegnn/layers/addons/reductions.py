@@ -36,7 +36,7 @@ class Groups:
             src = shard(src, index.rows, index.row_dim)
         is_over_rows = isinstance(src, ShardedTensor) and src.row_dim == dim
         if is_over_rows and not isinstance(index, ShardedTensor) and src.numel() and is_vector(index, dim):
-            index = _spread(shard(vector_of(index, dim), src.rows), src, dim)  # type: ignore[attr-defined]
+            index = _spread(shard(vector_of(index, dim), src.rows), src, dim)
         return cls(src, index, dim, int(count))
 
     def filled(self, value: float, like: Tensor | None = None) -> Tensor:
