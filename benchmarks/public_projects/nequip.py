@@ -20,6 +20,7 @@ TRAINER = {"inference_mode": False}  # Forces are a gradient.
 
 def module(size: int) -> Any:
     set_global_state()
+    torch.set_default_dtype(torch.float64)  # Only the first call of that function does so.
     model = {
         "_target_": "nequip.model.NequIPGNNModel",
         "seed": 0,

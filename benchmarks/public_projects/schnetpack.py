@@ -21,6 +21,14 @@ TRAINER = {"inference_mode": False}  # Forces are a gradient.
 _WIDTH = 64
 
 
+class Task(spk.task.AtomisticTask):
+    """SchNetPack's module has no step for `predict`, and Lightning's own takes no gradient."""
+
+    def predict_step(self, batch: dict[str, Tensor], _: int) -> dict[str, Tensor]:
+        with torch.enable_grad():
+            return {name: value.detach() for name, value in self(batch).items()}
+
+
 def module(size: int) -> Any:
     radial_basis = spk.nn.GaussianRBF(20, copper.CUTOFF)
     model = spk.model.NeuralNetworkPotential(
@@ -30,7 +38,7 @@ def module(size: int) -> Any:
     )
     weights = {properties.energy: 1 / size**2, properties.forces: 1.0}
     outputs = [spk.task.ModelOutput(name, torch.nn.MSELoss(), weight, {}) for name, weight in weights.items()]
-    return spk.task.AtomisticTask(model, outputs, optimizer_args={"lr": 0.001, "eps": 1e-4})
+    return Task(model, outputs, optimizer_args={"lr": 0.001, "eps": 1e-4})
 
 
 def loader(size: int, count: int, stage: str = "fit") -> DataLoader:

@@ -400,7 +400,7 @@ def _is_pickled_by_parts(kind: type) -> bool:
 
 def made_whole(value: T) -> T:
     """A step's output, with every sharded tensor in it gathered."""
-    return nested.mapped(value, _is_graph_or_tensor, _gathered) if _contains_shards(value) else value
+    return nested.mapped(value, _is_graph_or_tensor, _gathered, by_name=True) if _contains_shards(value) else value
 
 
 @no_model

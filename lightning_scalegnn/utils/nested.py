@@ -53,10 +53,13 @@ def leaves(value: object, is_leaf: IsLeaf) -> Iterator[tuple[str, Any]]:
             unvisited += reversed(list(zip(getattr(type(item), "_fields", parts), parts.values(), strict=False)))
 
 
-def mapped(value: Any, is_leaf: IsLeaf, change: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, is_leaf: IsLeaf, change: Callable[[Any], Any], by_name: bool = False) -> Any:
     """`value` with `change` of each leaf in its place. Whatever holds a changed leaf is copied, and none is written to.
 
     An object that is reached twice is copied once. A reference back to an object around it stays with the original.
+
+    Args:
+        by_name: Whether to visit named parts in sorted order. Their own may come from a set, and differ between ranks.
     """
     results: dict[int, object] = {}
 
@@ -68,7 +71,9 @@ def mapped(value: Any, is_leaf: IsLeaf, change: Callable[[Any], Any]) -> Any:
         if id(item) not in results:
             results[id(item)] = item
             old = parts_of(item) or {}
-            new = {key: visit(part) for key, part in old.items()}
+            new = dict(old)
+            for key in sorted(old) if by_name and all(isinstance(key, str) for key in old) else old:
+                new[key] = visit(old[key])
             if any(new[key] is not part for key, part in old.items()):
                 results[id(item)] = _rebuilt(item, new)
         return results[id(item)]

@@ -67,7 +67,14 @@ class Record:
         )
 
 
-def run_stages(name, strategy, replicas=1, is_simulated=False, stages=STAGES, weights=None):
+def run_stages(*args, **kwargs):
+    try:
+        return _run_stages(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(torch.float32)  # NequIP changes it, and the ranks go on to other projects.
+
+
+def _run_stages(name, strategy, replicas=1, is_simulated=False, stages=STAGES, weights=None):
     """By stage, its results and its `Record.values`, and the weights. `strategy` is `"plain"` or `"scalegnn"`."""
     warnings.simplefilter("ignore")
     project = public_projects.driver(name)
@@ -93,7 +100,9 @@ def run_stages(name, strategy, replicas=1, is_simulated=False, stages=STAGES, we
             [metrics] = public_projects.trainer(project, **options).validate(module, loader, verbose=False)
             results = {key: torch.tensor(value) for key, value in metrics.items()}
         else:
-            results = {"predictions": public_projects.trainer(project, **options).predict(module, loader)}
+            batches = public_projects.trainer(project, **options).predict(module, loader)
+            # SchNetPack's names come from a set, so their order differs between processes.
+            results = {"predictions": [dict(sorted(b.items())) if isinstance(b, dict) else b for b in batches]}
         out[stage] = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), results), record.values
     return out | {"weights": module.cpu().state_dict()}
 

@@ -22,9 +22,9 @@ from torch_geometric.utils import scatter
 from lightning_scalegnn.batch import tensors
 from lightning_scalegnn.session.batches import is_same_on, made_whole
 from lightning_scalegnn.tensor import ShardedTensor
-from support import ranks, simulated_ranks
+from support import graphs, ranks, simulated_ranks
 from support.marks import long, needs_triton
-from support.shards import on_ranks, small_chunks
+from support.shards import on_ranks, sharded_batch, small_chunks
 from support.trainers import trainer_on
 
 B, F, LEAST = 2, 4, 20
@@ -258,5 +258,15 @@ def test_ranks_tell_whether_they_have_loaded_the_same_object():
         for make in batch_classes()[:4]:
             assert is_same_on(grid.replica, make(torch.ones(3)))
             assert not is_same_on(grid.replica, make(torch.ones(3) * grid.replica.rank))
+
+    on_ranks((3, 1, 1), check)
+
+
+def test_outputs_are_gathered_alike_whatever_their_order_on_a_rank():
+    def check(grid):
+        data = graphs.directed()
+        x = sharded_batch(data, grid).x
+        outputs = [("energy", x), ("forces", -x)][:: -1 if grid.replica.rank else 1]
+        assert_close(made_whole(dict(outputs)), {"energy": data.x, "forces": -data.x})
 
     on_ranks((3, 1, 1), check)
