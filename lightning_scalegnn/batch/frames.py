@@ -56,7 +56,7 @@ def sharded_frame(value: Any, rows: Layout, split: Callable[[Tensor], Tensor], s
     out = select(value)
     if name == _LISTS:
         if not hasattr(out, "batch_rows"):
-            out.__class__ = _pooled_by_rows(type(out))
+            out.__class__ = _pooled_by_rows(out.__class__)
         out.batch_rows = rows
     return out
 
@@ -104,8 +104,8 @@ def _pooled_by_rows(kind: Any) -> type:
             return kind(self.num_rows, self.num_cols, self.values.clone(), self.offset.clone())
 
         def __copy__(self) -> Any:
-            out = object.__new__(Lists)
-            vars(out).update(vars(self))
+            out: Any = object.__new__(Lists)
+            out.__dict__.update(vars(self))
             return out
 
         def __reduce_ex__(self, protocol: object) -> Any:

@@ -44,10 +44,16 @@ def may_adopt(tensor: Tensor, rows: Layout) -> bool:
     """Whether nothing else can reach its memory, on any rank. Collective."""
     if rows.grid.run.adopted is None:
         return False
-    storage = tensor.untyped_storage()
-    is_lent = not storage.resizable() or (tensor.is_cpu and storage.is_shared())  # to NumPy, or to another process
     is_alone = tensor._base is None and tensor._use_count() == 1 and not is_held_elsewhere(tensor)  # type: ignore[attr-defined]
-    return bool(rows.group.all_reduce_ints([is_alone and not is_lent and not vars(tensor)], "min")[0])
+    return bool(rows.group.all_reduce_ints([is_alone and not _is_lent(tensor) and not vars(tensor)], "min")[0])
+
+
+def _is_lent(tensor: Tensor) -> bool:
+    """Whether another process has its memory, or another library, as NumPy may. Only torch's own can be resized."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.is_shared():
+        return True
+    return not storage.resizable() and tensor.new_empty(1).untyped_storage().resizable()  # Some devices have none such.
 
 
 def filled(tensor: Tensor, value: float, rows: Layout, dim: int) -> ShardedTensor:

@@ -27,10 +27,11 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     """A container's items, or an object's attributes by their names or slots. `None` for what is not looked into."""
     if isinstance(value, _CONTAINERS):
         return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-    if not _is_open(type(value)):
+    kind: Any = type(value)
+    if not _is_open(kind):
         return None
-    parts = dict(vars(value)) if type(value).__dictoffset__ else {}
-    for slot in _slots(type(value)):
+    parts = dict(vars(value)) if kind.__dictoffset__ else {}
+    for slot in _slots(kind):
         try:
             parts[slot] = slot.__get__(value)
         except AttributeError:
@@ -105,7 +106,7 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
 
 
 @cache
-def _is_open(kind: type) -> bool:
+def _is_open(kind: Any) -> bool:
     """Whether its attributes are all of an object's state, so that a copy of them is a copy of it."""
     if issubclass(kind, _SHARDED_AS_ONE + _NO_PARTS) or hasattr(kind, "__del__"):
         return False

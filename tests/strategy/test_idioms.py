@@ -165,6 +165,11 @@ def test_idiom_on_the_simulated_device(source):
     simulated_ranks.run(2, check, triton=False)
 
 
+def test_a_blank_over_an_array_stays_ordinary():
+    source = "a = zeros(N, F).numpy().copy(); out = torch.from_numpy(a).index_add_(0, dst, m) + float(a.sum())"
+    ranks.run(3, assert_as_plain, source, (3, 1, 1))
+
+
 def test_a_running_sum_is_whole_after_each_step():
     class Summing(Idiom):
         def on_train_batch_end(self, *_):
