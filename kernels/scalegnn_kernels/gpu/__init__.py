@@ -9,6 +9,7 @@ from types import ModuleType
 OPERATIONS = (
     "attention",
     "cut",
+    "formulas",
     "fused",
     "gather",
     "growing",
