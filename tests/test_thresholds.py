@@ -64,6 +64,10 @@ NO_THRESHOLDS = {
         batch.kept batch.provenance:FOLLOWED_STEPS comm.journal:_WINDOW sampling.evaluation:_NODES_FOR_A_PAIR
         sampling.leaks:_PROBED,_PROBED_IN_DOUBT sampling.writes:PIECES_BEFORE_A_PASS,_PROBED_ROWS
     """,
+    "how large a generated kernel may be, and its vectors": """
+        formulas.elementwise:_LANES formulas.formula:CACHED formulas.instructions formulas.machine_code:_LONG
+        formulas.packing tensor.rules.arithmetic:_LARGEST_WEIGHT
+    """,
     "a second bound on a run that a lowered one makes shorter": "io.tabular.ids:33554432",
 }
 

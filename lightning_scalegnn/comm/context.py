@@ -50,6 +50,8 @@ class RunContext:
     watched_lines: dict[Hashable, Any] = field(default_factory=dict)  # what each has indexed a sample's rows with
     tiers_taken: set[Tier] = field(default_factory=set)  # since the current layer was called
     layer_tiers: WeakKeyDictionary[nn.Module, Tier] = field(default_factory=WeakKeyDictionary)  # each one's costliest
+    # Once a step has asked for a batch's gradient, as for forces: a rank's share of the most edges gathered for since.
+    differentiated_edges: int | None = None
     layers_called: list[nn.Module] = field(default_factory=list)  # in this step
     adopted: list[Any] | None = None  # the step's blanks that have become sharded tensors; `None` while none may
     deferred_parameters: frozenset[int] = frozenset()  # by id: their sums wait for the end of backward

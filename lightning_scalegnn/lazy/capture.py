@@ -27,7 +27,8 @@ class Capture(NamedTuple):
 def capture(root: Node, indices: Tensor | None = None) -> Capture:
     """All that is still needed for `root`. This runs for each plan of each step, so its entries are plain tuples."""
     needed = _with_ancestors([root])
-    if root.is_reduced or root.is_message:
+    has_edges = root.is_reduced or root.is_message
+    if has_edges:
         needed = _with_ancestors([root, *_other_reductions(needed)])
     structure: list[tuple[Any, ...]] = []
     values: list[Any] = [indices, None]
@@ -56,6 +57,10 @@ def capture(root: Node, indices: Tensor | None = None) -> Capture:
         if node.op.has_ends:
             ends = all_ends.setdefault(id(node.operands[0]), len(all_ends))
         is_owned = node.owner() is not None
+        own_slot = None
+        if has_edges and is_owned and node is not root:
+            own_slot = len(values)
+            values.append(node)
         is_shared = len(node.users) > 1 and not needed.issuperset(node.waiting_users())
         structure.append(
             (
@@ -73,6 +78,7 @@ def capture(root: Node, indices: Tensor | None = None) -> Capture:
                 is_shared,
                 ends,
                 selected,
+                own_slot,
             )
         )
     return Capture(tuple(structure), slots[root], values, nodes)

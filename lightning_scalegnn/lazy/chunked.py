@@ -4,7 +4,9 @@ Those differentiate a function of tensors alone, with the rows in the first dim.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +14,12 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.lazy.graph import Op
-from lightning_scalegnn.ops.edgewise import CHUNK, Access, Ends, Program
+from lightning_scalegnn.lazy.kernels import Arithmetic, TorchCall
+from lightning_scalegnn.ops.edgewise import CHUNK, Access, Chunk, Ends, Gathered, Program, Tap, Traced
 from lightning_scalegnn.ops.executor import Executor
+from scalegnn_kernels import formulas
 
+_TRACES_WITH_NUMBERS = 3
 _WEIGHT = object()  # stands for a tensor among a kernel's operands
 
 
@@ -121,6 +126,7 @@ class Read(NamedTuple):
     input: int
     row_dim: int
     access: Access | int  # A number is the input whose `Ends` name the rows.
+    width: int = 0  # the values of a row
 
 
 class Compute(NamedTuple):
@@ -130,6 +136,8 @@ class Compute(NamedTuple):
     rows: tuple[int, ...]  # earlier steps, or `CHUNK`
     operands: tuple[int, ...]  # the program's inputs
     has_gradient: bool
+    width: int = 0  # the values that it makes of an edge
+    arithmetic: Arithmetic | None = None  # if it works on edges, and a formula can say what it does
 
 
 class Body(NamedTuple):
@@ -141,13 +149,73 @@ class Body(NamedTuple):
     targets: int | None  # the input whose `Ends` it reduces to. Without one, the outputs have a row for each edge.
     widest: int  # the values of an edge in the widest step
     saves_memory: bool  # whether anything with a row for each edge stays inside it
+    kept_width: float = math.inf  # the values of an edge that it would keep without chunks
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The attributes of a formula: steps that are only arithmetic, of which the last gives the result."""
+
+    steps: tuple[Read | Compute, ...]
+    widest: int
+    is_summed: bool  # whether the result has a row for each target
+    traces: dict[str, Traced | None] = field(default_factory=dict)  # by the constants, and the operands' shapes
+
+    def __str__(self) -> str:
+        kernels = [step.kernel for step in self.steps if isinstance(step, Compute) and not step.kernel.op.is_view]
+        names = [str(kernel.attrs) if isinstance(kernel.attrs, TorchCall) else kernel.op.name for kernel in kernels]
+        return ", ".join(dict.fromkeys(names))
 
 
 def run_program(executor: Executor, body: Body, *inputs: Any) -> list[Tensor]:
     targets = None if body.targets is None else inputs[body.targets]
-    program = Program(executor.grid, _count_edges(body, inputs), targets)
+    program = Program(executor.grid, _count_edges(body.steps, inputs), targets)
+    slots = _add_steps(program, executor, body.steps, inputs)
+    outputs = [slots[output] for output in body.outputs]
+    results = program.run(outputs, 4 * body.widest, body.saves_memory, 4 * body.kept_width)
+    return [_in_dim(rows, dim) for rows, dim in zip(results, body.output_dims, strict=True)]
+
+
+def run_formula(executor: Executor, region: Region, chunk: Chunk, *given: Any) -> Tensor:
+    """A step of a program. Each rank may choose its form alone, since all have the same history."""
+    inputs = list(given)
+    num_edges = _count_edges(region.steps, inputs) if chunk.target is None else len(chunk.target)
+    is_large = num_edges * region.widest >= formulas.LEAST_VALUES
+    if is_large and len(region.traces) >= _TRACES_WITH_NUMBERS and _key(region, inputs) not in region.traces:
+        _numbers_to_tensors(region, inputs)
+    program = Program(executor.grid, num_edges, None)
+    output = _add_steps(program, executor, region.steps, inputs)[len(region.steps) - 1]
+    if is_large:
+        if (key := _key(region, inputs)) not in region.traces:
+            region.traces[key] = program.traced(output)
+        if (traced := region.traces[key]) is not None:
+            return program.run_traced(traced, output, chunk, region.is_summed)
+    return program.run_whole([output], chunk)[0]
+
+
+def _key(region: Region, inputs: Sequence[Any]) -> str:
+    """All that a trace depends on, beyond the plan."""
+    num_reads = sum(isinstance(step, Read) for step in region.steps)
+    rows = [(value is None, isinstance(value, Tap)) for value in inputs[:num_reads]]
+    return repr(rows + [value.shape if isinstance(value, Tensor) else value for value in inputs[num_reads:]])
+
+
+def _numbers_to_tensors(region: Region, inputs: list[Any]) -> None:
+    """A number is compiled into the kernel, so one that changes with each batch must become an operand."""
+    like = inputs[0].table if isinstance(inputs[0], Gathered) else inputs[0]
+    for step in region.steps:
+        if isinstance(step, Compute) and step.arithmetic is Arithmetic.BINARY:
+            for operand in step.operands:
+                if isinstance(inputs[operand], int | float):
+                    inputs[operand] = like.new_full((), inputs[operand])
+
+
+def _add_steps(
+    program: Program, executor: Executor, steps: Sequence[Read | Compute], inputs: Sequence[Any]
+) -> dict[int, int]:
+    """Returns the slot of each."""
     slots = {CHUNK: CHUNK}
-    for number, step in enumerate(body.steps):
+    for number, step in enumerate(steps):
         if isinstance(step, Read):
             access = step.access if isinstance(step.access, Access) else inputs[step.access]
             slots[number] = program.read(moved(inputs[step.input], step.row_dim, 0), access)
@@ -155,16 +223,15 @@ def run_program(executor: Executor, body: Body, *inputs: Any) -> list[Tensor]:
         function, weights = bound(executor, step.kernel, [inputs[operand] for operand in step.operands])
         arguments = [slots[source] for source in step.rows]
         arguments += [program.read(weight, Access.ALL) for weight in weights]
-        slots[number] = program.call(function, arguments, step.has_gradient)
-    results = program.run([slots[output] for output in body.outputs], 4 * body.widest, body.saves_memory)
-    return [_in_dim(rows, dim) for rows, dim in zip(results, body.output_dims, strict=True)]
+        slots[number] = program.call(function, arguments, step.has_gradient, isinstance(step.kernel.attrs, Region))
+    return slots
 
 
-def _count_edges(body: Body, inputs: Sequence[Any]) -> int:
+def _count_edges(steps: Sequence[Read | Compute], inputs: Sequence[Any]) -> int:
     for value in inputs:
-        if isinstance(value, Ends):
-            return len(value.index)
-    read = next(step for step in body.steps if isinstance(step, Read))
+        if isinstance(value, Ends | Gathered):
+            return len((value if isinstance(value, Ends) else value.ends).index)
+    read = next(step for step in steps if isinstance(step, Read))
     return inputs[read.input].size(read.row_dim)
 
 

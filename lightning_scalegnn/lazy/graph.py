@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.ops.edgewise import Ends
+from lightning_scalegnn.ops.edgewise import Ends, Tap
 from lightning_scalegnn.ops.executor import Executor
 
 MAX_DEPTH = 64  # The passes recurse, and a chain keeps its inputs alive.
@@ -82,7 +82,9 @@ class Node:
 
     Attributes:
         count: The number of local rows.
-        owner: Gives the sharded tensor that the user may hold. While that lives, the node is not fused away.
+        owner: Gives the sharded tensor that the user may hold. While that lives, the node is not fused away, or
+            else gets a tap.
+        taps: One for each program that has computed its rows along the way.
         users: The nodes that were recorded on this one.
         slices: Each gives a link to a slice of it, while that lives.
         is_aliased: Whether it is a view, or has one.
@@ -100,9 +102,10 @@ class Node:
     rows: tuple["Node", ...] = ()
     value: Tensor | None = None
     selections: tuple[Selected, ...] = ()
+    taps: tuple[Tap, ...] = ()
     slices: tuple[Callable[[], Any], ...] = ()
     first_version = 0  # of `value`
-    first_history: object = None  # the `grad_fn` of `value`, if some rows were computed before it
+    first_history: object = None  # the `grad_fn` of `value`, if some rows were computed before it, or tapped
     owner: Callable[[], object] = NOBODY
     depth = 0
     records_grad = False
@@ -174,9 +177,16 @@ class Node:
 
     def selections_with_gradient(self) -> list[Selected]:
         """Those whose gradients are part of the value's. That ends with a write that autograd records."""
-        if not self.selections or (self.value is not None and self.value.grad_fn is not self.first_history):
+        if not self.selections or self._has_new_history():
             return []
         return [selected for selected in self.selections if selected.rows.requires_grad]
+
+    def taps_with_gradient(self) -> tuple[Tap, ...]:
+        """Likewise."""
+        return () if not self.taps or self._has_new_history() else self.taps
+
+    def _has_new_history(self) -> bool:
+        return self.value is not None and self.value.grad_fn is not self.first_history
 
     def waiting_users(self) -> list["Node"]:
         users = [reference() for reference in self.users]
@@ -185,7 +195,7 @@ class Node:
     def keep(self, value: Tensor) -> None:
         self.value = value
         self.first_version = value._version
-        if self.selections:
+        if self.selections or self.taps:
             self.first_history = value.grad_fn
         self.replace_op(self.op, None, ())
 

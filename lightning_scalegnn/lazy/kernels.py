@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,15 +13,17 @@ import scalegnn_kernels as kernels
 from lightning_scalegnn.comm import sum_dtype
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.lazy import forks
+from lightning_scalegnn.lazy.graph import Node, has_gradient
 from lightning_scalegnn.ops import extremes as extreme_ops
 from lightning_scalegnn.ops.attention import joined_heads
 from lightning_scalegnn.ops.block import Block, Side
-from lightning_scalegnn.ops.edgewise import Chunk, Reduction
+from lightning_scalegnn.ops.edgewise import Chunk, Reduction, Tap
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged
 from scalegnn_kernels import Csr
 from scalegnn_kernels.attention import Operands, Settings
 from scalegnn_kernels.buffers import MIN_BYTES
+from scalegnn_kernels.fused.reference import Stages, forward_in_torch
 
 Place = int | tuple[int, ...]  # the number of an input, or those of the inputs that make up a list
 
@@ -41,6 +44,16 @@ class PassStages(NamedTuple):
         return ", ".join(f"{name} {settings[name]}" if name in settings else name for name in self.names)
 
 
+class Arithmetic(Enum):
+    """The kinds of calls that a formula can compute."""
+
+    PRODUCT = auto()  # of two tensors with rows, or a contraction
+    BINARY = auto()  # any other sum or product, of which one side may be a number
+    SIMPLE = auto()
+
+    __hash__ = object.__hash__  # It is in each plan's key, and `Enum` hashes in Python.
+
+
 class TorchCall(NamedTuple):
     """The attributes of a call of any torch function that treats each row by itself."""
 
@@ -50,6 +63,8 @@ class TorchCall(NamedTuple):
     in_place: bool
     autocast: torch.dtype | None
     joins_columns: bool = False  # whether it is a `cat` along the last dim, of one dtype
+    is_elementwise: bool = False  # whether it works on each element by itself, and its only tensors are its rows
+    arithmetic: Arithmetic | None = None
 
     def __str__(self) -> str:
         return self.func.__name__
@@ -70,14 +85,29 @@ def linear(executor: Executor, _: None, rows: Tensor, weight: Tensor, bias: Tens
     if rows.dtype is not weight.dtype:  # They differ under autocast.
         rows = rows.to(weight.dtype)
     if rows.ndim > 2:
-        return linear(executor, None, rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
+        return _unflattened(linear(executor, None, rows.flatten(0, -2), weight, bias), rows)
     return executor.grid.run.phases.timed("dense", kernels.linear, rows, weight, bias)
 
 
 def row_pass(executor: Executor, stages: PassStages, *inputs: Any) -> Tensor:
     arguments = dict(zip(stages.rows + stages.operands, inputs, strict=True))
     arguments.update(stages.settings)
-    return executor.grid.run.phases.timed("fused pass", kernels.row_pass, **arguments)
+    if (rows := inputs[0]).ndim == 2:
+        return executor.grid.run.phases.timed("fused pass", kernels.row_pass, **arguments)
+    arguments.update({name: arguments[name].flatten(0, -2) for name in stages.rows})
+    return _unflattened(executor.grid.run.phases.timed("fused pass", kernels.row_pass, **arguments), rows)
+
+
+def _unflattened(matrix: Tensor, like: Tensor) -> Tensor:
+    """With the leading dims of `like`. It is no view, as torch's own result is none."""
+    return torch.ops.aten._unsafe_view(matrix, (*like.shape[:-1], matrix.size(1)))
+
+
+def row_pass_in_torch(executor: Executor, stages: PassStages, *inputs: Tensor) -> Tensor:
+    """For a trace, which sees only torch's calls. The pass has no norm and no dropout."""
+    arguments = dict(zip(stages.rows + stages.operands, inputs, strict=True))
+    settings = Stages(activation=dict(stages.settings).get("activation"))
+    return forward_in_torch(arguments["x"], [arguments.get("bias"), None, None], arguments.get("residual"), settings)
 
 
 def cast(executor: Executor, dtype: torch.dtype, rows: Tensor) -> Tensor:
@@ -130,7 +160,7 @@ def expand(executor: Executor, row_dim: int, rows: Tensor, within: tuple[int, ..
     return rows.expand(*rows.shape[: row_dim + 1], *within)
 
 
-def columns(executor: Executor, _: None, rows: Tensor, key: tuple[Any, ...]) -> Tensor:
+def columns(executor: Executor, _: range | None, rows: Tensor, key: tuple[Any, ...]) -> Tensor:
     return rows[key]
 
 
@@ -236,6 +266,34 @@ def attention(executor: Executor, heads: Heads, *inputs: Any) -> Tensor:
 
 def weight_columns(executor: Executor, columns: range, weight: Tensor) -> Tensor:
     return weight[:, columns.start : columns.stop].contiguous()
+
+
+def weight_rows(executor: Executor, rows: range, weight: Tensor) -> Tensor:
+    return weight[rows.start : rows.stop]
+
+
+def some_columns(executor: Executor, columns: range, rows: Tensor) -> Tensor:
+    return rows[..., columns.start : columns.stop]
+
+
+def new_tap(executor: Executor, columns: range | None, node: Node) -> Tap | None:
+    """For a node whose tensor the user holds, and that stays uncomputed."""
+    if not has_gradient(node):
+        return None
+    shape = node.row_shape if columns is None else (*node.row_shape[:-1], len(columns))
+    node.taps += (Tap((node.count, *shape), node.dtype, executor.grid.device, columns),)
+    return node.taps[-1]
+
+
+def tapped(
+    executor: Executor, _: None, rows: Tensor, zeros: Tap | Tensor | None, weight: Tensor | None = None
+) -> Tensor:
+    """With a `weight`, the rows are a linear layer's result, and the zeros belong to its input."""
+    if zeros is None:
+        return rows
+    if isinstance(zeros, Tap):
+        return zeros.added_to(rows, weight)
+    return rows + (zeros if weight is None else linear(executor, None, zeros, weight))
 
 
 def result(executor: Executor, number: int, results: list[Tensor]) -> Tensor:

@@ -17,6 +17,7 @@ TORCH = Op("torch", kernels.torch_call, Needs.SAME, in_own_dims=True)
 # Views share the memory of their input, so all of that is computed.
 RESHAPE = Op("reshape", kernels.reshape, Needs.ALL, in_own_dims=True, is_view=True)
 EXPAND = Op("expand", kernels.expand, Needs.ALL, in_own_dims=True, is_view=True)
+# Its attributes are the columns of the last dim, if it takes a run of those and all of the other dims.
 COLUMNS = Op("columns", kernels.columns, Needs.ALL, in_own_dims=True, is_view=True)
 DETACH = Op("detach", kernels.detach, Needs.ALL, in_own_dims=True, is_view=True, passes_gradient=False)
 
@@ -39,15 +40,23 @@ SELECT = Op("select", kernels.select, Needs.ALL)
 FORK = Op("all rows and the selected ones", kernels.fork, Needs.ALL)
 MERGED_PRODUCT = Op("product between merged weights", kernels.merged_product, Needs.SOURCES)
 WEIGHT_COLUMNS = Op("columns of a weight", kernels.weight_columns, Needs.ALL)
+WEIGHT_ROWS = Op("rows of a weight", kernels.weight_rows, Needs.ALL)
+NEW_TAP = Op("tap", kernels.new_tap, Needs.ALL)
 PROGRAM = Op("in chunks of edges", chunked.run_program, Needs.ALL)
 RESULT = Op("result", kernels.result, Needs.ALL)
 
-# Only a program has these. All but `ADD` take the chunk as their first input.
+# Only a program has these. They take the chunk as their first input.
+FORMULA = Op("one kernel", chunked.run_formula, Needs.ALL)
 SPREAD = Op("spread to the edges", kernels.spread, Needs.ALL)
 REDUCE = Op("reduce", kernels.reduce, Needs.ALL)
 RECTIFIED_SUM = Op("sum of relu of sum", kernels.rectified_sum, Needs.ALL)
 LINEAR_AFTER_SUM = Op("linear after the sum", kernels.linear_after_sum, Needs.ALL)
+
+# Only a program has these, too.
 ADD = Op("add", kernels.add, Needs.SAME)
+ROW_PASS_IN_TORCH = Op("row pass", kernels.row_pass_in_torch, Needs.SAME)
+SOME_COLUMNS = Op("columns", kernels.some_columns, Needs.SAME)
+TAP = Op("tapped", kernels.tapped, Needs.SAME)
 
 STAGE_ORDER = ("bias", "norm", "activation", "dropout", "residual")  # in which one row pass applies them
 

@@ -13,7 +13,8 @@ from lightning_scalegnn.utils.units import format_bytes
 
 _ROWS = {Want.ALL: "all rows", Want.LISTED: "the listed rows", Want.FIRST: "the first rows"}
 _ACCESS = {Access.EDGES: "the edges' rows", Access.TARGETS: "the targets' rows"}
-_NAMED_BY_ATTRS = (ops.ROW_PASS, ops.CAST, ops.SOFTMAX, ops.TORCH, ops.EXTREMES, ops.ATTENTION, ops.REDUCE)
+_LEFT_OUT = (ops.WEIGHT_COLUMNS, ops.WEIGHT_ROWS, ops.NEW_TAP)
+_NAMED_BY_ATTRS = (ops.ROW_PASS, ops.CAST, ops.SOFTMAX, ops.TORCH, ops.EXTREMES, ops.ATTENTION, ops.REDUCE, ops.FORMULA)
 
 
 def show(plan: Plan, grid: Grid) -> None:
@@ -44,13 +45,14 @@ def describe(plan: Plan) -> list[str]:
         return names[term]
 
     lines = []
-    steps = [step for step in plan.steps if step.term.op is not ops.WEIGHT_COLUMNS]
+    steps = [step for step in plan.steps if step.term.op not in _LEFT_OUT]
     for number, step in enumerate(steps, 1):
         term = step.term
         names[term] = f"t{number}"
         if term.op is ops.PROGRAM:
             lines.append(f"t{number} = {term.op.name}:")
-            read = {each.input: name_of(term.rows[each.input]) for each in term.attrs.steps if isinstance(each, Read)}
+            sources = {each.input: term.rows[each.input] for each in term.attrs.steps if isinstance(each, Read)}
+            read = {at: "a tap" if source.op is ops.NEW_TAP else name_of(source) for at, source in sources.items()}
             lines += _program(term.attrs, read)
         elif term.op is ops.RESULT:
             lines.append(f"t{number} = result {term.attrs + 1} of {name_of(term.operands[0])}")

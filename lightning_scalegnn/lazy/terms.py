@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     is_shared: bool = False
     ends: int | None = None
     selected: int | None = None
+    node: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Term:
         is_partial: Whether only the rows that were asked for are computed, or those that they follow from.
         ends: For a gather or scatter, a number that those with the same index share.
         selected: The input that has its rows at the indices that are asked for, if they were computed before.
+        node: If it is owned and may get a tap, the input that is its `Node`.
     """
 
     op: Op
@@ -60,6 +62,7 @@ class Term:
     is_partial: bool = False
     ends: int | None = None
     selected: "Term | None" = None
+    node: "Term | None" = None
 
     @property
     def is_input(self) -> bool:
@@ -110,6 +113,7 @@ def graph_of(structure: Iterable[tuple[Any, ...]], root: int) -> TermGraph:
             is_private=not is_held and uses[slot] == 1 and user_records_grad[slot] == entry.records_grad,
             ends=entry.ends,
             selected=None if entry.selected is None else given(entry.selected),
+            node=None if entry.node is None else given(entry.node),
         )
     others = [term for slot, term in terms.items() if slot != root and not uses[slot]]
     return TermGraph(terms[root], tuple(others))

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm.gradients import enter
-from lightning_scalegnn.lazy import Node, known, may_defer, ops
+from lightning_scalegnn.lazy import Node, all_rows, known, may_defer, ops
 from lightning_scalegnn.ops.edgewise import Ends, Reduction
 from lightning_scalegnn.tensor.cache import CacheKey
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.recording import source_of
 from lightning_scalegnn.tensor.redistribute import on_rows, route_to, trimmed_for
-from lightning_scalegnn.tensor.route import checked_positions
+from lightning_scalegnn.tensor.route import Route, checked_positions
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
 _ENDS = CacheKey[Ends]()
+_DISTINCT = CacheKey[Ends]()
 _DEGREE = CacheKey[list[int]]()
 
 
@@ -65,6 +66,30 @@ def gathered(input: ShardedTensor, index: ShardedTensor, wrap: bool) -> ShardedT
     return _recorded(known(input.executor, source, dim), ends, index)
 
 
+def add_messages(out: ShardedTensor, index: ShardedTensor, source: Tensor, route: Route) -> bool:
+    """Add recorded messages to the rows of `out` that `index` names, if that needs no tensor of them all. Collective.
+
+    Each rank first sums its own messages for each row. Returns whether it has added them.
+    """
+    if not isinstance(source, ShardedTensor) or source.node is None or not source.node.is_message:
+        return False
+    if source.rows is not index.rows or index.rows.grid is not out.rows.grid or not source.is_floating_point():
+        return False
+    if not (may_defer() and out.device == source.device == out.rows.grid.device and source.shape.numel()):
+        return False
+    ends = ends_of(out.rows, index) or index.remember(
+        _DISTINCT, lambda: Ends(route.among_distinct, route.num_distinct), out.rows
+    )
+    if has_large_hub(index, ends, source.node.widest):
+        return False
+    sums = all_rows(scatter_node(source_of(source), ends, "sum"))
+    if route.is_local:
+        out.to_local().add_(sums)
+    else:
+        out.to_local().index_add_(out.row_dim, route.indices, on_rows(route.send_distinct, sums, out.row_dim))
+    return True
+
+
 def looked_up(table: Tensor, index: ShardedTensor, wrap: bool) -> ShardedTensor | None:
     """An ordinary tensor's rows for each edge, such as its relation's weight; `None` if that should not wait."""
     edges = index.rows
@@ -102,7 +127,11 @@ def _may_wait(input: ShardedTensor, index: ShardedTensor) -> bool:
 
 
 def _recorded(source: Node, ends: Ends, index: ShardedTensor) -> ShardedTensor:
-    index.rows.has_gathers = True
+    edges = index.rows
+    edges.has_gathers = True
+    run = edges.grid.run
+    if run.differentiated_edges is not None:
+        run.differentiated_edges = max(run.differentiated_edges, edges.length // edges.group.size)
     return ShardedTensor.recorded(_gather_node(source, ends), index.rows, index.device)
 
 

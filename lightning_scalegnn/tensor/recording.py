@@ -13,6 +13,8 @@ from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.lazy import Node, graph, known, may_defer, ops
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 
+_LEAST_FEATURES = 16
+
 
 def is_plain_matrix(tensor: Any) -> bool:
     """Whether it is a sharded matrix of floats, which the fused ops take."""
@@ -20,6 +22,15 @@ def is_plain_matrix(tensor: Any) -> bool:
         return False
     shape = tensor.shape
     return len(shape) == 2 and shape[1] > 0 and tensor.dtype.is_floating_point
+
+
+def has_features_last(tensor: Any) -> bool:
+    """Whether it is a plain matrix, or has more dims, as `[B, N, F]` does, and can be flattened to a wide one."""
+    if not isinstance(tensor, ShardedTensor) or tensor.ndim <= 2:
+        return is_plain_matrix(tensor)
+    if tensor.is_gradient or tensor.is_permuted or tensor.row_dim == tensor.ndim - 1:
+        return False
+    return tensor.shape[-1] >= _LEAST_FEATURES and tensor.shape.numel() > 0 and tensor.dtype.is_floating_point
 
 
 def can_defer(tensor: Any) -> bool:

@@ -72,8 +72,15 @@ class Route:
         """From one row for each position to one for each of `indices`. Merged rows are summed."""
         if self.is_local:
             return rows
-        rows = summed_at(rows, 0, self.among_distinct.to(rows.device), sum(self._asked))
+        return self.send_distinct(summed_at(rows, 0, self.among_distinct.to(rows.device), self.num_distinct))
+
+    def send_distinct(self, rows: Tensor) -> Tensor:
+        """For a route that is not local: from one row for each that was named to one for each of `indices`."""
         return collectives.all_to_all(rows, self._group, self._asked, self._served)
+
+    @property
+    def num_distinct(self) -> int:
+        return sum(self._asked)
 
 
 def summed_at(source: Tensor, dim: int, index: Tensor, length: int) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_scalegnn.lazy import Node, all_rows, before_write, may_defer, saving_for_writes
 from lightning_scalegnn.lazy.graph import NOBODY, Selected
+from lightning_scalegnn.ops.edgewise import Tap
 from lightning_scalegnn.ops.executor import Executor
 from lightning_scalegnn.paging import Paged, backing, paged
 from lightning_scalegnn.tensor import mirror
@@ -169,6 +170,11 @@ class ShardedTensor(Tensor):
     def selections(self) -> Sequence[Selected]:
         """Its rows that were computed without the others, and that get part of its gradient."""
         return () if self.node is None else self.node.selections_with_gradient()
+
+    @property
+    def taps(self) -> Sequence[Tap]:
+        """They get the parts of its gradient that come from programs which computed it along the way."""
+        return () if self.node is None else self.node.taps_with_gradient()
 
     @property
     def is_near_edges(self) -> bool:

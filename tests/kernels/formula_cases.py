@@ -1,9 +1,10 @@
 """Functions of each edge's rows, and a check of their formulas against torch up to the second derivative."""
 
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
-from scalegnn_kernels.formulas import Destination, Source, evaluate, gradient_of, trace
+from scalegnn_kernels.formulas import Input, Output, evaluate, gradient_of, trace
 
 NODES = 7
 
@@ -38,15 +39,14 @@ CASES = {
     "overlapping": (lambda a, w: a[:, :30] * a[:, 3:33] * w[:30] + a[:, :1], [("edge", 37), ("whole", 33)]),
     "a matrix each": (lambda x, m: 1 / (2 + (x @ m) ** 2), [("source", 1, 10), ("edge", 10, 12)]),
     "transposed": (lambda a, b: a.transpose(1, 2) * b, [("edge", 11, 17), ("source", 1, 11)]),
-    "broadcast": (lambda a, s: torch.stack([s.expand(-1, 9), a.mul(a).neg_()], 2), [("source", 9), ("whole", 1, 1)]),
+    "broadcast": (lambda a, s: torch.stack([s.expand_as(a), a.mul(a).neg_()], 2), [("source", 9), ("whole", 1, 1)]),
+    "gated": (lambda a, b: (a - b).sigmoid() * F.silu(a) * (-b * b).exp(), [("source", 23), ("edge", 23)]),
     "wide": (lambda a, s: a * s, [("source", 300), ("whole",)]),
 }
 
 
 def check(name, device, dtype=torch.float32, num_edges=45, is_summed=True):
     function, operands = CASES[name]
-    if name == "broadcast":
-        function = lambda a, s, inner=function: inner(a, s.expand(len(a), 1))  # noqa: E731
     generator = torch.Generator().manual_seed(0)
     ends = {end: torch.randint(NODES - 1, (num_edges,), generator=generator) for end in ("source", "target")}
     kinds = [kind for kind, *_ in operands]
@@ -68,11 +68,11 @@ def check(name, device, dtype=torch.float32, num_edges=45, is_summed=True):
     on_device = {kind: index.to(device) for kind, index in ends.items()}
     for _ in range(3):
         sources = [
-            Source(tensor.detach().to(device, dtype), on_device.get(kind), kind != "whole")
+            Input(tensor.detach().to(device, dtype), on_device.get(kind), kind != "whole")
             for tensor, kind in zip(tensors, kinds, strict=True)
         ]
         destinations = [
-            Destination(each.shape, on_device.get(kind), kind != "whole")
+            Output(each.shape, on_device.get(kind), kind != "whole")
             for each, kind in zip(expected, writes, strict=True)
         ]
         for got, each in zip(evaluate(formula, num_edges, sources, destinations), expected, strict=True):

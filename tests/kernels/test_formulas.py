@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from scalegnn_kernels.formulas import Destination, Source, evaluate, gradient_of, trace
+from scalegnn_kernels import row_pass
+from scalegnn_kernels.formulas import Input, Output, elementwise, evaluate, gradient_of, trace
 
 
 @pytest.mark.parametrize("name", formula_cases.CASES)
@@ -34,7 +35,7 @@ def test_a_tensor_product_has_its_lanes_along_the_channels():
 @pytest.mark.parametrize(
     "function",
     [
-        torch.exp,
+        torch.cos,
         torch.detach,
         torch.Tensor.float,
         lambda x: x**0.5,
@@ -52,8 +53,34 @@ def test_an_operand_of_zeros_is_not_read_and_has_a_gradient(device):
     formula = trace(lambda x, zeros: (x + zeros) * x, [(1, 8)] * 2, zeros=[1])
     x, grad = torch.randn(2, 5, 8, device=device)
     gradient = gradient_of(formula, (False, True), (True,))
-    _, got = evaluate(gradient, 5, [Source(x), None, Source(grad)], [None, Destination((5, 8))])
+    _, got = evaluate(gradient, 5, [Input(x), None, Input(grad)], [None, Output((5, 8))])
     assert_close(got, grad * x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("function", [torch.exp, torch.sigmoid])
+def test_exponentials_are_accurate_over_the_whole_range(function, dtype):
+    special = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, 1e30, -1e30, 88.7])
+    x = torch.cat([torch.linspace(-800, 800, 14_993), special]).to(dtype).view(-1, 15)
+    [got] = evaluate(trace(function, [(1, 15)]), len(x), [Input(x)], [Output(x.shape)])
+    limits = torch.finfo(dtype)
+    assert_close(got, function(x.double()).to(dtype), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(16, 12), (7, 9)])
+@pytest.mark.parametrize("activation", elementwise.ACTIVATIONS)
+def test_an_activations_higher_derivatives_are_formulas(activation, shape, device, monkeypatch):
+    def derivatives(function):
+        found = [function(x)]
+        for _ in range(3):
+            found += torch.autograd.grad(found[-1].square().sum(), x, create_graph=True)
+        return found
+
+    monkeypatch.setattr(elementwise, "LEAST_VALUES", 1)
+    x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+    got = derivatives(lambda x: row_pass(x, activation=activation))
+    assert "OnRows" in got[1].grad_fn.name()
+    assert_close(got, derivatives(elementwise.ACTIVATIONS[activation]))
 
 
 STEPS = [
@@ -80,7 +107,7 @@ def test_any_program_on_any_shape(height, width, steps):
     a, b, grad = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3))
     formula = trace(function, [(1, height, width)] * 2)
     expected = function(a, b)
-    assert_close(evaluate(formula, 3, [Source(a), Source(b)], [Destination(shape)]), [expected])
+    assert_close(evaluate(formula, 3, [Input(a), Input(b)], [Output(shape)]), [expected])
     gradient = gradient_of(formula, (True, True), (True,))
-    got = evaluate(gradient, 3, [Source(a), Source(b), Source(grad)], [Destination(shape)] * 2)
+    got = evaluate(gradient, 3, [Input(a), Input(b), Input(grad)], [Output(shape)] * 2)
     assert_close(got, list(torch.autograd.grad(expected, [a, b], grad, materialize_grads=True)))

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.layers.adapt import adapted
@@ -14,7 +13,7 @@ from lightning_scalegnn.tensor.redistribute import whole
 from support import graphs
 from support.cases.messages import CASES, IN_CHUNKS, MLP, WHOLE, WIDTH, Own, applying, check
 from support.marks import long
-from support.shards import make_grid, on_ranks, plain_batch, sharded_batch, small_chunks
+from support.shards import LargestTensor, make_grid, on_ranks, plain_batch, sharded_batch, small_chunks
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,17 +29,6 @@ def test_ranks_without_edges_keep_step_with_one_that_has_many(name, edges):
     data.edge_index, data.edge_attr = edges, torch.randn(edges.size(1), 3, generator=torch.Generator().manual_seed(0))
     del data.edge_weight
     assert on_ranks((2, 2, 1), check, CASES[name], data) == [{}] * 4
-
-
-class LargestTensor(TorchDispatchMode):
-    floats = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **kwargs or {})
-        for tensor in tree_leaves(out):
-            if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_floating_point():
-                self.floats = max(self.floats, tensor.untyped_storage().nbytes() // tensor.itemsize)
-        return out
 
 
 def floats_for_each_edge(grid, case):

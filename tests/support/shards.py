@@ -4,12 +4,14 @@ import math
 import random
 import tempfile
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from unittest import mock
 
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.batch.ordinary import ordinary_batch
@@ -18,6 +20,7 @@ from lightning_scalegnn.comm.context import RunContext
 from lightning_scalegnn.comm.grid import Grid, GridShape, World
 from lightning_scalegnn.layers.adapt import adapted
 from lightning_scalegnn.layers.addons import lower_addons
+from lightning_scalegnn.ops import edgewise
 from lightning_scalegnn.ops.chunked.memory import CHUNK_BYTES
 from lightning_scalegnn.paging.offloader import FileOffloader
 from lightning_scalegnn.sampling.local_batch import GridRank
@@ -34,6 +37,17 @@ class CopyingOffloader(FileOffloader):
         return view.clone() if self.is_slow(view) else view
 
 
+class LargestTensor(TorchDispatchMode):
+    floats = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        for tensor in tree_leaves(out):
+            if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_floating_point():
+                self.floats = max(self.floats, tensor.untyped_storage().nbytes() // tensor.itemsize)
+        return out
+
+
 def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **options):
     patch_autograd()
     patch_metric_results()
@@ -43,9 +57,14 @@ def make_grid(axes, budget=None, offloader=FileOffloader, device="cpu", **option
     return Grid(world, GridShape(*axes), budget and offloader(budget, tempfile.gettempdir()))
 
 
-def small_chunks(cpu=4096, **sizes):
-    """The tests' graphs then have several chunks of edges on a rank, or on some ranks."""
-    return mock.patch.dict(CHUNK_BYTES, cpu=cpu, **sizes)
+@contextmanager
+def small_chunks(cpu=4096, keeps=False, **sizes):
+    """The tests' graphs then have several chunks of edges on a rank, or on some ranks.
+
+    Unless it `keeps`, they also count as too large to keep a program's tensors for forces.
+    """
+    with mock.patch.dict(CHUNK_BYTES, cpu=cpu, **sizes), mock.patch.object(edgewise, "_KEPT_SHARE", float(keeps)):
+        yield
 
 
 def sharded_batch(sample, grid):
@@ -79,13 +98,13 @@ def _values_and_gradients(function, module, batch, differentiate):
     return {"values": outputs, "gradients": made_whole(list(gradients)), "buffers": buffers}
 
 
-def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=2e-4):
+def compare(grid, sample, function, build=None, differentiate=("x",), tolerance=2e-4, chunks=None):
     """Check `function(module, batch)` against plain PyG, values and gradients. Returns the gathered shapes."""
     plain, module = (build and (torch.manual_seed(0), build().to(grid.device))[1] for _ in range(2))
     expected = _values_and_gradients(function, plain, plain_batch(sample).to(grid.device), differentiate)
     grid.run.gathers.clear()
     grid.memo.next_batch()
-    with adapted(module or torch.nn.Module()), small_chunks():
+    with adapted(module or torch.nn.Module()), small_chunks(**chunks or {}):
         got = _values_and_gradients(function, module, sharded_batch(sample, grid), differentiate)
     for kind, items in expected.items():
         assert len(got[kind]) == len(items)

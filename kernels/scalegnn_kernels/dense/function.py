@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalegnn_kernels.autograd import Function
+from scalegnn_kernels.autograd import Function, used_gradients
 from scalegnn_kernels.buffers import MIN_BYTES, empty
 from scalegnn_kernels.dense import cpu
 from scalegnn_kernels.jit import runs_numba
@@ -89,9 +89,10 @@ class _Linear(Function):
         if grad is None:
             return None, None, None
         x, weight = ctx.saved_tensors
-        grad_x = None if weight is None else linear(grad, weight.t())
-        grad_weight = None if x is None else _weight_gradient(grad, x)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+        uses_x, uses_weight, uses_bias = used_gradients(ctx, (grad, grad, grad if ctx.needs_input_grad[2] else None))
+        grad_x = linear(grad, weight.t()) if uses_x else None
+        grad_weight = _weight_gradient(grad, x) if uses_weight else None
+        return grad_x, grad_weight, grad.sum(0) if uses_bias else None
 
 
 def _linear_values(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

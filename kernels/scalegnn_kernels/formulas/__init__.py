@@ -1,10 +1,10 @@
 """Arithmetic on each edge's rows, with its gathers and its sums at the nodes, as one generated kernel.
 
-`trace` turns torch calls into a `Formula`. The gradient of a formula is a formula, so each derivative is one kernel too.
+`trace` turns torch calls into a `Formula`. The gradient of a formula is a formula, so a derivative is one kernel too.
 """
 
 from scalegnn_kernels.formulas.formula import Formula, gradient_of
-from scalegnn_kernels.formulas.function import DTYPES, Destination, Source, evaluate
-from scalegnn_kernels.formulas.tracing import trace
+from scalegnn_kernels.formulas.function import DTYPES, LEAST_VALUES, Input, Output, evaluate
+from scalegnn_kernels.formulas.tracing import POWERS, trace
 
-__all__ = ["DTYPES", "Destination", "Formula", "Source", "evaluate", "gradient_of", "trace"]
+__all__ = ["DTYPES", "LEAST_VALUES", "POWERS", "Formula", "Input", "Output", "evaluate", "gradient_of", "trace"]

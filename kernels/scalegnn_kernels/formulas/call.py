@@ -10,7 +10,7 @@ from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.formulas.formula import Formula
 
 
-class Signature(NamedTuple):
+class KernelKey(NamedTuple):
     """What a kernel is generated for. A tensor has a row for each edge, or else the number of an index."""
 
     formula: Formula
@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class FormulaCall:
-    signature: Signature
+    key: KernelKey
     num_edges: int
     operands: list[Tensor]  # matrices whose rows are contiguous
     indices: list[Tensor]  # contiguous int64
@@ -34,8 +34,8 @@ class FormulaCall:
 
     def new_results(self, device: torch.device) -> list[Tensor]:
         results = []
-        for (number, _), shape in zip(self.signature.results, self.shapes, strict=True):
-            result = empty(shape, self.signature.dtype, device)
-            has_gaps = len(self.signature.formula.written[number]) < shape[1]
-            results.append(result.zero_() if has_gaps or number in self.signature.added_to else result)
+        for (number, _), shape in zip(self.key.results, self.shapes, strict=True):
+            result = empty(shape, self.key.dtype, device)
+            has_gaps = len(self.key.formula.written[number]) < shape[1]
+            results.append(result.zero_() if has_gaps or number in self.key.added_to else result)
         return results

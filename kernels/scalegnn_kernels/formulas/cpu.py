@@ -19,13 +19,13 @@ def evaluate(call: FormulaCall) -> list[Tensor]:
     results = call.new_results(torch.device("cpu"))
     matrices = [number for matrix in call.operands + results for number in (matrix.data_ptr(), matrix.stride(0))]
     arguments = np.array(matrices + [index.data_ptr() for index in call.indices], dtype=np.int64)
-    lanes = sum(value.lanes for value in call.signature.formula.values)
+    lanes = sum(value.lanes for value in call.key.formula.values)
     parts = threads.count_parts(call.num_edges * lanes // _LANES_PER_NANOSECOND, per_thread=1)
     if parts == 1:
-        _run_part(compiled(call.signature, None), arguments, call.num_edges, call.num_edges, 0, 1)
+        _run_part(compiled(call.key, None), arguments, call.num_edges, call.num_edges, 0, 1)
         return results
     for index, numbers in _by_index(call).items():
-        part = call.signature._replace(formula=only(call.signature.formula, frozenset(numbers)))
+        part = call.key._replace(formula=only(call.key.formula, frozenset(numbers)))
         rows = call.num_edges if index is None else max(numbers.values())
         kernel = compiled(part, index)
         threads.launch(_run_part, parts, kernel, arguments, call.num_edges, rows)
@@ -35,7 +35,7 @@ def evaluate(call: FormulaCall) -> list[Tensor]:
 def _by_index(call: FormulaCall) -> dict[int | None, dict[int, int]]:
     """The results that threads can share out together, each with the number of rows that its index may name."""
     groups: dict[int | None, dict[int, int]] = defaultdict(dict)
-    for (number, index), (rows, _) in zip(call.signature.results, call.shapes, strict=True):
+    for (number, index), (rows, _) in zip(call.key.results, call.shapes, strict=True):
         groups[index][number] = rows
     if None in groups and len(groups) > 1:
         of_edges = groups.pop(None)  # Each edge is one thread's in any group.

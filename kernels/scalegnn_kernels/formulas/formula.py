@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 CACHED = 512  # formulas, and kernels
 
 # A "zero" is a load from an operand that holds only zeros. It has a gradient, and is never read.
-Operator = Literal["load", "zero", "constant", "add", "mul", "div", "sum"]
+Operator = Literal["load", "zero", "constant", "add", "mul", "div", "exp", "sigmoid", "sum"]
 
 
-class Columns(NamedTuple):
+class Lanes(NamedTuple):
     """Evenly spaced columns of one operand's or result's row, one for each lane."""
 
     tensor: int
@@ -30,14 +30,14 @@ class Value(NamedTuple):
     operator: Operator
     lanes: int
     inputs: tuple[int, ...] = ()  # the numbers of earlier values
-    columns: Columns | None = None
+    columns: Lanes | None = None
     constant: float = 0.0
 
 
-class Store(NamedTuple):
+class Addend(NamedTuple):
     """A value that is added to some columns of a result."""
 
-    columns: Columns
+    columns: Lanes
     value: int
 
 
@@ -46,7 +46,7 @@ class Formula:
     """Equal formulas are one object, which `Builder` sees to."""
 
     values: tuple[Value, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[Addend, ...]
 
     @cached_property
     def operands(self) -> frozenset[int]:
@@ -74,15 +74,15 @@ class Builder:
         self.values = list(values)
         self._numbers = {value: number for number, value in enumerate(self.values)}
 
-    def load(self, columns: Columns, is_zero: bool = False) -> int:
+    def load(self, columns: Lanes, is_zero: bool = False) -> int:
         return self._number(Value("zero" if is_zero else "load", columns.lanes, columns=columns))
 
     def constant(self, constant: float) -> int:
         return self._number(Value("constant", 1, constant=float(constant)))
 
-    def combine(self, operator: Operator, first: int, second: int) -> int:
-        inputs = (first, second) if operator == "div" or first < second else (second, first)
-        return self._number(Value(operator, max(self.values[first].lanes, self.values[second].lanes), inputs))
+    def combine(self, operator: Operator, *inputs: int) -> int:
+        lanes = max(self.values[number].lanes for number in inputs)
+        return self._number(Value(operator, lanes, inputs if operator == "div" else tuple(sorted(inputs))))
 
     def total(self, numbers: Iterable[int]) -> int:
         total, *others = numbers
@@ -98,7 +98,7 @@ class Builder:
             return self.combine("mul", number, self.constant(lanes))
         return self._number(Value("sum", 1, (number,)))
 
-    def formula(self, stores: Iterable[Store]) -> Formula:
+    def formula(self, stores: Iterable[Addend]) -> Formula:
         """It has only the values that the stores need."""
         stores = list(stores)
         needed = {store.value for store in stores}
@@ -107,7 +107,7 @@ class Builder:
                 needed.update(self.values[number].inputs)
         new = {old: number for number, old in enumerate(sorted(needed))}
         values = [self.values[old]._replace(inputs=tuple(map(new.__getitem__, self.values[old].inputs))) for old in new]
-        return _shared(tuple(values), tuple(Store(columns, new[value]) for columns, value in stores))
+        return _shared(tuple(values), tuple(Addend(columns, new[value]) for columns, value in stores))
 
     def _number(self, value: Value) -> int:
         if value not in self._numbers:
@@ -160,7 +160,7 @@ class _Gradients:
                 continue
             gradient = self._total(number)
             if value.columns is not None and value.columns.tensor in operands:
-                stores.append(Store(value.columns, gradient))
+                stores.append(Addend(value.columns, gradient))
             self._pass_on(number, gradient)
         return self.builder.formula(sorted(stores))
 
@@ -182,6 +182,11 @@ class _Gradients:
         elif operator == "mul":
             self.add(inputs[0], combine("mul", gradient, inputs[1]), lanes)
             self.add(inputs[1], combine("mul", gradient, inputs[0]), lanes)
+        elif operator == "exp":
+            self.add(inputs[0], combine("mul", gradient, number), lanes)
+        elif operator == "sigmoid":
+            rest = combine("add", self.builder.constant(1), combine("mul", number, self.builder.constant(-1)))
+            self.add(inputs[0], combine("mul", gradient, combine("mul", number, rest)), lanes)
         elif operator == "div":
             self.add(inputs[0], combine("div", gradient, inputs[1]), lanes)
             negated = combine("mul", gradient, self.builder.constant(-1))

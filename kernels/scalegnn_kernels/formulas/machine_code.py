@@ -12,19 +12,30 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from scalegnn_kernels.formulas.call import Signature
-from scalegnn_kernels.formulas.formula import CACHED, Columns, Store
+from scalegnn_kernels.formulas.call import KernelKey
+from scalegnn_kernels.formulas.formula import CACHED, Addend, Lanes
+from scalegnn_kernels.formulas.instructions import (
+    CONTRACT,
+    CountedLoop,
+    constant,
+    exp,
+    joined,
+    shuffled,
+    sigmoid,
+    spread,
+    sum_of_lanes,
+    width_of,
+    woven,
+)
 from scalegnn_kernels.vectors import FEATURES, VECTOR_BYTES
 
 _LONG = ir.IntType(64)
-_INT = ir.IntType(32)
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _WIDEST_SHUFFLE = 8  # At a larger stride, each lane is loaded by itself.
-_CONTRACT = ("contract",)  # A product and a sum may become one instruction.
 
 
 @lru_cache(CACHED)
-def compiled(signature: Signature, index: int | None) -> Any:
+def compiled(key: KernelKey, index: int | None) -> Any:
     """`kernel(arguments, num_edges, low, high)` serves the edges from `low` to `high`, or whose `index` lies there.
 
     `arguments` points to the address and the row stride of each operand and result, and then each index's address.
@@ -32,7 +43,7 @@ def compiled(signature: Signature, index: int | None) -> Any:
     module = ir.Module()
     module.triple = llvm.get_process_triple()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_LONG.as_pointer(), *[_LONG] * 3]), "formula")
-    _Writer(signature, function).write(index)
+    _Writer(key, function).write(index)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(module.triple)
@@ -47,11 +58,11 @@ def compiled(signature: Signature, index: int | None) -> Any:
 class _Writer:
     """Writes the function. Values with one lane are computed outside the loops over lanes."""
 
-    def __init__(self, signature: Signature, function: ir.Function) -> None:
-        self._signature = signature
-        self._values = signature.formula.values
+    def __init__(self, key: KernelKey, function: ir.Function) -> None:
+        self._key = key
+        self._values = key.formula.values
         self._function = function
-        self._itemsize = signature.dtype.itemsize
+        self._itemsize = key.dtype.itemsize
         self._float = ir.FloatType() if self._itemsize == 4 else ir.DoubleType()
         self._ir = ir.IRBuilder(function.append_basic_block())
         self._operands: dict[int, Any] = {}  # the edge's row of each
@@ -61,8 +72,8 @@ class _Writer:
     def write(self, index: int | None) -> None:
         build = self._ir
         table, num_edges, low, high = self._function.args
-        tensors = [(self._operands, *each) for each in self._signature.operands]
-        tensors += [(self._results, *each) for each in self._signature.results]
+        tensors = [(self._operands, *each) for each in self._key.operands]
+        tensors += [(self._results, *each) for each in self._key.results]
 
         def argument(number: int) -> Any:
             return build.load(build.gep(table, [_LONG(number)]))
@@ -70,7 +81,7 @@ class _Writer:
         def row_by(index: int, edge: Any) -> Any:
             return build.load(build.gep(build.inttoptr(argument(2 * len(tensors) + index), table.type), [edge]))
 
-        edges = _Loop(build, low, high) if index is None else _Loop(build, _LONG(0), num_edges)
+        edges = CountedLoop(build, low, high) if index is None else CountedLoop(build, _LONG(0), num_edges)
         edge = edges.counter
         is_own = ir.IntType(1)(1)
         if index is not None:
@@ -94,7 +105,7 @@ class _Writer:
             if value.operator == "sum":
                 sums[level, self._values[value.inputs[0]].lanes].append(number)
             levels.append(level + (value.operator == "sum"))
-        for store in self._signature.formula.stores:
+        for store in self._key.formula.stores:
             stores[levels[store.value], store.columns.lanes].append(store)
         for level, lanes in sorted({*sums, *stores}):
             roots = [self._values[number].inputs[0] for number in sums[level, lanes]]
@@ -109,33 +120,42 @@ class _Writer:
                 found.update(self._values[number].inputs)
         return sorted(found)
 
-    def _write_lanes(self, lanes: int, needed: list[int], sums: list[int], stores: list[Store]) -> None:
+    def _write_lanes(self, lanes: int, needed: list[int], sums: list[int], stores: list[Addend]) -> None:
         build = self._ir
         for number in needed:
             if self._values[number].lanes == 1 and number not in self._scalars:
                 self._scalars[number] = self._value(number, self._scalars, _LONG(0), 1)
         totals = [self._float(0)] * len(sums)
         for start, stop, width in _spans(lanes, VECTOR_BYTES // self._itemsize):
-            known = {number: self._spread(self._scalars[number], width) for number in needed if number in self._scalars}
-            loop = _Loop(build, _LONG(start), _LONG(stop), [self._spread_constant(0.0, width)] * len(sums))
+            known = {
+                number: spread(self._ir, self._scalars[number], width) for number in needed if number in self._scalars
+            }
+            loop = CountedLoop(build, _LONG(start), _LONG(stop), [constant(self._float, 0.0, width)] * len(sums))
             for number in needed:
                 if number not in known:
                     known[number] = self._value(number, known, loop.counter, width)
             for group in _interleaved(stores):
                 self._store(group, known, loop.counter, width)
             terms = [known[self._values[number].inputs[0]] for number in sums]
-            loop.close(width, [build.fadd(*pair, flags=_CONTRACT) for pair in zip(loop.carried, terms, strict=True)])
-            totals = [build.fadd(total, self._sum(each)) for total, each in zip(totals, loop.carried, strict=True)]
+            loop.close(width, [build.fadd(*pair, flags=CONTRACT) for pair in zip(loop.carried, terms, strict=True)])
+            totals = [
+                build.fadd(total, sum_of_lanes(self._ir, each))
+                for total, each in zip(totals, loop.carried, strict=True)
+            ]
         self._scalars.update(zip(sums, totals, strict=True))
 
     def _value(self, number: int, known: dict[int, Any], lane: Any, width: int) -> Any:
         """For `width` lanes, from `lane` on."""
         value = self._values[number]
-        if value.inputs:
-            instruction = getattr(self._ir, f"f{value.operator}")
-            return instruction(*[known[each] for each in value.inputs], flags=_CONTRACT)
+        inputs = [known[each] for each in value.inputs]
+        if value.operator == "exp":
+            return exp(self._ir, *inputs)
+        if value.operator == "sigmoid":
+            return sigmoid(self._ir, *inputs)
+        if inputs:
+            return getattr(self._ir, f"f{value.operator}")(*inputs, flags=CONTRACT)
         if value.operator != "load":
-            return self._spread_constant(value.constant, width)
+            return constant(self._float, value.constant, width)
         assert value.columns is not None
         first = self._address(self._operands, value.columns, lane)
         stride = value.columns.stride
@@ -143,24 +163,24 @@ class _Writer:
             return self._load(first, width)
         if stride <= _WIDEST_SHUFFLE:
             span = (width - 1) * stride + 1
-            return self._shuffled(self._load(first, span), range(0, span, stride))
-        return self._joined([self._load(self._ir.gep(first, [_LONG(each * stride)]), 1) for each in range(width)])
+            return shuffled(self._ir, self._load(first, span), range(0, span, stride))
+        return joined(self._ir, [self._load(self._ir.gep(first, [_LONG(each * stride)]), 1) for each in range(width)])
 
-    def _store(self, group: Sequence[Store], known: dict[int, Any], lane: Any, width: int) -> None:
+    def _store(self, group: Sequence[Addend], known: dict[int, Any], lane: Any, width: int) -> None:
         columns = group[0].columns
         first = self._address(self._results, columns, lane)
-        is_added = columns.tensor in self._signature.added_to
+        is_added = columns.tensor in self._key.added_to
         vectors = [known[store.value] for store in group]
         if width == 1:
-            self._put(first, self._joined(vectors), is_added)
+            self._put(first, joined(self._ir, vectors), is_added)
         elif len(group) == columns.stride:
-            self._put(first, self._woven(vectors), is_added)
+            self._put(first, woven(self._ir, vectors), is_added)
         else:
             for each in range(width):
                 address = self._ir.gep(first, [_LONG(each * columns.stride)])
-                self._put(address, self._ir.extract_element(vectors[0], _INT(each)), is_added)
+                self._put(address, self._ir.extract_element(vectors[0], _LONG(each)), is_added)
 
-    def _address(self, rows: dict[int, Any], columns: Columns, lane: Any) -> Any:
+    def _address(self, rows: dict[int, Any], columns: Lanes, lane: Any) -> Any:
         column = self._ir.add(_LONG(columns.start), self._ir.mul(lane, _LONG(columns.stride)))
         return self._ir.gep(rows[columns.tensor], [column])
 
@@ -170,77 +190,8 @@ class _Writer:
 
     def _put(self, address: Any, value: Any, is_added: bool) -> None:
         if is_added:
-            value = self._ir.fadd(self._load(address, _width_of(value)), value, flags=_CONTRACT)
+            value = self._ir.fadd(self._load(address, width_of(value)), value, flags=CONTRACT)
         self._ir.store(value, self._ir.bitcast(address, value.type.as_pointer()), align=self._itemsize)
-
-    def _spread_constant(self, constant: float, width: int) -> Any:
-        scalar = self._float(constant)
-        return scalar if width == 1 else ir.Constant(ir.VectorType(self._float, width), [scalar] * width)
-
-    def _spread(self, scalar: Any, width: int) -> Any:
-        if width == 1:
-            return scalar
-        vector = self._ir.insert_element(self._spread_constant(0.0, width), scalar, _INT(0))
-        return self._shuffled(vector, [0] * width)
-
-    def _joined(self, scalars: Sequence[Any]) -> Any:
-        if len(scalars) == 1:
-            return scalars[0]
-        vector = self._spread_constant(0.0, len(scalars))
-        for lane, scalar in enumerate(scalars):
-            vector = self._ir.insert_element(vector, scalar, _INT(lane))
-        return vector
-
-    def _shuffled(self, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
-        mask = [_INT(lane) for lane in lanes]
-        other = vector if second is None else second
-        return self._ir.shuffle_vector(vector, other, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
-
-    def _woven(self, vectors: Sequence[Any]) -> Any:
-        """The first lane of each, then the second, and so on."""
-        count = len(vectors)
-        total = count * _width_of(vectors[0])
-        woven, *others = [self._shuffled(vector, [lane // count for lane in range(total)]) for vector in vectors]
-        for number, other in enumerate(others, 1):
-            woven = self._shuffled(woven, [lane + total * (lane % count == number) for lane in range(total)], other)
-        return woven
-
-    def _sum(self, vector: Any) -> Any:
-        width = _width_of(vector)
-        if width == 1:
-            return vector
-        if width == 2:
-            return self._ir.fadd(*[self._ir.extract_element(vector, _INT(lane)) for lane in range(width)])
-        halves = self._shuffled(vector, range(width // 2)), self._shuffled(vector, range(width // 2, width))
-        return self._sum(self._ir.fadd(*halves))
-
-
-class _Loop:
-    """What is written until `close` runs for each `counter` from `start` to `stop`, and carries some values along."""
-
-    def __init__(self, build: ir.IRBuilder, start: Any, stop: Any, initial: Sequence[Any] = ()) -> None:
-        self._ir = build
-        before = build.block
-        self._head, body, self._after = (build.append_basic_block() for _ in range(3))
-        build.branch(self._head)
-        build.position_at_end(self._head)
-        self.counter, *self.carried = [build.phi(value.type) for value in (start, *initial)]
-        for phi, value in zip([self.counter, *self.carried], [start, *initial], strict=True):
-            phi.add_incoming(value, before)
-        build.cbranch(build.icmp_signed("<", self.counter, stop), body, self._after)
-        build.position_at_end(body)
-
-    def close(self, step: int, updated: Sequence[Any] = ()) -> None:
-        build = self._ir
-        following = build.add(self.counter, _LONG(step))
-        for phi, value in zip([self.counter, *self.carried], [following, *updated], strict=True):
-            phi.add_incoming(value, build.block)
-        build.branch(self._head)
-        build.position_at_end(self._after)
-
-
-def _width_of(value: Any) -> int:
-    return getattr(value.type, "count", 1)
 
 
 def _spans(lanes: int, width: int) -> Iterator[tuple[int, int, int]]:
@@ -254,7 +205,7 @@ def _spans(lanes: int, width: int) -> Iterator[tuple[int, int, int]]:
         width //= 2
 
 
-def _interleaved(stores: Sequence[Store]) -> Iterator[list[Store]]:
+def _interleaved(stores: Sequence[Addend]) -> Iterator[list[Addend]]:
     """Each store, or together with the others that fill the gaps of its stride."""
     left = {store.columns: store for store in sorted(stores)}
     while left:

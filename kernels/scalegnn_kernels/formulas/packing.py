@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalegnn_kernels.formulas.formula import Builder, Columns, Formula, Operator, Store
+from scalegnn_kernels.formulas.formula import Addend, Builder, Formula, Lanes, Operator
 
 # A larger formula would take long to trace and to compile.
 _MOST_SCALARS = 1 << 20
@@ -56,13 +56,12 @@ class Scalars:
             raise Untraceable
         return self._number(_Scalar("constant", (), self._form("constant", value), constant=value))
 
-    def combine(self, operator: Operator, first: int, second: int) -> int:
-        left = self._all[first]
-        right = self._all[second]
-        columns = left.columns + right.columns
+    def combine(self, operator: Operator, *inputs: int) -> int:
+        scalars = [self._all[number] for number in inputs]
+        columns = tuple(column for scalar in scalars for column in scalar.columns)
         if len(columns) > _MOST_LOADS:
             raise Untraceable
-        return self._number(_Scalar(operator, (first, second), self._form(operator, left.form, right.form), columns))
+        return self._number(_Scalar(operator, inputs, self._form(operator, *[each.form for each in scalars]), columns))
 
     def sums(self, terms: list[list[int]]) -> list[int]:
         """One for each list. The lanes will lie along the sums, unless those are few and long."""
@@ -75,7 +74,7 @@ class Scalars:
         stores = []
         for run in self._runs(result):
             stride = run[1] - run[0] if len(run) > 1 else 1
-            stores.append(Store(Columns(0, run[0], stride, len(run)), self._vector_of(result, run)))
+            stores.append(Addend(Lanes(0, run[0], stride, len(run)), self._vector_of(result, run)))
         return self._builder.formula(stores)
 
     def _number(self, scalar: _Scalar) -> int:
@@ -123,7 +122,7 @@ class Scalars:
             pairs = zip(first.inputs, second.inputs, strict=True)
             return builder.combine(first.operator, *[self._vector(*pair, lanes) for pair in pairs])
         stride = second.columns[0] - first.columns[0]
-        columns = Columns(first.operand, first.columns[0], stride or 1, lanes if stride else 1)
+        columns = Lanes(first.operand, first.columns[0], stride or 1, lanes if stride else 1)
         return builder.load(columns, is_zero=first.operator == "zero")
 
 

@@ -15,7 +15,7 @@ from scalegnn_kernels.formulas.formula import Formula, Operator
 from scalegnn_kernels.formulas.packing import Scalars, Untraceable
 
 _MOVES = {"_unsafe_view", "cat", "clone", "stack"}
-_HIGHEST_POWER = 8
+POWERS = (2, 3, 4, 5, 6, 7, 8)
 
 
 def trace(
@@ -87,8 +87,17 @@ class _Arithmetic(TorchDispatchMode):
     def reciprocal(self, tensor: Tensor) -> Tensor:
         return self.div(1, tensor)
 
+    def exp(self, tensor: Tensor) -> Tensor:
+        return self._combined("exp", tensor)
+
+    def sigmoid(self, tensor: Tensor) -> Tensor:
+        return self._combined("sigmoid", tensor)
+
+    def silu(self, tensor: Tensor) -> Tensor:
+        return self.mul(tensor, self.sigmoid(tensor))
+
     def pow(self, base: Any, exponent: Any) -> Tensor:
-        if isinstance(exponent, Tensor) or exponent not in range(2, _HIGHEST_POWER + 1):
+        if isinstance(exponent, Tensor) or exponent not in POWERS:
             raise Untraceable
         return self.mul(base, base if exponent == 2 else self.pow(base, exponent - 1))
 
@@ -116,10 +125,10 @@ class _Arithmetic(TorchDispatchMode):
 
     def _combined(self, operator: Operator, *operands: Tensor | float) -> Tensor:
         tensors = [each if isinstance(each, Tensor) else self._constant(each) for each in operands]
-        first, second = torch.broadcast_tensors(*tensors)
-        self._scalars.require_room(first.numel())
-        pairs = zip(_held(first), _held(second), strict=True)
-        return _holding([self._scalars.combine(operator, *pair) for pair in pairs], first.shape)
+        tensors = torch.broadcast_tensors(*tensors)
+        self._scalars.require_room(tensors[0].numel())
+        elements = zip(*map(_held, tensors), strict=True)
+        return _holding([self._scalars.combine(operator, *inputs) for inputs in elements], tensors[0].shape)
 
     def _constant(self, value: float) -> Tensor:
         return _holding([self._scalars.constant(value)], ())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from scalegnn_kernels.activations import ACTIVATIONS
 from scalegnn_kernels.autograd import Function
+from scalegnn_kernels.formulas import elementwise
 from scalegnn_kernels.fused import cpu
 from scalegnn_kernels.fused.reference import (
     NORMS,
@@ -138,6 +139,9 @@ def _backward(
     final = not torch.is_grad_enabled()
     if final and _suits_numba(x, grad.dtype):
         return cpu.backward(grad, x, vectors, statistics, stages, needed)
+    only_activates = stages.norm is None and stages.keys is None and all(vector is None for vector in vectors)
+    if not final and only_activates and elementwise.suits(stages.activation, x, grad):
+        return [elementwise.activation_gradient(stages.activation, x, grad), None, None, None]
     backward = _triton_backward if final and _suits_triton(x, grad.dtype) else backward_in_torch
     return backward(grad, x, vectors, stages, needed)
 

@@ -13,9 +13,13 @@ import torch
 from lightning_scalegnn.lazy import ops
 from lightning_scalegnn.lazy.chunked import Body, Compute, Kernel, Read
 from lightning_scalegnn.lazy.graph import Needs, Op
+from lightning_scalegnn.lazy.kernels import Arithmetic
+from lightning_scalegnn.lazy.passes.formulas import kept_width, with_formulas
 from lightning_scalegnn.lazy.passes.fuse import has_stages
+from lightning_scalegnn.lazy.passes.repeats import Repeating, arithmetic_of
 from lightning_scalegnn.lazy.terms import Term, TermGraph
 from lightning_scalegnn.ops.edgewise import CHUNK, Access
+from scalegnn_kernels import formulas
 
 
 def make_programs(graph: TermGraph) -> TermGraph:
@@ -35,6 +39,10 @@ def kernel_of(term: Term) -> Kernel:
 
 def _is_row_wise(term: Term) -> bool:
     return term.op.needs is Needs.SAME or term.op.is_view
+
+
+def _within(outer: range, columns: range) -> range:
+    return outer[columns.start : columns.stop]
 
 
 class _Lowering:
@@ -101,7 +109,7 @@ class _Lowering:
 
 
 class _Program:
-    """One program of the `roots` and of all that only they need. Anything else is computed first, and read.
+    """One program of the `roots`, with all that only they need or that is cheap to repeat. It reads the rest.
 
     Args:
         scatter: If the roots are scatters, the first of them.
@@ -114,12 +122,13 @@ class _Program:
         self._inputs: list[Term] = []
         self._steps: list[Read | Compute] = []
         self._numbers: dict[tuple[Term, Access], int] = {}
+        self._narrowed_numbers: dict[tuple[Term, range], int] = {}
         self._widest = 0
         self._saves_memory = False
         self._inside = set(roots)
-        for term in lowering.ancestors(roots):
-            if self._can_join(term) and self._is_free(term):
-                self._inside.add(term)
+        self._repeated: set[Term] = set()  # those inside that something else may need too
+        self._at_targets: set[Term] = set()  # what a gather reads, which has no row for each edge
+        self._choose_terms()
 
     def as_term(self) -> Term:
         access = Access.EDGES if self._scatter is None else Access.TARGETS
@@ -127,7 +136,22 @@ class _Program:
         dims = tuple(root.row_dim for root in self._roots)
         targets = None if self._scatter is None else self._input(self._scatter.operands[0])
         body = Body(tuple(self._steps), outputs, dims, targets, self._widest, self._saves_memory)
+        body = with_formulas(body)
+        body = body._replace(kept_width=kept_width(body))
         return Term(ops.PROGRAM, body, rows=tuple(self._inputs), records_grad=self._roots[0].records_grad)
+
+    def _choose_terms(self) -> None:
+        repeating = Repeating(self._lowering.is_waiting, self._lowering.users)
+        for term in [*self._roots, *self._lowering.ancestors(self._roots)]:
+            if term.op is ops.GATHER or (term in self._at_targets and term.op is not ops.SCATTER):
+                self._at_targets.update(term.rows)
+            if term in self._inside or not self._can_join(term):
+                continue
+            if self._is_free(term):
+                self._inside.add(term)
+            elif term not in self._at_targets and repeating.is_worthwhile(term):
+                self._inside.add(term)
+                self._repeated.add(term)
 
     def _has_the_targets(self, term: Term) -> bool:
         return self._scatter is not None and term.ends == self._scatter.ends
@@ -147,13 +171,15 @@ class _Program:
         return not term.is_shared and all(map(self._computes_inputs, users))
 
     def _computes_inputs(self, user: Term) -> bool:
-        return user in self._inside and (user.op is not ops.GATHER or self._has_the_targets(user))
+        if user not in self._inside or user in self._repeated:
+            return False
+        return user.op is not ops.GATHER or self._has_the_targets(user)
 
     def _is_inside(self, term: Term) -> bool:
         return term in self._inside and self._lowering.is_waiting(term)
 
     def _is_private(self, term: Term) -> bool:
-        return term.is_private and self._is_inside(term)
+        return term.is_private and self._is_inside(term) and term not in self._repeated
 
     def _input(self, term: Term) -> int:
         if term not in self._inputs:
@@ -161,7 +187,7 @@ class _Program:
         return self._inputs.index(term)
 
     def _read(self, computed: Term, access: Access | int) -> int:
-        self._steps.append(Read(self._input(computed), computed.row_dim, access))
+        self._steps.append(Read(self._input(computed), computed.row_dim, access, computed.row_size))
         return len(self._steps) - 1
 
     def _compute(
@@ -172,12 +198,34 @@ class _Program:
         self._steps.append(Compute(kernel, tuple(rows), tuple(map(self._input, operands)), has_gradient))
         return len(self._steps) - 1
 
+    def _on_edges(self, number: int, term: Term, arithmetic: Arithmetic | None, columns: range | None = None) -> int:
+        """Note that a new step works on the edges' rows of `term`, or on some of their columns."""
+        width = term.row_size if columns is None else term.row_size // term.row_shape[-1] * len(columns)
+        step = self._steps[number]
+        assert isinstance(step, Compute)
+        self._steps[number] = step._replace(
+            width=width, arithmetic=arithmetic if term.dtype in formulas.DTYPES else None
+        )
+        return number
+
+    def _tapped(self, number: int, term: Term, columns: range | None = None, weight: Term | None = None) -> int:
+        """The step, with a tap if the user holds `term`. With a `weight`, the step is a linear layer on that term."""
+        if term not in self._repeated or term.node is None or not term.passes_gradient:
+            return number
+        zeros = self._read(Term(ops.NEW_TAP, columns, operands=(term.node,), records_grad=True), Access.EDGES)
+        if weight is not None:
+            return self._compute(ops.TAP, [number, zeros], (weight,))
+        return self._on_edges(self._compute(ops.TAP, [number, zeros]), term, Arithmetic.SIMPLE, columns)
+
     def _number(self, term: Term, access: Access) -> int:
         """The step that gives a chunk's rows of `term`."""
         if (term, access) in self._numbers:
             return self._numbers[term, access]
         is_inside = self._is_inside(term)
-        number = self._inlined(term, access) if is_inside else self._read(self._lowering.whole(term), access)
+        if is_inside:
+            number = self._tapped(self._inlined(term, access), term)
+        else:
+            number = self._read(self._lowering.whole(term), access)
         if access is Access.EDGES:
             self._widest = max(self._widest, term.row_size)
             self._saves_memory |= is_inside and term not in self._roots
@@ -191,18 +239,71 @@ class _Program:
         if term.op is ops.SCATTER:
             return self._scattered(term)
         if summands := self._linear_before_gather(term):
-            return self._compute(ops.ADD, summands)
+            return self._on_edges(self._compute(ops.ADD, summands), term, Arithmetic.SIMPLE)
+        if term.op is ops.COLUMNS and access is Access.EDGES and self._can_narrow(term.rows[0], term.attrs):
+            rows = [self._narrowed(term.rows[0], term.attrs)]
+            return self._on_edges(self._compute(ops.ADD, rows, (), term.passes_gradient), term, Arithmetic.SIMPLE)
         rows = [self._number(source, access) for source in term.rows]
-        return self._compute(kernel_of(term), rows, term.operands, term.passes_gradient)
+        number = self._compute(kernel_of(term), rows, term.operands, term.passes_gradient)
+        return self._on_edges(number, term, arithmetic_of(term)) if access is Access.EDGES else number
+
+    def _can_narrow(self, term: Term, columns: range | None) -> bool:
+        """Whether some columns of `term` need only those of a linear layer, which then computes no others.
+
+        Each slice has its own gradient for the layer's input, so that must not be wider than the slice.
+        """
+        if columns is None or not self._lowering.is_waiting(term) or term.row_shape[-1] == 1:
+            return False
+        if term.op is ops.LINEAR:
+            is_free = not term.is_owned and not self._parts(term)
+            return (is_free or term.node is not None) and term.rows[0].row_shape[-1] <= len(columns)
+        if not self._is_inside(term):
+            return False
+        if term.op is ops.COLUMNS:
+            return term.attrs is not None and self._can_narrow(term.rows[0], _within(term.attrs, columns))
+        is_elementwise = term.op is ops.TORCH and term.attrs.is_elementwise
+        return is_elementwise and any(self._can_narrow(source, columns) for source in term.rows)
+
+    def _narrowed(self, term: Term, columns: range) -> int:
+        """The step that gives these columns of the edges' rows of `term`."""
+        if (term, columns) not in self._narrowed_numbers:
+            self._narrowed_numbers[term, columns] = self._new_narrowed(term, columns)
+        return self._narrowed_numbers[term, columns]
+
+    def _new_narrowed(self, term: Term, columns: range) -> int:
+        if term.row_shape[-1] == 1:
+            return self._number(term, Access.EDGES)  # It is broadcast.
+        if not self._can_narrow(term, columns):
+            rows = [self._number(term, Access.EDGES)]
+            number = self._compute(Kernel(ops.SOME_COLUMNS, columns), rows, has_gradient=self._roots[0].records_grad)
+            return self._on_edges(number, term, Arithmetic.SIMPLE, columns)
+        self._saves_memory = True
+        arithmetic: Arithmetic | None = Arithmetic.SIMPLE
+        if term.op is ops.LINEAR:
+            parts = [Term(ops.WEIGHT_ROWS, columns, operands=(each,), records_grad=True) for each in term.operands]
+            rows = [self._number(term.rows[0], Access.EDGES)]
+            number = self._compute(ops.LINEAR, rows, tuple(parts), term.passes_gradient)
+            arithmetic = None
+            self._repeated.add(term)
+        elif term.op is ops.COLUMNS:
+            rows = [self._narrowed(term.rows[0], _within(term.attrs, columns))]
+            number = self._compute(ops.ADD, rows, (), term.passes_gradient)
+        else:
+            rows = [self._narrowed(source, columns) for source in term.rows]
+            number = self._compute(kernel_of(term), rows, term.operands, term.passes_gradient)
+            arithmetic = arithmetic_of(term)
+        return self._tapped(self._on_edges(number, term, arithmetic, columns), term, columns)
 
     def _gathered(self, gather: Term, table: Term | None = None) -> int:
         """A row for each edge, of the gather's own source or of another `table` with the same rows."""
         if table is None and self._has_the_targets(gather):
-            return self._compute(ops.SPREAD, [CHUNK, self._number(gather.rows[0], Access.TARGETS)])
+            number = self._compute(ops.SPREAD, [CHUNK, self._number(gather.rows[0], Access.TARGETS)])
+            return self._on_edges(number, gather, Arithmetic.SIMPLE)
         if table is None:
             table = self._lowering.whole(gather.rows[0])
         if self._has_the_targets(gather):
-            return self._compute(ops.SPREAD, [CHUNK, self._read(table, Access.TARGETS)])
+            number = self._compute(ops.SPREAD, [CHUNK, self._read(table, Access.TARGETS)])
+            return self._on_edges(number, table, Arithmetic.SIMPLE)
         return self._read(table, self._input(gather.operands[0]))
 
     def _scattered(self, scatter: Term) -> int:
@@ -230,7 +331,8 @@ class _Program:
             self._saves_memory = True
             return self._compute(ops.RECTIFIED_SUM, [CHUNK, *summands], has_gradient=passes)
         rows = [CHUNK, self._number(term, Access.EDGES)]
-        return self._compute(Kernel(ops.REDUCE, "sum"), rows, has_gradient=passes)
+        number = self._compute(Kernel(ops.REDUCE, "sum"), rows, has_gradient=passes)
+        return self._on_edges(number, term, Arithmetic.SIMPLE)
 
     def _rectified_summands(self, term: Term) -> list[int]:
         is_relu = has_stages(term, "activation") and term.attrs.settings == (("activation", "relu"),)
@@ -269,7 +371,8 @@ class _Program:
         for part, expands, (start, stop) in zip(parts, expand, bounds, strict=True):
             columns = Term(ops.WEIGHT_COLUMNS, range(start, stop), operands=(weight,), records_grad=linear.records_grad)
             if not expands:
-                summands.append(self._compute(ops.LINEAR, [self._number(part, Access.EDGES)], (columns,)))
+                number = self._compute(ops.LINEAR, [self._number(part, Access.EDGES)], (columns,))
+                summands.append(self._on_edges(number, linear, None))
                 continue
             table = Term(
                 ops.LINEAR,
@@ -280,7 +383,9 @@ class _Program:
                 row_shape=linear.row_shape,
                 records_grad=linear.records_grad,
             )
-            summands.append(self._gathered(part, table))
+            summands.append(self._tapped(self._gathered(part, table), part, weight=columns))
             self._saves_memory = True
             bias = ()
+        if parts != linear.rows:
+            summands[0] = self._tapped(summands[0], linear.rows[0], weight=weight)
         return summands

@@ -1,6 +1,7 @@
 """Cuts a rank's edges into chunks, each of which has all the edges of its targets."""
 
 import math
+from enum import Enum, auto
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -16,6 +17,14 @@ from scalegnn_kernels.csr import Pattern, Transpose
 
 Rows = slice | Tensor  # a run of rows, or a list of them
 Reduction = Literal["sum", "amax", "amin"]
+
+
+class Access(Enum):
+    """Which rows of a tensor belong to a chunk. With `Ends` in its place, those that its edges name."""
+
+    EDGES = auto()  # or, in work that has no edges, the chunk's rows
+    TARGETS = auto()
+    ALL = auto()
 
 
 class Chunk(NamedTuple):

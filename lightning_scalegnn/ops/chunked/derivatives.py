@@ -13,6 +13,7 @@ from torch import Tensor
 
 Tensors = Sequence[Tensor | None]
 RowFunction = Callable[..., Tensors]
+Groups = dict[frozenset[int], list[int]]  # from some operands to the results that depend on just those, by number
 
 
 def pull_back(function: RowFunction, needed: Sequence[bool], *operands: Any) -> list[Tensor | None]:
@@ -45,30 +46,20 @@ def without_rows(operands: Tensors, are_cut: Sequence[bool], device: torch.devic
     return leaves
 
 
-def connected(
-    values: Tensors, operands: Tensors, function: RowFunction, leaves: Tensors, attach: Callable[..., Tensors]
-) -> list[Tensor | None]:
-    """`values`, each with a history that leads only to the operands that it depends on.
+def dependencies(values: Tensors, function: RowFunction, leaves: Tensors) -> Groups:
+    """Those of the `values` that depend on any operand.
 
     Args:
-        values: `function` of the `operands`, with no history.
+        values: `function` of some operands.
         leaves: The operands `without_rows`. What `function` makes of them shows the dependencies, alike on all ranks.
-        attach: Given some of the values, and the operands, returns those values as the results of one node.
     """
     with torch._C._DisableAutocast():
         trials = function(*leaves)
-    groups: dict[frozenset[int], list[int]] = defaultdict(list)
+    groups: Groups = defaultdict(list)
     for number, trial in enumerate(trials):
         if values[number] is not None and trial is not None and trial.requires_grad:
             groups[_reached(trial, leaves)].append(number)
-    results = list(values)
-    for reached, numbers in groups.items():
-        own = [value if number in numbers else None for number, value in enumerate(values)]
-        inputs = [t if t is None or at in reached else t.detach() for at, t in enumerate(operands)]
-        attached = attach(own, inputs)
-        for number in numbers:
-            results[number] = attached[number]
-    return results
+    return groups
 
 
 def _reached(result: Tensor, leaves: Tensors) -> frozenset[int]:

@@ -1,28 +1,24 @@
 """A differentiable pass over chunks. It keeps only its operands: the gradients are such a pass themselves."""
 
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import sum_dtype
-from lightning_scalegnn.ops.chunked.chunks import Chunk, Ends, Rows, rows_at
-from lightning_scalegnn.ops.chunked.derivatives import Tensors, connected, pull_back, without_rows
+from lightning_scalegnn.ops.chunked.chunks import Access, Chunk, Ends, Rows, rows_at
+from lightning_scalegnn.ops.chunked.derivatives import Groups, Tensors, dependencies, pull_back, without_rows
+from lightning_scalegnn.ops.chunked.generated import Generated
 from lightning_scalegnn.ops.chunked.memory import Memory
+from lightning_scalegnn.ops.chunked.siblings import Siblings
+from lightning_scalegnn.ops.chunked.taps import Tap
 from lightning_scalegnn.utils.memory import shares_memory
+from scalegnn_kernels.autograd import used_gradients
 
 ChunkFunction = Callable[..., Tensors]
-
-
-class Access(Enum):
-    """Which rows of a tensor belong to a chunk. With `Ends` in its place, those that its edges name."""
-
-    EDGES = auto()  # or, in work that has no edges, the chunk's rows
-    TARGETS = auto()
-    ALL = auto()
 
 
 class Pass(NamedTuple):
@@ -35,6 +31,9 @@ class Pass(NamedTuple):
         lengths: For each result that is cut, its number of rows.
         known: The results, if only their history is missing.
         may_pass_on: Whether a result that is just an operand, as the gradient of a sum is, may be that operand.
+        taps: By number, the operands that are a tap's zeros. The function gets `None` for one that is not wanted.
+        generated: What computes the results in the function's place.
+        siblings: If it gives some of a pass's gradients, all nodes that do. `sibling` is its number among them.
     """
 
     function: ChunkFunction
@@ -45,6 +44,10 @@ class Pass(NamedTuple):
     lengths: Sequence[int]
     known: Tensors | None = None
     may_pass_on: bool = False
+    taps: Mapping[int, Tap] = MappingProxyType({})
+    generated: Generated | None = None
+    siblings: Siblings | None = None
+    sibling: int = 0
 
     def __call__(self, operands: Tensors) -> Tensors:
         return _Recorded.apply(self, *self.placed(operands))
@@ -52,9 +55,13 @@ class Pass(NamedTuple):
     def placed(self, operands: Tensors) -> Tensors:
         """The operands, held where the pass reads them. Differentiable."""
         return [
-            None if operand is None else self.memory.operand(operand, is_cut=access is not Access.ALL)
-            for operand, access in zip(operands, self.reads, strict=True)
+            operand if operand is None or at in self.taps else self.memory.operand(operand, access is not Access.ALL)
+            for at, (operand, access) in enumerate(zip(operands, self.reads, strict=True))
         ]
+
+    def wants(self, operand: int) -> bool:
+        """Whether the operand of this number takes part."""
+        return operand not in self.taps or self.taps[operand].is_wanted
 
 
 class _Recorded(torch.autograd.Function):
@@ -74,33 +81,83 @@ class _Recorded(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         work, inputs = ctx.work, ctx.saved_tensors
-        gradients = work._replace(
-            function=partial(_pull_back, work.function, ctx.needs_input_grad[1:]),
-            reads=[*work.reads, *work.writes],
-            writes=work.reads,
-            lengths=[len(tensor) if tensor is not None and tensor.ndim else 0 for tensor in inputs],
-        )
-        operands = gradients.placed([*inputs, *grads])
-        if torch.is_grad_enabled():
-            return None, *_with_history(work, gradients, operands)
-        # Not through `apply`, which would return a view. Autograd copies a shared gradient only if it is one object.
-        are_same = all(placed is grad for placed, grad in zip(operands[len(inputs) :], grads, strict=True))
-        return None, *_run(gradients._replace(may_pass_on=are_same), operands)
+        if work.siblings is not None and not torch.is_grad_enabled():
+            return None, *work.siblings.gradients(work.sibling, inputs, work.wants)
+        used = used_gradients(ctx, (work, *inputs))[1:]
+        return None, *_gradients(work, inputs, grads, [need and work.wants(at) for at, need in enumerate(used)])
+
+
+def _gradients(work: Pass, inputs: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
+    if not any(needed):
+        return [None] * len(inputs)
+    gradients = _gradient_pass(work, inputs, grads, needed)
+    operands = gradients.placed([*inputs, *grads])
+    if torch.is_grad_enabled():
+        return _with_history(work, gradients, operands)
+    # Not through `apply`, which would return a view. Autograd copies a shared gradient only if it is one object.
+    are_same = all(placed is grad for placed, grad in zip(operands[len(inputs) :], grads, strict=True))
+    return _run(gradients._replace(may_pass_on=are_same), operands)
+
+
+def _gradient_pass(work: Pass, inputs: Tensors, grads: Tensors, needed: Sequence[bool]) -> Pass:
+    """Its operands are the `inputs` of `work`, and then the `grads` of its results."""
+    return work._replace(
+        function=partial(_pull_back, work.function, needed),
+        reads=[*work.reads, *work.writes],
+        writes=work.reads,
+        lengths=[len(tensor) if tensor is not None and tensor.ndim else 0 for tensor in inputs],
+        generated=None if work.generated is None else work.generated.gradient(needed, inputs, grads),
+        siblings=None,
+    )
+
+
+def _some_gradients(work: Pass, operands: Tensors, chosen: Tensors) -> Pass:
+    """The pass for those of the gradients of `work` for which `chosen` has a tensor."""
+    count = len(work.reads)
+    return _gradient_pass(work, operands[:count], operands[count:], [each is not None for each in chosen])
+
+
+def _second_derivative(work: Pass, operands: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
+    return _gradients(_some_gradients(work, operands, grads), operands, grads, needed)
 
 
 def _with_history(work: Pass, gradients: Pass, operands: Tensors) -> Tensors:
-    """The `gradients` of `work`, for a second derivative."""
-
-    def attach(known: Tensors, inputs: Tensors) -> Tensors:
-        function = partial(_pull_back, work.function, [value is not None for value in known])
-        return gradients._replace(function=function, known=known)(inputs)
-
+    """The `gradients` of `work`, each with a history that leads only to the operands that it depends on."""
     with torch.no_grad():
         values = _run(gradients, operands)
-    device = work.memory.device
-    leaves = without_rows(operands, [access is not Access.ALL for access in gradients.reads], device)
-    no_edges = Chunk(slice(0), range(0), torch.empty(0, dtype=torch.long, device=device))
-    return connected(values, operands, partial(gradients.function, no_edges), leaves, attach)
+    groups = _groups(gradients, values, operands)
+    siblings = Siblings(partial(_second_derivative, work)) if len(groups) > 1 else None
+    nodes = []
+    for reached, numbers in groups.items():
+        known = [value if number in numbers else None for number, value in enumerate(values)]
+        inputs = [tensor if tensor is None or at in reached else tensor.detach() for at, tensor in enumerate(operands)]
+        node = _some_gradients(work, operands, known)._replace(known=known)
+        if siblings is not None:
+            node = node._replace(siblings=siblings, sibling=siblings.add(inputs))
+        nodes.append(node(inputs))
+    results = list(values)
+    for sibling, numbers in enumerate(groups.values()):
+        attached = nodes[sibling] if siblings is None else siblings.behind(sibling, nodes[sibling])
+        for number in numbers:
+            results[number] = attached[number]
+    return results
+
+
+def _groups(gradients: Pass, values: Tensors, operands: Tensors) -> Groups:
+    """A formula keeps them, since finding them can take longer than its kernel."""
+
+    def found() -> Groups:
+        device = gradients.memory.device
+        leaves = without_rows(operands, [access is not Access.ALL for access in gradients.reads], device)
+        no_edges = Chunk(slice(0), range(0), torch.empty(0, dtype=torch.long, device=device))
+        return dependencies(values, partial(gradients.function, no_edges), leaves)
+
+    if (generated := gradients.generated) is None:
+        return found()
+    key = generated.formula, *(None if tensor is None else tensor.requires_grad for tensor in (*operands, *values))
+    if key not in generated.groups:
+        generated.groups[key] = found()
+    return generated.groups[key]
 
 
 def _pull_back(function: ChunkFunction, needed: Sequence[bool], chunk: Chunk, *pieces: Tensor) -> Tensors:
@@ -109,13 +166,19 @@ def _pull_back(function: ChunkFunction, needed: Sequence[bool], chunk: Chunk, *p
 
 def _run(work: Pass, operands: Tensors) -> Tensors:
     """The results, with no history."""
+    if work.generated is not None:
+        return work.generated.run(operands, work.reads, work.writes)
     memory = work.memory
-    pairs = list(zip(operands, work.reads, strict=True))
+    pairs = zip(operands, work.reads, strict=True)
+    pairs = [(None if at in work.taps else operand, access) for at, (operand, access) in enumerate(pairs)]
     cut = [operand for operand, access in pairs if operand is not None and access is not Access.ALL]
     chunks = work.cut(cut)
 
     def load(chunk: Chunk) -> tuple[Chunk, Tensors]:
-        return chunk, [_piece(memory, chunk, operand, access) for operand, access in pairs]
+        pieces = [_piece(memory, chunk, operand, access) for operand, access in pairs]
+        for at, tap in work.taps.items():
+            pieces[at] = tap.zeros.detach()[chunk.edges] if tap.is_wanted else None
+        return chunk, pieces
 
     results = _Results(work, operands, is_one_chunk=len(chunks) == 1)
     with torch._C._DisableAutocast():

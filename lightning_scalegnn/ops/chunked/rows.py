@@ -7,10 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from lightning_scalegnn.ops.chunked.chunks import Chunk
+from lightning_scalegnn.ops.chunked.chunks import Access, Chunk
 from lightning_scalegnn.ops.chunked.derivatives import Tensors
 from lightning_scalegnn.ops.chunked.memory import OffloadedMemory
-from lightning_scalegnn.ops.chunked.passes import Access, Pass
+from lightning_scalegnn.ops.chunked.passes import Pass
 from lightning_scalegnn.ops.chunked.products import MOST, Products
 from lightning_scalegnn.paging import Offloader, backing, loaded, paged
 from lightning_scalegnn.paging.chunks import spans

@@ -6,6 +6,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -67,16 +68,18 @@ def node_for_engine(find: Callable[[Any], Any], tensor: Any) -> Any:
 @rule("requires_grad_")
 def on_local(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     out = input.like(func(input.to_local(), *args, **kwargs))
-    _connect_views(input)
+    _after_requires_grad(input)
     return out
 
 
 def _set_requires_grad(func: Any, input: ShardedTensor, value: bool) -> None:
     _set(func, input, value)
-    _connect_views(input)
+    _after_requires_grad(input)
 
 
-def _connect_views(input: ShardedTensor) -> None:
+def _after_requires_grad(input: ShardedTensor) -> None:
+    if input.to_local().requires_grad and input.rows.nodes.tensor_class is None:
+        input.rows.grid.run.differentiated_edges = 0
     for link in input.mirrors:
         link.connect()
 
@@ -91,10 +94,17 @@ def detach_in_place(func: Any, input: ShardedTensor) -> Tensor:
 
 
 def _pieces(tensor: Any) -> list[Tensor]:
-    """The tensors that autograd knows this one by: its rows, and selections that were computed without them."""
+    """The tensors that autograd knows this one by: its rows, selections computed without them, and its taps."""
     if not isinstance(tensor, ShardedTensor):
         return [tensor]
-    return [tensor.to_local(), *(rows for _, rows in tensor.selections)]
+    return [tensor.to_local(), *(rows for _, rows in tensor.selections), *(tap.zeros for tap in tensor.taps)]
+
+
+def _wanted_pieces(tensor: Any) -> list[Tensor]:
+    """`_pieces`, whose gradients backward computes from now on."""
+    for tap in tensor.taps if isinstance(tensor, ShardedTensor) else ():
+        tap.is_wanted = True
+    return _pieces(tensor)
 
 
 def _assembled(tensor: Any, grads: list[Any]) -> Any:
@@ -102,11 +112,17 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
     if not isinstance(tensor, ShardedTensor):
         return grads[0]
     total = grads[0]
-    for (indices, _), grad in zip(tensor.selections, grads[1:], strict=True):
+    for (indices, _), grad in zip(tensor.selections, grads[1:], strict=False):
         if grad is not None:
             indices = torch.arange(len(indices), device=grad.device) if isinstance(indices, range) else indices
             total = torch.zeros_like(tensor.to_local()) if total is None else total
             total = total.index_add(tensor.row_dim, indices, grad)
+    for tap, grad in zip(tensor.taps, grads[1 + len(tensor.selections) :], strict=True):
+        if grad is not None:
+            grad = tensor.executor.plain(grad).movedim(0, tensor.row_dim)
+            if tap.columns is not None:
+                grad = F.pad(grad, (tap.columns.start, tensor.shape[-1] - tap.columns.stop))
+            total = grad if total is None else total + grad
     return None if total is None else _gradient(tensor.rows, tensor.row_dim, total)
 
 
@@ -134,7 +150,7 @@ def _gradient(rows: Layout, dim: int, grad: Tensor) -> ShardedTensor:
 
 @rule("retain_grad")
 def retain_grad(func: Any, input: ShardedTensor) -> None:
-    for piece in _pieces(input):
+    for piece in _wanted_pieces(input):
         piece.retain_grad()
 
 
@@ -241,6 +257,11 @@ def register_hook(func: Any, input: ShardedTensor, hook: Callable[[Tensor], Any]
             "Some rows of this tensor were computed on their own, for a mask or index, so a hook would not see its "
             "whole gradient. Call `register_hook` before selecting rows of it or of what is computed from it."
         )
+    if input.taps:
+        raise RuntimeError(
+            f"At {callsite()}, a hook is registered on a tensor of edges that was used without being stored, so the "
+            "hook would not see its whole gradient. Call `register_hook` right after the line that makes the tensor."
+        )
     local = input.to_local()
     _ = local.grad_fn  # On a view whose base was written to, torch would renew it halfway through, and crash.
     return local.register_hook(partial(_hooked, hook, input.rows, input.row_dim))
@@ -276,7 +297,7 @@ def _seeds(outputs: tuple[Any, ...], gradients: Any) -> list[Any]:
 
 def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
-    roots, pieces = [*map(local_of, outputs)], [_pieces(tensor) for tensor in inputs]
+    roots, pieces = [*map(local_of, outputs)], [_wanted_pieces(tensor) for tensor in inputs]
     lenient = {"allow_unused": True} if any(len(group) > 1 for group in pieces) else {}
     flat_pieces, seeds = [piece for group in pieces for piece in group], _seeds(outputs, grad_outputs)
     with saving_for_writes() if options.get("create_graph") else nullcontext():  # A fused pass saves its input again.
@@ -298,7 +319,9 @@ def run_backward(tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any
     if any(isinstance(leaf, ShardedTensor) for leaf in tree_leaves((tensors, grad_tensors, inputs))):
         outputs = _as_tuple(tensors)
         tensors, grad_tensors = [*map(local_of, outputs)], _seeds(outputs, grad_tensors)
-        inputs = inputs if inputs is None else [piece for tensor in tree_leaves(inputs) for piece in _pieces(tensor)]
+        inputs = (
+            inputs if inputs is None else [piece for tensor in tree_leaves(inputs) for piece in _wanted_pieces(tensor)]
+        )
     _torch_backward(tensors, grad_tensors, *args, **options | ({} if inputs is None else {"inputs": inputs}))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_scalegnn.lazy import Node, has_gradient, known, ops
 from lightning_scalegnn.lazy.graph import Op, without_rows
 from lightning_scalegnn.tensor.gathering import ends_of, has_large_hub, scatter_node
-from lightning_scalegnn.tensor.recording import overwrite, source_of
+from lightning_scalegnn.tensor.recording import is_plain_matrix, overwrite, source_of
 from lightning_scalegnn.tensor.redistribute import is_vector
 from lightning_scalegnn.tensor.rules import fusion
 from lightning_scalegnn.tensor.rules.registry import recorder
@@ -64,7 +64,17 @@ def columns(func: TorchFunction, input: Any, key: Any) -> Tensor | None:
     used = sum(item is not None and item is not Ellipsis for item in key)
     kept = input.row_dim + 1
     takes_all_rows = key[:kept] == (_ALL,) * kept or (key[0] is Ellipsis and used <= input.ndim - kept)
-    return _view(input, input.twin()[key], ops.COLUMNS, None, key) if takes_all_rows else None
+    return _view(input, input.twin()[key], ops.COLUMNS, _last_columns(input, key), key) if takes_all_rows else None
+
+
+def _last_columns(input: ShardedTensor, key: tuple[Any, ...]) -> range | None:
+    """Those of the last dim, if the key takes a run of them and nothing else."""
+    *others, last = key
+    is_last_dim = others == [Ellipsis] or others == [_ALL] * (input.ndim - 1)
+    if not is_last_dim or type(last) is not slice or input.row_dim == input.ndim - 1:
+        return None
+    columns = range(*last.indices(input.shape[-1]))
+    return columns if columns.step == 1 and len(columns) else None
 
 
 def _is_basic(item: object) -> bool:
@@ -97,10 +107,21 @@ def dropout(func: TorchFunction, input: Any, p: float, training: bool, inplace: 
 
 @recorder("F.linear")
 def linear(func: TorchFunction, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Of a tensor that is no matrix."""
+    """Of a tensor with more than two dims, however few its features are."""
     if not _is_near_edges(input) or input.ndim < max(3, input.row_dim + 2):
         return None
     node = fusion.linear("linear", input, *args, **kwargs)
+    return None if node is None else ShardedTensor.recorded(node, input.rows, input.device)
+
+
+@recorder("__matmul__ matmul mm")
+def times_weight(func: TorchFunction, input: Any = None, weight: Any = None, **options: Any) -> Tensor | None:
+    """`input @ weight` is a linear layer, which has a faster kernel and can move across a gather or a sum."""
+    if options or not _is_near_edges(input) or not is_plain_matrix(input):
+        return None
+    if type(weight) not in (Tensor, torch.nn.Parameter) or weight.ndim != 2 or weight.layout != torch.strided:
+        return None
+    node = fusion.linear("linear", input, weight.t())
     return None if node is None else ShardedTensor.recorded(node, input.rows, input.device)
 
 

@@ -1,4 +1,4 @@
-"""Records the common row-wise calls on a matrix. They take precedence over the rules that run at once.
+"""Records the common row-wise calls on features. They take precedence over the rules that run at once.
 
 A call is recorded only if its arguments are known to be valid, so an error still points at the user's line.
 """
@@ -15,6 +15,7 @@ from lightning_scalegnn.lazy import Node, known, ops
 from lightning_scalegnn.lazy.kernels import PassStages
 from lightning_scalegnn.tensor.recording import (
     can_overwrite,
+    has_features_last,
     is_plain_matrix,
     overwrite,
     snapshot,
@@ -44,12 +45,12 @@ _RESIDUAL = PassStages(("residual",), ("x", "residual"))
 Build = Callable[..., Node | None]
 
 
-def on_matrix(names: str) -> Callable[[Build], Build]:
+def on_features(names: str, takes: Callable[[Any], bool] = has_features_last) -> Callable[[Build], Build]:
     """The decorated `build(name, input, ...)` returns the node for a call, or `None` to run it at once."""
 
     def register(build: Build) -> Build:
         def record(func: TorchFunction, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
-            if not is_plain_matrix(input):
+            if not takes(input):
                 return None
             in_place = kwargs.pop("inplace", False) or is_in_place(func)
             if in_place and not can_overwrite(input, *args, *kwargs.values()):
@@ -92,7 +93,7 @@ def _autocast_would_widen(input: ShardedTensor) -> bool:
     return input.dtype.itemsize < 4 and torch.is_autocast_enabled(input.device.type)
 
 
-@on_matrix("F.linear")
+@on_features("F.linear")
 def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None = None) -> Node | None:
     outputs = weight.shape[:1]
     given = [weight] if bias is None else [weight, bias]
@@ -109,15 +110,15 @@ def linear(name: str, input: ShardedTensor, weight: Tensor, bias: Tensor | None 
     return Node(ops.LINEAR, None, (source,), operands, dtype, (*source.row_shape[:-1], *outputs))
 
 
-@on_matrix("__add__ __iadd__ __radd__ add add_")
+@on_features("__add__ __iadd__ __radd__ add add_")
 def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
     if isinstance(other, ShardedTensor):
         is_alike = other.rows is input.rows and other.shape == input.shape and other.device == input.device
-        if not is_alike or not is_plain_matrix(other):
+        if not is_alike or other.row_dim != input.row_dim or not has_features_last(other):
             return None
         dtype = torch.promote_types(input.dtype, other.dtype)
         return Node(ops.ROW_PASS, _RESIDUAL, (source_as(input, dtype), source_as(other, dtype)))
-    width = input.shape[1]
+    width = input.shape[-1]
     is_vector = _fits(other, input, (width,), any_float=True)
     if not is_vector and not _fits(other, input, (1, width), any_float=True):
         return None
@@ -126,7 +127,7 @@ def add(name: str, input: ShardedTensor, other: Any) -> Node | None:
     return Node(ops.ROW_PASS, _BIAS, (source_as(input, dtype),), (bias if is_vector else bias.view(-1),))
 
 
-@on_matrix("F.layer_norm F.rms_norm")
+@on_features("F.layer_norm F.rms_norm")
 def norm(
     name: str,
     input: ShardedTensor,
@@ -135,7 +136,7 @@ def norm(
     bias: Tensor | None = None,
     eps: float | None = None,
 ) -> Node | None:
-    shape = input.shape[1:]
+    shape = input.shape[-1:]
     if tuple(normalized_shape) != shape or _autocast_would_widen(input):
         return None
     for tensor in (weight, bias):
@@ -147,7 +148,7 @@ def norm(
     return Node(ops.ROW_PASS, _NORMS[name], (source_of(input),), operands)
 
 
-@on_matrix(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
+@on_features(" ".join(f"{name} {name}_" for name in kernels.ACTIVATIONS))
 def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> Node | None:
     settings = [*args, *options.values()]
     if name == "leaky_relu" and len(settings) <= 1:
@@ -158,7 +159,7 @@ def activation(name: str, input: ShardedTensor, *args: Any, **options: Any) -> N
     return Node(ops.ROW_PASS, _ACTIVATIONS[name], (source_of(input),))
 
 
-@on_matrix("F.dropout")
+@on_features("F.dropout", is_plain_matrix)
 def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Node | None:
     if not (training and 0 < p <= 1):
         return None
@@ -168,7 +169,7 @@ def dropout(name: str, input: ShardedTensor, p: float, training: bool) -> Node |
     return Node(ops.ROW_PASS, _DROPOUT, (source, keys), (float(p), seed))
 
 
-@on_matrix("log_softmax softmax")
+@on_features("log_softmax softmax", is_plain_matrix)
 def softmax(name: str, input: ShardedTensor, dim: int | None, dtype: Any = None, _stacklevel: int = 0) -> Node | None:
     if dim not in (1, -1) or dtype is not None or _autocast_would_widen(input):
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,13 +34,25 @@ def contract(
     return lead.like(local, output.index(label)) if label in output else replicated_sum(local, lead.rows.group)
 
 
+class Labelled(NamedTuple):
+    """The operands of a product, the labels of their dims, and those of the result's."""
+
+    operands: Sequence[Tensor]
+    labels: Sequence[Labels]
+    output: Labels
+
+
 @rule("__matmul__ bmm dot matmul mm mv")
 def matmul(func: Any, input: Tensor, other: Tensor) -> Tensor:
+    return contract(func, *labelled_matmul(input, other))
+
+
+def labelled_matmul(input: Tensor, other: Tensor) -> Labelled:
     left = [*range(2 - input.ndim, 0), "row", "inner"] if input.ndim > 1 else ["inner"]
     right = [*range(2 - other.ndim, 0), "inner", "column"] if other.ndim > 1 else ["inner"]
     output: list[Hashable] = [*range(2 - max(input.ndim, other.ndim), 0)]
     output += [label for label in ("row", "column") if label in (*left, *right)]
-    return contract(func, (input, other), (left, right), output)
+    return Labelled((input, other), (left, right), output)
 
 
 @rule("__rmatmul__")
@@ -63,6 +75,10 @@ def add_product(func: Any, input: Tensor, left: Tensor, right: Tensor, *, beta: 
 
 @rule("einsum")
 def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
+    return contract(lambda *local: func(equation, *local), *labelled_einsum(equation, *operands))
+
+
+def labelled_einsum(equation: str, *operands: Any) -> Labelled:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
@@ -77,28 +93,26 @@ def einsum(func: Any, equation: str, *operands: Any) -> Tensor:
         once = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
         output = "..." + "".join(sorted(once))
     own = [labels(term, spare) for term, spare in zip(terms, spares, strict=True)]
-    return contract(lambda *local: func(equation, *local), operands, own, labels(output, max(spares)))
+    return Labelled(operands, own, labels(output, max(spares)))
 
 
 @rule("tensordot")
 def tensordot(func: Any, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    left, right, output = tensordot_labels(a.ndim, b.ndim, dims)
-    return contract(lambda *local: func(*local, dims), (a, b), (left, right), output)
+    return contract(lambda *local: func(*local, dims), *labelled_tensordot(a, b, dims))
 
 
-def tensordot_labels(left_ndim: int, right_ndim: int, dims: Any) -> tuple[Labels, Labels, Labels]:
-    """Those of the two operands and of the result."""
+def labelled_tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Labelled:
     if isinstance(dims, Tensor):
         dims = dims.tolist() if dims.numel() > 1 else int(dims)
     if isinstance(dims, int):
-        require(0 <= dims <= min(left_ndim, right_ndim))
+        require(0 <= dims <= min(a.ndim, b.ndim))
         dims = range(-dims, 0), range(dims)
     require(len(dims) == 2 and all(isinstance(side, Sequence) for side in dims) and len(dims[0]) == len(dims[1]))
-    left = list(range(left_ndim))
-    right = list(range(left_ndim, left_ndim + right_ndim))
+    left = list(range(a.ndim))
+    right = list(range(a.ndim, a.ndim + b.ndim))
     for left_dim, right_dim in zip(*dims, strict=True):
-        right[wrap_dim(right_dim, right_ndim)] = wrap_dim(left_dim, left_ndim)
-    return left, right, [label for label in left + right if (label in left) != (label in right)]
+        right[wrap_dim(right_dim, b.ndim)] = wrap_dim(left_dim, a.ndim)
+    return Labelled((a, b), (left, right), [label for label in left + right if (label in left) != (label in right)])
 
 
 @rule("F.linear")

@@ -1,6 +1,6 @@
 """Records other row-wise calls on recorded work, where rows are trimmed or edges are computed in chunks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,9 @@ from lightning_scalegnn.lazy import Node, ops
 from lightning_scalegnn.lazy.kernels import Place, TorchCall, apply_call
 from lightning_scalegnn.tensor.recording import can_overwrite, overwrite, snapshot, source_of
 from lightning_scalegnn.tensor.redistribute import shard
-from lightning_scalegnn.tensor.rules import pointwise
+from lightning_scalegnn.tensor.rules import arithmetic, linear, pointwise
 from lightning_scalegnn.tensor.rules.registry import argument, recorder, with_in_place
-from lightning_scalegnn.tensor.sharded import ShardedTensor, TorchFunction, writes_in_place
+from lightning_scalegnn.tensor.sharded import NoRule, ShardedTensor, TorchFunction, writes_in_place
 
 # From a call's first sharded operand and its arguments to the result's row dim, or `None` if it is not row-wise.
 RowDim = Callable[[ShardedTensor, tuple[Any, ...], dict[str, Any]], int | None]
@@ -39,23 +39,92 @@ def _row_map(row_dim: RowDim, func: TorchFunction, /, *args: Any, **kwargs: Any)
         return None
     if (dim := row_dim(lead, args, kwargs)) is None:
         return None
-    device_type = lead.device.type
-    autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    named = tuple(zip(kwargs, inputs.places[len(args) :], strict=True))
-    call = TorchCall(func, inputs.places[: len(args)], named, in_place, autocast)
-    if (example := _on_no_rows(call, inputs)) is None:
+    call = _call_of(func, args, kwargs, inputs, lead)._replace(in_place=in_place)
+    if row_dim is _each and not any(isinstance(value, Tensor) for value in inputs.others):
+        call = call._replace(is_elementwise=True)
+    if row_dim is not _matmul:
+        call = call._replace(arithmetic=arithmetic.of_call(func, args, kwargs))
+    elif dim == 0:
+        call = call._replace(arithmetic=arithmetic.of_contraction(linear.labelled_matmul(*args)))
+    node = _node_of(call, inputs, lead, dim, is_joined=row_dim is _joined)
+    if node is None:
         return None
-    if row_dim is _joined and _has_their_columns(example, dim, inputs.sharded):
-        call = call._replace(joins_columns=True)
-    sources = tuple(map(source_of, inputs.sharded))
-    operands = tuple(_as_operand(value, lead) for value in inputs.others)
-    row_shape = example.shape[:dim] + example.shape[dim + 1 :]
-    node = Node(ops.TORCH, call, sources, operands, example.dtype, row_shape, dim)
     return overwrite(lead, node) if in_place else ShardedTensor.recorded(node, lead.rows, lead.device)
 
 
+@recorder("einsum tensordot")
+def _contraction(func: TorchFunction, /, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Of edges, where each operand has them in its first dim or is an ordinary one without them."""
+    lead = _lead_among(args)
+    if lead is None or not lead.rows.has_gathers:
+        return None
+    try:
+        product = (linear.labelled_einsum if func is torch.einsum else linear.labelled_tensordot)(*args, **kwargs)
+    except (NoRule, TypeError, IndexError):
+        return None  # The call's own rule will raise.
+    pairs = zip(product.operands, product.labels, strict=True)
+    if not product.output or not all(_is_by_rows(*pair, lead, product.output[0]) for pair in pairs):
+        return None
+    inputs = _Inputs([*args, *kwargs.values()])
+    if len(inputs.sharded) + sum(isinstance(value, Tensor) for value in inputs.others) != len(product.operands):
+        return None
+    call = _call_of(func, args, kwargs, inputs, lead)._replace(arithmetic=arithmetic.of_contraction(product))
+    node = _node_of(call, inputs, lead, 0) if len(product.operands) > 1 else None  # One alone may give a view.
+    return None if node is None else ShardedTensor.recorded(node, lead.rows, lead.device)
+
+
+def _is_by_rows(operand: Tensor, labels: linear.Labels, lead: ShardedTensor, label: Hashable) -> bool:
+    """Whether a product's operand suits it, if `label` is that of the rows."""
+    if len(labels) != operand.ndim:
+        return False
+    if not isinstance(operand, ShardedTensor):
+        return label not in labels and _suits(operand, lead, takes_weights=True)
+    has_rows = operand.rows is lead.rows and operand.row_dim == 0 and labels[0] == label and label not in labels[1:]
+    return has_rows and not (operand.is_permuted or operand.is_gradient) and operand.device == lead.device
+
+
+@recorder("to float double half bfloat16")
+def _unchanged(func: TorchFunction, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+    """A cast to the dtype and device that a tensor has needs none of its values."""
+    if not isinstance(input, ShardedTensor) or not input.is_near_edges or "memory_format" in kwargs:
+        return None
+    if not all(isinstance(value, torch.dtype | torch.device) for value in (*args, *kwargs.values())):
+        return None
+    empty = _no_rows(input)
+    return input if func(empty, *args, **kwargs) is empty else None
+
+
+def _call_of(
+    func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: "_Inputs", lead: ShardedTensor
+) -> TorchCall:
+    device_type = lead.device.type
+    autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    named = tuple(zip(kwargs, inputs.places[len(args) :], strict=True))
+    return TorchCall(func, inputs.places[: len(args)], named, False, autocast)
+
+
+def _node_of(call: TorchCall, inputs: "_Inputs", lead: ShardedTensor, dim: int, is_joined: bool = False) -> Node | None:
+    if (example := _on_no_rows(call, inputs)) is None:
+        return None
+    if is_joined and _has_their_columns(example, dim, inputs.sharded):
+        call = call._replace(joins_columns=True)
+    weights = [value for value in inputs.others if isinstance(value, Tensor)]
+    if any((weight.dtype, weight.device) != (example.dtype, example.device) for weight in weights):
+        call = call._replace(arithmetic=None)
+    sources = tuple(map(source_of, inputs.sharded))
+    operands = tuple(_as_operand(value, lead) for value in inputs.others)
+    row_shape = example.shape[:dim] + example.shape[dim + 1 :]
+    return Node(ops.TORCH, call, sources, operands, example.dtype, row_shape, dim)
+
+
 def _as_operand(value: object, lead: ShardedTensor) -> object:
-    return snapshot(value, lead, value.dtype) if isinstance(value, Tensor) else value
+    return (
+        snapshot(value, lead, value.dtype)
+        if isinstance(value, Tensor)
+        else tuple(value)
+        if isinstance(value, list)
+        else value
+    )
 
 
 def _lead_among(values: Any) -> ShardedTensor | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.tensor import blanks
 from lightning_scalegnn.tensor.fallback import writable
+from lightning_scalegnn.tensor.gathering import add_messages
 from lightning_scalegnn.tensor.redistribute import (
     is_vector,
     on_rows,
@@ -68,6 +69,8 @@ def _scatter_rows(
         return out
     require_no_replicas_between(index.rows, out.rows)
     route = route_to(out.rows, index, merge=is_sum)
+    if is_sum and add_messages(out, index, source, route):
+        return out
     rows_here = on_rows(route.send, share(source, index.rows, dim), dim)
     indices = _broadcast(route.indices, rows_here, dim)
     if is_sum:
