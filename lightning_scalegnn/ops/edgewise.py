@@ -84,7 +84,7 @@ class Program:
         """An edge has `row_bytes` in the widest slot, and `kept_bytes` in all that a run without chunks would keep."""
         operands = self._operands
         steps = self._steps
-        saves_memory = saves_memory and not self._may_keep(kept_bytes)
+        saves_memory = saves_memory and not self._may_keep(row_bytes, kept_bytes)
         memory = self._executor.memory(operands[0].device)
         stored = [operand for at, operand in enumerate(operands) if at not in self._taps]
         chunks = self._chunks(max(1, memory.chunk_size(stored, max(row_bytes, 1), len(steps))), saves_memory)
@@ -139,11 +139,13 @@ class Program:
         assert result is not None
         return result
 
-    def _may_keep(self, kept_bytes: float) -> bool:
+    def _may_keep(self, row_bytes: int, kept_bytes: float) -> bool:
         """Whether to do without chunks. With forces, computing each chunk again would double the work."""
+        if kept_bytes == 0:  # It has only formulas, which have one history in any form, so each rank may choose.
+            return self._num_edges * row_bytes >= 4 * formulas.LEAST_VALUES
         grid = self._executor.grid
         edges = grid.run.differentiated_edges
-        return kept_bytes == 0 or (edges is not None and edges * kept_bytes <= _KEPT_SHARE * grid.world.hosts.memory)
+        return edges is not None and edges * kept_bytes <= _KEPT_SHARE * grid.world.hosts.memory
 
     def _whole(self, number: int, as_tensor: bool) -> Tensor | Gathered | Tap:
         operand = self._operands[number]

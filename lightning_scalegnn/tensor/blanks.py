@@ -45,7 +45,19 @@ def may_adopt(tensor: Tensor, rows: Layout) -> bool:
     if rows.grid.run.adopted is None:
         return False
     is_alone = tensor._base is None and tensor._use_count() == 1 and not is_held_elsewhere(tensor)  # type: ignore[attr-defined]
-    return bool(rows.group.all_reduce_ints([is_alone and not _is_lent(tensor) and not vars(tensor)], "min")[0])
+    is_free = is_alone and not _is_lent(tensor) and not vars(tensor) and _can_swap(tensor)
+    return bool(rows.group.all_reduce_ints([is_free], "min")[0])
+
+
+def _can_swap(tensor: Tensor) -> bool:
+    """Not if torch itself refers to it weakly, as its profiler does to record shapes. Only a trial tells."""
+    other = torch.empty(0)
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        return False
+    torch._C._swap_tensor_impl(tensor, other)
+    return True
 
 
 def _is_lent(tensor: Tensor) -> bool:
@@ -109,7 +121,7 @@ def _may_give_back(tensor: ShardedTensor) -> bool:
     local = tensor.to_local()
     if tensor.mirrors or tensor.is_permuted or local.retains_grad or (local.requires_grad and local.is_leaf):
         return False
-    return not is_held_elsewhere(tensor.executor.stored(local))
+    return not is_held_elsewhere(tensor.executor.stored(local)) and _can_swap(tensor)
 
 
 def _swap(first: Any, second: Any) -> None:

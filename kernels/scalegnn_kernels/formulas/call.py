@@ -10,7 +10,8 @@ from scalegnn_kernels.buffers import empty
 from scalegnn_kernels.formulas.formula import Formula
 
 
-class KernelKey(NamedTuple):
+@dataclass(frozen=True)
+class KernelKey:
     """What a kernel is generated for. A tensor has a row for each edge, or else the number of an index."""
 
     formula: Formula
@@ -24,8 +25,7 @@ class KernelKey(NamedTuple):
         return self.formula.overlapping | {result for result, index in self.results if index is not None}
 
 
-@dataclass(frozen=True)
-class FormulaCall:
+class FormulaCall(NamedTuple):
     key: KernelKey
     num_edges: int
     operands: list[Tensor]  # matrices whose rows are contiguous

@@ -1,6 +1,7 @@
 """A formula on the CPU. Each row of a result is written by one thread, in the order of the edges."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def evaluate(call: FormulaCall) -> list[Tensor]:
         _run_part(compiled(call.key, None), arguments, call.num_edges, call.num_edges, 0, 1)
         return results
     for index, numbers in _by_index(call).items():
-        part = call.key._replace(formula=only(call.key.formula, frozenset(numbers)))
+        part = replace(call.key, formula=only(call.key.formula, frozenset(numbers)))
         rows = call.num_edges if index is None else max(numbers.values())
         kernel = compiled(part, index)
         threads.launch(_run_part, parts, kernel, arguments, call.num_edges, rows)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -74,7 +73,7 @@ def _results(like: Tensor, call: FormulaCall) -> list[Tensor]:
     is_ordered = torch.are_deterministic_algorithms_enabled() and call.key.added_to
     form = evaluate_in_torch if is_ordered else _evaluate_in_triton
     with torch._C._DisableAutocast():
-        return form(like.new_empty(0), f"{id(call.key.formula)} {call.key[2:]}", call)
+        return form(like.new_empty(0), str(hash(call.key)), call)
 
 
 class _Indices:
@@ -125,7 +124,7 @@ def _example(like: Tensor, variant: str, call: FormulaCall) -> tuple[Tensor, str
     operands = [(1 + torch.rand(size, operand.size(1), generator=generator)).to(like) for operand in call.operands]
     indices = [torch.randint(size, (size,), generator=generator).to(like.device) for _ in call.indices]
     shapes = [(size, width) for _, width in call.shapes]
-    return like, variant, replace(call, num_edges=size, operands=operands, indices=indices, shapes=shapes)
+    return like, variant, call._replace(num_edges=size, operands=operands, indices=indices, shapes=shapes)
 
 
 _evaluate_in_triton = Guard("formulas.evaluate", evaluate_in_torch, _example)

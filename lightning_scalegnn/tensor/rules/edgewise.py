@@ -132,14 +132,15 @@ def zeros(func: TorchFunction, input: Any, *size: Any, **options: Any) -> Tensor
         size = tuple(size[0])
     if options or not _is_near_edges(input):
         return None
-    nodes = input.rows.nodes
     dim = input.row_dim
-    for rows in (nodes, *nodes.siblings):
-        if rows.length != input.rows.length and size == _with_length(input.shape, dim, rows.length):
-            operands = (_with_length(input.shape, dim, rows.size), input.device)
-            node = without_rows(ops.ZEROS, input.dtype, operands, input.node, rows.size)
-            return ShardedTensor.recorded(node, rows, input.device)
-    return None
+    if len(size) != input.ndim or size != _with_length(input.shape, dim, size[dim]):
+        return None
+    rows = input.rows.known_rows(size[dim])
+    if rows is None or rows is input.rows:
+        return None
+    operands = (_with_length(input.shape, dim, rows.size), input.device)
+    node = without_rows(ops.ZEROS, input.dtype, operands, input.node, rows.size)
+    return ShardedTensor.recorded(node, rows, input.device)
 
 
 def _has_only_zeros(tensor: object) -> bool:
