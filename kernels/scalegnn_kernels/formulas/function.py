@@ -21,10 +21,10 @@ _EXAMPLE_EDGES = 5
 
 
 class Input(NamedTuple):
-    """An operand. An edge reads its own row, or the one that `index` names. Without rows, it reads the whole tensor."""
+    """An operand. An edge reads its own row, or the one that `rows` has for it. Without rows, it reads the whole tensor."""
 
     tensor: Tensor
-    index: Tensor | None = None
+    rows: Tensor | None = None
     has_rows: bool = True
 
 
@@ -32,7 +32,7 @@ class Output(NamedTuple):
     """A result, to which an edge adds as it would read from a `Input`."""
 
     shape: Sequence[int]
-    index: Tensor | None = None
+    rows: Tensor | None = None
     has_rows: bool = True
 
 
@@ -47,7 +47,7 @@ def evaluate(
     key = KernelKey(
         formula,
         like.dtype,
-        tuple((number, indices.number_of(input.index)) for number, input in read.items()),
+        tuple((number, indices.number_of(input.rows)) for number, input in read.items()),
         tuple((number, indices.of_result(output)) for number, output in written.items()),
     )
     operands = [_matrix(input, num_edges) for input in read.values()]
@@ -94,7 +94,7 @@ class _Indices:
 
     def of_result(self, output: Output) -> int | None:
         if output.has_rows:
-            return self.number_of(output.index)
+            return self.number_of(output.rows)
         if self._of_sums is None:
             self._of_sums = torch.arange(self._num_edges, device=self._device) // _EDGES_OF_A_SUM
         return self.number_of(self._of_sums)

@@ -16,7 +16,7 @@ def with_formulas(body: Body) -> Body:
     for root in roots:
         members = _members(body, root, roots)
         if any(step.arithmetic is Arithmetic.PRODUCT for step in members.values()):
-            steps[root] = _as_one_step(members, root)
+            steps[root] = _as_one_step(body, members, root)
     return _pruned(body._replace(steps=tuple(steps)))
 
 
@@ -27,10 +27,11 @@ def _arithmetic_step(body: Body, number: int) -> Compute | None:
 
 def _roots(body: Body) -> set[int]:
     """The arithmetic steps whose result must be a tensor."""
-    users = defaultdict(list)
-    for step in body.steps:
-        for source in step.rows if isinstance(step, Compute) else ():
-            users[source].append(step)
+    users: dict[int, list[Compute]] = defaultdict(list)
+    for user in body.steps:
+        if isinstance(user, Compute):
+            for source in user.rows:
+                users[source].append(user)
     roots = set()
     for number in range(len(body.steps)):
         if (step := _arithmetic_step(body, number)) is None:
@@ -53,7 +54,7 @@ def _members(body: Body, root: int, roots: Collection[int]) -> dict[int, Compute
     return dict(reversed(members.items()))
 
 
-def _as_one_step(members: dict[int, Compute], root: int) -> Compute:
+def _as_one_step(body: Body, members: dict[int, Compute], root: int) -> Compute:
     """Its rows are the chunk and the tensors that the members read, and its operands are theirs."""
     accesses = {}
     for step in members.values():
@@ -68,7 +69,8 @@ def _as_one_step(members: dict[int, Compute], root: int) -> Compute:
         own = tuple(len(accesses) + operands.index(operand) for operand in step.operands)
         steps.append(step._replace(kernel=kernel, rows=rows, operands=own, has_gradient=True))
     last = members[root]
-    region = Region(tuple(steps), max(step.width for step in members.values()), last.kernel.op is ops.REDUCE)
+    widest = max(body.steps[number].width for number in (*accesses, *members))
+    region = Region(tuple(steps), widest, last.kernel.op is ops.REDUCE)
     return Compute(Kernel(ops.FORMULA, region), (CHUNK, *accesses), tuple(operands), last.has_gradient, last.width)
 
 

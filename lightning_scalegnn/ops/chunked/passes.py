@@ -169,8 +169,8 @@ def _run(work: Pass, operands: Tensors) -> Tensors:
     if work.generated is not None:
         return work.generated.run(operands, work.reads, work.writes)
     memory = work.memory
-    pairs = zip(operands, work.reads, strict=True)
-    pairs = [(None if at in work.taps else operand, access) for at, (operand, access) in enumerate(pairs)]
+    stored = [None if at in work.taps else operand for at, operand in enumerate(operands)]
+    pairs = list(zip(stored, work.reads, strict=True))
     cut = [operand for operand, access in pairs if operand is not None and access is not Access.ALL]
     chunks = work.cut(cut)
 
