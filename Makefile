@@ -29,7 +29,8 @@ test-long: .venv/installed
 # The lowest and the highest version of each dependency, each set in an environment of its own.
 VERSIONED := tests/released tests/tensor/test_rules.py tests/tensor/test_autograd.py tests/layers/test_layers.py \
 	tests/embedding tests/comm/test_mpi.py tests/strategy/test_trainer.py tests/strategy/test_checkpoints.py \
-	tests/strategy/test_logging.py tests/io tests/cli/test_cli.py tests/kernels/test_shapes.py
+	tests/strategy/test_logging.py tests/io tests/cli/test_cli.py tests/kernels/test_shapes.py \
+	tests/kernels/test_formulas.py tests/lazy/test_forces.py
 
 test-versions: .venv-lowest/installed .venv-highest/installed
 	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(VERSIONED)
@@ -61,7 +62,7 @@ GPU_PYTEST := $(INSTALLED) -m pytest -m gpu --verbose --maxschedchunk 1 -W "erro
 test-gpu:
 	status=0; \
 	$(GPU_PYTEST) --maxprocesses 16 tests/kernels || status=1; \
-	$(GPU_PYTEST) --maxprocesses 4 tests/device/test_gpu.py || status=1; \
+	$(GPU_PYTEST) --maxprocesses 4 tests/device/test_gpu.py tests/device/test_gpu_paths.py || status=1; \
 	exit $$status
 
 bench: .venv/installed

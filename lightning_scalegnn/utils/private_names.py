@@ -43,7 +43,8 @@ NAMES = {
     "_autograd._get_creation_meta _swap_tensor_impl _functorch.is_functorch_wrapped_tensor _has_storage "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "
     "_FunctionBase.apply _is_tracing _storage_Use_Count _VariableFunctions ScriptFunction ScriptMethod "
-    "_is_torch_function_mode_enabled _len_torch_function_stack _dispatch_has_kernel parse_schema ScriptObject",
+    "_is_torch_function_mode_enabled _len_torch_function_stack _dispatch_has_kernel parse_schema ScriptObject "
+    "_current_graph_task_id _will_engine_execute_node",
     "torch.jit._state": "_get_python_class",
     "torch._dynamo": "config.recompile_limit maybe_mark_dynamic",
     "torch._dynamo.eval_frame": "OptimizeContext _TorchDynamoContext _stance always_optimize_code_objects.values "

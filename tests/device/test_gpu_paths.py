@@ -16,8 +16,10 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from lightning_scalegnn import NeighborLoader, ScaleGNNDataModule, ScaleGNNFabricStrategy, ScaleGNNStrategy
 from support import graphs, loops, ranks
+from support.cases import forces
 from support.cases.device import CASES, Case, Custom
 from support.graphs import CLASSES, FEATURES
+from support.shards import make_grid
 from support.training import QUIET, Classifier, Embedded, Residual, assert_same
 
 pytestmark = pytest.mark.gpu
@@ -141,6 +143,16 @@ def test_double_precision_on_a_gpu(model):
     case = Case(LARGE_MODELS[model], {"batch_size": 25}, in_double)
     [expected] = ranks.run(1, fit, case, "cpu", precision="64-true")
     assert_same(ranks.run(1, fit, case, "cuda", precision="64-true"), expected, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("keeps", [True, False], ids=["whole", "in chunks"])
+@pytest.mark.parametrize("model", forces.MODELS)
+def test_forces_on_a_gpu_equal_torchs(model, keeps):
+    def run(case):
+        warnings.filterwarnings("error", "The Triton kernel")
+        return forces.check(make_grid((1, 1, 1), device="cuda:0"), case, keeps)
+
+    assert ranks.run(1, run, forces.CASES[f"{model}, forces"]) == [{}]
 
 
 def train_in_a_loop(accelerator, replicas):

@@ -46,7 +46,7 @@ def test_kernels_compile_for_nvidia_and_amd(extent, targets, tmp_path):
     kernels += ["_entry_dots", "_degrees", "_normalise", "_merge", "_walk", "_uniform", "_step", "_wander", "_choose"]
     kernels += ["_maxima", "_matched", "_drop", "_pull_back_shifts", "_gather"]
     kernels += ["_count_pieces", "_bound_pieces", "_number_columns", "_shares", "_take_masks", "_lengths", "_take_all"]
-    kernels += ["_draw_any", "_insert", "_find_firsts", "_append", "_count_columns", "_link", "_place"]
+    kernels += ["_draw_any", "_insert", "_find_firsts", "_append", "_count_columns", "_link", "_place", "_formula"]
     expected = itertools.product(targets, kernels)
     assert set(compiled.splitlines()) == set(map(" ".join, expected))
 

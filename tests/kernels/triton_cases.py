@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import formula_cases
 import sampler_cases
 import torch
 from attention_cases import assert_attention_matches
@@ -22,6 +23,7 @@ from scalegnn_kernels import (
     column_moments,
     cut_block,
     dropout,
+    formulas,
     fused,
     gather,
     jit,
@@ -64,6 +66,7 @@ GUARDS = [
     maxima.function._maxima_in_triton,
     maxima.function._matched_in_triton,
     gather.function._gather_in_triton,
+    formulas.function._evaluate_in_triton,
 ]
 
 
@@ -265,10 +268,19 @@ def sweep_many_shifts(device):
         sweep_attention("dot", 2, 4, 3, device)
 
 
+def check_formulas(device):
+    formula_cases.check("sums twice", device, num_edges=5)
+
+
+def sweep_formula(name, dtype, device):
+    formula_cases.check(name, device, dtype, num_edges=11, is_summed=dtype == torch.float32)
+
+
 # In small parts, so that a GPU's tests compile them side by side.
 SWEEP = [partial(sweep_attention, *case) for case in (("gat", 3, 5, 2), ("gatv2", 1, 20, 1), ("dot", 2, 70, 0))]
 SWEEP += [partial(sweep_product, *case) for case in itertools.product(guard.DTYPES, (1, 16, 47, 256))]
 SWEEP += [partial(sweep_pass, *case) for case in itertools.product([None, "layer", "rms"], [None, *ACTIVATIONS])]
+SWEEP += [partial(sweep_formula, *case) for case in itertools.product(formula_cases.CASES, formulas.DTYPES)]
 SWEEP += [partial(sweep_many_tiles), partial(sweep_many_shifts)]
 SWEEP += [partial(sampler_cases.sweep_neighbours), partial(sampler_cases.sweep_growing)]
 
@@ -280,7 +292,7 @@ def sweep(device):
 
 CHECKS = [check_product, check_pass, check_dropout_bits, check_cut, check_some_rows, check_entry_dots]
 CHECKS += [check_permutation, check_moments, check_normalising, check_draws, *sampler_cases.CHECKS, check_attention]
-CHECKS += [check_maxima, check_dropout, check_gather]
+CHECKS += [check_maxima, check_dropout, check_gather, check_formulas]
 
 
 def interpret_on_the_cpu():

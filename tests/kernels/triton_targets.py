@@ -2,7 +2,9 @@
 
 import itertools
 import sys
+from unittest import mock
 
+import formula_cases
 import torch
 import triton
 from sampler_targets import launch_sampler
@@ -12,9 +14,11 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from scalegnn_kernels import ACTIVATIONS
 from scalegnn_kernels.attention import Operands, Settings, Upstream
+from scalegnn_kernels.formulas import function, gradient_of, trace
 from scalegnn_kernels.fused.reference import Stages
 from scalegnn_kernels.gpu import (
     attention,
+    formulas,
     fused,
     gather,
     guard,
@@ -93,13 +97,29 @@ def launch_attention(dtype, heads, channels, is_additive, optional, entries):
     attention.backward(indptr, indices, (indptr, indices, indices if optional else None), operands, settings, upstream)
 
 
+def launch_formula(name, dtype):
+    """Its gradient, which has every kind of value and of store."""
+    compute, operands = formula_cases.CASES[name]
+    tensors = [torch.ones(shape if kind == "whole" else (1, *shape), dtype=dtype) for kind, *shape in operands]
+    formula = gradient_of(trace(compute, [tensor.shape for tensor in tensors]), (True,) * len(tensors), (True,))
+    index = torch.zeros(1, dtype=torch.long)
+    accesses = [(None if kind in ("edge", "whole") else index, kind != "whole") for kind, *_ in operands]
+    inputs = [function.Input(tensor, *access) for tensor, access in zip(tensors, accesses, strict=True)]
+    outputs = [function.Output(tensor.shape, *access) for tensor, access in zip(tensors, accesses, strict=True)]
+    with mock.patch.object(function, "_results", lambda like, call: formulas.evaluate(like, "", call)):
+        function.evaluate(formula, 1, [*inputs, function.Input(compute(*tensors), index)], outputs)
+
+
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     launch_sparse(torch.bfloat16, 100, torch.int32, True)
     launch_pass(torch.float32, 256, "layer", "relu", True)
     launch_attention(torch.bfloat16, 8, 16, False, True, entries=2)
     launch_gather(torch.int32, 100, True)
+    launch_formula("gated", torch.float32)
     if "sweep" in sys.argv:
+        for name, dtype in zip(formula_cases.CASES, itertools.cycle(function.DTYPES)):
+            launch_formula(name, dtype)
         launch_gather(torch.bfloat16, 128, True)
         launch_gather(torch.uint8, 1, False)
         launch_attention(torch.float32, 1, 47, True, True, entries=600)

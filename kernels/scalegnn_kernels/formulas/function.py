@@ -21,7 +21,7 @@ _EXAMPLE_EDGES = 5
 
 
 class Input(NamedTuple):
-    """An operand. An edge reads its own row, or the one that `rows` has for it. Without rows, it reads the whole tensor."""
+    """An operand. An edge reads its own row, the one that `rows` has for it, or unless it `has_rows` all of it."""
 
     tensor: Tensor
     rows: Tensor | None = None
@@ -29,7 +29,7 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A result, to which an edge adds as it would read from a `Input`."""
+    """A result, to which an edge adds as it would read from an `Input`."""
 
     shape: Sequence[int]
     rows: Tensor | None = None

@@ -1,6 +1,6 @@
 """Compiles a formula for the processor at hand, as a loop over the edges with explicit vectors.
 
-It goes to LLVM directly, which takes a tenth of a second. Numba would take several, and leave strided columns scalar.
+It goes to LLVM directly, which spares Numba's type inference and leaves nothing to an automatic vectoriser.
 """
 
 import ctypes

@@ -174,7 +174,9 @@ def check(grid, case, keeps=True, data=None):
     model, use = case
     sample = graphs.sample_of(data or graphs.directed(30, 150))
     with generating():
-        return compare(grid, sample, use, model, ("x", "edge_attr"), chunks={"cpu": 16384, "keeps": keeps})
+        return compare(
+            grid, sample, use, model, ("x", "edge_attr"), chunks={"cpu": 16384, "device": 16384, "keeps": keeps}
+        )
 
 
 CASES = Cases({f"{name}, {use}": (MODELS[name], USES[use]) for name in MODELS for use in USES}, check)
