@@ -1,5 +1,6 @@
 """Rattled copper crystals with made-up labels, for the atomistic projects."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from ase.build import bulk
 from matscipy.neighbours import neighbour_list
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 CUTOFF = 4.0  # Å, within which an atom has 18 neighbours
 ATOMIC_NUMBER = 29
@@ -21,6 +23,15 @@ class Crystal(NamedTuple):
     shifts: Tensor  # of each edge's neighbour, in cells
     energy: Tensor
     forces: Tensor
+
+
+def loader(num_atoms: int, count: int, as_batch: Callable[[Crystal], dict[str, Tensor]]) -> DataLoader:
+    """One crystal for each batch. Each pass gets copies, since the projects write to their batches."""
+    return DataLoader([as_batch(crystal(num_atoms, seed)) for seed in range(count)], collate_fn=_copy_of_one)
+
+
+def _copy_of_one(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in batches[0].items()}
 
 
 def crystal(num_atoms: int, seed: int) -> Crystal:

@@ -42,12 +42,7 @@ def module(size: int) -> Any:
 
 
 def loader(size: int, count: int, stage: str = "fit") -> DataLoader:
-    batches = [_batch(copper.crystal(size, seed)) for seed in range(count)]
-    return DataLoader(batches, collate_fn=_copy_of_one)
-
-
-def _copy_of_one(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in batches[0].items()}
+    return copper.loader(size, count, _batch)
 
 
 def _batch(crystal: copper.Crystal) -> dict[str, Tensor]:
