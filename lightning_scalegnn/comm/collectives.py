@@ -12,11 +12,12 @@ from torch import Tensor
 
 from lightning_scalegnn.comm.group import Group
 from lightning_scalegnn.paging import Paged, backing, loaded
+from scalegnn_kernels.autograd import RawFunction
 
 Map = Callable[[Tensor], Tensor]
 
 
-class _LinearMap(torch.autograd.Function):
+class _LinearMap(RawFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, apply: Map, adjoint: Map) -> Tensor:
         ctx.set_materialize_grads(False)

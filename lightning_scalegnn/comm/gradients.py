@@ -8,9 +8,10 @@ from torch import Tensor
 from lightning_scalegnn.comm.collectives import replicated_sum
 from lightning_scalegnn.comm.grid import Grid
 from lightning_scalegnn.paging import loaded
+from scalegnn_kernels.autograd import RawFunction
 
 
-class _Enter(torch.autograd.Function):
+class _Enter(RawFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, grid: Grid) -> Tensor:
         ctx.set_materialize_grads(False)

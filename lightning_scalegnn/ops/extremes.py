@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from lightning_scalegnn.comm import even_counts
@@ -15,6 +14,7 @@ from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.ops.block import Block, Side
 from lightning_scalegnn.ops.spmm import spread
 from scalegnn_kernels import Csr
+from scalegnn_kernels.autograd import RawFunction
 from scalegnn_kernels.maxima import matched_sums, row_maxima
 
 Extreme = Literal["amax", "amin"]
@@ -40,7 +40,7 @@ def of_block(matrix: Csr, sources: Tensor, which: Extreme, targets: Side | None 
     return _Maxima.apply(sources, matrix, targets) if which == "amax" else 0 - _Maxima.apply(-sources, matrix, targets)
 
 
-class _Maxima(torch.autograd.Function):
+class _Maxima(RawFunction):
     @staticmethod
     def forward(ctx: Any, sources: Tensor, matrix: Csr, targets: Side) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -22,6 +22,7 @@ from lightning_scalegnn.comm import even_counts
 from lightning_scalegnn.comm.collectives import linear_map
 from lightning_scalegnn.ops.block import Block
 from lightning_scalegnn.ops.exchange import Exchange, Pipeline, finish, interleave
+from scalegnn_kernels.autograd import RawFunction
 
 # A chunk is worth its messages only above this size, and a narrower slice would slow the kernel.
 MIN_CHUNK_BYTES, MIN_CHUNK_WIDTH, MAX_CHUNKS = 1 << 19, 32, 4
@@ -95,7 +96,7 @@ def _side_by_side(chunks: list[Tensor]) -> Tensor:
     return torch.cat(chunks, 1, out=kernels.empty(shape, chunks[0].dtype, chunks[0].device))
 
 
-class _ProductThenLinear(torch.autograd.Function):
+class _ProductThenLinear(RawFunction):
     """The dense products are most of a layer's work, so they too must run while the chunks travel.
 
     The chunks of A·H are outputs as well: that is how the weight's gradient can be differentiated again.

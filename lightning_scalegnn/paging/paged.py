@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from lightning_scalegnn.paging.offloader import Offloader
+from scalegnn_kernels.autograd import RawFunction
 
 T = TypeVar("T")
 # From the name of one of torch's operators, or `None` for all others, to `rule(offloader, operator, *args, **kwargs)`.
@@ -100,7 +101,7 @@ def _whole(tensor: Paged) -> Tensor:
     return values.detach()
 
 
-class _Page(torch.autograd.Function):
+class _Page(RawFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, offloader: Offloader, *made_from: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -116,7 +117,7 @@ class _Page(torch.autograd.Function):
         return _unshared(loaded(grad), ctx.is_leaf), None, *others
 
 
-class _Load(torch.autograd.Function):
+class _Load(RawFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Paged) -> Tensor:
         ctx.set_materialize_grads(False)

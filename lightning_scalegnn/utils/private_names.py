@@ -38,7 +38,7 @@ _OF_FABRIC = {
 }
 NAMES = {
     "torch": "_has_compatible_shallow_copy_type Tensor._backward_hooks Tensor._base Tensor._make_wrapper_subclass "
-    "Tensor._post_accumulate_grad_hooks Tensor._use_count Tensor._version UntypedStorage._cdata",
+    "Tensor._is_zerotensor Tensor._post_accumulate_grad_hooks Tensor._use_count Tensor._version UntypedStorage._cdata",
     "torch._C": "DisableTorchFunctionSubclass _DisableAutocast _autograd._top_saved_tensors_default_hooks "
     "_autograd._get_creation_meta _swap_tensor_impl _functorch.is_functorch_wrapped_tensor _has_storage "
     "_disabled_torch_function_impl _functorch.maybe_current_level _is_any_autocast_enabled _is_fwd_grad_enabled "

@@ -16,7 +16,7 @@ from lightning_scalegnn.ops.chunked.memory import Memory
 from lightning_scalegnn.ops.chunked.siblings import Siblings
 from lightning_scalegnn.ops.chunked.taps import Tap
 from lightning_scalegnn.utils.memory import shares_memory
-from scalegnn_kernels.autograd import used_gradients
+from scalegnn_kernels.autograd import RawFunction, used_gradients
 
 ChunkFunction = Callable[..., Tensors]
 
@@ -64,7 +64,7 @@ class Pass(NamedTuple):
         return operand not in self.taps or self.taps[operand].is_wanted
 
 
-class _Recorded(torch.autograd.Function):
+class _Recorded(RawFunction):
     """A pass as one node of autograd's graph."""
 
     @staticmethod

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_scalegnn.ops.chunked.derivatives import Tensors
+from scalegnn_kernels.autograd import RawFunction
 
 # From the operands, the results' gradients and which operands need theirs, to those.
 PullBack = Callable[[Tensors, Tensors, Sequence[bool]], Tensors]
@@ -59,7 +60,7 @@ class Siblings:
             self._due[number] = [found.pop(at, None) if need else None for at, need in enumerate(self._needs[number])]
 
 
-class _Arrival(torch.autograd.Function):
+class _Arrival(RawFunction):
     @staticmethod
     def forward(ctx: Any, siblings: Siblings, number: int, *results: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.siblings = siblings

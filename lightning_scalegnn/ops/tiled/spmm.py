@@ -17,6 +17,7 @@ from lightning_scalegnn.ops.tiled.stacks import PieceProducts, loaded_tiles
 from lightning_scalegnn.ops.tiled.tiling import Tiling
 from lightning_scalegnn.paging import Paged
 from scalegnn_kernels import Csr
+from scalegnn_kernels.autograd import RawFunction
 
 
 def multiply(block: Block, h: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def multiply(block: Block, h: Tensor) -> Tensor:
     return _Derivative.apply(tiling, block.matrix, 0, None, block.matrix.values, h)
 
 
-class _Derivative(torch.autograd.Function):
+class _Derivative(RawFunction):
     @staticmethod
     def forward(ctx: Any, tiling: Tiling, matrix: Csr, by: int, *operands: Any) -> Tensor:
         ctx.set_materialize_grads(False)

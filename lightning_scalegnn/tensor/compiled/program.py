@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_scalegnn.lazy import saving_for_writes
 from lightning_scalegnn.tensor.sharded import TorchFunction
+from scalegnn_kernels.autograd import RawFunction
 
 Runner = Callable[..., tuple[Tensor, ...]]
 
@@ -76,7 +77,7 @@ class RowProgram:
             return _Compiled.apply(self, runner, *inputs)
 
 
-class _Compiled(torch.autograd.Function):
+class _Compiled(RawFunction):
     """torch's compiled backward runs once, and has no derivative. So any other pass takes the uncompiled function.
 
     Which inputs get a gradient depends on the program alone. Their sums over the replica are collectives, and a rank

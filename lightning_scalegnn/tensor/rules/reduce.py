@@ -13,6 +13,7 @@ from lightning_scalegnn.tensor.rules.autocast import reduced_dtype
 from lightning_scalegnn.tensor.rules.pointwise import broadcast_locals, pointwise
 from lightning_scalegnn.tensor.rules.registry import argument, first_sharded, require, rule, sharded, wrap_dim
 from lightning_scalegnn.tensor.sharded import NoRule, Rule, ShardedTensor
+from scalegnn_kernels.autograd import RawFunction
 
 
 def _dims(dim: Any, ndim: int) -> tuple[int, ...]:
@@ -127,7 +128,7 @@ def _root(value: Tensor, degree: float) -> Tensor:
     return value.masked_fill(value == 0, 1).pow(1 / degree).masked_fill(value == 0, 0)
 
 
-class _Extreme(torch.autograd.Function):
+class _Extreme(RawFunction):
     """The largest or smallest value over all ranks. Ties share the gradient, as in `torch.amax`."""
 
     @staticmethod
