@@ -206,8 +206,8 @@ def _numbers_to_tensors(region: Region, inputs: list[Any]) -> None:
     for step in region.steps:
         if isinstance(step, Compute) and step.arithmetic is Arithmetic.BINARY:
             for operand in step.operands:
-                if isinstance(inputs[operand], int | float):
-                    inputs[operand] = like.new_full((), inputs[operand])
+                if isinstance(inputs[operand], int | float) and abs(inputs[operand]) <= torch.finfo(like.dtype).max:
+                    inputs[operand] = like.new_full((), float(inputs[operand]))
 
 
 def _add_steps(

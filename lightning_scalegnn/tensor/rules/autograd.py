@@ -18,6 +18,7 @@ from lightning_scalegnn.tensor.redistribute import gather_rows, share, whole
 from lightning_scalegnn.tensor.rules.registry import rule, sharded
 from lightning_scalegnn.tensor.sharded import RULES, ShardedTensor, in_order_of
 from lightning_scalegnn.utils.callsite import callsite
+from scalegnn_kernels.autograd import stored
 
 
 @rule("is_leaf output_nr requires_grad retains_grad")
@@ -61,6 +62,11 @@ def node_of(func: Any, input: ShardedTensor) -> Any:
 
 def node_for_engine(find: Callable[[Any], Any], tensor: Any) -> Any:
     """In place of `find`, by which torch's own code gets a tensor's node. The engine takes only the real one."""
+    if isinstance(tensor, ShardedTensor) and tensor.taps:
+        raise RuntimeError(
+            f"At {callsite()}, a tensor of edges was used without being stored, so no single node of autograd gets its "
+            "whole gradient. Pass the tensor itself to `torch.autograd.grad`, or ask right after it is made."
+        )
     node = find(tensor)
     return node._node if type(node) is _Node else node
 
@@ -129,7 +135,7 @@ def _assembled(tensor: Any, grads: list[Any]) -> Any:
 def _gradient(rows: Layout, dim: int, grad: Tensor) -> ShardedTensor:
     """A sparse gradient, which only a table has, is read as a dense one. Writes to its listed rows reach it."""
     if not grad.is_sparse:
-        return ShardedTensor(grad, rows, dim)
+        return ShardedTensor(stored(grad), rows, dim)
     mirrors: list[mirror.Mirror] = []
 
     def densified() -> Tensor:
@@ -157,9 +163,18 @@ def retain_grad(func: Any, input: ShardedTensor) -> None:
 @rule("grad")
 def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
     grad = _assembled(input, [piece.grad for piece in _pieces(input)])
-    if grad is not None:
-        grad.is_gradient = True
+    if grad is None:
+        return None
+    grad.is_gradient = True
+    if input.taps and not input.selections:  # A write to the gradient must outlast this tensor.
+        _set_grad(Tensor.grad.__set__, input, grad)  # type: ignore[union-attr]
     return grad
+
+
+def _set_grad(func: Any, input: Tensor, value: Any) -> None:
+    _set(func, input, value)
+    for tap in input.taps if isinstance(input, ShardedTensor) else ():
+        tap.zeros.grad = None
 
 
 @rule("data detach")
@@ -247,7 +262,7 @@ def _mirrored_like(value: Tensor, like: ShardedTensor, twin: Tensor) -> ShardedT
 
 
 RULES[Tensor.requires_grad.__set__] = _set_requires_grad  # type: ignore[attr-defined]
-RULES.update({Tensor.grad.__set__: _set, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
+RULES.update({Tensor.grad.__set__: _set_grad, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined, union-attr]
 
 
 @rule("register_hook")
