@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass, replace
 from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -386,6 +387,12 @@ def _fingerprint(value: object, checksum: int = 0, around: tuple[int, ...] = ())
         return checksum
     if id(value) in around:
         return checksum
+    if isinstance(value, FunctionType):  # A lambda has no pickle.
+        return zlib.crc32(value.__qualname__.encode(), checksum)
+    if isinstance(value, MethodType) and id(value.__self__) in around:
+        return _fingerprint(value.__func__, checksum)
+    if isinstance(value, partial):
+        return _fingerprint([value.func, value.args, value.keywords], checksum, around)
     # A tensor's pickle holds its address, which differs between ranks.
     if _is_pickled_by_parts(type(value)) and (parts := nested.parts_of(value)) is not None:
         return _fingerprint(parts, zlib.crc32(type(value).__qualname__.encode(), checksum), (*around, id(value)))

@@ -89,12 +89,10 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, MappingProxyType):
         return MappingProxyType(parts)
     if isinstance(value, _CONTAINERS):
-        out: Any = copy.copy(value)
-        if getattr(value, "__dict__", None) is value:  # a dict whose items are its attributes
-            out.__dict__ = out
-        for key, part in parts.items():
-            out[key] = part
-        return out
+        try:
+            return _copied_with(value, parts)
+        except TypeError:  # It is read-only.
+            return kind(parts if isinstance(value, dict) else list(parts.values()))
     # Past the class's own constructor and `__setattr__`, which may want other arguments, or refuse.
     out = SimpleNamespace.__new__(kind) if isinstance(value, SimpleNamespace) else object.__new__(kind)
     for key, part in parts.items():
@@ -102,6 +100,15 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
             key.__set__(out, part)
         else:
             vars(out)[key] = part
+    return out
+
+
+def _copied_with(container: Any, items: dict[Any, Any]) -> Any:
+    out = copy.copy(container)
+    if getattr(container, "__dict__", None) is container:  # a dict whose items are its attributes
+        out.__dict__ = out
+    for key, item in items.items():
+        out[key] = item
     return out
 
 
