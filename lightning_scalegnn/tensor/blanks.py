@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_scalegnn.comm import Group, RunContext
 from lightning_scalegnn.tensor import mirror
@@ -18,6 +19,8 @@ from lightning_scalegnn.tensor.redistribute import whole
 from lightning_scalegnn.tensor.sharded import ShardedTensor
 from lightning_scalegnn.utils.brackets import no_model
 from lightning_scalegnn.utils.memory import is_held_elsewhere
+
+_GIVEN_BACK = WeakIdKeyDictionary()
 
 
 def rows_for(tensor: Tensor, dim: int, like: ShardedTensor) -> Layout | None:
@@ -83,6 +86,25 @@ def adopt(tensor: Any, shards: ShardedTensor) -> ShardedTensor:
     return tensor
 
 
+def adopt_as_it_is(tensor: Tensor, rows: Layout, dim: int) -> bool:
+    """For a write that would gather otherwise. Says whether `tensor` is sharded now. Collective.
+
+    It may hold anything, as `torch.empty` does. But one that outlives its steps would be gathered after each, unseen.
+    """
+    if not may_adopt(tensor, rows):
+        return False
+    value = value_of(tensor, rows.group)
+    if value is not None:
+        adopt(tensor, filled(tensor, value, rows, dim))
+    elif tensor in _GIVEN_BACK:
+        return False
+    else:
+        shards = filled(tensor, 0, rows, dim)
+        shards.copy_(tensor)
+        adopt(tensor, shards)
+    return True
+
+
 def start_adopting(run: RunContext) -> None:
     """When a step begins. Collective."""
     stop_adopting(run)
@@ -106,6 +128,7 @@ def stop_adopting(run: RunContext) -> None:
             if group.all_reduce_ints([_may_give_back(tensor)], "min")[0]:
                 with torch.inference_mode(False), torch.enable_grad():
                     _swap(tensor, whole(tensor).clone())
+                _GIVEN_BACK[tensor] = True
 
 
 def _drop_unused_views(mirrors: list[mirror.Mirror]) -> None:

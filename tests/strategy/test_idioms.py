@@ -6,6 +6,7 @@ A case is the source of statements that set `out`. It sees `x` `[N, F]`, `series
 
 import collections
 import dataclasses
+import functools
 import types
 from typing import NamedTuple
 from unittest import mock
@@ -22,6 +23,7 @@ from torch_geometric.utils import scatter
 from lightning_scalegnn.batch import tensors
 from lightning_scalegnn.session.batches import is_same_on, made_whole
 from lightning_scalegnn.tensor import ShardedTensor
+from lightning_scalegnn.tensor.fallback import GatherError
 from support import graphs, ranks, simulated_ranks
 from support.marks import long, needs_triton
 from support.shards import on_ranks, sharded_batch, small_chunks
@@ -61,6 +63,10 @@ SHARDED = [
     "out = zeros(N, F); out += x; out -= x.sin()",
     "out = zeros(N, 2 * F); out[:, :F] = x; out[:, F:] = x.cos()",
     "out = zeros(N, F); mask = x[:, 0] > 0; out[mask] = x[mask]",
+    "out = torch.empty(3, B, N, F, device=x.device).normal_()\nfor t in range(3): out[t] = series * t",
+    "out = zeros(N, 3, 3); out[:, 0, 0] = 1; out[:, 1, 2] = x[:, 0]; out = out @ x[:, :3, None]",
+    "out = torch.nan * zeros(N, F); out[x[:, 0] > 0] = x[x[:, 0] > 0]; out = out.nan_to_num()",
+    "out = zeros(E, F).scatter_(1, dst[:, None] % F, 1.0); out.scatter_add_(1, src[:, None] % F, m[:, :1])",
     "out = checkpoint(lambda h: zeros(N, F).index_add_(0, dst, h[src]) * h, zeros(N, F).index_add_(0, src, m), "
     "use_reentrant=False)",
     "e = zeros(N, F).index_add_(0, dst, m.sin()).square().sum(); "
@@ -188,6 +194,17 @@ def test_a_running_sum_is_whole_after_each_step():
     ranks.run(3, check)
 
 
+def test_a_table_that_outlives_its_steps_is_told_to_gather():
+    def check():
+        module = Idiom("out = x; self.history[x[:, 0] > 0] = x[x[:, 0] > 0].detach()")
+        module.history = torch.eye(41, F)
+        with pytest.raises(GatherError, match="__setitem__"):
+            fit(module, (1, 1, 1), {"strict": True})
+        assert type(module.history) is torch.Tensor
+
+    ranks.run(1, check)
+
+
 def test_a_kept_blank_keeps_its_gradient():
     class Keeping(Idiom):
         def on_after_backward(self):
@@ -237,7 +254,22 @@ def batch_classes():
             super().__init__(items)
             self.__dict__ = self
 
-    return [Slots, Frozen, Named, Nested, lambda x: Attributes({"x": x}), lambda x: types.SimpleNamespace(x=x)]
+    class WithFunctions:
+        def __init__(self, x):
+            self.x = x
+            self.functions = [lambda h: h + 1, self.scaled, functools.partial(self.scaled, 2)]
+
+        def scaled(self, factor):
+            return self.x * factor
+
+    class ReadOnly(dict):
+        x = property(lambda self: self["x"])
+
+        def __setitem__(self, key, value):
+            raise TypeError("It is read-only.")
+
+    mappings = [lambda x: Attributes({"x": x}), lambda x: ReadOnly({"x": x})]
+    return [Slots, Frozen, Named, Nested, WithFunctions, *mappings, lambda x: types.SimpleNamespace(x=x)]
 
 
 def test_a_batch_of_its_own_class_is_split_and_left_as_it_was():
@@ -260,7 +292,7 @@ def test_a_batch_of_its_own_class_is_split_and_left_as_it_was():
 
 def test_ranks_tell_whether_they_have_loaded_the_same_object():
     def check(grid):
-        for make in batch_classes()[:4]:
+        for make in batch_classes()[:5]:
             assert is_same_on(grid.replica, make(torch.ones(3)))
             assert not is_same_on(grid.replica, make(torch.ones(3) * grid.replica.rank))
 

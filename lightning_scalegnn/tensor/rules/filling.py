@@ -6,11 +6,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_scalegnn.tensor import blanks
-from lightning_scalegnn.tensor.rules import index, pointwise  # noqa: F401  Their rules are wrapped here.
-from lightning_scalegnn.tensor.rules.registry import first_sharded, functions, require, rule
+from lightning_scalegnn.tensor.rules import index, pointwise, scatter  # noqa: F401  Their rules are wrapped here.
+from lightning_scalegnn.tensor.rules.registry import argument, first_sharded, functions, require, rule, wrap_dim
 from lightning_scalegnn.tensor.sharded import RULES, Rule, ShardedTensor, TorchFunction, is_in_place
 
-_WRITES = "__setitem__ __iadd__ __isub__ __imul__ add_ sub_ mul_ addcmul_ copy_ masked_fill_"
+_WRITES = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ add_ sub_ mul_ div_ addcmul_ copy_ masked_fill_"
+_SCATTERS = "scatter_ scatter_add_ scatter_reduce_"
 
 
 def _adopted(out: Tensor, operands: object) -> bool:
@@ -20,10 +21,7 @@ def _adopted(out: Tensor, operands: object) -> bool:
         rows = blanks.rows_for(out, dim, lead)
         if rows is None or rows.length == 1:
             continue
-        if not blanks.may_adopt(out, rows) or (value := blanks.value_of(out, rows.group)) is None:
-            return False
-        blanks.adopt(out, blanks.filled(out, value, rows, dim))
-        return True
+        return blanks.adopt_as_it_is(out, rows, dim)
     return False
 
 
@@ -36,7 +34,23 @@ def _adopting(write: Rule) -> Rule:
     return adopting
 
 
+def _adopting_within_rows(write: Rule) -> Rule:
+    """For a one-hot code: `torch.zeros(N, C).scatter_(1, labels, 1)`."""
+
+    def adopting(func: TorchFunction, out: Any, *args: Any, **kwargs: Any) -> object:
+        dim = argument(args, kwargs, 0, "dim")
+        lead = first_sharded(out, *args, *kwargs.values())
+        if type(out) is Tensor and lead.ndim == out.ndim and wrap_dim(dim, out.ndim) != lead.row_dim:
+            rows = blanks.rows_for(out, lead.row_dim, lead)
+            if rows is not None and rows.length == lead.rows.length and blanks.adopt_as_it_is(out, rows, lead.row_dim):
+                return func(out, *args, **kwargs)
+        return write(func, out, *args, **kwargs)
+
+    return adopting
+
+
 RULES.update({func: _adopting(RULES[func]) for func in set(functions(_WRITES))})
+RULES.update({func: _adopting_within_rows(RULES[func]) for func in set(functions(_SCATTERS))})
 
 
 @rule("index_put index_put_")
