@@ -11,6 +11,7 @@ from lightning_scalegnn.tensor.rules import (
     join,
     linear,
     loss,
+    matrices,
     norm,
     pointwise,
     random,

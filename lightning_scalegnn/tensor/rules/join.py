@@ -81,5 +81,15 @@ def repeat_interleave(func: Any, input: Tensor, repeats: Any, dim: int | None = 
 @rule("F.pad")
 def pad(func: Any, input: ShardedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
     start = 2 * (input.ndim - 1 - input.row_dim)
-    require(not any(pad[start : start + 2]) and (mode == "constant" or len(pad) <= start))
-    return input.like(func(input.to_local(), pad, mode, value))
+    require(mode == "constant" or len(pad) <= start)
+    added = pad[start : start + 2]
+    if not any(added):
+        return input.like(func(input.to_local(), pad, mode, value))
+    require(len(added) == 2 and min(added) >= 0)
+    dim = input.row_dim
+    out = func(input, [*pad[:start], 0, 0, *pad[start + 2 :]], mode, value)
+    before, after = (
+        torch.full([*out.shape[:dim], count, *out.shape[dim + 1 :]], value or 0, dtype=out.dtype, device=out.device)
+        for count in added
+    )
+    return torch.cat([part for part in (before, out, after) if part is out or part.size(dim)], dim)

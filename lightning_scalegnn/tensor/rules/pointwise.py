@@ -28,6 +28,10 @@ ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
     softplus softshrink softsign tanh tanhshrink threshold
 """
+_SPECIAL = """
+    bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u complex hermite_polynomial_h
+    i0e i1 i1e laguerre_polynomial_l legendre_polynomial_p polar spherical_bessel_j0
+"""
 _BINARY = "add and div floordiv lshift mod mul or pow rshift sub truediv xor"
 _OPERATORS = [f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in ("abs", "eq", "ge", "gt", "invert", "le", "lt", "ne", "neg", "pos")]
@@ -60,7 +64,7 @@ def broadcast_locals(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Sha
     return lead, dim, [local(value) for value in args], {name: local(value) for name, value in kwargs.items()}
 
 
-@rule(f"{with_in_place(ARITHMETIC + _LOGIC + ACTIVATIONS)} {' '.join(_OPERATORS)} {_COPIES}")
+@rule(f"{with_in_place(ARITHMETIC + _LOGIC + ACTIVATIONS)} {' '.join(_OPERATORS)} {_COPIES} {_SPECIAL}")
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     in_place = is_in_place(func)
     args = tuple(torch.as_tensor(value) if isinstance(value, np.ndarray) else value for value in args)
@@ -106,6 +110,13 @@ def prelu(func: Any, input: Tensor, weight: Tensor) -> Tensor:
 def look_up(func: Any, input: Tensor, table: Any, **options: Any) -> Tensor:
     input = sharded(input)
     return input.like(func(input.to_local(), share(table, input.rows, None), **options))
+
+
+@rule("torch.searchsorted")
+def searchsorted(func: Any, table: Tensor, input: Tensor, **options: Any) -> Tensor:
+    input = sharded(input)
+    require(table.ndim == 1 and not any(isinstance(each, ShardedTensor) for each in (table, *options.values())))
+    return input.like(func(table, input.to_local(), **options))
 
 
 @rule("one_hot")

@@ -241,6 +241,16 @@ def normalize(func: Any, input: ShardedTensor, p: float = 2.0, dim: Any = 1, eps
     return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
 
 
+@rule("fft.fft fft.ifft fft.irfft fft.rfft")
+def fourier(func: Any, input: ShardedTensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+    require(wrap_dim(dim, input.ndim) != input.row_dim)
+    local = input.to_local()
+    if input.rows.size:
+        return input.like(func(local, n, dim, norm))
+    one_row = local.sum(input.row_dim, keepdim=True)  # It refuses a rank with no rows.
+    return input.like(func(one_row, n, dim, norm).narrow(input.row_dim, 0, 0).clone())
+
+
 @rule("flip")
 def flip(func: Any, input: ShardedTensor, *args: Any, dims: Any = None) -> Tensor:
     dims = dims if dims is not None else args[0] if isinstance(args[0], tuple | list) else args

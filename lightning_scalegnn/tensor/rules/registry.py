@@ -10,7 +10,14 @@ from torch import Tensor
 
 from lightning_scalegnn.tensor.sharded import RECORDERS, RULES, NoRule, Rule, ShardedTensor, TorchFunction
 
-_NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special, "linalg": torch.linalg}
+_NAMESPACES = {
+    "torch": torch,
+    "Tensor": Tensor,
+    "F": F,
+    "special": torch.special,
+    "linalg": torch.linalg,
+    "fft": torch.fft,
+}
 _DEFAULT = ("torch", "Tensor", "F", "special")
 
 

@@ -135,6 +135,20 @@ def expand(func: Any, input: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor
     return _sharing_cache(input, input.viewed(input.to_local().expand(_local_shape(twin.shape, dim, -1)), dim, twin))
 
 
+@rule("atleast_1d atleast_2d atleast_3d")
+def at_least(func: Any, input: Tensor) -> Tensor:
+    source = sharded(input).twin()
+    twin = func(source)
+    return input if twin.ndim == source.ndim else input.view(twin.shape)
+
+
+@rule("imag real")
+def complex_part(func: Any, input: ShardedTensor) -> Tensor:
+    source = input.twin()
+    twin = func(source)
+    return input if twin is source else input.viewed(func(input.to_local()), input.row_dim, twin)
+
+
 @rule("contiguous")
 def contiguous(func: Any, input: ShardedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
     # Ask the global strides: one local row is contiguous whatever they are.

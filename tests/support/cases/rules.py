@@ -86,6 +86,15 @@ x[:, :10].view(-1, 2, 5), x[:, :10].reshape(n, 5, 2).mean(1), x.flatten(), x.vie
 x[:, :10].reshape(-1, 5) @ p[:, :5], x.t().contiguous().t(), x[:, :6].unflatten(1, (2, 3)).permute(1, 0, 2), x.T, x.mT
 y.view(-1, 1).squeeze(), y[:, None].expand(-1, 3), y.view(-1, 1).expand_as(x), p[0].expand_as(x), x.repeat(2, 2)
 x.repeat_interleave(2, 0), x.repeat_interleave(2, dim=1), F.pad(x, (1, 2)), x.chunk(3, -1), x.split(4), x.unbind(1)
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = a.det(), a.logdet(), torch.linalg.slogdet(a), a.triu(1), (a * 1).tril_(), torch.linalg.matrix_norm(a)
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = a.inverse(), torch.linalg.solve(a, x[:, :3]), torch.linalg.solve(a, a.mT), (a / 9).matrix_exp()
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = torch.linalg.cholesky(a @ a.mT), torch.linalg.eigvalsh(a + a.mT), torch.linalg.svdvals(a), torch.linalg.qr(a)
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); a.diagonal(dim1=1, dim2=2).mul_(2); out = a, torch.linalg.diagonal(a, offset=1), x.diag_embed(), a.diag_embed(1, 1)
+a = torch.eye(2) * x[:, :1, None].exp(); a[n - 1] = 0; out = x * (f"element {n - 1})" in failure(torch.linalg.inv, a))
+z = torch.complex(x, x.sin()) * torch.polar(x.exp(), x); out = z.real * z.imag, z.sum(0).abs(), x.real, z[e[0]].imag
+torch.fft.irfft(torch.fft.rfft(x) * 2, 11), torch.fft.fft(x, norm="ortho").abs(), torch.fft.ifft(x.t(), 4, 0).real
+torch.special.bessel_j0(x.detach()), torch.special.i1(x), torch.searchsorted(torch.arange(3.0), x.detach(), right=True)
+torch.atleast_1d(y), torch.atleast_2d(y), torch.atleast_3d(x), F.pad(x, (0, 0, 0, 1)), F.pad(x, (1, 0, 2, 3), value=2.0)
 torch.cat([x, x.relu()], 1), torch.cat([x, torch.ones(n, 2)], -1), torch.cat([x, p, x[m]]), torch.hstack([x, x])
 torch.stack([x, x * 2]), torch.stack([x, x * 2], -1).max(-1), torch.stack([y, torch.arange(n)], 1), torch.vstack([x, p])
 torch.cat([torch.tensor([]), x[:, 0]]), torch.column_stack([y, y]), torch.cat([x[m], x[~m]]) + x
@@ -206,6 +215,14 @@ SOURCES |= {layer: ("layer(x * 1)", layer) for layer in LAYERS}
 SOURCES |= {f"{layer} by graph": ("layer(x, m.long())", layer) for layer in BY_GRAPH}
 
 
+def failure(function, *args):
+    try:
+        function(*args)
+    except torch.linalg.LinAlgError as error:
+        return str(error)
+    return ""
+
+
 class Weight(nn.Module):
     def __init__(self):
         super().__init__()
@@ -217,7 +234,7 @@ def check(grid, case, graph):
 
     def evaluate(module, batch):
         names = NAMES | {"x": batch.x, "y": batch.y, "e": batch.edge_index, "w": batch.edge_weight, "layer": module}
-        names |= {"m": batch.train_mask, "n": batch.num_nodes, "p": getattr(module, "p", None)}
+        names |= {"m": batch.train_mask, "n": batch.num_nodes, "p": getattr(module, "p", None), "failure": failure}
         exec(source if " out = " in source else f"out = {source}", names)
         return names["out"]
 
