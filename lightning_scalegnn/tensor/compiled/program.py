@@ -37,7 +37,7 @@ class Mode(NamedTuple):
                 yield
 
 
-class Input(NamedTuple):
+class ProgramInput(NamedTuple):
     row_dim: int | None  # `None` for an ordinary tensor, such as a weight
     shape: tuple[int, ...]  # without the rows
     dtype: torch.dtype
@@ -57,7 +57,7 @@ class RowProgram:
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
     functions: tuple[TorchFunction, ...]
-    inputs: tuple[Input, ...]
+    inputs: tuple[ProgramInput, ...]
     reached: tuple[frozenset[int], ...]
     mode: Mode
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_scalegnn.comm.gradients import enter
 from lightning_scalegnn.lazy import may_defer
 from lightning_scalegnn.tensor.compiled import row_wise
-from lightning_scalegnn.tensor.compiled.program import Input, Mode, RowProgram, Runner
+from lightning_scalegnn.tensor.compiled.program import Mode, ProgramInput, RowProgram, Runner
 from lightning_scalegnn.tensor.fallback import operation_name
 from lightning_scalegnn.tensor.layout import Layout
 from lightning_scalegnn.tensor.sharded import (
@@ -83,7 +83,7 @@ class Tape:
         self._values: dict[int, _Value] = {}  # by the id of the tensor. That of a result may have been reused.
         self._results: list[_Value] = []
         self._locals: dict[str, Tensor] = {}  # the inputs, by their names
-        self._inputs: list[Input] = []
+        self._inputs: list[ProgramInput] = []
         self._lines: list[str] = []
         self._functions: list[TorchFunction] = []
         self._rows: Layout | None = None
@@ -236,7 +236,7 @@ class Tape:
         """Its name, and its number if it needs a gradient."""
         number = len(self._inputs)
         shape = tuple(size for dim, size in enumerate(local.shape) if dim != row_dim)
-        self._inputs.append(Input(row_dim, shape, local.dtype, local.requires_grad))
+        self._inputs.append(ProgramInput(row_dim, shape, local.dtype, local.requires_grad))
         self._locals[f"x{number}"] = local
         return f"x{number}", frozenset([number] if local.requires_grad else [])
 
