@@ -157,6 +157,12 @@ def _pointwise(offloader: Offloader, func: OpOverload, *args: object, **kwargs: 
     return _cut(offloader, func, args, kwargs, dim_of, len(shape) + dim, row_bytes)
 
 
+@operators("_conj _neg_view")
+def _flagged(offloader: Offloader, func: OpOverload, input: Tensor) -> Tensor:
+    """torch would only set a flag on a view, which nothing below a paged tensor reads."""
+    return _pointwise(offloader, aten._conj_physical.default if _name(func) == "_conj" else aten.neg.default, input)
+
+
 @operators("add")
 def _add(offloader: Offloader, func: OpOverload, input: Any, other: Any, *args: object, **kwargs: object) -> object:
     """Autograd sums paged gradients out of place. A CPU can write such a sum straight to where it stays."""

@@ -80,6 +80,8 @@ def paged(tensor: Tensor, offloader: Offloader | None, made_from: Sequence[Tenso
     """
     if offloader is None or isinstance(tensor, Paged):
         return tensor
+    if tensor.is_conj() or tensor.is_neg():  # Nothing below a paged tensor reads those flags.
+        tensor = tensor.resolve_conj().resolve_neg()
     if tensor.requires_grad:
         return _Page.apply(tensor, offloader, *made_from)
     return Paged(offloader.keep(tensor), offloader)

@@ -86,13 +86,14 @@ x[:, :10].view(-1, 2, 5), x[:, :10].reshape(n, 5, 2).mean(1), x.flatten(), x.vie
 x[:, :10].reshape(-1, 5) @ p[:, :5], x.t().contiguous().t(), x[:, :6].unflatten(1, (2, 3)).permute(1, 0, 2), x.T, x.mT
 y.view(-1, 1).squeeze(), y[:, None].expand(-1, 3), y.view(-1, 1).expand_as(x), p[0].expand_as(x), x.repeat(2, 2)
 x.repeat_interleave(2, 0), x.repeat_interleave(2, dim=1), F.pad(x, (1, 2)), x.chunk(3, -1), x.split(4), x.unbind(1)
-a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = a.det(), a.logdet(), torch.linalg.slogdet(a), a.triu(1), (a * 1).tril_(), torch.linalg.matrix_norm(a)
-a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = a.inverse(), torch.linalg.solve(a, x[:, :3]), torch.linalg.solve(a, a.mT), (a / 9).matrix_exp()
-a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); out = torch.linalg.cholesky(a @ a.mT), torch.linalg.eigvalsh(a + a.mT), torch.linalg.svdvals(a), torch.linalg.qr(a)
-a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3); a.diagonal(dim1=1, dim2=2).mul_(2); out = a, torch.linalg.diagonal(a, offset=1), x.diag_embed(), a.diag_embed(1, 1)
-a = torch.eye(2) * x[:, :1, None].exp(); a[n - 1] = 0; out = x * (f"element {n - 1})" in failure(torch.linalg.inv, a))
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3).to(x.device); out = a.det(), a.logdet(), torch.linalg.slogdet(a), a.triu(1), (a * 1).tril_(), torch.linalg.matrix_norm(a)
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3).to(x.device); out = a.inverse(), torch.linalg.solve(a, x[:, :3]), torch.linalg.solve(a, a.mT), (a / 9).matrix_exp()
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3).to(x.device); out = torch.linalg.cholesky(a @ a.mT), torch.linalg.eigvalsh(a + a.mT), torch.linalg.svdvals(a), torch.linalg.qr(a)
+a = x[:, :9].view(n, 3, 3).tanh() + 4 * torch.eye(3).to(x.device); a.diagonal(dim1=1, dim2=2).mul_(2); out = a, torch.linalg.diagonal(a, offset=1), x.diag_embed(), a.diag_embed(1, 1)
+a = torch.eye(2).to(x.device) * x[:, :1, None].exp(); a[n - 1] = 0; out = x * (f"element {n - 1})" in failure(torch.linalg.inv, a))
 z = torch.complex(x, x.sin()) * torch.polar(x.exp(), x); out = z.real * z.imag, z.sum(0).abs(), x.real, z[e[0]].imag
 torch.fft.irfft(torch.fft.rfft(x) * 2, 11), torch.fft.fft(x, norm="ortho").abs(), torch.fft.ifft(x.t(), 4, 0).real
+z = torch.exp(1j * x); out = (z * z.sum(0).conj()).real, (z.t() @ z).imag, (z * z).sum(0).abs()
 torch.special.bessel_j0(x.detach()), torch.special.i1(x), torch.searchsorted(torch.arange(3.0), x.detach(), right=True)
 torch.atleast_1d(y), torch.atleast_2d(y), torch.atleast_3d(x), F.pad(x, (0, 0, 0, 1)), F.pad(x, (1, 0, 2, 3), value=2.0)
 torch.cat([x, x.relu()], 1), torch.cat([x, torch.ones(n, 2)], -1), torch.cat([x, p, x[m]]), torch.hstack([x, x])
