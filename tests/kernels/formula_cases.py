@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from scalegnn_kernels.formulas import Input, Output, evaluate, gradient_of, trace
+from scalegnn_kernels.formulas import FormulaInput, FormulaOutput, evaluate, gradient_of, trace
 
 NODES = 7
 
@@ -68,11 +68,11 @@ def check(name, device, dtype=torch.float32, num_edges=45, is_summed=True):
     on_device = {kind: index.to(device) for kind, index in ends.items()}
     for _ in range(3):
         sources = [
-            Input(tensor.detach().to(device, dtype), on_device.get(kind), kind != "whole")
+            FormulaInput(tensor.detach().to(device, dtype), on_device.get(kind), kind != "whole")
             for tensor, kind in zip(tensors, kinds, strict=True)
         ]
         destinations = [
-            Output(each.shape, on_device.get(kind), kind != "whole")
+            FormulaOutput(each.shape, on_device.get(kind), kind != "whole")
             for each, kind in zip(expected, writes, strict=True)
         ]
         for got, each in zip(evaluate(formula, num_edges, sources, destinations), expected, strict=True):

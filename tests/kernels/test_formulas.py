@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from scalegnn_kernels import row_pass
-from scalegnn_kernels.formulas import Input, Output, elementwise, evaluate, gradient_of, trace
+from scalegnn_kernels.formulas import FormulaInput, FormulaOutput, elementwise, evaluate, gradient_of, trace
 
 
 @pytest.mark.parametrize("name", formula_cases.CASES)
@@ -53,7 +53,7 @@ def test_an_operand_of_zeros_is_not_read_and_has_a_gradient(device):
     formula = trace(lambda x, zeros: (x + zeros) * x, [(1, 8)] * 2, zeros=[1])
     x, grad = torch.randn(2, 5, 8, device=device)
     gradient = gradient_of(formula, (False, True), (True,))
-    _, got = evaluate(gradient, 5, [Input(x), None, Input(grad)], [None, Output((5, 8))])
+    _, got = evaluate(gradient, 5, [FormulaInput(x), None, FormulaInput(grad)], [None, FormulaOutput((5, 8))])
     assert_close(got, grad * x)
 
 
@@ -62,7 +62,7 @@ def test_an_operand_of_zeros_is_not_read_and_has_a_gradient(device):
 def test_exponentials_are_accurate_over_the_whole_range(function, dtype):
     special = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, 1e30, -1e30, 88.7])
     x = torch.cat([torch.linspace(-800, 800, 14_993), special]).to(dtype).view(-1, 15)
-    [got] = evaluate(trace(function, [(1, 15)]), len(x), [Input(x)], [Output(x.shape)])
+    [got] = evaluate(trace(function, [(1, 15)]), len(x), [FormulaInput(x)], [FormulaOutput(x.shape)])
     limits = torch.finfo(dtype)
     assert_close(got, function(x.double()).to(dtype), rtol=3 * limits.eps, atol=limits.tiny, equal_nan=True)
 
@@ -107,7 +107,7 @@ def test_any_program_on_any_shape(height, width, steps):
     a, b, grad = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3))
     formula = trace(function, [(1, height, width)] * 2)
     expected = function(a, b)
-    assert_close(evaluate(formula, 3, [Input(a), Input(b)], [Output(shape)]), [expected])
+    assert_close(evaluate(formula, 3, [FormulaInput(a), FormulaInput(b)], [FormulaOutput(shape)]), [expected])
     gradient = gradient_of(formula, (True, True), (True,))
-    got = evaluate(gradient, 3, [Input(a), Input(b), Input(grad)], [Output(shape)] * 2)
+    got = evaluate(gradient, 3, [FormulaInput(a), FormulaInput(b), FormulaInput(grad)], [FormulaOutput(shape)] * 2)
     assert_close(got, list(torch.autograd.grad(expected, [a, b], grad, materialize_grads=True)))

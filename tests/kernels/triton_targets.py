@@ -104,10 +104,10 @@ def launch_formula(name, dtype):
     formula = gradient_of(trace(compute, [tensor.shape for tensor in tensors]), (True,) * len(tensors), (True,))
     index = torch.zeros(1, dtype=torch.long)
     accesses = [(None if kind in ("edge", "whole") else index, kind != "whole") for kind, *_ in operands]
-    inputs = [function.Input(tensor, *access) for tensor, access in zip(tensors, accesses, strict=True)]
-    outputs = [function.Output(tensor.shape, *access) for tensor, access in zip(tensors, accesses, strict=True)]
+    inputs = [function.FormulaInput(tensor, *access) for tensor, access in zip(tensors, accesses, strict=True)]
+    outputs = [function.FormulaOutput(tensor.shape, *access) for tensor, access in zip(tensors, accesses, strict=True)]
     with mock.patch.object(function, "_results", lambda like, call: formulas.evaluate(like, "", call)):
-        function.evaluate(formula, 1, [*inputs, function.Input(compute(*tensors), index)], outputs)
+        function.evaluate(formula, 1, [*inputs, function.FormulaInput(compute(*tensors), index)], outputs)
 
 
 if __name__ == "__main__":

@@ -110,3 +110,17 @@ def test_batched_gradients_are_refused(batch):
         gradient(torch.eye(WIDTH), is_grads_batched=True)
     with pytest.raises(RuntimeError, match="in a loop"):
         torch.vmap(gradient)(torch.eye(WIDTH))
+
+
+def test_a_write_to_the_gradient_of_a_tensor_with_selected_rows_lasts():
+    batch = sharded_batch(graphs.directed(), make_grid((1, 1, 1)))
+    h = torch.nn.Linear(graphs.FEATURES, 4)(batch.x)
+    loss = h[torch.tensor([3, 5])].sum()
+    h.retain_grad()
+    assert h.selections
+    loss.backward(retain_graph=True)
+    h.grad.mul_(3)
+    loss.backward()
+    assert h.grad.sum() == 4 * 2 * 4
+    h.grad = None
+    assert h.grad is None

@@ -4,7 +4,17 @@
 """
 
 from scalegnn_kernels.formulas.formula import Formula, gradient_of
-from scalegnn_kernels.formulas.function import DTYPES, LEAST_VALUES, Input, Output, evaluate
+from scalegnn_kernels.formulas.function import DTYPES, LEAST_VALUES, FormulaInput, FormulaOutput, evaluate
 from scalegnn_kernels.formulas.tracing import POWERS, trace
 
-__all__ = ["DTYPES", "LEAST_VALUES", "POWERS", "Formula", "Input", "Output", "evaluate", "gradient_of", "trace"]
+__all__ = [
+    "DTYPES",
+    "LEAST_VALUES",
+    "POWERS",
+    "Formula",
+    "FormulaInput",
+    "FormulaOutput",
+    "evaluate",
+    "gradient_of",
+    "trace",
+]

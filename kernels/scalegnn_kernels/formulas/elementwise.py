@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scalegnn_kernels.autograd import Function, used_gradients
 from scalegnn_kernels.formulas.formula import CACHED, Formula, gradient_of
-from scalegnn_kernels.formulas.function import DTYPES, LEAST_VALUES, Input, Output, evaluate
+from scalegnn_kernels.formulas.function import DTYPES, LEAST_VALUES, FormulaInput, FormulaOutput, evaluate
 from scalegnn_kernels.formulas.tracing import trace
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {"silu": torch.nn.functional.silu, "sigmoid": torch.sigmoid}
@@ -44,8 +44,8 @@ class _OnRows(Function):
         ctx.save_for_backward(*operands)
         shape = next(operand.shape for operand in operands if operand is not None)
         rows = shape.numel() // width
-        inputs = [None if operand is None else Input(operand.reshape(rows, width)) for operand in operands]
-        results = evaluate(formula, rows, inputs, [Output((rows, width)) if each else None for each in wanted])
+        inputs = [None if operand is None else FormulaInput(operand.reshape(rows, width)) for operand in operands]
+        results = evaluate(formula, rows, inputs, [FormulaOutput((rows, width)) if each else None for each in wanted])
         return tuple(None if result is None else result.resize_(shape) for result in results)
 
     @staticmethod

@@ -20,7 +20,7 @@ _EDGES_OF_A_SUM = 256  # A weight's gradient is summed in two levels, since a lo
 _EXAMPLE_EDGES = 5
 
 
-class Input(NamedTuple):
+class FormulaInput(NamedTuple):
     """An operand. An edge reads its own row, the one that `rows` has for it, or unless it `has_rows` all of it."""
 
     tensor: Tensor
@@ -28,8 +28,8 @@ class Input(NamedTuple):
     has_rows: bool = True
 
 
-class Output(NamedTuple):
-    """A result, to which an edge adds as it would read from an `Input`."""
+class FormulaOutput(NamedTuple):
+    """A result, to which an edge adds as it would read from a `FormulaInput`."""
 
     shape: Sequence[int]
     rows: Tensor | None = None
@@ -37,7 +37,7 @@ class Output(NamedTuple):
 
 
 def evaluate(
-    formula: Formula, num_edges: int, inputs: Sequence[Input | None], outputs: Sequence[Output | None]
+    formula: Formula, num_edges: int, inputs: Sequence[FormulaInput | None], outputs: Sequence[FormulaOutput | None]
 ) -> list[Tensor | None]:
     """The results, with no gradient. All operands have one of `DTYPES`. The indices are not checked."""
     like = next(input.tensor for input in inputs if input is not None).detach()
@@ -92,7 +92,7 @@ class _Indices:
             self._all.append(index)
         return next(number for number, other in enumerate(self._all) if other is index)
 
-    def of_result(self, output: Output) -> int | None:
+    def of_result(self, output: FormulaOutput) -> int | None:
         if output.has_rows:
             return self.number_of(output.rows)
         if self._of_sums is None:
@@ -103,7 +103,7 @@ class _Indices:
         return [index.long().contiguous() for index in self._all]
 
 
-def _matrix(input: Input, num_edges: int) -> Tensor:
+def _matrix(input: FormulaInput, num_edges: int) -> Tensor:
     tensor = input.tensor.detach()
     if not input.has_rows:
         return tensor.contiguous().view(1, -1).expand(num_edges, -1)
@@ -111,7 +111,7 @@ def _matrix(input: Input, num_edges: int) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _matrix_shape(output: Output, num_edges: int) -> tuple[int, int]:
+def _matrix_shape(output: FormulaOutput, num_edges: int) -> tuple[int, int]:
     if output.has_rows:
         return output.shape[0], math.prod(output.shape[1:])
     return -(-num_edges // _EDGES_OF_A_SUM), math.prod(output.shape)

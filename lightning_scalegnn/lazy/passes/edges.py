@@ -16,7 +16,8 @@ from lightning_scalegnn.lazy.graph import Needs, Op
 from lightning_scalegnn.lazy.kernels import Arithmetic
 from lightning_scalegnn.lazy.passes.formulas import kept_width, with_formulas
 from lightning_scalegnn.lazy.passes.fuse import has_stages
-from lightning_scalegnn.lazy.passes.repeats import Repeating, arithmetic_of
+from lightning_scalegnn.lazy.passes.members import ProgramMembers
+from lightning_scalegnn.lazy.passes.repeats import arithmetic_of
 from lightning_scalegnn.lazy.terms import Term, TermGraph
 from lightning_scalegnn.ops.edgewise import CHUNK, Access
 from scalegnn_kernels import formulas
@@ -35,10 +36,6 @@ def kernel_of(term: Term) -> Kernel:
     if term.op.in_own_dims and (term.row_dim or any(input_dims)):
         return Kernel(term.op, term.attrs, input_dims, term.row_dim)
     return Kernel(term.op, term.attrs)
-
-
-def _is_row_wise(term: Term) -> bool:
-    return term.op.needs is Needs.SAME or term.op.is_view
 
 
 def _within(outer: range, columns: range) -> range:
@@ -109,7 +106,7 @@ class _Lowering:
 
 
 class _Program:
-    """One program of the `roots`, with all that only they need or that is cheap to repeat. It reads the rest.
+    """The steps of one program, which computes the `roots`.
 
     Args:
         scatter: If the roots are scatters, the first of them.
@@ -125,10 +122,7 @@ class _Program:
         self._narrowed_numbers: dict[tuple[Term, range], int] = {}
         self._widest = 0
         self._saves_memory = False
-        self._inside = set(roots)
-        self._repeated: set[Term] = set()  # those inside that something else may need too
-        self._at_targets: set[Term] = set()  # what a gather reads, which has no row for each edge
-        self._choose_terms()
+        self._members = ProgramMembers(roots, lowering.ancestors(roots), lowering.users, lowering.is_waiting)
 
     def as_term(self) -> Term:
         access = Access.EDGES if self._scatter is None else Access.TARGETS
@@ -139,47 +133,6 @@ class _Program:
         body = with_formulas(body)
         body = body._replace(kept_width=kept_width(body))
         return Term(ops.PROGRAM, body, rows=tuple(self._inputs), records_grad=self._roots[0].records_grad)
-
-    def _choose_terms(self) -> None:
-        repeating = Repeating(self._lowering.is_waiting, self._lowering.users)
-        for term in [*self._roots, *self._lowering.ancestors(self._roots)]:
-            if term.op is ops.GATHER or (term in self._at_targets and term.op is not ops.SCATTER):
-                self._at_targets.update(term.rows)
-            if term in self._inside or not self._can_join(term):
-                continue
-            if self._is_free(term):
-                self._inside.add(term)
-            elif term not in self._at_targets and repeating.is_worthwhile(term):
-                self._inside.add(term)
-                self._repeated.add(term)
-
-    def _has_the_targets(self, term: Term) -> bool:
-        return self._scatter is not None and term.ends == self._scatter.ends
-
-    def _can_join(self, term: Term) -> bool:
-        if term.op is ops.SCATTER:
-            return self._has_the_targets(term)
-        return term.op is ops.GATHER or _is_row_wise(term)
-
-    def _is_free(self, term: Term) -> bool:
-        """A tensor that the user holds must be one that autograd knows. A gather is cheap to repeat."""
-        if term.is_owned:
-            return False
-        if term.op is ops.GATHER:
-            return True
-        users = filter(self._lowering.is_waiting, self._lowering.users[term])
-        return not term.is_shared and all(map(self._computes_inputs, users))
-
-    def _computes_inputs(self, user: Term) -> bool:
-        if user not in self._inside or user in self._repeated:
-            return False
-        return user.op is not ops.GATHER or self._has_the_targets(user)
-
-    def _is_inside(self, term: Term) -> bool:
-        return term in self._inside and self._lowering.is_waiting(term)
-
-    def _is_private(self, term: Term) -> bool:
-        return term.is_private and self._is_inside(term) and term not in self._repeated
 
     def _input(self, term: Term) -> int:
         if term not in self._inputs:
@@ -210,7 +163,7 @@ class _Program:
 
     def _tapped(self, number: int, term: Term, columns: range | None = None, weight: Term | None = None) -> int:
         """The step, with a tap if the user holds `term`. With a `weight`, the step is a linear layer on that term."""
-        if term not in self._repeated or term.node is None or not term.passes_gradient:
+        if term not in self._members.repeated or term.node is None or not term.passes_gradient:
             return number
         zeros = self._read(Term(ops.NEW_TAP, columns, operands=(term.node,), records_grad=True), Access.EDGES)
         if weight is not None:
@@ -221,7 +174,7 @@ class _Program:
         """The step that gives a chunk's rows of `term`."""
         if (term, access) in self._numbers:
             return self._numbers[term, access]
-        is_inside = self._is_inside(term)
+        is_inside = term in self._members
         if is_inside:
             number = self._tapped(self._inlined(term, access), term)
         else:
@@ -257,7 +210,7 @@ class _Program:
         if term.op is ops.LINEAR:
             is_free = not term.is_owned and not self._parts(term)
             return (is_free or term.node is not None) and term.rows[0].row_shape[-1] <= len(columns)
-        if not self._is_inside(term):
+        if term not in self._members:
             return False
         if term.op is ops.COLUMNS:
             return term.attrs is not None and self._can_narrow(term.rows[0], _within(term.attrs, columns))
@@ -284,7 +237,7 @@ class _Program:
             rows = [self._number(term.rows[0], Access.EDGES)]
             number = self._compute(ops.LINEAR, rows, tuple(parts), term.passes_gradient)
             arithmetic = None
-            self._repeated.add(term)
+            self._members.repeated.add(term)
         elif term.op is ops.COLUMNS:
             rows = [self._narrowed(term.rows[0], _within(term.attrs, columns))]
             number = self._compute(ops.ADD, rows, (), term.passes_gradient)
@@ -296,12 +249,12 @@ class _Program:
 
     def _gathered(self, gather: Term, table: Term | None = None) -> int:
         """A row for each edge, of the gather's own source or of another `table` with the same rows."""
-        if table is None and self._has_the_targets(gather):
+        if table is None and self._members.has_the_targets(gather):
             number = self._compute(ops.SPREAD, [CHUNK, self._number(gather.rows[0], Access.TARGETS)])
             return self._on_edges(number, gather, Arithmetic.SIMPLE)
         if table is None:
             table = self._lowering.whole(gather.rows[0])
-        if self._has_the_targets(gather):
+        if self._members.has_the_targets(gather):
             number = self._compute(ops.SPREAD, [CHUNK, self._read(table, Access.TARGETS)])
             return self._on_edges(number, table, Arithmetic.SIMPLE)
         return self._read(table, self._input(gather.operands[0]))
@@ -320,7 +273,7 @@ class _Program:
 
     def _commutes_with_sum(self, term: Term) -> bool:
         """Whether it is a linear layer that is best applied after the sum, where it has fewer rows."""
-        if term.op is not ops.LINEAR or not self._is_private(term) or self._parts(term):
+        if term.op is not ops.LINEAR or not self._members.is_private(term) or self._parts(term):
             return False
         return term.dtype != torch.float16  # The sum of its inputs could overflow where that of its results does not.
 
@@ -336,7 +289,7 @@ class _Program:
 
     def _rectified_summands(self, term: Term) -> list[int]:
         is_relu = has_stages(term, "activation") and term.attrs.settings == (("activation", "relu"),)
-        if not is_relu or not self._is_private(term) or not self._is_private(term.rows[0]):
+        if not is_relu or not self._members.is_private(term) or not self._members.is_private(term.rows[0]):
             return []
         (total,) = term.rows
         if has_stages(total, "residual"):
@@ -346,7 +299,7 @@ class _Program:
     def _parts(self, linear: Term) -> tuple[Term, ...]:
         """The runs of columns that make up a linear layer's input, if some have fewer rows before their gather."""
         (source,) = linear.rows
-        is_joined = source.op is ops.TORCH and source.attrs.joins_columns and self._is_inside(source)
+        is_joined = source.op is ops.TORCH and source.attrs.joins_columns and source in self._members
         parts = source.rows if is_joined else (source,)
         modes = {term.records_grad for term in (linear, source, *parts) if not term.is_input}
         if modes == {self._roots[0].records_grad} and any(map(self._expands, parts)):
@@ -354,7 +307,7 @@ class _Program:
         return ()
 
     def _expands(self, part: Term) -> bool:
-        if part.op is not ops.GATHER or not self._is_inside(part) or self._is_inside(part.rows[0]):
+        if part.op is not ops.GATHER or part not in self._members or part.rows[0] in self._members:
             return False
         return part.attrs.is_dense
 

@@ -33,11 +33,11 @@ class Generated(NamedTuple):
 
     def run(self, operands: Tensors, reads: Sequence[Access | Ends], writes: Sequence[Access | Ends]) -> Tensors:
         sources = [
-            None if operand is None else formulas.Input(operand, self._index(access), access is not Access.ALL)
+            None if operand is None else formulas.FormulaInput(operand, self._index(access), access is not Access.ALL)
             for operand, access in zip(operands, reads, strict=True)
         ]
         destinations = [
-            None if shape is None else formulas.Output(shape, self._index(access), access is not Access.ALL)
+            None if shape is None else formulas.FormulaOutput(shape, self._index(access), access is not Access.ALL)
             for shape, access in zip(self.shapes, writes, strict=True)
         ]
         return formulas.evaluate(self.formula, self.num_edges, sources, destinations)

@@ -62,9 +62,9 @@ def node_of(func: Any, input: ShardedTensor) -> Any:
 
 def node_for_engine(find: Callable[[Any], Any], tensor: Any) -> Any:
     """In place of `find`, by which torch's own code gets a tensor's node. The engine takes only the real one."""
-    if isinstance(tensor, ShardedTensor) and tensor.taps:
+    if isinstance(tensor, ShardedTensor) and (tensor.taps or tensor.selections):
         raise RuntimeError(
-            f"At {callsite()}, a tensor of edges was used without being stored, so no single node of autograd gets its "
+            f"At {callsite()}, a tensor was used without being stored whole, so no single node of autograd gets its "
             "whole gradient. Pass the tensor itself to `torch.autograd.grad`, or ask right after it is made."
         )
     node = find(tensor)
@@ -166,15 +166,15 @@ def gradient(func: Any, input: ShardedTensor) -> Tensor | None:
     if grad is None:
         return None
     grad.is_gradient = True
-    if input.taps and not input.selections:  # A write to the gradient must outlast this tensor.
+    if input.taps or input.selections:  # A write to the gradient must outlast this tensor.
         _set_grad(Tensor.grad.__set__, input, grad)  # type: ignore[union-attr]
     return grad
 
 
 def _set_grad(func: Any, input: Tensor, value: Any) -> None:
     _set(func, input, value)
-    for tap in input.taps if isinstance(input, ShardedTensor) else ():
-        tap.zeros.grad = None
+    for piece in _pieces(input)[1:]:
+        piece.grad = None
 
 
 @rule("data detach")
