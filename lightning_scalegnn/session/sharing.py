@@ -26,9 +26,11 @@ def share_on_host(graph: Graph, everyone: Group, neighbours: list[int]) -> None:
     Args:
         neighbours: The ranks of this host. The first is the leader.
     """
-    if not isinstance(graph, MemoryGraph) or graph.is_shared:
+    # Loaders of one `Data` share its graph for as long as that lives, so one rank may have a new one, and another not.
+    if not isinstance(graph, MemoryGraph) or everyone.all_reduce_ints([graph.is_shared], "min")[0]:
         return
-    graph.is_shared, leader = True, neighbours[0]
+    graph.is_shared = True
+    leader = neighbours[0]
     tensors = {name: tensor for name, tensor in _tensors(graph) if len(neighbours) > 1 and _is_private(tensor)}
     offered = tensors if everyone.rank == leader else {}
     with ExitStack() as files:

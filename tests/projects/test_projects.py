@@ -137,8 +137,7 @@ def assert_split(values, among):
     assert values["own"] < 1.3 * values["sharded"] / among, values
 
 
-def assert_as_plain(name, results):
-    expected = plain(name)
+def assert_as_plain(expected, results):
     for got in results:
         for stage in STAGES:
             assert_same(got[stage][0], expected[stage][0])
@@ -148,7 +147,7 @@ def assert_as_plain(name, results):
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 @pytest.mark.parametrize("name", public_projects.NAMES)
 def test_ranks_equal_plain_lightning(name, world_size):
-    assert_as_plain(name, ranks.run(world_size, run_stages, name, "scalegnn", seconds=900))
+    assert_as_plain(plain(name), ranks.run(world_size, run_stages, name, "scalegnn", seconds=900))
 
 
 @pytest.mark.parametrize("name", public_projects.NAMES)
@@ -165,4 +164,6 @@ def test_replicas_train_as_ddp_does_and_evaluate_as_one_device(name):
 
 @pytest.mark.parametrize("name", public_projects.NAMES)
 def test_simulated_device_equals_plain_lightning(name):
-    assert_as_plain(name, simulated_ranks.run(2, run_stages, name, "scalegnn", 1, True, triton=False))
+    # PyTorch Frame numbers equally frequent tags in the order of a set, so the reference needs these ranks' hash seed.
+    [expected] = simulated_ranks.run(1, run_stages, name, "plain")
+    assert_as_plain(expected, simulated_ranks.run(2, run_stages, name, "scalegnn", 1, True, triton=False))
