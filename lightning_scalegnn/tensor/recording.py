@@ -26,11 +26,12 @@ def is_plain_matrix(tensor: Any) -> bool:
 
 def has_features_last(tensor: Any) -> bool:
     """Whether it is a plain matrix, or has more dims, as `[B, N, F]` does, and can be flattened to a wide one."""
-    if not isinstance(tensor, ShardedTensor) or tensor.ndim <= 2:
-        return is_plain_matrix(tensor)
-    if tensor.is_gradient or tensor.is_permuted or tensor.row_dim == tensor.ndim - 1:
+    if not isinstance(tensor, ShardedTensor) or tensor.is_gradient or tensor.is_permuted:
         return False
-    return tensor.shape[-1] >= _LEAST_FEATURES and tensor.shape.numel() > 0 and tensor.dtype.is_floating_point
+    shape = tensor.shape
+    if tensor.row_dim == len(shape) - 1 or not tensor.dtype.is_floating_point:
+        return False
+    return shape[1] > 0 if len(shape) == 2 else shape[-1] >= _LEAST_FEATURES and 0 not in shape
 
 
 def can_defer(tensor: Any) -> bool:

@@ -36,6 +36,7 @@ BY_MODULE = {
     "transposing": sampler_cases.check_transposing,
     "masks": sampler_cases.check_masks,
     "maxima": triton_cases.check_maxima,
+    "formulas": triton_cases.check_formulas,
     "gather": triton_cases.check_gather,
     "attention": triton_cases.check_attention,
 }
@@ -70,7 +71,7 @@ def assert_falls_back_with_one_warning(guarded, reason):
 def test_wrong_kernel_is_never_used(guarded):
     def wrong(*args, **_):
         result = guarded.reference(*args)
-        (result if isinstance(result, torch.Tensor) else result[1]).view(-1)[-1] += 1
+        (result if isinstance(result, torch.Tensor) else result[:2][-1]).view(-1)[-1] += 1
         return result
 
     guarded.kernel = wrong
