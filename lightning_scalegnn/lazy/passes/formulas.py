@@ -94,11 +94,12 @@ def _renumbering(old: Iterable[int]) -> dict[int, int]:
 
 
 def kept_width(body: Body) -> float:
-    """The values of an edge that autograd may keep if the program runs whole, and not in chunks."""
-    others = [step for step in body.steps if isinstance(step, Compute) and step.kernel.op is not ops.FORMULA]
-    if not any(isinstance(step, Compute) for step in body.steps):
-        return float("inf")
-    inner = {source for step in body.steps if isinstance(step, Compute) for source in step.rows} - {CHUNK}
+    """The values of an edge that autograd may keep if the program runs whole. It is 0 only if it has just formulas."""
+    computed = [step for step in body.steps if isinstance(step, Compute)]
+    if not computed:
+        return float("inf")  # A gather alone has nothing to keep or to spare.
+    others = [step for step in computed if step.kernel.op is not ops.FORMULA]
+    inner = {source for step in computed for source in step.rows} - {CHUNK}
     read_by_others = {source for step in others for source in step.rows}
     width = 0
     for number in inner:
@@ -106,4 +107,4 @@ def kept_width(body: Body) -> float:
         is_gathered = isinstance(step, Read) and not isinstance(step.access, Access)
         if (isinstance(step, Compute) and step.kernel.op is not ops.TAP) or (is_gathered and number in read_by_others):
             width += step.width
-    return max(width, len(others))
+    return max(width, 1) if others else width
