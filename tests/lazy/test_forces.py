@@ -43,7 +43,8 @@ def test_ranks_without_edges_keep_step(model):
 
 
 @needs_triton
-@pytest.mark.parametrize("model", ["TensorProduct", *long("Filters", "Joined", "Gated")])
+@pytest.mark.long
+@pytest.mark.parametrize("model", MODELS)
 def test_a_model_on_the_simulated_device_equals_torch(model):
     def run(case):
         from support.simulated_device import DEVICE
