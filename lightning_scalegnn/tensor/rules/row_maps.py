@@ -86,7 +86,7 @@ def _is_by_rows(operand: Tensor, labels: linear.Labels, lead: ShardedTensor, lab
 @recorder("to float double half bfloat16")
 def _unchanged(func: TorchFunction, input: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """A cast to the dtype and device that a tensor has needs none of its values."""
-    if not isinstance(input, ShardedTensor) or not input.is_near_edges or "memory_format" in kwargs:
+    if not isinstance(input, ShardedTensor) or not input.is_near_edges:
         return None
     if not all(isinstance(value, torch.dtype | torch.device) for value in (*args, *kwargs.values())):
         return None
